@@ -1,0 +1,27 @@
+"""The errors that end in a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PtuneError(Exception):
+    """A run cannot go on, for a reason that the message explains."""
+
+    exit_status = 1
+
+
+class UserError(PtuneError):
+    """A mistake in the config, data or command. The message names the place and the fix."""
+
+    exit_status = 2
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or all of them when none is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(word, names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
