@@ -1,0 +1,1 @@
+"""Settings: the typed schema, reading it from YAML, and the checks between keys."""

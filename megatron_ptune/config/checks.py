@@ -1,0 +1,119 @@
+"""Checks between settings of different sections, for a run that is about to start."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from megatron_ptune.config.schema import Config, ModelConfig
+from megatron_ptune.config.section import Section
+from megatron_ptune.errors import UserError, counted, suggest
+
+_ENCODER_KEYS = ("encoder_hidden", "num_layers", "dropout", "init_std")
+_KEYS_AN_ENCODER_READS = {
+    "tpmlp": {"encoder_hidden", "dropout", "init_std"},
+    "mlp": {"encoder_hidden", "num_layers", "dropout"},
+    "lstm": {"encoder_hidden", "num_layers", "dropout"},
+    "embedding": set(),
+}
+
+
+def settle_tasks(model: ModelConfig) -> None:
+    """Fill in which tasks train and how their prompts start, and check that they can."""
+    names = [task.taskname for task in model.task_templates]
+    if not names:
+        raise UserError("model.task_templates is empty. Add a task with a prompt_template.")
+    model.new_tasks = model.new_tasks or names
+    for key, listed in (("task_templates", names), ("new_tasks", model.new_tasks)):
+        for name, count in Counter(listed).items():
+            if count > 1:
+                raise UserError(f"model.{key} has the task {name!r} {count} times. Keep one.")
+            if name not in names:
+                raise UserError(f"model.{key}: {name!r} has no template. {suggest(name, names)}")
+    if model.virtual_prompt_style == "no-prompts":
+        return
+    for task in model.task_templates:
+        if task.taskname in model.new_tasks and not task.total_virtual_tokens:
+            raise UserError(
+                f"The task {task.taskname!r} has no virtual tokens to train. Start its "
+                "prompt_template with <|VIRTUAL_PROMPT_0|> and set total_virtual_tokens (try 20)."
+            )
+    if model.virtual_prompt_style == "prompt-tuning":
+        _settle_prompt_starts(model)
+
+
+def _settle_prompt_starts(model: ModelConfig) -> None:
+    starts, tasks = model.prompt_tuning, model.new_tasks
+    for key in ("new_prompt_init_methods", "new_prompt_init_text"):
+        given = len(getattr(starts, key))
+        if given not in (0, len(tasks)):
+            raise UserError(
+                f"model.prompt_tuning.{key} has {counted(given, 'value')}. "
+                f"Give one for each new task, in this order: {', '.join(tasks)}."
+            )
+    texts = starts.new_prompt_init_text or [None for _ in tasks]
+    methods = starts.new_prompt_init_methods or ["text" if text else "vocab" for text in texts]
+    for task, method, text in zip(tasks, methods, texts, strict=True):
+        if method == "text" and not (text and text.strip()):
+            raise UserError(
+                f"The prompt of {task!r} starts from text, but has none. "
+                "Give it in model.prompt_tuning.new_prompt_init_text."
+            )
+    starts.new_prompt_init_methods, starts.new_prompt_init_text = methods, texts
+
+
+def check_batch_ramp(model: ModelConfig) -> None:
+    if model.rampup_batch_size is None:
+        return
+    start, increment, _ = model.rampup_batch_size
+    climb = model.global_batch_size - start
+    if climb <= 0 or climb % increment:
+        raise UserError(
+            f"model.rampup_batch_size: steps of {increment} from {start} do not lead up to "
+            f"global_batch_size {model.global_batch_size}. Change the start or the increment."
+        )
+
+
+def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[str]:
+    """A sentence for each setting that another setting, or the backbone, leaves unread."""
+    model = config.model
+    style, encoder = model.virtual_prompt_style, model.p_tuning.encoder_type
+
+    def unread(path: str, section: Section, reason: str, *keys: str) -> Iterator[str]:
+        return (f"{path}.{key} has no effect {reason}." for key in section.changed(*keys))
+
+    if style != "prompt-tuning":
+        yield from unread("model", model, f"with {style}", "prompt_tuning")
+    else:
+        starts = model.prompt_tuning
+        for task, method, text in zip(
+            model.new_tasks,
+            starts.new_prompt_init_methods,
+            starts.new_prompt_init_text,
+            strict=True,
+        ):
+            if text and method != "text":
+                yield f"new_prompt_init_text has no effect on {task!r}, whose method is {method}."
+    if style != "p-tuning":
+        yield from unread("model", model, f"with {style}", "p_tuning")
+    else:
+        keys = [key for key in _ENCODER_KEYS if key not in _KEYS_AN_ENCODER_READS[encoder]]
+        yield from unread("model.p_tuning", model.p_tuning, f"with {encoder}", *keys)
+    if model.optim.name == "adafactor":
+        yield from unread("model.optim", model.optim, "with adafactor", "betas")
+    if model.optim.sched.name == "WarmupPolicy":
+        keys = ["min_lr", "constant_steps"]
+        yield from unread("model.optim.sched", model.optim.sched, "at a constant rate", *keys)
+    if config.trainer.precision != "16":
+        keys = ["native_amp_init_scale", "native_amp_growth_interval", "hysteresis"]
+        yield from unread("model", model, "unless trainer.precision is 16", *keys)
+    if model.activations_checkpoint_granularity != "full":
+        keys = ["activations_checkpoint_method", "activations_checkpoint_num_layers"]
+        yield from unread("model", model, "unless the granularity is full", *keys)
+    if config.exp_manager.explicit_log_dir:
+        yield from unread("exp_manager", config.exp_manager, "with explicit_log_dir", "exp_dir")
+    if encoder_decoder:
+        for index, template in enumerate(model.task_templates):
+            path = f"model.task_templates[{index}]"
+            yield from unread(path, template, "on T5, which learns answers", "answer_only_loss")
+    else:
+        keys = ["add_sentinel_to_input", "add_eos_to_decoder_output", "decoder_starts_with_pad"]
+        yield from unread("model.data", model.data, "without an encoder", *keys)

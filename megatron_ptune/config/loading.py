@@ -1,0 +1,140 @@
+"""From YAML and `key=value` overrides to a checked section, and back."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from megatron_ptune.config.section import Section, SettingError
+from megatron_ptune.errors import UserError
+from megatron_ptune.textfiles import is_valid_unicode, open_text
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+SectionT = TypeVar("SectionT", bound=Section)
+
+# These hold the user's own words, in which `${price}` is a dollar sign and a field.
+_VERBATIM_KEYS = frozenset({"prompt_template", "new_prompt_init_text"})
+
+
+def load_settings(
+    schema: type[SectionT], source: ConfigSource, overrides: Sequence[str] = ()
+) -> SectionT:
+    """Read a YAML file or a mapping, apply overrides, resolve `${...}` and check the result."""
+    origin = "config" if isinstance(source, Mapping) else os.fspath(source)
+    if isinstance(source, DictConfig):
+        settings = OmegaConf.to_container(source)
+    else:
+        settings = source if isinstance(source, Mapping) else _read_yaml(origin)
+    try:
+        tree = OmegaConf.create(_protect(settings))
+        for override in overrides:
+            key, value = _parse_override(override)
+            OmegaConf.update(tree, key, _protect(value, _VERBATIM_KEYS & set(key.split("."))))
+        resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}.") from None
+    return check_settings(schema, resolved, origin)
+
+
+def check_settings(schema: type[SectionT], settings: Any, origin: str) -> SectionT:
+    try:
+        return schema.model_validate(settings)
+    except ValidationError as error:
+        # A union reports a key once for each of its types: the first is enough.
+        problems: dict[str, str] = {}
+        for details in error.errors():
+            problems.setdefault(*_describe(details, settings))
+        lines = [f"{origin}: {key}: {problem}" for key, problem in problems.items()]
+        raise UserError("\n".join(lines)) from None
+
+
+def to_yaml(section: Section) -> str:
+    return yaml.safe_dump(section.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML that refuses a repeated key, which plain YAML would let replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read()
+    for number, line in enumerate(text.split("\n"), 1):
+        if not is_valid_unicode(line):
+            raise UserError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.")
+    try:
+        settings = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{path}{where}: {error.problem}. Indent with spaces, and put text in quotes."
+        ) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} holds no settings. configs/ has examples to start from.")
+    return settings
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, separator, text = override.partition("=")
+    if not (key and separator):
+        raise UserError(f"{override!r} is not an override. Write it as trainer.max_steps=300.")
+    if key.endswith("prompt_template"):
+        return key, text
+    try:
+        return key, yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        raise UserError(f"{override!r}: the value is not valid YAML. Put it in quotes.") from None
+
+
+def _protect(value: Any, verbatim: object = False) -> Any:
+    """A copy of the settings in plain types, with `${` escaped in the verbatim keys."""
+    if isinstance(value, Mapping):
+        return {key: _protect(item, key in _VERBATIM_KEYS) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_protect(item, verbatim) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if verbatim else value
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def _describe(details: ErrorDetails, settings: Any) -> tuple[str, str]:
+    """The dotted key that a validation error is about, and what is wrong with it."""
+    key = ""
+    for step in details["loc"]:
+        if isinstance(settings, list) and isinstance(step, int):
+            key, settings = f"{key}[{step}]", settings[step] if step < len(settings) else None
+        elif isinstance(settings, dict):
+            key, settings = f"{key}.{step}", settings.get(step)
+    cause = details.get("ctx", {}).get("error")
+    if isinstance(cause, SettingError):
+        key += f".{cause.key}"
+    if cause is not None:
+        problem = str(cause)
+    elif details["type"] == "missing":
+        problem = "is required"
+    elif details["type"] == "model_type":
+        problem = f"should be a section with keys of its own, not {details['input']!r}"
+    else:
+        problem = f"{details['msg'].removeprefix('Input ')}, not {details['input']!r}"
+    return key.lstrip("."), problem if problem[-1] in ".?" else f"{problem}."

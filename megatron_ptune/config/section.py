@@ -1,0 +1,61 @@
+"""What every section of the config has in common."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from megatron_ptune.errors import suggest
+
+
+class SettingError(ValueError):
+    """A fault in one key of the section that is being checked."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        for key in settings:
+            if key not in cls.model_fields:
+                raise SettingError(
+                    str(key), f"unknown or unsupported key. {suggest(str(key), cls.model_fields)}"
+                )
+        # In YAML, null and an empty section both ask for the default.
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys` that differ from their default."""
+        fields = type(self).model_fields
+        return [
+            key
+            for key in keys
+            if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        ]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Count = Annotated[Integer, Field(ge=0)]
+Size = Annotated[Integer, Field(ge=1)]
+NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
+Positive = Annotated[NonNegative, Field(gt=0)]
+Share = Annotated[NonNegative, Field(lt=1)]
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Names = Annotated[list[Name], BeforeValidator(_as_list)]
