@@ -1,0 +1,1 @@
+"""Other tools' files, read as plain tensors and settings."""

@@ -1,0 +1,84 @@
+"""A model's files, in a local folder or on the Hugging Face hub."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_ptune.errors import UserError
+from megatron_ptune.textfiles import read_json_object
+
+
+class ModelFolder:
+    """Finds files by name. From the hub it fetches only those asked for, all at one revision."""
+
+    def __init__(self, name: str, setting: str = "model.language_model_path") -> None:
+        self.name = name
+        self.revision: str | None = None
+        self._setting = setting
+        path = Path(name).expanduser()
+        self._local = path if path.is_dir() else None
+        if path.suffix == ".nemo":
+            raise self._error(".nemo backbones are not supported. Use a Hugging Face checkpoint")
+        if path.is_file():
+            raise self._error("this is a file. Name the folder that holds it")
+        if self._local is None and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+            raise self._error("no such folder. Check the path")
+
+    @property
+    def is_local(self) -> bool:
+        return self._local is not None
+
+    def find(self, filename: str) -> Path | None:
+        if self._local is None:
+            return self._download(filename)
+        path = self._local / filename
+        return path if path.is_file() else None
+
+    def require(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise self._error(f"has no {filename}. Name a complete Hugging Face checkpoint")
+        return path
+
+    def settings(self, filename: str) -> dict[str, Any]:
+        """The content of a JSON file, or nothing when the model does not have it."""
+        path = self.find(filename)
+        return {} if path is None else read_json_object(path)
+
+    def _download(self, filename: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        if self.revision is not None:
+            cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+            if cached is not None:  # a path, or a mark that the file is known not to exist
+                return Path(cached) if isinstance(cached, str) else None
+        try:
+            path = Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise self._error(
+                f"this model is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                "then set HF_TOKEN"
+            ) from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise self._error(
+                "neither a folder nor a model on the hub. Check the name; a private model needs "
+                "HF_TOKEN"
+            ) from None
+        except OSError as error:
+            cause = error.__cause__ or error
+            # Mirrors answer a plain 404, without the header that marks a missing file.
+            is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+            if self.revision is not None and (is_404 or hub.constants.HF_HUB_OFFLINE):
+                return None
+            detail = str(cause).strip().partition("\n")[0]
+            raise self._error(
+                f"not a folder, and {filename} could not be fetched from the hub ({detail}). Check "
+                "the name and the network; set HF_HUB_OFFLINE=1 to use only cached files"
+            ) from None
+        self.revision = self.revision or path.parent.name
+        return path
+
+    def _error(self, problem: str) -> UserError:
+        return UserError(f"{self._setting}: {self.name}: {problem}.")
