@@ -1,0 +1,1 @@
+"""Ranks: their layout, megatron-core's groups, and the pipeline schedule."""

@@ -1,0 +1,82 @@
+"""How the ranks are arranged, and whether that fits the processes that were started."""
+
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.console import notice
+from megatron_ptune.errors import UserError
+
+_LAYOUT_KEYS = {
+    "tensor": "model.tensor_model_parallel_size",
+    "pipeline": "model.pipeline_model_parallel_size",
+    "data": "model.data_parallel_size",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    def __str__(self) -> str:
+        return f"TP×PP×DP = {self.tensor}×{self.pipeline}×{self.data}"
+
+
+def launched_ranks() -> int | None:
+    """The world size, when torchrun or our own launcher started this process as a rank."""
+    return int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ else None
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def plan_layout(model: ModelConfig, devices: int | None) -> Layout:
+    """The layout that the config asks for, if it uses exactly the ranks that there are."""
+    world_size = launched_ranks() or devices or 1
+    if launched_ranks() and devices not in (None, local_ranks()):
+        notice(f"trainer.devices={devices} has no effect: torchrun started {local_ranks()} here.")
+    tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    replicas, spare = divmod(world_size, tensor * pipeline)
+    data = max(replicas, 1) if model.data_parallel_size == "auto" else model.data_parallel_size
+    layout = Layout(tensor, pipeline, data)
+    if layout.world_size == world_size:
+        return layout
+    message = (
+        f"The world size is {world_size}, but {layout} needs {layout.world_size}. "
+        f"This would work:\n  {command_for(layout)}"
+    )
+    if not spare:
+        every_rank = Layout(tensor, pipeline, replicas)
+        message += f"\nor, on {world_size} ranks:\n  {command_for(every_rank, 'data')}"
+    raise UserError(message)
+
+
+def command_for(layout: Layout, *changed: str, also: str | None = None) -> str:
+    """This process's own command, altered to run `layout`. `changed` names the sizes to set."""
+    overrides = [f"{_LAYOUT_KEYS[size]}={getattr(layout, size)}" for size in changed]
+    overrides += [also] if also else []
+    replaced = {override.partition("=")[0] for override in overrides} | {"trainer.devices"}
+    script, *arguments = sys.argv
+    arguments = [word for word in arguments if word.partition("=")[0] not in replaced]
+    is_ours = Path(script).name in ("ptune", "__main__.py")
+    program = ["-m", "megatron_ptune"] if is_ours else [script]
+
+    if launched_ranks() is None:
+        start = ["ptune"] if is_ours else ["python", *program]
+        overrides.append(f"trainer.devices={layout.world_size}")
+    else:
+        nodes = (launched_ranks() or 1) // local_ranks()
+        nodes = nodes if layout.world_size % nodes == 0 else 1
+        start = ["torchrun", *(["--nnodes", str(nodes)] if nodes > 1 else [])]
+        start += ["--nproc-per-node", str(layout.world_size // nodes), *program]
+    return shlex.join([*start, *arguments, *overrides])

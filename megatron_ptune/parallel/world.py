@@ -1,0 +1,140 @@
+"""This process's place among the ranks. A single process is a world of one."""
+
+import atexit
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_ptune.config.schema import Accelerator
+from megatron_ptune.errors import UserError
+from megatron_ptune.parallel.layout import Layout, launched_ranks, local_ranks
+from megatron_ptune.parallel.megatron import parallel_state, run_megatron_on
+
+T = TypeVar("T")
+
+
+class Group:
+    """Ranks that work together. In a group of one, every exchange is free."""
+
+    def __init__(self, handle: dist.ProcessGroup) -> None:
+        self.handle = handle
+        self.rank = handle.rank()
+        self.size = handle.size()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def concatenate(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """Join the equal slices that the ranks hold."""
+        if self.size == 1:
+            return tensor
+        tensor = tensor.contiguous()
+        slices = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(slices, tensor, group=self.handle)
+        return torch.cat(slices, dim)
+
+    def own_slice(self, whole: Tensor, dim: int | None) -> Tensor:
+        """This rank's equal slice along `dim`; all of it when the tensor is not split."""
+        return whole if dim is None else whole.chunk(self.size, dim)[self.rank]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def agree(self, value: T) -> T:
+        """The first rank's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.handle, group_src=0)
+        return values[0]
+
+
+@dataclass(frozen=True)
+class World:
+    layout: Layout
+    device: torch.device
+    everyone: Group
+    tensor: Group
+    pipeline: Group
+    data: Group
+
+    @property
+    def is_leader(self) -> bool:
+        """The rank that writes the run's files. It is on the first stage."""
+        return self.everyone.rank == 0
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pipeline.rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pipeline.rank == self.pipeline.size - 1
+
+    @property
+    def holds_results(self) -> bool:
+        """The one rank of each replica whose outputs are counted."""
+        return self.is_last_stage and self.tensor.rank == 0
+
+
+def choose_device(accelerator: Accelerator) -> torch.device:
+    gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
+    if not gpus and accelerator != "gpu":
+        return torch.device("cpu")
+    if gpus < local_ranks():
+        raise UserError(
+            f"Each rank needs a GPU of its own: this node has {gpus} for {local_ranks()}. "
+            "Start fewer ranks, or set trainer.accelerator=cpu."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+@lru_cache(maxsize=1)
+def join_world(layout: Layout, device: torch.device) -> World:
+    """Form megatron-core's groups. They last until another layout is asked for."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        _connect(device)
+    run_megatron_on(device)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        layout.tensor, layout.pipeline, create_gloo_process_groups=False
+    )
+    assert dist.group.WORLD is not None
+    return World(
+        layout,
+        device,
+        everyone=Group(dist.group.WORLD),
+        tensor=Group(parallel_state.get_tensor_model_parallel_group()),
+        pipeline=Group(parallel_state.get_pipeline_model_parallel_group()),
+        data=Group(parallel_state.get_data_parallel_group()),
+    )
+
+
+def _connect(device: torch.device) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if launched_ranks() is None:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend)
+    atexit.register(_disconnect)
+    # torchrun sets OMP_NUM_THREADS=1 of its own accord; any other value is the user's choice.
+    if local_ranks() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        torch.set_num_threads(max(1, (cores or 1) // local_ranks()))
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
