@@ -1,0 +1,1 @@
+"""The numerical routines that a step spends its time in."""

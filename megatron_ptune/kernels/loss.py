@@ -1,0 +1,81 @@
+"""The output head and its loss, a chunk of targets at a time, over a split vocabulary."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.kernels.linear import Matmul
+from megatron_ptune.parallel.megatron import tensor_parallel
+from megatron_ptune.parallel.world import Group
+
+LOGITS_PER_CHUNK = 2**23
+
+
+@dataclass(frozen=True)
+class VocabularyShard:
+    """This rank's rows of the head. Rows from `vocab_size` on only even out the shards."""
+
+    weight: Tensor
+    vocab_size: int
+    group: Group
+    matmul: Matmul
+
+    @property
+    def first_id(self) -> int:
+        return self.group.rank * len(self.weight)
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self.matmul(states, self.weight, None).float()
+        logits[:, max(0, self.vocab_size - self.first_id) :] = -torch.inf
+        return logits
+
+    def chunks(self, count: int) -> list[slice]:
+        size = max(1, LOGITS_PER_CHUNK // len(self.weight))
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def best_tokens(self, logits: Tensor) -> Tensor:
+        """Each row's most likely token in the whole vocabulary; the lowest id on a tie."""
+        scores, ids = logits.max(dim=1)
+        scores = self.group.concatenate(scores[None])
+        ids = self.group.concatenate(ids[None] + self.first_id)
+        return ids.gather(0, scores.argmax(dim=0, keepdim=True))[0]
+
+
+def token_losses(head: VocabularyShard, states: Tensor, labels: Tensor) -> Tensor:
+    """Each target's cross-entropy. The gradient that reaches `states` is this shard's part."""
+    return _TokenLosses.apply(states, labels, head)
+
+
+def score_tokens(head: VocabularyShard, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's cross-entropy and the most likely token in its place, without gradients."""
+    losses, best = states.new_empty(len(labels), dtype=torch.float32), torch.empty_like(labels)
+    for chunk in head.chunks(len(labels)):
+        logits = head.logits(states[chunk])
+        best[chunk] = head.best_tokens(logits)
+        losses[chunk] = tensor_parallel.vocab_parallel_cross_entropy(logits, labels[chunk])
+    return losses, best
+
+
+class _TokenLosses(torch.autograd.Function):
+    """Takes each chunk's gradient at once, so only [targets, hidden] is kept, not the softmax."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, labels: Tensor, head: VocabularyShard) -> Tensor:
+        losses = states.new_empty(len(labels), dtype=torch.float32)
+        slopes = torch.empty_like(states)
+        for chunk in head.chunks(len(labels)):
+            logits = head.logits(states[chunk]).requires_grad_()
+            with torch.enable_grad():
+                loss = tensor_parallel.vocab_parallel_cross_entropy(logits, labels[chunk])
+            (logit_slopes,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
+            losses[chunk] = loss
+            slopes[chunk] = head.matmul(logit_slopes.to(states.dtype), head.weight.T, None)
+        ctx.save_for_backward(slopes)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (slopes,) = ctx.saved_tensors
+        return (slopes * gradient[:, None]).to(slopes.dtype), None, None
