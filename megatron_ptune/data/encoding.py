@@ -1,0 +1,165 @@
+"""From a record to a row: the template is filled, tokenised, framed and cut to length."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.config.template import Field, Marker, Text
+from megatron_ptune.data.framing import Framing, frame_rows
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.rows import Row
+from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.errors import counted
+
+
+@dataclass
+class _Input:
+    """The tokens before the answer."""
+
+    ids: list[int] = field(default_factory=list)
+    cuttable: list[tuple[int, int]] = field(default_factory=list)
+    """For each token of the truncate field, how far into the field it is and its place in `ids`."""
+    last_text: str = ""
+    last_ids: list[int] = field(default_factory=list)
+    """The text since the last marker, and its tokens: the answer continues them."""
+
+
+class RowEncoder:
+    """Encodes one task's records. Without `virtual_tokens`, the template's markers are left out."""
+
+    def __init__(
+        self, task: TaskConfig, tokenizer: Tokenizer, framing: Framing, *, virtual_tokens: bool
+    ) -> None:
+        self._task, self._tokenizer, self._framing = task, tokenizer, framing
+        parts = [
+            Text(tokenizer.trust(part.text)) if isinstance(part, Text) else part
+            for part in task.parts
+            if virtual_tokens or not isinstance(part, Marker)
+        ]
+        self._answer_lead = self._answer_tail = ""
+        if task.answer_field is not None:
+            place = parts.index(Field(task.answer_field))
+            self._answer_tail = "".join(p.text for p in parts[place + 1 :] if isinstance(p, Text))
+            del parts[place:]
+            # A space belongs to the word after it, so the input must not end with one.
+            if parts and isinstance(last := parts[-1], Text):
+                parts[-1] = Text(stripped := last.text.rstrip(" "))
+                self._answer_lead = last.text[len(stripped) :]
+
+        # Text between markers is tokenised whole: piece by piece, it would gain stray spaces.
+        self._stretches: list[list[Text | Field]] = [[]]
+        self._virtual_ids: list[list[int]] = []
+        bounds = [0, *accumulate(task.virtual_token_splits)]
+        for part in parts:
+            if isinstance(part, Marker):
+                self._virtual_ids.append([~k for k in range(*bounds[part.index : part.index + 2])])
+                self._stretches.append([])
+            else:
+                self._stretches[-1].append(part)
+        self._virtual_ids.append([])
+
+    def encode(self, record: Record) -> Row:
+        framing = self._framing
+        given = self._encode_input(record)
+        answer = self._encode_answer(record, given)
+        if framing.has_encoder:
+            source = self._fit(given, framing.source_closing, reserved=0)
+            lead = list(framing.decoder_opening)
+            if len(lead) + len(answer) > framing.max_length:
+                raise BadRowError(
+                    f"its answer has {len(answer)} tokens, too many for model.data.max_seq_length "
+                    f"{framing.max_length}. Shorten it, or raise the limit."
+                )
+        elif self._task.answer_field is None:
+            source, lead = None, self._fit(given, framing.answer_closing, reserved=0)
+        else:
+            source, lead = None, self._fit(given, (), reserved=len(answer))
+        whole_text_is_learned = framing.has_encoder or not self._task.answer_only_loss
+        row = Row(
+            task=self._task.taskname,
+            origin=record.origin,
+            source=None if source is None else np.array(source, np.int32),
+            text=np.array(lead + answer, np.int32),
+            loss_start=1 if whole_text_is_learned else len(lead),
+            answer_start=len(lead),
+        )
+        if not len(row.target_positions):
+            raise BadRowError("has no token to learn. Give it more text.")
+        return row
+
+    def _encode_input(self, record: Record) -> _Input:
+        given = _Input()
+        for stretch, virtual_ids in zip(self._stretches, self._virtual_ids, strict=True):
+            text, spans = "", []
+            for part in stretch:
+                value = part.text if isinstance(part, Text) else record.text(part.name)
+                if isinstance(part, Field) and part.name == self._task.truncate_field:
+                    spans.append((len(text), len(text) + len(value)))
+                text += value
+            ids, token_ends = self._tokenizer.encode_with_ends(text)
+            for start, end in spans:
+                places = [i for i, token_end in enumerate(token_ends) if start < token_end <= end]
+                given.cuttable += enumerate(len(given.ids) + place for place in places)
+            given.ids += ids + virtual_ids
+            given.last_text, given.last_ids = text, ids
+        return given
+
+    def _encode_answer(self, record: Record, given: _Input) -> list[int]:
+        name = self._task.answer_field
+        if name is None:
+            return []
+        answer = record.text(name)
+        if not answer.strip():
+            raise BadRowError(f"the answer {name!r} is empty. Fill it in, or remove the row.")
+        answer += self._answer_tail
+        if self._framing.has_encoder:
+            ids = self._tokenizer.encode(answer)
+        else:
+            # The input keeps the tokens that it will have at inference, where it stands alone.
+            ids = self._tokenizer.encode(given.last_text + self._answer_lead + answer)
+            known = len(given.last_ids)
+            if ids[:known] == given.last_ids and len(ids) > known:
+                ids = ids[known:]
+            else:
+                ids = self._tokenizer.encode(self._answer_lead + answer)
+        return _closed(ids, self._framing.answer_closing)
+
+    def _fit(self, given: _Input, closing: tuple[int, ...], reserved: int) -> list[int]:
+        """Frame the input, and cut the end of the truncate field until `reserved` more fit."""
+        opening, limit = self._framing.opening, self._framing.max_length
+        if next(((id_,) for id_ in given.ids if id_ >= 0), None) == opening:
+            opening = ()  # the template has its own BOS
+        ids = _closed([*opening, *given.ids], closing)
+        if not ids:
+            raise BadRowError("has no text before its answer. Fill in its other fields.")
+        excess = len(ids) + reserved - limit
+        if excess <= 0:
+            return ids
+        if excess > len(given.cuttable):
+            name = self._task.truncate_field
+            fix = f"Cutting all of {name!r} is not enough" if name else "Set a truncate_field"
+            raise BadRowError(
+                f"is {counted(excess, 'token')} longer than model.data.max_seq_length {limit}. "
+                f"{fix}; or shorten the row, or raise the limit."
+            )
+        cut = {len(opening) + place for _, place in sorted(given.cuttable)[-excess:]}
+        return [id_ for place, id_ in enumerate(ids) if place not in cut]
+
+
+def row_encoders(
+    model: ModelConfig, tokenizer: Tokenizer, decoder_start: int | None
+) -> dict[str, RowEncoder]:
+    framing = frame_rows(model.data, tokenizer, decoder_start)
+    virtual_tokens = model.virtual_prompt_style != "no-prompts"
+    return {
+        task.taskname: RowEncoder(task, tokenizer, framing, virtual_tokens=virtual_tokens)
+        for task in model.task_templates
+    }
+
+
+def _closed(ids: list[int], closing: tuple[int, ...]) -> list[int]:
+    """Add the closing tokens, unless the template has already written them."""
+    return ids if tuple(ids[len(ids) - len(closing) :]) == closing else [*ids, *closing]
