@@ -1,0 +1,1 @@
+"""Frozen language models: one set of blocks, described and loaded per family."""

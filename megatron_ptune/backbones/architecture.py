@@ -1,0 +1,86 @@
+"""The switches in which the supported families differ, and where their weights are kept."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+
+@dataclass(frozen=True)
+class LearnedPositions:
+    """A table of `max_positions` vectors, added to the input."""
+
+
+@dataclass(frozen=True)
+class RotaryPositions:
+    theta: float
+    factor: float = 1.0
+    """How much positions are compressed."""
+    wavelengths: tuple[float, float] | None = None
+    """Llama 3 compresses waves longer than the second fully, and shorter than the first not."""
+
+
+@dataclass(frozen=True)
+class RelativePositions:
+    """T5's learned bias on attention scores, by bucket of distance."""
+
+    buckets: int
+    max_distance: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    family: str
+    vocab_size: int
+    hidden_size: int
+    ffn_size: int
+    heads: int
+    key_heads: int
+    head_size: int
+    encoder_layers: int = 0
+    decoder_layers: int
+    max_positions: int
+    positions: LearnedPositions | RotaryPositions | RelativePositions
+    norm: Literal["layer", "rms"]
+    norm_epsilon: float
+    activation: Activation
+    gated: bool = False
+    input_bias: bool = False
+    """On queries, keys and values."""
+    output_bias: bool = False
+    """On attention's output."""
+    ffn_bias: bool = False
+    attention_scale: float
+    query_key_norm: bool = False
+    window: int | None = None
+    tied_head: bool
+    head_scale: float = 1.0
+    decoder_start: int | None = None
+
+    @property
+    def layers(self) -> int:
+        """Layers are numbered through the encoder and on through the decoder."""
+        return self.encoder_layers + self.decoder_layers
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.encoder_layers > 0
+
+    def layer_parameters(self, layer: int) -> int:
+        attention = 2 * (self.heads + self.key_heads) * self.head_size
+        crosses = self.has_encoder and layer >= self.encoder_layers
+        return self.hidden_size * (attention * (1 + crosses) + self.ffn_size * (2 + self.gated))
+
+
+class Source:
+    """A tensor of the checkpoint, under the first of `keys` that it has."""
+
+    def __init__(self, *keys: str, transposed: bool = False, part: tuple[int, int] = (0, 1)):
+        self.keys = keys
+        self.transposed = transposed
+        self.part = part
+        """Which of how many equal blocks of rows, when it holds several projections."""
+
+
+WeightMap = dict[str, list[Source]]
+"""For each of our parameters, the tensors whose slices are stacked to make it."""

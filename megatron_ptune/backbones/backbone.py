@@ -1,0 +1,32 @@
+"""A backbone whose description has been read, and whose weights have not."""
+
+from dataclasses import dataclass
+
+from megatron_ptune.backbones.architecture import Architecture
+from megatron_ptune.backbones.families import describe
+from megatron_ptune.backbones.partition import check_split, partition_layers
+from megatron_ptune.config.schema import Config
+from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.parallel.layout import Layout, plan_layout
+
+
+@dataclass(frozen=True)
+class Backbone:
+    folder: ModelFolder
+    architecture: Architecture
+    layout: Layout
+    stages: list[range]
+    """The layers of each pipeline stage."""
+
+
+def open_backbone(config: Config) -> Backbone:
+    """Check the layout against the ranks and then against config.json, all without torch."""
+    model = config.model
+    layout = plan_layout(model, config.trainer.devices)
+    folder = ModelFolder(model.language_model_path)
+    architecture = describe(folder)
+    split_rank = model.pipeline_model_parallel_split_rank
+    check_split(architecture, layout, split_rank)
+    return Backbone(
+        folder, architecture, layout, partition_layers(architecture, layout.pipeline, split_rank)
+    )

@@ -1,0 +1,116 @@
+"""The transformer layer that every family is built from. States are float32 [tokens, hidden]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ptune.backbones.architecture import Activation, Architecture
+from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
+from megatron_ptune.backbones.positions import Rotation
+from megatron_ptune.backbones.runtime import Runtime
+
+Attend = Callable[[Tensor, Tensor, float], Tensor]
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+@dataclass
+class Context:
+    """What a layer needs to know about its microbatch."""
+
+    attend: Attend
+    rotate_queries: Rotation | None = None
+    rotate_keys: Rotation | None = None
+    attend_to_source: Attend | None = None
+    kept: Tensor | None = None
+    """The tokens that go on past their keys and values; by default, all."""
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
+        super().__init__()
+        hidden, size = architecture.hidden_size, architecture.head_size
+        width, key_width = architecture.heads * size, architecture.key_heads * size
+        self.head_size, self.scale = size, architecture.attention_scale
+        self.runtime = runtime
+        self.norm = Norm(architecture)
+        self.query = ColumnLinear(hidden, width, architecture.input_bias, runtime)
+        self.key_value = ColumnLinear(hidden, 2 * key_width, architecture.input_bias, runtime)
+        self.output = RowLinear(width, hidden, architecture.output_bias, runtime)
+
+    def _queries(self, inputs: Tensor) -> Tensor:
+        return self.query(inputs).unflatten(1, (-1, self.head_size))
+
+    def _keys_values(self, inputs: Tensor) -> Tensor:
+        return self.key_value(inputs).unflatten(1, (2, -1, self.head_size))
+
+
+class SelfAttention(Attention):
+    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
+        super().__init__(architecture, runtime)
+        normed = architecture.query_key_norm
+        self.query_norm = Norm(architecture, self.head_size) if normed else nn.Identity()
+        self.key_norm = Norm(architecture, self.head_size) if normed else nn.Identity()
+
+    def forward(self, states: Tensor, context: Context) -> Tensor:
+        inputs = self.runtime.fan_out(self.norm(states))
+        keys_values = self._keys_values(inputs)
+        if context.kept is not None:
+            states, inputs = (x.index_select(0, context.kept) for x in (states, inputs))
+        queries = self._queries(inputs)
+        if context.rotate_queries and context.rotate_keys:
+            keys, values = keys_values.unbind(1)
+            queries = context.rotate_queries(self.query_norm(queries)).to(values.dtype)
+            keys = context.rotate_keys(self.key_norm(keys)).to(values.dtype)
+            keys_values = torch.stack([keys, values], dim=1)
+        return states + self.output(context.attend(queries, keys_values, self.scale))
+
+
+class CrossAttention(Attention):
+    def forward(self, states: Tensor, source: Tensor, context: Context) -> Tensor:
+        assert context.attend_to_source is not None
+        queries = self._queries(self.runtime.fan_out(self.norm(states)))
+        attended = context.attend_to_source(queries, self._keys_values(source), self.scale)
+        return states + self.output(attended)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
+        super().__init__()
+        hidden, inner, bias = architecture.hidden_size, architecture.ffn_size, architecture.ffn_bias
+        self.activation, self.gated = _ACTIVATIONS[architecture.activation], architecture.gated
+        self.runtime = runtime
+        self.norm = Norm(architecture)
+        self.up = ColumnLinear(hidden, inner * (2 if self.gated else 1), bias, runtime)
+        self.down = RowLinear(inner, hidden, bias, runtime)
+
+    def forward(self, states: Tensor) -> Tensor:
+        inner = self.up(self.runtime.fan_out(self.norm(states)))
+        if self.gated:
+            gate, linear = inner.chunk(2, dim=1)
+            return states + self.down(self.activation(gate) * linear)
+        return states + self.down(self.activation(inner))
+
+
+class Layer(nn.Module):
+    def __init__(self, architecture: Architecture, runtime: Runtime, *, crosses: bool) -> None:
+        super().__init__()
+        self.attention = SelfAttention(architecture, runtime)
+        self.cross_attention = CrossAttention(architecture, runtime) if crosses else None
+        self.ffn = FeedForward(architecture, runtime)
+
+    def forward(self, states: Tensor, source: Tensor | None, context: Context) -> Tensor:
+        """`source` is the encoder's output, already fanned out."""
+        states = self.attention(states, context)
+        if self.cross_attention is not None:
+            states = self.cross_attention(states, source, context)
+        return self.ffn(states)

@@ -1,0 +1,30 @@
+"""A family is two functions: `describe` reads its config.json, `weight_map` names its tensors."""
+
+from megatron_ptune.backbones.architecture import Architecture, WeightMap
+from megatron_ptune.backbones.families import gpt2, llama, t5
+from megatron_ptune.backbones.families.settings import Settings
+from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.textfiles import read_json_object
+
+_FAMILIES = {
+    "gpt2": gpt2,
+    "llama": llama,
+    "mistral": llama,
+    "qwen2": llama,
+    "qwen3": llama,
+    "t5": t5,
+}
+
+
+def describe(folder: ModelFolder) -> Architecture:
+    settings = Settings(folder.name, read_json_object(folder.require("config.json")))
+    family = settings.get("model_type")
+    if family not in _FAMILIES:
+        raise settings.unsupported("model_type", family, f"Supported: {', '.join(_FAMILIES)}.")
+    settings.require(quantization_config=None, auto_map=None, pruned_heads={})
+    return _FAMILIES[family].describe(settings)
+
+
+def weight_map(architecture: Architecture) -> WeightMap:
+    """It may name parameters, such as biases, that this architecture does not have."""
+    return _FAMILIES[architecture.family].weight_map(architecture)

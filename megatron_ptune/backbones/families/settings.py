@@ -1,0 +1,51 @@
+"""Reading a backbone's config.json, and refusing by name what the blocks do not implement."""
+
+from typing import Any
+
+from megatron_ptune.backbones.architecture import Activation
+from megatron_ptune.errors import UserError
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+class Settings:
+    def __init__(self, backbone: str, values: dict[str, Any]) -> None:
+        self._backbone = backbone
+        self.values = values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if not isinstance(value, int) or value < 1:
+            raise UserError(
+                f"{self._backbone}: config.json has {key}: {value!r}, not a positive whole "
+                "number. Restore the file that came with the weights."
+            )
+        return value
+
+    def activation(self, key: str, name: str) -> Activation:
+        if name not in _ACTIVATIONS:
+            raise self.unsupported(key, name)
+        return _ACTIVATIONS[name]
+
+    def require(self, **supported: Any) -> None:
+        """Each key must be absent or have its one supported value."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise self.unsupported(key, self.values[key])
+
+    def unsupported(self, key: str, value: Any, hint: str = "") -> UserError:
+        return UserError(
+            f"{self._backbone}: config.json has {key}: {value!r}, which is not implemented. "
+            f"{hint or 'Choose a checkpoint without it.'}"
+        )

@@ -1,0 +1,95 @@
+"""megatron-core's tensor-parallel layers, frozen and wired to our kernels.
+
+Each layer's `split_dims` tells the loader which dimension of a parameter is divided over TP.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ptune.backbones.architecture import Architecture
+from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.kernels.linear import Matmul, frozen_linear
+from megatron_ptune.parallel.megatron import tensor_parallel
+
+
+class _FrozenProduct:
+    matmul: Matmul
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
+        return frozen_linear(input, weight, bias, self.matmul)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs, _unadded_bias = super().forward(inputs)  # type: ignore[misc]
+        return outputs
+
+
+class ColumnLinear(_FrozenProduct, tensor_parallel.ColumnParallelLinear):
+    """Splits its outputs. Its input must come through `Runtime.fan_out`."""
+
+    split_dims: ClassVar = {"weight": 0, "bias": 0}
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, runtime: Runtime) -> None:
+        super().__init__(
+            inputs,
+            outputs,
+            config=runtime.megatron,
+            init_method=None,
+            bias=bias,
+            disable_grad_reduce=True,
+            tp_group=runtime.world.tensor.handle,
+        )
+        self.matmul = runtime.matmul
+
+
+class RowLinear(_FrozenProduct, tensor_parallel.RowParallelLinear):
+    """Takes split inputs and sums the ranks' products."""
+
+    split_dims: ClassVar = {"weight": 1}
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, runtime: Runtime) -> None:
+        super().__init__(
+            inputs,
+            outputs,
+            config=runtime.megatron,
+            init_method=None,
+            bias=bias,
+            input_is_parallel=True,
+            skip_bias_add=False,
+            tp_group=runtime.world.tensor.handle,
+        )
+        self.matmul = runtime.matmul
+
+
+class VocabularyTable(tensor_parallel.VocabParallelEmbedding):
+    """A vector for each token, with zero rows added so that the vocabulary divides by TP."""
+
+    split_dims: ClassVar = {"weight": 0}
+
+    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
+        self.padding = -architecture.vocab_size % runtime.world.tensor.size
+        super().__init__(
+            architecture.vocab_size + self.padding,
+            architecture.hidden_size,
+            config=runtime.megatron,
+            init_method=None,
+            tp_group=runtime.world.tensor.handle,
+        )
+
+
+class Norm(nn.Module):
+    """In float32, whatever the precision of the products."""
+
+    def __init__(self, architecture: Architecture, width: int | None = None) -> None:
+        super().__init__()
+        width = width or architecture.hidden_size
+        self.epsilon = architecture.norm_epsilon
+        self.weight = nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width)) if architecture.norm == "layer" else None
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(states.float(), self.weight.shape, self.weight, self.epsilon)
+        return F.layer_norm(states.float(), self.weight.shape, self.weight, self.bias, self.epsilon)

@@ -1,0 +1,58 @@
+"""Rotary positions, and T5's bias by distance."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from megatron_ptune.backbones.architecture import RelativePositions, RotaryPositions
+
+
+def rotary_frequencies(rotary: RotaryPositions, head_size: int) -> Tensor:
+    frequencies = 1.0 / rotary.theta ** (torch.arange(0, head_size, 2, device="cpu") / head_size)
+    if rotary.wavelengths is None:
+        return frequencies / rotary.factor
+    fast, slow = (2 * math.pi / wavelength for wavelength in rotary.wavelengths)
+    kept = ((frequencies - slow) / (fast - slow)).clamp(0, 1)
+    return torch.lerp(frequencies / rotary.factor, frequencies, kept)
+
+
+class Rotation:
+    """Turns each pair of a head's features, one from each half, by its token's position."""
+
+    def __init__(self, frequencies: Tensor, positions: Tensor) -> None:
+        angles = positions[:, None, None] * frequencies
+        self._cos = angles.cos().repeat(1, 1, 2)
+        self._sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
+        return torch.addcmul(heads * self._cos, swapped, self._sin)
+
+
+class DistanceBias(nn.Module):
+    """A score for each head and bucket of distance: exact when near, logarithmic when far."""
+
+    split_dims: ClassVar = {"weight": 0}
+
+    def __init__(self, relative: RelativePositions, heads: int, *, causal: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(heads, relative.buckets))
+        self._reach = relative.max_distance
+        self._causal = causal
+
+    def forward(self, offsets: Tensor) -> Tensor:
+        """Key less query positions, [rows, queries, keys], to [rows, heads, queries, keys]."""
+        span = torch.arange(-self._reach, self._reach + 1, device=offsets.device)
+        by_offset = self.weight[:, self._buckets(span)]
+        return by_offset[:, offsets.clamp(-self._reach, self._reach) + self._reach].transpose(0, 1)
+
+    def _buckets(self, offsets: Tensor) -> Tensor:
+        buckets = self.weight.shape[1] if self._causal else self.weight.shape[1] // 2
+        distances = (-offsets).clamp(min=0) if self._causal else offsets.abs()
+        exact = buckets // 2
+        share = torch.log(distances.clamp(min=exact) / exact) / math.log(self._reach / exact)
+        far = (exact + (share * (buckets - exact)).long()).clamp(max=buckets - 1)
+        own_side = torch.where(distances < exact, distances, far)
+        return own_side if self._causal else own_side + buckets * (offsets > 0)

@@ -1,0 +1,146 @@
+"""The part of a frozen backbone that one rank holds: some layers, and a slice of each."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatron_ptune.backbones.architecture import Architecture, RelativePositions, RotaryPositions
+from megatron_ptune.backbones.blocks import Context, Layer
+from megatron_ptune.backbones.layers import Norm, VocabularyTable
+from megatron_ptune.backbones.positions import DistanceBias, Rotation, rotary_frequencies
+from megatron_ptune.backbones.recompute import Recompute
+from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
+from megatron_ptune.kernels.attention import PackedAttention
+from megatron_ptune.kernels.loss import VocabularyShard
+
+
+class Stage(nn.Module):
+    """Layers keep their number in the whole backbone, so names are the same on every layout.
+
+    Between stages goes one tensor: the encoder's states, then the decoder's, as far as each has
+    begun. Every stage has the microbatch, and so knows where one ends.
+    """
+
+    def __init__(self, architecture: Architecture, layers: range, runtime: Runtime) -> None:
+        super().__init__()
+        self.architecture, self.runtime = architecture, runtime
+        self.recompute = Recompute()
+        first_decoder = architecture.encoder_layers
+        self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
+        self._decoder_layers = range(max(layers.start, first_decoder), layers.stop)
+        self._starts_decoder = first_decoder in layers
+        self.layers = nn.ModuleDict()
+        for layer in layers:
+            crosses = 0 < first_decoder <= layer
+            self.layers[str(layer)] = Layer(architecture, runtime, crosses=crosses)
+
+        embeds, is_last = 0 in layers or self._starts_decoder, layers.stop == architecture.layers
+        self.embedding = VocabularyTable(architecture, runtime) if embeds else None
+        self.encoder_norm = Norm(architecture) if first_decoder - 1 in layers else None
+        self.final_norm = Norm(architecture) if is_last else None
+        self.head = VocabularyTable(architecture, runtime) if is_last else None
+        self._add_positions(embeds)
+
+    def _add_positions(self, embeds: bool) -> None:
+        architecture, world = self.architecture, self.runtime.world
+        self.position_embedding: nn.Embedding | None = None
+        self.encoder_bias: DistanceBias | None = None
+        self.decoder_bias: DistanceBias | None = None
+        self._frequencies: Tensor | None = None
+        match architecture.positions:
+            case RotaryPositions() as rotary:
+                frequencies = rotary_frequencies(rotary, architecture.head_size)
+                self._frequencies = frequencies.to(world.device)
+            case RelativePositions() as relative:
+                bias = partial(DistanceBias, relative, architecture.heads // world.tensor.size)
+                self.encoder_bias = bias(causal=False) if self._encoder_layers else None
+                self.decoder_bias = bias(causal=True) if self._decoder_layers else None
+            case _ if embeds:
+                table = torch.empty(architecture.max_positions, architecture.hidden_size)
+                self.position_embedding = nn.Embedding.from_pretrained(table)
+
+    @property
+    def vocabulary(self) -> VocabularyShard:
+        """The last stage's slice of the head."""
+        assert self.head is not None
+        runtime = self.runtime
+        return VocabularyShard(
+            self.head.weight, self.architecture.vocab_size, runtime.world.tensor, runtime.matmul
+        )
+
+    def word_vectors(self, ids: Tensor) -> Tensor:
+        """The first stage's input vectors. Every rank of its TP group must ask together."""
+        assert self.embedding is not None
+        return self.embedding(ids).float()
+
+    def forward(self, batch: Microbatch, received: Tensor | None, prompts: Tensor | None) -> Tensor:
+        """The states to send on; on the last stage, the outputs' states, ready for the head.
+
+        `prompts` holds the vectors of all virtual tokens, and only the first stage needs it.
+        """
+        source, states = None, received
+        if batch.source is not None:
+            if received is None:
+                source = self._embed(batch.source, prompts)
+            else:
+                source, states = received.tensor_split([len(batch.source.ids)])
+            source = self._encode(source, batch.source)
+            if not self._decoder_layers:
+                return source
+        if self._starts_decoder:
+            states = self._embed(batch.text, prompts if source is None else None)
+        assert states is not None
+        states = self._decode(states, source, batch)
+        if self.final_norm is not None:
+            return self.runtime.fan_out(self.final_norm(states) * self.architecture.head_scale)
+        return states if source is None else torch.cat([source, states])
+
+    def _embed(self, run: TokenRun, prompts: Tensor | None) -> Tensor:
+        states = self.word_vectors(run.ids.clamp(min=0))
+        if prompts is not None and len(prompts):
+            virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
+            states = torch.where(run.ids[:, None] < 0, virtual, states)
+        if self.position_embedding is not None:
+            states = states + self.position_embedding(run.queries.positions)
+        return states
+
+    def _encode(self, states: Tensor, run: TokenRun) -> Tensor:
+        if self._encoder_layers:
+            context = self._context(run, run.queries, causal=False)
+            layers = [
+                partial(self.layers[str(layer)], source=None, context=context)
+                for layer in self._encoder_layers
+            ]
+            states = self.recompute.run(layers, states, layers_before=0)
+        return states if self.encoder_norm is None else self.encoder_norm(states)
+
+    def _decode(self, states: Tensor, source: Tensor | None, batch: Microbatch) -> Tensor:
+        run = batch.text
+        contexts = [self._context(run, run.queries, causal=True)] * len(self._decoder_layers)
+        if self.head is not None:
+            # Past its keys and values, the last layer is needed only where there is an output.
+            kept = batch.output_places
+            contexts[-1] = self._context(run, batch.output_queries, causal=True, kept=kept)
+        source = None if source is None else self.runtime.fan_out(source)
+        layers = [
+            partial(self.layers[str(layer)], source=source, context=context)
+            for layer, context in zip(self._decoder_layers, contexts, strict=True)
+        ]
+        return self.recompute.run(layers, states, layers_before=len(self._encoder_layers))
+
+    def _context(
+        self, run: TokenRun, queries: Queries, *, causal: bool, kept: Tensor | None = None
+    ) -> Context:
+        runtime, window = self.runtime, self.architecture.window
+        bias = self.decoder_bias if causal else self.encoder_bias
+        own = PackedAttention(queries.own, runtime.dtype, causal=causal, window=window, bias=bias)
+        context = Context(self.recompute.attention(own), kept=kept)
+        if queries.cross is not None:
+            cross = PackedAttention(queries.cross, runtime.dtype, causal=False)
+            context.attend_to_source = self.recompute.attention(cross)
+        if self._frequencies is not None:
+            context.rotate_queries = Rotation(self._frequencies, queries.positions)
+            context.rotate_keys = Rotation(self._frequencies, run.queries.positions)
+        return context
