@@ -1,0 +1,20 @@
+"""Prompt tuning and p-tuning of frozen T5 and GPT models, on megatron-core."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from megatron_ptune.errors import PtuneError, UserError
+
+if TYPE_CHECKING:
+    from megatron_ptune.training.job import train
+
+__all__ = ["PtuneError", "UserError", "train"]
+
+_HOMES = {"train": "training.job"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `ptune --help` does not wait for what it does not need.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

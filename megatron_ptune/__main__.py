@@ -1,0 +1,3 @@
+from megatron_ptune.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What is learned. An objective owns its loss, normaliser and scores."""

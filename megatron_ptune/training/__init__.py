@@ -1,0 +1,1 @@
+"""The loop and what it drives: optimiser, schedule, validation and logs."""

@@ -1,0 +1,92 @@
+"""The rules for settings that the user left open. Each writes its choice into the config."""
+
+import math
+from collections.abc import Sequence
+
+from megatron_ptune.backbones.architecture import Architecture, RelativePositions
+from megatron_ptune.config.schema import ModelConfig, ScheduleConfig, TrainerConfig
+from megatron_ptune.data.rows import Row
+from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.errors import UserError
+from megatron_ptune.parallel.layout import Layout
+
+_TOKENS_PER_MICROBATCH = 4096
+_EPOCHS = 3
+_WARMUP_SHARE = 0.05
+_MAX_WARMUP_STEPS = 50
+_TABLE_RATE = 0.15  # times the typical entry of a word vector
+_ENCODER_RATE = 1e-3
+
+
+def settle_row_format(model: ModelConfig, architecture: Architecture, tokenizer: Tokenizer) -> None:
+    data, positions = model.data, architecture.max_positions
+    if data.add_bos is None:
+        data.add_bos = tokenizer.special.starts_with_bos
+    data.max_seq_length = data.max_seq_length or positions
+    if data.max_seq_length > positions and not isinstance(
+        architecture.positions, RelativePositions
+    ):
+        raise UserError(
+            f"model.data.max_seq_length is {data.max_seq_length}, but the backbone has only "
+            f"{positions} positions. Lower it."
+        )
+    for task in model.task_templates:
+        if architecture.has_encoder and task.answer_field is None:
+            raise UserError(
+                f"The task {task.taskname!r} has no answer_field, which T5's decoder needs. Name "
+                "the field that ends its template."
+            )
+
+
+def settle_batches(model: ModelConfig, layout: Layout, rows: Sequence[Row]) -> None:
+    """As many rows as fit a token budget, in enough microbatches to keep a pipeline busy."""
+    rows_in_budget = _TOKENS_PER_MICROBATCH * len(rows) // sum(map(len, rows))
+    microbatches = layout.data * (2 * layout.pipeline if layout.pipeline > 1 else 1)
+
+    def micro_rows(global_rows: int) -> int:
+        return max(1, min(rows_in_budget, math.ceil(global_rows / microbatches)))
+
+    validation_rows = model.validation_global_batch_size or model.global_batch_size
+    model.validation_global_batch_size = validation_rows
+    model.validation_micro_batch_size = (
+        model.validation_micro_batch_size or model.micro_batch_size or micro_rows(validation_rows)
+    )
+    model.micro_batch_size = model.micro_batch_size or micro_rows(model.global_batch_size)
+
+
+def settle_length(trainer: TrainerConfig) -> None:
+    if trainer.max_steps is None and trainer.max_epochs is None:
+        trainer.max_epochs = _EPOCHS
+
+
+def settle_warmup(schedule: ScheduleConfig, total_steps: int) -> None:
+    if schedule.warmup_steps is None:
+        schedule.warmup_steps = min(_MAX_WARMUP_STEPS, int(_WARMUP_SHARE * total_steps))
+
+
+def settle_encoder(model: ModelConfig, architecture: Architecture, layout: Layout) -> None:
+    encoder = model.p_tuning
+    if model.virtual_prompt_style != "p-tuning" or encoder.encoder_type == "embedding":
+        return
+    encoder.encoder_hidden = encoder.encoder_hidden or architecture.hidden_size // 2
+    if encoder.encoder_type == "tpmlp" and encoder.encoder_hidden % layout.tensor:
+        raise UserError(
+            f"model.p_tuning.encoder_hidden is {encoder.encoder_hidden}, which does not divide by "
+            f"TP={layout.tensor}. Set it to "
+            f"{math.ceil(encoder.encoder_hidden / layout.tensor) * layout.tensor}."
+        )
+
+
+def settle_rate(model: ModelConfig, typical_entry: float) -> None:
+    """A step moves each entry by about the rate, so a table's rate follows the word vectors."""
+    optim = model.optim
+    is_table = (
+        model.virtual_prompt_style != "p-tuning" or model.p_tuning.encoder_type == "embedding"
+    )
+    if optim.lr is None:
+        optim.lr = float(f"{_TABLE_RATE * typical_entry:.2g}") if is_table else _ENCODER_RATE
+    if optim.sched.min_lr > optim.lr:
+        raise UserError(
+            f"model.optim.sched.min_lr is {optim.sched.min_lr}, above model.optim.lr {optim.lr}. "
+            "Lower it."
+        )

@@ -1,0 +1,99 @@
+"""One optimiser step: prompts, loss, gradient, clipping and update."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.config.schema import Config, OptimizerConfig
+from megatron_ptune.data.rows import Row
+from megatron_ptune.objectives.text import TextObjective
+from megatron_ptune.parallel.world import World
+from megatron_ptune.prompts.table import PromptTable
+from megatron_ptune.training.adafactor import Adafactor
+from megatron_ptune.training.loss_scale import LossScale
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    grad_norm: float
+    """Before clipping."""
+    loss_scale: float
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+    @property
+    def scale_was_too_high(self) -> bool:
+        """Overflow of this kind is how the loss scale finds its level, and is no fault."""
+        return math.isfinite(self.loss) and not self.applied and self.loss_scale > 1
+
+
+class Tuner:
+    def __init__(
+        self, config: Config, table: PromptTable, objective: TextObjective, world: World
+    ) -> None:
+        self.table, self.objective = table, objective
+        self._config, self._world = config, world
+        self._scales_loss = config.trainer.precision == "16"
+        self.loss_scale = LossScale(config.model.native_amp_init_scale if self._scales_loss else 1)
+        self.optimizer = _optimizer(config.model.optim, table, world) if table.tasks else None
+
+    def step(self, rows: Sequence[Row], step: int, lr: float) -> StepResult:
+        """Update the prompts, unless the loss or the gradient is not finite on some rank."""
+        loss = self._backward(rows, step)
+        loss, square = self._world.everyone.sum_(torch.stack([loss, self._own_square()])).tolist()
+        result = StepResult(loss, math.sqrt(square), self.loss_scale.value)
+        if self._scales_loss:
+            self.loss_scale.update(self._config.model, overflowed=not result.applied)
+        if result.applied and self.optimizer is not None:
+            limit = self._config.trainer.gradient_clip_val
+            if 0 < limit < result.grad_norm:
+                for parameter in self.table.parameters():
+                    assert parameter.grad is not None
+                    parameter.grad *= limit / result.grad_norm
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        return result
+
+    def _backward(self, rows: Sequence[Row], step: int) -> Tensor:
+        """The encoder runs once: its output gathers every microbatch's gradient first."""
+        world, scale = self._world, self.loss_scale.value
+        micro_rows = self._config.model.micro_batch_size
+        assert micro_rows is not None
+        self.table.zero_grad()
+        prompts = self.table(step)
+        if prompts is None:
+            return self.objective.backward(rows, None, micro_rows, scale).double()
+        gathering = prompts.detach().requires_grad_()
+        loss = self.objective.backward(rows, gathering, micro_rows, scale)
+        # TP ranks hold the same gradient but for rounding; their mean keeps their copies equal.
+        gradient = world.tensor.sum_(world.data.sum_(gathering.grad))
+        prompts.backward(gradient / (scale * world.tensor.size))
+        return loss.double()
+
+    def _own_square(self) -> Tensor:
+        """This rank's part of the squared gradient norm: every entry is counted on one rank."""
+        world = self._world
+        total = torch.zeros((), dtype=torch.float64, device=world.device)
+        for name, parameter in self.table.named_parameters():
+            is_a_copy = world.tensor.rank > 0 and self.table.split_dim(name) is None
+            if world.data.rank == 0 and not is_a_copy:
+                total += torch.linalg.vector_norm(parameter.grad, dtype=torch.float64) ** 2
+        return total
+
+
+def _optimizer(optim: OptimizerConfig, table: PromptTable, world: World) -> torch.optim.Optimizer:
+    assert optim.lr is not None
+    if optim.name == "adafactor":
+        split_dims = {tensor: table.split_dim(name) for name, tensor in table.named_parameters()}
+        return Adafactor(split_dims, world.tensor, optim.lr, optim.weight_decay)
+    return torch.optim.AdamW(
+        table.parameters(), optim.lr, optim.betas, weight_decay=optim.weight_decay
+    )
