@@ -1,0 +1,47 @@
+"""Hugging Face PEFT, given our rows and our prompt: the benchmarks' peer and the tests' oracle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from megatron_ptune.data.rows import Row, TokenIds
+
+_IGNORED = -100
+
+
+def with_prompt(model: Any, prompt: Tensor) -> tuple[Any, nn.Parameter]:
+    """A PEFT model without dropout that starts from `prompt`, and its trainable tensor."""
+    import peft
+
+    config = peft.PromptTuningConfig(
+        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        num_virtual_tokens=len(prompt),
+        num_transformer_submodules=1,
+    )
+    peer = peft.get_peft_model(model, config).eval()
+    parameter = peer.prompt_encoder["default"].embedding.weight
+    with torch.no_grad():
+        parameter.copy_(prompt)
+    return peer, parameter
+
+
+def padded_batch(rows: Sequence[Row]) -> dict[str, Tensor]:
+    """Rows that start with their virtual tokens, without those and padded to the longest."""
+    inputs, labels = [], []
+    for row in rows:
+        inputs.append(_real_tokens(row.text if row.source is None else row.source))
+        answer = _real_tokens(row.text[row.answer_start :])
+        before = len(inputs[-1]) - len(answer) if row.source is None else 0
+        labels.append(torch.cat([torch.full((before,), _IGNORED), answer]))
+    return {
+        "input_ids": pad_sequence(inputs, batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(x) for x in inputs], batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=_IGNORED),
+    }
+
+
+def _real_tokens(ids: TokenIds) -> Tensor:
+    return torch.from_numpy(ids[ids >= 0]).long()

@@ -1,0 +1,113 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megatron_ptune import UserError
+from tests.support.models import MODELS, edit_config, load_reference
+from tests.support.oracles import (
+    assert_logits_equal_transformers,
+    assert_loss_and_gradient_equal_peft,
+)
+from tests.support.runs import make_config, make_plan, make_tuner
+
+
+@pytest.fixture
+def copy_of(tiny, tmp_path):
+    return lambda name: shutil.copytree(tiny(name), tmp_path / "backbone")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_transformers(tiny, tmp_path, name):
+    assert_logits_equal_transformers(tmp_path, tiny(name))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_prompt_gradient_equal_peft(tiny, tmp_path, name):
+    assert_loss_and_gradient_equal_peft(tmp_path, tiny(name))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
+def test_sharded_safetensors_as_transformers_5_writes_them(tiny, copy_of, tmp_path, name):
+    folder = copy_of(name)
+    (folder / "model.safetensors").unlink()
+    load_reference(tiny(name)).save_pretrained(folder, max_shard_size="40KB")
+    assert len(list(folder.glob("model-*.safetensors"))) > 2
+    assert_logits_equal_transformers(tmp_path, folder, reference=tiny(name))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bin_files(tiny, copy_of, tmp_path, zipped):
+    folder = copy_of("t5")
+    (folder / "model.safetensors").unlink()
+    weights = load_reference(tiny("t5")).state_dict()
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_logits_equal_transformers(tmp_path, folder, reference=tiny("t5"))
+
+
+def test_rope_settings_as_transformers_4_wrote_them(tiny, copy_of, tmp_path):
+    folder = copy_of("llama3")
+    rope = dict(MODELS["llama3"][2]["rope_parameters"])
+    edit_config(folder, rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
+    assert_logits_equal_transformers(tmp_path, folder, reference=tiny("llama3"))
+
+
+def test_a_bin_file_cannot_run_code(copy_of, tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "made"), "w")
+
+    folder = copy_of("gpt2")
+    (folder / "model.safetensors").unlink()
+    torch.save({"wte.weight": MakesAFile()}, folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match="holds more than tensors"):
+        make_tuner(make_config(tmp_path, folder))
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("gpt2", {"model_type": "falcon"}, "model_type: 'falcon'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function: 'mish'"),
+        ("gpt2", {"n_head": None}, "n_head"),
+        ("llama2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling: 'yarn'"),
+        ("llama2", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(copy_of, tmp_path, name, change, named):
+    folder = copy_of(name)
+    edit_config(folder, **change)
+    with pytest.raises(UserError, match=named):
+        make_plan(make_config(tmp_path, folder))
+
+
+def test_weights_that_do_not_fit_the_config_are_named(copy_of, tmp_path):
+    folder = copy_of("gpt2")
+    edit_config(folder, n_inner=32)
+    with pytest.raises(UserError, match=r"c_fc.weight has the shape \[24, 96\].*\[24, 32\]"):
+        make_tuner(make_config(tmp_path, folder))
+
+
+def test_a_missing_head_is_not_replaced_by_the_embedding(copy_of, tmp_path):
+    folder = copy_of("flan-t5")
+    weights = load_file(folder / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"no tensor lm_head\.weight"):
+        make_tuner(make_config(tmp_path, folder))
+
+
+def test_a_cut_weight_file_is_named(copy_of, tmp_path):
+    path = copy_of("gpt2") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
+        make_tuner(make_config(tmp_path, path.parent))
+
+
+def test_a_tied_head_shares_the_embeddings_memory(tiny, tmp_path):
+    stage = make_tuner(make_config(tmp_path, tiny("gpt2")))[1].objective.stage
+    assert stage.head.weight is stage.embedding.weight

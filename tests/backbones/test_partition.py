@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_ptune import UserError
+from megatron_ptune.backbones.families import describe
+from megatron_ptune.backbones.partition import check_split, partition_layers
+from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.parallel.layout import Layout
+
+
+@pytest.fixture(scope="module")
+def t5(tiny):
+    return describe(ModelFolder(str(tiny("t5"))))
+
+
+@given(encoder=st.integers(0, 9), decoder=st.integers(1, 9), data=st.data())
+def test_every_layer_is_on_one_stage_and_no_stage_is_empty(t5, encoder, decoder, data):
+    stages = data.draw(st.integers(1, encoder + decoder))
+    architecture = replace(t5, encoder_layers=encoder, decoder_layers=decoder)
+    parts = partition_layers(architecture, stages, None)
+    assert len(parts) == stages
+    assert all(parts)
+    assert [layer for part in parts for layer in part] == list(range(encoder + decoder))
+
+
+def test_a_spare_layer_goes_to_an_early_stage(t5):
+    decoder = replace(t5, encoder_layers=0, decoder_layers=7)
+    assert [len(part) for part in partition_layers(decoder, 3, None)] == [3, 2, 2]
+
+
+def test_stages_are_balanced_by_size_unless_a_split_rank_is_given(t5):
+    deep = replace(t5, encoder_layers=8, decoder_layers=8)
+    assert partition_layers(deep, 2, None) == [range(10), range(10, 16)]
+    assert partition_layers(deep, 3, 1) == [range(8), range(8, 12), range(12, 16)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "split_rank", "message"),
+    [
+        (Layout(tensor=3), None, r"(?s)4 attention heads.*TP=3.*tensor_model_parallel_size=2"),
+        (Layout(pipeline=6), None, r"(?s)5 layers.*PP=6.*pipeline_model_parallel_size=5"),
+        (Layout(pipeline=4), 1, r"(?s)3 encoder and 2 decoder.*split_rank=2"),
+        (Layout(), 1, "split_rank=null"),
+    ],
+)
+def test_an_impossible_split_gives_the_numbers_and_a_remedy(t5, layout, split_rank, message):
+    with pytest.raises(UserError, match=message):
+        check_split(t5, layout, split_rank)

@@ -1,0 +1,66 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from megatron_ptune.cli import main
+from tests.support.processes import PTUNE, run
+from tests.support.runs import make_config, read_metrics, write_config
+
+
+def exit_status(*arguments):
+    with pytest.raises(SystemExit) as raised:
+        main([str(argument) for argument in arguments])
+    return raised.value.code
+
+
+def test_overrides_stand_anywhere_and_backbone_replaces_the_path(tiny, tmp_path):
+    config = make_config(tmp_path, "/moved")
+    path = write_config(tmp_path, config)
+    arguments = ["trainer.max_steps=2", "--config", path, "model.global_batch_size=3"]
+    assert exit_status("train", *arguments, "--backbone", tiny("gpt2")) == 0
+    assert read_metrics(config, "consumed_samples") == [3, 6]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train"], "--config"),
+        (["train", "--config", "gone.yaml"], "gone.yaml: no such file"),
+        (["train", "--config", "x", "--fast"], "unrecognised arguments: --fast"),
+        (["tune"], "invalid choice"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(capsys, arguments, message):
+    assert exit_status(*arguments) == 2
+    output = capsys.readouterr()
+    (line,) = output.err.splitlines()
+    assert message in line
+    assert output.out == ""
+
+
+def test_escape_codes_in_a_message_cannot_drive_the_terminal(capsys):
+    exit_status("train", "--config", "\x1b[2J.yaml")
+    assert capsys.readouterr().err.startswith(r"error: \x1b[2J.yaml")
+
+
+def test_a_config_error_needs_no_torch(tmp_path):
+    path = write_config(tmp_path, {"modle": {}})
+    result = run([sys.executable, "-X", "importtime", *PTUNE[1:], "train", "--config", path])
+    assert "Did you mean 'model'" in result.stderr
+    assert " torch\n" not in result.stderr
+
+
+def test_a_terminal_gets_a_progress_bar(tiny, tmp_path):
+    path = write_config(tmp_path, make_config(tmp_path, tiny("gpt2")))
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen([*PTUNE, "train", "--config", path], stderr=terminal, env=environment):
+        os.close(terminal)
+        shown = b""
+        while b"prompts.ptune" not in shown:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert all(part in shown.decode() for part in ("━━━", "3/3", "loss", "tokens/s", "left"))

@@ -1,0 +1,138 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_ptune.config.schema import DataConfig, TokenizerConfig
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.data.encoding import RowEncoder
+from megatron_ptune.data.framing import frame_rows
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.tokenizer_files import load_tokenizer
+from megatron_ptune.formats.hub import ModelFolder
+from tests.support.runs import ECHO_TASK, KIND_TASK
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tiny):
+    names = ("gpt2", "llama2", "t5")
+    return {n: load_tokenizer(TokenizerConfig(), ModelFolder(str(tiny(n)))) for n in names}
+
+
+@pytest.fixture(scope="module")
+def encode(tokenizers):
+    def encode(name, task, fields, virtual_tokens=True, **data):
+        tokenizer = tokenizers[name]
+        data = {"max_seq_length": 200, "add_bos": tokenizer.special.starts_with_bos} | data
+        framing = frame_rows(DataConfig(**data), tokenizer, 0 if name == "t5" else None)
+        encoder = RowEncoder(TaskConfig(**task), tokenizer, framing, virtual_tokens=virtual_tokens)
+        return encoder.encode(Record("here", fields))
+
+    return encode
+
+
+def template(text):
+    return KIND_TASK | {"prompt_template": text, "total_virtual_tokens": 0}
+
+
+FIELDS = {"text": "One plum, please!", "label": "fruit", "word": "plum"}
+
+
+@pytest.mark.parametrize(("name", "opening"), [("gpt2", []), ("llama2", [1])])
+def test_a_decoders_row_is_the_filled_text_tokenised_whole(encode, tokenizers, name, opening):
+    tokenizer = tokenizers[name]
+    row = encode(name, KIND_TASK, FIELDS)
+    whole = tokenizer.encode("Text: One plum, please! Kind: fruit")
+    assert row.text.tolist() == [*opening, ~0, ~1, ~2, ~3, *whole, tokenizer.special.eos]
+    assert tokenizer.decode(row.text[row.loss_start :].tolist()).strip() == "fruit"
+    assert row.loss_start == row.answer_start
+
+
+def test_t5_reads_the_input_and_predicts_the_answer(encode, tokenizers):
+    words = tokenizers["t5"].encode
+    row = encode("t5", ECHO_TASK, FIELDS)
+    middle = [~0, ~1, *words("One plum, please!"), ~2, ~3, ~4]
+    assert row.source.tolist() == [*words("Say"), *middle, *words("again:"), 1]
+    assert row.text.tolist() == [0, *words("plum"), 1]
+
+
+def test_t5s_sentinels(encode, tokenizers):
+    ids, words = tokenizers["t5"].special_ids, tokenizers["t5"].encode
+    row = encode(
+        "t5", KIND_TASK, FIELDS, add_sentinel_to_input=True, add_eos_to_decoder_output=False
+    )
+    assert row.source[-2:].tolist() == [ids["<extra_id_0>"], 1]
+    assert row.text.tolist() == [0, ids["<extra_id_0>"], *words("fruit"), ids["<extra_id_1>"]]
+    assert (row.loss_start, row.answer_start) == (1, 2)
+
+
+def test_without_virtual_tokens_the_markers_leave_no_trace(encode, tokenizers):
+    row = encode("gpt2", ECHO_TASK, FIELDS, virtual_tokens=False, add_eos=False)
+    assert row.text.tolist() == tokenizers["gpt2"].encode("Say One plum, please! again: plum")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2"])
+@pytest.mark.parametrize(
+    "value", ["{label}", "${x}", "<|VIRTUAL_PROMPT_0|>", "<prompt_0>", "</s>", "<|endoftext|>"]
+)
+def test_a_value_stays_text(encode, tokenizers, name, value):
+    row = encode(name, KIND_TASK, {"text": value, "label": value}, add_bos=False, add_eos=False)
+    assert (row.text < 0).sum() == 4
+    # Decoding drops special tokens, so the value comes back only if it never became one.
+    assert tokenizers[name].decode(row.text[4:].tolist()) == f"Text: {value} Kind: {value}"
+
+
+def test_a_special_token_cannot_be_pieced_together_from_template_and_value(encode):
+    row = encode("gpt2", template("<|endof{text} {label}"), {"text": "text|>", "label": "a"})
+    assert 0 not in row.text[:-1]
+
+
+def test_a_template_can_hold_special_tokens_and_braces(encode, tokenizers):
+    words = tokenizers["gpt2"].encode
+    row = encode("gpt2", template("{{{text}}}<|endoftext|>{label}"), FIELDS)
+    assert row.text.tolist() == [*words("{One plum, please!}"), 0, *words("fruit"), 0]
+
+
+def test_bos_and_eos_in_the_template_are_not_doubled(encode):
+    row = encode("llama2", template("<s>{text} {label}</s>"), FIELDS)
+    assert [id_ for id_ in row.text if id_ in (1, 2)] == [1, 2]
+
+
+def test_the_input_keeps_its_tokens_when_the_answer_would_merge_into_it(encode, tokenizers):
+    words = tokenizers["gpt2"].encode
+    assert words(" fruit") != words(" fr") + words("uit")
+    row = encode("gpt2", template("{text} fr{label}"), {"text": "a", "label": "uit"})
+    assert row.text[: row.answer_start].tolist() == words("a fr")
+    assert row.text[row.answer_start :].tolist() == [*words("uit"), 0]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "t5"])
+@given(
+    words=st.lists(st.sampled_from(["plum", "otter", "é", "saw,"]), min_size=8),
+    cut=st.integers(1, 8),
+)
+def test_truncation_takes_just_the_end_of_the_field(encode, tokenizers, name, words, cut):
+    task = KIND_TASK | {"truncate_field": "text"}
+    fields = {"text": " ".join(words), "label": "fruit"}
+    whole = encode(name, task, fields, max_seq_length=10_000)
+    side = "source" if name == "t5" else "text"
+    ids = getattr(whole, side).tolist()
+    short = encode(name, task, fields, max_seq_length=len(ids) - cut)
+    field_end = (name == "llama2") + 4 + len(tokenizers[name].encode(f"Text: {fields['text']}"))
+    assert getattr(short, side).tolist() == ids[: field_end - cut] + ids[field_end:]
+    assert short.text[short.answer_start :].tolist() == whole.text[whole.answer_start :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("task", "fields", "message"),
+    [
+        (KIND_TASK, FIELDS | {"text": "plum " * 30}, "longer than .* 24. Set a truncate_field"),
+        (KIND_TASK | {"truncate_field": "text"}, FIELDS | {"label": "é" * 20}, "not enough"),
+        (KIND_TASK, FIELDS | {"label": " "}, "answer 'label' is empty"),
+        (KIND_TASK, {"Text": "a", "label": "b"}, "no field 'text'. Did you mean 'Text'"),
+        (KIND_TASK, FIELDS | {"text": None}, "'text' is null"),
+        (template("{text}{label}"), FIELDS | {"text": ""}, "no text before its answer"),
+    ],
+)
+def test_a_bad_row_says_why(encode, task, fields, message):
+    with pytest.raises(BadRowError, match=message):
+        encode("gpt2", task, fields, max_seq_length=24)

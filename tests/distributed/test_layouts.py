@@ -1,0 +1,117 @@
+"""The layout never changes the answer: a run under torchrun equals that in one process."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+
+import pytest
+
+from megatron_ptune import train
+from tests.support.processes import run, torchrun
+from tests.support.runs import ECHO_TASK, KIND_TASK, make_config, read_metrics
+
+# Five validation rows at batch 4 leave one row, fewer than the replicas; training then goes on.
+COMMON = {
+    "trainer.max_steps": 4,
+    "trainer.val_check_interval": 2,
+    "trainer.gradient_clip_val": 0.05,
+    "model.global_batch_size": 6,
+    "model.validation_global_batch_size": 4,
+}
+P_TUNING = {"model.virtual_prompt_style": "p-tuning", "model.optim.lr": 0.01}
+TPMLP = P_TUNING | {"model.p_tuning": {"encoder_type": "tpmlp", "dropout": 0.2, "init_std": 0.2}}
+METHODS = {
+    "table": {},
+    "tpmlp": TPMLP,
+    "adafactor": TPMLP | {"model.optim.name": "adafactor"},
+    "lstm": P_TUNING | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
+    "ramp": {"model.rampup_batch_size": [1, 1, 5]},
+    "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
+}
+
+
+@dataclass
+class Case:
+    model: str
+    method: str
+    layout: tuple[int, int, int]
+    settings: dict = field(default_factory=dict)
+
+    @property
+    def ranks(self):
+        return self.layout[0] * self.layout[1] * self.layout[2]
+
+    def __str__(self):
+        extras = "".join(f"-{key}={value}" for key, value in self.settings.items())
+        return f"{self.model}-{self.method}-{'x'.join(map(str, self.layout))}{extras}"
+
+
+LAYOUTS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 3, 1), (2, 2, 1)]
+CASES = [
+    *(
+        Case(model, method, layout, {"micro_batch_size": micro})
+        for layout in LAYOUTS
+        for model in ("gpt2", "flan-t5")
+        for method in ("table", "tpmlp")
+        for micro in (1, 4)
+    ),
+    *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
+    Case("gpt2", "adafactor", (2, 2, 1)),
+    Case("gpt2", "lstm", (2, 2, 1)),
+    Case("flan-t5", "no-prompts", (2, 2, 1)),
+    Case("flan-t5", "tpmlp", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
+    Case("gpt2", "tpmlp", (4, 1, 1)),
+    Case("gpt2", "tpmlp", (2, 1, 2)),
+    Case("flan-t5", "ramp", (1, 2, 2)),
+    Case("flan-t5", "table", (1, 4, 1)),
+    Case("gpt2", "ramp", (1, 1, 3), {"data_parallel_size": "auto"}),
+    Case("flan-t5", "table", (1, 3, 1), {"pipeline_model_parallel_split_rank": 1}),
+    Case("flan-t5", "table", (1, 3, 1), {"pipeline_model_parallel_split_rank": 2}),
+]
+
+
+@pytest.fixture(scope="module")
+def config_for(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("layouts")
+
+    def config_for(case):
+        keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
+        settings = dict(zip(keys, case.layout, strict=True)) | case.settings
+        changes = COMMON | METHODS[case.method] | {f"model.{k}": v for k, v in settings.items()}
+        return make_config(root / str(case), tiny(case.model), changes, [KIND_TASK, ECHO_TASK])
+
+    return config_for
+
+
+@pytest.fixture(scope="module")
+def run_world(config_for, tmp_path_factory):
+    @cache
+    def run_world(ranks):
+        path = tmp_path_factory.mktemp("world") / "configs.json"
+        path.write_text(json.dumps([config_for(case) for case in CASES if case.ranks == ranks]))
+        return run([*torchrun(ranks), "tests/distributed/worker.py", str(path)])
+
+    return run_world
+
+
+@pytest.fixture(scope="module")
+def unsharded(config_for):
+    @cache
+    def unsharded(model, method):
+        config = config_for(Case(model, method, (1, 1, 1)))
+        train(config)
+        return config
+
+    return unsharded
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_layout_gives_the_unsharded_answer(case, config_for, run_world, unsharded):
+    world = run_world(case.ranks)
+    assert world.returncode == 0, world.stderr
+    ours, expected = config_for(case), unsharded(case.model, case.method)
+    for key in ("train_loss", "grad_norm", "val_loss"):
+        assert read_metrics(ours, key) == pytest.approx(read_metrics(expected, key), rel=1e-4), key
+    for key in ("step", "lr", "consumed_samples", "tokens", "val_accuracy"):
+        assert read_metrics(ours, key) == read_metrics(expected, key), key
+    assert set(read_metrics(ours, "val_rows")) == {5}

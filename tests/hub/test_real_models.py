@@ -1,0 +1,55 @@
+"""The comparisons of the offline tests, on published checkpoints and tokenizers."""
+
+import pytest
+import sentencepiece
+import transformers
+
+from megatron_ptune.config.schema import TokenizerConfig
+from megatron_ptune.data.tokenizer_files import load_tokenizer
+from megatron_ptune.formats.hub import ModelFolder
+from tests.support.oracles import (
+    assert_logits_equal_transformers,
+    assert_loss_and_gradient_equal_peft,
+)
+
+pytestmark = pytest.mark.hub
+
+NAMES = [
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+]
+TEXTS = ["Context: A café in Zürich's old town.", "How far is it?\nAbout a mile, I think!"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_equal_transformers(tmp_path, name):
+    assert_logits_equal_transformers(tmp_path, name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_loss_and_prompt_gradient_equal_peft(tmp_path, name):
+    assert_loss_and_gradient_equal_peft(tmp_path, name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tokens_equal_transformers_and_only_trusted_text_is_special(name):
+    ours = load_tokenizer(TokenizerConfig(), ModelFolder(name))
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    assert ours.special.eos == theirs.eos_token_id
+    for text in TEXTS:
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+    text = f"one{theirs.eos_token} two"
+    assert ours.encode(ours.trust(text)) == theirs.encode(text, add_special_tokens=False)
+    assert theirs.eos_token_id not in ours.encode(text)
+
+
+def test_t5s_sentencepiece_model_alone():
+    folder = ModelFolder("google/flan-t5-small")
+    path = str(folder.require("spiece.model"))
+    ours = load_tokenizer(TokenizerConfig(model=path), folder)
+    theirs = sentencepiece.SentencePieceProcessor(path)
+    for text in [*TEXTS, "  two  spaces </s> and ﬁ ligatures ", "数字 123"]:
+        assert ours.encode(text) == theirs.encode(text)
+    assert ours.encode(ours.trust("<extra_id_0>")) == [32099]

@@ -1,0 +1,127 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.peer import padded_batch, with_prompt
+from megatron_ptune.data.packing import pack_rows
+from megatron_ptune.kernels import loss as loss_kernel
+from tests.support.models import VOCAB_SIZE, load_reference
+from tests.support.runs import (
+    ECHO_TASK,
+    KIND_TASK,
+    loss_and_gradient,
+    make_config,
+    make_tuner,
+    relative_error,
+)
+
+TASKS = [KIND_TASK | {"answer_only_loss": False}, ECHO_TASK]
+
+
+@pytest.mark.parametrize("share_prefix", [True, False])
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
+def test_a_row_has_the_same_loss_alone_and_packed(tiny, tmp_path, name, share_prefix):
+    changes = {"model.share_prefix": share_prefix}
+    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes, TASKS))
+    rows = [*plan.training_rows, plan.training_rows[0]]
+    prompts = tuner.table(step=1)
+    packed = tuner.objective.score(rows, prompts, micro_rows=len(rows))
+    alone = [tuner.objective.score([row], prompts, micro_rows=1)[0] for row in rows]
+    assert [score.loss for score in packed] == pytest.approx([s.loss for s in alone], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2"])
+def test_markers_anywhere_equal_transformers_given_the_same_vectors(tiny, tmp_path, name):
+    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), tasks=TASKS))
+    loss, gradient = loss_and_gradient(tuner, plan.training_rows, micro_rows=4)
+
+    model = load_reference(tiny(name))
+    prompts = {task: p.requires_grad_() for task, p in tuner.table.finished().items()}
+    words, losses = model.get_input_embeddings().weight, []
+    for row in plan.training_rows:
+        ids = row.text.tolist()
+        vectors = torch.stack([words[i] if i >= 0 else prompts[row.task][~i] for i in ids])
+        log_probabilities = model(inputs_embeds=vectors[None]).logits[0].log_softmax(-1)
+        first = 1 if row.task == "kind" else row.answer_start
+        losses += [-log_probabilities[p - 1, ids[p]] for p in range(first, len(ids)) if ids[p] >= 0]
+    expected = torch.stack(losses).mean()
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    assert relative_error(gradient, torch.cat([p.grad for p in prompts.values()])) < 1e-4
+
+
+def test_a_tasks_common_start_is_packed_once(tiny, tmp_path):
+    plan, _ = make_tuner(make_config(tmp_path, tiny("gpt2")))
+    rows, cpu = plan.training_rows[:4], torch.device("cpu")
+    common = 4 + len(plan.tokenizer.encode("Text:"))
+    shared = pack_rows(rows, {"kind": 0}, cpu)
+    apart = pack_rows(rows, {"kind": 0}, cpu, share_prefix=False)
+    assert len(apart.text.ids) == sum(map(len, rows))
+    assert len(shared.text.ids) == len(apart.text.ids) - 3 * common
+
+
+def test_the_size_of_a_logit_chunk_changes_nothing(tiny, tmp_path, monkeypatch):
+    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2")))
+    loss, gradient = loss_and_gradient(tuner, plan.training_rows)
+    monkeypatch.setattr(loss_kernel, "LOGITS_PER_CHUNK", 3 * VOCAB_SIZE)
+    chunked_loss, chunked_gradient = loss_and_gradient(tuner, plan.training_rows)
+    assert chunked_loss == pytest.approx(loss, rel=1e-6)
+    assert relative_error(chunked_gradient, gradient) < 1e-5
+
+
+def test_exact_match_means_that_greedy_decoding_gives_the_answer(tiny, tmp_path):
+    changes = {"model.virtual_prompt_style": "no-prompts"}
+    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes, TASKS[:1]))
+    row = plan.validation_rows[0]
+    given = torch.tensor(row.text[None, : row.answer_start], dtype=torch.int64)
+    greedy = load_reference(tiny("gpt2")).generate(given, max_new_tokens=3, do_sample=False)[0]
+    right = replace(row, text=greedy.numpy().astype(np.int32))
+    wrong = replace(right, text=np.append(right.text[:-1], right.text[-1] ^ 1))
+    assert [s.exact for s in tuner.objective.score([right, wrong], None, 2)] == [True, False]
+
+
+def _saved_bytes(tuner, rows):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.nbytes) or x, lambda x: x
+    ):
+        result = loss_and_gradient(tuner, rows)
+    return sum(sizes), result
+
+
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
+@pytest.mark.parametrize(
+    "recompute",
+    [
+        {"granularity": "selective"},
+        {"granularity": "full"},
+        {"granularity": "full", "method": "uniform", "num_layers": 2},
+        {"granularity": "full", "method": "block", "num_layers": 2},
+    ],
+)
+def test_recomputation_keeps_less_and_gives_the_same_gradient(tiny, tmp_path, name, recompute):
+    plan, plain = make_tuner(make_config(tmp_path, tiny(name)))
+    changes = {f"model.activations_checkpoint_{key}": value for key, value in recompute.items()}
+    _, sparing = make_tuner(make_config(tmp_path, tiny(name), changes))
+    plain_bytes, (loss, gradient) = _saved_bytes(plain, plan.training_rows)
+    spared_bytes, (spared_loss, spared_gradient) = _saved_bytes(sparing, plan.training_rows)
+    assert spared_bytes < 0.8 * plain_bytes
+    assert spared_loss == loss
+    assert relative_error(spared_gradient, gradient) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3", "flan-t5"])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), (16, torch.float16)])
+def test_half_precision_errs_about_as_little_as_pefts(tiny, tmp_path, name, precision, dtype):
+    plan, exact = make_tuner(make_config(tmp_path, tiny(name)))
+    _, half = make_tuner(make_config(tmp_path, tiny(name), {"trainer.precision": precision}))
+    _, gradient = loss_and_gradient(exact, plan.training_rows)
+    _, half_gradient = loss_and_gradient(half, plan.training_rows)
+    peer, prompt = with_prompt(load_reference(tiny(name)), exact.table.finished()["kind"])
+    with torch.autocast("cpu", dtype):
+        loss = peer(**padded_batch(plan.training_rows)).loss
+    loss.backward()
+    assert half_gradient.dtype == torch.float32
+    assert 0 < (half_gradient - gradient).norm() < 2 * (prompt.grad - gradient).norm()

@@ -1,0 +1,111 @@
+"""Tiny random backbones of each family, written by transformers."""
+
+import json
+
+import torch
+
+from tests.support.tokenizers import write_tokenizer
+
+VOCAB_SIZE = 367  # odd, so that TP has to pad it
+HIDDEN_SIZE = 24
+
+_LLAMA = {
+    "hidden_size": HIDDEN_SIZE,
+    "intermediate_size": 40,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 96,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_BYTE_LEVEL = {"bos_token_id": 0, "eos_token_id": 0}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_T5 = {
+    "d_model": HIDDEN_SIZE,
+    "d_kv": 8,
+    "d_ff": 40,
+    "num_heads": 4,
+    "num_layers": 3,
+    "num_decoder_layers": 2,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 12,
+    "decoder_start_token_id": 0,
+}
+_GPT2 = {"n_embd": HIDDEN_SIZE, "n_head": 4, "n_layer": 4, "n_positions": 96} | _BYTE_LEVEL
+MODELS = {
+    "gpt2": ("gpt2", "vocab.json", _GPT2),
+    "llama2": (
+        "llama",
+        "tokenizer.model",
+        _LLAMA
+        | {"attention_bias": True, "mlp_bias": True}
+        | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "llama3": (
+        "llama",
+        "tokenizer.json",
+        _LLAMA | _BYTE_LEVEL | {"tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
+    ),
+    "mistral": ("mistral", "tokenizer.model", _LLAMA | {"sliding_window": 9, "head_dim": 8}),
+    "qwen2": ("qwen2", "tokenizer.json", _LLAMA | _BYTE_LEVEL),
+    "qwen3": ("qwen3", "tokenizer.json", _LLAMA | _BYTE_LEVEL | {"head_dim": 10}),
+    "t5": ("t5", "spiece.model", _T5),
+    "flan-t5": (
+        "t5",
+        "spiece.model",
+        _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
+}
+
+
+def write_model(folder, name, seed=0):
+    import transformers
+
+    family, tokenizer_kind, settings = MODELS[name]
+    config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings)
+    model = _model_class(config).from_config(config)
+    if name == "flan-t5":
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        # The library's own start has zero biases and unit norms, which would hide a wrong map.
+        for key, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and key.endswith("weight")
+            parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
+    model.save_pretrained(folder)
+    if name == "flan-t5":
+        edit_config(folder, tie_word_embeddings=False, scale_decoder_outputs=None)
+    write_tokenizer(folder, tokenizer_kind)
+    return folder
+
+
+def edit_config(folder, **changes):
+    """A value of None removes the key."""
+    path = folder / "config.json"
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(
+        json.dumps({k: v for k, v in settings.items() if changes.get(k, 0) is not None})
+    )
+
+
+def load_reference(path):
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(path)
+    return _model_class(config).from_pretrained(path, dtype=torch.float32).eval()
+
+
+def _model_class(config):
+    import transformers
+
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM

@@ -1,0 +1,106 @@
+"""Small configs and data, and ways to look inside a run."""
+
+import json
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.config.checks import settle_tasks
+from megatron_ptune.config.loading import load_settings
+from megatron_ptune.config.schema import Config
+from megatron_ptune.parallel.world import choose_device, join_world
+from megatron_ptune.training.assembly import assemble_tuner
+from megatron_ptune.training.plan import plan_run
+from tests.support.tokenizers import FRAMES, WORDS
+
+KIND_TASK = {
+    "taskname": "kind",
+    "prompt_template": "<|VIRTUAL_PROMPT_0|>Text: {text} Kind: {label}",
+    "total_virtual_tokens": 4,
+    "answer_field": "label",
+}
+ECHO_TASK = {
+    "taskname": "echo",
+    "prompt_template": "Say <|VIRTUAL_PROMPT_0|>{text}<|VIRTUAL_PROMPT_1|> again: {word}",
+    "virtual_token_splits": [2, 3],
+    "answer_field": "word",
+}
+
+
+def records(count, tasks=("kind",), skip=0):
+    words = [(word, kind) for kind, own in WORDS.items() for word in own]
+    rows = []
+    for index in range(skip, skip + count):
+        word, kind = words[index * 7 % len(words)]
+        text = FRAMES[index % len(FRAMES)].format(word)
+        task = tasks[index % len(tasks)]
+        rows.append({"taskname": task, "text": text, "label": kind, "word": word})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def make_config(folder, backbone, changes=None, tasks=(KIND_TASK,)):
+    """Three steps of 4 rows out of 11, with 5 validation rows. `changes` has dotted keys."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [task["taskname"] for task in tasks]
+    config = OmegaConf.create(
+        {
+            "trainer": {"max_steps": 3, "precision": 32, "accelerator": "cpu"},
+            "exp_manager": {"explicit_log_dir": str(folder / "run")},
+            "model": {
+                "language_model_path": str(backbone),
+                "matmul": "torch",
+                "global_batch_size": 4,
+                "task_templates": list(tasks),
+                "data": {
+                    "train_ds": [write_rows(folder / "train.jsonl", records(11, names))],
+                    "validation_ds": [write_rows(folder / "valid.jsonl", records(5, names, 11))],
+                },
+            },
+        }
+    )
+    for key, value in (changes or {}).items():
+        OmegaConf.update(config, key, value)
+    return OmegaConf.to_container(config)
+
+
+def write_config(folder, config):
+    OmegaConf.save(config, folder / "config.yaml")
+    return str(folder / "config.yaml")
+
+
+def run_folder(config):
+    return Path(config["exp_manager"]["explicit_log_dir"])
+
+
+def read_metrics(config, key=None):
+    """The lines of a run's metrics.jsonl; with a key, its values in the lines that have it."""
+    lines = [json.loads(x) for x in (run_folder(config) / "metrics.jsonl").read_text().splitlines()]
+    return lines if key is None else [line[key] for line in lines if key in line]
+
+
+def make_plan(config):
+    settings = load_settings(Config, config)
+    settle_tasks(settings.model)
+    return plan_run(settings, open_backbone(settings))
+
+
+def make_tuner(config):
+    plan = make_plan(config)
+    world = join_world(plan.backbone.layout, choose_device(plan.config.trainer.accelerator))
+    return plan, assemble_tuner(plan, world)
+
+
+def loss_and_gradient(tuner, rows, micro_rows=None):
+    prompts = tuner.table(step=1).detach().requires_grad_()
+    loss = tuner.objective.backward(rows, prompts, micro_rows or len(rows))
+    return loss.item(), prompts.grad
+
+
+def relative_error(ours, theirs):
+    return ((ours - theirs).abs().max() / theirs.abs().max()).item()

@@ -1,0 +1,113 @@
+import pytest
+
+from megatron_ptune import UserError, train
+from megatron_ptune.parallel.megatron import num_microbatches_calculator as calculator
+from megatron_ptune.training.validation import validate
+from tests.support.runs import (
+    ECHO_TASK,
+    KIND_TASK,
+    make_config,
+    make_plan,
+    make_tuner,
+    read_metrics,
+    run_folder,
+)
+
+
+@pytest.fixture
+def run(tiny, tmp_path):
+    def run(changes, tasks=(KIND_TASK,), name="gpt2"):
+        config = make_config(tmp_path, tiny(name), changes, tasks)
+        train(config)
+        return config
+
+    return run
+
+
+def validated_steps(config):
+    return [line["step"] for line in read_metrics(config) if "val_loss" in line]
+
+
+def test_a_run_leaves_its_metrics_config_and_archive(run, capsys):
+    config = run({"trainer.log_every_n_steps": 2}, [KIND_TASK, ECHO_TASK])
+    *steps, validation = read_metrics(config)
+    assert [line["step"] for line in steps] == [1, 2, 3]
+    keys = {"step", "train_loss", "grad_norm", "lr", "consumed_samples", "tokens", "step_seconds"}
+    assert all(line.keys() == keys for line in steps)
+    assert validation.keys() == {"step", "val_loss", "val_rows", "val_accuracy", "tasks"}
+    assert {task: own["val_rows"] for task, own in validation["tasks"].items()} == {
+        "kind": 2,
+        "echo": 3,
+    }
+    assert (run_folder(config) / "prompts.ptune").is_file()
+    assert "micro_batch_size: 4" in (run_folder(config) / "config.yaml").read_text()
+    output = capsys.readouterr()
+    assert output.out == ""
+    progress = [line for line in output.err.splitlines() if "tokens/s" in line]
+    assert [line.split()[1] for line in progress] == ["2/3", "3/3"]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
+@pytest.mark.parametrize("encoder", [None, "tpmlp", "mlp", "lstm", "embedding"])
+def test_every_method_lowers_the_loss(run, name, encoder):
+    changes = {"trainer.max_steps": 12, "model.global_batch_size": 11}
+    if encoder:
+        changes |= {
+            "model.virtual_prompt_style": "p-tuning",
+            "model.p_tuning.encoder_type": encoder,
+        }
+    losses = read_metrics(run(changes, name=name), "train_loss")
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("interval", "steps"), [(1.0, [3, 6, 7]), (0.75, [2, 4, 6, 7]), (5, [5, 7])]
+)
+def test_validation_runs_at_its_interval_and_after_the_last_step(run, interval, steps):
+    config = run({"trainer.max_steps": 7, "trainer.val_check_interval": interval})
+    assert validated_steps(config) == steps
+
+
+def test_max_epochs_ends_with_a_short_batch(run):
+    config = run({"trainer.max_steps": -1, "trainer.max_epochs": 2})
+    assert read_metrics(config, "consumed_samples") == [4, 8, 12, 16, 20, 22]
+
+
+def test_a_ramp_grows_the_batch_and_the_calculator_follows(run):
+    changes = {"model.rampup_batch_size": [2, 2, 8], "model.global_batch_size": 6}
+    config = run(changes | {"trainer.max_steps": 3, "model.micro_batch_size": 2})
+    assert read_metrics(config, "consumed_samples") == [2, 4, 8]
+    assert (calculator.get_current_global_batch_size(), calculator.get_num_microbatches()) == (4, 2)
+
+
+@pytest.mark.parametrize(("size", "micro"), [(4, 4), (4, 3), (2, 1), (64, 2)])
+def test_validation_counts_each_row_once_and_restores_the_calculator(tiny, tmp_path, size, micro):
+    changes = {
+        "model.micro_batch_size": 2,
+        "model.validation_global_batch_size": size,
+        "model.validation_micro_batch_size": micro,
+    }
+    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
+    rows, prompts, world = plan.validation_rows, tuner.table(1), tuner.objective.stage.runtime.world
+    scores = validate(plan.config.model, tuner.objective, rows, prompts, world)
+    assert (calculator.get_micro_batch_size(), calculator.get_num_microbatches()) == (2, 2)
+    assert scores["val_rows"] == 5
+    assert scores["val_loss"] == pytest.approx(tuner.step(rows, 1, lr=0.1).loss, rel=1e-5)
+
+
+def test_validation_drop_last(run, tiny, tmp_path):
+    changes = {"model.validation_drop_last": True}
+    assert read_metrics(run(changes), "val_rows") == [4]
+    with pytest.raises(UserError, match="would drop all 5 validation rows"):
+        make_plan(make_config(tmp_path, tiny("gpt2"), changes | {"model.global_batch_size": 8}))
+
+
+def test_no_prompts_scores_the_bare_backbone(run):
+    (line,) = read_metrics(run({"model.virtual_prompt_style": "no-prompts"}))
+    assert (line["step"], line["val_rows"]) == (0, 5)
+
+
+def test_a_run_needs_no_validation_rows(run):
+    config = run({"model.data.validation_ds": []})
+    assert validated_steps(config) == []
+    assert (run_folder(config) / "prompts.ptune").is_file()
