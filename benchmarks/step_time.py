@@ -12,11 +12,9 @@ import transformers
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.config.checks import settle_tasks
-from megatron_ptune.config.loading import load_settings
-from megatron_ptune.config.schema import Config
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.training.assembly import assemble_tuner
+from megatron_ptune.training.job import read_config
 from megatron_ptune.training.plan import plan_run
 
 WARM_UP_STEPS = 2
@@ -29,11 +27,12 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
 
-    config = load_settings(Config, options.config, ["trainer.precision=32", *options.overrides])
-    settle_tasks(config.model)
+    config, _ = read_config(options.config, ["trainer.precision=32", *options.overrides])
     plan = plan_run(config, open_backbone(config))
-    world = join_world(plan.backbone.layout, choose_device(config.trainer.accelerator))
-    tuner = assemble_tuner(plan, world)
+    world = join_world(
+        plan.backbone.layout, choose_device(config.trainer.accelerator), config.trainer.timeout
+    )
+    tuner, _ = assemble_tuner(plan, world)
     lr = config.model.optim.lr
     assert lr is not None
     (start,) = tuner.table.finished().values()

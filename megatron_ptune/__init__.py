@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from megatron_ptune.errors import PtuneError, UserError
+from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
 
 if TYPE_CHECKING:
     from megatron_ptune.training.job import train
 
-__all__ = ["PtuneError", "UserError", "train"]
+__all__ = ["PtuneError", "RunInterruptedError", "UserError", "train"]
 
 _HOMES = {"train": "training.job"}
 

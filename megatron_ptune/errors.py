@@ -16,6 +16,12 @@ class UserError(PtuneError):
     exit_status = 2
 
 
+class RunInterruptedError(PtuneError):
+    """A signal or the time limit stopped the run. The same command resumes it."""
+
+    exit_status = 75  # EX_TEMPFAIL
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or all of them when none is near."""
     names = sorted(known)

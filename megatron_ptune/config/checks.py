@@ -50,8 +50,21 @@ def _settle_prompt_starts(model: ModelConfig) -> None:
                 f"Give one for each new task, in this order: {', '.join(tasks)}."
             )
     texts = starts.new_prompt_init_text or [None for _ in tasks]
-    methods = starts.new_prompt_init_methods or ["text" if text else "vocab" for text in texts]
-    for task, method, text in zip(tasks, methods, texts, strict=True):
+    olds = [task.init_from_task for task in model.new_templates]
+    methods = starts.new_prompt_init_methods or [
+        "task" if old else "text" if text else "vocab"
+        for old, text in zip(olds, texts, strict=True)
+    ]
+    for task, method, text, old in zip(tasks, methods, texts, olds, strict=True):
+        if method == "task" and old is None:
+            raise UserError(
+                f"The prompt of {task!r} starts from a task. Name it in init_from_task."
+            )
+        if method != "task" and old not in (None, task):
+            raise UserError(
+                f"The prompt of {task!r} has init_from_task, so its entry in "
+                f"model.prompt_tuning.new_prompt_init_methods must be task, not {method}."
+            )
         if method == "text" and not (text and text.strip()):
             raise UserError(
                 f"The prompt of {task!r} starts from text, but has none. "
@@ -108,8 +121,12 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
     if model.activations_checkpoint_granularity != "full":
         keys = ["activations_checkpoint_method", "activations_checkpoint_num_layers"]
         yield from unread("model", model, "unless the granularity is full", *keys)
-    if config.exp_manager.explicit_log_dir:
-        yield from unread("exp_manager", config.exp_manager, "with explicit_log_dir", "exp_dir")
+    manager = config.exp_manager
+    if manager.explicit_log_dir:
+        yield from unread("exp_manager", manager, "with explicit_log_dir", "exp_dir")
+    if manager.early_stopping is None:
+        keys = ["early_stopping_callback_params"]
+        yield from unread("exp_manager", manager, "while early stopping is off", *keys)
     if encoder_decoder:
         for index, template in enumerate(model.task_templates):
             path = f"model.task_templates[{index}]"

@@ -32,10 +32,10 @@ def load_settings(
     else:
         settings = source if isinstance(source, Mapping) else _read_yaml(origin)
     try:
-        tree = OmegaConf.create(_protect(settings))
+        tree = OmegaConf.create(_escape(settings, verbatim=True))
         for override in overrides:
             key, value = _parse_override(override)
-            OmegaConf.update(tree, key, _protect(value, _VERBATIM_KEYS & set(key.split("."))))
+            OmegaConf.update(tree, key, _escape(value, key, verbatim=True))
         resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
@@ -57,7 +57,9 @@ def check_settings(schema: type[SectionT], settings: Any, origin: str) -> Sectio
 
 
 def to_yaml(section: Section) -> str:
-    return yaml.safe_dump(section.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """YAML that reads back the same, with nothing in it left to interpolate."""
+    settings = _escape(section.model_dump(mode="json"), verbatim=False)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,6 +75,13 @@ class _Loader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 would read `010` as 8, and a time such as `1:00:00:00` in base 60."""
+        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", node.value) else node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
 def _read_yaml(path: str) -> dict[str, Any]:
@@ -107,14 +116,15 @@ def _parse_override(override: str) -> tuple[str, Any]:
         raise UserError(f"{override!r}: the value is not valid YAML. Put it in quotes.") from None
 
 
-def _protect(value: Any, verbatim: object = False) -> Any:
-    """A copy of the settings in plain types, with `${` escaped in the verbatim keys."""
+def _escape(value: Any, key: str = "", *, verbatim: bool) -> Any:
+    """A copy in plain types, with `${` escaped in the verbatim keys, or else in all the others."""
     if isinstance(value, Mapping):
-        return {key: _protect(item, key in _VERBATIM_KEYS) for key, item in value.items()}
+        return {name: _escape(item, str(name), verbatim=verbatim) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_protect(item, verbatim) for item in value]
+        return [_escape(item, key, verbatim=verbatim) for item in value]
     if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if verbatim else value
+        is_verbatim = not _VERBATIM_KEYS.isdisjoint(key.split("."))
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if is_verbatim == verbatim else value
     return value if isinstance(value, int | float | None) else str(value)
 
 

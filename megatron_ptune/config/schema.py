@@ -5,7 +5,7 @@ A default of None stands for a value that is worked out from the backbone, the d
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from megatron_ptune.config.section import (
     Count,
@@ -36,6 +36,30 @@ def _positive(value: int | float) -> int | float:
     return value
 
 
+def _seconds(duration: Any) -> Any:
+    """Seconds from `DD:HH:MM:SS` or its end, such as `HH:MM:SS`, or from named units."""
+    units = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
+    try:
+        if isinstance(duration, str):
+            parts = duration.split(":")[::-1]
+            duration = dict(zip(list(units)[: len(parts)], parts, strict=True))
+        if isinstance(duration, dict):
+            return sum(units[unit] * float(amount) for unit, amount in duration.items())
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("should be seconds, DD:HH:MM:SS, HH:MM:SS or as in {hours: 2}") from None
+    return duration
+
+
+FRAMING_KEYS = (
+    "add_bos",
+    "add_eos",
+    "add_sentinel_to_input",
+    "add_eos_to_decoder_output",
+    "decoder_starts_with_pad",
+)
+"""The keys of `model.data` that choose the special tokens around a prompt."""
+
+Duration = Annotated[Positive, BeforeValidator(_seconds)]
 Limit = Annotated[Size | None, BeforeValidator(_unset_if_minus_one)]
 Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
 Accelerator = Literal["auto", "cpu", "gpu"]
@@ -51,12 +75,51 @@ class TrainerConfig(Section):
     val_check_interval: Annotated[int | float, AfterValidator(_positive)] = 1.0
     log_every_n_steps: Size = 10
     gradient_clip_val: NonNegative = 1.0
+    max_time: Duration | None = None
+    max_skipped_steps: Size = 10
+    timeout: Duration = 1800.0
+
+
+class MonitorConfig(Section):
+    monitor: Literal["val_loss", "val_accuracy"] = "val_loss"
+    mode: Literal["min", "max"] | None = None
+
+    @model_validator(mode="after")
+    def _natural_mode(self) -> Self:
+        self.mode = self.mode or ("min" if self.monitor == "val_loss" else "max")
+        return self
+
+
+class CheckpointConfig(MonitorConfig):
+    save_top_k: Annotated[Integer, Field(ge=-1)] = 2
+    save_best_model: bool = True
+    every_n_train_steps: Count = 100
+
+
+class EarlyStoppingConfig(MonitorConfig):
+    min_delta: NonNegative = 0.001
+    patience: Size = 10
 
 
 class ExperimentConfig(Section):
     explicit_log_dir: Name | None = None
     exp_dir: Name = "runs"
     name: Name | None = None
+    resume_if_exists: bool = True
+    checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
+    create_early_stopping_callback: bool | None = None
+    early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
+
+    @model_validator(mode="after")
+    def _stops_early_if_told_how(self) -> Self:
+        if self.create_early_stopping_callback is None:
+            given = self.early_stopping_callback_params.model_fields_set - {"mode"}
+            self.create_early_stopping_callback = bool(given)
+        return self
+
+    @property
+    def early_stopping(self) -> EarlyStoppingConfig | None:
+        return self.early_stopping_callback_params if self.create_early_stopping_callback else None
 
 
 class TokenizerConfig(Section):
@@ -77,7 +140,7 @@ class TokenizerConfig(Section):
 
 
 class PromptTuningConfig(Section):
-    new_prompt_init_methods: list[Literal["text", "vocab", "random"]] = []
+    new_prompt_init_methods: list[Literal["text", "vocab", "random", "task"]] = []
     new_prompt_init_text: list[str | None] = []
 
     @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
@@ -140,12 +203,15 @@ class OptimizerConfig(Section):
 
 
 class ModelConfig(Section):
-    language_model_path: Name
+    language_model_path: str = ""  # only restore_path can stand in for it
+    allow_other_backbone: bool = False
     tokenizer: TokenizerConfig = TokenizerConfig()
     seed: Integer = 1234
 
     virtual_prompt_style: Literal["prompt-tuning", "p-tuning", "no-prompts"] = "prompt-tuning"
     task_templates: list[TaskConfig] = []
+    restore_path: Name | None = None
+    existing_tasks: Names = []
     new_tasks: Names = []
     prompt_tuning: PromptTuningConfig = PromptTuningConfig()
     p_tuning: PTuningConfig = PTuningConfig()
@@ -178,6 +244,28 @@ class ModelConfig(Section):
     @classmethod
     def _name_alone(cls, tokenizer: Any) -> Any:
         return {"type": tokenizer} if isinstance(tokenizer, str) else tokenizer
+
+    @model_validator(mode="after")
+    def _has_a_backbone(self) -> Self:
+        if not (self.language_model_path or self.restore_path):
+            raise SettingError("language_model_path", "is required: a hub name or a folder")
+        return self
+
+    @property
+    def new_templates(self) -> list[TaskConfig]:
+        """In the order of `new_tasks`."""
+        templates = {task.taskname: task for task in self.task_templates}
+        return [templates[name] for name in self.new_tasks if name in templates]
+
+    @property
+    def has_prompt_encoder(self) -> bool:
+        """Whether a network stands between the trained vectors and the prompts."""
+        return self.virtual_prompt_style == "p-tuning" and self.p_tuning.encoder_type != "embedding"
+
+    @property
+    def method(self) -> str:
+        style = self.virtual_prompt_style
+        return f"{style} ({self.p_tuning.encoder_type})" if style == "p-tuning" else style
 
 
 class Config(Section):

@@ -17,6 +17,7 @@ class TaskConfig(Section):
     answer_field: Name | None = None
     answer_only_loss: bool = True
     truncate_field: Name | None = None
+    init_from_task: Name | None = None
     train_ds: Names = []
     validation_ds: Names = []
 

@@ -1,7 +1,7 @@
 """Products with a frozen weight: no weight gradient, so no input is kept for one."""
 
-import time
 from collections.abc import Callable
+from timeit import repeat
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.schema import MatmulChoice
-from megatron_ptune.errors import UserError
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """`(inputs, weight, bias) -> inputs @ weight.T + bias`."""
@@ -44,33 +43,25 @@ class _FrozenLinear(torch.autograd.Function):
         return ctx.matmul(gradient, ctx.weight.T, None), None, None, None
 
 
-def choose_matmul(asked: MatmulChoice, device: torch.device, dtype: torch.dtype) -> MatmulChoice:
-    """Settle `auto` by a short race: on some CPUs oneDNN is twice as fast as the default."""
-    if asked == "torch":
-        return asked
-    onednn_seconds = _time(_onednn, dtype) if device.type == "cpu" else None
-    if onednn_seconds is None:
-        if asked == "onednn":
-            raise UserError(
-                f"model.matmul: oneDNN cannot multiply {dtype} on this {device.type}. "
-                "Set model.matmul=auto."
-            )
+def onednn_works(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu":
+        return False
+    square = torch.ones(2, 2, dtype=dtype)
+    try:
+        _onednn(square, square.T, None)
+    except (RuntimeError, AttributeError):
+        return False
+    return True
+
+
+def fastest_matmul(device: torch.device, dtype: torch.dtype) -> MatmulChoice:
+    """Decided by a short race: on some CPUs oneDNN is twice as fast as the default."""
+    if not onednn_works(device, dtype):
         return "torch"
-    if asked == "onednn":
-        return asked
-    leads = onednn_seconds * _REQUIRED_LEAD < (_time(F.linear, dtype) or 0)
-    return "onednn" if leads else "torch"
+    return "onednn" if _time(_onednn, dtype) * _REQUIRED_LEAD < _time(F.linear, dtype) else "torch"
 
 
-def _time(matmul: Matmul, dtype: torch.dtype) -> float | None:
-    """The best time of a forward and a backward product, or None if the routine cannot run."""
+def _time(matmul: Matmul, dtype: torch.dtype) -> float:
+    """The best time of a forward and a backward product."""
     inputs, weight = torch.ones(256, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
-    times = []
-    for _ in range(7):
-        start = time.perf_counter()
-        try:
-            matmul(matmul(inputs, weight, None), weight.T, None)
-        except (RuntimeError, AttributeError):
-            return None
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(repeat(lambda: matmul(matmul(inputs, weight, None), weight.T, None), number=1))

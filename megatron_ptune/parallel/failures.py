@@ -6,22 +6,55 @@ and, unlike a collective, needs nothing from a rank that is dead or busy.
 
 import json
 import os
+import re
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Self
+
+from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_PATIENCE = timedelta(seconds=10)
+_PATIENCE = timedelta(seconds=5)
+_LOST_CONTACT = re.compile(r"gloo.transport|Connection (closed|reset)|Timed out|NCCL.*timeout")
 
 
 @dataclass(frozen=True)
 class Failure:
     message: str
     exit_status: int
-    rank: int
+    rank: str | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        rank = os.environ.get("RANK")
+        if isinstance(error, KeyboardInterrupt):
+            error = RunInterruptedError("Stopped by SIGINT.")
+        if isinstance(error, PtuneError):
+            return cls(str(error), error.exit_status, rank)
+        if (
+            rank is not None
+            and isinstance(error, RuntimeError)
+            and _LOST_CONTACT.search(str(error))
+        ):
+            detail = re.sub(r"^\[.*?\] *", "", str(error)).split(". ")[0].splitlines()[0]
+            message = (
+                f"Rank {rank} lost contact with another rank, which has died or was silent for "
+                f"trainer.timeout seconds ({detail})."
+            )
+            return cls(message, PtuneError.exit_status, rank)
+        where = "" if rank is None else f" on rank {rank}"
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return cls(f"Unexpected failure{where}.\n{trace}", PtuneError.exit_status, rank)
+
+    def as_error(self) -> PtuneError:
+        kinds = {kind.exit_status: kind for kind in (UserError, RunInterruptedError)}
+        return kinds.get(self.exit_status, PtuneError)(self.message)
 
 
 class FailureBoard:
@@ -30,38 +63,66 @@ class FailureBoard:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._first, self._shown = f"ptune/{attempt}/first", f"ptune/{attempt}/shown"
 
-    def leave_showing_to_me(self) -> None:
-        """For a launcher that reports its ranks' failure itself."""
-        self._store.set(self._shown, "")
-
     def first(self) -> Failure | None:
         if not self._store.check([self._first]):
             return None
         return Failure(**json.loads(self._store.get(self._first)))
 
-    def post(self, failure: Failure, show: Callable[[str], None]) -> Failure:
-        """Show the failure if it is the job's first. Returns the first, once it has been shown."""
+    def post(self, failure: Failure) -> Failure:
+        """The job's first failure, which is this one unless another came before."""
         posted = self._store.compare_set(self._first, "", json.dumps(asdict(failure)))
-        first = Failure(**json.loads(posted))
-        if first == failure and not self._store.check([self._shown]):
-            show(failure.message)
-            self._store.set(self._shown, "")
-        # A launcher ends all ranks when one exits, so none may exit before the message is out.
+        return Failure(**json.loads(posted))
+
+    def is_shown(self) -> bool:
+        return self._store.check([self._shown])
+
+    def mark_shown(self) -> None:
+        self._store.set(self._shown, "")
+
+    def wait_until_shown(self) -> None:
         self._store.wait([self._shown], _PATIENCE)
-        return first
 
 
-def report_failure(message: str, exit_status: int, show: Callable[[str], None]) -> int:
+def has_launcher() -> bool:
+    """Whether torchrun or our own launcher started this process, and hosts a store for it."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def first_failure(error: BaseException) -> Failure:
+    failure = Failure.of(error)
+    if board := _board():
+        with suppress(RuntimeError):  # the launcher has gone, and its store with it
+            return board.post(failure)
+    return failure
+
+
+def report_failure(error: BaseException, show: Callable[[Failure], None]) -> int:
     """Have one rank show the job's first failure, and return that failure's exit status."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        import torch.distributed as dist
+    first = first_failure(error)
+    if board := _board():
+        with suppress(RuntimeError):
+            if first.rank == os.environ["RANK"] and not board.is_shown():
+                show(first)
+                board.mark_shown()
+            # A launcher ends all ranks when one exits, so none may exit before the message is out.
+            board.wait_until_shown()
+            return first.exit_status
+    show(first)
+    return first.exit_status
 
-        failure = Failure(message, exit_status, int(os.environ["RANK"]))
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        try:
-            board = FailureBoard(dist.TCPStore(host, port, timeout=_PATIENCE))
-            return board.post(failure, show).exit_status
-        except dist.DistError:
-            pass  # the launcher is gone; a message twice is better than none
-    show(message)
-    return exit_status
+
+@cache
+def _board() -> FailureBoard | None:
+    if not has_launcher():
+        return None
+    import socket
+
+    from torch.distributed import TCPStore
+
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    try:
+        # A store would go on trying, noisily, to reach a launcher that has gone.
+        socket.create_connection((host, port), _PATIENCE.total_seconds()).close()
+        return FailureBoard(TCPStore(host, port, timeout=_PATIENCE))
+    except (OSError, RuntimeError):
+        return None

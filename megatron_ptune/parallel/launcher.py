@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from megatron_ptune.errors import PtuneError, UserError
+from megatron_ptune.errors import PtuneError, RunInterruptedError
 from megatron_ptune.parallel.failures import FailureBoard
+from megatron_ptune.parallel.signals import STOP_SIGNALS, handling_stop_signals
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
@@ -26,7 +27,7 @@ def run_local_ranks(count: int, arguments: Sequence[str]) -> None:
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     board = FailureBoard(store)
-    board.leave_showing_to_me()
+    board.mark_shown()  # by our caller, as an exception
     environment = os.environ | {
         "MASTER_ADDR": _LOOPBACK,
         "MASTER_PORT": str(port),
@@ -35,24 +36,32 @@ def run_local_ranks(count: int, arguments: Sequence[str]) -> None:
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
     command = [sys.executable, "-m", "megatron_ptune", *arguments]
-    ranks = [
-        subprocess.Popen(command, env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(count)
-    ]
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def forward(number: int, _: object) -> None:
+        for process in ranks:
+            process.send_signal(number)
+
     try:
-        ended = _wait_for_first_fault(ranks)
+        for rank in map(str, range(count)):
+            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            # In sessions of their own, the ranks get a terminal's Ctrl-C once, through us.
+            ranks.append(subprocess.Popen(command, env=own, start_new_session=True))
+        with handling_stop_signals(forward):
+            ended = _wait_for_first_fault(ranks)
     finally:
         for process in ranks:
             process.kill()
             process.wait()
 
+    failure = board.first()
     if ended is not None and ended[1] < 0:
-        rank, name = ended[0], signal.Signals(-ended[1]).name
+        name = signal.Signals(-ended[1]).name
         hint = " If no one sent that, the machine ran out of memory." if name == "SIGKILL" else ""
-        raise PtuneError(f"Rank {rank} was ended by {name}.{hint}")
-    if failure := board.first():
-        kind = UserError if failure.exit_status == UserError.exit_status else PtuneError
-        raise kind(failure.message)
+        kind = RunInterruptedError if -ended[1] in STOP_SIGNALS else PtuneError
+        raise kind(f"Rank {ended[0]} was ended by {name}.{hint}")
+    if failure is not None:
+        raise failure.as_error()
     if ended is not None:
         raise PtuneError(f"Rank {ended[0]} exited with status {ended[1]}.")
 

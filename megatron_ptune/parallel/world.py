@@ -3,6 +3,7 @@
 import atexit
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import lru_cache
 from typing import TypeVar
 
@@ -49,6 +50,13 @@ class Group:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and an empty list on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, group=self.handle, group_dst=0)
         return values
 
     def agree(self, value: T) -> T:
@@ -100,16 +108,19 @@ def choose_device(accelerator: Accelerator) -> torch.device:
 
 
 @lru_cache(maxsize=1)
-def join_world(layout: Layout, device: torch.device) -> World:
+def join_world(layout: Layout, device: torch.device, timeout_seconds: float) -> World:
     """Form megatron-core's groups. They last until another layout is asked for."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        _connect(device)
+        _connect(device, timedelta(seconds=timeout_seconds))
     run_megatron_on(device)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
-        layout.tensor, layout.pipeline, create_gloo_process_groups=False
+        layout.tensor,
+        layout.pipeline,
+        distributed_timeout_minutes=timeout_seconds / 60,
+        create_gloo_process_groups=False,
     )
     assert dist.group.WORLD is not None
     return World(
@@ -122,12 +133,12 @@ def join_world(layout: Layout, device: torch.device) -> World:
     )
 
 
-def _connect(device: torch.device) -> None:
+def _connect(device: torch.device, timeout: timedelta) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if launched_ranks() is None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=timeout)
     atexit.register(_disconnect)
     # torchrun sets OMP_NUM_THREADS=1 of its own accord; any other value is the user's choice.
     if local_ranks() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":

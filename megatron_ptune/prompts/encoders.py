@@ -25,7 +25,9 @@ class TensorParallelMLP(nn.Module):
         super().__init__()
         self._inner, self._dropout, self._group = inner, config.dropout, group
         shared = {"config": megatron_config(), "init_method": None, "tp_group": group.handle}
-        self.first = tensor_parallel.ColumnParallelLinear(hidden, inner, **shared)
+        self.first = tensor_parallel.ColumnParallelLinear(
+            hidden, inner, disable_grad_reduce=True, **shared
+        )
         self.second = tensor_parallel.RowParallelLinear(
             inner, hidden, bias=True, input_is_parallel=True, skip_bias_add=False, **shared
         )
@@ -38,6 +40,7 @@ class TensorParallelMLP(nn.Module):
                 linear.bias.zero_()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs, self._group.handle)
         inner = F.gelu(self.first(inputs)[0], approximate="tanh")
         kept = F.dropout(inputs.new_ones(len(inputs), self._inner), self._dropout, self.training)
         return self.second(inner * self._group.own_slice(kept, 1))[0]

@@ -1,8 +1,7 @@
 """Where each task's trainable vectors start. It depends on the seed and the task's name alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -35,28 +34,35 @@ class Vocabulary:
         return float(self.vectors(self.common_ids).double().square().mean().sqrt())
 
 
-def initial_inputs(model: ModelConfig, vocabulary: Vocabulary, hidden: int) -> dict[str, Tensor]:
-    """For each new task, its prompt; or, under p-tuning, its inputs to the encoder."""
-    lengths = {task.taskname: task.total_virtual_tokens for task in model.task_templates}
+def initial_inputs(
+    model: ModelConfig, vocabulary: Vocabulary, hidden: int, old: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """For each new task, its prompt; or, under p-tuning, its inputs to the encoder.
+
+    `old` has the stored vectors of the tasks that have an `init_from_task`.
+    """
     inputs = {}
-    for index, task in enumerate(model.new_tasks):
+    for index, template in enumerate(model.new_templates):
+        task, length = template.taskname, template.total_virtual_tokens
         generator = torch.Generator().manual_seed(derive_seed(model.seed, "prompt", task))
         if model.virtual_prompt_style == "prompt-tuning":
-            method: str = model.prompt_tuning.new_prompt_init_methods[index]
+            method = model.prompt_tuning.new_prompt_init_methods[index]
         else:
-            method = "random" if model.p_tuning.encoder_type == "embedding" else "standard normal"
+            method = "task" if task in old else "random"
 
-        if method == "text":
-            text = model.prompt_tuning.new_prompt_init_text[index]
-            ids = vocabulary.tokenizer.encode(text or "")
+        if method == "task":
+            vectors = old[task]
+        elif method == "text":
+            ids = vocabulary.tokenizer.encode(model.prompt_tuning.new_prompt_init_text[index] or "")
             if not ids or max(ids) >= vocabulary.size:
                 raise UserError(f"new_prompt_init_text of {task!r} has no known token. Reword it.")
+            vectors = vocabulary.vectors(ids)
         elif method == "vocab":
-            common = vocabulary.common_ids
-            ids = [common[i] for i in torch.randperm(len(common), generator=generator)]
+            common = torch.tensor(vocabulary.common_ids)
+            drawn = common[torch.randperm(len(common), generator=generator)[:length]]
+            vectors = vocabulary.vectors(drawn.tolist())
         else:
-            scale = vocabulary.typical_entry() if method == "random" else 1.0
-            inputs[task] = scale * torch.randn(lengths[task], hidden, generator=generator)
-            continue
-        inputs[task] = vocabulary.vectors(list(islice(cycle(ids), lengths[task])))
+            scale = 1.0 if model.has_prompt_encoder else vocabulary.typical_entry()
+            vectors = scale * torch.randn(length, hidden, generator=generator)
+        inputs[task] = vectors[torch.arange(length) % len(vectors)]  # cut, or cycled
     return inputs

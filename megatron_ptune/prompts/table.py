@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_ptune.config.schema import ModelConfig
@@ -27,7 +29,7 @@ class PromptTable(nn.Module):
     def __init__(self, model: ModelConfig, inputs: Mapping[str, Tensor], world: World) -> None:
         super().__init__()
         self.tasks = list(inputs)
-        self._seed, self._device = model.seed, world.device
+        self._seed, self._device, self._tensor_group = model.seed, world.device, world.tensor
         self.inputs = nn.ParameterList([vectors.clone() for vectors in inputs.values()])
         self.encoder: nn.Module = nn.Identity()
         if self.tasks and model.virtual_prompt_style == "p-tuning":
@@ -38,6 +40,13 @@ class PromptTable(nn.Module):
     def split_dim(self, name: str) -> int | None:
         """The dimension of a parameter that is divided over TP, if any."""
         return getattr(self.encoder, "split_dims", {}).get(name.removeprefix("encoder."))
+
+    @torch.no_grad()
+    def load_whole(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Set parameters from their whole values, taking this rank's slice of each."""
+        for name, whole in arrays.items():
+            own = self._tensor_group.own_slice(torch.tensor(whole), self.split_dim(name))
+            self.get_parameter(name).copy_(own)
 
     def forward(self, step: int) -> Tensor | None:
         """The stacked prompts for a training step. Dropout depends on the seed and step alone."""

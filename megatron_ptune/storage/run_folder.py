@@ -1,40 +1,130 @@
-"""A run's folder: its resolved config, its metrics and how it ended."""
+"""A run's folder: its lock, resolved config, metrics and status."""
 
+import fcntl
 import json
 import math
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from megatron_ptune.config.loading import to_yaml
 from megatron_ptune.config.schema import Config
+from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
+from megatron_ptune.storage.archive import ARCHIVE_NAME
 from megatron_ptune.storage.atomic import explained_write_errors, write_whole
+from megatron_ptune.storage.checkpoint import Progress
+from megatron_ptune.storage.checkpoint_store import CheckpointStore
+
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+_CONFIG_HEADER = (
+    b"# Written by megatron-ptune: every setting of this run, with the defaults filled in.\n"
+)
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.archive = self.path / "prompts.ptune"
-        self.metrics = self.path / "metrics.jsonl"
+        self.archive = self.path / ARCHIVE_NAME
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
+        self._config = self.path / "config.yaml"
+        self._metrics = self.path / "metrics.jsonl"
+        self._status = self.path / "status.json"
 
-    def create(self) -> None:
-        if self.metrics.exists():
-            raise UserError(
-                f"{self.path} already holds a run. Set exp_manager.explicit_log_dir to another."
-            )
+    @property
+    def holds_a_run(self) -> bool:
+        return any(path.exists() for path in (self.archive, self.checkpoints.path, self._metrics))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system frees the lock when its holder ends, however it ends."""
         with explained_write_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a+b", buffering=0)
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                holder = os.pread(lock.fileno(), 200, 0).decode(errors="replace")
+                raise UserError(
+                    f"{self.path} is in use by another run ({holder}). Wait for it to end, or set "
+                    "exp_manager.explicit_log_dir to another folder."
+                ) from None
+            except OSError as error:
+                notice(
+                    f"{self.path} cannot be locked ({error.strerror}). Start only one run in it."
+                )
+            with explained_write_errors(self.path):
+                lock.truncate(0)
+                lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+                self._check_config_is_ours()
+            yield
+
+    def check_room(self, needed_bytes: int) -> None:
+        free = shutil.disk_usage(self.path).free
+        if free < needed_bytes:
+            raise UserError(
+                f"{self.path} has {free / 2**20:,.1f} MiB free, and the checkpoints and archive "
+                f"need about {needed_bytes / 2**20:,.1f}. Free some space or choose another folder."
+            )
+
+    def set_run_aside(self) -> Path:
+        targets = (self.path / "previous" / str(number) for number in count(1))
+        target = next(path for path in targets if not path.exists())
+        ours = (self.checkpoints.path, self.archive, self._metrics, self._config, self._status)
+        with explained_write_errors(target):
+            target.mkdir(parents=True)
+            for path in filter(Path.exists, ours):
+                path.rename(target / path.name)
+        return target
 
     def write_config(self, config: Config) -> None:
-        write_whole(self.path / "config.yaml", to_yaml(config).encode())
+        write_whole(self._config, _CONFIG_HEADER + to_yaml(config).encode())
+
+    def write_status(self, status: Status, reason: str, step: int) -> None:
+        content = {"status": status, "reason": reason, "step": step}
+        write_whole(self._status, json.dumps(content).encode() + b"\n")
 
     def log(self, line: dict[str, Any]) -> None:
-        with explained_write_errors(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(_with_nulls(line)) + "\n")
+        with explained_write_errors(self._metrics), self._metrics.open("a") as file:
+            file.write(json.dumps(with_nulls(line)) + "\n")
+
+    def sync_metrics(self) -> None:
+        """Before a checkpoint, so that the lines of its steps are as safe as it is."""
+        with explained_write_errors(self._metrics), self._metrics.open("a") as file:
+            os.fsync(file.fileno())
+
+    def rewind_metrics(self, progress: Progress) -> None:
+        """Drop the lines of work that no checkpoint holds, since it is about to be done again."""
+        kept = []
+        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue  # cut short by the end of the last attempt
+            is_validation = "val_rows" in line
+            if line["step"] in (
+                progress.validations if is_validation else range(progress.step + 1)
+            ):
+                kept.append(text + b"\n")
+        write_whole(self._metrics, b"".join(kept))
+
+    def _check_config_is_ours(self) -> None:
+        if self._config.exists() and not self._config.read_bytes().startswith(_CONFIG_HEADER):
+            raise UserError(
+                f"The run would replace {self._config}, which it did not write. Set "
+                "exp_manager.explicit_log_dir to a folder of the run's own."
+            )
 
 
-def _with_nulls(value: Any) -> Any:
+def with_nulls(value: Any) -> Any:
     """JSON has no infinity or NaN."""
     if isinstance(value, dict):
-        return {key: _with_nulls(item) for key, item in value.items()}
+        return {key: with_nulls(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

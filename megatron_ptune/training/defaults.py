@@ -65,9 +65,9 @@ def settle_warmup(schedule: ScheduleConfig, total_steps: int) -> None:
 
 
 def settle_encoder(model: ModelConfig, architecture: Architecture, layout: Layout) -> None:
-    encoder = model.p_tuning
-    if model.virtual_prompt_style != "p-tuning" or encoder.encoder_type == "embedding":
+    if not model.has_prompt_encoder:
         return
+    encoder = model.p_tuning
     encoder.encoder_hidden = encoder.encoder_hidden or architecture.hidden_size // 2
     if encoder.encoder_type == "tpmlp" and encoder.encoder_hidden % layout.tensor:
         raise UserError(
@@ -80,11 +80,9 @@ def settle_encoder(model: ModelConfig, architecture: Architecture, layout: Layou
 def settle_rate(model: ModelConfig, typical_entry: float) -> None:
     """A step moves each entry by about the rate, so a table's rate follows the word vectors."""
     optim = model.optim
-    is_table = (
-        model.virtual_prompt_style != "p-tuning" or model.p_tuning.encoder_type == "embedding"
-    )
     if optim.lr is None:
-        optim.lr = float(f"{_TABLE_RATE * typical_entry:.2g}") if is_table else _ENCODER_RATE
+        table_rate = float(f"{_TABLE_RATE * typical_entry:.2g}")
+        optim.lr = _ENCODER_RATE if model.has_prompt_encoder else table_rate
     if optim.sched.min_lr > optim.lr:
         raise UserError(
             f"model.optim.sched.min_lr is {optim.sched.min_lr}, above model.optim.lr {optim.lr}. "

@@ -1,91 +1,144 @@
-"""The run on one rank: step, validate, and at the end write the prompts."""
+"""The loop: step, validate, save, until the run is done or asked to stop."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.config.checks import settings_without_effect
-from megatron_ptune.config.schema import Config
-from megatron_ptune.console import notice, say
-from megatron_ptune.parallel.world import World, choose_device, join_world
+import torch
+
+from megatron_ptune.console import notice
+from megatron_ptune.data.rows import Row
+from megatron_ptune.errors import PtuneError, RunInterruptedError, counted
+from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.table import stack_prompts
-from megatron_ptune.storage.archive import write_archive
-from megatron_ptune.storage.run_folder import RunFolder
-from megatron_ptune.training.assembly import assemble_tuner
-from megatron_ptune.training.plan import Plan, plan_run
-from megatron_ptune.training.progress import TrainingProgress, show_start, show_validation
+from megatron_ptune.training.keeper import Keeper
+from megatron_ptune.training.plan import Plan
+from megatron_ptune.training.progress import TrainingProgress, show_validation
+from megatron_ptune.training.ranking import has_stalled
 from megatron_ptune.training.schedule import learning_rate
+from megatron_ptune.training.stopping import StopRequests
+from megatron_ptune.training.tuner import StepResult, Tuner
 from megatron_ptune.training.validation import validate
 
 
-def run_on_this_rank(config: Config, backbone: Backbone) -> None:
-    for sentence in settings_without_effect(config, backbone.architecture.has_encoder):
-        notice(sentence)
-    device = choose_device(config.trainer.accelerator)
-    plan = plan_run(config, backbone)
-    world = join_world(backbone.layout, device)
-    folder = RunFolder(config.run_folder)
-    if world.is_leader:
-        folder.create()
-    Loop(plan, world, folder).run()
-
-
 class Loop:
-    def __init__(self, plan: Plan, world: World, folder: RunFolder) -> None:
-        self._plan, self._world, self._folder = plan, world, folder
-        self._tuner = assemble_tuner(plan, world)
-        self._step = self._consumed_samples = 0
+    def __init__(
+        self, plan: Plan, tuner: Tuner, keeper: Keeper, world: World, stop: StopRequests
+    ) -> None:
+        self._plan, self._tuner, self._keeper, self._world = plan, tuner, keeper, world
+        self._stop, self._progress = stop, keeper.progress
+        self._is_saved = True
 
-    def run(self) -> None:
-        plan = self._plan
-        show_start(plan, self._world.device.type)
-        if self._world.is_leader:
-            self._folder.write_config(plan.config)
-        if not plan.total_steps:
-            self._validate()
-        with TrainingProgress(plan.total_steps, plan.config.trainer.log_every_n_steps) as progress:
-            while self._step < plan.total_steps:
-                samples_before = self._consumed_samples
-                self._train(progress)
-                if plan.validates_after(self._step, samples_before, self._consumed_samples):
+    def run(self) -> str:
+        """Returns why the run is finished, or else saves and raises RunInterruptedError."""
+        plan, progress = self._plan, self._progress
+        with TrainingProgress(plan.total_steps, plan.config.trainer.log_every_n_steps) as bar:
+            while True:
+                if progress.step >= plan.total_steps and progress.step not in progress.validations:
+                    progress.validation_is_due = bool(plan.validation_rows)
+                if progress.validation_is_due:
                     self._validate()
-        prompts = self._tuner.table.finished()
-        if self._world.is_leader:
-            write_archive(self._folder.archive, plan.config, prompts)
-        say(f"wrote {self._folder.archive}")
+                if reason := self._reason_to_finish():
+                    self._save()
+                    return reason
+                self._stop_if_asked()
+                self._train(bar)
 
-    def _train(self, progress: TrainingProgress) -> None:
-        plan, started = self._plan, time.perf_counter()
-        rows = [plan.training_rows[index] for index in plan.sampler.batch(self._consumed_samples)]
-        lr = learning_rate(plan.config.model.optim, self._step, plan.total_steps)
-        self._step += 1
-        self._consumed_samples += len(rows)
-        result = self._tuner.step(rows, self._step, lr)
+    def _train(self, bar: TrainingProgress) -> None:
+        plan, progress, started = self._plan, self._progress, time.perf_counter()
+        samples_before = progress.consumed_samples
+        rows = [plan.training_rows[index] for index in plan.sampler.batch(samples_before)]
+        lr = learning_rate(plan.config.model.optim, progress.step, plan.total_steps)
+        result = self._tuner.step(rows, progress.step + 1, lr)
+        progress.step += 1
+        progress.consumed_samples += len(rows)
+        progress.validation_is_due = plan.validates_after(progress, samples_before)
+        self._is_saved = False
+
         tokens, seconds = sum(map(len, rows)), time.perf_counter() - started
-        line = {
+        line: dict[str, Any] = {
             "train_loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
-            "consumed_samples": self._consumed_samples,
+            "consumed_samples": progress.consumed_samples,
             "tokens": tokens,
             "step_seconds": seconds,
         }
         if plan.config.trainer.precision == "16":
             line["loss_scale"] = result.loss_scale
         if not result.applied:
-            line["skipped"] = True
-        self._log(line)
-        progress.show_step(self._step, result.loss, tokens, seconds)
+            line["skipped_rows"] = [row.origin for row in rows]
+        self._keeper.log(line)
+        bar.show_step(progress.step, result.loss, tokens, seconds)
+        self._count_skipped(result, rows)
+        interval = plan.config.exp_manager.checkpoint_callback_params.every_n_train_steps
+        if interval and progress.step % interval == 0 and not progress.validation_is_due:
+            self._save()
+
+    def _count_skipped(self, result: StepResult, rows: Sequence[Row]) -> None:
+        progress, plan = self._progress, self._plan
+        if result.applied:
+            progress.skipped_in_a_row = 0
+        elif not result.scale_was_too_high:
+            progress.skipped_in_a_row += 1
+            fault = (
+                f"Step {progress.step} had a loss of {result.loss:g} and a gradient norm of "
+                f"{result.grad_norm:g}, and was skipped. Its rows: {_origins(rows)}."
+            )
+            limit = min(plan.config.trainer.max_skipped_steps, plan.total_steps)
+            if progress.skipped_in_a_row >= limit:
+                raise PtuneError(
+                    f"{fault} That makes {counted(limit, 'step')} in a row. Check those rows, "
+                    "lower model.optim.lr, or raise trainer.precision."
+                )
+            notice(fault)
 
     def _validate(self) -> None:
         plan, tuner = self._plan, self._tuner
-        prompts = stack_prompts(tuner.table.finished())
         scores = validate(
-            plan.config.model, tuner.objective, plan.validation_rows, prompts, self._world
+            plan.config.model,
+            tuner.objective,
+            plan.validation_rows,
+            stack_prompts(tuner.table.finished()),
+            self._world,
+            before_each_batch=self._stop_if_asked,
         )
-        self._log(scores)
-        show_validation(self._step, scores)
+        self._keeper.note_validation(scores)
+        show_validation(self._progress.step, scores)
+        self._is_saved = False
+        self._save()
 
-    def _log(self, line: dict[str, Any]) -> None:
-        if self._world.is_leader:
-            self._folder.log({"step": self._step} | line)
+    def _reason_to_finish(self) -> str | None:
+        rule = self._plan.config.exp_manager.early_stopping
+        if self._progress.step >= self._plan.total_steps:
+            return f"reached step {self._progress.step}"
+        if rule is not None and has_stalled(self._progress.validations, rule):
+            waited = counted(rule.patience, "validation")
+            return f"stopped early: {rule.monitor} has not improved in {waited}"
+        return None
+
+    def _stop_if_asked(self) -> None:
+        """A request to any rank stops them all, at the same place."""
+        everyone, reason = self._world.everyone, self._stop.reason()
+        if everyone.sum_(torch.tensor(int(reason is not None), device=self._world.device)):
+            self._save()
+            # This exchange also keeps the other ranks alive until the leader has saved.
+            reason = next(filter(None, everyone.collect(reason)))
+            raise RunInterruptedError(
+                f"Stopped by {reason} after step {self._progress.step}. Run the same command "
+                "again to resume."
+            )
+
+    def _save(self) -> None:
+        if not self._is_saved:
+            self._keeper.save_checkpoint()
+            self._is_saved = True
+
+
+def _origins(rows: Sequence[Row]) -> str:
+    """`a.jsonl, line 3, 7; b.jsonl, line 1`."""
+    lines: dict[str, list[str]] = {}
+    for row in rows:
+        file, _, line = row.origin.rpartition(" ")
+        lines.setdefault(file, []).append(line)
+    return "; ".join(f"{file} {', '.join(own)}" for file, own in lines.items())

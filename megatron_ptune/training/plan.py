@@ -11,7 +11,11 @@ from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.storage.archive import Archive
+from megatron_ptune.storage.checkpoint import Checkpoint, Progress
 from megatron_ptune.training import defaults
+from megatron_ptune.training.identity import digest_inputs, settle_choices
+from megatron_ptune.training.restore import encoder_to_continue
 
 
 @dataclass(frozen=True)
@@ -23,23 +27,36 @@ class Plan:
     validation_rows: list[Row]
     sampler: Sampler
     total_steps: int
+    restored: Archive | None
+    digests: dict[str, str]
+    chosen: list[str]
 
-    def validates_after(self, step: int, samples_before: int, samples_after: int) -> bool:
-        interval = self.config.trainer.val_check_interval
+    def validates_after(self, progress: Progress, samples_before: int) -> bool:
+        step, interval = progress.step, self.config.trainer.val_check_interval
         if isinstance(interval, int):
             is_due = step % interval == 0
         else:
             samples = max(1, round(interval * self.sampler.rows))
-            is_due = samples_after // samples > samples_before // samples
-        return bool(self.validation_rows) and (is_due or step == self.total_steps)
+            is_due = progress.consumed_samples // samples > samples_before // samples
+        return bool(self.validation_rows) and is_due
 
 
-def plan_run(config: Config, backbone: Backbone) -> Plan:
+def plan_run(
+    config: Config,
+    backbone: Backbone,
+    restored: Archive | None = None,
+    resumed: Checkpoint | None = None,
+) -> Plan:
     """Read the tokenizer and the data, and fill in the settings that follow from them."""
     model, trainer, architecture = config.model, config.trainer, backbone.architecture
-    tokenizer = load_tokenizer(model.tokenizer, backbone.folder)
+    chosen = settle_choices(config, resumed)
+    if restored is None:
+        tokenizer = load_tokenizer(model.tokenizer, backbone.folder)
+    else:
+        tokenizer = Tokenizer(restored.tokenizer, restored.special_tokens)
     defaults.settle_row_format(model, architecture, tokenizer)
     defaults.settle_encoder(model, architecture, backbone.layout)
+    encoder_to_continue(model, restored)
     encoders = row_encoders(model, tokenizer, architecture.decoder_start)
     encoders = {task: encoders[task] for task in model.new_tasks}
     trains = model.virtual_prompt_style != "no-prompts"
@@ -53,6 +70,7 @@ def plan_run(config: Config, backbone: Backbone) -> Plan:
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
     defaults.settle_batches(model, backbone.layout, training_rows or validation_rows)
     validation_rows = _without_last_part(validation_rows, config)
+    _check_monitors(config, validation_rows)
 
     defaults.settle_length(trainer)
     sampler = Sampler(
@@ -65,7 +83,30 @@ def plan_run(config: Config, backbone: Backbone) -> Plan:
     )
     total_steps = sampler.count_steps(trainer.max_steps) if trains else 0
     defaults.settle_warmup(model.optim.sched, total_steps)
-    return Plan(config, backbone, tokenizer, training_rows, validation_rows, sampler, total_steps)
+    return Plan(
+        config,
+        backbone,
+        tokenizer,
+        training_rows,
+        validation_rows,
+        sampler,
+        total_steps,
+        restored,
+        digest_inputs(training_rows, validation_rows, restored),
+        chosen,
+    )
+
+
+def _check_monitors(config: Config, validation_rows: list[Row]) -> None:
+    manager = config.exp_manager
+    if manager.early_stopping is not None and not validation_rows:
+        raise UserError("Early stopping needs validation rows. Set model.data.validation_ds.")
+    for rule in filter(None, (manager.checkpoint_callback_params, manager.early_stopping)):
+        if rule.monitor != "val_loss" and not any(row.has_answer for row in validation_rows):
+            raise UserError(
+                f"exp_manager monitors {rule.monitor}, which needs validation rows that have an "
+                "answer. Add some, or monitor val_loss."
+            )
 
 
 def _without_last_part(rows: list[Row], config: Config) -> list[Row]:

@@ -48,7 +48,7 @@ class TrainingProgress:
             say(f"step {step}/{self._total_steps}  {text}")
 
 
-def show_start(plan: Plan, device: str) -> None:
+def show_start(plan: Plan, device: str, resumed_step: int | None) -> None:
     model, backbone = plan.config.model, plan.backbone
     stages = ""
     if len(backbone.stages) > 1:
@@ -59,10 +59,12 @@ def show_start(plan: Plan, device: str) -> None:
     )
     if plan.total_steps:
         say(
-            f"{model.virtual_prompt_style} of {', '.join(model.new_tasks)}: "
+            f"{model.method} of {', '.join(model.new_tasks)}: "
             f"{counted(len(plan.training_rows), 'row')}, {counted(plan.total_steps, 'step')} "
             f"of {model.global_batch_size}, rate {model.optim.lr:g}"
         )
+    if resumed_step is not None:
+        say(f"resuming after step {resumed_step}")
 
 
 def show_validation(step: int, scores: dict[str, Any]) -> None:

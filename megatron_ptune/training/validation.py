@@ -1,7 +1,7 @@
 """Scoring every validation row exactly once, overall and by task."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,7 @@ def validate(
     rows: Sequence[Row],
     prompts: Tensor | None,
     world: World,
+    before_each_batch: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """`val_loss`, `val_rows` and `val_accuracy`, and the same for each task under `tasks`."""
     size, micro_rows = model.validation_global_batch_size, model.validation_micro_batch_size
@@ -27,6 +28,7 @@ def validate(
     scores: list[RowScore] = []
     with calculator_restored(world):
         for start in range(0, len(rows), size):
+            before_each_batch()
             scores += objective.score(rows[start : start + size], prompts, micro_rows)
     by_task = defaultdict(list)
     for row, score in zip(rows, scores, strict=True):

@@ -6,11 +6,11 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.config.checks import settle_tasks
-from megatron_ptune.config.loading import load_settings
-from megatron_ptune.config.schema import Config
 from megatron_ptune.parallel.world import choose_device, join_world
+from megatron_ptune.storage.archive import read_archive
+from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.training.assembly import assemble_tuner
+from megatron_ptune.training.job import read_config
 from megatron_ptune.training.plan import plan_run
 from tests.support.tokenizers import FRAMES, WORDS
 
@@ -26,6 +26,14 @@ ECHO_TASK = {
     "virtual_token_splits": [2, 3],
     "answer_field": "word",
 }
+
+
+TPMLP = {
+    "model.virtual_prompt_style": "p-tuning",
+    "model.p_tuning": {"encoder_type": "tpmlp", "dropout": 0.2, "init_std": 0.2},
+    "model.optim.lr": 0.01,
+}
+KEEP = "exp_manager.checkpoint_callback_params"
 
 
 def records(count, tasks=("kind",), skip=0):
@@ -84,16 +92,37 @@ def read_metrics(config, key=None):
     return lines if key is None else [line[key] for line in lines if key in line]
 
 
+def results(config):
+    """All that a run computed: its metrics less timings and paths, and its stored prompts."""
+    lines = [line | {"step_seconds": None, "skipped_rows": None} for line in read_metrics(config)]
+    tasks = read_archive(run_folder(config)).tasks
+    return lines, {name: task.arrays["embeddings"].tobytes() for name, task in tasks.items()}
+
+
+def read_status(config):
+    return json.loads((run_folder(config) / "status.json").read_text())
+
+
+def saved_steps(config):
+    return CheckpointStore(run_folder(config) / "checkpoints").steps()
+
+
+def contents(folder):
+    """Every file under a folder but the lock, to show that nothing in it has changed."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def make_plan(config):
-    settings = load_settings(Config, config)
-    settle_tasks(settings.model)
-    return plan_run(settings, open_backbone(settings))
+    settings, restored = read_config(config)
+    return plan_run(settings, open_backbone(settings), restored)
 
 
 def make_tuner(config):
     plan = make_plan(config)
-    world = join_world(plan.backbone.layout, choose_device(plan.config.trainer.accelerator))
-    return plan, assemble_tuner(plan, world)
+    trainer = plan.config.trainer
+    world = join_world(plan.backbone.layout, choose_device(trainer.accelerator), trainer.timeout)
+    return plan, assemble_tuner(plan, world)[0]
 
 
 def loss_and_gradient(tuner, rows, micro_rows=None):

@@ -1,0 +1,39 @@
+"""Telling one set of weights from another, from the slices that the ranks read anyway.
+
+A tensor's checksum is the sum of its entries' float32 bit patterns, weighted by row. Sums of
+slices add up, so the result covers every entry and depends on neither the layout, the precision
+of the run nor the file format. It notices mistakes; it is no defence against forgery.
+"""
+
+import hashlib
+from collections import Counter
+
+import numpy as np
+from torch import Tensor
+
+from megatron_ptune.formats.weights import Region
+from megatron_ptune.parallel.world import Group
+
+
+class Fingerprint:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str], int] = {}
+
+    def add(self, name: str, region: Region, values: Tensor) -> None:
+        """`values` is that region of the checkpoint's tensor `name`."""
+        bits = values.float().numpy().view(np.uint32)
+        rows = (bits if bits.ndim == 2 else bits[:, None]).sum(axis=1, dtype=np.uint64)
+        weights = 2 * np.arange(region[0].start, region[0].stop, dtype=np.uint64) + np.uint64(1)
+        self._sums[name, repr(region)] = int(rows @ weights)
+
+    def add_copy(self, name: str, of: str) -> None:
+        self._sums |= {(name, part): x for (own, part), x in self._sums.items() if own == of}
+
+    def combined(self, ranks: Group) -> str:
+        # Ranks that read the same region report it under the same key, so it counts once.
+        regions = {key: x for own in ranks.collect(self._sums) for key, x in own.items()}
+        totals: Counter[str] = Counter()
+        for (name, _), value in regions.items():
+            totals[name] += value
+        lines = (f"{name} {total % 2**64}\n" for name, total in sorted(totals.items()))
+        return hashlib.sha256("".join(lines).encode()).hexdigest()[:32]

@@ -1,0 +1,37 @@
+"""Whether the backbone that was loaded is the one that stored prompts were tuned on."""
+
+from pathlib import Path
+
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.console import notice
+from megatron_ptune.errors import UserError
+from megatron_ptune.storage.archive import BackboneRecord
+
+
+def record_backbone(backbone: Backbone, fingerprint: str) -> BackboneRecord:
+    folder = backbone.folder
+    return BackboneRecord(
+        # A folder's full path, so that the archive works from any directory.
+        name=str(Path(folder.name).expanduser().absolute()) if folder.is_local else folder.name,
+        revision=folder.revision,
+        fingerprint=fingerprint,
+        hidden_size=backbone.architecture.hidden_size,
+    )
+
+
+def check_backbone(stored: BackboneRecord, loaded: BackboneRecord, *, insist: bool) -> None:
+    if loaded.fingerprint == stored.fingerprint:
+        return
+    revision = f" at revision {stored.revision}" if stored.revision else ""
+    difference = (
+        f"The prompts were tuned on {stored.name}{revision}, whose fingerprint was "
+        f"{stored.fingerprint}. {loaded.name} has other weights: {loaded.fingerprint}."
+    )
+    if loaded.hidden_size != stored.hidden_size:
+        raise UserError(f"{difference} Give the original with --backbone PATH.")
+    if not insist:
+        raise UserError(
+            f"{difference} Give the original with --backbone PATH, or insist with "
+            "model.allow_other_backbone=true."
+        )
+    notice(difference)

@@ -1,0 +1,126 @@
+"""What makes a run this run: a checkpoint is resumed only if none of it has changed."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+from megatron_ptune.config.schema import FRAMING_KEYS, Config
+from megatron_ptune.data.rows import Row
+from megatron_ptune.errors import UserError
+from megatron_ptune.storage.archive import Archive
+from megatron_ptune.storage.checkpoint import Checkpoint
+
+_SETTINGS = (
+    "model.seed",
+    "model.virtual_prompt_style",
+    "model.new_tasks",
+    "model.existing_tasks",
+    "model.prompt_tuning",
+    "model.p_tuning",
+    "model.global_batch_size",
+    "model.rampup_batch_size",
+    "model.optim",
+    "model.data.shuffle",
+    *(f"model.data.{key}" for key in FRAMING_KEYS),
+    "trainer.gradient_clip_val",
+    "exp_manager.checkpoint_callback_params.monitor",
+    "exp_manager.checkpoint_callback_params.mode",
+)
+# Their rules read the precision and the run's length, which may change: the first choice stands.
+_CHOSEN = ("model.optim.lr", "model.optim.sched.warmup_steps")
+
+
+def settle_choices(config: Config, checkpoint: Checkpoint | None) -> list[str]:
+    """Take over what the run chose for itself before. Returns the keys that it chooses."""
+    open_keys = [key for key in _CHOSEN if _get(config, key) is None]
+    if checkpoint is None:
+        return open_keys
+    for key in set(open_keys) & set(checkpoint.state.chosen):
+        section, _, name = key.rpartition(".")
+        setattr(_get(config, section), name, _get(checkpoint.config, key))
+    return sorted({*open_keys, *checkpoint.state.chosen})
+
+
+def digest_inputs(
+    training: Sequence[Row], validation: Sequence[Row], archive: Archive | None
+) -> dict[str, str]:
+    """By content, so that files may move."""
+    digests = {
+        "the training data": f"{len(training):,} rows, {_digest(_row_bytes(training))}",
+        "the validation data": f"{len(validation):,} rows, {_digest(_row_bytes(validation))}",
+    }
+    if archive is not None:
+        arrays = (a for task in archive.tasks.values() for _, a in sorted(task.arrays.items()))
+        digests["the restored archive"] = _digest(array.tobytes() for array in arrays)
+    return digests
+
+
+def check_same_run(
+    checkpoint: Checkpoint, config: Config, digests: dict[str, str], fingerprint: str | None = None
+) -> None:
+    """Without a fingerprint, this checks what can be known before the weights are loaded."""
+    before, now = _settings(checkpoint.config), _settings(config)
+    if fingerprint is None and config.model.optim.lr is None:
+        now["model.optim.lr"] = before["model.optim.lr"]
+    if fingerprint is not None:
+        before["the backbone's fingerprint"] = checkpoint.state.backbone.fingerprint
+        now["the backbone's fingerprint"] = fingerprint
+    # A changed template changes the rows too, and is the more useful thing to name.
+    differences = _differences(before, now) or _differences(checkpoint.state.digests, digests)
+    if differences:
+        if checkpoint.config.model.language_model_path != config.model.language_model_path:
+            key = "model.language_model_path"
+            differences += _differences(
+                {key: _get(checkpoint.config, key)}, {key: _get(config, key)}
+            )
+        raise UserError(
+            f"{config.run_folder} holds another run, now at step {checkpoint.state.progress.step}:"
+            + "".join(f"\n  {difference}" for difference in differences)
+            + "\nUndo the change to resume it, choose another exp_manager.explicit_log_dir, or add "
+            "--restart to set it aside."
+        )
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    values = config.model_dump(mode="json")
+    chosen = {key: reduce(dict.__getitem__, key.split("."), values) for key in _SETTINGS}
+    for task in config.model.new_templates:
+        chosen[f"{task.taskname!r}"] = task.model_dump(
+            exclude={"train_ds", "validation_ds", "total_virtual_tokens"}
+        )
+    return dict(_flattened("", chosen))
+
+
+def _flattened(prefix: str, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(f"{prefix}{key}.", value)
+        else:
+            yield prefix + key, value
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]
+
+
+def _get(config: Config, key: str) -> Any:
+    return reduce(getattr, key.split("."), config)
+
+
+def _row_bytes(rows: Iterable[Row]) -> Iterator[bytes]:
+    for row in rows:
+        yield f"{row.task} {len(row)} {len(row.text)} {row.loss_start}".encode()
+        yield row.text.tobytes()
+        yield b"" if row.source is None else row.source.tobytes()
+
+
+def _digest(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()[:16]

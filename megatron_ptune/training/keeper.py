@@ -1,0 +1,113 @@
+"""What a run keeps: metrics, checkpoints, each task's best prompt, and at the end the archive."""
+
+from dataclasses import asdict
+from typing import Any
+
+from megatron_ptune.parallel.world import World
+from megatron_ptune.storage.archive import (
+    Archive,
+    BackboneRecord,
+    StoredEncoder,
+    StoredTask,
+    TaskRecord,
+    write_archive,
+)
+from megatron_ptune.storage.checkpoint import Checkpoint, Progress, RunState
+from megatron_ptune.storage.run_folder import RunFolder, with_nulls
+from megatron_ptune.storage.shards import Arrays, Shards
+from megatron_ptune.training.loss_scale import LossScale
+from megatron_ptune.training.plan import Plan
+from megatron_ptune.training.ranking import best_steps, steps_to_keep
+from megatron_ptune.training.snapshot import gather_shards, load_shards, to_arrays
+from megatron_ptune.training.tuner import Tuner
+
+# A parameter, AdamW's two moments, and two finished prompts where the parameter is the prompt.
+_COPIES_IN_A_CHECKPOINT = 5
+
+
+class Keeper:
+    """Every rank calls each method. The leader alone writes, so only it needs the folder."""
+
+    def __init__(
+        self, plan: Plan, tuner: Tuner, backbone: BackboneRecord, world: World, folder: RunFolder
+    ) -> None:
+        self._plan, self._tuner, self._backbone = plan, tuner, backbone
+        self._world, self._folder = world, folder
+        self._rule = plan.config.exp_manager.checkpoint_callback_params
+        self._best_prompts: Arrays = {}
+        self.progress = Progress()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.progress, self._best_prompts = checkpoint.state.progress, checkpoint.best_prompts
+        load_shards(self._tuner, checkpoint.shards, self._world)
+        if checkpoint.config.trainer.precision == self._plan.config.trainer.precision:
+            scale: dict[str, Any] = checkpoint.state.loss_scale
+            self._tuner.loss_scale = LossScale(**scale)
+
+    def bytes_needed(self) -> int:
+        """About the most that this run has on disk at once."""
+        own = sum(parameter.nbytes for parameter in self._tuner.table.parameters())
+        checkpoint = _COPIES_IN_A_CHECKPOINT * own * self._world.tensor.size
+        to_come = max(1, self._rule.save_top_k + 2 - len(self._folder.checkpoints.steps()))
+        return (to_come + 1) * checkpoint + len(self._plan.tokenizer.definition)
+
+    def log(self, line: dict[str, Any]) -> None:
+        if self._world.is_leader:
+            self._folder.log({"step": self.progress.step} | line)
+
+    def note_validation(self, scores: dict[str, Any]) -> None:
+        progress = self.progress
+        self.log(scores)
+        progress.validations[progress.step] = with_nulls(scores)
+        progress.validation_is_due = False
+        for task, vectors in to_arrays(self._tuner.table.finished()).items():
+            if best_steps(progress.validations, self._rule, task)[:1] == [progress.step]:
+                self._best_prompts[task] = vectors
+
+    def save_checkpoint(self) -> None:
+        plan, store = self._plan, self._folder.checkpoints
+        last_prompts = to_arrays(self._tuner.table.finished())
+        if (shards := gather_shards(self._tuner, self._world)) is None:
+            return
+        state = RunState(
+            progress=self.progress,
+            loss_scale=asdict(self._tuner.loss_scale),
+            backbone=self._backbone,
+            digests=plan.digests,
+            chosen=plan.chosen,
+            sharding=shards.sharding,
+        )
+        self._folder.sync_metrics()
+        store.save(Checkpoint(plan.config, state, shards, last_prompts, self._best_prompts))
+        store.keep_only(steps_to_keep(store.steps(), self.progress.validations, self._rule))
+
+    def write_archive(self) -> None:
+        plan, model = self._plan, self._plan.config.model
+        last_prompts = to_arrays(self._tuner.table.finished())
+        if (shards := gather_shards(self._tuner, self._world)) is None:
+            return
+        tasks = {name: plan.restored.tasks[name] for name in model.existing_tasks if plan.restored}
+        tasks |= self._new_tasks(last_prompts, shards)
+        tokenizer = plan.tokenizer
+        archive = Archive(
+            plan.config, self._backbone, tokenizer.definition, tokenizer.special, tasks
+        )
+        write_archive(self._folder.archive, archive)
+
+    def _new_tasks(self, last_prompts: Arrays, shards: Shards) -> dict[str, StoredTask]:
+        model, validations = self._plan.config.model, self.progress.validations
+        encoder = StoredEncoder(model.p_tuning, shards.within("parameters/encoder."))
+        tasks = {}
+        for index, template in enumerate(model.new_templates):
+            name, step, prompts = template.taskname, self.progress.step, last_prompts
+            if self._rule.save_best_model and name in self._best_prompts:
+                step, prompts = best_steps(validations, self._rule, name)[0], self._best_prompts
+            scores = validations.get(step, {}).get("tasks", {}).get(name, {})
+            record = TaskRecord(method=model.method, step=step, validation=scores)
+            arrays = {"embeddings": prompts[name]} if name in prompts else {}
+            if model.has_prompt_encoder:
+                arrays["inputs"] = shards.ranks[0][f"parameters/inputs.{index}"]
+            tasks[name] = StoredTask(
+                template, record, arrays, encoder if model.has_prompt_encoder else None
+            )
+        return tasks

@@ -1,0 +1,46 @@
+"""Requests to stop: signals, the time limit and a launcher that has gone."""
+
+import os
+import signal
+import time
+
+from megatron_ptune.errors import RunInterruptedError
+from megatron_ptune.parallel.failures import has_launcher
+
+# One Ctrl-C can arrive twice, from the terminal and from a launcher.
+_SECONDS_TO_INSIST = 2
+
+
+class StopRequests:
+    """Until `defer`, there is nothing to lose and a signal ends the run at once."""
+
+    def __init__(self, max_seconds: float | None) -> None:
+        self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
+        self._launcher = os.getppid() if has_launcher() else None
+        self._deferred = False
+        self._signal: signal.Signals | None = None
+        self._signalled_at = 0.0
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def reason(self) -> str | None:
+        """Why this rank wants the run to stop, if it does."""
+        if self._signal is not None:
+            return self._signal.name
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            return "trainer.max_time"
+        if self._launcher not in (None, os.getppid()):
+            return "the end of the launcher"
+        return None
+
+    def receive(self, number: int, _: object) -> None:
+        received = signal.Signals(number)
+        if self._signal is None:
+            self._signal, self._signalled_at = received, time.monotonic()
+            if not self._deferred:
+                raise RunInterruptedError(f"Stopped by {received.name} before the first step.")
+        elif (
+            received == signal.SIGINT and time.monotonic() > self._signalled_at + _SECONDS_TO_INSIST
+        ):
+            raise RunInterruptedError("Stopped by a second Ctrl-C, without saving.")
