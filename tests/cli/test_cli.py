@@ -5,15 +5,8 @@ import sys
 
 import pytest
 
-from megatron_ptune.cli import main
-from tests.support.processes import PTUNE, run
+from tests.support.processes import PTUNE, exit_status, run
 from tests.support.runs import make_config, read_metrics, write_config
-
-
-def exit_status(*arguments):
-    with pytest.raises(SystemExit) as raised:
-        main([str(argument) for argument in arguments])
-    return raised.value.code
 
 
 def test_overrides_stand_anywhere_and_backbone_replaces_the_path(tiny, tmp_path):

@@ -135,3 +135,11 @@ def test_the_shipped_configs_are_valid():
     assert paths
     for path in paths:
         settle_tasks(load_settings(Config, path).model)
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("90", 90), ("1:30:00", 5400), ("1:00:00:10", 86410), ("{hours: 1, minutes: 1}", 3660)],
+)
+def test_the_ways_to_write_a_time_limit(load, written, seconds):
+    assert load(f"trainer.max_time={written}").trainer.max_time == seconds

@@ -1,14 +1,14 @@
 """The layout never changes the answer: a run under torchrun equals that in one process."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cache
 
 import pytest
 
 from megatron_ptune import train
-from tests.support.processes import run, torchrun
-from tests.support.runs import ECHO_TASK, KIND_TASK, make_config, read_metrics
+from megatron_ptune.storage.archive import read_archive
+from tests.support.processes import run_in_one_world
+from tests.support.runs import ECHO_TASK, KIND_TASK, TPMLP, make_config, read_metrics, run_folder
 
 # Five validation rows at batch 4 leave one row, fewer than the replicas; training then goes on.
 COMMON = {
@@ -18,13 +18,11 @@ COMMON = {
     "model.global_batch_size": 6,
     "model.validation_global_batch_size": 4,
 }
-P_TUNING = {"model.virtual_prompt_style": "p-tuning", "model.optim.lr": 0.01}
-TPMLP = P_TUNING | {"model.p_tuning": {"encoder_type": "tpmlp", "dropout": 0.2, "init_std": 0.2}}
 METHODS = {
     "table": {},
     "tpmlp": TPMLP,
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
-    "lstm": P_TUNING | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
+    "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "ramp": {"model.rampup_batch_size": [1, 1, 5]},
     "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
 }
@@ -84,12 +82,10 @@ def config_for(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run_world(config_for, tmp_path_factory):
+def run_world(config_for):
     @cache
     def run_world(ranks):
-        path = tmp_path_factory.mktemp("world") / "configs.json"
-        path.write_text(json.dumps([config_for(case) for case in CASES if case.ranks == ranks]))
-        return run([*torchrun(ranks), "tests/distributed/worker.py", str(path)])
+        return run_in_one_world(ranks, [config_for(case) for case in CASES if case.ranks == ranks])
 
     return run_world
 
@@ -115,3 +111,5 @@ def test_a_layout_gives_the_unsharded_answer(case, config_for, run_world, unshar
     for key in ("step", "lr", "consumed_samples", "tokens", "val_accuracy"):
         assert read_metrics(ours, key) == read_metrics(expected, key), key
     assert set(read_metrics(ours, "val_rows")) == {5}
+    fingerprints = {read_archive(run_folder(c)).backbone.fingerprint for c in (ours, expected)}
+    assert len(fingerprints) == 1

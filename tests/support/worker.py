@@ -1,10 +1,40 @@
-"""Runs many configs in one world, because starting one costs more than a tiny run does."""
+"""One rank of `processes.run_in_one_world`. A job is a config, and perhaps a step to stop after."""
 
 import json
+import os
+import signal
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
-from megatron_ptune import train
+import pytest
 
-for config in json.loads(Path(sys.argv[1]).read_text()):
-    train(config)
+from megatron_ptune import RunInterruptedError, train
+from megatron_ptune.parallel import failures
+from megatron_ptune.training.tuner import Tuner
+
+
+def train_until(config, last_step):
+    """Train, and have the last rank signal itself in the middle of `last_step`."""
+    step = Tuner.step
+    is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+
+    def signalled_step(self, rows, number, lr):
+        if number == last_step and is_last_rank:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return step(self, rows, number, lr)
+
+    with (
+        patch.object(Tuner, "step", signalled_step),
+        patch.object(failures, "_board", lambda: None),  # it holds one failure for a whole world
+        pytest.raises(RunInterruptedError, match=f"SIGUSR1 after step {last_step}"),
+    ):
+        train(config)
+
+
+if __name__ == "__main__":
+    for job in json.loads(Path(sys.argv[1]).read_text()):
+        if last_step := job.pop("stop_after", None):
+            train_until(job, last_step)
+        else:
+            train(job)

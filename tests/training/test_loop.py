@@ -1,6 +1,9 @@
+import shutil
+from types import SimpleNamespace
+
 import pytest
 
-from megatron_ptune import UserError, train
+from megatron_ptune import PtuneError, UserError, train
 from megatron_ptune.parallel.megatron import num_microbatches_calculator as calculator
 from megatron_ptune.training.validation import validate
 from tests.support.runs import (
@@ -111,3 +114,15 @@ def test_a_run_needs_no_validation_rows(run):
     config = run({"model.data.validation_ds": []})
     assert validated_steps(config) == []
     assert (run_folder(config) / "prompts.ptune").is_file()
+
+
+def test_too_little_disk_space_is_known_before_the_first_step(run, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(UserError, match=r"0\.0 MiB free"):
+        run({})
+
+
+def test_an_update_that_overflows_is_never_stored(run, tmp_path):
+    with pytest.raises(PtuneError, match="has overflowed, and was not saved"):
+        run({"model.optim": {"lr": 1e30, "weight_decay": 1e30}, "trainer.max_steps": 1})
+    assert not list((tmp_path / "run").glob("checkpoints/step_*"))

@@ -1,0 +1,84 @@
+"""A checkpoint resumes to the bit on its own layout, and within rounding on any other."""
+
+import numpy as np
+import pytest
+
+from megatron_ptune import train
+from megatron_ptune.storage.archive import read_archive
+from tests.support.processes import run_in_one_world
+from tests.support.runs import (
+    ECHO_TASK,
+    KEEP,
+    KIND_TASK,
+    TPMLP,
+    make_config,
+    make_tuner,
+    read_metrics,
+    results,
+    run_folder,
+)
+
+CHANGES = TPMLP | {
+    "trainer.max_steps": 8,
+    "trainer.val_check_interval": 3,
+    "model.rampup_batch_size": [2, 1, 10],
+    f"{KEEP}.save_top_k": -1,
+    f"{KEEP}.save_best_model": False,
+}
+LEGS = [((2, 2, 1), 2), ((4, 1, 1), 3), ((1, 2, 2), 5), ((2, 1, 2), 7)]
+RUNS = [("gpt2", "adamw"), ("flan-t5", "adafactor")]
+
+
+@pytest.fixture(scope="module")
+def config_for(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("resharding")
+
+    def config_for(name, model, optimizer, layout=(1, 1, 1)):
+        keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
+        changes = CHANGES | {f"model.{key}": n for key, n in zip(keys, layout, strict=True)}
+        changes["model.optim.name"] = optimizer
+        return make_config(root / f"{name}-{model}", tiny(model), changes, [KIND_TASK, ECHO_TASK])
+
+    jobs = []
+    for run in RUNS:
+        broken = config_for("broken", *run, (2, 2, 1))
+        jobs += [config_for("unbroken", *run, (2, 2, 1))]
+        jobs += [broken | {"stop_after": 2}, broken | {"stop_after": 6}, broken]
+        jobs += [config_for("moving", *run, layout) | {"stop_after": n} for layout, n in LEGS]
+    world = run_in_one_world(4, jobs)
+    assert world.returncode == 0, world.stderr
+    return config_for
+
+
+@pytest.mark.parametrize("run", RUNS, ids="-".join)
+def test_on_the_same_layout_a_resumed_run_is_bit_exact(config_for, run):
+    assert results(config_for("broken", *run)) == results(config_for("unbroken", *run))
+
+
+@pytest.mark.parametrize("run", RUNS, ids="-".join)
+def test_a_run_that_changes_layout_at_every_resume_stays_within_rounding(config_for, run):
+    moving, unbroken = config_for("moving", *run), config_for("unbroken", *run)
+    train(moving)
+    for key in ("step", "train_loss", "grad_norm", "val_loss"):
+        assert read_metrics(moving, key) == pytest.approx(read_metrics(unbroken, key), rel=1e-4)
+
+
+def test_shards_are_those_of_the_first_replicas_ranks(config_for):
+    checkpoints = run_folder(config_for("moving", *RUNS[0])) / "checkpoints"
+
+    def folders(step):
+        return sorted(p.name for p in (checkpoints / f"step_{step}").iterdir() if p.is_dir())
+
+    assert folders(2) == [f"tp_rank_0{t}_pp_rank_00{p}" for t in (0, 1) for p in (0, 1)]
+    assert folders(5) == ["tp_rank_00_pp_rank_000", "tp_rank_00_pp_rank_001"]
+    assert folders(7) == ["mp_rank_00", "mp_rank_01"]
+
+
+def test_an_archives_sharded_encoder_goes_on_in_one_process(config_for):
+    archive = run_folder(config_for("unbroken", *RUNS[0]))
+    kind = read_archive(archive).tasks["kind"]
+    assert kind.encoder.weights.ranks[1]["first.weight"].shape == (6, 24)
+    config = config_for("restoring", *RUNS[0])
+    config["model"] |= {"restore_path": str(archive), "new_tasks": ["kind"]}
+    restored = make_tuner(config)[1].table.finished()["kind"]
+    np.testing.assert_allclose(restored, kind.arrays["embeddings"], atol=1e-5)

@@ -1,0 +1,116 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megatron_ptune import UserError, train
+from megatron_ptune.storage.archive import read_archive
+from tests.support.runs import (
+    ECHO_TASK,
+    KIND_TASK,
+    TPMLP,
+    make_config,
+    make_tuner,
+    read_metrics,
+)
+
+FROM_KIND = ECHO_TASK | {"init_from_task": "kind"}
+
+
+@pytest.fixture(scope="module")
+def old(tiny, tmp_path_factory):
+    """An archive with the task `kind`, p-tuned."""
+    return train(make_config(tmp_path_factory.mktemp("old"), tiny("gpt2"), TPMLP))
+
+
+@pytest.fixture
+def restoring(old, tmp_path):
+    def restoring(tasks=(ECHO_TASK,), changes=None, archive=old):
+        changes = {"model.restore_path": str(archive), "model.language_model_path": None} | (
+            changes or {}
+        )
+        return make_config(tmp_path / "new", "", changes, tasks)
+
+    return restoring
+
+
+def embeddings(archive, task):
+    return torch.tensor(read_archive(archive).tasks[task].arrays["embeddings"])
+
+
+@pytest.mark.parametrize("changes", [{}, TPMLP | {"model.p_tuning": {"encoder_type": "lstm"}}])
+def test_a_new_task_leaves_the_old_prompt_and_its_encoder_as_they_were(old, restoring, changes):
+    new = train(restoring(changes=changes))
+    assert list(read_archive(new).tasks) == ["kind", "echo"]
+    assert embeddings(new, "echo").shape[0] == 5
+    before, after = (read_archive(path).tasks["kind"] for path in (old, new))
+    assert after.arrays["embeddings"].tobytes() == before.arrays["embeddings"].tobytes()
+    assert after.record == before.record
+    assert after.encoder.weights.to_files() == before.encoder.weights.to_files()
+
+
+def test_rows_of_an_existing_task_are_counted_and_left_out(restoring, capsys):
+    config = restoring([KIND_TASK, ECHO_TASK])
+    train(config)
+    assert "left out 6 rows of 'kind'" in capsys.readouterr().err
+    assert set(read_metrics(config, "val_rows")) == {3}
+
+
+def test_a_new_task_can_start_from_an_old_prompt_of_another_length(old, restoring):
+    _, tuner = make_tuner(restoring([FROM_KIND]))
+    assert torch.equal(tuner.table.finished()["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]])
+
+
+@pytest.mark.parametrize("changes", [{}, TPMLP], ids=["as a table", "with its encoder"])
+def test_an_old_task_can_be_tuned_further(old, restoring, changes):
+    _, tuner = make_tuner(restoring([KIND_TASK], changes | {"model.new_tasks": ["kind"]}))
+    assert torch.equal(tuner.table.finished()["kind"], embeddings(old, "kind"))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "changes", "message"),
+    [
+        ([KIND_TASK], {}, "no new task"),
+        (
+            [KIND_TASK | {"total_virtual_tokens": 9}, ECHO_TASK],
+            {},
+            "tuned with virtual_token_splits",
+        ),
+        ([ECHO_TASK], {"model.existing_tasks": ["kin"]}, "no 'kin'. Did you mean 'kind'"),
+        ([ECHO_TASK | {"init_from_task": "x"}], {}, "init_from_task of 'echo': .* no 'x'"),
+        ([FROM_KIND], TPMLP | {"model.p_tuning": {"encoder_type": "mlp"}}, "cannot start from"),
+        ([FROM_KIND], {"model.prompt_tuning.new_prompt_init_methods": "random"}, "must be task"),
+        ([ECHO_TASK], {"model.data.add_eos": False}, "add_eos: .* were tuned with True"),
+    ],
+)
+def test_a_conflict_with_the_archive_is_named(restoring, tasks, changes, message):
+    with pytest.raises(UserError, match=message):
+        train(restoring(tasks, changes))
+
+
+def test_a_run_cannot_replace_the_archive_that_it_restores(old, restoring):
+    with pytest.raises(UserError, match="in the run's own folder"):
+        train(restoring(changes={"exp_manager.explicit_log_dir": str(old.parent)}), restart=True)
+
+
+def test_a_moved_backbone_in_another_file_format_is_recognised(tiny, restoring, tmp_path):
+    moved = shutil.copytree(tiny("gpt2"), tmp_path / "moved")
+    weights = load_file(moved / "model.safetensors")
+    (moved / "model.safetensors").unlink()
+    bare = {key.removeprefix("transformer."): value for key, value in weights.items()}
+    torch.save(bare, moved / "pytorch_model.bin")
+    changes = {"model.language_model_path": str(moved), "trainer.precision": "bf16"}
+    assert read_archive(train(restoring(changes=changes))).backbone.name == str(moved)
+
+
+def test_one_changed_weight_is_noticed_unless_the_user_insists(tiny, restoring, tmp_path, capsys):
+    other = shutil.copytree(tiny("gpt2"), tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    weights["transformer.h.2.mlp.c_fc.weight"][3, 50] += 1e-6
+    save_file(weights, other / "model.safetensors")
+    config = restoring(changes={"model.language_model_path": str(other)})
+    with pytest.raises(UserError, match=r"has other weights.*allow_other_backbone"):
+        train(config)
+    assert train(config, ["model.allow_other_backbone=true"]).is_file()
+    assert "has other weights" in capsys.readouterr().err
