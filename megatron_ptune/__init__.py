@@ -6,11 +6,26 @@ from typing import TYPE_CHECKING, Any
 from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
 
 if TYPE_CHECKING:
+    from megatron_ptune.inference.model import TunedModel, load
+    from megatron_ptune.inference.requests import Generation
     from megatron_ptune.training.job import train
 
-__all__ = ["PtuneError", "RunInterruptedError", "UserError", "train"]
+__all__ = [
+    "Generation",
+    "PtuneError",
+    "RunInterruptedError",
+    "TunedModel",
+    "UserError",
+    "load",
+    "train",
+]
 
-_HOMES = {"train": "training.job"}
+_HOMES = {
+    "Generation": "inference.requests",
+    "TunedModel": "inference.model",
+    "load": "inference.model",
+    "train": "training.job",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -41,3 +42,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. Fetch it again.")
     return content
+
+
+def with_nulls(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if isinstance(value, dict):
+        return {key: with_nulls(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,11 +1,12 @@
 """A backbone whose description has been read, and whose weights have not."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from megatron_ptune.backbones.architecture import Architecture
 from megatron_ptune.backbones.families import describe
 from megatron_ptune.backbones.partition import check_split, partition_layers
 from megatron_ptune.config.schema import Config
+from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.parallel.layout import Layout, plan_layout
 
@@ -17,6 +18,14 @@ class Backbone:
     layout: Layout
     stages: list[range]
     """The layers of each pipeline stage."""
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """A chat model has several, such as the end of a turn."""
+        files = ("generation_config.json", "config.json")
+        listed = [self.folder.settings(file).get("eos_token_id") for file in files]
+        ids = (id_ for own in listed for id_ in (own if isinstance(own, list) else [own]))
+        return frozenset(id_ for id_ in ids if isinstance(id_, int))
 
 
 def open_backbone(config: Config) -> Backbone:

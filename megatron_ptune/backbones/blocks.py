@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.architecture import Activation, Architecture
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
 from megatron_ptune.backbones.positions import Rotation
 from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.formats.architecture import Activation, Architecture
+from megatron_ptune.kernels.cache import CacheSlots
 
 Attend = Callable[[Tensor, Tensor, float], Tensor]
 
@@ -33,6 +34,8 @@ class Context:
     attend_to_source: Attend | None = None
     kept: Tensor | None = None
     """The tokens that go on past their keys and values; by default, all."""
+    text_cache: CacheSlots | None = None
+    source_cache: CacheSlots | None = None
 
 
 class Attention(nn.Module):
@@ -72,15 +75,21 @@ class SelfAttention(Attention):
             queries = context.rotate_queries(self.query_norm(queries)).to(values.dtype)
             keys = context.rotate_keys(self.key_norm(keys)).to(values.dtype)
             keys_values = torch.stack([keys, values], dim=1)
+        if context.text_cache is not None:
+            keys_values = context.text_cache.remember(self, keys_values)
         return states + self.output(context.attend(queries, keys_values, self.scale))
 
 
 class CrossAttention(Attention):
-    def forward(self, states: Tensor, source: Tensor, context: Context) -> Tensor:
+    def forward(self, states: Tensor, source: Tensor | None, context: Context) -> Tensor:
+        """With a cache, `source` has only the rows that are new, and there may be none."""
         assert context.attend_to_source is not None
         queries = self._queries(self.runtime.fan_out(self.norm(states)))
-        attended = context.attend_to_source(queries, self._keys_values(source), self.scale)
-        return states + self.output(attended)
+        keys_values = None if source is None else self._keys_values(source)
+        if context.source_cache is not None:
+            keys_values = context.source_cache.remember(self, keys_values)
+        assert keys_values is not None
+        return states + self.output(context.attend_to_source(queries, keys_values, self.scale))
 
 
 class FeedForward(nn.Module):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.architecture import Architecture
 from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.kernels.linear import Matmul, frozen_linear
 from megatron_ptune.parallel.megatron import tensor_parallel
 

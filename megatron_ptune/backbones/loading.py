@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.architecture import Source
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.backbones.fingerprint import Fingerprint
@@ -11,6 +10,7 @@ from megatron_ptune.backbones.layers import VocabularyTable
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.architecture import Source
 from megatron_ptune.formats.weights import WeightFiles
 from megatron_ptune.parallel.world import Group
 

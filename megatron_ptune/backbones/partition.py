@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
 
-from megatron_ptune.backbones.architecture import Architecture
 from megatron_ptune.errors import UserError, counted
+from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.parallel.layout import Layout, command_for
 
 _SPLIT_RANK = "model.pipeline_model_parallel_split_rank"

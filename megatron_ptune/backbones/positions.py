@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.architecture import RelativePositions, RotaryPositions
+from megatron_ptune.formats.architecture import RelativePositions, RotaryPositions
 
 
 def rotary_frequencies(rotary: RotaryPositions, head_size: int) -> Tensor:

@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.architecture import Architecture, RelativePositions, RotaryPositions
 from megatron_ptune.backbones.blocks import Context, Layer
 from megatron_ptune.backbones.layers import Norm, VocabularyTable
 from megatron_ptune.backbones.positions import DistanceBias, Rotation, rotary_frequencies
 from megatron_ptune.backbones.recompute import Recompute
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
+from megatron_ptune.formats.architecture import Architecture, RelativePositions, RotaryPositions
 from megatron_ptune.kernels.attention import PackedAttention
 from megatron_ptune.kernels.loss import VocabularyShard
 
@@ -87,10 +87,16 @@ class Stage(nn.Module):
             else:
                 source, states = received.tensor_split([len(batch.source.ids)])
             source = self._encode(source, batch.source)
-            if not self._decoder_layers:
-                return source
+        if not self._decoder_layers:
+            # In a decoding step with no new row the encoder is idle, but must send something.
+            width = self.architecture.hidden_size
+            return (
+                batch.text.ids.new_zeros(1, width, dtype=torch.float32)
+                if source is None
+                else source
+            )
         if self._starts_decoder:
-            states = self._embed(batch.text, prompts if source is None else None)
+            states = self._embed(batch.text, None if self.architecture.has_encoder else prompts)
         assert states is not None
         states = self._decode(states, source, batch)
         if self.final_norm is not None:
@@ -123,6 +129,8 @@ class Stage(nn.Module):
             # Past its keys and values, the last layer is needed only where there is an output.
             kept = batch.output_places
             contexts[-1] = self._context(run, batch.output_queries, causal=True, kept=kept)
+        for context in contexts:
+            context.text_cache, context.source_cache = batch.text_cache, batch.source_cache
         source = None if source is None else self.runtime.fan_out(source)
         layers = [
             partial(self.layers[str(layer)], source=source, context=context)

@@ -1,12 +1,16 @@
 """The commands and their flags."""
 
 import argparse
-import json
+import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megatron_ptune.cli import commands
+from megatron_ptune.cli import commands, prompts
 from megatron_ptune.errors import UserError
+
+_FLAG = re.compile(r"--?[a-zA-Z]\S*")
+_ANY_OVERRIDE = re.compile(r"[\w.\[\]]+=")
+_SECTION_OVERRIDE = re.compile(r"(trainer|model|inference|exp_manager)\.[\w.\[\]]+=")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,23 +22,50 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="ptune", description="Teach a frozen language model new tasks.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = subparsers.add_parser("train", help="tune the prompts that a config describes")
+    def add(name: str, usage: str, summary: str) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(
+            name,
+            usage=f"ptune {name} {usage} [options] [KEY=VALUE ...]",
+            help=summary,
+            description=f"{summary.capitalize()}. KEY=VALUE overrides a setting.",
+            allow_abbrev=False,
+        )
+        command.add_argument("--backbone", metavar="PATH", help="sets model.language_model_path")
+        command.set_defaults(command=getattr(commands, name), takes_words=True)
+        return command
+
+    train = add("train", "--config FILE", "tune the prompts that a config describes")
     train.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
     train.add_argument("--restart", action="store_true", help="set the folder's old run aside")
-    _add_overrides(train)
-    train.set_defaults(command=commands.train)
 
+    predict = add("predict", "ARCHIVE DATA... --output FILE", "answer every row of a file")
+    predict.add_argument("--output", metavar="FILE", help="text; JSON if it ends in .jsonl")
+    predict.add_argument("--config", metavar="FILE", help="NeMo's inference keys instead")
+
+    evaluate = add("evaluate", "ARCHIVE DATA...", "score an archive or a checkpoint")
+    evaluate.add_argument("--config", metavar="FILE", help="the untuned baseline, not an archive")
+
+    generate = add("generate", "ARCHIVE [INPUT...]", "answer arguments or standard input")
+    generate.add_argument("--plain", action="store_true", help="whole prompts, with no task")
+    generate.add_argument("--json", action="store_true", help="with tokens and finish reason")
+
+    for command in (predict, evaluate, generate):
+        command.add_argument("--task", metavar="NAME", help="the task of rows that name none")
     _add_prompts_commands(subparsers.add_parser("prompts", help="manage an archive's tasks"))
 
     # argparse takes positionals in one run only, and overrides may stand anywhere.
-    options, rest = parser.parse_known_args(arguments)
-    if strays := [word for word in rest if word.startswith("-") or "overrides" not in options]:
+    ours, literal = list(arguments), []
+    if "--" in ours:
+        ours, literal = ours[: ours.index("--")], ours[ours.index("--") + 1 :]
+    options, rest = parser.parse_known_args(ours)
+    takes_words = "takes_words" in options
+    if strays := [word for word in rest if _FLAG.fullmatch(word) or not takes_words]:
         parser.error(f"unrecognised arguments: {' '.join(strays)}")
-    if "overrides" in options:
-        options.overrides += rest
-        if options.backbone is not None:
-            path = json.dumps(options.backbone, ensure_ascii=False)
-            options.overrides.append(f"model.language_model_path={path}")
+    # Beside a config, any key may be meant. Elsewhere `x=1` may be an input or a file's name.
+    override = _ANY_OVERRIDE if getattr(options, "config", None) else _SECTION_OVERRIDE
+    options.overrides = [word for word in rest if override.match(word)]
+    options.words = [word for word in rest if not override.match(word)] + literal
+    options.arguments = arguments
     return options
 
 
@@ -46,24 +77,17 @@ def _add_prompts_commands(parser: argparse.ArgumentParser) -> None:
     form = listing.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="as one JSON object")
     form.add_argument("--show-config", action="store_true", help="the archive's config instead")
-    listing.set_defaults(command=commands.list_prompts)
+    listing.set_defaults(command=prompts.list_prompts)
 
     merge = subparsers.add_parser("merge", help="join archives that have the same backbone")
     merge.add_argument("archives", nargs="+", metavar="archive")
-    merge.set_defaults(command=commands.merge_prompts)
+    merge.set_defaults(command=prompts.merge_prompts)
 
     remove = subparsers.add_parser("remove", help="write an archive without some tasks")
     remove.add_argument("archive")
     remove.add_argument("tasks", nargs="+", metavar="task")
-    remove.set_defaults(command=commands.remove_prompts)
+    remove.set_defaults(command=prompts.remove_prompts)
 
     for writer in (merge, remove):
         writer.add_argument("--output", required=True, metavar="ARCHIVE")
         writer.add_argument("--force", action="store_true", help="replace the output if it exists")
-
-
-def _add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backbone", metavar="PATH", help="sets model.language_model_path")
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as in trainer.max_steps=300"
-    )

@@ -1,58 +1,149 @@
 """What each command calls. Results go to standard output; imports wait until they are needed."""
 
 import json
+import os
+import re
+import sys
 from argparse import Namespace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import megatron_ptune
-from megatron_ptune.console import printable, say
-from megatron_ptune.errors import UserError, counted
+from megatron_ptune.console import is_first_rank, notice, printable, say
+from megatron_ptune.errors import RunInterruptedError, UserError, counted
+from megatron_ptune.parallel.signals import handling_stop_signals
+
+if TYPE_CHECKING:
+    from megatron_ptune.inference.model import TunedModel
+    from megatron_ptune.inference.sources import Source
 
 
 def train(options: Namespace) -> None:
-    megatron_ptune.train(options.config, options.overrides, restart=options.restart)
+    if options.words:
+        raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
+    overrides = [*options.overrides, *_backbone(options)]
+    megatron_ptune.train(options.config, overrides, restart=options.restart)
 
 
-def list_prompts(options: Namespace) -> None:
-    from megatron_ptune.config.loading import to_yaml
-    from megatron_ptune.storage.archive import read_archive
-    from megatron_ptune.storage.editing import describe_tasks
+def predict(options: Namespace) -> None:
+    from pathlib import Path
 
-    archive = read_archive(options.archive)
-    tasks = describe_tasks(archive)
-    if options.show_config:
-        print(to_yaml(archive.config), end="")
-    elif options.json:
-        print(json.dumps({"backbone": archive.backbone.model_dump(), "tasks": tasks}, indent=1))
+    from megatron_ptune.inference.predictions import check_output
+    from megatron_ptune.inference.sources import open_tuned
+
+    overrides = options.overrides
+    if options.config is not None and not (options.words or options.output):
+        archive, files, output, overrides = _from_predict_config(options)
+    elif options.config is None and len(options.words) > 1 and options.output:
+        archive, files, output = options.words[0], options.words[1:], options.output
     else:
-        print(printable(f"backbone: {archive.backbone.name} ({archive.backbone.fingerprint})"))
-        for task in tasks:
-            scores = [f", {k} {v:.4g}" for k, v in task["validation"].items() if v is not None]
-            summary = f"{task['method']}, {counted(task['virtual_tokens'], 'virtual token')}"
-            print(printable(f"{task['task']}: {summary}, step {task['step']}{''.join(scores)}"))
-            print(f"  {task['template']!r}")
+        raise UserError("Give ARCHIVE DATA --output FILE, or else --config FILE.")
+    check_output(Path(output).expanduser(), [archive])
+
+    def job(model: "TunedModel") -> None:
+        rows = model.predict(files, output, task=options.task)
+        say(f"wrote {counted(rows, 'line')} to {output}")
+
+    _run(open_tuned(archive, [*overrides, *_backbone(options)]), options, job)
 
 
-def merge_prompts(options: Namespace) -> None:
-    from megatron_ptune.storage.archive import write_archive
-    from megatron_ptune.storage.editing import merge_archives
+def evaluate(options: Namespace) -> None:
+    from megatron_ptune.inference.sources import open_tuned, open_untuned
+    from megatron_ptune.textfiles import with_nulls
 
-    archive = merge_archives(options.archives)
-    write_archive(_output(options), archive)
-    say(f"wrote {options.output} with {', '.join(archive.tasks)}")
+    files, overrides = list(options.words), [*options.overrides, *_backbone(options)]
+    if len(files) < (2 if options.config is None else 1):
+        raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
+    if options.config is None:
+        source = open_tuned(files.pop(0), overrides)
+    else:
+        source = open_untuned(options.config, overrides)
+
+    def job(model: "TunedModel") -> None:
+        _result(json.dumps(with_nulls(model.evaluate(files, task=options.task))))
+
+    _run(source, options, job)
 
 
-def remove_prompts(options: Namespace) -> None:
-    from megatron_ptune.storage.archive import read_archive, write_archive
-    from megatron_ptune.storage.editing import without_tasks
+def generate(options: Namespace) -> None:
+    from megatron_ptune.inference.sources import open_bare, open_tuned
 
-    archive = without_tasks(read_archive(options.archive), options.tasks)
-    write_archive(_output(options), archive)
-    say(f"wrote {options.output} with {', '.join(archive.tasks)}")
+    inputs, overrides = list(options.words), [*options.overrides, *_backbone(options)]
+    names_an_archive = inputs and (inputs[0].endswith(".ptune") or os.path.lexists(inputs[0]))
+    if options.backbone is not None and not names_an_archive:
+        source = open_bare(overrides)
+    elif inputs:
+        source = open_tuned(inputs.pop(0), overrides)
+    else:
+        raise UserError("Give an ARCHIVE, or --backbone for plain prompts.")
+
+    def job(model: "TunedModel") -> None:
+        for batch in [inputs] if inputs else _typed_batches(model):
+            rows = [_row_or_text(text) for text in batch]
+            for result in model.generate(rows, task=options.task, plain=options.plain):
+                line = " ".join(result.text.splitlines())
+                _result(json.dumps(asdict(result)) if options.json else printable(line))
+
+    _run(source, options, job)
 
 
-def _output(options: Namespace) -> Path:
-    path = Path(options.output).expanduser()
-    if path.exists() and not options.force:
-        raise UserError(f"{path} exists. Choose another --output, or add --force to replace it.")
-    return path
+def _run(source: "Source", options: Namespace, job: Callable[["TunedModel"], None]) -> None:
+    """Do the job here, or start the ranks that `trainer.devices` asks for on the same command."""
+    from megatron_ptune.parallel.layout import launched_ranks
+
+    def stop(*_: object) -> None:
+        raise RunInterruptedError("Stopped by a signal. No output file was changed.")
+
+    with handling_stop_signals(stop):
+        if launched_ranks() is None and source.backbone.layout.world_size > 1:
+            from megatron_ptune.parallel.launcher import run_local_ranks
+
+            run_local_ranks(source.backbone.layout.world_size, options.arguments)
+        else:
+            from megatron_ptune.inference.model import TunedModel
+
+            job(TunedModel(source))
+
+
+def _from_predict_config(options: Namespace) -> tuple[str, list[str], str, list[str]]:
+    from megatron_ptune.config.inference import PredictConfig
+    from megatron_ptune.config.loading import as_override, load_settings
+
+    config = load_settings(PredictConfig, options.config, options.overrides)
+    if unread := config.without_effect():
+        notice(f"These have no effect here: {', '.join(unread)}.")
+    overrides = [as_override(key, value) for key, value in config.overrides().items()]
+    return config.virtual_prompt_model_file, config.files, config.pred_file_path, overrides
+
+
+def _typed_batches(model: "TunedModel") -> Iterator[list[str]]:
+    """Standard input, which the first rank reads: a line at a time from a person, else at once."""
+    everyone = model.answerer.world.everyone
+
+    def read() -> list[str]:
+        lines = [sys.stdin.readline()] if sys.stdin.isatty() else sys.stdin.readlines()
+        return [line.removeprefix("\ufeff").rstrip("\r\n") for line in lines if line]
+
+    while lines := everyone.agree(read() if is_first_rank() else []):
+        yield [line for line in lines if line.strip()]
+
+
+def _row_or_text(text: str) -> Any:
+    from megatron_ptune.data.records import BadRowError, parse_line
+
+    try:
+        return parse_line(text) if re.match(r'\s*\{\s*"', text) else text
+    except BadRowError as problem:
+        raise UserError(f"{text[:60]!r} {problem}") from None
+
+
+def _backbone(options: Namespace) -> list[str]:
+    from megatron_ptune.config.loading import backbone_override
+
+    return backbone_override(options.backbone)
+
+
+def _result(line: str) -> None:
+    if is_first_rank():
+        print(line, flush=True)

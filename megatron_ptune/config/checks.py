@@ -28,6 +28,7 @@ def settle_tasks(model: ModelConfig) -> None:
                 raise UserError(f"model.{key} has the task {name!r} {count} times. Keep one.")
             if name not in names:
                 raise UserError(f"model.{key}: {name!r} has no template. {suggest(name, names)}")
+    _hand_defaults_to_tasks(model)
     if model.virtual_prompt_style == "no-prompts":
         return
     for task in model.task_templates:
@@ -38,6 +39,15 @@ def settle_tasks(model: ModelConfig) -> None:
             )
     if model.virtual_prompt_style == "prompt-tuning":
         _settle_prompt_starts(model)
+
+
+def _hand_defaults_to_tasks(model: ModelConfig) -> None:
+    """Stored with each task, they stay its own in other archives, and a later option still wins."""
+    for task in model.new_templates:
+        task.tokens_to_generate = task.tokens_to_generate or model.inference.tokens_to_generate
+        if task.answer_field is not None:
+            task.validation_metric = task.validation_metric or model.validation_metric
+    model.inference.tokens_to_generate = None
 
 
 def _settle_prompt_starts(model: ModelConfig) -> None:
@@ -127,6 +137,7 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
     if manager.early_stopping is None:
         keys = ["early_stopping_callback_params"]
         yield from unread("exp_manager", manager, "while early stopping is off", *keys)
+    yield from (f"model.inference.{sentence}" for sentence in model.inference.without_effect())
     if encoder_decoder:
         for index, template in enumerate(model.task_templates):
             path = f"model.task_templates[{index}]"

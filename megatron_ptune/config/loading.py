@@ -1,5 +1,6 @@
 """From YAML and `key=value` overrides to a checked section, and back."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
 
 # These hold the user's own words, in which `${price}` is a dollar sign and a field.
-_VERBATIM_KEYS = frozenset({"prompt_template", "new_prompt_init_text"})
+_VERBATIM_KEYS = frozenset({"prompt_template", "new_prompt_init_text", "choices", "end_strings"})
 
 
 def load_settings(
@@ -57,9 +58,20 @@ def check_settings(schema: type[SectionT], settings: Any, origin: str) -> Sectio
 
 
 def to_yaml(section: Section) -> str:
-    """YAML that reads back the same, with nothing in it left to interpolate."""
-    settings = _escape(section.model_dump(mode="json"), verbatim=False)
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(stored_settings(section), sort_keys=False, allow_unicode=True)
+
+
+def stored_settings(section: Section) -> dict[str, Any]:
+    """Plain values that load back the same, with nothing in them left to interpolate."""
+    return dict(_escape(section.model_dump(mode="json"), verbatim=False))
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={json.dumps(_escape(value, key, verbatim=False), ensure_ascii=False)}"
+
+
+def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
+    return [] if path is None else [as_override("model.language_model_path", os.fspath(path))]
 
 
 class _Loader(yaml.SafeLoader):
@@ -80,7 +92,13 @@ class _Loader(yaml.SafeLoader):
         """YAML 1.1 would read `010` as 8, and a time such as `1:00:00:00` in base 60."""
         return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", node.value) else node.value
 
+    def construct_boolean(self, node: yaml.ScalarNode) -> bool | str:
+        """`yes` and `no` are answers as often as switches, and the schema takes them as both."""
+        word = node.value.lower()
+        return word == "true" if word in ("true", "false") else node.value
 
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_boolean)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 

@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from megatron_ptune.config.inference import InferenceConfig, Metric
 from megatron_ptune.config.section import (
     Count,
     Integer,
+    Limit,
     Name,
     Names,
     NonNegative,
@@ -20,10 +22,6 @@ from megatron_ptune.config.section import (
     Size,
 )
 from megatron_ptune.config.task import TaskConfig
-
-
-def _unset_if_minus_one(value: Any) -> Any:
-    return None if value == -1 else value
 
 
 def _plain_precision(value: Any) -> str:
@@ -60,7 +58,6 @@ FRAMING_KEYS = (
 """The keys of `model.data` that choose the special tokens around a prompt."""
 
 Duration = Annotated[Positive, BeforeValidator(_seconds)]
-Limit = Annotated[Size | None, BeforeValidator(_unset_if_minus_one)]
 Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
 Accelerator = Literal["auto", "cpu", "gpu"]
 MatmulChoice = Literal["auto", "torch", "onednn"]
@@ -81,7 +78,9 @@ class TrainerConfig(Section):
 
 
 class MonitorConfig(Section):
-    monitor: Literal["val_loss", "val_accuracy"] = "val_loss"
+    monitor: Literal[
+        "val_loss", "val_accuracy", "val_macro_f1", "val_token_f1", "val_bleu", "val_rouge"
+    ] = "val_loss"
     mode: Literal["min", "max"] | None = None
 
     @model_validator(mode="after")
@@ -168,6 +167,7 @@ class PTuningConfig(Section):
 class DataConfig(Section):
     train_ds: Names = []
     validation_ds: Names = []
+    test_ds: Names = []
     shuffle: bool = True
     max_seq_length: Size | None = None
     add_bos: bool | None = None
@@ -227,6 +227,8 @@ class ModelConfig(Section):
     validation_global_batch_size: Size | None = None
     validation_micro_batch_size: Size | None = None
     validation_drop_last: bool = False
+    validation_metric: Metric | None = None
+    decoder_seq_length: Size | None = None
 
     share_prefix: bool = True
     matmul: MatmulChoice = "auto"
@@ -239,6 +241,7 @@ class ModelConfig(Section):
 
     data: DataConfig = DataConfig()
     optim: OptimizerConfig = OptimizerConfig()
+    inference: InferenceConfig = InferenceConfig()
 
     @field_validator("tokenizer", mode="before")
     @classmethod
@@ -256,6 +259,11 @@ class ModelConfig(Section):
         """In the order of `new_tasks`."""
         templates = {task.taskname: task for task in self.task_templates}
         return [templates[name] for name in self.new_tasks if name in templates]
+
+    @property
+    def prompted_tasks(self) -> list[str]:
+        """The tasks that get a prompt in this run."""
+        return [] if self.virtual_prompt_style == "no-prompts" else self.new_tasks
 
     @property
     def has_prompt_encoder(self) -> bool:

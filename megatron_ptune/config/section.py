@@ -51,11 +51,16 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _spelt_out(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(ge=1)]
 NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
 Positive = Annotated[NonNegative, Field(gt=0)]
 Share = Annotated[NonNegative, Field(lt=1)]
-Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Limit = Annotated[Size | None, BeforeValidator(lambda value: None if value == -1 else value)]
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), BeforeValidator(_spelt_out)]
 Names = Annotated[list[Name], BeforeValidator(_as_list)]

@@ -1,10 +1,11 @@
 """One entry of `model.task_templates`."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
-from megatron_ptune.config.section import Count, Name, Names, Section, SettingError
+from megatron_ptune.config.inference import Metric
+from megatron_ptune.config.section import Count, Name, Names, Section, SettingError, Size
 from megatron_ptune.config.template import Field, Marker, Part, Text, parse_template
 from megatron_ptune.errors import counted, suggest
 
@@ -20,6 +21,14 @@ class TaskConfig(Section):
     init_from_task: Name | None = None
     train_ds: Names = []
     validation_ds: Names = []
+    test_ds: Names = []
+    validation_metric: Metric | None = None
+    tokens_to_generate: Size | None = None
+    choices: Literal["auto"] | list[Name] | None = None
+
+    @property
+    def choice_list(self) -> list[str]:
+        return self.choices if isinstance(self.choices, list) else []
 
     @property
     def parts(self) -> list[Part]:
@@ -66,7 +75,11 @@ class TaskConfig(Section):
             name = getattr(self, key)
             if name is not None and name not in fields:
                 raise SettingError(key, f"the template has no {{{name}}}. {suggest(name, fields)}")
+        if self.choices == [] or not all(choice == choice.strip() for choice in self.choice_list):
+            raise SettingError("choices", "should be auto, or answers without spaces at their ends")
         if self.answer_field is None:
+            if keys := self.changed("choices", "validation_metric"):
+                raise SettingError(keys[0], "needs an answer_field")
             if self.answer_only_loss:
                 raise SettingError(
                     "answer_field",

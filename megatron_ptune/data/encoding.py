@@ -1,5 +1,7 @@
 """From a record to a row: the template is filled, tokenised, framed and cut to length."""
 
+import heapq
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -9,10 +11,11 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.config.template import Field, Marker, Text
 from megatron_ptune.data.framing import Framing, frame_rows
-from megatron_ptune.data.records import BadRowError, Record
-from megatron_ptune.data.rows import Row
+from megatron_ptune.data.records import BadRowError, Record, TooLongError
+from megatron_ptune.data.rows import Question, Row, TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import counted
+from megatron_ptune.formats.architecture import Architecture
 
 
 @dataclass
@@ -39,10 +42,10 @@ class RowEncoder:
             for part in task.parts
             if virtual_tokens or not isinstance(part, Marker)
         ]
-        self._answer_lead = self._answer_tail = ""
+        self._answer_lead = self.answer_tail = ""
         if task.answer_field is not None:
             place = parts.index(Field(task.answer_field))
-            self._answer_tail = "".join(p.text for p in parts[place + 1 :] if isinstance(p, Text))
+            self.answer_tail = "".join(p.text for p in parts[place + 1 :] if isinstance(p, Text))
             del parts[place:]
             # A space belongs to the word after it, so the input must not end with one.
             if parts and isinstance(last := parts[-1], Text):
@@ -61,34 +64,59 @@ class RowEncoder:
                 self._stretches[-1].append(part)
         self._virtual_ids.append([])
 
+    @property
+    def input_fields(self) -> list[str]:
+        parts = (part for stretch in self._stretches for part in stretch)
+        return list(dict.fromkeys(part.name for part in parts if isinstance(part, Field)))
+
+    def answer(self, record: Record) -> str | None:
+        """Without white space at its ends, as a prediction is."""
+        name = self._task.answer_field
+        if name is None:
+            return None
+        if answer := record.text(name).strip():
+            return answer
+        raise BadRowError(f"the answer {name!r} is empty. Fill it in, or remove the row.")
+
     def encode(self, record: Record) -> Row:
-        framing = self._framing
-        given = self._encode_input(record)
-        answer = self._encode_answer(record, given)
+        framing, given, answer_text = self._framing, self._encode_input(record), self.answer(record)
+        answer = [] if answer_text is None else self._encode_answer(answer_text, given)
         if framing.has_encoder:
-            source = self._fit(given, framing.source_closing, reserved=0)
+            source, _ = self._fit(given, framing.source_closing)
             lead = list(framing.decoder_opening)
             if len(lead) + len(answer) > framing.max_length:
-                raise BadRowError(
+                raise TooLongError(
                     f"its answer has {len(answer)} tokens, too many for model.data.max_seq_length "
                     f"{framing.max_length}. Shorten it, or raise the limit."
                 )
-        elif self._task.answer_field is None:
-            source, lead = None, self._fit(given, framing.answer_closing, reserved=0)
         else:
-            source, lead = None, self._fit(given, (), reserved=len(answer))
+            closing = framing.answer_closing if answer_text is None else ()
+            source, (lead, _) = None, self._fit(given, closing, needed=len(answer))
         whole_text_is_learned = framing.has_encoder or not self._task.answer_only_loss
         row = Row(
             task=self._task.taskname,
             origin=record.origin,
-            source=None if source is None else np.array(source, np.int32),
-            text=np.array(lead + answer, np.int32),
+            source=None if source is None else self._array(source),
+            text=self._array(lead + answer),
             loss_start=1 if whole_text_is_learned else len(lead),
             answer_start=len(lead),
         )
         if not len(row.target_positions):
             raise BadRowError("has no token to learn. Give it more text.")
         return row
+
+    def encode_question(self, record: Record, room: int, choices: Sequence[str]) -> Question:
+        """The record's answer is never read. The input is cut, if it can be, to leave `room`."""
+        framing, given = self._framing, self._encode_input(record)
+        answers = {choice: self._array(self._encode_answer(choice, given)) for choice in choices}
+        if framing.has_encoder:
+            source, truncated = self._fit(given, framing.source_closing)
+            lead = self._array(list(framing.decoder_opening))
+            return Question(self._array(source), lead, answers, truncated)
+        needed = max(map(len, answers.values()), default=1)
+        wanted = needed if answers else min(room, framing.max_length // 2)
+        text, truncated = self._fit(given, (), needed, wanted)
+        return Question(None, self._array(text), answers, truncated)
 
     def _encode_input(self, record: Record) -> _Input:
         given = _Input()
@@ -107,14 +135,8 @@ class RowEncoder:
             given.last_text, given.last_ids = text, ids
         return given
 
-    def _encode_answer(self, record: Record, given: _Input) -> list[int]:
-        name = self._task.answer_field
-        if name is None:
-            return []
-        answer = record.text(name)
-        if not answer.strip():
-            raise BadRowError(f"the answer {name!r} is empty. Fill it in, or remove the row.")
-        answer += self._answer_tail
+    def _encode_answer(self, answer: str, given: _Input) -> list[int]:
+        answer += self.answer_tail
         if self._framing.has_encoder:
             ids = self._tokenizer.encode(answer)
         else:
@@ -127,35 +149,50 @@ class RowEncoder:
                 ids = self._tokenizer.encode(self._answer_lead + answer)
         return _closed(ids, self._framing.answer_closing)
 
-    def _fit(self, given: _Input, closing: tuple[int, ...], reserved: int) -> list[int]:
-        """Frame the input, and cut the end of the truncate field until `reserved` more fit."""
+    def _fit(
+        self, given: _Input, closing: tuple[int, ...], needed: int = 0, wanted: int = 0
+    ) -> tuple[list[int], bool]:
+        """Frame the input, and say whether the end of its truncate field had to be cut.
+
+        After it there is room for `needed` more tokens, and if possible for `wanted`.
+        """
         opening, limit = self._framing.opening, self._framing.max_length
         if next(((id_,) for id_ in given.ids if id_ >= 0), None) == opening:
             opening = ()  # the template has its own BOS
         ids = _closed([*opening, *given.ids], closing)
         if not ids:
             raise BadRowError("has no text before its answer. Fill in its other fields.")
-        excess = len(ids) + reserved - limit
-        if excess <= 0:
-            return ids
+        excess = len(ids) + needed - limit
         if excess > len(given.cuttable):
             name = self._task.truncate_field
             fix = f"Cutting all of {name!r} is not enough" if name else "Set a truncate_field"
-            raise BadRowError(
+            raise TooLongError(
                 f"is {counted(excess, 'token')} longer than model.data.max_seq_length {limit}. "
                 f"{fix}; or shorten the row, or raise the limit."
             )
-        cut = {len(opening) + place for _, place in sorted(given.cuttable)[-excess:]}
-        return [id_ for place, id_ in enumerate(ids) if place not in cut]
+        excess = max(0, excess, len(ids) + wanted - limit)
+        cut = {len(opening) + place for _, place in heapq.nlargest(excess, given.cuttable)}
+        return [id_ for place, id_ in enumerate(ids) if place not in cut], bool(cut)
+
+    def _array(self, ids: list[int]) -> TokenIds:
+        if max(ids) >= self._framing.vocab_size:
+            raise BadRowError(
+                f"has the token id {max(ids)}, but the backbone knows only "
+                f"{self._framing.vocab_size} tokens. Set model.tokenizer to the one that it was "
+                "trained with."
+            )
+        return np.array(ids, np.int32)
 
 
 def row_encoders(
-    model: ModelConfig, tokenizer: Tokenizer, decoder_start: int | None
+    model: ModelConfig, tokenizer: Tokenizer, architecture: Architecture, prompted: Collection[str]
 ) -> dict[str, RowEncoder]:
-    framing = frame_rows(model.data, tokenizer, decoder_start)
-    virtual_tokens = model.virtual_prompt_style != "no-prompts"
+    """`prompted` names the tasks that have a prompt."""
+    framing = frame_rows(model.data, tokenizer, architecture)
     return {
-        task.taskname: RowEncoder(task, tokenizer, framing, virtual_tokens=virtual_tokens)
+        task.taskname: RowEncoder(
+            task, tokenizer, framing, virtual_tokens=task.taskname in prompted
+        )
         for task in model.task_templates
     }
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from megatron_ptune.config.schema import DataConfig
+from megatron_ptune.config.schema import DataConfig, ModelConfig
+from megatron_ptune.console import notice
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.architecture import Architecture, RelativePositions
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Framing:
     """
 
     max_length: int
+    vocab_size: int
     opening: tuple[int, ...]
     answer_closing: tuple[int, ...]
     source_closing: tuple[int, ...] = ()
@@ -26,10 +29,30 @@ class Framing:
         return bool(self.decoder_opening)
 
 
-def frame_rows(data: DataConfig, tokenizer: Tokenizer, decoder_start: int | None) -> Framing:
-    """`decoder_start` is the backbone's own, or None if it has no encoder."""
+def settle_row_format(model: ModelConfig, architecture: Architecture, tokenizer: Tokenizer) -> None:
+    data, positions = model.data, architecture.max_positions
+    if data.add_bos is None:
+        data.add_bos = tokenizer.special.starts_with_bos
+    data.max_seq_length = data.max_seq_length or positions
+    if data.max_seq_length > positions and not isinstance(
+        architecture.positions, RelativePositions
+    ):
+        notice(f"max_seq_length is lowered to {positions}, the positions that the backbone has.")
+        data.max_seq_length = positions
+    if model.decoder_seq_length is not None and not architecture.has_encoder:
+        raise UserError("model.decoder_seq_length is T5's. Use model.inference.tokens_to_generate.")
+    for task in model.task_templates:
+        if architecture.has_encoder and task.answer_field is None:
+            raise UserError(
+                f"The task {task.taskname!r} has no answer_field, which T5's decoder needs. Name "
+                "the field that ends its template."
+            )
+
+
+def frame_rows(data: DataConfig, tokenizer: Tokenizer, architecture: Architecture) -> Framing:
     assert data.max_seq_length is not None
-    special = tokenizer.special
+    special, decoder_start = tokenizer.special, architecture.decoder_start
+    limits = data.max_seq_length, architecture.vocab_size
 
     def token(id_: int | None, name: str, key: str) -> tuple[int]:
         if id_ is None:
@@ -43,7 +66,7 @@ def frame_rows(data: DataConfig, tokenizer: Tokenizer, decoder_start: int | None
     opening = token(special.bos, "a BOS token", "add_bos") if data.add_bos else ()
     closing = token(special.eos, "an EOS token", "add_eos") if data.add_eos else ()
     if decoder_start is None:
-        return Framing(data.max_seq_length, opening, closing)
+        return Framing(*limits, opening, closing)
 
     mask = sentinel(0, "add_sentinel_to_input") if data.add_sentinel_to_input else ()
     if data.decoder_starts_with_pad is None:
@@ -56,4 +79,4 @@ def frame_rows(data: DataConfig, tokenizer: Tokenizer, decoder_start: int | None
         end = token(special.eos, "an EOS token", "add_eos_to_decoder_output")
     else:
         end = sentinel(1, "add_eos_to_decoder_output: false")
-    return Framing(data.max_seq_length, opening, end, (*mask, *closing), (*start, *mask))
+    return Framing(*limits, opening, end, (*mask, *closing), (*start, *mask))

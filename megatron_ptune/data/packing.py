@@ -1,4 +1,4 @@
-"""From rows to a microbatch: one flat run of tokens, with each task's common start kept once."""
+"""From sequences to a microbatch: one flat run of tokens, with common starts kept once."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from megatron_ptune.data.rows import Row, TokenIds
 from megatron_ptune.kernels.attention import AttentionPlan, Indices, Segment
+from megatron_ptune.kernels.cache import CacheSlots, KeyValuePool
+
+NO_KEYS: Indices = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,84 @@ class Microbatch:
     source: TokenRun | None
     text: TokenRun
     output_places: Tensor
-    """The tokens of `text` whose final state is wanted, row by row. A shared one may recur."""
+    """The tokens of `text` whose final state is wanted. A shared one may recur."""
     output_queries: Queries
+    text_cache: CacheSlots | None = None
+    source_cache: CacheSlots | None = None
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A sequence of a microbatch, from its position 0."""
+
+    places: Indices
+    """Where each token is in the run; -1 for one that an earlier step computed."""
+    keys: Indices
+    """Where attention finds each token: its place, or with a cache its slot."""
+    source: Indices | None = None
+    """The keys of the encoder's tokens that it attends to."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def start(self, length: int) -> "Placed":
+        return Placed(self.places[:length], self.keys[:length], self.source)
+
+    @staticmethod
+    def cached(keys: Indices = NO_KEYS, source: Indices | None = None) -> "Placed":
+        return Placed(np.full(len(keys), -1), keys, source)
+
+
+class Packer:
+    """Builds one microbatch. With a `pool`, each new token gets a slot that the caller owns."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        pool: KeyValuePool | None = None,
+        source_pool: KeyValuePool | None = None,
+    ) -> None:
+        self._device, self._pool, self._source_pool = device, pool, source_pool
+        self._source, self._text, self._outputs = _Run(), _Run(), _Run()
+        self._source_slots, self._text_slots = [NO_KEYS], [NO_KEYS]
+
+    def add_source(self, ids: TokenIds) -> Placed:
+        """Add an encoder's input. Gives an empty sequence that attends to it."""
+        places = self._source.next_places(len(ids))
+        self._source.add(ids, np.arange(len(ids)), places, None)
+        if self._source_pool is None:
+            return Placed.cached(source=places)
+        self._source_slots.append(self._source_pool.take(len(ids)))
+        return Placed.cached(source=self._source_slots[-1])
+
+    def add_text(self, ids: TokenIds, after: Placed) -> Placed:
+        """Add tokens that continue a sequence. Gives the longer sequence."""
+        keys = places = self._text.next_places(len(ids))
+        if self._pool is not None:
+            keys = self._pool.take(len(ids))
+            self._text_slots.append(keys)
+        whole = Placed(np.append(after.places, places), np.append(after.keys, keys), after.source)
+        self._text.add(ids, np.arange(len(after), len(whole)), whole.keys, whole.source)
+        return whole
+
+    def add_outputs(self, sequence: Placed, positions: Indices) -> None:
+        """Ask for final states. Only these go through the rest of the last layer, and the head."""
+        self._outputs.add(sequence.places[positions], positions, sequence.keys, sequence.source)
+
+    def finish(self) -> Microbatch:
+        device = self._device
+        outputs = self._outputs.finish(device)
+        return Microbatch(
+            self._source.finish(device) if self._source.length else None,
+            self._text.finish(device),
+            outputs.ids,
+            outputs.queries,
+            self._cache_slots(self._pool, self._text_slots),
+            self._cache_slots(self._source_pool, self._source_slots),
+        )
+
+    def _cache_slots(self, pool: KeyValuePool | None, slots: list[Indices]) -> CacheSlots | None:
+        return None if pool is None else CacheSlots(pool, _joined(slots, self._device))
 
 
 def pack_rows(
@@ -44,33 +123,27 @@ def pack_rows(
     *,
     share_prefix: bool = True,
 ) -> Microbatch:
-    """`prompt_offsets` says where each task's vectors start among the stacked prompts."""
-    texts, sources = RunBuilder(device), RunBuilder(device)
-    source_places = [
-        None if row.source is None else sources.add(stacked(row.source, prompt_offsets[row.task]))
-        for row in rows
-    ]
+    """The outputs are the rows' targets. `prompt_offsets` places tasks in the stacked prompts."""
+    packer = Packer(device)
     inputs = [stacked(row.text[:-1], prompt_offsets[row.task]) for row in rows]
 
     # After an encoder, no two rows' states are alike, even where their tokens are.
-    prefixes: dict[str, Indices] = {}
-    if share_prefix and rows[0].source is None:
-        by_task = defaultdict(list)
-        for row, ids in zip(rows, inputs, strict=True):
+    by_task = defaultdict(list)
+    for row, ids in zip(rows, inputs, strict=True):
+        if share_prefix and row.source is None:
             by_task[row.task].append(ids)
-        prefixes = {task: texts.add(common_start(group)) for task, group in by_task.items()}
+    prefixes = {
+        task: packer.add_text(group[0][: common_length(group)], Placed.cached())
+        for task, group in by_task.items()
+    }
 
-    outputs = OutputBuilder(device)
-    for row, ids, source in zip(rows, inputs, source_places, strict=True):
-        prefix = prefixes.get(row.task, NO_PLACES)
-        places = texts.add(ids[len(prefix) :], after=prefix, source=source)
-        outputs.add(row.target_positions, places, source)
-    return Microbatch(
-        None if rows[0].source is None else sources.finish(), texts.finish(), *outputs.finish()
-    )
-
-
-NO_PLACES: Indices = np.empty(0, np.int64)
+    for row, ids in zip(rows, inputs, strict=True):
+        if row.source is None:
+            start = prefixes.get(row.task, Placed.cached())
+        else:
+            start = packer.add_source(stacked(row.source, prompt_offsets[row.task]))
+        packer.add_outputs(packer.add_text(ids[len(start) :], start), row.target_positions)
+    return packer.finish()
 
 
 def stacked(ids: TokenIds, prompt_offset: int) -> TokenIds:
@@ -78,71 +151,42 @@ def stacked(ids: TokenIds, prompt_offset: int) -> TokenIds:
     return np.where(ids < 0, ids - prompt_offset, ids)
 
 
-def common_start(sequences: Sequence[TokenIds]) -> TokenIds:
+def common_length(sequences: Sequence[TokenIds]) -> int:
+    """How many tokens they all start with."""
     shortest = min(map(len, sequences))
     starts = np.stack([ids[:shortest] for ids in sequences])
     differs = np.flatnonzero((starts != starts[0]).any(axis=0))
-    return starts[0, : differs[0] if len(differs) else shortest]
+    return int(differs[0]) if len(differs) else shortest
 
 
-class _QueriesBuilder:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._count = 0
+class _Run:
+    def __init__(self) -> None:
+        self.length = 0
+        self._ids: list[Indices | TokenIds] = []
         self._own: list[Segment] = []
         self._cross: list[Segment] = []
 
-    def _next_places(self, count: int) -> Indices:
-        return np.arange(self._count, self._count + count)
-
-    def _attend(self, positions: Indices, keys: Indices, source: Indices | None) -> None:
-        queries = self._next_places(len(positions))
-        self._count += len(positions)
-        self._own.append(Segment(queries, positions, keys))
-        if source is not None:
-            self._cross.append(Segment(queries, positions, source))
-
-    def _queries(self) -> Queries:
-        return Queries(
-            self._tensor([segment.positions for segment in self._own]),
-            AttentionPlan(self._own, self._device),
-            AttentionPlan(self._cross, self._device) if self._cross else None,
-        )
-
-    def _tensor(self, arrays: Sequence[Indices | TokenIds]) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(self._device)
-
-
-class RunBuilder(_QueriesBuilder):
-    """Lays sequences end to end."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._ids: list[TokenIds] = []
+    def next_places(self, count: int) -> Indices:
+        return np.arange(self.length, self.length + count)
 
     def add(
-        self, ids: TokenIds, *, after: Indices = NO_PLACES, source: Indices | None = None
-    ) -> Indices:
-        """Add tokens that continue those placed at `after`. Gives the places of them all."""
-        places = np.concatenate([after, self._next_places(len(ids))])
+        self, ids: Indices | TokenIds, positions: Indices, keys: Indices, source: Indices | None
+    ) -> None:
+        places = self.next_places(len(ids))
+        self.length += len(ids)
         self._ids.append(ids)
-        self._attend(np.arange(len(after), len(places)), places, source)
-        return places
+        self._own.append(Segment(places, positions, keys))
+        if source is not None:
+            self._cross.append(Segment(places, positions, source))
 
-    def finish(self) -> TokenRun:
-        return TokenRun(self._tensor(self._ids), self._queries())
+    def finish(self, device: torch.device) -> TokenRun:
+        queries = Queries(
+            _joined([segment.positions for segment in self._own], device),
+            AttentionPlan(self._own, device),
+            AttentionPlan(self._cross, device) if self._cross else None,
+        )
+        return TokenRun(_joined(self._ids, device), queries)
 
 
-class OutputBuilder(_QueriesBuilder):
-    """Picks the tokens that go through the rest of the last layer and the head."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._places: list[Indices] = []
-
-    def add(self, positions: Indices, row_places: Indices, source: Indices | None) -> None:
-        self._places.append(row_places[positions])
-        self._attend(positions, row_places, source)
-
-    def finish(self) -> tuple[Tensor, Queries]:
-        return self._tensor(self._places), self._queries()
+def _joined(arrays: Sequence[Indices | TokenIds], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(device)

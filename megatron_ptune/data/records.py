@@ -15,11 +15,16 @@ class BadRowError(Exception):
     """What is wrong with one row, and the fix. Whoever catches it knows which row."""
 
 
-@dataclass(frozen=True)
+class TooLongError(BadRowError):
+    """A row that does not fit, even when cut."""
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     origin: str
     """Where the user can find it: `training.jsonl, line 7`."""
     fields: Mapping[str, Any]
+    line: str = ""
 
     def text(self, name: str) -> str:
         if name not in self.fields:
@@ -41,15 +46,15 @@ class Problems:
 
     def __init__(self) -> None:
         self._shown: list[str] = []
-        self._count = 0
+        self.count = 0
 
     def add(self, origin: str, problem: BadRowError) -> None:
-        self._count += 1
+        self.count += 1
         if len(self._shown) < _PROBLEMS_SHOWN:
             self._shown.append(f"{origin}: {problem}")
 
     def raise_if_any(self) -> None:
-        if rest := self._count - len(self._shown):
+        if rest := self.count - len(self._shown):
             raise UserError("\n".join([*self._shown, f"... and {counted(rest, 'more bad row')}."]))
         if self._shown:
             raise UserError("\n".join(self._shown))
@@ -62,14 +67,14 @@ def read_records(path: str, problems: Problems) -> Iterator[Record]:
                 if line.strip():
                     origin = f"{path}, line {number}"
                     try:
-                        yield Record(origin, _parse(line))
+                        yield Record(origin, parse_line(line), line)
                     except BadRowError as problem:
                         problems.add(origin, problem)
         except UnicodeDecodeError as error:
             raise UserError(f"{path} is damaged ({error.reason}). Save it as UTF-8.") from None
 
 
-def _parse(line: str) -> dict[str, Any]:
+def parse_line(line: str) -> dict[str, Any]:
     if "\0" in line:
         raise BadRowError("is not UTF-8 text. Save the file as JSON Lines in UTF-8.")
     try:

@@ -1,6 +1,6 @@
-"""A tokenised row."""
+"""Tokenised rows: with their answer, to learn from or score, and without it, to ask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,3 +33,21 @@ class Row:
     def target_positions(self) -> NDArray[np.int64]:
         """The positions whose next token is a target."""
         return np.flatnonzero(self.text[self.loss_start :] >= 0) + (self.loss_start - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A row up to its answer."""
+
+    source: TokenIds | None
+    text: TokenIds
+    choices: dict[str, TokenIds]
+    """If the answer must be one of some, the tokens that would follow `text` for each."""
+    truncated: bool
+
+    def __len__(self) -> int:
+        lengths = [len(self.text), *map(len, self.choices.values())]
+        return sum(lengths) + (0 if self.source is None else len(self.source))
+
+    def continued(self, ids: list[int]) -> "Question":
+        return replace(self, text=np.append(self.text, np.array(ids, np.int32)))

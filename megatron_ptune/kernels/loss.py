@@ -31,6 +31,9 @@ class VocabularyShard:
         logits[:, max(0, self.vocab_size - self.first_id) :] = -torch.inf
         return logits
 
+    def whole_logits(self, states: Tensor) -> Tensor:
+        return self.group.concatenate(self.logits(states), dim=1)[:, : self.vocab_size]
+
     def chunks(self, count: int) -> list[slice]:
         size = max(1, LOGITS_PER_CHUNK // len(self.weight))
         return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,8 +1,10 @@
 """How the ranks are arranged, and whether that fits the processes that were started."""
 
+import math
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 
+_TOKENS_PER_MICROBATCH = 4096
 _LAYOUT_KEYS = {
     "tensor": "model.tensor_model_parallel_size",
     "pipeline": "model.pipeline_model_parallel_size",
@@ -59,6 +62,13 @@ def plan_layout(model: ModelConfig, devices: int | None) -> Layout:
         every_rank = Layout(tensor, pipeline, replicas)
         message += f"\nor, on {world_size} ranks:\n  {command_for(every_rank, 'data')}"
     raise UserError(message)
+
+
+def micro_batch_size(layout: Layout, global_rows: int, row_lengths: Sequence[int]) -> int:
+    """As many rows as fit a token budget, in enough microbatches to keep a pipeline busy."""
+    rows_in_budget = _TOKENS_PER_MICROBATCH * len(row_lengths) // sum(row_lengths)
+    microbatches = layout.data * (2 * layout.pipeline if layout.pipeline > 1 else 1)
+    return max(1, min(rows_in_budget, math.ceil(global_rows / microbatches)))
 
 
 def command_for(layout: Layout, *changed: str, also: str | None = None) -> str:

@@ -59,11 +59,11 @@ class Group:
             dist.gather_object(value, values or None, group=self.handle, group_dst=0)
         return values
 
-    def agree(self, value: T) -> T:
-        """The first rank's value."""
+    def agree(self, value: T, source: int = 0) -> T:
+        """One rank's value, by default the first's."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, group=self.handle, group_src=0)
+            dist.broadcast_object_list(values, group=self.handle, group_src=source)
         return values[0]
 
 

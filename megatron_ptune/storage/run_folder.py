@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import math
 import os
 import shutil
 import socket
@@ -20,6 +19,7 @@ from megatron_ptune.storage.archive import ARCHIVE_NAME
 from megatron_ptune.storage.atomic import explained_write_errors, write_whole
 from megatron_ptune.storage.checkpoint import Progress
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
+from megatron_ptune.textfiles import with_nulls
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
@@ -35,6 +35,7 @@ class RunFolder:
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
+        self._test = self.path / "test.json"
         self._status = self.path / "status.json"
 
     @property
@@ -77,7 +78,14 @@ class RunFolder:
     def set_run_aside(self) -> Path:
         targets = (self.path / "previous" / str(number) for number in count(1))
         target = next(path for path in targets if not path.exists())
-        ours = (self.checkpoints.path, self.archive, self._metrics, self._config, self._status)
+        ours = (
+            self.checkpoints.path,
+            self.archive,
+            self._test,
+            self._metrics,
+            self._config,
+            self._status,
+        )
         with explained_write_errors(target):
             target.mkdir(parents=True)
             for path in filter(Path.exists, ours):
@@ -90,6 +98,9 @@ class RunFolder:
     def write_status(self, status: Status, reason: str, step: int) -> None:
         content = {"status": status, "reason": reason, "step": step}
         write_whole(self._status, json.dumps(content).encode() + b"\n")
+
+    def write_test_report(self, report: dict[str, Any]) -> None:
+        write_whole(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
 
     def log(self, line: dict[str, Any]) -> None:
         with explained_write_errors(self._metrics), self._metrics.open("a") as file:
@@ -121,10 +132,3 @@ class RunFolder:
                 f"The run would replace {self._config}, which it did not write. Set "
                 "exp_manager.explicit_log_dir to a folder of the run's own."
             )
-
-
-def with_nulls(value: Any) -> Any:
-    """JSON has no infinity or NaN."""
-    if isinstance(value, dict):
-        return {key: with_nulls(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
-from megatron_ptune.backbones.architecture import Architecture, RelativePositions
 from megatron_ptune.config.schema import ModelConfig, ScheduleConfig, TrainerConfig
 from megatron_ptune.data.rows import Row
-from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
-from megatron_ptune.parallel.layout import Layout
+from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.parallel.layout import Layout, micro_batch_size
 
-_TOKENS_PER_MICROBATCH = 4096
 _EPOCHS = 3
 _WARMUP_SHARE = 0.05
 _MAX_WARMUP_STEPS = 50
@@ -18,34 +17,8 @@ _TABLE_RATE = 0.15  # times the typical entry of a word vector
 _ENCODER_RATE = 1e-3
 
 
-def settle_row_format(model: ModelConfig, architecture: Architecture, tokenizer: Tokenizer) -> None:
-    data, positions = model.data, architecture.max_positions
-    if data.add_bos is None:
-        data.add_bos = tokenizer.special.starts_with_bos
-    data.max_seq_length = data.max_seq_length or positions
-    if data.max_seq_length > positions and not isinstance(
-        architecture.positions, RelativePositions
-    ):
-        raise UserError(
-            f"model.data.max_seq_length is {data.max_seq_length}, but the backbone has only "
-            f"{positions} positions. Lower it."
-        )
-    for task in model.task_templates:
-        if architecture.has_encoder and task.answer_field is None:
-            raise UserError(
-                f"The task {task.taskname!r} has no answer_field, which T5's decoder needs. Name "
-                "the field that ends its template."
-            )
-
-
 def settle_batches(model: ModelConfig, layout: Layout, rows: Sequence[Row]) -> None:
-    """As many rows as fit a token budget, in enough microbatches to keep a pipeline busy."""
-    rows_in_budget = _TOKENS_PER_MICROBATCH * len(rows) // sum(map(len, rows))
-    microbatches = layout.data * (2 * layout.pipeline if layout.pipeline > 1 else 1)
-
-    def micro_rows(global_rows: int) -> int:
-        return max(1, min(rows_in_budget, math.ceil(global_rows / microbatches)))
-
+    micro_rows = partial(micro_batch_size, layout, row_lengths=[len(row) for row in rows])
     validation_rows = model.validation_global_batch_size or model.global_batch_size
     model.validation_global_batch_size = validation_rows
     model.validation_micro_batch_size = (

@@ -31,7 +31,7 @@ _SETTINGS = (
 _CHOSEN = ("model.optim.lr", "model.optim.sched.warmup_steps")
 
 
-def settle_choices(config: Config, checkpoint: Checkpoint | None) -> list[str]:
+def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]:
     """Take over what the run chose for itself before. Returns the keys that it chooses."""
     open_keys = [key for key in _CHOSEN if _get(config, key) is None]
     if checkpoint is None:
@@ -87,7 +87,7 @@ def _settings(config: Config) -> dict[str, Any]:
     chosen = {key: reduce(dict.__getitem__, key.split("."), values) for key in _SETTINGS}
     for task in config.model.new_templates:
         chosen[f"{task.taskname!r}"] = task.model_dump(
-            exclude={"train_ds", "validation_ds", "total_virtual_tokens"}
+            exclude={"train_ds", "validation_ds", "test_ds", "total_virtual_tokens"}
         )
     return dict(_flattened("", chosen))
 

@@ -3,6 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from megatron_ptune.parallel.world import World
 from megatron_ptune.storage.archive import (
     Archive,
@@ -13,8 +16,9 @@ from megatron_ptune.storage.archive import (
     write_archive,
 )
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress, RunState
-from megatron_ptune.storage.run_folder import RunFolder, with_nulls
+from megatron_ptune.storage.run_folder import RunFolder
 from megatron_ptune.storage.shards import Arrays, Shards
+from megatron_ptune.textfiles import with_nulls
 from megatron_ptune.training.loss_scale import LossScale
 from megatron_ptune.training.plan import Plan
 from megatron_ptune.training.ranking import best_steps, steps_to_keep
@@ -81,27 +85,37 @@ class Keeper:
         store.save(Checkpoint(plan.config, state, shards, last_prompts, self._best_prompts))
         store.keep_only(steps_to_keep(store.steps(), self.progress.validations, self._rule))
 
+    def final_prompts(self) -> dict[str, Tensor]:
+        """Each task's best prompt, or its last if it has none or the best is not wanted."""
+        last = self._tuner.table.finished()
+        best = self._best_prompts if self._rule.save_best_model else {}
+        return {task: torch.tensor(best[task]) if task in best else last[task] for task in last}
+
+    def write_test_report(self, report: dict[str, Any]) -> None:
+        if self._world.is_leader:
+            self._folder.write_test_report(report)
+
     def write_archive(self) -> None:
         plan, model = self._plan, self._plan.config.model
-        last_prompts = to_arrays(self._tuner.table.finished())
+        prompts = to_arrays(self.final_prompts())
         if (shards := gather_shards(self._tuner, self._world)) is None:
             return
         tasks = {name: plan.restored.tasks[name] for name in model.existing_tasks if plan.restored}
-        tasks |= self._new_tasks(last_prompts, shards)
+        tasks |= self._new_tasks(prompts, shards)
         tokenizer = plan.tokenizer
         archive = Archive(
             plan.config, self._backbone, tokenizer.definition, tokenizer.special, tasks
         )
         write_archive(self._folder.archive, archive)
 
-    def _new_tasks(self, last_prompts: Arrays, shards: Shards) -> dict[str, StoredTask]:
+    def _new_tasks(self, prompts: Arrays, shards: Shards) -> dict[str, StoredTask]:
         model, validations = self._plan.config.model, self.progress.validations
         encoder = StoredEncoder(model.p_tuning, shards.within("parameters/encoder."))
         tasks = {}
         for index, template in enumerate(model.new_templates):
-            name, step, prompts = template.taskname, self.progress.step, last_prompts
+            name, step = template.taskname, self.progress.step
             if self._rule.save_best_model and name in self._best_prompts:
-                step, prompts = best_steps(validations, self._rule, name)[0], self._best_prompts
+                step = best_steps(validations, self._rule, name)[0]
             scores = validations.get(step, {}).get("tasks", {}).get(name, {})
             record = TaskRecord(method=model.method, step=step, validation=scores)
             arrays = {"embeddings": prompts[name]} if name in prompts else {}

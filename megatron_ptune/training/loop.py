@@ -10,15 +10,14 @@ from megatron_ptune.console import notice
 from megatron_ptune.data.rows import Row
 from megatron_ptune.errors import PtuneError, RunInterruptedError, counted
 from megatron_ptune.parallel.world import World
-from megatron_ptune.prompts.table import stack_prompts
 from megatron_ptune.training.keeper import Keeper
 from megatron_ptune.training.plan import Plan
-from megatron_ptune.training.progress import TrainingProgress, show_validation
+from megatron_ptune.training.progress import TrainingProgress, show_scores
 from megatron_ptune.training.ranking import has_stalled
 from megatron_ptune.training.schedule import learning_rate
 from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.tuner import StepResult, Tuner
-from megatron_ptune.training.validation import validate
+from megatron_ptune.training.validation import Validator
 
 
 class Loop:
@@ -27,6 +26,7 @@ class Loop:
     ) -> None:
         self._plan, self._tuner, self._keeper, self._world = plan, tuner, keeper, world
         self._stop, self._progress = stop, keeper.progress
+        self._validator = Validator(plan, tuner.objective.stage, self._stop_if_asked)
         self._is_saved = True
 
     def run(self) -> str:
@@ -35,7 +35,7 @@ class Loop:
         with TrainingProgress(plan.total_steps, plan.config.trainer.log_every_n_steps) as bar:
             while True:
                 if progress.step >= plan.total_steps and progress.step not in progress.validations:
-                    progress.validation_is_due = bool(plan.validation_rows)
+                    progress.validation_is_due = bool(plan.validation)
                 if progress.validation_is_due:
                     self._validate()
                 if reason := self._reason_to_finish():
@@ -43,6 +43,12 @@ class Loop:
                     return reason
                 self._stop_if_asked()
                 self._train(bar)
+
+    def test(self) -> None:
+        """Score the prompts that went into the archive."""
+        report = self._validator.test(self._keeper.final_prompts())
+        self._keeper.write_test_report(report)
+        show_scores("test", report)
 
     def _train(self, bar: TrainingProgress) -> None:
         plan, progress, started = self._plan, self._progress, time.perf_counter()
@@ -94,17 +100,9 @@ class Loop:
             notice(fault)
 
     def _validate(self) -> None:
-        plan, tuner = self._plan, self._tuner
-        scores = validate(
-            plan.config.model,
-            tuner.objective,
-            plan.validation_rows,
-            stack_prompts(tuner.table.finished()),
-            self._world,
-            before_each_batch=self._stop_if_asked,
-        )
+        scores = self._validator.validate(self._tuner.table.finished())
         self._keeper.note_validation(scores)
-        show_validation(self._progress.step, scores)
+        show_scores(f"validation at step {self._progress.step}", scores)
         self._is_saved = False
         self._save()
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.schema import Config
-from megatron_ptune.data.dataset import check_every_task_has_rows, load_split
+from megatron_ptune.data import answers
+from megatron_ptune.data.dataset import Example, check_every_task_has_rows, load_split
 from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.framing import settle_row_format
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.data.tokenizer import Tokenizer
@@ -14,7 +16,7 @@ from megatron_ptune.errors import UserError
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress
 from megatron_ptune.training import defaults
-from megatron_ptune.training.identity import digest_inputs, settle_choices
+from megatron_ptune.training.identity import digest_inputs, inherit_defaults
 from megatron_ptune.training.restore import encoder_to_continue
 
 
@@ -24,7 +26,8 @@ class Plan:
     backbone: Backbone
     tokenizer: Tokenizer
     training_rows: list[Row]
-    validation_rows: list[Row]
+    validation: list[Example]
+    test: list[Example]
     sampler: Sampler
     total_steps: int
     restored: Archive | None
@@ -38,7 +41,7 @@ class Plan:
         else:
             samples = max(1, round(interval * self.sampler.rows))
             is_due = progress.consumed_samples // samples > samples_before // samples
-        return bool(self.validation_rows) and is_due
+        return bool(self.validation) and is_due
 
 
 def plan_run(
@@ -49,28 +52,31 @@ def plan_run(
 ) -> Plan:
     """Read the tokenizer and the data, and fill in the settings that follow from them."""
     model, trainer, architecture = config.model, config.trainer, backbone.architecture
-    chosen = settle_choices(config, resumed)
+    chosen = inherit_defaults(config, resumed)
     if restored is None:
         tokenizer = load_tokenizer(model.tokenizer, backbone.folder)
     else:
         tokenizer = Tokenizer(restored.tokenizer, restored.special_tokens)
-    defaults.settle_row_format(model, architecture, tokenizer)
+    settle_row_format(model, architecture, tokenizer)
     defaults.settle_encoder(model, architecture, backbone.layout)
     encoder_to_continue(model, restored)
-    encoders = row_encoders(model, tokenizer, architecture.decoder_start)
-    encoders = {task: encoders[task] for task in model.new_tasks}
     trains = model.virtual_prompt_style != "no-prompts"
 
-    training_rows = []
-    if trains:
-        training_rows = load_split(model, "train_ds", encoders, architecture.vocab_size)
-        check_every_task_has_rows(model.new_tasks, training_rows)
-    validation_rows = load_split(model, "validation_ds", encoders, architecture.vocab_size)
-    if not trains and not validation_rows:
+    encoders = row_encoders(model, tokenizer, architecture, model.prompted_tasks)
+    training = load_split(model, "train_ds", encoders)
+    check_every_task_has_rows(model.prompted_tasks, training)
+    validation = load_split(model, "validation_ds", encoders)
+    test = load_split(model, "test_ds", encoders)
+    if not (trains or validation or test):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
-    defaults.settle_batches(model, backbone.layout, training_rows or validation_rows)
-    validation_rows = _without_last_part(validation_rows, config)
-    _check_monitors(config, validation_rows)
+    answers.settle_choices(model, training)
+    answers.settle_lengths(model, training or validation or test)
+    training_rows = [example.row for example in training]
+    defaults.settle_batches(
+        model, backbone.layout, training_rows or [x.row for x in validation + test]
+    )
+    validation = _without_last_part(validation, config)
+    _check_monitors(config, validation)
 
     defaults.settle_length(trainer)
     sampler = Sampler(
@@ -88,28 +94,32 @@ def plan_run(
         backbone,
         tokenizer,
         training_rows,
-        validation_rows,
+        validation,
+        test,
         sampler,
         total_steps,
         restored,
-        digest_inputs(training_rows, validation_rows, restored),
+        digest_inputs(training_rows, [example.row for example in validation], restored),
         chosen,
     )
 
 
-def _check_monitors(config: Config, validation_rows: list[Row]) -> None:
+def _check_monitors(config: Config, validation: list[Example]) -> None:
     manager = config.exp_manager
-    if manager.early_stopping is not None and not validation_rows:
+    if manager.early_stopping is not None and not validation:
         raise UserError("Early stopping needs validation rows. Set model.data.validation_ds.")
+    answered = {example.row.task for example in validation if example.answer}
+    templates = [task for task in config.model.new_templates if task.taskname in answered]
+    measured = {f"val_{name}" for t in templates for name in ("accuracy", t.validation_metric)}
     for rule in filter(None, (manager.checkpoint_callback_params, manager.early_stopping)):
-        if rule.monitor != "val_loss" and not any(row.has_answer for row in validation_rows):
+        if rule.monitor not in {"val_loss", *measured}:
             raise UserError(
-                f"exp_manager monitors {rule.monitor}, which needs validation rows that have an "
-                "answer. Add some, or monitor val_loss."
+                f"exp_manager monitors {rule.monitor}, which is not measured. It needs validation "
+                f"rows with answers, and validation_metric: {rule.monitor.removeprefix('val_')}."
             )
 
 
-def _without_last_part(rows: list[Row], config: Config) -> list[Row]:
+def _without_last_part(rows: list[Example], config: Config) -> list[Example]:
     size = config.model.validation_global_batch_size
     assert size is not None
     if not (rows and config.model.validation_drop_last):

@@ -11,11 +11,13 @@ Validations = Mapping[int, dict[str, Any]]
 def best_steps(
     validations: Validations, monitor: MonitorConfig, task: str | None = None
 ) -> list[int]:
-    """The steps from best to worst, overall or for one task. The loss breaks ties."""
+    """The steps from best to worst, overall or for one task. The loss breaks ties,
+    and stands in for a metric that a task does not have.
+    """
     ranked = []
     for step, scores in validations.items():
         own = scores if task is None else scores["tasks"].get(task, {})
-        if (cost := _cost(own, monitor)) is not None:
+        if (cost := _cost(own, monitor if monitor.monitor in own else MonitorConfig())) is not None:
             ranked.append((cost, own["val_loss"], step))
     return [step for _, _, step in sorted(ranked)]
 

@@ -62,8 +62,11 @@ class Run:
             self._take_folder(keeper, resumes=checkpoint is not None)
         self._keeper, self._owns_folder = keeper, world.everyone.agree(True)
         show_start(plan, world.device.type, keeper.progress.step if checkpoint else None)
-        reason = Loop(plan, tuner, keeper, world, stop).run()
+        loop = Loop(plan, tuner, keeper, world, stop)
+        reason = loop.run()
         keeper.write_archive()
+        if plan.test:
+            loop.test()
         if world.is_leader:
             self._write_status("finished", reason)
         world.everyone.agree(None)  # no rank returns before the archive is there

@@ -1,44 +1,85 @@
-"""Scoring every validation row exactly once, overall and by task."""
+"""Scoring every validation row exactly once, overall and by task; and the test rows at the end."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.data.rows import Row
-from megatron_ptune.objectives.text import RowScore, TextObjective
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.data.dataset import Example
+from megatron_ptune.inference.answerer import Answerer
+from megatron_ptune.inference.evaluation import (
+    Scored,
+    full_report,
+    grouped,
+    mean_loss,
+    measure,
+    score_examples,
+)
+from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.parallel.microbatches import calculator_restored
-from megatron_ptune.parallel.world import World
+from megatron_ptune.training.plan import Plan
 
 
-def validate(
-    model: ModelConfig,
-    objective: TextObjective,
-    rows: Sequence[Row],
-    prompts: Tensor | None,
-    world: World,
-    before_each_batch: Callable[[], None] = lambda: None,
-) -> dict[str, Any]:
-    """`val_loss`, `val_rows` and `val_accuracy`, and the same for each task under `tasks`."""
-    size, micro_rows = model.validation_global_batch_size, model.validation_micro_batch_size
-    assert size is not None
-    assert micro_rows is not None
-    scores: list[RowScore] = []
-    with calculator_restored(world):
-        for start in range(0, len(rows), size):
-            before_each_batch()
-            scores += objective.score(rows[start : start + size], prompts, micro_rows)
-    by_task = defaultdict(list)
-    for row, score in zip(rows, scores, strict=True):
-        by_task[row.task].append(score)
-    return _summary(scores) | {"tasks": {task: _summary(own) for task, own in by_task.items()}}
+class Validator:
+    """`between_batches` is called on all ranks together, and may raise to break off."""
 
+    def __init__(self, plan: Plan, stage: Stage, between_batches: Callable[[], None]) -> None:
+        self._plan, self._stage, self._between_batches = plan, stage, between_batches
+        model = plan.config.model
+        self._metrics = {t.taskname: t.validation_metric for t in model.new_templates}
+        # Greedy exact match needs no decoding: it follows from the pass that gives the loss.
+        self._decoded = [
+            t.taskname for t in model.new_templates if t.validation_metric or t.choices
+        ]
 
-def _summary(scores: Sequence[RowScore]) -> dict[str, Any]:
-    loss = sum(score.loss for score in scores) / sum(score.targets for score in scores)
-    summary = {"val_loss": loss, "val_rows": len(scores)}
-    if answered := [score.exact for score in scores if score.exact is not None]:
-        summary["val_accuracy"] = sum(answered) / len(answered)
-    return summary
+    def validate(self, prompts: Mapping[str, Tensor]) -> dict[str, Any]:
+        """`val_loss`, `val_rows` and `val_<metric>`, and the same for each task under `tasks`."""
+        scored = self._score(self._plan.validation, prompts, self._decoded)
+        tasks = grouped(scored, lambda example: example.row.task)
+        return self._summary(scored) | {"tasks": {t: self._summary(x) for t, x in tasks.items()}}
+
+    def test(self, prompts: Mapping[str, Tensor]) -> dict[str, Any]:
+        """What `ptune evaluate` reports."""
+        return full_report(self._score(self._plan.test, prompts, list(self._metrics)))
+
+    def _score(
+        self, examples: Sequence[Example], prompts: Mapping[str, Tensor], decoded: Sequence[str]
+    ) -> list[Scored]:
+        plan, model = self._plan, self._plan.config.model
+        size, micro_rows = model.validation_global_batch_size, model.validation_micro_batch_size
+        assert size is not None
+        assert micro_rows is not None
+        options = model.inference
+        if options.seed is None:  # so that a resumed run samples what an unbroken one would
+            options = options.model_copy(update={"seed": model.seed})
+        with calculator_restored(self._stage.runtime.world):
+            return score_examples(
+                Answerer(model, self._stage, plan.tokenizer, prompts),
+                examples,
+                RequestMaker(model, options, plan.backbone, plan.tokenizer, model.prompted_tasks),
+                options,
+                batch_sizes=(size, micro_rows),
+                generated_tasks=decoded,
+                after_batch=lambda _: self._between_batches(),
+            )
+
+    def _summary(self, scored: Sequence[Scored]) -> dict[str, Any]:
+        summary = {"val_loss": mean_loss(scored), "val_rows": len(scored)}
+        if answered := [one for one in scored if one.example.answer]:
+            summary["val_accuracy"] = fmean(map(self._is_right, answered))
+        by_metric = grouped(answered, lambda example: self._metrics[example.row.task] or "accuracy")
+        for metric in sorted(by_metric.keys() - {"accuracy"}):
+            values = measure(metric, by_metric[metric])
+            summary[f"val_{metric}"] = next(iter(values.values()))
+            summary |= {f"val_{name}": value for name, value in values.items()}
+        return summary
+
+    def _is_right(self, scored: Scored) -> bool:
+        example = scored.example
+        if scored.prediction is not None:
+            return scored.prediction == example.answer
+        # The right tokens are no right answer if the tokenizer cannot spell it.
+        spelt = self._plan.tokenizer.decode(example.row.text[example.row.answer_start :].tolist())
+        return bool(scored.score.exact) and spelt.strip().startswith(example.answer or "")

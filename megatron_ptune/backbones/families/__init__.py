@@ -1,8 +1,8 @@
 """A family is two functions: `describe` reads its config.json, `weight_map` names its tensors."""
 
-from megatron_ptune.backbones.architecture import Architecture, WeightMap
 from megatron_ptune.backbones.families import gpt2, llama, t5
 from megatron_ptune.backbones.families.settings import Settings
+from megatron_ptune.formats.architecture import Architecture, WeightMap
 from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.textfiles import read_json_object
 

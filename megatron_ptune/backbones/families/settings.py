@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_ptune.backbones.architecture import Activation
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.architecture import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

@@ -1,0 +1,53 @@
+"""`ptune prompts list`, `merge` and `remove`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from megatron_ptune.console import printable, say
+from megatron_ptune.errors import UserError, counted
+
+
+def list_prompts(options: Namespace) -> None:
+    from megatron_ptune.config.loading import to_yaml
+    from megatron_ptune.storage.archive import read_archive
+    from megatron_ptune.storage.editing import describe_tasks
+
+    archive = read_archive(options.archive)
+    tasks = describe_tasks(archive)
+    if options.show_config:
+        print(to_yaml(archive.config), end="")
+    elif options.json:
+        print(json.dumps({"backbone": archive.backbone.model_dump(), "tasks": tasks}, indent=1))
+    else:
+        print(printable(f"backbone: {archive.backbone.name} ({archive.backbone.fingerprint})"))
+        for task in tasks:
+            scores = [f", {k} {v:.4g}" for k, v in task["validation"].items() if v is not None]
+            summary = f"{task['method']}, {counted(task['virtual_tokens'], 'virtual token')}"
+            print(printable(f"{task['task']}: {summary}, step {task['step']}{''.join(scores)}"))
+            print(f"  {task['template']!r}")
+
+
+def merge_prompts(options: Namespace) -> None:
+    from megatron_ptune.storage.archive import write_archive
+    from megatron_ptune.storage.editing import merge_archives
+
+    archive = merge_archives(options.archives)
+    write_archive(_output(options), archive)
+    say(f"wrote {options.output} with {', '.join(archive.tasks)}")
+
+
+def remove_prompts(options: Namespace) -> None:
+    from megatron_ptune.storage.archive import read_archive, write_archive
+    from megatron_ptune.storage.editing import without_tasks
+
+    archive = without_tasks(read_archive(options.archive), options.tasks)
+    write_archive(_output(options), archive)
+    say(f"wrote {options.output} with {', '.join(archive.tasks)}")
+
+
+def _output(options: Namespace) -> Path:
+    path = Path(options.output).expanduser()
+    if path.exists() and not options.force:
+        raise UserError(f"{path} exists. Choose another --output, or add --force to replace it.")
+    return path

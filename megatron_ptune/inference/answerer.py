@@ -1,0 +1,68 @@
+"""A loaded backbone with finished prompts: it answers and scores rows over all replicas."""
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, tee
+from typing import TypeVar
+
+from torch import Tensor
+
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.data.rows import Row
+from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.inference.engine import Engine
+from megatron_ptune.inference.requests import Generation, Request
+from megatron_ptune.objectives.text import RowScore, TextObjective
+from megatron_ptune.prompts.table import prompt_offsets, stack_prompts
+
+Item = TypeVar("Item")
+
+# Replicas exchange their results after this many batches each, which keeps memory flat.
+_BATCHES_PER_EXCHANGE = 16
+
+
+class Answerer:
+    """Every rank calls each method with the same arguments, and gets the same results."""
+
+    def __init__(
+        self, model: ModelConfig, stage: Stage, tokenizer: Tokenizer, prompts: Mapping[str, Tensor]
+    ) -> None:
+        """`prompts` may be empty on any stage but the first."""
+        self.world = stage.runtime.world
+        offsets = dict.fromkeys((task.taskname for task in model.task_templates), 0)
+        offsets |= prompt_offsets({task: len(vectors) for task, vectors in prompts.items()})
+        offsets = self.world.everyone.agree(offsets)
+        self._prompts = stack_prompts({t: x.to(self.world.device) for t, x in prompts.items()})
+        shares = model.share_prefix
+        self.engine = Engine(stage, tokenizer, self._prompts, offsets, share_prefix=shares)
+        self._objective = TextObjective(stage, offsets, share_prefix=shares)
+
+    def score(self, rows: Sequence[Row], micro_rows: int) -> list[RowScore]:
+        return self._objective.score(rows, self._prompts, micro_rows)
+
+    def answer(
+        self,
+        items: Iterable[Item],
+        request_for: Callable[[Item], Request | Generation],
+        options: InferenceConfig,
+    ) -> Iterator[tuple[Item, Generation]]:
+        """Each item with its answer, in order. Items are read only as they are needed."""
+        world, replicas = self.world, self.world.data
+        if replicas.size == 1:
+            entropy = world.everyone.agree(secrets.randbits(63))
+            asked, told = tee(items)
+            answers = self.engine.run(map(request_for, asked), options, entropy)
+            yield from ((item, answer) for answer, item in zip(answers, told, strict=True))
+            return
+        remaining, size = (
+            iter(items),
+            _BATCHES_PER_EXCHANGE * options.max_batch_size * replicas.size,
+        )
+        while window := list(islice(remaining, size)):
+            entropy = world.everyone.agree(secrets.randbits(63)) + replicas.rank
+            own = map(request_for, window[replicas.rank :: replicas.size])
+            by_replica = replicas.collect(list(self.engine.run(own, options, entropy)))
+            for number, item in enumerate(window):
+                yield item, by_replica[number % replicas.size][number // replicas.size]

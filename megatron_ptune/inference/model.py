@@ -1,0 +1,213 @@
+"""`load`, and the object that it returns."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ptune.backbones.loading import load_stage
+from megatron_ptune.backbones.runtime import settle_runtime
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.loading import backbone_override, check_settings
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.console import notice
+from megatron_ptune.data import answers
+from megatron_ptune.data.dataset import load_examples, load_split, task_of
+from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.framing import settle_row_format
+from megatron_ptune.data.records import BadRowError, Problems, Record
+from megatron_ptune.data.tokenizer_files import load_tokenizer
+from megatron_ptune.errors import UserError, suggest
+from megatron_ptune.inference.answerer import Answerer
+from megatron_ptune.inference.evaluation import full_report, score_examples
+from megatron_ptune.inference.predictions import PredictionJob, check_output, json_line, text_line
+from megatron_ptune.inference.requests import Generation, Request, RequestMaker
+from megatron_ptune.inference.sources import Source, open_bare, open_tuned
+from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
+from megatron_ptune.parallel.world import choose_device, join_world
+from megatron_ptune.progress_bar import RowProgress
+from megatron_ptune.storage.atomic import replacing
+from megatron_ptune.storage.matching import check_backbone, record_backbone
+
+PathLike = str | os.PathLike[str]
+Input = str | Mapping[str, Any]
+
+
+def load(
+    archive: PathLike | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    backbone: PathLike | None = None,
+) -> "TunedModel":
+    """Load an archive, a finished run's folder or a checkpoint; with none, a bare `backbone`.
+
+    `overrides` are `key=value` strings, such as the layout. Under torchrun, every rank makes the
+    same calls and gets the same results.
+    """
+    overrides = [*overrides, *backbone_override(backbone)]
+    source = open_bare(overrides) if archive is None else open_tuned(archive, overrides)
+    if launched_ranks() is None and source.backbone.layout.world_size > 1:
+        raise UserError("load() cannot start ranks. Run your script with torchrun.")
+    model = TunedModel(source)
+    _ = model.answerer
+    return model
+
+
+class TunedModel:
+    """A frozen backbone with its tasks' prompts. `**options` are the keys of `model.inference`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._model = source, source.config.model
+        backbone = source.backbone
+        self._tokenizer = source.tokenizer or load_tokenizer(self._model.tokenizer, backbone.folder)
+        settle_row_format(self._model, backbone.architecture, self._tokenizer)
+        self._encoders = row_encoders(
+            self._model, self._tokenizer, backbone.architecture, source.prompts
+        )
+        if any(task.choices == "auto" for task in self._model.task_templates):
+            answers.settle_choices(self._model, load_split(self._model, "train_ds", self._encoders))
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self._encoders)
+
+    @cached_property
+    def answerer(self) -> Answerer:
+        """Internal. Loads the weights, which commands leave until the data has been checked."""
+        source, config = self._source, self._source.config
+        device = choose_device(config.trainer.accelerator)
+        world = join_world(source.backbone.layout, device, config.trainer.timeout)
+        stage, fingerprint = load_stage(source.backbone, settle_runtime(config, world))
+        if source.tuned_on is not None:
+            loaded = record_backbone(source.backbone, fingerprint)
+            check_backbone(source.tuned_on, loaded, insist=config.model.allow_other_backbone)
+        prompts = {task: torch.tensor(vectors) for task, vectors in source.prompts.items()}
+        return Answerer(config.model, stage, self._tokenizer, prompts)
+
+    def generate(
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        task: str | None = None,
+        plain: bool = False,
+        **options: Any,
+    ) -> list[Generation]:
+        """One result for each input, in order.
+
+        An input is a row of fields, or the text of a task's only field. With `plain`, or on a bare
+        backbone, it is a whole prompt, or a row of `prompt` and (for T5) `decoder_prompt`.
+        """
+        settings, maker = self._prepare(options, task)
+        if plain and task is not None:
+            raise UserError("A plain prompt has no task. Give one or the other.")
+        problems, requests = Problems(), []
+        for number, given in enumerate(
+            [inputs] if isinstance(inputs, str | Mapping) else inputs, 1
+        ):
+            origin = f"input {number}"
+            try:
+                requests.append(self._request(origin, given, task, plain, maker))
+            except BadRowError as problem:
+                problems.add(origin, problem)
+        problems.raise_if_any()
+        return [result for _, result in self.answerer.answer(requests, lambda r: r, settings)]
+
+    def predict(
+        self,
+        data: PathLike | Sequence[PathLike],
+        output: PathLike,
+        *,
+        task: str | None = None,
+        **options: Any,
+    ) -> int:
+        """Write a line for each row of `data`, as JSON if `output` ends in .jsonl. Counts them."""
+        settings, maker = self._prepare(options, task)
+        files, output = _paths(data), Path(output).expanduser()
+        check_output(output, files)
+        job = PredictionJob(files, self.tasks, task, maker)
+        rows = job.check()
+        line = json_line if output.suffix.lower() == ".jsonl" else text_line
+        world = self.answerer.world
+        writing = replacing(output.resolve()) if world.is_leader else nullcontext(io.BytesIO())
+        with writing as file, RowProgress(rows) as progress:
+            records = job.records(problems := Problems())
+            for record, result in self.answerer.answer(records, job.request_for, settings):
+                if world.is_leader:
+                    file.write(line(record, result))
+                progress.advance(1)
+            problems.raise_if_any()
+        return world.everyone.agree(rows)  # no rank returns before the file is there
+
+    def evaluate(
+        self, data: PathLike | Sequence[PathLike], *, task: str | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """`rows`, `loss` and every metric; and the same under `tasks` and under `files`."""
+        if not self.tasks:
+            raise UserError("A bare backbone has no task to evaluate. Load an archive.")
+        self._check_task(task)
+        examples = load_examples([(file, task) for file in _paths(data)], self._encoders)
+        model = self._model.model_copy(deep=True)
+        answers.settle_lengths(model, examples)
+        settings, maker = self._prepare(options, task, model)
+        layout = self._source.backbone.layout
+        size = settings.max_batch_size * layout.data
+        answerer = self.answerer
+        with RowProgress(len(examples), passes=2) as progress:
+            scored = score_examples(
+                answerer,
+                examples,
+                maker,
+                settings,
+                batch_sizes=(size, micro_batch_size(layout, size, [len(x.row) for x in examples])),
+                generated_tasks=self.tasks,
+                after_batch=progress.advance,
+            )
+        return full_report(scored)
+
+    def _prepare(
+        self, options: dict[str, Any], task: str | None, model: ModelConfig | None = None
+    ) -> tuple[InferenceConfig, RequestMaker]:
+        self._check_task(task)
+        source, model = self._source, model or self._model
+        settings = check_settings(
+            InferenceConfig, model.inference.model_dump() | options, "options"
+        )
+        for sentence in settings.without_effect():
+            notice(sentence)
+        return settings, RequestMaker(
+            model, settings, source.backbone, self._tokenizer, source.prompts
+        )
+
+    def _check_task(self, task: str | None) -> None:
+        if task is not None and task not in self.tasks:
+            hint = suggest(task, self.tasks) if self.tasks else "A bare backbone has none."
+            raise UserError(f"There is no task {task!r}. {hint}")
+
+    def _request(
+        self, origin: str, given: Input, task: str | None, plain: bool, maker: RequestMaker
+    ) -> Request:
+        if not isinstance(given, str | Mapping):
+            raise BadRowError(f"is a {type(given).__name__}. Give text, or a row of fields.")
+        if plain or not self.tasks:
+            return maker.plain(
+                Record(origin, {"prompt": given} if isinstance(given, str) else given)
+            )
+        task = task_of(Record(origin, {} if isinstance(given, str) else given), self.tasks, task)
+        if isinstance(given, str):
+            fields = self._encoders[task].input_fields
+            if len(fields) != 1:
+                raise BadRowError(f"is text, but {task!r} takes a row with: {', '.join(fields)}.")
+            given = {fields[0]: given}
+        return maker.for_task(Record(origin, given), task)
+
+
+def _paths(data: PathLike | Sequence[PathLike]) -> list[str]:
+    paths = [data] if isinstance(data, str | os.PathLike) else list(data)
+    if not paths:
+        raise UserError("No data file was given.")
+    return [os.fspath(path) for path in paths]

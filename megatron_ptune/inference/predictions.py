@@ -1,0 +1,87 @@
+"""Rows in and lines out, one for one, in flat memory."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron_ptune.console import notice
+from megatron_ptune.data.dataset import task_of
+from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError, read_records
+from megatron_ptune.errors import UserError, counted
+from megatron_ptune.inference.requests import Generation, Request, RequestMaker
+
+_TOO_LONG_SHOWN = 5
+_UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
+
+
+class PredictionJob:
+    def __init__(
+        self, files: Sequence[str], tasks: Sequence[str], task: str | None, requests: RequestMaker
+    ) -> None:
+        """`task`, if given, is that of every row. With no `tasks`, rows are plain prompts."""
+        self._files, self._tasks, self._task, self._requests = files, tasks, task, requests
+
+    def check(self) -> int:
+        """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
+        problems, counts = Problems(), Counter[str]()
+        for record in self.records(problems):
+            counts["rows"] += 1
+            try:
+                counts["cut"] += self._request(record).question.truncated
+            except TooLongError as problem:
+                counts["too long"] += 1
+                if counts["too long"] <= _TOO_LONG_SHOWN:
+                    notice(f"{record.origin}: {problem}")
+            except BadRowError as problem:
+                problems.add(record.origin, problem)
+        problems.raise_if_any()
+        if counts["cut"]:
+            notice(f"Cut to fit model.data.max_seq_length: {counted(counts['cut'], 'row')}.")
+        if counts["too long"]:
+            notice(f"Too long, with an empty prediction: {counted(counts['too long'], 'row')}.")
+        return counts["rows"]
+
+    def records(self, problems: Problems) -> Iterator[Record]:
+        for file in self._files:
+            if Path(file).is_fifo() or Path(file).is_char_device():
+                raise UserError(f"{file} is read twice, so it cannot be a pipe. Save it to a file.")
+            yield from read_records(file, problems)
+
+    def request_for(self, record: Record) -> Request | Generation:
+        try:
+            return self._request(record)
+        except TooLongError:
+            return Generation("", [], "too_long")
+
+    def _request(self, record: Record) -> Request:
+        if not self._tasks:
+            return self._requests.plain(record)
+        return self._requests.for_task(record, task_of(record, self._tasks, self._task))
+
+
+def check_output(output: Path, inputs: Sequence[str]) -> None:
+    if output.exists() and not output.is_file():
+        raise UserError(f"The output {output} is not a plain file. Name a file to write.")
+    if any(output.resolve() == Path(path).expanduser().resolve() for path in inputs):
+        raise UserError(f"The output {output} would replace an input. Name another file.")
+
+
+def text_line(_: Record, generation: Generation) -> bytes:
+    return " ".join(generation.text.splitlines()).encode() + b"\n"
+
+
+def json_line(record: Record, generation: Generation) -> bytes:
+    # Parsed again, because a record's numbers are held as text.
+    row = json.loads(record.line)
+    row |= {"prediction": generation.text, "finish_reason": generation.finish_reason}
+    if generation.probabilities is not None:
+        row["probabilities"] = generation.probabilities
+    if generation.logprobs is not None:
+        row |= {"tokens": generation.tokens, "logprobs": generation.logprobs}
+    if generation.truncated:
+        row["truncated"] = True
+    line = json.dumps(row, ensure_ascii=False)
+    line = _UNICODE_LINE_ENDS.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+    return line.encode(errors="backslashreplace") + b"\n"

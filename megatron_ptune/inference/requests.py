@@ -1,0 +1,113 @@
+"""What the engine is asked, and what it answers."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.data.encoding import RowEncoder
+from megatron_ptune.data.framing import frame_rows
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.rows import Question
+from megatron_ptune.data.tokenizer import Tokenizer
+
+FinishReason = Literal["eos", "stop", "length", "choice", "too_long"]
+
+_TOKENS_TO_GENERATE = 30
+_PLAIN = TaskConfig(taskname="plain", prompt_template="{prompt}", answer_only_loss=False)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The answer to one input."""
+
+    text: str
+    tokens: list[int]
+    """The generated ids, the end token included."""
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None
+    """With `compute_logprob`, each token's log-probability before penalties and temperature."""
+    probabilities: dict[str, float] | None = None
+    """For a task with choices, the probability of each. They add up to one."""
+    truncated: bool = False
+    """Whether the input was cut to fit."""
+
+
+@dataclass(frozen=True)
+class Request:
+    task: str | None
+    """None for a plain prompt."""
+    origin: str
+    question: Question
+    max_tokens: int
+    end_tokens: frozenset[int]
+    end_strings: list[str] = field(default_factory=list)
+    tail: str = ""
+    """Text that the template puts after the answer. The model writes it, and we take it off."""
+
+
+class RequestMaker:
+    """`prompted` names the tasks that have a prompt; the others' markers are left out."""
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        options: InferenceConfig,
+        backbone: Backbone,
+        tokenizer: Tokenizer,
+        prompted: Collection[str],
+    ) -> None:
+        self._model, self._options, self._tokenizer = model, options, tokenizer
+        data = model.data
+        if options.add_BOS is not None:
+            data = data.model_copy(update={"add_bos": options.add_BOS})
+        self._framing = framing = frame_rows(data, tokenizer, backbone.architecture)
+        self._templates = {task.taskname: task for task in model.task_templates}
+        self._encoders = {
+            name: RowEncoder(task, tokenizer, framing, virtual_tokens=name in prompted)
+            for name, task in self._templates.items()
+        }
+        self._plain = RowEncoder(_PLAIN, tokenizer, framing, virtual_tokens=False)
+        ends = {*backbone.end_tokens, tokenizer.special.eos, *framing.answer_closing}
+        self._end_tokens = frozenset(id_ for id_ in ends if id_ is not None)
+
+    def for_task(self, record: Record, task: str) -> Request:
+        template, encoder = self._templates[task], self._encoders[task]
+        wanted = self._wanted_tokens(template)
+        question = encoder.encode_question(record, wanted, template.choice_list)
+        tail = self._tokenizer.encode(encoder.answer_tail)
+        ends = self._end_tokens | set(tail).intersection(self._tokenizer.special_ids.values())
+        tail_text = self._tokenizer.decode(tail)
+        # Without an EOS to learn, the tail is the only sign that the answer is over.
+        end_strings = [tail_text] if tail_text and not self._framing.answer_closing else []
+        end_strings += self._options.end_strings
+        limit = self._limit(question, wanted)
+        return Request(task, record.origin, question, limit, ends, end_strings, tail_text)
+
+    def plain(self, record: Record) -> Request:
+        """A plain prompt is its author's template, so the special tokens in it work."""
+        trusted = Record(record.origin, {"prompt": self._tokenizer.trust(record.text("prompt"))})
+        wanted = self._wanted_tokens(_PLAIN)
+        question = self._plain.encode_question(trusted, wanted, [])
+        if record.fields.get("decoder_prompt") is not None:
+            if question.source is None:
+                raise BadRowError("has a decoder_prompt, but the backbone has no encoder.")
+            start = self._tokenizer.trust(record.text("decoder_prompt"))
+            question = question.continued(self._tokenizer.encode(start))
+        limit = self._limit(question, wanted)
+        return Request(
+            None, record.origin, question, limit, self._end_tokens, self._options.end_strings
+        )
+
+    def _wanted_tokens(self, template: TaskConfig) -> int:
+        options = self._options
+        usual = template.tokens_to_generate or self._model.decoder_seq_length or _TOKENS_TO_GENERATE
+        return options.tokens_to_generate or max(usual, options.min_tokens_to_generate)
+
+    def _limit(self, question: Question, wanted: int) -> int:
+        if question.source is None:
+            return min(wanted, self._framing.max_length - len(question.text))
+        return min(wanted, self._model.decoder_seq_length or wanted)

@@ -1,0 +1,105 @@
+"""What inference starts from: an archive, a checkpoint, an untuned config or a bare backbone."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_ptune.backbones.backbone import Backbone, open_backbone
+from megatron_ptune.config.checks import settle_tasks
+from megatron_ptune.config.loading import ConfigSource, load_settings, stored_settings
+from megatron_ptune.config.schema import Config, TrainerConfig
+from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.errors import UserError
+from megatron_ptune.storage.archive import BackboneRecord, read_archive
+from megatron_ptune.storage.bundle import MANIFEST
+from megatron_ptune.storage.checkpoint import read_checkpoint
+from megatron_ptune.storage.shards import Arrays
+
+# These describe the machine that tuned the prompts, not the prompts.
+_MACHINE_KEYS = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "pipeline_model_parallel_split_rank",
+    "data_parallel_size",
+    "matmul",
+    "allow_other_backbone",
+)
+_INFERENCE_KEY = re.compile(
+    r"trainer\.(devices|accelerator|precision|timeout)"
+    rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_path|share_prefix|decoder_seq_length)"
+    r"|model\.(inference(\..*)?|tokenizer(\..*)?|data\.max_seq_length)"
+    r"|model\.task_templates(\.\d+|\[\d+\])\.(choices|tokens_to_generate|truncate_field)"
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Its layout has been checked, and neither torch nor any weights are loaded yet."""
+
+    config: Config
+    backbone: Backbone
+    prompts: Arrays = field(default_factory=dict)
+    tuned_on: BackboneRecord | None = None
+    tokenizer: Tokenizer | None = None
+    """None when it is the backbone's, or the one that the config names."""
+
+
+def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source:
+    """An archive, a finished run's folder, or a checkpoint with its prompts as they were then."""
+    path, tokenizer = Path(path).expanduser(), None
+    if (path / MANIFEST).exists():
+        checkpoint = read_checkpoint(path)
+        stored, record, prompts = (
+            checkpoint.config,
+            checkpoint.state.backbone,
+            checkpoint.last_prompts,
+        )
+        stored.model.task_templates = stored.model.new_templates
+        stored.model.language_model_path = record.name
+    else:
+        archive = read_archive(path)
+        stored, record = archive.config, archive.backbone
+        prompts = {name: t.arrays["embeddings"] for name, t in archive.tasks.items() if t.arrays}
+        tokenizer = Tokenizer(archive.tokenizer, archive.special_tokens)
+
+    stored.trainer = TrainerConfig()
+    settings = stored_settings(stored)
+    settings["model"] |= dict.fromkeys(_MACHINE_KEYS)
+    config = load_settings(Config, settings, _for_inference(overrides))
+    if tokenizer is not None and config.model.tokenizer != stored.model.tokenizer:
+        raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
+    return Source(config, open_backbone(config), prompts, record, tokenizer)
+
+
+def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> Source:
+    """A training config's tasks with no virtual tokens: the baseline that tuning has to beat."""
+    config = load_settings(Config, source, [*map(_full_key, overrides)])
+    if not config.model.language_model_path:
+        config.model.language_model_path = read_archive(
+            config.model.restore_path or ""
+        ).backbone.name
+    config.model.virtual_prompt_style = "no-prompts"
+    settle_tasks(config.model)
+    return Source(config, open_backbone(config))
+
+
+def open_bare(overrides: Sequence[str]) -> Source:
+    config = load_settings(Config, {"model": {}}, _for_inference(overrides))
+    return Source(config, open_backbone(config))
+
+
+def _full_key(override: str) -> str:
+    return f"model.{override}" if override.startswith("inference.") else override
+
+
+def _for_inference(overrides: Sequence[str]) -> list[str]:
+    full = [_full_key(override) for override in overrides]
+    for key, is_set, _ in (override.partition("=") for override in full):
+        if is_set and not _INFERENCE_KEY.fullmatch(key):
+            raise UserError(
+                f"{key} is not a setting of inference. Those are inference.*, the layout, "
+                "trainer.precision, and the others in docs/inference.md."
+            )
+    return full
