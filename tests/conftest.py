@@ -3,7 +3,9 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from megatron_ptune import train
 from tests.support.models import write_model
+from tests.support.runs import ECHO_TASK, KIND_TASK, make_config
 
 pytest.register_assert_rewrite("tests.support.oracles")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -14,3 +16,14 @@ settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of one of `support.models.MODELS`. Do not change it."""
     return cache(lambda name: write_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def tuned(tiny, tmp_path_factory):
+    """`tuned(name)` is an archive of the tasks `kind` and `echo` on that tiny model."""
+
+    def tune(name):
+        folder = tmp_path_factory.mktemp(f"tuned-{name}")
+        return train(make_config(folder, tiny(name), tasks=[KIND_TASK, ECHO_TASK]))
+
+    return cache(tune)

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_ptune.backbones.families import describe
 from megatron_ptune.config.schema import DataConfig, TokenizerConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.encoding import RowEncoder
@@ -19,11 +20,11 @@ def tokenizers(tiny):
 
 
 @pytest.fixture(scope="module")
-def encode(tokenizers):
+def encode(tiny, tokenizers):
     def encode(name, task, fields, virtual_tokens=True, **data):
         tokenizer = tokenizers[name]
         data = {"max_seq_length": 200, "add_bos": tokenizer.special.starts_with_bos} | data
-        framing = frame_rows(DataConfig(**data), tokenizer, 0 if name == "t5" else None)
+        framing = frame_rows(DataConfig(**data), tokenizer, describe(ModelFolder(str(tiny(name)))))
         encoder = RowEncoder(TaskConfig(**task), tokenizer, framing, virtual_tokens=virtual_tokens)
         return encoder.encode(Record("here", fields))
 

@@ -4,13 +4,16 @@ import pytest
 import sentencepiece
 import transformers
 
+from megatron_ptune import train
 from megatron_ptune.config.schema import TokenizerConfig
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder
 from tests.support.oracles import (
+    assert_greedy_equals_transformers,
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
 )
+from tests.support.runs import make_config, records
 
 pytestmark = pytest.mark.hub
 
@@ -43,6 +46,12 @@ def test_tokens_equal_transformers_and_only_trusted_text_is_special(name):
     text = f"one{theirs.eos_token} two"
     assert ours.encode(ours.trust(text)) == theirs.encode(text, add_special_tokens=False)
     assert theirs.eos_token_id not in ours.encode(text)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_greedy_output_equals_transformers(tmp_path, name):
+    archive = train(make_config(tmp_path, name, {"trainer.max_steps": 1}))
+    assert_greedy_equals_transformers(archive, records(4))
 
 
 def test_t5s_sentencepiece_model_alone():

@@ -74,7 +74,7 @@ def test_the_size_of_a_logit_chunk_changes_nothing(tiny, tmp_path, monkeypatch):
 def test_exact_match_means_that_greedy_decoding_gives_the_answer(tiny, tmp_path):
     changes = {"model.virtual_prompt_style": "no-prompts"}
     plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes, TASKS[:1]))
-    row = plan.validation_rows[0]
+    row = plan.validation[0].row
     given = torch.tensor(row.text[None, : row.answer_start], dtype=torch.int64)
     greedy = load_reference(tiny("gpt2")).generate(given, max_new_tokens=3, do_sample=False)[0]
     right = replace(row, text=greedy.numpy().astype(np.int32))

@@ -3,7 +3,11 @@
 import torch
 
 from benchmarks.peer import padded_batch, with_prompt
+from megatron_ptune import load
+from megatron_ptune.data.encoding import row_encoders
 from megatron_ptune.data.packing import pack_rows
+from megatron_ptune.data.records import Record
+from megatron_ptune.inference.sources import open_tuned
 from tests.support.models import load_reference
 from tests.support.runs import (
     KIND_TASK,
@@ -21,7 +25,7 @@ def assert_logits_equal_transformers(folder, backbone, reference=None):
     changes = {"model.virtual_prompt_style": "no-prompts"}
     task = KIND_TASK | {"answer_only_loss": False}
     plan, tuner = make_tuner(make_config(folder, backbone, changes, [task]))
-    rows, stage = plan.validation_rows, tuner.objective.stage
+    rows, stage = [x.row for x in plan.validation], tuner.objective.stage
     model = load_reference(reference or backbone)
     expected = []
     with torch.no_grad():
@@ -49,3 +53,40 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
     expected.backward()
     assert abs(loss / expected.item() - 1) < TOLERANCE
     assert relative_error(gradient, prompt.grad) < TOLERANCE
+
+
+def reference_inputs(archive, rows):
+    """transformers' model for an archive, and each row's input vectors with its task's prompt."""
+    source = open_tuned(archive, [])
+    settings, model = source.config.model, load_reference(source.backbone.folder.name)
+    encoders = row_encoders(
+        settings, source.tokenizer, source.backbone.architecture, source.prompts
+    )
+    words, inputs = model.get_input_embeddings().weight.detach(), []
+    for row in rows:
+        prompt = torch.tensor(source.prompts[row["taskname"]])
+        labelled = encoders[row["taskname"]].encode(Record("", row))
+        ids = labelled.text[: labelled.answer_start] if labelled.source is None else labelled.source
+        inputs.append(torch.stack([words[i] if i >= 0 else prompt[~i] for i in ids.tolist()])[None])
+    return model, inputs
+
+
+def assert_greedy_equals_transformers(archive, rows):
+    """transformers runs each row alone; we run them three at a time."""
+    ours = load(archive).generate(
+        rows, tokens_to_generate=12, max_batch_size=3, compute_logprob=True
+    )
+    model, inputs = reference_inputs(archive, rows)
+    for result, vectors in zip(ours, inputs, strict=True):
+        expected = model.generate(
+            inputs_embeds=vectors,
+            attention_mask=torch.ones(vectors.shape[:2], dtype=torch.int64),
+            max_new_tokens=12,
+            do_sample=False,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        tokens = expected.sequences[0, -len(expected.logits) :]
+        assert result.tokens == tokens.tolist()
+        logprobs = torch.cat(expected.logits).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+        assert relative_error(torch.tensor(result.logprobs), logprobs) < TOLERANCE

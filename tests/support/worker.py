@@ -1,15 +1,16 @@
-"""One rank of `processes.run_in_one_world`. A job is a config, and perhaps a step to stop after."""
+"""One rank of `processes.run_in_one_world`. A job is a config to train, or a call to make."""
 
 import json
 import os
 import signal
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
-from megatron_ptune import RunInterruptedError, train
+from megatron_ptune import RunInterruptedError, load, train
 from megatron_ptune.parallel import failures
 from megatron_ptune.training.tuner import Tuner
 
@@ -32,9 +33,17 @@ def train_until(config, last_step):
         train(config)
 
 
+def call_and_record(call, archive, overrides, arguments, options, record):
+    result = getattr(load(archive, overrides), call)(*arguments, **options)
+    path = Path(f"{record}.{os.environ['RANK']}")
+    path.write_text(json.dumps(result, default=asdict))
+
+
 if __name__ == "__main__":
     for job in json.loads(Path(sys.argv[1]).read_text()):
         if last_step := job.pop("stop_after", None):
             train_until(job, last_step)
+        elif "call" in job:
+            call_and_record(**job)
         else:
             train(job)

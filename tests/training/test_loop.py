@@ -5,7 +5,7 @@ import pytest
 
 from megatron_ptune import PtuneError, UserError, train
 from megatron_ptune.parallel.megatron import num_microbatches_calculator as calculator
-from megatron_ptune.training.validation import validate
+from megatron_ptune.training.validation import Validator
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
@@ -91,8 +91,8 @@ def test_validation_counts_each_row_once_and_restores_the_calculator(tiny, tmp_p
         "model.validation_micro_batch_size": micro,
     }
     plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
-    rows, prompts, world = plan.validation_rows, tuner.table(1), tuner.objective.stage.runtime.world
-    scores = validate(plan.config.model, tuner.objective, rows, prompts, world)
+    rows = [example.row for example in plan.validation]
+    scores = Validator(plan, tuner.objective.stage, lambda: None).validate(tuner.table.finished())
     assert (calculator.get_micro_batch_size(), calculator.get_num_microbatches()) == (2, 2)
     assert scores["val_rows"] == 5
     assert scores["val_loss"] == pytest.approx(tuner.step(rows, 1, lr=0.1).loss, rel=1e-5)

@@ -53,7 +53,7 @@ def test_a_new_task_leaves_the_old_prompt_and_its_encoder_as_they_were(old, rest
 def test_rows_of_an_existing_task_are_counted_and_left_out(restoring, capsys):
     config = restoring([KIND_TASK, ECHO_TASK])
     train(config)
-    assert "left out 6 rows of 'kind'" in capsys.readouterr().err
+    assert "Left out 6 rows of 'kind'" in capsys.readouterr().err
     assert set(read_metrics(config, "val_rows")) == {3}
 
 
