@@ -12,7 +12,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/ptune train --config configs/demo.yaml
+	$(BIN)/python examples/demo.py
 
 test: install
 	$(BIN)/pytest

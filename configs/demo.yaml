@@ -1,9 +1,11 @@
 # What `make demo` runs. Paths are relative to the folder that you run it from.
+name: demo
 trainer:
   max_steps: 150
   val_check_interval: 50
 exp_manager:
-  explicit_log_dir: runs/demo
+  checkpoint_callback_params:
+    save_best_model: false  # the last prompt, so that the validation rows choose nothing
 model:
   language_model_path: google/flan-t5-small
   virtual_prompt_style: prompt-tuning
