@@ -178,7 +178,7 @@ class DataConfig(Section):
 
 
 class ScheduleConfig(Section):
-    name: Literal["CosineAnnealing", "WarmupAnnealing", "WarmupPolicy"] = "CosineAnnealing"
+    name: Literal["CosineAnnealing", "WarmupAnnealing", "WarmupPolicy"] = "WarmupAnnealing"
     warmup_steps: Count | None = None
     constant_steps: Count = 0
     min_lr: NonNegative = 0.0
@@ -198,7 +198,7 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "fused_adam", "adafactor"] = "adamw"
     lr: Positive | None = None
     weight_decay: NonNegative = 0.0
-    betas: tuple[Share, Share] = (0.9, 0.98)
+    betas: tuple[Share, Share] = (0.7, 0.9)
     sched: ScheduleConfig = ScheduleConfig()
 
 

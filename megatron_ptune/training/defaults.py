@@ -13,7 +13,7 @@ from megatron_ptune.parallel.layout import Layout, micro_batch_size
 _EPOCHS = 3
 _WARMUP_SHARE = 0.05
 _MAX_WARMUP_STEPS = 50
-_TABLE_RATE = 0.15  # times the typical entry of a word vector
+_TABLE_RATE = 0.5  # times the typical entry of a word vector
 _ENCODER_RATE = 1e-3
 
 

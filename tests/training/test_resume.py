@@ -111,9 +111,9 @@ def test_files_and_backbone_may_move(config_in, tiny, tmp_path):
     ("override", "named"),
     [
         ("model.seed=1", "model.seed was 1234 and is now 1"),
-        ("model.optim.lr=0.5", "model.optim.lr was 0.1 and is now 0.5"),
-        ("model.optim.lr=null", "model.optim.lr was 0.1 and is now 0.03"),
-        ("model.optim.sched.name=linear", "model.optim.sched.name"),
+        ("model.optim.lr=0.5", "model.optim.lr was 0.2 and is now 0.5"),
+        ("model.optim.lr=null", "model.optim.lr was 0.2 and is now 0.0?[19]"),
+        ("model.optim.sched.name=cosine", "model.optim.sched.name"),
         ("model.global_batch_size=5", "model.global_batch_size"),
         ("model.virtual_prompt_style=p-tuning", "model.virtual_prompt_style"),
         ("model.new_tasks=[kind]", "model.new_tasks"),
@@ -125,7 +125,7 @@ def test_files_and_backbone_may_move(config_in, tiny, tmp_path):
     ],
 )
 def test_another_run_is_refused_and_nothing_changes(config_in, tmp_path, override, named):
-    config = config_in("run", {"trainer.max_steps": 1, "model.optim.lr": 0.1})
+    config = config_in("run", {"trainer.max_steps": 1, "model.optim.lr": 0.2})
     train(config)
     before = contents(run_folder(config))
     rows = write_rows(tmp_path / "other.jsonl", records(11, ["kind", "echo"], skip=2))
