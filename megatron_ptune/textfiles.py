@@ -1,6 +1,7 @@
 """Opening the text files that people and their editors write."""
 
 import codecs
+import io
 import json
 import math
 from pathlib import Path
@@ -13,11 +14,10 @@ def open_text(path: str | Path) -> TextIO:
     """Open UTF-8, or UTF-16 with a byte-order mark. Undecodable bytes become lone surrogates."""
     path = Path(path).expanduser()
     try:
-        with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        if is_utf16:
-            return path.open(encoding="utf-16", errors="surrogatepass")
-        return path.open(encoding="utf-8-sig", errors="surrogateescape")
+        file = path.open("rb")  # only once, because a pipe cannot be read again
+        if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return io.TextIOWrapper(file, encoding="utf-16", errors="surrogatepass")
+        return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
     except FileNotFoundError:
         place = "" if path.is_absolute() else f" in {Path.cwd()}"
         raise UserError(f"{path}: no such file{place}. Check the path.") from None

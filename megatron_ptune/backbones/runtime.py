@@ -44,7 +44,9 @@ def settle_runtime(config: Config, world: World, earlier: Config | None = None) 
     """
     trainer, model = config.trainer, config.model
     if trainer.precision is None:
-        has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported()
+        has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
         trainer.precision = "bf16" if has_bf16 else "32"
     dtype = _PRECISIONS[trainer.precision]
     if model.matmul == "auto" and earlier and earlier.trainer.precision == trainer.precision:

@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import megatron_ptune
@@ -27,19 +28,17 @@ def train(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    from pathlib import Path
-
     from megatron_ptune.inference.predictions import check_output
     from megatron_ptune.inference.sources import open_tuned
 
     overrides = options.overrides
     if options.config is not None and not (options.words or options.output):
         archive, files, output, overrides = _from_predict_config(options)
+        check_output(Path(output).expanduser(), [options.config])
     elif options.config is None and len(options.words) > 1 and options.output:
         archive, files, output = options.words[0], options.words[1:], options.output
     else:
         raise UserError("Give ARCHIVE DATA --output FILE, or else --config FILE.")
-    check_output(Path(output).expanduser(), [archive])
 
     def job(model: "TunedModel") -> None:
         rows = model.predict(files, output, task=options.task)
@@ -80,10 +79,15 @@ def generate(options: Namespace) -> None:
 
     def job(model: "TunedModel") -> None:
         for batch in [inputs] if inputs else _typed_batches(model):
-            rows = [_row_or_text(text) for text in batch]
-            for result in model.generate(rows, task=options.task, plain=options.plain):
-                line = " ".join(result.text.splitlines())
-                _result(json.dumps(asdict(result)) if options.json else printable(line))
+            rows = [_row_or_text(text) for text in batch if text.strip()]
+            results = iter(model.generate(rows, task=options.task, plain=options.plain))
+            for text in batch:
+                if not text.strip():
+                    _result("")  # so that the lines in and out stay aligned
+                elif options.json:
+                    _result(json.dumps(asdict(next(results))))
+                else:
+                    _result(printable(" ".join(next(results).text.splitlines())))
 
     _run(source, options, job)
 
@@ -126,7 +130,7 @@ def _typed_batches(model: "TunedModel") -> Iterator[list[str]]:
         return [line.removeprefix("\ufeff").rstrip("\r\n") for line in lines if line]
 
     while lines := everyone.agree(read() if is_first_rank() else []):
-        yield [line for line in lines if line.strip()]
+        yield lines
 
 
 def _row_or_text(text: str) -> Any:
@@ -146,4 +150,7 @@ def _backbone(options: Namespace) -> list[str]:
 
 def _result(line: str) -> None:
     if is_first_rank():
-        print(line, flush=True)
+        try:
+            print(line, flush=True)
+        except BrokenPipeError:  # the reader has all that it wants, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -25,7 +25,7 @@ Metric = Annotated[
 
 class InferenceConfig(Section):
     greedy: bool | None = None
-    temperature: NonNegative = 1.0
+    temperature: NonNegative | None = None
     top_k: Count = 0
     top_p: Annotated[NonNegative, Field(le=1)] = 1.0
     repetition_penalty: Positive = 1.0
@@ -50,13 +50,12 @@ class InferenceConfig(Section):
     def samples(self) -> bool:
         """Decoding is greedy unless `greedy` is false or a setting of sampling is given."""
         if self.greedy is None:
-            return bool(self.changed("temperature", "top_k", "top_p")) and self.temperature > 0
-        return not self.greedy and self.temperature > 0
+            return bool(self.changed("temperature", "top_k", "top_p")) and self.temperature != 0
+        return not self.greedy and self.temperature != 0
 
     def without_effect(self) -> list[str]:
-        keys = self.changed(
-            "top_k", "top_p", "seed", *(["temperature"] if self.temperature else [])
-        )
+        keys = self.changed("top_k", "top_p", "seed")
+        keys += [] if self.temperature in (None, 0, 1) else ["temperature"]
         return [] if self.samples else [f"{key} has no effect on greedy decoding." for key in keys]
 
 

@@ -35,8 +35,7 @@ def load_settings(
     try:
         tree = OmegaConf.create(_escape(settings, verbatim=True))
         for override in overrides:
-            key, value = _parse_override(override)
-            OmegaConf.update(tree, key, _escape(value, key, verbatim=True))
+            _apply_override(tree, override)
         resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
@@ -120,6 +119,17 @@ def _read_yaml(path: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise UserError(f"{path} holds no settings. configs/ has examples to start from.")
     return settings
+
+
+def _apply_override(tree: DictConfig, override: str) -> None:
+    key, value = _parse_override(override)
+    try:
+        OmegaConf.update(tree, key, _escape(value, key, verbatim=True))
+    except (TypeError, ValueError, IndexError) as error:
+        raise UserError(
+            f"{key} cannot be set ({str(error).splitlines()[0]}). An entry of a list goes by its "
+            "number from 0, as in model.task_templates.0.answer_field."
+        ) from None
 
 
 def _parse_override(override: str) -> tuple[str, Any]:

@@ -11,7 +11,7 @@ _MOST_CHOICES = 1000
 
 def settle_choices(model: ModelConfig, training: Sequence[Example]) -> None:
     """Fill in `choices: auto`, and check that listed choices cover the training answers."""
-    for task in model.task_templates:
+    for task in model.new_templates:
         own = [example for example in training if example.row.task == task.taskname]
         if task.choices == "auto":
             task.choices = sorted({example.answer for example in own if example.answer})

@@ -128,10 +128,12 @@ class TunedModel:
         """Write a line for each row of `data`, as JSON if `output` ends in .jsonl. Counts them."""
         settings, maker = self._prepare(options, task)
         files, output = _paths(data), Path(output).expanduser()
-        check_output(output, files)
+        check_output(output, [*files, *filter(None, [self._source.path])])
         job = PredictionJob(files, self.tasks, task, maker)
-        rows = job.check()
-        line = json_line if output.suffix.lower() == ".jsonl" else text_line
+        is_json = output.suffix.lower() == ".jsonl"
+        added = ["prediction", "finish_reason", "probabilities", "truncated"] if is_json else []
+        rows = job.check(added + ["tokens", "logprobs"] * (is_json and settings.compute_logprob))
+        line = json_line if is_json else text_line
         world = self.answerer.world
         writing = replacing(output.resolve()) if world.is_leader else nullcontext(io.BytesIO())
         with writing as file, RowProgress(rows) as progress:
@@ -154,6 +156,7 @@ class TunedModel:
         model = self._model.model_copy(deep=True)
         answers.settle_lengths(model, examples)
         settings, maker = self._prepare(options, task, model)
+        maker.check(examples)
         layout = self._source.backbone.layout
         size = settings.max_batch_size * layout.data
         answerer = self.answerer

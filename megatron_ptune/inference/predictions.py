@@ -23,11 +23,13 @@ class PredictionJob:
         """`task`, if given, is that of every row. With no `tasks`, rows are plain prompts."""
         self._files, self._tasks, self._task, self._requests = files, tasks, task, requests
 
-    def check(self) -> int:
+    def check(self, added_fields: Sequence[str]) -> int:
         """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
         problems, counts = Problems(), Counter[str]()
+        clashes: set[str] = set()
         for record in self.records(problems):
             counts["rows"] += 1
+            clashes |= record.fields.keys() & added_fields
             try:
                 counts["cut"] += self._request(record).question.truncated
             except TooLongError as problem:
@@ -37,6 +39,10 @@ class PredictionJob:
             except BadRowError as problem:
                 problems.add(record.origin, problem)
         problems.raise_if_any()
+        if clashes:
+            notice(
+                f"The output may replace these fields of the rows: {', '.join(sorted(clashes))}."
+            )
         if counts["cut"]:
             notice(f"Cut to fit model.data.max_seq_length: {counted(counts['cut'], 'row')}.")
         if counts["too long"]:
@@ -61,11 +67,13 @@ class PredictionJob:
         return self._requests.for_task(record, task_of(record, self._tasks, self._task))
 
 
-def check_output(output: Path, inputs: Sequence[str]) -> None:
+def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
     if output.exists() and not output.is_file():
         raise UserError(f"The output {output} is not a plain file. Name a file to write.")
-    if any(output.resolve() == Path(path).expanduser().resolve() for path in inputs):
+    if any(output.resolve().is_relative_to(Path(path).expanduser().resolve()) for path in inputs):
         raise UserError(f"The output {output} would replace an input. Name another file.")
+    if output.suffix == ".ptune":
+        raise UserError(f"The output {output} is named as an archive. End it in .txt or .jsonl.")
 
 
 def text_line(_: Record, generation: Generation) -> bytes:

@@ -1,6 +1,6 @@
 """What the engine is asked, and what it answers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,9 +8,10 @@ from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.data.dataset import Example
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import frame_rows
-from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.data.rows import Question
 from megatron_ptune.data.tokenizer import Tokenizer
 
@@ -86,6 +87,17 @@ class RequestMaker:
         end_strings += self._options.end_strings
         limit = self._limit(question, wanted)
         return Request(task, record.origin, question, limit, ends, end_strings, tail_text)
+
+    def check(self, examples: Iterable[Example]) -> None:
+        """A row that fits with its own answer may not fit with the longest of its choices."""
+        problems = Problems()
+        for example in examples:
+            try:
+                if self._templates[example.row.task].choices:
+                    self.for_task(example.record, example.row.task)
+            except BadRowError as problem:
+                problems.add(example.row.origin, problem)
+        problems.raise_if_any()
 
     def plain(self, record: Record) -> Request:
         """A plain prompt is its author's template, so the special tokens in it work."""

@@ -39,7 +39,7 @@ def next_tokens(logits: Tensor, draws: Sequence[Draw], options: InferenceConfig)
 
 def filtered_probabilities(logits: Tensor, options: InferenceConfig) -> Tensor:
     """Temperature, top-k and top-p, in that order. The result need not add up to one."""
-    logits = (logits - logits.amax(dim=1, keepdim=True)) / options.temperature
+    logits = (logits - logits.amax(dim=1, keepdim=True)) / (options.temperature or 1.0)
     if 0 < options.top_k < logits.shape[1]:
         logits[logits < logits.topk(options.top_k).values[:, -1:]] = -torch.inf
     probabilities = logits.softmax(dim=1)

@@ -12,7 +12,7 @@ from megatron_ptune.config.loading import ConfigSource, load_settings, stored_se
 from megatron_ptune.config.schema import Config, TrainerConfig
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
-from megatron_ptune.storage.archive import BackboneRecord, read_archive
+from megatron_ptune.storage.archive import BackboneRecord, archive_path, read_archive
 from megatron_ptune.storage.bundle import MANIFEST
 from megatron_ptune.storage.checkpoint import read_checkpoint
 from megatron_ptune.storage.shards import Arrays
@@ -44,11 +44,12 @@ class Source:
     tuned_on: BackboneRecord | None = None
     tokenizer: Tokenizer | None = None
     """None when it is the backbone's, or the one that the config names."""
+    path: Path | None = None
 
 
 def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source:
     """An archive, a finished run's folder, or a checkpoint with its prompts as they were then."""
-    path, tokenizer = Path(path).expanduser(), None
+    path = Path(path).expanduser()
     if (path / MANIFEST).exists():
         checkpoint = read_checkpoint(path)
         stored, record, prompts = (
@@ -58,7 +59,9 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         )
         stored.model.task_templates = stored.model.new_templates
         stored.model.language_model_path = record.name
+        tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.state.special_tokens)
     else:
+        path = archive_path(path)
         archive = read_archive(path)
         stored, record = archive.config, archive.backbone
         prompts = {name: t.arrays["embeddings"] for name, t in archive.tasks.items() if t.arrays}
@@ -68,9 +71,11 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
     settings = stored_settings(stored)
     settings["model"] |= dict.fromkeys(_MACHINE_KEYS)
     config = load_settings(Config, settings, _for_inference(overrides))
-    if tokenizer is not None and config.model.tokenizer != stored.model.tokenizer:
+    if config.model.tokenizer != stored.model.tokenizer:
         raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
-    return Source(config, open_backbone(config), prompts, record, tokenizer)
+    if any(task.choices == "auto" for task in config.model.task_templates):
+        raise UserError("choices: auto reads the training answers. At inference, list the choices.")
+    return Source(config, open_backbone(config), prompts, record, tokenizer, path)
 
 
 def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> Source:

@@ -109,10 +109,14 @@ def write_archive(path: Path, archive: Archive) -> None:
     write_tar(path, sealed("archive", files))
 
 
-def read_archive(path: str | os.PathLike[str]) -> Archive:
+def archive_path(path: str | os.PathLike[str]) -> Path:
     """`path` is an archive, or the folder of a finished run."""
     path = Path(path).expanduser()
-    path = path / ARCHIVE_NAME if path.is_dir() else path
+    return path / ARCHIVE_NAME if path.is_dir() else path
+
+
+def read_archive(path: str | os.PathLike[str]) -> Archive:
+    path = archive_path(path)
     files = verified("archive", path, read_tar(path).get)
     with explained_damage(path):
         config = Config.model_validate_json(files["config.json"])

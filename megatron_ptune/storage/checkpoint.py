@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from megatron_ptune.config.schema import Config
+from megatron_ptune.data.tokenizer import SpecialTokens
 from megatron_ptune.errors import UserError
 from megatron_ptune.storage.archive import BackboneRecord
 from megatron_ptune.storage.atomic import sync_folder
@@ -20,6 +21,7 @@ class Progress(BaseModel):
 
     step: int = 0
     consumed_samples: int = 0
+    skipped_steps: int = 0
     skipped_in_a_row: int = 0
     validation_is_due: bool = False
     validations: dict[int, dict[str, Any]] = {}
@@ -30,6 +32,7 @@ class RunState(BaseModel):
     progress: Progress
     loss_scale: dict[str, int | float]
     backbone: BackboneRecord
+    special_tokens: SpecialTokens
     digests: dict[str, str]
     """Of the inputs that the config only names: the rows, and the archive that was restored."""
     chosen: list[str]
@@ -45,6 +48,7 @@ class Checkpoint:
     """`parameters/NAME` and `optimizer/NAME/KEY`."""
     last_prompts: Arrays
     best_prompts: Arrays
+    tokenizer: str
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
@@ -54,6 +58,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     files = {
         "config.json": checkpoint.config.model_dump_json(indent=1).encode(),
         "state.json": checkpoint.state.model_dump_json(indent=1).encode(),
+        "tokenizer.json": checkpoint.tokenizer.encode(),
         "prompts.safetensors": encode(prompts),
         **checkpoint.shards.to_files(),
     }
@@ -85,4 +90,5 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             Shards.from_files(state.sharding, files),
             without_prefix("last/", prompts),
             without_prefix("best/", prompts),
+            files["tokenizer.json"].decode(),
         )

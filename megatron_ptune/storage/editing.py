@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ptune.config.schema import FRAMING_KEYS
+from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.storage.archive import Archive, read_archive
 
@@ -32,6 +33,9 @@ def merge_archives(paths: Sequence[str]) -> Archive:
                 f"{paths[0]} and {path} differ in {' and '.join(unlike)}, so their prompts cannot "
                 "share an archive. Keep them apart, or tune one of them again."
             )
+        for key in ("inference", "decoder_seq_length"):
+            if getattr(archive.config.model, key) != getattr(archives[0].config.model, key):
+                notice(f"The tasks of {path} now use the model.{key} of {paths[0]}, which differs.")
         for name, task in archive.tasks.items():
             if name in tasks:
                 raise UserError(

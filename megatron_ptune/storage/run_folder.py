@@ -6,7 +6,7 @@ import os
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +26,10 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 _CONFIG_HEADER = (
     b"# Written by megatron-ptune: every setting of this run, with the defaults filled in.\n"
 )
+
+
+class FolderTakenError(UserError):
+    """The folder is another run's, and is left exactly as it was."""
 
 
 class RunFolder:
@@ -53,7 +57,7 @@ class RunFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 holder = os.pread(lock.fileno(), 200, 0).decode(errors="replace")
-                raise UserError(
+                raise FolderTakenError(
                     f"{self.path} is in use by another run ({holder}). Wait for it to end, or set "
                     "exp_manager.explicit_log_dir to another folder."
                 ) from None
@@ -64,7 +68,7 @@ class RunFolder:
             with explained_write_errors(self.path):
                 lock.truncate(0)
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-                self._check_config_is_ours()
+                self._check_files_are_ours()
             yield
 
     def check_room(self, needed_bytes: int) -> None:
@@ -99,6 +103,14 @@ class RunFolder:
         content = {"status": status, "reason": reason, "step": step}
         write_whole(self._status, json.dumps(content).encode() + b"\n")
 
+    def correct_status(self, failure: str) -> None:
+        """After a failure that no rank could record, keep a script from waiting or requeueing."""
+        with suppress(UserError, OSError, ValueError, KeyError):
+            last = json.loads(self._status.read_bytes())
+            if last["status"] in ("running", "interrupted"):
+                with self.locked():
+                    self.write_status("failed", failure, last["step"])
+
     def write_test_report(self, report: dict[str, Any]) -> None:
         write_whole(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
 
@@ -126,9 +138,15 @@ class RunFolder:
                 kept.append(text + b"\n")
         write_whole(self._metrics, b"".join(kept))
 
-    def _check_config_is_ours(self) -> None:
-        if self._config.exists() and not self._config.read_bytes().startswith(_CONFIG_HEADER):
-            raise UserError(
-                f"The run would replace {self._config}, which it did not write. Set "
-                "exp_manager.explicit_log_dir to a folder of the run's own."
-            )
+    def _check_files_are_ours(self) -> None:
+        openings = {
+            self._config: _CONFIG_HEADER,
+            self._status: b'{"status": "',
+            self._test: b'{\n "rows": ',
+        }
+        for path, opening in openings.items():
+            if path.exists() and not path.read_bytes().startswith(opening):
+                raise FolderTakenError(
+                    f"The run would replace {path}, which it did not write. Set "
+                    "exp_manager.explicit_log_dir to a folder of the run's own."
+                )

@@ -7,9 +7,9 @@ from typing import Any
 
 from megatron_ptune.config.schema import FRAMING_KEYS, Config
 from megatron_ptune.data.rows import Row
-from megatron_ptune.errors import UserError
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint
+from megatron_ptune.storage.run_folder import FolderTakenError
 
 _SETTINGS = (
     "model.seed",
@@ -74,7 +74,7 @@ def check_same_run(
             differences += _differences(
                 {key: _get(checkpoint.config, key)}, {key: _get(config, key)}
             )
-        raise UserError(
+        raise FolderTakenError(
             f"{config.run_folder} holds another run, now at step {checkpoint.state.progress.step}:"
             + "".join(f"\n  {difference}" for difference in differences)
             + "\nUndo the change to resume it, choose another exp_manager.explicit_log_dir, or add "

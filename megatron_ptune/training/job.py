@@ -8,10 +8,12 @@ from megatron_ptune.backbones.backbone import open_backbone
 from megatron_ptune.config.checks import check_batch_ramp, settle_tasks
 from megatron_ptune.config.loading import ConfigSource, load_settings, to_yaml
 from megatron_ptune.config.schema import Config
+from megatron_ptune.console import is_first_rank
+from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
 from megatron_ptune.parallel.layout import launched_ranks
 from megatron_ptune.parallel.signals import handling_stop_signals
 from megatron_ptune.storage.archive import Archive
-from megatron_ptune.storage.run_folder import RunFolder
+from megatron_ptune.storage.run_folder import FolderTakenError, RunFolder
 from megatron_ptune.training.restore import restore
 from megatron_ptune.training.stopping import StopRequests
 
@@ -24,17 +26,25 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool 
     limit raises RunInterruptedError, after a checkpoint is saved.
     """
     settings, restored = read_config(config, overrides)
-    stop = StopRequests(settings.trainer.max_time)
-    with handling_stop_signals(stop.receive):
-        backbone = open_backbone(settings)
-        # These imports take seconds, so they wait until the checks have passed.
-        if launched_ranks() is None and backbone.layout.world_size > 1:
-            _train_in_local_ranks(settings, restart)
-        else:
-            from megatron_ptune.training.run import Run
+    stop, folder = StopRequests(settings.trainer.max_time), RunFolder(settings.run_folder)
+    # A mistake that reaches us from started ranks has been recorded, or left alone, by them.
+    recorded: tuple[type[PtuneError], ...] = (RunInterruptedError, FolderTakenError)
+    try:
+        with handling_stop_signals(stop.receive):
+            backbone = open_backbone(settings)
+            # These imports take seconds, so they wait until the checks have passed.
+            if launched_ranks() is None and backbone.layout.world_size > 1:
+                recorded += (UserError,)
+                _train_in_local_ranks(settings, restart)
+            else:
+                from megatron_ptune.training.run import Run
 
-            Run(settings, backbone, restored).execute(stop, restart=restart)
-    return RunFolder(settings.run_folder).archive
+                Run(settings, backbone, restored).execute(stop, restart=restart)
+    except PtuneError as error:
+        if is_first_rank() and not isinstance(error, recorded):
+            folder.correct_status(str(error))
+        raise
+    return folder.archive
 
 
 def read_config(

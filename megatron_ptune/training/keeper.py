@@ -1,6 +1,6 @@
 """What a run keeps: metrics, checkpoints, each task's best prompt, and at the end the archive."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class Keeper:
         own = sum(parameter.nbytes for parameter in self._tuner.table.parameters())
         checkpoint = _COPIES_IN_A_CHECKPOINT * own * self._world.tensor.size
         to_come = max(1, self._rule.save_top_k + 2 - len(self._folder.checkpoints.steps()))
-        return (to_come + 1) * checkpoint + len(self._plan.tokenizer.definition)
+        return (to_come + 1) * (checkpoint + len(self._plan.tokenizer.definition))
 
     def log(self, line: dict[str, Any]) -> None:
         if self._world.is_leader:
@@ -77,12 +77,22 @@ class Keeper:
             progress=self.progress,
             loss_scale=asdict(self._tuner.loss_scale),
             backbone=self._backbone,
+            special_tokens=plan.tokenizer.special,
             digests=plan.digests,
             chosen=plan.chosen,
             sharding=shards.sharding,
         )
         self._folder.sync_metrics()
-        store.save(Checkpoint(plan.config, state, shards, last_prompts, self._best_prompts))
+        store.save(
+            Checkpoint(
+                plan.config,
+                state,
+                shards,
+                last_prompts,
+                self._best_prompts,
+                plan.tokenizer.definition,
+            )
+        )
         store.keep_only(steps_to_keep(store.steps(), self.progress.validations, self._rule))
 
     def final_prompts(self) -> dict[str, Tensor]:
@@ -100,7 +110,11 @@ class Keeper:
         prompts = to_arrays(self.final_prompts())
         if (shards := gather_shards(self._tuner, self._world)) is None:
             return
-        tasks = {name: plan.restored.tasks[name] for name in model.existing_tasks if plan.restored}
+        tasks = {
+            template.taskname: replace(plan.restored.tasks[template.taskname], template=template)
+            for template in model.task_templates
+            if plan.restored and template.taskname in model.existing_tasks
+        }
         tasks |= self._new_tasks(prompts, shards)
         tokenizer = plan.tokenizer
         archive = Archive(

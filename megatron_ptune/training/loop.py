@@ -82,22 +82,28 @@ class Loop:
             self._save()
 
     def _count_skipped(self, result: StepResult, rows: Sequence[Row]) -> None:
-        progress, plan = self._progress, self._plan
+        progress, trainer = self._progress, self._plan.config.trainer
         if result.applied:
             progress.skipped_in_a_row = 0
-        elif not result.scale_was_too_high:
+            return
+        progress.skipped_steps += 1
+        if result.scale_was_too_high:
+            fault = f"Step {progress.step} was skipped: loss scale {result.loss_scale:g} overflows."
+            fix = "Lower model.native_amp_init_scale, or raise trainer.precision."
+        else:
             progress.skipped_in_a_row += 1
             fault = (
                 f"Step {progress.step} had a loss of {result.loss:g} and a gradient norm of "
                 f"{result.grad_norm:g}, and was skipped. Its rows: {_origins(rows)}."
             )
-            limit = min(plan.config.trainer.max_skipped_steps, plan.total_steps)
-            if progress.skipped_in_a_row >= limit:
-                raise PtuneError(
-                    f"{fault} That makes {counted(limit, 'step')} in a row. Check those rows, "
-                    "lower model.optim.lr, or raise trainer.precision."
-                )
-            notice(fault)
+            fix = "Check those rows, lower model.optim.lr, or raise trainer.precision."
+        if progress.skipped_steps == self._plan.total_steps:
+            raise PtuneError(f"{fault} So was every other, and nothing was learned. {fix}")
+        if progress.skipped_in_a_row >= trainer.max_skipped_steps:
+            raise PtuneError(
+                f"{fault} That makes {progress.skipped_in_a_row} steps in a row. {fix}"
+            )
+        notice(fault)
 
     def _validate(self) -> None:
         scores = self._validator.validate(self._tuner.table.finished())

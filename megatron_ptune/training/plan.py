@@ -13,6 +13,7 @@ from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress
 from megatron_ptune.training import defaults
@@ -71,6 +72,9 @@ def plan_run(
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
     answers.settle_choices(model, training)
     answers.settle_lengths(model, training or validation or test)
+    RequestMaker(model, model.inference, backbone, tokenizer, model.prompted_tasks).check(
+        validation + test
+    )
     training_rows = [example.row for example in training]
     defaults.settle_batches(
         model, backbone.layout, training_rows or [x.row for x in validation + test]

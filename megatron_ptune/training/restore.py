@@ -71,7 +71,7 @@ def _settle_task_lists(model: ModelConfig, archive: Archive) -> None:
             raise UserError(f"{name!r} is in both model.existing_tasks and new_tasks. Choose one.")
         _check_stored(name, archive, "model.existing_tasks")
         if name in given:
-            _check_unchanged(given[name], archive.tasks[name].template)
+            _settle_existing(given[name], archive.tasks[name].template)
     if dropped := [name for name in others if name not in model.existing_tasks]:
         notice(f"Not in existing_tasks, so not in the new archive: {', '.join(dropped)}.")
 
@@ -95,7 +95,8 @@ def _check_stored(name: str, archive: Archive, setting: str) -> None:
         raise UserError(f"{setting}: the archive has no {name!r}. {suggest(name, archive.tasks)}")
 
 
-def _check_unchanged(given: TaskConfig, stored: TaskConfig) -> None:
+def _settle_existing(given: TaskConfig, stored: TaskConfig) -> None:
+    """What shaped the prompt must be as it was. What only inference reads may change."""
     for key in _PROMPT_KEYS:
         if getattr(given, key) != getattr(stored, key):
             raise UserError(
@@ -103,6 +104,8 @@ def _check_unchanged(given: TaskConfig, stored: TaskConfig) -> None:
                 f"{getattr(stored, key)!r}. Leave its template out, or put it in model.new_tasks "
                 "to tune it again."
             )
+    given.tokens_to_generate = given.tokens_to_generate or stored.tokens_to_generate
+    given.choices = given.choice_list or stored.choices
 
 
 def _settle_framing(model: ModelConfig, archive: Archive) -> None:
@@ -110,6 +113,9 @@ def _settle_framing(model: ModelConfig, archive: Archive) -> None:
     stored = archive.config.model
     if model.tokenizer not in (TokenizerConfig(), stored.tokenizer):
         raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
+    if not model.changed("inference"):
+        model.inference = stored.inference
+    model.decoder_seq_length = model.decoder_seq_length or stored.decoder_seq_length
     model.data.max_seq_length = model.data.max_seq_length or stored.data.max_seq_length
     for key in FRAMING_KEYS:
         value = getattr(stored.data, key)

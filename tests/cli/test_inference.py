@@ -25,6 +25,12 @@ def test_generate_takes_text_rows_and_standard_input(tuned, capsys, monkeypatch)
         assert [json.loads(x)["tokens"] for x in capsys.readouterr().out.splitlines()] == expected
 
 
+def test_a_blank_line_in_gives_a_blank_line_out(tuned, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n\nb\n"))
+    assert exit_status("generate", tuned("gpt2"), "--task", "kind", "--json") == 0
+    assert [bool(line) for line in capsys.readouterr().out.splitlines()] == [True, False, True]
+
+
 def test_generate_on_a_bare_backbone(tiny, capsys):
     assert exit_status("generate", "--backbone", tiny("t5"), "x=1", "--", "-y") == 0
     expected = load(backbone=tiny("t5")).generate(["x=1", "-y"])
@@ -79,6 +85,7 @@ def test_predict_takes_nemos_inference_keys(tuned, tiny, tmp_path, capsys, name)
     [
         ("predict {archive} data.jsonl", "--output"),
         ("predict {archive} data.jsonl --output {archive}", "would replace an input"),
+        ("predict {archive.parent} data.jsonl --output {archive}", "would replace an input"),
         ("evaluate {archive}", "ARCHIVE DATA"),
         ("evaluate {archive} x model.tensor_model_parallel_size=2", "trainer.devices=2"),
         ("generate gone.ptune hello", "gone.ptune: no such file"),

@@ -78,6 +78,7 @@ def test_a_resolved_config_reads_back_the_same(load):
         ("model.language_model_path=???", r"language_model_path is \?\?\?"),
         ("model.language_model_path=null", "language_model_path: is required"),
         ("name=${nowhere}", "nowhere"),
+        ("model.task_templates.price.answer_field=x", "goes by its number"),
         ("max_steps", "is not an override"),
         ("model.new_tasks=[prize]", "'prize' has no template. Did you mean 'price'"),
         ("model.rampup_batch_size=[4,5,100]", "do not lead up to global_batch_size 16"),

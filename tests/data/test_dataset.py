@@ -1,9 +1,11 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from megatron_ptune import UserError
+from megatron_ptune.data.records import Problems, read_records
 from tests.support.runs import ECHO_TASK, KIND_TASK, make_config, make_plan, records, write_rows
 
 
@@ -85,3 +87,11 @@ def test_a_tokenizer_that_is_too_large_for_the_backbone_is_noticed(tiny, tmp_pat
     (backbone / "config.json").write_text(json.dumps(settings | {"vocab_size": 100}))
     with pytest.raises(UserError, match="knows only 100 tokens"):
         make_plan(make_config(tmp_path, backbone, {"model.tokenizer": str(tiny("gpt2"))}))
+
+
+def test_a_pipe_loses_no_row():
+    reader, writer = os.pipe()
+    os.write(writer, LINES.encode())
+    os.close(writer)
+    assert len(list(read_records(f"/dev/fd/{reader}", Problems()))) == 2
+    os.close(reader)

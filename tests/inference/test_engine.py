@@ -69,6 +69,7 @@ def test_seeds_differ_and_without_one_so_do_calls(tuned):
     seeds = [1, 2, None, None]
     drawn = [str(tokens(model.generate(ROWS, **SAMPLING | {"seed": seed}))) for seed in seeds]
     assert len(set(drawn)) == 4
+    assert model.generate(ROWS, temperature=1.0) != model.generate(ROWS)
 
 
 @pytest.fixture

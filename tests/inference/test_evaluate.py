@@ -106,6 +106,11 @@ def test_a_reloaded_archive_or_checkpoint_scores_as_the_live_model_did(tiny, tmp
             {},
             r"line \d: the answer 'animal' is not among the choices",
         ),
+        (
+            {"choices": ["fruit", "tool", "animal", "é" * 60]},
+            {},
+            r"valid.jsonl, line 1: is \d+ tokens",
+        ),
         ({}, {f"{KEEP}.monitor": "val_bleu"}, "validation_metric: bleu"),
         ({}, {"model.data.test_ds": "gone.jsonl"}, "gone.jsonl: no such file"),
     ],

@@ -126,3 +126,8 @@ def test_an_update_that_overflows_is_never_stored(run, tmp_path):
     with pytest.raises(PtuneError, match="has overflowed, and was not saved"):
         run({"model.optim": {"lr": 1e30, "weight_decay": 1e30}, "trainer.max_steps": 1})
     assert not list((tmp_path / "run").glob("checkpoints/step_*"))
+
+
+def test_a_run_whose_every_step_was_skipped_fails(run):
+    with pytest.raises(PtuneError, match="nothing was learned"):
+        run({"trainer.precision": 16, "model.native_amp_init_scale": 2.0**40})

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_ptune import UserError, train
+from megatron_ptune import UserError, load, train
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
     ECHO_TASK,
@@ -114,3 +114,21 @@ def test_one_changed_weight_is_noticed_unless_the_user_insists(tiny, restoring, 
         train(config)
     assert train(config, ["model.allow_other_backbone=true"]).is_file()
     assert "has other weights" in capsys.readouterr().err
+
+
+def test_existing_tasks_keep_their_tokenizer_and_settings_of_inference(tiny, restoring, tmp_path):
+    changes = {"model.tokenizer": str(tiny("llama2")), "model.inference.end_strings": ["!"]}
+    kind = KIND_TASK | {"choices": "auto"}
+    first = train(make_config(tmp_path / "first", tiny("gpt2"), changes, [kind]))
+    config = restoring([kind | {"tokens_to_generate": 50}, ECHO_TASK], archive=first)
+    config["exp_manager"]["checkpoint_callback_params"] = {"save_best_model": False}
+    archive = train(config)
+    stored = read_archive(archive)
+    template = stored.tasks["kind"].template
+    assert (template.choices, template.tokens_to_generate) == (["animal", "fruit", "tool"], 50)
+    assert stored.config.model.inference.end_strings == ["!"]
+    paths = archive, archive.parent / "checkpoints" / "step_3"
+    ours, saved = (
+        load(path).generate("a plum", task="echo", compute_logprob=True) for path in paths
+    )
+    assert saved == ours

@@ -152,12 +152,22 @@ def test_an_archive_without_checkpoints_is_not_overwritten(config_in):
         train(config)
 
 
-def test_the_users_own_config_yaml_is_not_overwritten(config_in, tmp_path):
+@pytest.mark.parametrize("name", ["config.yaml", "test.json", "status.json"])
+def test_a_file_of_the_users_own_is_not_overwritten(config_in, tmp_path, name):
     config = config_in("run", {"exp_manager.explicit_log_dir": str(tmp_path)})
-    (tmp_path / "config.yaml").write_text("mine")
+    (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match="which it did not write"):
         train(config)
-    assert (tmp_path / "config.yaml").read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("key", ["model.language_model_path", "model.data.train_ds"])
+def test_a_resume_that_fails_to_start_is_not_left_as_interrupted(config_in, key):
+    config = config_in("run")
+    train_until(config, 2)
+    with pytest.raises(UserError, match="/gone"):
+        train(config, [f"{key}=/gone"])
+    assert (read_status(config)["status"], read_status(config)["step"]) == ("failed", 2)
 
 
 @pytest.mark.parametrize(
