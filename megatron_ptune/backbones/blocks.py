@@ -2,26 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
 from megatron_ptune.backbones.positions import Rotation
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.formats.architecture import Activation, Architecture
+from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.kernels.cache import CacheSlots
+from megatron_ptune.kernels.elementwise import activate
 
 Attend = Callable[[Tensor, Tensor, float], Tensor]
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "silu": F.silu,
-}
 
 
 @dataclass
@@ -36,6 +29,8 @@ class Context:
     """The tokens that go on past their keys and values; by default, all."""
     text_cache: CacheSlots | None = None
     source_cache: CacheSlots | None = None
+    attend_folded: Callable[[Tensor, float], Tensor] | None = None
+    """Given when the decoder has so few tokens that folding is cheaper: see CrossAttention."""
 
 
 class Attention(nn.Module):
@@ -85,18 +80,35 @@ class CrossAttention(Attention):
         """With a cache, `source` has only the rows that are new, and there may be none."""
         assert context.attend_to_source is not None
         queries = self._queries(self.runtime.fan_out(self.norm(states)))
+        if context.attend_folded is not None:
+            return states + self.output(self._folded(queries, context.attend_folded))
         keys_values = None if source is None else self._keys_values(source)
         if context.source_cache is not None:
             keys_values = context.source_cache.remember(self, keys_values)
         assert keys_values is not None
         return states + self.output(context.attend_to_source(queries, keys_values, self.scale))
 
+    def _folded(self, queries: Tensor, attend: Callable[[Tensor, float], Tensor]) -> Tensor:
+        """Apply the key and value weights to the few queries, not to the many source tokens.
+
+        q·(Kx) is (Kᵀq)·x, and a mean of Vx is V times the mean of x.
+        """
+        to_keys, to_values = self._head_weights
+        wide = torch.bmm(queries.transpose(0, 1), to_keys).transpose(0, 1)
+        means = attend(wide, self.scale).transpose(0, 1)
+        return torch.bmm(means, to_values.mT).transpose(0, 1).flatten(1)
+
+    @cached_property
+    def _head_weights(self) -> Tensor:
+        """[2, heads, head size, hidden]"""
+        return self.key_value.matrix.dense().unflatten(0, (2, -1, self.head_size))
+
 
 class FeedForward(nn.Module):
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
         super().__init__()
         hidden, inner, bias = architecture.hidden_size, architecture.ffn_size, architecture.ffn_bias
-        self.activation, self.gated = _ACTIVATIONS[architecture.activation], architecture.gated
+        self.activation, self.gated = architecture.activation, architecture.gated
         self.runtime = runtime
         self.norm = Norm(architecture)
         self.up = ColumnLinear(hidden, inner * (2 if self.gated else 1), bias, runtime)
@@ -104,10 +116,7 @@ class FeedForward(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         inner = self.up(self.runtime.fan_out(self.norm(states)))
-        if self.gated:
-            gate, linear = inner.chunk(2, dim=1)
-            return states + self.down(self.activation(gate) * linear)
-        return states + self.down(self.activation(inner))
+        return states + self.down(activate(inner, self.activation, gated=self.gated))
 
 
 class Layer(nn.Module):

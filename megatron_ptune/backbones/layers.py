@@ -11,22 +11,24 @@ from torch import Tensor, nn
 
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.formats.architecture import Architecture
-from megatron_ptune.kernels.linear import Matmul, frozen_linear
+from megatron_ptune.kernels.elementwise import rms_norm
+from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.parallel.megatron import tensor_parallel
 
 
-class _FrozenProduct:
-    matmul: Matmul
+class FrozenLinear:
+    matrix: FrozenMatrix
+    """Set by the loader. `weight` stays on the meta device, for its shape."""
 
-    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
-        return frozen_linear(input, weight, bias, self.matmul)
+    def _forward_impl(self, input: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
+        return self.matrix(input, bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs, _unadded_bias = super().forward(inputs)  # type: ignore[misc]
         return outputs
 
 
-class ColumnLinear(_FrozenProduct, tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(FrozenLinear, tensor_parallel.ColumnParallelLinear):
     """Splits its outputs. Its input must come through `Runtime.fan_out`."""
 
     split_dims: ClassVar = {"weight": 0, "bias": 0}
@@ -41,10 +43,9 @@ class ColumnLinear(_FrozenProduct, tensor_parallel.ColumnParallelLinear):
             disable_grad_reduce=True,
             tp_group=runtime.world.tensor.handle,
         )
-        self.matmul = runtime.matmul
 
 
-class RowLinear(_FrozenProduct, tensor_parallel.RowParallelLinear):
+class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
     """Takes split inputs and sums the ranks' products."""
 
     split_dims: ClassVar = {"weight": 1}
@@ -60,7 +61,6 @@ class RowLinear(_FrozenProduct, tensor_parallel.RowParallelLinear):
             skip_bias_add=False,
             tp_group=runtime.world.tensor.handle,
         )
-        self.matmul = runtime.matmul
 
 
 class VocabularyTable(tensor_parallel.VocabParallelEmbedding):
@@ -91,5 +91,5 @@ class Norm(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         if self.bias is None:
-            return F.rms_norm(states.float(), self.weight.shape, self.weight, self.epsilon)
+            return rms_norm(states.float(), self.weight, self.epsilon)
         return F.layer_norm(states.float(), self.weight.shape, self.weight, self.bias, self.epsilon)

@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.backbones.fingerprint import Fingerprint
-from megatron_ptune.backbones.layers import VocabularyTable
+from megatron_ptune.backbones.layers import FrozenLinear, VocabularyTable
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Source
 from megatron_ptune.formats.weights import WeightFiles
+from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.parallel.world import Group
 
 
@@ -19,7 +20,9 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
     """This rank's stage, and the fingerprint of the whole backbone."""
     architecture, world = backbone.architecture, runtime.world
     with torch.device("meta"):
-        stage = Stage(architecture, backbone.stages[world.pipeline.rank], runtime)
+        stage = Stage(architecture, backbone.stages[world.pipeline.rank], runtime).requires_grad_(
+            False
+        )
     reader, sources_of = (
         _Reader(WeightFiles(backbone.folder), world.tensor),
         weight_map(architecture),
@@ -30,7 +33,7 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
         if module is stage.head and stage.embedding is not None:
             (head,), (embedding,) = sources, sources_of["embedding.weight"]
             if reader.key(head) == reader.key(embedding):
-                module.weight = stage.embedding.weight
+                stage.head_matrix = runtime.matrix(stage.embedding.weight)
                 reader.fingerprint.add_copy(head.keys[0], of=embedding.keys[0])
                 continue
         weight = torch.zeros_like(empty, device=world.device)
@@ -38,7 +41,14 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
         padding = module.padding if isinstance(module, VocabularyTable) else 0
         for target, source in zip(weight.chunk(len(sources)), sources, strict=True):
             reader.fill(target, source, split_dim, padding)
-        setattr(module, kind, nn.Parameter(weight, requires_grad=False))
+        if module is stage.head:
+            stage.head_matrix = runtime.matrix(weight)
+        elif isinstance(module, FrozenLinear) and kind == "weight":
+            module.matrix = runtime.matrix(weight)
+        else:
+            setattr(module, kind, nn.Parameter(weight, requires_grad=False))
+    if world.device.type == "cpu":
+        reuse_freed_memory()
     return stage, reader.fingerprint.combined(world.everyone)
 
 

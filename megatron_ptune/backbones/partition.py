@@ -1,6 +1,7 @@
 """Whether a backbone can be split over a layout, and which layers each stage gets."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cache
 from itertools import accumulate, pairwise
 
@@ -44,18 +45,47 @@ def check_split(architecture: Architecture, layout: Layout, split_rank: int | No
         raise UserError(f"{' '.join(problems)} This would work:\n  {command}")
 
 
+@dataclass(frozen=True)
+class Workload:
+    """The tokens of some typical rows, after any shared prefix."""
+
+    source: int
+    text: int
+    targets: int
+
+
 def partition_layers(
-    architecture: Architecture, stages: int, split_rank: int | None
+    architecture: Architecture,
+    stages: int,
+    split_rank: int | None,
+    workload: Workload | None = None,
 ) -> list[range]:
-    """Each stage's layers. With a split rank, the stages before it hold exactly the encoder."""
-    sizes = [architecture.layer_parameters(layer) for layer in range(architecture.layers)]
+    """Each stage's layers, evening out both the weights and, given a workload, the work.
+
+    With a split rank, the stages before it hold exactly the encoder.
+    """
+    loads = [[architecture.layer_parameters(layer) for layer in range(architecture.layers)]]
+    if workload is not None:
+        loads.append(_work_by_layer(architecture, workload))
     if split_rank is None:
-        counts = _balance(sizes, stages)
+        counts = _balance(loads, stages)
     else:
         encoder = architecture.encoder_layers
-        counts = _balance(sizes[:encoder], split_rank)
-        counts += _balance(sizes[encoder:], stages - split_rank)
+        counts = _balance([load[:encoder] for load in loads], split_rank)
+        counts += _balance([load[encoder:] for load in loads], stages - split_rank)
     return [range(*bounds) for bounds in pairwise([0, *accumulate(counts)])]
+
+
+def _work_by_layer(architecture: Architecture, workload: Workload) -> list[int]:
+    """Multiplications by weights. The last layer works on targets only, and runs the head."""
+    hidden, encoder = architecture.hidden_size, architecture.encoder_layers
+    key_value = 2 * hidden * architecture.key_heads * architecture.head_size
+    layer = architecture.layer_parameters(encoder)
+    work = [architecture.layer_parameters(0) * workload.source] * encoder
+    work += [layer * workload.text + key_value * workload.source] * architecture.decoder_layers
+    work[-1] -= (layer - key_value) * (workload.text - workload.targets)
+    work[-1] += architecture.vocab_size * hidden * workload.targets
+    return work
 
 
 def _possible_split_ranks(architecture: Architecture, stages: int) -> range:
@@ -63,19 +93,22 @@ def _possible_split_ranks(architecture: Architecture, stages: int) -> range:
     return range(fewest, min(architecture.encoder_layers, stages - 1) + 1)
 
 
-def _balance(sizes: list[int], stages: int) -> tuple[int, ...]:
-    """The layer counts with the least sum of squared loads, which is the most even division."""
-    totals = [0, *accumulate(sizes)]
+def _balance(loads: list[list[int]], stages: int) -> tuple[int, ...]:
+    """The layer counts with the least sum of squared shares of each load: the most even ones."""
+    totals = [[0, *accumulate(load)] for load in loads]
+
+    def unevenness(start: int, end: int) -> Fraction:
+        return sum((Fraction(t[end] - t[start], t[-1]) ** 2 for t in totals), Fraction())
 
     @cache
-    def best(end: int, stages: int) -> tuple[int, tuple[int, ...]]:
+    def best(end: int, stages: int) -> tuple[Fraction, tuple[int, ...]]:
         if stages == 1:
-            return totals[end] ** 2, (end,)
+            return unevenness(0, end), (end,)
         # On a tie the later stage gets fewer layers, since the last one also runs the head.
         options = []
         for start in reversed(range(stages - 1, end)):
             cost, counts = best(start, stages - 1)
-            options.append((cost + (totals[end] - totals[start]) ** 2, (*counts, end - start)))
+            options.append((cost + unevenness(start, end), (*counts, end - start)))
         return min(options, key=lambda option: option[0])
 
-    return best(len(sizes), stages)[1]
+    return best(len(loads[0]), stages)[1]

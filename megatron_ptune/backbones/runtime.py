@@ -1,18 +1,22 @@
 """Where and how a backbone computes."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from megatron_ptune.config.schema import Config
+from megatron_ptune.config.schema import Config, MatmulChoice
 from megatron_ptune.errors import UserError
-from megatron_ptune.kernels.linear import MATMULS, Matmul, fastest_matmul, onednn_works
+from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
+from megatron_ptune.parallel.layout import local_ranks
 from megatron_ptune.parallel.megatron import TransformerConfig, megatron_config, tensor_parallel
 from megatron_ptune.parallel.world import World
 
 _PRECISIONS = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
+_MEMORY_SHARE_TO_PACK = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Runtime:
 
     world: World
     dtype: torch.dtype
-    matmul: Matmul
+    matrix: type[FrozenMatrix]
 
     @cached_property
     def megatron(self) -> TransformerConfig:
@@ -29,36 +33,48 @@ class Runtime:
 
     def fan_out(self, states: Tensor) -> Tensor:
         """Hand states to split projections, whose gradients are then summed over TP, once."""
-        states = states.to(self.dtype)
-        if self.world.tensor.size == 1:
+        states, group = states.to(self.dtype), self.world.tensor
+        if group.size == 1:
             return states
-        return tensor_parallel.copy_to_tensor_model_parallel_region(
-            states, self.world.tensor.handle
-        )
+        return tensor_parallel.copy_to_tensor_model_parallel_region(states, group.handle)
 
 
-def settle_runtime(config: Config, world: World, earlier: Config | None = None) -> Runtime:
+def settle_runtime(
+    config: Config, architecture: Architecture, world: World, earlier: Config | None = None
+) -> Runtime:
     """Choose the precision and the matrix routine, alike on all ranks, and record the choices.
 
     Routines round differently, so a run keeps the one of its `earlier` part wherever it can.
     """
-    trainer, model = config.trainer, config.model
+    trainer, model, device = config.trainer, config.model, world.device
     if trainer.precision is None:
-        has_bf16 = world.device.type == "cuda" and torch.cuda.is_bf16_supported(
-            including_emulation=False
-        )
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         trainer.precision = "bf16" if has_bf16 else "32"
     dtype = _PRECISIONS[trainer.precision]
     if model.matmul == "auto" and earlier and earlier.trainer.precision == trainer.precision:
-        repeatable = earlier.model.matmul == "torch" or onednn_works(world.device, dtype)
+        repeatable = works(MATRICES[earlier.model.matmul], device, dtype)
         model.matmul = earlier.model.matmul if repeatable else "auto"
     if model.matmul == "auto":
         # One rank races alone, so that the others do not disturb its timings.
-        fastest = fastest_matmul(world.device, dtype) if world.is_leader else "auto"
+        fastest = _fastest(architecture, world, dtype) if world.is_leader else "auto"
         model.matmul = world.everyone.agree(fastest)
-    if model.matmul == "onednn" and not onednn_works(world.device, dtype):
+    if not works(MATRICES[model.matmul], device, dtype):
         raise UserError(
-            f"model.matmul: oneDNN cannot multiply {dtype} on this {world.device.type}. "
+            f"model.matmul: {model.matmul} cannot multiply {dtype} on this {device.type}. "
             "Set model.matmul=torch."
         )
-    return Runtime(world, dtype, MATMULS[model.matmul])
+    return Runtime(world, dtype, MATRICES[model.matmul])
+
+
+def _fastest(architecture: Architecture, world: World, dtype: torch.dtype) -> MatmulChoice:
+    if not works(PackedMatrix, world.device, dtype):
+        return "torch"
+    # In half precision PyTorch's default is oneDNN already, so only packing can gain.
+    if dtype == torch.float32 and not onednn_leads(dtype):
+        return "torch"
+    shares_here = local_ranks() / (world.tensor.size * world.pipeline.size)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    has_room = (
+        architecture.parameters * dtype.itemsize * shares_here < _MEMORY_SHARE_TO_PACK * memory
+    )
+    return "onednn-packed" if has_room else "onednn"

@@ -12,8 +12,11 @@ from megatron_ptune.backbones.recompute import Recompute
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
 from megatron_ptune.formats.architecture import Architecture, RelativePositions, RotaryPositions
-from megatron_ptune.kernels.attention import PackedAttention
+from megatron_ptune.kernels.attention import AttentionPlan, PackedAttention
+from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
+
+_FOLDING_HANDICAP = 2
 
 
 class Stage(nn.Module):
@@ -41,6 +44,7 @@ class Stage(nn.Module):
         self.encoder_norm = Norm(architecture) if first_decoder - 1 in layers else None
         self.final_norm = Norm(architecture) if is_last else None
         self.head = VocabularyTable(architecture, runtime) if is_last else None
+        self.head_matrix: FrozenMatrix | None = None
         self._add_positions(embeds)
 
     def _add_positions(self, embeds: bool) -> None:
@@ -64,11 +68,9 @@ class Stage(nn.Module):
     @property
     def vocabulary(self) -> VocabularyShard:
         """The last stage's slice of the head."""
-        assert self.head is not None
-        runtime = self.runtime
-        return VocabularyShard(
-            self.head.weight, self.architecture.vocab_size, runtime.world.tensor, runtime.matmul
-        )
+        assert self.head_matrix is not None
+        group = self.runtime.world.tensor
+        return VocabularyShard(self.head_matrix, self.architecture.vocab_size, group)
 
     def word_vectors(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""
@@ -123,31 +125,42 @@ class Stage(nn.Module):
         return states if self.encoder_norm is None else self.encoder_norm(states)
 
     def _decode(self, states: Tensor, source: Tensor | None, batch: Microbatch) -> Tensor:
-        run = batch.text
-        contexts = [self._context(run, run.queries, causal=True)] * len(self._decoder_layers)
+        run, source = batch.text, None if source is None else self.runtime.fan_out(source)
+        contexts = [self._decoder_context(batch, run.queries, source)] * len(self._decoder_layers)
         if self.head is not None:
             # Past its keys and values, the last layer is needed only where there is an output.
-            kept = batch.output_places
-            contexts[-1] = self._context(run, batch.output_queries, causal=True, kept=kept)
-        for context in contexts:
-            context.text_cache, context.source_cache = batch.text_cache, batch.source_cache
-        source = None if source is None else self.runtime.fan_out(source)
+            contexts[-1] = self._decoder_context(batch, batch.output_queries, source)
+            contexts[-1].kept = batch.output_places
         layers = [
             partial(self.layers[str(layer)], source=source, context=context)
             for layer, context in zip(self._decoder_layers, contexts, strict=True)
         ]
         return self.recompute.run(layers, states, layers_before=len(self._encoder_layers))
 
-    def _context(
-        self, run: TokenRun, queries: Queries, *, causal: bool, kept: Tensor | None = None
+    def _decoder_context(
+        self, batch: Microbatch, queries: Queries, source: Tensor | None
     ) -> Context:
+        context = self._context(batch.text, queries, causal=True)
+        context.text_cache, context.source_cache = batch.text_cache, batch.source_cache
+        if queries.cross is not None:
+            cross = PackedAttention(queries.cross, self.runtime.dtype, causal=False)
+            context.attend_to_source = self.recompute.attention(cross)
+            if source is not None and batch.source_cache is None and self._folds(queries.cross):
+                padded = cross.pad_source(source)
+                context.attend_folded = lambda wide, scale: cross.over_source(wide, padded, scale)
+        return context
+
+    def _folds(self, cross: AttentionPlan) -> bool:
+        """Folding costs as much as a row with `head_size` queries does, and at a slower pace."""
+        most_queries = max(bundle.positions.shape[1] for bundle in cross.bundles)
+        is_exact = self.runtime.dtype == torch.float32 and not self.architecture.input_bias
+        return is_exact and _FOLDING_HANDICAP * most_queries <= self.architecture.head_size
+
+    def _context(self, run: TokenRun, queries: Queries, *, causal: bool) -> Context:
         runtime, window = self.runtime, self.architecture.window
         bias = self.decoder_bias if causal else self.encoder_bias
         own = PackedAttention(queries.own, runtime.dtype, causal=causal, window=window, bias=bias)
-        context = Context(self.recompute.attention(own), kept=kept)
-        if queries.cross is not None:
-            cross = PackedAttention(queries.cross, runtime.dtype, causal=False)
-            context.attend_to_source = self.recompute.attention(cross)
+        context = Context(self.recompute.attention(own))
         if self._frequencies is not None:
             context.rotate_queries = Rotation(self._frequencies, queries.positions)
             context.rotate_keys = Rotation(self._frequencies, run.queries.positions)

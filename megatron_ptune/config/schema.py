@@ -60,7 +60,7 @@ FRAMING_KEYS = (
 Duration = Annotated[Positive, BeforeValidator(_seconds)]
 Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
 Accelerator = Literal["auto", "cpu", "gpu"]
-MatmulChoice = Literal["auto", "torch", "onednn"]
+MatmulChoice = Literal["auto", "torch", "onednn", "onednn-packed"]
 
 
 class TrainerConfig(Section):

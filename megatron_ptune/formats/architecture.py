@@ -66,6 +66,12 @@ class Architecture:
     def has_encoder(self) -> bool:
         return self.encoder_layers > 0
 
+    @property
+    def parameters(self) -> int:
+        """In the layers and the head: those that are multiplied."""
+        layers = sum(map(self.layer_parameters, range(self.layers)))
+        return layers + self.vocab_size * self.hidden_size
+
     def layer_parameters(self, layer: int) -> int:
         attention = 2 * (self.heads + self.key_heads) * self.head_size
         crosses = self.has_encoder and layer >= self.encoder_layers

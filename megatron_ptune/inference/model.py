@@ -82,7 +82,8 @@ class TunedModel:
         source, config = self._source, self._source.config
         device = choose_device(config.trainer.accelerator)
         world = join_world(source.backbone.layout, device, config.trainer.timeout)
-        stage, fingerprint = load_stage(source.backbone, settle_runtime(config, world))
+        runtime = settle_runtime(config, source.backbone.architecture, world)
+        stage, fingerprint = load_stage(source.backbone, runtime)
         if source.tuned_on is not None:
             loaded = record_backbone(source.backbone, fingerprint)
             check_backbone(source.tuned_on, loaded, insist=config.model.allow_other_backbone)

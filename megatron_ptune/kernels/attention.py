@@ -32,12 +32,12 @@ class Segment:
 
 @dataclass(frozen=True)
 class _Bundle:
-    """Segments padded to one size: [segments, queries], [segments, keys] and [segments]."""
+    """Segments padded to one size."""
 
-    queries: Tensor
     positions: Tensor
-    keys: Tensor
+    """[segments, queries]"""
     key_counts: Tensor
+    most_keys: int
 
 
 class AttentionPlan:
@@ -46,19 +46,35 @@ class AttentionPlan:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self.bundles: list[_Bundle] = []
         padded_places = np.empty(sum(len(segment.queries) for segment in segments), np.int64)
-        place = 0
+        queries, keys, place = [], [], 0
         for members in _bundle_similar([s for s in segments if len(s.queries)]):
-            arrays = (
-                _pad([segment.queries for segment in members]),
-                _pad([segment.positions for segment in members]),
-                _pad([segment.keys for segment in members]),
-                np.array([len(segment.keys) for segment in members]),
-            )
-            self.bundles.append(_Bundle(*(torch.from_numpy(a).to(device) for a in arrays)))
+            queries.append(_pad([segment.queries for segment in members]))
+            keys.append(_pad([segment.keys for segment in members]))
+            positions = torch.from_numpy(_pad([segment.positions for segment in members]))
+            counts = torch.tensor([len(segment.keys) for segment in members])
+            self.bundles.append(_Bundle(positions.to(device), counts.to(device), keys[-1].shape[1]))
             for segment in members:
                 padded_places[segment.queries] = place + np.arange(len(segment.queries))
-                place += arrays[0].shape[1]
+                place += positions.shape[1]
         self.padded_places = torch.from_numpy(padded_places).to(device)
+        self.queries = _Gather(queries, device)
+        self.keys = _Gather(keys, device)
+        # Keys and values alternate in one tensor.
+        self.keys_and_values = _Gather([2 * own + odd for own in keys for odd in (0, 1)], device)
+
+
+class _Gather:
+    """Every bundle's tokens in one pass, so that the backward pass also scatters only once."""
+
+    def __init__(self, places: list[Indices], device: torch.device) -> None:
+        self._shapes, self._sizes = [own.shape for own in places], [own.size for own in places]
+        self._places = torch.from_numpy(np.concatenate(places, axis=None)).to(device)
+
+    def __call__(self, tokens: Tensor) -> list[Tensor]:
+        """For each bundle, [segments, tokens, ...]."""
+        gathered = tokens.index_select(0, self._places)
+        parts = gathered.split(self._sizes) if len(self._sizes) > 1 else [gathered]
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
 class PackedAttention:
@@ -80,7 +96,7 @@ class PackedAttention:
         self._plan = plan
         self._masks = []
         for bundle in plan.bundles:
-            key_positions = torch.arange(bundle.keys.shape[1], device=bundle.keys.device)
+            key_positions = torch.arange(bundle.most_keys, device=bundle.positions.device)
             offsets = key_positions - bundle.positions[:, :, None]
             # Padding queries are at position 0, so they too see a key and stay finite.
             visible = offsets <= 0 if causal else key_positions < bundle.key_counts[:, None, None]
@@ -91,19 +107,44 @@ class PackedAttention:
 
     def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
         """[queries, heads, width] and [keys, 2, key heads, width] to [queries, heads × width]."""
-        outputs = []
-        for bundle, mask in zip(self._plan.bundles, self._masks, strict=True):
-            keys, values = _gather(keys_values, bundle.keys).unbind(2)
-            attended = F.scaled_dot_product_attention(
-                _gather(queries, bundle.queries).transpose(1, 2),
-                keys.transpose(1, 2),
-                values.transpose(1, 2),
-                attn_mask=mask,
+        gathered = [
+            x.transpose(1, 2) for x in self._plan.keys_and_values(keys_values.flatten(0, 1))
+        ]
+        outputs = [
+            F.scaled_dot_product_attention(
+                own.transpose(1, 2),
+                keys,
+                values,
+                mask,
                 scale=scale,
-                enable_gqa=keys.shape[2] != queries.shape[1],
+                enable_gqa=keys.shape[1] != own.shape[2],
+            ).transpose(1, 2)
+            for own, keys, values, mask in zip(
+                self._plan.queries(queries), gathered[::2], gathered[1::2], self._masks, strict=True
             )
-            outputs.append(attended.transpose(1, 2).flatten(2).flatten(0, 1))
-        padded = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        ]
+        return self._unpadded(outputs).flatten(1)
+
+    def pad_source(self, source: Tensor) -> list[Tensor]:
+        """What `over_source` attends to, gathered once for all layers."""
+        return self._plan.keys(source)
+
+    def over_source(self, queries: Tensor, padded_source: list[Tensor], scale: float) -> Tensor:
+        """Attention whose keys and values are the source's states themselves, in every head.
+
+        Queries and the result are [queries, heads, hidden].
+        """
+        outputs = []
+        for own, source, mask in zip(
+            self._plan.queries(queries), padded_source, self._masks, strict=True
+        ):
+            scores = torch.baddbmm(mask[:, 0], own.flatten(1, 2), source.mT, alpha=scale)
+            outputs.append((scores.softmax(dim=2) @ source).view_as(own))
+        return self._unpadded(outputs)
+
+    def _unpadded(self, outputs: list[Tensor]) -> Tensor:
+        flat = [output.flatten(0, 1) for output in outputs]
+        padded = flat[0] if len(flat) == 1 else torch.cat(flat)
         return padded.index_select(0, self._plan.padded_places)
 
 
@@ -128,7 +169,3 @@ def _pad(rows: list[Indices]) -> Indices:
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return padded
-
-
-def _gather(tokens: Tensor, places: Tensor) -> Tensor:
-    return tokens.index_select(0, places.flatten()).unflatten(0, places.shape)

@@ -1,6 +1,6 @@
 """Products with a frozen weight: no weight gradient, so no input is kept for one."""
 
-from collections.abc import Callable
+from functools import cached_property
 from timeit import repeat
 from typing import Any
 
@@ -8,60 +8,85 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ptune.config.schema import MatmulChoice
-
-Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""`(inputs, weight, bias) -> inputs @ weight.T + bias`."""
-
-
-def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
-MATMULS: dict[str, Matmul] = {"torch": F.linear, "onednn": _onednn}
-
-# oneDNN's operator is private, and a close race would make the choice vary from run to run.
+# oneDNN's operators are private, and a close race would make the choice vary from run to run.
 _REQUIRED_LEAD = 1.25
 
 
-def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, matmul: Matmul) -> Tensor:
-    if torch.is_grad_enabled() and inputs.requires_grad:
-        return _FrozenLinear.apply(inputs, weight, bias, matmul)
-    return matmul(inputs, weight, bias)
+class FrozenMatrix:
+    """A weight, [outputs, inputs], multiplied by PyTorch's default routine."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.outputs = len(weight)
+        self._weight = weight
+
+    def __call__(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
+        if torch.is_grad_enabled() and inputs.requires_grad:
+            return _FrozenProduct.apply(inputs, bias, self)
+        return self._product(inputs, self._weight, bias)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._product(gradient, self._transposed, None)
+
+    def dense(self) -> Tensor:
+        return self._weight.to_dense()
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return self._weight.T
+
+    def _product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(inputs, weight, bias)
 
 
-class _FrozenLinear(torch.autograd.Function):
+class OneDnnMatrix(FrozenMatrix):
+    """On some CPUs, twice as fast as the default."""
+
+    def _product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class PackedMatrix(OneDnnMatrix):
+    """Rearranged for oneDNN once instead of in every product. Training holds it twice."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, None))
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.dense().T.contiguous(), None)
+
+
+MATRICES = {"torch": FrozenMatrix, "onednn": OneDnnMatrix, "onednn-packed": PackedMatrix}
+
+
+class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, matmul: Matmul
-    ) -> Tensor:
-        ctx.weight, ctx.matmul = weight, matmul
-        return matmul(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, matrix: FrozenMatrix) -> Tensor:
+        ctx.matrix = matrix
+        return matrix(inputs, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.matmul(gradient, ctx.weight.T, None), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.matrix.backward(gradient), None, None
 
 
-def onednn_works(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu":
+def works(kind: type[FrozenMatrix], device: torch.device, dtype: torch.dtype) -> bool:
+    if kind is not FrozenMatrix and device.type != "cpu":
         return False
-    square = torch.ones(2, 2, dtype=dtype)
+    square = torch.ones(2, 2, dtype=dtype, device=device)
     try:
-        _onednn(square, square.T, None)
+        matrix = kind(square)
+        matrix.backward(matrix(square))
     except (RuntimeError, AttributeError):
         return False
     return True
 
 
-def fastest_matmul(device: torch.device, dtype: torch.dtype) -> MatmulChoice:
-    """Decided by a short race: on some CPUs oneDNN is twice as fast as the default."""
-    if not onednn_works(device, dtype):
-        return "torch"
-    return "onednn" if _time(_onednn, dtype) * _REQUIRED_LEAD < _time(F.linear, dtype) else "torch"
-
-
-def _time(matmul: Matmul, dtype: torch.dtype) -> float:
-    """The best time of a forward and a backward product."""
+def onednn_leads(dtype: torch.dtype) -> bool:
+    """A short race on this CPU, of a forward and a backward product."""
     inputs, weight = torch.ones(256, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
-    return min(repeat(lambda: matmul(matmul(inputs, weight, None), weight.T, None), number=1))
+
+    def seconds(matrix: FrozenMatrix) -> float:
+        return min(repeat(lambda: matrix.backward(matrix(inputs)), number=1))
+
+    return seconds(OneDnnMatrix(weight)) * _REQUIRED_LEAD < seconds(FrozenMatrix(weight))

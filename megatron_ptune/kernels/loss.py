@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ptune.kernels.linear import Matmul
+from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.parallel.megatron import tensor_parallel
 from megatron_ptune.parallel.world import Group
 
@@ -17,17 +17,16 @@ LOGITS_PER_CHUNK = 2**23
 class VocabularyShard:
     """This rank's rows of the head. Rows from `vocab_size` on only even out the shards."""
 
-    weight: Tensor
+    matrix: FrozenMatrix
     vocab_size: int
     group: Group
-    matmul: Matmul
 
     @property
     def first_id(self) -> int:
-        return self.group.rank * len(self.weight)
+        return self.group.rank * self.matrix.outputs
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = self.matmul(states, self.weight, None).float()
+        logits = self.matrix(states).float()
         logits[:, max(0, self.vocab_size - self.first_id) :] = -torch.inf
         return logits
 
@@ -35,7 +34,7 @@ class VocabularyShard:
         return self.group.concatenate(self.logits(states), dim=1)[:, : self.vocab_size]
 
     def chunks(self, count: int) -> list[slice]:
-        size = max(1, LOGITS_PER_CHUNK // len(self.weight))
+        size = max(1, LOGITS_PER_CHUNK // self.matrix.outputs)
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def best_tokens(self, logits: Tensor) -> Tensor:
@@ -74,7 +73,7 @@ class _TokenLosses(torch.autograd.Function):
                 loss = tensor_parallel.vocab_parallel_cross_entropy(logits, labels[chunk])
             (logit_slopes,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
             losses[chunk] = loss
-            slopes[chunk] = head.matmul(logit_slopes.to(states.dtype), head.weight.T, None)
+            slopes[chunk] = head.matrix.backward(logit_slopes.to(states.dtype))
         ctx.save_for_backward(slopes)
         return losses
 

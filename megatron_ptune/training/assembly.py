@@ -24,7 +24,7 @@ def assemble_tuner(
     plan: Plan, world: World, resumed: Checkpoint | None = None
 ) -> tuple[Tuner, BackboneRecord]:
     config, model, architecture = plan.config, plan.config.model, plan.backbone.architecture
-    runtime = settle_runtime(config, world, resumed.config if resumed else None)
+    runtime = settle_runtime(config, architecture, world, resumed.config if resumed else None)
     stage, fingerprint = load_stage(plan.backbone, runtime)
     backbone = record_backbone(plan.backbone, fingerprint)
     if plan.restored is not None:

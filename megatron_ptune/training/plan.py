@@ -1,8 +1,9 @@
 """Everything about a run that can be known, and checked, before the weights are loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.backbones.partition import Workload, partition_layers
 from megatron_ptune.config.schema import Config
 from megatron_ptune.data import answers
 from megatron_ptune.data.dataset import Example, check_every_task_has_rows, load_split
@@ -19,6 +20,8 @@ from megatron_ptune.storage.checkpoint import Checkpoint, Progress
 from megatron_ptune.training import defaults
 from megatron_ptune.training.identity import digest_inputs, inherit_defaults
 from megatron_ptune.training.restore import encoder_to_continue
+
+_ROWS_SAMPLED = 1000
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,10 @@ def plan_run(
     validation = _without_last_part(validation, config)
     _check_monitors(config, validation)
 
+    if training_rows:
+        split_rank, workload = model.pipeline_model_parallel_split_rank, _workload(training_rows)
+        stages = partition_layers(architecture, backbone.layout.pipeline, split_rank, workload)
+        backbone = replace(backbone, stages=stages)
     defaults.settle_length(trainer)
     sampler = Sampler(
         rows=len(training_rows),
@@ -106,6 +113,15 @@ def plan_run(
         digest_inputs(training_rows, [example.row for example in validation], restored),
         chosen,
     )
+
+
+def _workload(rows: list[Row]) -> Workload:
+    sample = rows[:: 1 + len(rows) // _ROWS_SAMPLED]
+    # A decoder's leading virtual tokens are computed once for all rows, so they hardly count.
+    text = sum(len(row.text) - 1 - int((row.text >= 0).argmax()) for row in sample)
+    targets = sum(len(row.target_positions) for row in sample)
+    source = sum(len(row.source) for row in sample if row.source is not None)
+    return Workload(source, max(text, targets), targets)
 
 
 def _check_monitors(config: Config, validation: list[Example]) -> None:

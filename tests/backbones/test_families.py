@@ -110,4 +110,4 @@ def test_a_cut_weight_file_is_named(copy_of, tmp_path):
 
 def test_a_tied_head_shares_the_embeddings_memory(tiny, tmp_path):
     stage = make_tuner(make_config(tmp_path, tiny("gpt2")))[1].objective.stage
-    assert stage.head.weight is stage.embedding.weight
+    assert stage.head_matrix.dense().data_ptr() == stage.embedding.weight.data_ptr()

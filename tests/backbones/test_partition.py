@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from megatron_ptune import UserError
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.backbones.partition import check_split, partition_layers
+from megatron_ptune.backbones.partition import Workload, check_split, partition_layers
 from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.parallel.layout import Layout
 
@@ -49,3 +49,11 @@ def test_stages_are_balanced_by_size_unless_a_split_rank_is_given(t5):
 def test_an_impossible_split_gives_the_numbers_and_a_remedy(t5, layout, split_rank, message):
     with pytest.raises(UserError, match=message):
         check_split(t5, layout, split_rank)
+
+
+def test_the_work_of_the_encoder_and_of_the_head_moves_the_boundary(t5):
+    deep = replace(t5, encoder_layers=8, decoder_layers=8)
+    assert len(partition_layers(deep, 2, None, Workload(source=200, text=4, targets=4))[0]) == 6
+    decoder = replace(t5, encoder_layers=0, decoder_layers=8, vocab_size=2000)
+    assert len(partition_layers(decoder, 2, None, Workload(source=0, text=50, targets=1))[0]) == 4
+    assert len(partition_layers(decoder, 2, None, Workload(source=0, text=50, targets=50))[0]) == 5

@@ -5,9 +5,12 @@ import pytest
 import torch
 
 from benchmarks.peer import padded_batch, with_prompt
+from megatron_ptune.backbones import stage
 from megatron_ptune.data.packing import pack_rows
 from megatron_ptune.kernels import loss as loss_kernel
+from megatron_ptune.kernels.linear import MATRICES, works
 from tests.support.models import VOCAB_SIZE, load_reference
+from tests.support.oracles import assert_loss_and_gradient_equal_peft
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
@@ -125,3 +128,29 @@ def test_half_precision_errs_about_as_little_as_pefts(tiny, tmp_path, name, prec
     loss.backward()
     assert half_gradient.dtype == torch.float32
     assert 0 < (half_gradient - gradient).norm() < 2 * (prompt.grad - gradient).norm()
+
+
+@pytest.mark.parametrize("matmul", ["onednn", "onednn-packed"])
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
+def test_every_matrix_routine_gives_the_same_gradient(tiny, tmp_path, name, matmul):
+    if not works(MATRICES[matmul], torch.device("cpu"), torch.float32):
+        pytest.skip("this build of PyTorch has no oneDNN")
+    plan, plain = make_tuner(make_config(tmp_path, tiny(name)))
+    _, other = make_tuner(make_config(tmp_path, tiny(name), {"model.matmul": matmul}))
+    (_, expected), (_, gradient) = (
+        loss_and_gradient(t, plan.training_rows) for t in (plain, other)
+    )
+    assert relative_error(gradient, expected) < 1e-4
+
+
+@pytest.mark.parametrize("handicap", [0, 1000], ids=["folded", "unfolded"])
+def test_both_forms_of_cross_attention_equal_peft(tiny, tmp_path, monkeypatch, handicap):
+    monkeypatch.setattr(stage, "_FOLDING_HANDICAP", handicap)
+    assert_loss_and_gradient_equal_peft(tmp_path, tiny("flan-t5"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
+def test_what_is_kept_for_backward_grows_no_faster_than_the_rows(tiny, tmp_path, name):
+    plan, tuner = make_tuner(make_config(tmp_path, tiny(name)))
+    (few, _), (many, _) = (_saved_bytes(tuner, plan.training_rows * n) for n in (10, 100))
+    assert many < 10.5 * few  # bundles of other sizes pad a little differently

@@ -4,6 +4,7 @@ import json
 
 import torch
 
+from benchmarks.peer import load_model
 from tests.support.tokenizers import write_tokenizer
 
 VOCAB_SIZE = 367  # odd, so that TP has to pad it
@@ -71,7 +72,8 @@ def write_model(folder, name, seed=0):
 
     family, tokenizer_kind, settings = MODELS[name]
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings)
-    model = _model_class(config).from_config(config)
+    kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_config(config)
     if name == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
     generator = torch.Generator().manual_seed(seed)
@@ -97,15 +99,4 @@ def edit_config(folder, **changes):
 
 
 def load_reference(path):
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(path)
-    return _model_class(config).from_pretrained(path, dtype=torch.float32).eval()
-
-
-def _model_class(config):
-    import transformers
-
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    return transformers.AutoModelForCausalLM
+    return load_model(str(path))

@@ -131,5 +131,11 @@ def loss_and_gradient(tuner, rows, micro_rows=None):
     return loss.item(), prompts.grad
 
 
+def held_weights(stage):
+    matrices = [stage.head_matrix, *(getattr(module, "matrix", None) for module in stage.modules())]
+    plain = [weight for weight in stage.parameters() if not weight.is_meta]
+    return plain + [matrix.dense() for matrix in matrices if matrix is not None]
+
+
 def relative_error(ours, theirs):
     return ((ours - theirs).abs().max() / theirs.abs().max()).item()

@@ -9,7 +9,7 @@ from megatron_ptune.config.schema import ModelConfig, OptimizerConfig
 from megatron_ptune.training.loss_scale import LossScale
 from megatron_ptune.training.schedule import learning_rate
 from tests.support.models import load_reference
-from tests.support.runs import make_config, make_tuner, relative_error
+from tests.support.runs import held_weights, make_config, make_tuner, relative_error
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
@@ -94,7 +94,7 @@ def test_an_overflowing_float16_step_is_skipped_and_a_later_one_is_unscaled(tiny
 def test_training_changes_nothing_but_the_prompts(tiny, tmp_path, name):
     changes = {"model.optim.weight_decay": 0.1}
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes))
-    weights = list(tuner.objective.stage.parameters())
+    weights = held_weights(tuner.objective.stage)
     before, prompt = copy.deepcopy(weights), tuner.table.finished()["kind"]
     for step in (1, 2):
         tuner.step(plan.training_rows, step, lr=0.1)

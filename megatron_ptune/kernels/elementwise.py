@@ -1,0 +1,87 @@
+"""Norms and activations. PyTorch fuses them on a GPU; its CPU forms make needless passes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_ptune.formats.architecture import Activation
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+
+
+def _gelu_tanh(inputs: Tensor) -> Tensor:
+    if inputs.is_cuda or inputs.dtype != torch.float32:
+        return F.gelu(inputs, approximate="tanh")
+    # (1 + tanh(u)) / 2 is sigmoid(2u), and the CPU's sigmoid is several times faster.
+    slope = inputs.new_tensor(_GELU_SLOPE)
+    gate = torch.addcmul(slope, inputs, inputs, value=_GELU_SLOPE * _GELU_CUBIC)
+    return gate.mul_(inputs).sigmoid_().mul_(inputs)
+
+
+# Each function, and its gradient from (output's gradient, inputs, grad_input=where to put it).
+_ACTIVATIONS: dict[Activation, tuple[Callable[[Tensor], Tensor], Callable[..., Tensor]]] = {
+    "gelu": (F.gelu, torch.ops.aten.gelu_backward),
+    "gelu_tanh": (_gelu_tanh, partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+    "relu": (F.relu, partial(torch.ops.aten.threshold_backward, threshold=0)),
+    "silu": (F.silu, torch.ops.aten.silu_backward),
+}
+
+
+def activate(inputs: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+    """With `gated`, the first half of each row is activated and multiplies the second."""
+    return _Activate.apply(inputs, activation, gated)
+
+
+def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """With a frozen weight."""
+    if states.is_cuda:
+        return F.rms_norm(states, weight.shape, weight, epsilon)
+    return _RmsNorm.apply(states, weight, epsilon)
+
+
+class _Activate(torch.autograd.Function):
+    """Keeps only its input, and writes both halves of a gated gradient into one tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, activation: Activation, gated: bool) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.activation, ctx.gated = activation, gated
+        function, _ = _ACTIVATIONS[activation]
+        if not gated:
+            return function(inputs)
+        gate, linear = inputs.chunk(2, dim=1)
+        return function(gate).mul_(linear)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (inputs,) = ctx.saved_tensors
+        function, derivative = _ACTIVATIONS[ctx.activation]
+        if not ctx.gated:
+            return derivative(gradient, inputs), None, None
+        result = torch.empty_like(inputs)
+        (gate, linear), (to_gate, to_linear) = inputs.chunk(2, dim=1), result.chunk(2, dim=1)
+        torch.mul(gradient, function(gate), out=to_linear)
+        derivative(gradient * linear, gate, grad_input=to_gate)
+        return result, None, None
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(states, weight, scale)
+        return (states * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        states, weight, scale = ctx.saved_tensors
+        gradient = gradient * weight
+        along = torch.linalg.vecdot(gradient, states).unsqueeze(-1) * scale.square() / len(weight)
+        return gradient.addcmul_(states, along, value=-1).mul_(scale), None, None
