@@ -33,8 +33,9 @@ def next_tokens(logits: Tensor, draws: Sequence[Draw], options: InferenceConfig)
     # An exponential race samples exactly, and rounding in the logits rarely changes its winner.
     times = torch.empty_like(logits)
     for row, draw in zip(times, draws, strict=True):
-        row.exponential_(generator=draw.generator)
-    return (filtered_probabilities(logits, options) / times.clamp_(min=1e-20)).argmax(dim=1)
+        row.uniform_(generator=draw.generator)
+    times.log_().neg_()
+    return (filtered_probabilities(logits, options) / times).argmax(dim=1)
 
 
 def filtered_probabilities(logits: Tensor, options: InferenceConfig) -> Tensor:

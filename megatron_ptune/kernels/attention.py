@@ -70,9 +70,11 @@ class _Gather:
         self._shapes, self._sizes = [own.shape for own in places], [own.size for own in places]
         self._places = torch.from_numpy(np.concatenate(places, axis=None)).to(device)
 
-    def __call__(self, tokens: Tensor) -> list[Tensor]:
+    def __call__(self, tokens: Tensor, dtype: torch.dtype) -> list[Tensor]:
         """For each bundle, [segments, tokens, ...]."""
-        gathered = tokens.index_select(0, self._places)
+        if tokens.requires_grad:  # converted first, so that gradients are added up in `dtype`
+            tokens = tokens.to(dtype)
+        gathered = tokens.index_select(0, self._places).to(dtype)
         parts = gathered.split(self._sizes) if len(self._sizes) > 1 else [gathered]
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
@@ -95,6 +97,8 @@ class PackedAttention:
     ) -> None:
         self._plan = plan
         self._masks = []
+        # A CPU's half-precision attention is several times slower than its float32 one.
+        self._dtype = dtype = dtype if plan.padded_places.is_cuda else torch.float32
         for bundle in plan.bundles:
             key_positions = torch.arange(bundle.most_keys, device=bundle.positions.device)
             offsets = key_positions - bundle.positions[:, :, None]
@@ -108,7 +112,8 @@ class PackedAttention:
     def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
         """[queries, heads, width] and [keys, 2, key heads, width] to [queries, heads × width]."""
         gathered = [
-            x.transpose(1, 2) for x in self._plan.keys_and_values(keys_values.flatten(0, 1))
+            x.transpose(1, 2)
+            for x in self._plan.keys_and_values(keys_values.flatten(0, 1), self._dtype)
         ]
         outputs = [
             F.scaled_dot_product_attention(
@@ -120,14 +125,18 @@ class PackedAttention:
                 enable_gqa=keys.shape[1] != own.shape[2],
             ).transpose(1, 2)
             for own, keys, values, mask in zip(
-                self._plan.queries(queries), gathered[::2], gathered[1::2], self._masks, strict=True
+                self._plan.queries(queries, self._dtype),
+                gathered[::2],
+                gathered[1::2],
+                self._masks,
+                strict=True,
             )
         ]
-        return self._unpadded(outputs).flatten(1)
+        return self._unpadded(outputs).flatten(1).to(queries.dtype)
 
     def pad_source(self, source: Tensor) -> list[Tensor]:
         """What `over_source` attends to, gathered once for all layers."""
-        return self._plan.keys(source)
+        return self._plan.keys(source, self._dtype)
 
     def over_source(self, queries: Tensor, padded_source: list[Tensor], scale: float) -> Tensor:
         """Attention whose keys and values are the source's states themselves, in every head.
@@ -136,7 +145,7 @@ class PackedAttention:
         """
         outputs = []
         for own, source, mask in zip(
-            self._plan.queries(queries), padded_source, self._masks, strict=True
+            self._plan.queries(queries, self._dtype), padded_source, self._masks, strict=True
         ):
             scores = torch.baddbmm(mask[:, 0], own.flatten(1, 2), source.mT, alpha=scale)
             outputs.append((scores.softmax(dim=2) @ source).view_as(own))
