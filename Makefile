@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-distributed test-hub lint bench
+.PHONY: install demo test test-distributed test-hub lint bench bench-predict
 
 install: $(INSTALLED)
 
@@ -29,4 +29,7 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/python -m benchmarks.step_time $(ARGS)
+	$(BIN)/python -m benchmarks.training $(ARGS)
+
+bench-predict: install
+	$(BIN)/python -m benchmarks.prediction $(ARGS)

@@ -12,6 +12,16 @@ from megatron_ptune.data.rows import Row, TokenIds
 _IGNORED = -100
 
 
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(name, dtype=dtype).eval()
+
+
 def with_prompt(model: Any, prompt: Tensor) -> tuple[Any, nn.Parameter]:
     """A PEFT model without dropout that starts from `prompt`, and its trainable tensor."""
     import peft

@@ -1,0 +1,94 @@
+"""What is measured: a backbone, a folder of data, and the sizes."""
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.parallel.world import choose_device, join_world
+from megatron_ptune.training.assembly import assemble_tuner
+from megatron_ptune.training.job import read_config
+from megatron_ptune.training.plan import Plan, plan_run
+from megatron_ptune.training.tuner import Tuner
+
+GPT2, T5, SMOL = "openai-community/gpt2", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M"
+
+
+@dataclass(frozen=True)
+class Case:
+    backbone: str
+    data: Path
+    """A folder with training.jsonl and test.jsonl. A row's last field is its answer."""
+    batch: int = 16
+    virtual_tokens: int = 20
+
+    def __str__(self) -> str:
+        return (
+            f"{Path(self.backbone).name}, {self.data.name} × {self.batch}, V={self.virtual_tokens}"
+        )
+
+    def config(self) -> dict[str, Any]:
+        with (self.data / "training.jsonl").open(encoding="utf-8") as file:
+            row = json.loads(file.readline())
+        name = row.pop("taskname", "task")
+        template = " ".join(f"{field.capitalize()}: {{{field}}}" for field in row)
+        *inputs, answer = row
+        task = {
+            "taskname": name,
+            "prompt_template": f"<|VIRTUAL_PROMPT_0|>{template}",
+            "total_virtual_tokens": self.virtual_tokens,
+            "answer_field": answer,
+            "truncate_field": max(inputs, key=lambda field: len(str(row[field]))),
+        }
+        return {
+            "trainer": {"precision": 32},
+            "model": {
+                "language_model_path": self.backbone,
+                "global_batch_size": self.batch,
+                "task_templates": [task],
+                # PEFT can put nothing before the virtual tokens.
+                "data": {"train_ds": str(self.data / "training.jsonl"), "add_bos": False},
+            },
+        }
+
+    def tuner(self, *overrides: str) -> tuple[Plan, Tuner]:
+        config, _ = read_config(self.config(), overrides)
+        plan, trainer = plan_run(config, open_backbone(config)), config.trainer
+        world = join_world(
+            plan.backbone.layout, choose_device(trainer.accelerator), trainer.timeout
+        )
+        return plan, assemble_tuner(plan, world)[0]
+
+
+def case_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        required=True,
+        help="with --backbone, one data folder; without, a folder of clinc-domain, e2e and squad",
+    )
+    parser.add_argument(
+        "--backbone", help="a hub name, a folder, or a random one as in random:1.1B"
+    )
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--virtual-tokens", type=int, default=20)
+    return parser
+
+
+def chosen_cases(options: argparse.Namespace, standard: list[Case], scratch: Path) -> list[Case]:
+    if options.backbone is None:
+        return standard
+    backbone = options.backbone
+    if backbone.startswith("random:"):
+        from benchmarks.random_backbone import write_random_backbone
+
+        size = backbone.removeprefix("random:")
+        backbone = str(write_random_backbone(scratch / f"random-{size}", size, options.data))
+    return [Case(backbone, options.data, options.batch, options.virtual_tokens)]
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

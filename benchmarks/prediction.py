@@ -1,0 +1,102 @@
+"""`predict` beside PEFT's batched `generate`: same prompt, rows, batch size, dtype and outputs."""
+
+import json
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+import megatron_ptune
+from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, print_row
+from benchmarks.peer import load_model, with_prompt
+from megatron_ptune.data.records import Problems, read_records
+from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.inference.requests import RequestMaker
+from megatron_ptune.inference.sources import open_tuned
+
+
+class PeftPredictor:
+    def __init__(self, archive: Path, batch: int, device: torch.device) -> None:
+        source = open_tuned(archive, [])
+        model, (self._task,) = source.config.model, source.prompts
+        assert source.tokenizer is not None
+        self._tokenizer: Tokenizer = source.tokenizer
+        self._maker = RequestMaker(
+            model, model.inference, source.backbone, self._tokenizer, [self._task]
+        )
+        prompt = torch.tensor(source.prompts[self._task])
+        self._model, _ = with_prompt(load_model(model.language_model_path).to(device), prompt)
+        self._batch, self._device = batch, device
+
+    def predict(self, data: Path) -> list[str]:
+        records, texts = read_records(str(data), Problems()), []
+        while batch := [self._maker.for_task(r, self._task) for r in islice(records, self._batch)]:
+            questions = [request.question for request in batch]
+            has_encoder = questions[0].source is not None
+            given = [q.text if q.source is None else q.source for q in questions]
+            ids = [torch.from_numpy(own[own >= 0]).long() for own in given]
+            side: Any = "right" if has_encoder else "left"
+            masks = [torch.ones_like(own) for own in ids]
+            padded = [
+                pad_sequence(x, True, padding_side=side).to(self._device) for x in (ids, masks)
+            ]
+            outputs = self._model.generate(
+                input_ids=padded[0],
+                attention_mask=padded[1],
+                max_new_tokens=max(request.max_tokens for request in batch),
+                do_sample=False,
+                pad_token_id=self._tokenizer.special.eos,
+            )
+            answers = outputs[:, 1 if has_encoder else padded[0].shape[1] :].tolist()
+            texts += [self._tokenizer.decode(answer).strip() for answer in answers]
+        return texts
+
+
+def race(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -> None:
+    # A prompt has to be tuned, or no answer would end.
+    overrides = [f"exp_manager.explicit_log_dir={scratch}/run", f"trainer.max_steps={tuning_steps}"]
+    archive = megatron_ptune.train(
+        case.config(), [*overrides, "trainer.precision=bf16"], restart=True
+    )
+    data, output = scratch / "test.jsonl", scratch / "predictions.jsonl"
+    with (case.data / "test.jsonl").open(encoding="utf-8") as file:
+        data.write_text("".join(islice(file, rows)), encoding="utf-8")
+    ours = megatron_ptune.load(archive, ["trainer.precision=32"])
+    peft = PeftPredictor(archive, case.batch, ours.answerer.world.device)
+
+    our_seconds, peft_seconds = [], []
+    for _ in range(rounds):
+        started = time.perf_counter()
+        count = ours.predict(data, output, max_batch_size=case.batch)
+        our_seconds.append(time.perf_counter() - started)
+        started = time.perf_counter()
+        expected = peft.predict(data)
+        peft_seconds.append(time.perf_counter() - started)
+    texts = [json.loads(line)["prediction"] for line in output.read_text("utf-8").splitlines()]
+    our_rate, peft_rate = count / median(our_seconds), count / median(peft_seconds)
+    same = sum(text == other for text, other in zip(texts, expected, strict=True))
+    lead = f"{our_rate / peft_rate:.1f}×"
+    print_row(case, f"{our_rate:.1f}", f"{peft_rate:.1f}", lead, f"{same} of {count}")
+
+
+def main() -> None:
+    parser = case_parser(__doc__)
+    parser.add_argument("--rows", type=int, default=1000, help="the most to take from test.jsonl")
+    parser.add_argument("--tuning-steps", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=1)
+    options = parser.parse_args()
+    standard = [Case(b, options.data / d) for b in (GPT2, T5) for d in ("clinc-domain", "e2e")]
+    print_row("Case", "Ours, rows/s", "PEFT, rows/s", "Speed-up", "Same output")
+    print_row(*["---"] * 5)
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in chosen_cases(options, standard, Path(scratch)):
+            race(case, Path(scratch), options.rows, options.tuning_steps, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

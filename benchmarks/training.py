@@ -1,0 +1,123 @@
+"""Our training step beside PEFT's, in alternation, on the same model, rows and threads."""
+
+import argparse
+import multiprocessing
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from multiprocessing.pool import Pool
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import scaling
+from benchmarks.cases import GPT2, SMOL, T5, Case, case_parser, chosen_cases, print_row
+from benchmarks.chart import write_chart
+from benchmarks.contenders import Contender, InPeerProcess, Ours
+from benchmarks.limit import needed_flops, peak_flops
+from megatron_ptune.data.rows import Row
+
+LOSS_TOLERANCE = 1e-4
+COLUMNS = (
+    "Case",
+    "Ours, s",
+    "PEFT, s",
+    "Speed-up",
+    "Same routine",
+    "Both bf16",
+    "PEFT at its best",
+    "Share of peak",
+    "bf16 error, ours / PEFT's",
+)
+
+
+def standard_cases(data: Path) -> list[Case]:
+    clinc, e2e, squad = (data / name for name in ("clinc-domain", "e2e", "squad"))
+    return [
+        Case(GPT2, clinc),
+        Case(GPT2, clinc, virtual_tokens=100),
+        Case(GPT2, e2e),
+        Case(GPT2, squad, batch=8),
+        Case(T5, clinc),
+        Case(T5, e2e),
+        Case(T5, squad, batch=8),
+        Case(SMOL, clinc),
+    ]
+
+
+def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, float]:
+    """Prints the case's row. Returns the speed-up, and that with PEFT's own matrix routine."""
+    plan, tuner = case.tuner()
+    prompt = tuner.table.inputs[0].detach()
+    peer = partial(InPeerProcess, pool, case.backbone, prompt)
+    ours, peft = Ours(tuner), peer()
+    same_routine = Ours(case.tuner("model.matmul=torch")[1])
+    ours_bf16 = Ours(case.tuner("trainer.precision=bf16")[1])
+    peft_bf16 = peer(autocast=True)
+    peft_best = peer(dtype=torch.bfloat16, compiled=options.compile)
+
+    sorted_batches = _length_sorted(plan.training_rows, case.batch, options.steps)
+    rates, peaks, errors = [], [], dict[Contender, list[float]]({ours_bf16: [], peft_bf16: []})
+    for step, sorted_rows in enumerate([sorted_batches[-1], *sorted_batches]):
+        rows = [plan.training_rows[index] for index in plan.sampler.batch(step * case.batch)]
+        expected, direction = peft.timed_step(rows)
+        for contender in (ours, same_routine):
+            loss, _ = contender.timed_step(rows)
+            if not abs(loss / expected - 1) < LOSS_TOLERANCE:
+                raise SystemExit(f"{case}: our loss is {loss}, and PEFT's is {expected}.")
+        rates.append(needed_flops(plan.backbone.architecture, rows) / ours.seconds[-1])
+        peaks.append(peak_flops(prompt.device))
+        for half, own_errors in errors.items():
+            own_errors.append(float((half.timed_step(rows)[1] - direction).norm()))
+        peft_best.timed_step(sorted_rows)
+
+    def lead(own: Contender, other: Contender) -> float:
+        return other.median_seconds / own.median_seconds
+
+    leads = lead(ours, peft), lead(same_routine, peft)
+    print_row(
+        case,
+        f"{ours.median_seconds:.2f}",
+        f"{peft.median_seconds:.2f}",
+        *(f"{x:.1f}×" for x in (*leads, lead(ours_bf16, peft_bf16), lead(ours_bf16, peft_best))),
+        f"{median(rates[1:]) / median(peaks):.0%} of {median(peaks) / 1e9:.0f} GFLOP/s",
+        " / ".join(f"{median(own):.1%}" for own in errors.values()),
+    )
+    return leads
+
+
+def _length_sorted(rows: Sequence[Row], size: int, count: int) -> list[Sequence[Row]]:
+    """Batches from evenly spaced places in the whole set, sorted by length."""
+    ordered = sorted(rows, key=len)
+    starts = (max(0, len(rows) - size) * (2 * n + 1) // (2 * count) for n in range(count))
+    return [ordered[start : start + size] for start in starts]
+
+
+def main() -> None:
+    parser = case_parser(__doc__)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--compile", action="store_true", help="PEFT's best uses torch.compile")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument("--only", choices=["speed", "memory", "ranks"])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        cases = chosen_cases(options, standard_cases(options.data), Path(scratch))
+        if options.only in (None, "speed"):
+            print_row(*COLUMNS)
+            print_row(*["---"] * len(COLUMNS))
+            leads = {}
+            for case in cases:
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    leads[str(case)] = race(case, options, pool)
+            if options.chart:
+                write_chart(options.chart, leads)
+        is_standard = options.backbone is None
+        if options.only in (None, "memory"):
+            scaling.report_memory(cases[3 if is_standard else 0], cases[0])
+        if options.only in (None, "ranks"):
+            scaling.report_ranks([cases[2], cases[5]] if is_standard else cases, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
