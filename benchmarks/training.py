@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 from multiprocessing.pool import Pool
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -73,14 +74,22 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
         peft_best.timed_step(sorted_rows)
 
     def lead(own: Contender, other: Contender) -> float:
-        return other.median_seconds / own.median_seconds
+        """Step by step, because a shared machine's speed drifts."""
+        return median(map(truediv, other.seconds[1:], own.seconds[1:]))
 
     leads = lead(ours, peft), lead(same_routine, peft)
     print_row(
         case,
         f"{ours.median_seconds:.2f}",
         f"{peft.median_seconds:.2f}",
-        *(f"{x:.1f}×" for x in (*leads, lead(ours_bf16, peft_bf16), lead(ours_bf16, peft_best))),
+        *(
+            f"{x:.1f}×"
+            for x in (
+                *leads,
+                lead(ours_bf16, peft_bf16),
+                peft_best.median_seconds / ours_bf16.median_seconds,
+            )
+        ),
         f"{median(rates[1:]) / median(peaks):.0%} of {median(peaks) / 1e9:.0f} GFLOP/s",
         " / ".join(f"{median(own):.1%}" for own in errors.values()),
     )
@@ -96,7 +105,7 @@ def _length_sorted(rows: Sequence[Row], size: int, count: int) -> list[Sequence[
 
 def main() -> None:
     parser = case_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
     parser.add_argument("--compile", action="store_true", help="PEFT's best uses torch.compile")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--only", choices=["speed", "memory", "ranks"])
