@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -29,7 +30,7 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.training --data $(DATA) $(ARGS)
 
 bench-predict: install
-	$(BIN)/python -m benchmarks.prediction $(ARGS)
+	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(ARGS)

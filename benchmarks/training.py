@@ -80,7 +80,7 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
     leads = lead(ours, peft), lead(same_routine, peft)
     print_row(
         case,
-        f"{ours.median_seconds:.2f}",
+        f"{ours.median_seconds:.2f} ({plan.config.model.matmul})",
         f"{peft.median_seconds:.2f}",
         *(
             f"{x:.1f}×"
@@ -105,7 +105,7 @@ def _length_sorted(rows: Sequence[Row], size: int, count: int) -> list[Sequence[
 
 def main() -> None:
     parser = case_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--compile", action="store_true", help="PEFT's best uses torch.compile")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--only", choices=["speed", "memory", "ranks"])

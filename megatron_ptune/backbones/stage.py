@@ -90,13 +90,9 @@ class Stage(nn.Module):
                 source, states = received.tensor_split([len(batch.source.ids)])
             source = self._encode(source, batch.source)
         if not self._decoder_layers:
-            # In a decoding step with no new row the encoder is idle, but must send something.
-            width = self.architecture.hidden_size
-            return (
-                batch.text.ids.new_zeros(1, width, dtype=torch.float32)
-                if source is None
-                else source
-            )
+            if source is None:  # a decoding step with no new row: idle, but it must send something
+                return torch.zeros(1, self.architecture.hidden_size, device=batch.text.ids.device)
+            return source
         if self._starts_decoder:
             states = self._embed(batch.text, None if self.architecture.has_encoder else prompts)
         assert states is not None
@@ -151,10 +147,10 @@ class Stage(nn.Module):
         return context
 
     def _folds(self, cross: AttentionPlan) -> bool:
-        """Folding costs as much as a row with `head_size` queries does, and at a slower pace."""
+        """Folding breaks even at `head_size` queries a row, but its products are slower ones."""
         most_queries = max(bundle.positions.shape[1] for bundle in cross.bundles)
-        is_exact = self.runtime.dtype == torch.float32 and not self.architecture.input_bias
-        return is_exact and _FOLDING_HANDICAP * most_queries <= self.architecture.head_size
+        pays = _FOLDING_HANDICAP * most_queries <= self.architecture.head_size
+        return pays and self.runtime.dtype == torch.float32 and not self.architecture.input_bias
 
     def _context(self, run: TokenRun, queries: Queries, *, causal: bool) -> Context:
         runtime, window = self.runtime, self.architecture.window

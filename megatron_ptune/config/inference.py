@@ -15,6 +15,7 @@ from megatron_ptune.config.section import (
     Section,
     SettingError,
     Size,
+    SplitRank,
 )
 
 Metric = Annotated[
@@ -93,7 +94,7 @@ class PredictConfig(Section):
     inference: _PredictInference = _PredictInference()
     tensor_model_parallel_size: Limit = None
     pipeline_model_parallel_size: Limit = None
-    pipeline_model_parallel_split_rank: Annotated[Integer, Field(ge=-1)] = -1
+    pipeline_model_parallel_split_rank: SplitRank = None
     data_parallel_size: Size | Literal["auto"] | None = None
     max_seq_length: Size | None = None
     decoder_seq_length: Size | None = None
@@ -115,11 +116,9 @@ class PredictConfig(Section):
         if rows := inference.pop("batch_size", self.data.global_batch_size):
             inference.setdefault("max_batch_size", rows)
         same_name = {"allow_other_backbone", "data_parallel_size", "decoder_seq_length"}
-        same_name |= {"tensor_model_parallel_size", "pipeline_model_parallel_size"}
-        split_rank = self.pipeline_model_parallel_split_rank
+        same_name |= {key for key in type(self).model_fields if "_model_parallel_" in key}
         model = self.model_dump(include=same_name) | {
             "language_model_path": self.language_model_path or self.gpt_model_file,
-            "pipeline_model_parallel_split_rank": split_rank if split_rank > 0 else None,
             "data.max_seq_length": self.max_seq_length,
         }
         sections = {

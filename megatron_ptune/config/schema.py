@@ -20,6 +20,7 @@ from megatron_ptune.config.section import (
     SettingError,
     Share,
     Size,
+    SplitRank,
 )
 from megatron_ptune.config.task import TaskConfig
 
@@ -218,7 +219,7 @@ class ModelConfig(Section):
 
     tensor_model_parallel_size: Size = 1
     pipeline_model_parallel_size: Size = 1
-    pipeline_model_parallel_split_rank: Limit = None
+    pipeline_model_parallel_split_rank: SplitRank = None
     data_parallel_size: Size | Literal["auto"] = 1
 
     global_batch_size: Size = 16

@@ -25,7 +25,13 @@ from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.evaluation import full_report, score_examples
-from megatron_ptune.inference.predictions import PredictionJob, check_output, json_line, text_line
+from megatron_ptune.inference.predictions import (
+    PredictionJob,
+    added_fields,
+    check_output,
+    json_line,
+    text_line,
+)
 from megatron_ptune.inference.requests import Generation, Request, RequestMaker
 from megatron_ptune.inference.sources import Source, open_bare, open_tuned
 from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
@@ -107,9 +113,8 @@ class TunedModel:
         if plain and task is not None:
             raise UserError("A plain prompt has no task. Give one or the other.")
         problems, requests = Problems(), []
-        for number, given in enumerate(
-            [inputs] if isinstance(inputs, str | Mapping) else inputs, 1
-        ):
+        each = [inputs] if isinstance(inputs, str | Mapping) else inputs
+        for number, given in enumerate(each, 1):
             origin = f"input {number}"
             try:
                 requests.append(self._request(origin, given, task, plain, maker))
@@ -132,8 +137,7 @@ class TunedModel:
         check_output(output, [*files, *filter(None, [self._source.path])])
         job = PredictionJob(files, self.tasks, task, maker)
         is_json = output.suffix.lower() == ".jsonl"
-        added = ["prediction", "finish_reason", "probabilities", "truncated"] if is_json else []
-        rows = job.check(added + ["tokens", "logprobs"] * (is_json and settings.compute_logprob))
+        rows = job.check(added_fields(settings) if is_json else ())
         line = json_line if is_json else text_line
         world = self.answerer.world
         writing = replacing(output.resolve()) if world.is_leader else nullcontext(io.BytesIO())

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.console import notice
 from megatron_ptune.data.dataset import task_of
 from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError, read_records
@@ -23,13 +24,13 @@ class PredictionJob:
         """`task`, if given, is that of every row. With no `tasks`, rows are plain prompts."""
         self._files, self._tasks, self._task, self._requests = files, tasks, task, requests
 
-    def check(self, added_fields: Sequence[str]) -> int:
+    def check(self, output_fields: Sequence[str]) -> int:
         """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
         problems, counts = Problems(), Counter[str]()
         clashes: set[str] = set()
         for record in self.records(problems):
             counts["rows"] += 1
-            clashes |= record.fields.keys() & added_fields
+            clashes |= record.fields.keys() & output_fields
             try:
                 counts["cut"] += self._request(record).question.truncated
             except TooLongError as problem:
@@ -78,6 +79,12 @@ def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
 
 def text_line(_: Record, generation: Generation) -> bytes:
     return " ".join(generation.text.splitlines()).encode() + b"\n"
+
+
+def added_fields(options: InferenceConfig) -> list[str]:
+    """Those that `json_line` may write."""
+    scores = ["tokens", "logprobs"] if options.compute_logprob else []
+    return ["prediction", "finish_reason", "probabilities", "truncated", *scores]
 
 
 def json_line(record: Record, generation: Generation) -> bytes:

@@ -12,5 +12,6 @@ def reuse_freed_memory() -> None:
     """Memory that is new to a process costs a page fault for every 4 kB, in every step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        if not mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES):
+            mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES // 2)  # the most that an older glibc takes
         mallopt(_M_TRIM_THRESHOLD, _SPARE_BYTES)

@@ -1,6 +1,7 @@
 """Products with a frozen weight: no weight gradient, so no input is kept for one."""
 
 from functools import cached_property
+from time import thread_time
 from timeit import repeat
 from typing import Any
 
@@ -83,10 +84,19 @@ def works(kind: type[FrozenMatrix], device: torch.device, dtype: torch.dtype) ->
 
 
 def onednn_leads(dtype: torch.dtype) -> bool:
-    """A short race on this CPU, of a forward and a backward product."""
+    """A short race of a forward and a backward product.
+
+    It is run on one thread and timed by that thread's own clock, so that whatever else the machine
+    is doing cannot decide it.
+    """
     inputs, weight = torch.ones(256, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
 
     def seconds(matrix: FrozenMatrix) -> float:
-        return min(repeat(lambda: matrix.backward(matrix(inputs)), number=1))
+        return min(repeat(lambda: matrix.backward(matrix(inputs)), timer=thread_time, number=1))
 
-    return seconds(OneDnnMatrix(weight)) * _REQUIRED_LEAD < seconds(FrozenMatrix(weight))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return seconds(OneDnnMatrix(weight)) * _REQUIRED_LEAD < seconds(FrozenMatrix(weight))
+    finally:
+        torch.set_num_threads(threads)

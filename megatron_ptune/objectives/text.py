@@ -1,7 +1,8 @@
 """Predicting a row's answer. The loss is the sum over target tokens, over their global count."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from megatron_ptune.data.rows import Row
 from megatron_ptune.kernels.loss import score_tokens, token_losses
 from megatron_ptune.parallel.microbatches import configure_microbatches, deal_rows
 from megatron_ptune.parallel.pipeline import run_pipeline
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -53,13 +56,7 @@ class TextObjective:
             loss = total * (bool(work.members) / targets)
             return loss * loss_scale, loss.detach()
 
-        losses = run_pipeline(
-            self._world,
-            self._divide(rows, micro_rows),
-            lambda work, received: self.stage(work.packed, received, prompts),
-            finish,
-            backward=True,
-        )
+        losses = self._run(rows, prompts, micro_rows, finish, backward=True)
         if self._world.holds_results:
             return torch.stack(losses).sum()
         return torch.zeros((), device=self._world.device)
@@ -78,16 +75,25 @@ class TextObjective:
             )
             return losses, {index: _score_row(rows[index], *own) for index, *own in by_row}
 
-        results = run_pipeline(
-            self._world,
-            self._divide(rows, micro_rows),
-            lambda work, received: self.stage(work.packed, received, prompts),
-            finish,
-            backward=False,
-        )
+        results = self._run(rows, prompts, micro_rows, finish, backward=False)
         everyones = self._world.everyone.collect(results if self._world.holds_results else [])
         scores = {i: score for own in everyones for result in own for i, score in result.items()}
         return [scores[index] for index in range(len(rows))]
+
+    def _run(
+        self,
+        rows: Sequence[Row],
+        prompts: Tensor | None,
+        micro_rows: int,
+        finish: Callable[[_Work, Tensor], tuple[Tensor, Result]],
+        *,
+        backward: bool,
+    ) -> list[Result]:
+        def forward(work: _Work, received: Tensor | None) -> Tensor:
+            return self.stage(work.packed, received, prompts)
+
+        works = self._divide(rows, micro_rows)
+        return run_pipeline(self._world, works, forward, finish, backward=backward)
 
     def _divide(self, rows: Sequence[Row], micro_rows: int) -> list[_Work]:
         configure_microbatches(self._world, len(rows), micro_rows)

@@ -5,6 +5,7 @@ import pytest
 
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
+from tests.support.models import HIDDEN_SIZE
 from tests.support.processes import run_in_one_world
 from tests.support.runs import (
     ECHO_TASK,
@@ -45,6 +46,7 @@ def config_for(tiny, tmp_path_factory):
         jobs += [config_for("unbroken", *run, (2, 2, 1))]
         jobs += [broken | {"stop_after": 2}, broken | {"stop_after": 6}, broken]
         jobs += [config_for("moving", *run, layout) | {"stop_after": n} for layout, n in LEGS]
+    jobs += [config_for("weighed", *RUNS[0], (2, 2, 1)) | {"weigh": f"{root}/weighed-gpt2/held"}]
     world = run_in_one_world(4, jobs)
     assert world.returncode == 0, world.stderr
     return config_for
@@ -82,3 +84,9 @@ def test_an_archives_sharded_encoder_goes_on_in_one_process(config_for):
     config["model"] |= {"restore_path": str(archive), "new_tasks": ["kind"]}
     restored = make_tuner(config)[1].table.finished()["kind"]
     np.testing.assert_allclose(restored, kind.arrays["embeddings"], atol=1e-5)
+
+
+def test_each_of_four_ranks_holds_a_quarter_of_the_layers(config_for):
+    files = run_folder(config_for("weighed", *RUNS[0])).parent.glob("held.*")
+    whole = 4 * 12 * HIDDEN_SIZE**2
+    assert [int(file.read_text()) for file in files] == [whole // 4] * 4

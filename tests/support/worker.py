@@ -1,4 +1,4 @@
-"""One rank of `processes.run_in_one_world`. A job is a config to train, or a call to make."""
+"""One rank of `processes.run_in_one_world`. A job is a config, or a call to make."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import pytest
 from megatron_ptune import RunInterruptedError, load, train
 from megatron_ptune.parallel import failures
 from megatron_ptune.training.tuner import Tuner
+from tests.support.runs import make_tuner
 
 
 def train_until(config, last_step):
@@ -43,6 +44,11 @@ if __name__ == "__main__":
     for job in json.loads(Path(sys.argv[1]).read_text()):
         if last_step := job.pop("stop_after", None):
             train_until(job, last_step)
+        elif record := job.pop("weigh", None):
+            stage = make_tuner(job)[1].objective.stage
+            layers = (m.matrix for m in stage.layers.modules() if hasattr(m, "matrix"))
+            count = sum(matrix.dense().numel() for matrix in layers)
+            Path(f"{record}.{os.environ['RANK']}").write_text(str(count))
         elif "call" in job:
             call_and_record(**job)
         else:

@@ -1,0 +1,21 @@
+# The accuracy runs of docs/performance.md, on CLINC150's queries labelled with their ten domains.
+name: clinc-domain
+trainer:
+  max_steps: 300
+  val_check_interval: 300
+  log_every_n_steps: 50
+model:
+  language_model_path: google/flan-t5-small
+  global_batch_size: 16
+  task_templates:
+    - taskname: clinc-domain
+      prompt_template: "<|VIRTUAL_PROMPT_0|>{text} Topic: {label}"
+      total_virtual_tokens: 20
+      answer_field: label
+  prompt_tuning:
+    new_prompt_init_text:
+      - banking, credit cards, kitchen and dining, home, auto and commute, travel, utility, work, small talk, meta
+  data:
+    train_ds: [clinc-domain/training.jsonl]
+    validation_ds: [clinc-domain/validation.jsonl]
+    test_ds: [clinc-domain/test.jsonl]
