@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 
@@ -47,15 +48,21 @@ def needed_flops(architecture: Architecture, rows: Sequence[Row]) -> int:
     return _PER_WEIGHT * weights + _PER_PAIR * width * pairs + cross
 
 
-def peak_flops(device: torch.device) -> float:
-    """The best of any routine on a large float32 product."""
+def peak_flops(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
+    """The best of any routine on a large product."""
     size = 8192 if device.type == "cuda" else 1536
-    inputs, fastest = torch.randn(size, size, device=device), float("inf")
+    inputs, fastest = torch.randn(size, size, dtype=dtype, device=device), float("inf")
     for kind in MATRICES.values():
-        if works(kind, device, torch.float32):
+        if works(kind, device, dtype):
             matrix = kind(inputs.clone())
             for _ in range(5):
                 started = time.perf_counter()
                 matrix(inputs)[0, 0].item()  # reading a value waits for a GPU
                 fastest = min(fastest, time.perf_counter() - started)
     return 2 * size**3 / fastest
+
+
+@cache
+def has_fast_bf16(device: torch.device) -> bool:
+    """Older CPUs emulate it, several times slower than float32."""
+    return peak_flops(device, torch.bfloat16) > peak_flops(device)

@@ -13,11 +13,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import megatron_ptune
 from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, print_row
+from benchmarks.limit import has_fast_bf16
 from benchmarks.peer import load_model, with_prompt
 from megatron_ptune.data.records import Problems, read_records
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.inference.sources import open_tuned
+from megatron_ptune.parallel.world import choose_device
 
 
 class PeftPredictor:
@@ -60,9 +62,8 @@ class PeftPredictor:
 def race(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -> None:
     # A prompt has to be tuned, or no answer would end.
     overrides = [f"exp_manager.explicit_log_dir={scratch}/run", f"trainer.max_steps={tuning_steps}"]
-    archive = megatron_ptune.train(
-        case.config(), [*overrides, "trainer.precision=bf16"], restart=True
-    )
+    overrides += ["trainer.precision=bf16"] if has_fast_bf16(choose_device("auto")) else []
+    archive = megatron_ptune.train(case.config(), overrides, restart=True)
     data, output = scratch / "test.jsonl", scratch / "predictions.jsonl"
     with (case.data / "test.jsonl").open(encoding="utf-8") as file:
         data.write_text("".join(islice(file, rows)), encoding="utf-8")

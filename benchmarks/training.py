@@ -16,7 +16,7 @@ from benchmarks import scaling
 from benchmarks.cases import GPT2, SMOL, T5, Case, case_parser, chosen_cases, print_row
 from benchmarks.chart import write_chart
 from benchmarks.contenders import Contender, InPeerProcess, Ours
-from benchmarks.limit import needed_flops, peak_flops
+from benchmarks.limit import has_fast_bf16, needed_flops, peak_flops
 from megatron_ptune.data.rows import Row
 
 LOSS_TOLERANCE = 1e-4
@@ -53,17 +53,23 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
     prompt = tuner.table.inputs[0].detach()
     peer = partial(InPeerProcess, pool, case.backbone, prompt)
     ours, peft = Ours(tuner), peer()
-    same_routine = Ours(case.tuner("model.matmul=torch")[1])
-    ours_bf16 = Ours(case.tuner("trainer.precision=bf16")[1])
-    peft_bf16 = peer(autocast=True)
-    peft_best = peer(dtype=torch.bfloat16, compiled=options.compile)
+    same_routine = ours
+    if plan.config.model.matmul != "torch":
+        same_routine = Ours(case.tuner("model.matmul=torch")[1])
+    errors: dict[Contender, list[float]] = {}
+    if has_fast_bf16(prompt.device):
+        ours_best = Ours(case.tuner("trainer.precision=bf16")[1])
+        peft_best = peer(dtype=torch.bfloat16, compiled=options.compile)
+        errors = {ours_best: [], peer(autocast=True): []}
+    else:
+        ours_best, peft_best = ours, peer(compiled=options.compile)
 
     sorted_batches = _length_sorted(plan.training_rows, case.batch, options.steps)
-    rates, peaks, errors = [], [], dict[Contender, list[float]]({ours_bf16: [], peft_bf16: []})
+    rates, peaks = [], []
     for step, sorted_rows in enumerate([sorted_batches[-1], *sorted_batches]):
         rows = [plan.training_rows[index] for index in plan.sampler.batch(step * case.batch)]
         expected, direction = peft.timed_step(rows)
-        for contender in (ours, same_routine):
+        for contender in dict.fromkeys((ours, same_routine)):
             loss, _ = contender.timed_step(rows)
             if not abs(loss / expected - 1) < LOSS_TOLERANCE:
                 raise SystemExit(f"{case}: our loss is {loss}, and PEFT's is {expected}.")
@@ -82,14 +88,9 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
         case,
         f"{ours.median_seconds:.2f} ({plan.config.model.matmul})",
         f"{peft.median_seconds:.2f}",
-        *(
-            f"{x:.1f}×"
-            for x in (
-                *leads,
-                lead(ours_bf16, peft_bf16),
-                peft_best.median_seconds / ours_bf16.median_seconds,
-            )
-        ),
+        *(f"{x:.1f}×" for x in leads),
+        f"{lead(*errors):.1f}×" if errors else "no bf16",
+        f"{peft_best.median_seconds / ours_best.median_seconds:.1f}×",
         f"{median(rates[1:]) / median(peaks):.0%} of {median(peaks) / 1e9:.0f} GFLOP/s",
         " / ".join(f"{median(own):.1%}" for own in errors.values()),
     )
