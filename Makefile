@@ -3,7 +3,7 @@ DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-distributed test-hub lint bench bench-predict
+.PHONY: install demo test test-distributed test-hub lint bench bench-predict bench-data
 
 install: $(INSTALLED)
 
@@ -34,3 +34,6 @@ bench: install
 
 bench-predict: install
 	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(ARGS)
+
+bench-data: install
+	$(BIN)/python -m benchmarks.data --data $(DATA)/clinc-domain $(ARGS)

@@ -15,7 +15,8 @@ import megatron_ptune
 from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, print_row
 from benchmarks.limit import has_fast_bf16
 from benchmarks.peer import load_model, with_prompt
-from megatron_ptune.data.records import Problems, read_records
+from megatron_ptune.data.readers import read_records
+from megatron_ptune.data.records import Problems
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.inference.sources import open_tuned
@@ -36,7 +37,7 @@ class PeftPredictor:
         self._batch, self._device = batch, device
 
     def predict(self, data: Path) -> list[str]:
-        records, texts = read_records(str(data), Problems()), []
+        records, texts = read_records(str(data), self._maker.input_fields, Problems()), []
         while batch := [self._maker.for_task(r, self._task) for r in islice(records, self._batch)]:
             questions = [request.question for request in batch]
             has_encoder = questions[0].source is not None

@@ -59,7 +59,7 @@ def _measure_memory(case: Case, side: str) -> tuple[int, float]:
         Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
     before = torch.cuda.memory_allocated() if on_gpu else _process_bytes("RssAnon")
     for step in range(_STEPS):
-        contender.timed_step([plan.training_rows[i] for i in plan.sampler.batch(step * case.batch)])
+        contender.timed_step(plan.batch(step * case.batch))
     if on_gpu:
         return torch.cuda.max_memory_allocated() - before, contender.median_seconds
     # Weights that are mapped from their file become resident when first read, and are not counted.

@@ -64,10 +64,10 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
     else:
         ours_best, peft_best = ours, peer(compiled=options.compile)
 
-    sorted_batches = _length_sorted(plan.training_rows, case.batch, options.steps)
+    sorted_batches = _length_sorted(plan.training.rows, case.batch, options.steps)
     rates, peaks = [], []
     for step, sorted_rows in enumerate([sorted_batches[-1], *sorted_batches]):
-        rows = [plan.training_rows[index] for index in plan.sampler.batch(step * case.batch)]
+        rows = plan.batch(step * case.batch)
         expected, direction = peft.timed_step(rows)
         for contender in dict.fromkeys((ours, same_routine)):
             loss, _ = contender.timed_step(rows)

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# With the controls of writing direction, which could reorder the text around them.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def is_first_rank() -> bool:
@@ -13,7 +14,7 @@ def is_first_rank() -> bool:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that quoted data cannot drive the terminal."""
-    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(message: str) -> None:

@@ -25,8 +25,9 @@ class RunInterruptedError(PtuneError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or all of them when none is near."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(word, names, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}."
+    folded = {name.casefold(): name for name in names}
+    nearest = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return f"Did you mean {folded[nearest[0]]!r}?" if nearest else f"Known: {', '.join(names)}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -35,7 +35,10 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         return command
 
     train = add("train", "--config FILE", "tune the prompts that a config describes")
-    train.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
+    check = add("check", "--config FILE", "show what a run would see, without loading weights")
+    for command in (train, check):
+        command.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
+    check.add_argument("--rows", type=int, default=2, metavar="N", help="to show of each task")
     train.add_argument("--restart", action="store_true", help="set the folder's old run aside")
 
     predict = add("predict", "ARCHIVE DATA... --output FILE", "answer every row of a file")

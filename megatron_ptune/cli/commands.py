@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 
 
 def train(options: Namespace) -> None:
-    if options.words:
-        raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
-    overrides = [*options.overrides, *_backbone(options)]
-    megatron_ptune.train(options.config, overrides, restart=options.restart)
+    megatron_ptune.train(options.config, _config_overrides(options), restart=options.restart)
+
+
+def check(options: Namespace) -> None:
+    from megatron_ptune.training.preview import preview
+
+    _result(printable(preview(options.config, _config_overrides(options), options.rows)))
 
 
 def predict(options: Namespace) -> None:
@@ -134,12 +137,19 @@ def _typed_batches(model: "TunedModel") -> Iterator[list[str]]:
 
 
 def _row_or_text(text: str) -> Any:
-    from megatron_ptune.data.records import BadRowError, parse_line
+    from megatron_ptune.data.readers.json_rows import parse_row
+    from megatron_ptune.data.records import BadRowError
 
     try:
-        return parse_line(text) if re.match(r'\s*\{\s*"', text) else text
+        return parse_row(text) if re.match(r'\s*\{\s*"', text) else text
     except BadRowError as problem:
         raise UserError(f"{text[:60]!r} {problem}") from None
+
+
+def _config_overrides(options: Namespace) -> list[str]:
+    if options.words:
+        raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
+    return [*options.overrides, *_backbone(options)]
 
 
 def _backbone(options: Namespace) -> list[str]:

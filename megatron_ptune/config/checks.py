@@ -138,6 +138,12 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
         keys = ["early_stopping_callback_params"]
         yield from unread("exp_manager", manager, "while early stopping is off", *keys)
     yield from (f"model.inference.{sentence}" for sentence in model.inference.without_effect())
+    keys = ["num_workers", "persistent_workers", "pin_memory"]
+    yield from unread("model.data", model.data, "on rows that are tokenised already", *keys)
+    if all(task.is_chat for task in model.new_templates):
+        yield from unread("model.data", model.data, "on a chat's own special tokens", "add_eos")
+        if model.data.add_bos and not all(task.chat_format for task in model.new_templates):
+            yield "model.data.add_bos has no effect on a chat's own special tokens."
     if encoder_decoder:
         for index, template in enumerate(model.task_templates):
             path = f"model.task_templates[{index}]"

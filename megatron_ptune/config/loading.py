@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import yaml
@@ -13,14 +14,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_ptune.config.section import Section, SettingError
+from megatron_ptune.config.task import TEMPLATE_KEYS
 from megatron_ptune.errors import UserError
-from megatron_ptune.textfiles import is_valid_unicode, open_text
+from megatron_ptune.textfiles import TextFile, is_valid_unicode
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
 
 # These hold the user's own words, in which `${price}` is a dollar sign and a field.
-_VERBATIM_KEYS = frozenset({"prompt_template", "new_prompt_init_text", "choices", "end_strings"})
+_VERBATIM_KEYS = frozenset({*TEMPLATE_KEYS, "new_prompt_init_text", "choices", "end_strings"})
+# YAML 1.1 takes these for line ends. While it reads, code points that no text uses stand in.
+_UNICODE_LINE_ENDS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
 
 
 def load_settings(
@@ -57,7 +61,7 @@ def check_settings(schema: type[SectionT], settings: Any, origin: str) -> Sectio
 
 
 def to_yaml(section: Section) -> str:
-    return yaml.safe_dump(stored_settings(section), sort_keys=False, allow_unicode=True)
+    return yaml.dump(stored_settings(section), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def stored_settings(section: Section) -> dict[str, Any]:
@@ -74,7 +78,10 @@ def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML that refuses a repeated key, which plain YAML would let replace the first."""
+    """YAML that keeps values as typed, and refuses a repeated key instead of taking the last."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text.translate(str.maketrans(_UNICODE_LINE_ENDS, _STAND_INS)))
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -87,22 +94,35 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 would read `010` as 8, and a time such as `1:00:00:00` in base 60."""
-        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", node.value) else node.value
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value.translate(str.maketrans(_STAND_INS, _UNICODE_LINE_ENDS))
 
-    def construct_boolean(self, node: yaml.ScalarNode) -> bool | str:
-        """`yes` and `no` are answers as often as switches, and the schema takes them as both."""
-        word = node.value.lower()
-        return word == "true" if word in ("true", "false") else node.value
+    def construct_typed(self, node: yaml.ScalarNode) -> Any:
+        """A number or switch only if it would be written back the same: `007` and `1.50` are not.
+
+        The rest stay text, which the schema converts where it wants a number or a switch.
+        """
+        with suppress(ValueError):
+            if json.dumps(value := json.loads(node.value)) == node.value:
+                return value
+        return node.value
 
 
-_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_boolean)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Double quotes are the one style that escapes line ends."""
+        has_line_end = any(end in text for end in f"\n{_UNICODE_LINE_ENDS}")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if has_line_end else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_text)
+for _tag in ("bool", "float", "int", "timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_typed)
 
 
 def _read_yaml(path: str) -> dict[str, Any]:
-    with open_text(path) as file:
+    with TextFile(path) as file:
         text = file.read()
     for number, line in enumerate(text.split("\n"), 1):
         if not is_valid_unicode(line):
@@ -136,7 +156,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, separator, text = override.partition("=")
     if not (key and separator):
         raise UserError(f"{override!r} is not an override. Write it as trainer.max_steps=300.")
-    if key.endswith("prompt_template"):
+    if key.rpartition(".")[2] in TEMPLATE_KEYS and text != "null":
         return key, text
     try:
         return key, yaml.load(text, _Loader)

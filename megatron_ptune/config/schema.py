@@ -29,6 +29,10 @@ def _plain_precision(value: Any) -> str:
     return str(value).removesuffix("-mixed").replace("32-true", "32")
 
 
+def _decimal_stays_decimal(value: Any) -> Any:
+    return float(value) if isinstance(value, str) and "." in value else value
+
+
 def _positive(value: int | float) -> int | float:
     if value <= 0 or (isinstance(value, float) and value > 1):
         raise ValueError("should be a whole number of steps, or a share of an epoch up to 1.0")
@@ -58,6 +62,9 @@ FRAMING_KEYS = (
 )
 """The keys of `model.data` that choose the special tokens around a prompt."""
 
+Interval = Annotated[
+    int | float, BeforeValidator(_decimal_stays_decimal), AfterValidator(_positive)
+]
 Duration = Annotated[Positive, BeforeValidator(_seconds)]
 Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
 Accelerator = Literal["auto", "cpu", "gpu"]
@@ -70,7 +77,7 @@ class TrainerConfig(Section):
     precision: Precision | None = None
     max_steps: Limit = None
     max_epochs: Limit = None
-    val_check_interval: Annotated[int | float, AfterValidator(_positive)] = 1.0
+    val_check_interval: Interval = 1.0
     log_every_n_steps: Size = 10
     gradient_clip_val: NonNegative = 1.0
     max_time: Duration | None = None
@@ -169,6 +176,15 @@ class DataConfig(Section):
     train_ds: Names = []
     validation_ds: Names = []
     test_ds: Names = []
+    dataset_root: Name | None = None
+    train_weights: list[Positive] = []
+    validation_share: Share = 0.0
+    skip_bad_rows: bool = False
+    index_mapping_dir: Name | None = None
+    memmap_workers: Size | None = None
+    num_workers: Count | None = None
+    persistent_workers: bool | None = None
+    pin_memory: bool | None = None
     shuffle: bool = True
     max_seq_length: Size | None = None
     add_bos: bool | None = None

@@ -1,18 +1,31 @@
 """One entry of `model.task_templates`."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from megatron_ptune.config.inference import Metric
 from megatron_ptune.config.section import Count, Name, Names, Section, SettingError, Size
-from megatron_ptune.config.template import Field, Marker, Part, Text, parse_template
+from megatron_ptune.config.template import Field, Marker, Part, Text, fill_slots, parse_template
 from megatron_ptune.errors import counted, suggest
+
+_TURN_KEYS = ("before_system", "system", "before_user", "user")
+TEMPLATE_KEYS = ("prompt_template", *_TURN_KEYS, "chat_format")
+SHAPING_KEYS = (*TEMPLATE_KEYS, "virtual_token_splits", "answer_field", "truncate_field")
+"""What decides the tokens that a prompt is tuned among."""
+
+_BARE_CHAT = "{before_system}{system}{before_user}{user}{answer}"
 
 
 class TaskConfig(Section):
     taskname: Name
-    prompt_template: str
+    prompt_template: str | None = None
+    system: str | None = None
+    user: str | None = None
+    before_system: str | None = None
+    before_user: str | None = None
+    chat_format: str | None = None
     total_virtual_tokens: Count = 0
     virtual_token_splits: list[Count] = []
     answer_field: Name | None = None
@@ -31,18 +44,73 @@ class TaskConfig(Section):
         return self.choices if isinstance(self.choices, list) else []
 
     @property
+    def is_chat(self) -> bool:
+        return self.user is not None
+
+    @property
     def parts(self) -> list[Part]:
-        return parse_template(self.prompt_template)
+        """A chat's are whole only once its `chat_format` has been read from the backbone."""
+        if not self.is_chat:
+            return self._parsed("prompt_template")
+        slots = {key: self._parsed(key) for key in _TURN_KEYS}
+        slots["answer"] = [Field(self.answer_field or "")]
+        try:
+            return fill_slots(self.chat_format or _BARE_CHAT, slots)
+        except ValueError as error:
+            raise SettingError("chat_format", str(error)) from None
+
+    @property
+    def summary(self) -> str:
+        """The templates that the user wrote."""
+        turns = (f"{key}: {text}" for key in _TURN_KEYS if (text := getattr(self, key)))
+        return self.prompt_template or " | ".join(turns)
+
+    @property
+    def _main_key(self) -> str:
+        return "user" if self.is_chat else "prompt_template"
+
+    def _parsed(self, key: str) -> list[Part]:
+        text = getattr(self, key) or ""
+        try:
+            return parse_template(text if self.is_chat else text.strip(" "))
+        except ValueError as error:
+            raise SettingError(key, str(error)) from None
 
     @model_validator(mode="after")
     def _fits_its_template(self) -> Self:
-        try:
-            parts = self.parts
-        except ValueError as error:
-            raise SettingError("prompt_template", str(error)) from None
-        self._settle_virtual_tokens(sum(isinstance(part, Marker) for part in parts))
+        self._settle_kind()
+        parts = self.parts
+        markers = sorted(part.index for part in parts if isinstance(part, Marker))
+        if markers != list(range(len(markers))):
+            raise SettingError(
+                self._main_key, f"the markers are numbered {markers}. Number them from 0, each once"
+            )
+        self._settle_virtual_tokens(len(markers))
         self._check_fields(parts)
         return self
+
+    def _settle_kind(self) -> None:
+        chat_keys = self.changed(*_TURN_KEYS, "chat_format")
+        if self.prompt_template is not None:
+            if chat_keys:
+                raise SettingError(chat_keys[0], "is for a chat. Leave it or prompt_template out")
+            return
+        if not self.is_chat:
+            key = "user" if chat_keys else "prompt_template"
+            raise SettingError(key, "is required: give a prompt_template, or for a chat a user")
+        if self.answer_field is None:
+            raise SettingError("answer_field", "is missing. Name the field of the assistant's turn")
+        turns = [part for key in _TURN_KEYS for part in self._parsed(key)]
+        if Field(self.answer_field) in turns:
+            raise SettingError(
+                "answer_field", "is the assistant's turn. Take it out of the other turns"
+            )
+        has_virtual_tokens = self.total_virtual_tokens or self.virtual_token_splits
+        if has_virtual_tokens and not any(isinstance(part, Marker) for part in turns):
+            self.before_system = f"<|VIRTUAL_PROMPT_0|>{self.before_system or ''}"
+        for key in (*self.changed(*_TURN_KEYS), "answer") if self.chat_format else ():
+            if not re.search(rf"\{{{key}[.}}]", self.chat_format or ""):
+                raise SettingError("chat_format", f"has no {{{key}}}. Leave chat_format out")
 
     def _settle_virtual_tokens(self, markers: int) -> None:
         total, splits = self.total_virtual_tokens, self.virtual_token_splits
@@ -70,7 +138,7 @@ class TaskConfig(Section):
     def _check_fields(self, parts: list[Part]) -> None:
         fields = [part.name for part in parts if isinstance(part, Field)]
         if not fields:
-            raise SettingError("prompt_template", "has no {field} for a row to fill")
+            raise SettingError(self._main_key, "has no {field} for a row to fill")
         for key in ("answer_field", "truncate_field"):
             name = getattr(self, key)
             if name is not None and name not in fields:
@@ -90,7 +158,7 @@ class TaskConfig(Section):
         after_answer = parts[parts.index(Field(self.answer_field)) + 1 :]
         if not all(isinstance(part, Text) for part in after_answer):
             raise SettingError(
-                "prompt_template",
+                "chat_format" if self.is_chat else "prompt_template",
                 f"has a field or marker after the answer. Put {{{self.answer_field}}} last",
             )
         if self.truncate_field == self.answer_field:

@@ -1,6 +1,7 @@
 """The grammar of `prompt_template`: text, `{field}` and `<|VIRTUAL_PROMPT_i|>`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -19,7 +20,22 @@ class Marker:
     index: int
 
 
-Part = Text | Field | Marker
+@dataclass(frozen=True)
+class Edge:
+    """Where a chat's turn starts or ends, and whether the white space just inside is dropped."""
+
+    opens: bool
+    strips: bool
+
+
+Part = Text | Field | Marker | Edge
+
+STRIP_METHODS = {
+    "": (False, False),
+    "lstrip": (True, False),
+    "rstrip": (False, True),
+    "strip": (True, True),
+}
 
 _SYNTAX = re.compile(
     r"<\|VIRTUAL_PROMPT_(?P<marker>[0-9]+)\|>"
@@ -31,8 +47,7 @@ _SYNTAX = re.compile(
 
 
 def parse_template(template: str) -> list[Part]:
-    """Split a template into its parts, without its outer spaces. Raises ValueError."""
-    template = template.strip(" ")
+    """Split a template into its parts. Raises ValueError."""
     parts: list[Part] = []
     end = 0
     for match in _SYNTAX.finditer(template):
@@ -52,11 +67,26 @@ def parse_template(template: str) -> list[Part]:
         else:
             raise ValueError(f"{match[0]!r} is not a marker. Write it as <|VIRTUAL_PROMPT_0|>")
     _add_text(parts, template[end:])
-
-    markers = sorted(part.index for part in parts if isinstance(part, Marker))
-    if markers != list(range(len(markers))):
-        raise ValueError(f"the markers are numbered {markers}. Number them from 0, each once")
     return parts
+
+
+def fill_slots(chat_format: str, slots: Mapping[str, list[Part]]) -> list[Part]:
+    """A chat format's fields are slots for other templates: `{user}`, or `{user.strip}`."""
+    parts: list[Part] = []
+    for part in parse_template(chat_format):
+        if not isinstance(part, Field):
+            parts.append(part)
+            continue
+        name, _, method = part.name.partition(".")
+        if name not in slots or method not in STRIP_METHODS:
+            raise ValueError(f"{{{part.name}}} is none of: {', '.join(slots)}")
+        start, end = STRIP_METHODS[method]
+        parts += [Edge(True, start), *slots[name], Edge(False, end)] if method else slots[name]
+    return parts
+
+
+def escape_braces(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _add_text(parts: list[Part], text: str) -> None:

@@ -3,91 +3,121 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from megatron_ptune.config.schema import ModelConfig
+import numpy as np
+
+from megatron_ptune.config.schema import DataConfig, ModelConfig
 from megatron_ptune.console import notice
 from megatron_ptune.data.encoding import RowEncoder
-from megatron_ptune.data.records import BadRowError, Problems, Record, read_records
-from megatron_ptune.data.rows import Row
-from megatron_ptune.errors import UserError, counted, suggest
-
-Split = Literal["train_ds", "validation_ds", "test_ds"]
-TaskFile = tuple[str, str | None]
-"""A path, and the task of all its rows if that is known."""
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    row: Row
-    record: Record
-    file: str
-    answer: str | None
+from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.records import Problems
+from megatron_ptune.data.sources import FileSource, Split, check_weights, split_sources
+from megatron_ptune.data.token_cache import open_tokenised
+from megatron_ptune.data.tokenising import Recipe
+from megatron_ptune.errors import UserError, counted
+from megatron_ptune.seeds import derive_seed
 
 
-def load_split(
-    model: ModelConfig, split: Split, encoders: Mapping[str, RowEncoder]
-) -> list[Example]:
+@dataclass(frozen=True)
+class Splits:
+    training: Examples
+    validation: Examples
+    test: Examples
+    blend: tuple[tuple[int, float], ...]
+    """With `train_weights`, each source's count of training rows and its weight."""
+
+
+def load_splits(model: ModelConfig, encoders: Mapping[str, RowEncoder]) -> Splits:
     """The new tasks' examples."""
-    return load_examples(split_files(model, split), encoders, model.new_tasks)
-
-
-def split_files(model: ModelConfig, split: Split) -> list[TaskFile]:
-    own = [(path, task.taskname) for task in model.new_templates for path in getattr(task, split)]
-    return [*((path, None) for path in getattr(model.data, split)), *own]
-
-
-def load_examples(
-    files: Sequence[TaskFile],
-    encoders: Mapping[str, RowEncoder],
-    wanted: Collection[str] | None = None,
-) -> list[Example]:
-    """Rows of a known task that is not `wanted` are left out, counted and said."""
-    examples: list[Example] = []
-    problems, left_out = Problems(), Counter[str]()
-    for path, file_task in files:
-        lines_before = problems.count + len(examples) + left_out.total()
-        for record in read_records(path, problems):
-            try:
-                task = task_of(record, encoders, file_task)
-                if wanted is None or task in wanted:
-                    encoder = encoders[task]
-                    examples.append(
-                        Example(encoder.encode(record), record, path, encoder.answer(record))
-                    )
-                else:
-                    left_out[task] += 1
-            except BadRowError as problem:
-                problems.add(record.origin, problem)
-        if problems.count + len(examples) + left_out.total() == lines_before:
-            problems.add(path, BadRowError("has no rows. Fill it, or leave it out."))
-    problems.raise_if_any()
-    for task, count in left_out.items():
-        notice(f"Left out {counted(count, 'row')} of {task!r}, which is not a new task.")
-    return examples
-
-
-def check_every_task_has_rows(tasks: Sequence[str], examples: Sequence[Example]) -> None:
-    present = {example.row.task for example in examples}
-    for task in tasks:
-        if task not in present:
+    sources = split_sources(model, "train_ds")
+    check_weights(model, sources)
+    training = load_split(model, "train_ds", encoders, sources)
+    for task in model.prompted_tasks:
+        if not training.is_of(task).any():
             raise UserError(
                 f"The task {task!r} has no training rows. Name a file that has some in "
                 "model.data.train_ds, or leave the task out of model.new_tasks."
             )
+    validation, test = (load_split(model, s, encoders) for s in ("validation_ds", "test_ds"))
+    if model.data.validation_share:
+        training, validation = _hold_out(model, training, validation)
+    return Splits(training, validation, test, _blend(model, sources, training))
 
 
-def task_of(record: Record, names: Collection[str], given: str | None = None) -> str:
-    """The task that a record names; or else the one given for its file, or the only one."""
-    if record.fields.get("taskname") is None:
-        if given is None and len(names) > 1:
-            raise BadRowError(
-                f"has no taskname, and there are several tasks. Name one of: {', '.join(names)}."
+def load_split(
+    model: ModelConfig,
+    split: Split,
+    encoders: Mapping[str, RowEncoder],
+    sources: Sequence[FileSource] | None = None,
+) -> Examples:
+    sources = split_sources(model, split) if sources is None else sources
+    data = model.data
+    return load_examples(sources, encoders, data, model.new_tasks, skips=data.skip_bad_rows)
+
+
+def load_examples(
+    sources: Sequence[FileSource],
+    encoders: Mapping[str, RowEncoder],
+    data: DataConfig,
+    wanted: Collection[str],
+    *,
+    skips: bool = False,
+) -> Examples:
+    """Rows of a known task that is not `wanted` are left out, counted and said."""
+    files, problems, left_out = [], Problems(), Counter[str]()
+    for source in sources:
+        for path in source.paths():
+            files.append(open_tokenised(path, Recipe(encoders, source.task, wanted), data))
+            summary = files[-1].summary
+            for remark in summary.remarks:
+                notice(f"{path} {remark}")
+            problems.extend((f"{path}, {x}" for x in summary.first_problems), summary.bad_rows)
+            left_out.update(summary.left_out)
+            if not (summary.rows or summary.left_out or summary.bad_rows):
+                raise UserError(f"{path}: has no rows. Fill it, or leave it out.")
+    # A file with no good row at all is the wrong file, or the template is wrong.
+    if not skips or any(not (file.summary.rows or file.summary.left_out) for file in files):
+        problems.raise_if_any()
+    if problems.count:
+        notice(f"Skipped {counted(problems.count, 'bad row')}:\n{problems}")
+    for task, count in left_out.items():
+        notice(f"Left out {counted(count, 'row')} of {task!r}, which is not a new task.")
+    return Examples(files, list(encoders))
+
+
+def _hold_out(
+    model: ModelConfig, training: Examples, validation: Examples
+) -> tuple[Examples, Examples]:
+    """For each task without validation rows. Rows with the same input stay on the same side."""
+    tasks = [task for task in model.new_tasks if not validation.is_of(task).any()]
+    if not tasks:
+        notice("model.data.validation_share has no effect: every task has validation rows.")
+    # An odd multiplier reorders the hashes without merging any.
+    keys = training.column("input_hash") * np.uint64(derive_seed(model.seed, "validation") | 1)
+    is_held = np.zeros(len(training), bool)
+    for task in tasks:
+        is_own = training.is_of(task)
+        distinct = np.unique(keys[is_own])
+        if len(distinct) < 2:
+            raise UserError(
+                f"model.data.validation_share: the task {task!r} has too few different training "
+                "rows to share. Add rows, or leave the setting out."
             )
-        return given or next(iter(names))
-    task = record.text("taskname")
-    if given is not None and task != given:
-        raise BadRowError(f"has the taskname {task!r}, but is given as {given!r}. Make them agree.")
-    if task not in names:
-        raise BadRowError(f"the task {task!r} has no template. {suggest(task, names)}")
-    return task
+        count = round(model.data.validation_share * len(distinct))
+        is_held |= is_own & (keys < distinct[min(max(1, count), len(distinct) - 1)])
+    return training.where(~is_held), validation + training.where(is_held)
+
+
+def _blend(
+    model: ModelConfig, sources: list[FileSource], training: Examples
+) -> tuple[tuple[int, float], ...]:
+    if not model.data.train_weights:
+        return ()
+    by_file = iter(training.rows_by_file())
+    sizes = [sum(next(by_file) for _ in source.paths()) for source in sources]
+    for source, size in zip(sources, sizes, strict=True):
+        if not size:
+            raise UserError(
+                f"{source.pattern} has a weight, but no rows to train on. Leave it out."
+            )
+    return tuple(zip(sizes, model.data.train_weights, strict=True))

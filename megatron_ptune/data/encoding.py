@@ -2,14 +2,14 @@
 
 import heapq
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
 
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.config.template import Field, Marker, Text
+from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
+from megatron_ptune.config.template import Edge, Field, Marker, Text
 from megatron_ptune.data.framing import Framing, frame_rows
 from megatron_ptune.data.records import BadRowError, Record, TooLongError
 from megatron_ptune.data.rows import Question, Row, TokenIds
@@ -36,12 +36,15 @@ class RowEncoder:
     def __init__(
         self, task: TaskConfig, tokenizer: Tokenizer, framing: Framing, *, virtual_tokens: bool
     ) -> None:
-        self._task, self._tokenizer, self._framing = task, tokenizer, framing
+        self._task, self.tokenizer, self._framing = task, tokenizer, framing
         parts = [
             Text(tokenizer.trust(part.text)) if isinstance(part, Text) else part
             for part in task.parts
             if virtual_tokens or not isinstance(part, Marker)
         ]
+        shaping = task.model_dump(include={"taskname", "answer_only_loss", *SHAPING_KEYS})
+        self.signature = repr((shaping, framing, virtual_tokens, tokenizer.digest))
+        """Encoders with the same signature give the same rows."""
         self._answer_lead = self.answer_tail = ""
         if task.answer_field is not None:
             place = parts.index(Field(task.answer_field))
@@ -51,9 +54,13 @@ class RowEncoder:
             if parts and isinstance(last := parts[-1], Text):
                 parts[-1] = Text(stripped := last.text.rstrip(" "))
                 self._answer_lead = last.text[len(stripped) :]
+        if task.is_chat:  # the chat format has its own BOS, and usually ends the turn itself
+            ends_turn = set(tokenizer.encode(self.answer_tail)) & {*tokenizer.special_ids.values()}
+            closing = () if ends_turn else framing.answer_closing
+            self._framing = replace(framing, opening=(), answer_closing=closing)
 
         # Text between markers is tokenised whole: piece by piece, it would gain stray spaces.
-        self._stretches: list[list[Text | Field]] = [[]]
+        self._stretches: list[list[Text | Field | Edge]] = [[]]
         self._virtual_ids: list[list[int]] = []
         bounds = [0, *accumulate(task.virtual_token_splits)]
         for part in parts:
@@ -63,11 +70,11 @@ class RowEncoder:
             else:
                 self._stretches[-1].append(part)
         self._virtual_ids.append([])
+        self.input_fields = list(dict.fromkeys(p.name for p in parts if isinstance(p, Field)))
 
     @property
-    def input_fields(self) -> list[str]:
-        parts = (part for stretch in self._stretches for part in stretch)
-        return list(dict.fromkeys(part.name for part in parts if isinstance(part, Field)))
+    def fields(self) -> list[str]:
+        return [*self.input_fields, *filter(None, [self._task.answer_field])]
 
     def answer(self, record: Record) -> str | None:
         """Without white space at its ends, as a prediction is."""
@@ -82,7 +89,7 @@ class RowEncoder:
         framing, given, answer_text = self._framing, self._encode_input(record), self.answer(record)
         answer = [] if answer_text is None else self._encode_answer(answer_text, given)
         if framing.has_encoder:
-            source, _ = self._fit(given, framing.source_closing)
+            source, truncated = self._fit(given, framing.source_closing)
             lead = list(framing.decoder_opening)
             if len(lead) + len(answer) > framing.max_length:
                 raise TooLongError(
@@ -91,7 +98,7 @@ class RowEncoder:
                 )
         else:
             closing = framing.answer_closing if answer_text is None else ()
-            source, (lead, _) = None, self._fit(given, closing, needed=len(answer))
+            source, (lead, truncated) = None, self._fit(given, closing, needed=len(answer))
         whole_text_is_learned = framing.has_encoder or not self._task.answer_only_loss
         row = Row(
             task=self._task.taskname,
@@ -100,8 +107,9 @@ class RowEncoder:
             text=self._array(lead + answer),
             loss_start=1 if whole_text_is_learned else len(lead),
             answer_start=len(lead),
+            truncated=truncated,
         )
-        if not len(row.target_positions):
+        if max((lead + answer)[row.loss_start :], default=-1) < 0:
             raise BadRowError("has no token to learn. Give it more text.")
         return row
 
@@ -122,12 +130,14 @@ class RowEncoder:
         given = _Input()
         for stretch, virtual_ids in zip(self._stretches, self._virtual_ids, strict=True):
             text, spans = "", []
-            for part in stretch:
-                value = part.text if isinstance(part, Text) else record.text(part.name)
+            for part, value in zip(stretch, _filled(stretch, record), strict=True):
                 if isinstance(part, Field) and part.name == self._task.truncate_field:
                     spans.append((len(text), len(text) + len(value)))
                 text += value
-            ids, token_ends = self._tokenizer.encode_with_ends(text)
+            if spans:
+                ids, token_ends = self.tokenizer.encode_with_ends(text)
+            else:
+                ids = self.tokenizer.encode(text) if text else []
             for start, end in spans:
                 places = [i for i, token_end in enumerate(token_ends) if start < token_end <= end]
                 given.cuttable += enumerate(len(given.ids) + place for place in places)
@@ -138,15 +148,15 @@ class RowEncoder:
     def _encode_answer(self, answer: str, given: _Input) -> list[int]:
         answer += self.answer_tail
         if self._framing.has_encoder:
-            ids = self._tokenizer.encode(answer)
+            ids = self.tokenizer.encode(answer)
         else:
             # The input keeps the tokens that it will have at inference, where it stands alone.
-            ids = self._tokenizer.encode(given.last_text + self._answer_lead + answer)
+            ids = self.tokenizer.encode(given.last_text + self._answer_lead + answer)
             known = len(given.last_ids)
             if ids[:known] == given.last_ids and len(ids) > known:
                 ids = ids[known:]
             else:
-                ids = self._tokenizer.encode(self._answer_lead + answer)
+                ids = self.tokenizer.encode(self._answer_lead + answer)
         return _closed(ids, self._framing.answer_closing)
 
     def _fit(
@@ -171,6 +181,8 @@ class RowEncoder:
                 f"{fix}; or shorten the row, or raise the limit."
             )
         excess = max(0, excess, len(ids) + wanted - limit)
+        if not excess:
+            return ids, False
         cut = {len(opening) + place for _, place in heapq.nlargest(excess, given.cuttable)}
         return [id_ for place, id_ in enumerate(ids) if place not in cut], bool(cut)
 
@@ -195,6 +207,21 @@ def row_encoders(
         )
         for task in model.task_templates
     }
+
+
+def _filled(stretch: list[Text | Field | Edge], record: Record) -> list[str]:
+    """Each part's text."""
+    texts = [
+        p.text if isinstance(p, Text) else record.text(p.name) if isinstance(p, Field) else ""
+        for p in stretch
+    ]
+    for place, edge in enumerate(stretch):
+        if isinstance(edge, Edge) and edge.strips:
+            for inner in range(place + 1, len(stretch)) if edge.opens else reversed(range(place)):
+                texts[inner] = texts[inner].lstrip() if edge.opens else texts[inner].rstrip()
+                if texts[inner] or isinstance(stretch[inner], Edge):
+                    break
+    return texts
 
 
 def _closed(ids: list[int], closing: tuple[int, ...]) -> list[int]:

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 from megatron_ptune.config.schema import DataConfig, ModelConfig
 from megatron_ptune.console import notice
+from megatron_ptune.data.chat import read_chat_format
 from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.data.tokenizer_files import tokenizer_folder
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture, RelativePositions
+from megatron_ptune.formats.hub import ModelFolder
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,9 @@ class Framing:
         return bool(self.decoder_opening)
 
 
-def settle_row_format(model: ModelConfig, architecture: Architecture, tokenizer: Tokenizer) -> None:
+def settle_row_format(
+    model: ModelConfig, folder: ModelFolder, architecture: Architecture, tokenizer: Tokenizer
+) -> None:
     data, positions = model.data, architecture.max_positions
     if data.add_bos is None:
         data.add_bos = tokenizer.special.starts_with_bos
@@ -42,6 +47,11 @@ def settle_row_format(model: ModelConfig, architecture: Architecture, tokenizer:
     if model.decoder_seq_length is not None and not architecture.has_encoder:
         raise UserError("model.decoder_seq_length is T5's. Use model.inference.tokens_to_generate.")
     for task in model.task_templates:
+        if task.is_chat and architecture.has_encoder:
+            raise UserError(f"T5 has no chat. Give the task {task.taskname!r} a prompt_template.")
+        if task.is_chat and task.chat_format is None:
+            source = tokenizer_folder(model.tokenizer, folder)
+            task.chat_format = read_chat_format(task, source, tokenizer)
         if architecture.has_encoder and task.answer_field is None:
             raise UserError(
                 f"The task {task.taskname!r} has no answer_field, which T5's decoder needs. Name "

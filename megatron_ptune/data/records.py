@@ -1,14 +1,21 @@
-"""From JSON Lines files to records, with every bad line accounted for."""
+"""A row as its file has it, and what can be wrong with one."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from megatron_ptune.errors import UserError, counted, suggest
-from megatron_ptune.textfiles import is_valid_unicode, open_text
+from megatron_ptune.textfiles import is_valid_unicode
 
 _PROBLEMS_SHOWN = 5
+
+Fields = dict[str, Any]
+
+_SEPARATORS = re.compile(r"[\s_\-\u200b\ufeff]")
 
 
 class BadRowError(Exception):
@@ -19,18 +26,33 @@ class TooLongError(BadRowError):
     """A row that does not fit, even when cut."""
 
 
+class Number(str):
+    """A number as it was typed: 1.50 is not 1.5."""
+
+    __slots__ = ()
+
+
+class Repeated(list[Any]):
+    """The different values of a field that a row gives more than once."""
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     origin: str
     """Where the user can find it: `training.jsonl, line 7`."""
     fields: Mapping[str, Any]
-    line: str = ""
+
+    def has(self, name: str) -> bool:
+        return any(self.fields[key] not in (None, "") for key in self._keys_for(name))
 
     def text(self, name: str) -> str:
-        if name not in self.fields:
+        keys = self._keys_for(name)
+        if not keys:
             hint = suggest(name, self.fields) if self.fields else "The row is empty."
             raise BadRowError(f"has no field {name!r}. {hint}")
-        value = self.fields[name]
+        value = self.fields[keys[0]]
+        if len(keys) > 1 or isinstance(value, Repeated):
+            raise BadRowError(f"has the field {name!r} more than once. Rename all but one.")
         if isinstance(value, bool):
             return str(value).lower()
         if not isinstance(value, str | int | float):
@@ -40,52 +62,75 @@ class Record:
             raise BadRowError(f"the field {name!r} is not valid Unicode. Save the file as UTF-8.")
         return str(value)
 
+    def _keys_for(self, name: str) -> list[str]:
+        if name in self.fields:
+            return [name]
+        return [key for key in self.fields if plain_name(str(key)) == plain_name(name)]
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`Task name` and `task_name` both mean `taskname`."""
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
+
+
+def as_fields(pairs: Collection[tuple[str, Any]]) -> Fields:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        values: dict[str, Repeated] = {name: Repeated() for name in fields}
+        for name, value in pairs:
+            values[name].append(value)
+        fields |= {name: own for name, own in values.items() if own.count(own[0]) < len(own)}
+    return fields
+
+
+def to_json(value: Any) -> str:
+    """With numbers as they were typed."""
+    if isinstance(value, Number):
+        return value
+    if isinstance(value, Mapping):
+        members = (f"{to_json(str(key))}: {to_json(item)}" for key, item in value.items())
+        return f"{{{', '.join(members)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(to_json, value))}]"
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def task_of(record: Record, names: Collection[str], given: str | None = None) -> str:
+    """The task that a record names; or else the one given for its file, or the only one."""
+    if not record.has("taskname"):
+        if given is None and len(names) > 1:
+            raise BadRowError(
+                f"has no taskname, and there are several tasks. Name one of: {', '.join(names)}."
+            )
+        return given or next(iter(names))
+    task = record.text("taskname")
+    task = task if task in names else task.strip()
+    if given is not None and task != given:
+        raise BadRowError(f"has the taskname {task!r}, but is given as {given!r}. Make them agree.")
+    if task not in names:
+        raise BadRowError(f"the task {task!r} has no template. {suggest(task, names)}")
+    return task
+
 
 class Problems:
     """Gathers bad rows, so that one message can show the first few and count the rest."""
 
     def __init__(self) -> None:
-        self._shown: list[str] = []
+        self.shown: list[str] = []
         self.count = 0
 
     def add(self, origin: str, problem: BadRowError) -> None:
-        self.count += 1
-        if len(self._shown) < _PROBLEMS_SHOWN:
-            self._shown.append(f"{origin}: {problem}")
+        self.extend([f"{origin}: {problem}"], 1)
+
+    def extend(self, first: Iterable[str], count: int) -> None:
+        self.shown = [*self.shown, *first][:_PROBLEMS_SHOWN]
+        self.count += count
+
+    def __str__(self) -> str:
+        rest = self.count - len(self.shown)
+        return "\n".join(self.shown + [f"... and {counted(rest, 'more bad row')}."] * bool(rest))
 
     def raise_if_any(self) -> None:
-        if rest := self.count - len(self._shown):
-            raise UserError("\n".join([*self._shown, f"... and {counted(rest, 'more bad row')}."]))
-        if self._shown:
-            raise UserError("\n".join(self._shown))
-
-
-def read_records(path: str, problems: Problems) -> Iterator[Record]:
-    with open_text(path) as file:
-        try:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    origin = f"{path}, line {number}"
-                    try:
-                        yield Record(origin, parse_line(line), line)
-                    except BadRowError as problem:
-                        problems.add(origin, problem)
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path} is damaged ({error.reason}). Save it as UTF-8.") from None
-
-
-def parse_line(line: str) -> dict[str, Any]:
-    if "\0" in line:
-        raise BadRowError("is not UTF-8 text. Save the file as JSON Lines in UTF-8.")
-    try:
-        # Numbers stay as they were typed: 1.50 is not 1.5.
-        fields = json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda _: None)
-    except json.JSONDecodeError as error:
-        raise BadRowError(
-            f"is not JSON ({error.msg}, column {error.colno}). Write one object on each line."
-        ) from None
-    except RecursionError:
-        raise BadRowError("is nested too deeply. Give each field as text.") from None
-    if not isinstance(fields, dict):
-        raise BadRowError('is not a JSON object. Write one on each line, as {"text": "..."}.')
-    return fields
+        if self.count:
+            raise UserError(str(self))

@@ -21,6 +21,7 @@ class Row:
     """The real tokens of `text` from here on are targets."""
     answer_start: int
     """Where the answer starts in `text`; its length if the task has no answer."""
+    truncated: bool = False
 
     def __len__(self) -> int:
         return len(self.text) - 1 + (0 if self.source is None else len(self.source))

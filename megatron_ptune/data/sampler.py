@@ -1,12 +1,15 @@
 """Which rows make up each step: a pure function of the seed and the samples consumed."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ptune.seeds import derive_seed
+
+_TURNS_IN_A_ROUND = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +23,18 @@ class Sampler:
     """Start, increment, and the samples over which the batch grows to its full size."""
     shuffle: bool = True
     max_epochs: int | None = None
+    blend: tuple[tuple[int, float], ...] = ()
+    """The size and weight of each source, if they are weighted. Their rows follow each other."""
 
     def batch(self, consumed_samples: int) -> list[int]:
         """The rows of the step that starts here. The last epoch's last batch may be short."""
         end = consumed_samples + self._size_at(consumed_samples)
-        places = (divmod(sample, self.rows) for sample in range(consumed_samples, end))
-        if not self.shuffle:
-            return [place for _, place in places]
-        return [int(_order(self.seed, epoch, self.rows)[place]) for epoch, place in places]
+        samples = range(consumed_samples, end)
+        if not self.blend:
+            return [self._row(sample, self.rows) for sample in samples]
+        starts = [0, *accumulate(size for size, _ in self.blend)]
+        turns = (self._turn(sample) for sample in samples)
+        return [starts[own] + self._row(turn, self.blend[own][0], own) for own, turn in turns]
 
     def count_steps(self, max_steps: int | None) -> int:
         """The length of a run that ends at `max_steps` or `max_epochs`, whichever comes first."""
@@ -38,6 +45,38 @@ class Sampler:
         while steps != max_steps and (size := self._size_at(consumed_samples)):
             steps, consumed_samples = steps + 1, consumed_samples + size
         return steps
+
+    def _row(self, sample: int, rows: int, *source: int) -> int:
+        epoch, place = divmod(sample, rows)
+        if not self.shuffle:
+            return place
+        # Only each source's latest epoch is held.
+        if self._orders.get(source, (None,))[0] != epoch:
+            self._orders[source] = (
+                epoch,
+                _order(derive_seed(self.seed, "epoch", epoch, *source), rows),
+            )
+        return int(self._orders[source][1][place])
+
+    def _turn(self, sample: int) -> tuple[int, int]:
+        """The source of a sample, and how many samples that source has given before it."""
+        sources, turns, quotas = self._rota
+        rounds, place = divmod(sample, len(sources))
+        return int(sources[place]), rounds * quotas[sources[place]] + int(turns[place])
+
+    @cached_property
+    def _rota(self) -> tuple[NDArray[np.int64], NDArray[np.int64], list[int]]:
+        """One round of turns, with each source's spread evenly, so that every batch is a blend."""
+        total = sum(weight for _, weight in self.blend)
+        quotas = [max(1, round(_TURNS_IN_A_ROUND * weight / total)) for _, weight in self.blend]
+        sources = np.repeat(np.arange(len(quotas)), quotas)
+        turns = np.concatenate([np.arange(quota) for quota in quotas])
+        order = np.argsort((turns + 0.5) / np.array(quotas)[sources], kind="stable")
+        return sources[order], turns[order], quotas
+
+    @cached_property
+    def _orders(self) -> dict[tuple[int, ...], tuple[int, NDArray[np.int64]]]:
+        return {}
 
     def _size_at(self, consumed_samples: int) -> int:
         size = self.batch_size
@@ -50,8 +89,7 @@ class Sampler:
         return size
 
 
-@lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, rows: int) -> NDArray[np.int64]:
+def _order(seed: int, rows: int) -> NDArray[np.int64]:
     # NumPy keeps a bit generator's raw stream stable across versions, but not its shuffle.
-    keys = np.random.PCG64(derive_seed(seed, "epoch", epoch)).random_raw(rows)
+    keys = np.random.PCG64(seed).random_raw(rows)
     return np.argsort(keys, kind="stable")

@@ -5,11 +5,13 @@ for each process. A template's own special tokens are rewritten to their aliases
 template is then tokenised in one piece, exactly as the original tokenizer would.
 """
 
+import hashlib
 import json
 import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -33,6 +35,7 @@ class Tokenizer:
         self.special_ids: dict[str, int] = {
             token["content"]: token["id"] for token in settings["added_tokens"] if token["special"]
         }
+        self.unknown_id = _unknown_id(settings["model"])
         secret = secrets.token_hex(12)
         self._aliases = {token: f"<{secret}{id_}>" for token, id_ in self.special_ids.items()}
         longest_first = sorted(self._aliases, key=len, reverse=True)
@@ -42,6 +45,11 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
+
+    @cached_property
+    def digest(self) -> str:
+        content = f"{tokenizers.__version__} {self.special} {self.definition}"
+        return hashlib.sha256(content.encode()).hexdigest()
 
     def trust(self, text: str) -> str:
         """Let the special tokens that are written in `text` work."""
@@ -57,6 +65,19 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Decode, with the special tokens written out."""
+        text = str(self._backend.decode(list(ids), skip_special_tokens=False))
+        for token, alias in self._aliases.items():
+            text = text.replace(alias, token)
+        return text
+
+
+def _unknown_id(model: dict[str, Any]) -> int | None:
+    if isinstance(model["vocab"], dict):
+        return model["vocab"].get(model.get("unk_token"))
+    return model.get("unk_id")
 
 
 def _renamed(settings: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:

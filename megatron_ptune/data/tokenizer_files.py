@@ -30,7 +30,7 @@ def load_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> Tokenizer:
         files = Path(choice.vocab_file).expanduser(), Path(choice.merge_file).expanduser()
         backend = vocabularies.read_byte_level_bpe(*files, settings)
     else:
-        folder = backbone if choice.type is None else ModelFolder(choice.type, "model.tokenizer")
+        folder = tokenizer_folder(choice, backbone)
         settings |= folder.settings("special_tokens_map.json")
         settings |= folder.settings("tokenizer_config.json")
         backend = _read_folder(folder, settings)
@@ -54,6 +54,10 @@ def load_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> Tokenizer:
         starts_with_bos = family in ("llama", "mistral") and _is_sentencepiece(backend)
     starts_with_bos = bos is not None and bool(settings.get("add_bos_token", starts_with_bos))
     return Tokenizer(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
+
+
+def tokenizer_folder(choice: TokenizerConfig, backbone: ModelFolder) -> ModelFolder:
+    return backbone if choice.type is None else ModelFolder(choice.type, "model.tokenizer")
 
 
 def _read_folder(folder: ModelFolder, settings: dict[str, Any]) -> tokenizers.Tokenizer:

@@ -6,6 +6,8 @@ from typing import Any
 from megatron_ptune.errors import UserError
 from megatron_ptune.textfiles import read_json_object
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
 
 class ModelFolder:
     """Finds files by name. From the hub it fetches only those asked for, all at one revision."""
@@ -33,6 +35,16 @@ class ModelFolder:
         path = self._local / filename
         return path if path.is_file() else None
 
+    def missing_weights(self) -> list[str]:
+        """The weight files that are not on this machine. Nothing is fetched to find out."""
+        for filename in WEIGHT_FILES:
+            if self._here(filename):
+                return []
+            if index := self._here(f"{filename}.index.json"):
+                shards = set(read_json_object(index).get("weight_map", {}).values())
+                return sorted(shard for shard in shards if not self._here(shard))
+        return [WEIGHT_FILES[0]]
+
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
@@ -43,6 +55,14 @@ class ModelFolder:
         """The content of a JSON file, or nothing when the model does not have it."""
         path = self.find(filename)
         return {} if path is None else read_json_object(path)
+
+    def _here(self, filename: str) -> Path | None:
+        if self._local is not None:
+            return self.find(filename)
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
 
     def _download(self, filename: str) -> Path | None:
         import huggingface_hub as hub

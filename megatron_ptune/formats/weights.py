@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
-from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.formats.hub import WEIGHT_FILES, ModelFolder
 
 Region = tuple[slice, ...]
 
@@ -41,7 +41,7 @@ class WeightFiles:
         return self._file(self._filenames[key]).read(key, region)
 
     def _list_tensors(self) -> dict[str, str]:
-        for filename in ("model.safetensors", "pytorch_model.bin"):
+        for filename in WEIGHT_FILES:
             if self._folder.find(filename):
                 return dict.fromkeys(self._file(filename).shapes, filename)
             if index := self._folder.settings(f"{filename}.index.json").get("weight_map"):

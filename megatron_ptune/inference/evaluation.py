@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.dataset import Example
+from megatron_ptune.data.examples import Example
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.objectives.metrics import METRICS
@@ -36,6 +36,7 @@ def score_examples(
     row is counted once for its loss and once for its prediction.
     """
     size, micro_rows = batch_sizes
+    examples = list(examples)
     scores: list[RowScore] = []
     for start in range(0, len(examples), size):
         rows = [example.row for example in examples[start : start + size]]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from megatron_ptune.atomic import replacing
 from megatron_ptune.backbones.loading import load_stage
 from megatron_ptune.backbones.runtime import settle_runtime
 from megatron_ptune.config.inference import InferenceConfig
@@ -17,10 +18,11 @@ from megatron_ptune.config.loading import backbone_override, check_settings
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.console import notice
 from megatron_ptune.data import answers
-from megatron_ptune.data.dataset import load_examples, load_split, task_of
+from megatron_ptune.data.dataset import load_examples, load_split
 from megatron_ptune.data.encoding import row_encoders
 from megatron_ptune.data.framing import settle_row_format
-from megatron_ptune.data.records import BadRowError, Problems, Record
+from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
+from megatron_ptune.data.sources import FileSource
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.inference.answerer import Answerer
@@ -37,7 +39,6 @@ from megatron_ptune.inference.sources import Source, open_bare, open_tuned
 from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.progress_bar import RowProgress
-from megatron_ptune.storage.atomic import replacing
 from megatron_ptune.storage.matching import check_backbone, record_backbone
 
 PathLike = str | os.PathLike[str]
@@ -71,7 +72,7 @@ class TunedModel:
         self._source, self._model = source, source.config.model
         backbone = source.backbone
         self._tokenizer = source.tokenizer or load_tokenizer(self._model.tokenizer, backbone.folder)
-        settle_row_format(self._model, backbone.architecture, self._tokenizer)
+        settle_row_format(self._model, backbone.folder, backbone.architecture, self._tokenizer)
         self._encoders = row_encoders(
             self._model, self._tokenizer, backbone.architecture, source.prompts
         )
@@ -142,7 +143,7 @@ class TunedModel:
         world = self.answerer.world
         writing = replacing(output.resolve()) if world.is_leader else nullcontext(io.BytesIO())
         with writing as file, RowProgress(rows) as progress:
-            records = job.records(problems := Problems())
+            records = job.records(problems := Problems(), quietly=True)
             for record, result in self.answerer.answer(records, job.request_for, settings):
                 if world.is_leader:
                     file.write(line(record, result))
@@ -157,7 +158,8 @@ class TunedModel:
         if not self.tasks:
             raise UserError("A bare backbone has no task to evaluate. Load an archive.")
         self._check_task(task)
-        examples = load_examples([(file, task) for file in _paths(data)], self._encoders)
+        sources = [FileSource(path, task) for path in _paths(data)]
+        examples = load_examples(sources, self._encoders, self._model.data, self.tasks)
         model = self._model.model_copy(deep=True)
         answers.settle_lengths(model, examples)
         settings, maker = self._prepare(options, task, model)
@@ -171,7 +173,7 @@ class TunedModel:
                 examples,
                 maker,
                 settings,
-                batch_sizes=(size, micro_batch_size(layout, size, [len(x.row) for x in examples])),
+                batch_sizes=(size, micro_batch_size(layout, size, examples.mean_length())),
                 generated_tasks=self.tasks,
                 after_batch=progress.advance,
             )
@@ -187,6 +189,8 @@ class TunedModel:
         )
         for sentence in settings.without_effect():
             notice(sentence)
+        if settings.add_BOS is not None and any(task.is_chat for task in model.task_templates):
+            notice("add_BOS has no effect on a chat's own special tokens.")
         return settings, RequestMaker(
             model, settings, source.backbone, self._tokenizer, source.prompts
         )
@@ -218,4 +222,4 @@ def _paths(data: PathLike | Sequence[PathLike]) -> list[str]:
     paths = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not paths:
         raise UserError("No data file was given.")
-    return [os.fspath(path) for path in paths]
+    return [file for path in paths for file in FileSource(os.fspath(path)).paths()]

@@ -1,6 +1,5 @@
 """Rows in and lines out, one for one, in flat memory."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,8 +7,15 @@ from pathlib import Path
 
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.console import notice
-from megatron_ptune.data.dataset import task_of
-from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError, read_records
+from megatron_ptune.data.readers import read_records
+from megatron_ptune.data.records import (
+    BadRowError,
+    Problems,
+    Record,
+    TooLongError,
+    task_of,
+    to_json,
+)
 from megatron_ptune.errors import UserError, counted
 from megatron_ptune.inference.requests import Generation, Request, RequestMaker
 
@@ -50,11 +56,9 @@ class PredictionJob:
             notice(f"Too long, with an empty prediction: {counted(counts['too long'], 'row')}.")
         return counts["rows"]
 
-    def records(self, problems: Problems) -> Iterator[Record]:
+    def records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:
         for file in self._files:
-            if Path(file).is_fifo() or Path(file).is_char_device():
-                raise UserError(f"{file} is read twice, so it cannot be a pipe. Save it to a file.")
-            yield from read_records(file, problems)
+            yield from read_records(file, self._requests.input_fields, problems, quietly=quietly)
 
     def request_for(self, record: Record) -> Request | Generation:
         try:
@@ -88,15 +92,16 @@ def added_fields(options: InferenceConfig) -> list[str]:
 
 
 def json_line(record: Record, generation: Generation) -> bytes:
-    # Parsed again, because a record's numbers are held as text.
-    row = json.loads(record.line)
-    row |= {"prediction": generation.text, "finish_reason": generation.finish_reason}
+    row = {
+        **record.fields,
+        "prediction": generation.text,
+        "finish_reason": generation.finish_reason,
+    }
     if generation.probabilities is not None:
         row["probabilities"] = generation.probabilities
     if generation.logprobs is not None:
         row |= {"tokens": generation.tokens, "logprobs": generation.logprobs}
     if generation.truncated:
         row["truncated"] = True
-    line = json.dumps(row, ensure_ascii=False)
-    line = _UNICODE_LINE_ENDS.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+    line = _UNICODE_LINE_ENDS.sub(lambda match: f"\\u{ord(match[0]):04x}", to_json(row))
     return line.encode(errors="backslashreplace") + b"\n"

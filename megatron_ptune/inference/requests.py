@@ -1,6 +1,6 @@
 """What the engine is asked, and what it answers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,8 +8,8 @@ from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.dataset import Example
 from megatron_ptune.data.encoding import RowEncoder
+from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.framing import frame_rows
 from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.data.rows import Question
@@ -75,6 +75,11 @@ class RequestMaker:
         ends = {*backbone.end_tokens, tokenizer.special.eos, *framing.answer_closing}
         self._end_tokens = frozenset(id_ for id_ in ends if id_ is not None)
 
+    @property
+    def input_fields(self) -> list[str]:
+        encoders = self._encoders.values() or [self._plain]
+        return list(dict.fromkeys(name for encoder in encoders for name in encoder.input_fields))
+
     def for_task(self, record: Record, task: str) -> Request:
         template, encoder = self._templates[task], self._encoders[task]
         wanted = self._wanted_tokens(template)
@@ -88,15 +93,15 @@ class RequestMaker:
         limit = self._limit(question, wanted)
         return Request(task, record.origin, question, limit, ends, end_strings, tail_text)
 
-    def check(self, examples: Iterable[Example]) -> None:
+    def check(self, examples: Examples) -> None:
         """A row that fits with its own answer may not fit with the longest of its choices."""
         problems = Problems()
-        for example in examples:
-            try:
-                if self._templates[example.row.task].choices:
-                    self.for_task(example.record, example.row.task)
-            except BadRowError as problem:
-                problems.add(example.row.origin, problem)
+        for task in (name for name, template in self._templates.items() if template.choices):
+            for example in examples.of(task):
+                try:
+                    self.for_task(example.record, task)
+                except BadRowError as problem:
+                    problems.add(example.row.origin, problem)
         problems.raise_if_any()
 
     def plain(self, record: Record) -> Request:
@@ -104,7 +109,7 @@ class RequestMaker:
         trusted = Record(record.origin, {"prompt": self._tokenizer.trust(record.text("prompt"))})
         wanted = self._wanted_tokens(_PLAIN)
         question = self._plain.encode_question(trusted, wanted, [])
-        if record.fields.get("decoder_prompt") is not None:
+        if record.has("decoder_prompt"):
             if question.source is None:
                 raise BadRowError("has a decoder_prompt, but the backbone has no encoder.")
             start = self._tokenizer.trust(record.text("decoder_prompt"))

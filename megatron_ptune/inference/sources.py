@@ -29,7 +29,8 @@ _MACHINE_KEYS = (
 _INFERENCE_KEY = re.compile(
     r"trainer\.(devices|accelerator|precision|timeout)"
     rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_path|share_prefix|decoder_seq_length)"
-    r"|model\.(inference(\..*)?|tokenizer(\..*)?|data\.max_seq_length)"
+    r"|model\.(inference(\..*)?|tokenizer(\..*)?)"
+    r"|model\.data\.(max_seq_length|index_mapping_dir|memmap_workers)"
     r"|model\.task_templates(\.\d+|\[\d+\])\.(choices|tokens_to_generate|truncate_field)"
 )
 
@@ -68,6 +69,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         tokenizer = Tokenizer(archive.tokenizer, archive.special_tokens)
 
     stored.trainer = TrainerConfig()
+    stored.model.data.index_mapping_dir = stored.model.data.memmap_workers = None
     settings = stored_settings(stored)
     settings["model"] |= dict.fromkeys(_MACHINE_KEYS)
     config = load_settings(Config, settings, _for_inference(overrides))

@@ -4,7 +4,6 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,9 +63,9 @@ def plan_layout(model: ModelConfig, devices: int | None) -> Layout:
     raise UserError(message)
 
 
-def micro_batch_size(layout: Layout, global_rows: int, row_lengths: Sequence[int]) -> int:
+def micro_batch_size(layout: Layout, global_rows: int, mean_length: float) -> int:
     """As many rows as fit a token budget, in enough microbatches to keep a pipeline busy."""
-    rows_in_budget = _TOKENS_PER_MICROBATCH * len(row_lengths) // sum(row_lengths)
+    rows_in_budget = int(_TOKENS_PER_MICROBATCH / mean_length)
     microbatches = layout.data * (2 * layout.pipeline if layout.pipeline > 1 else 1)
     return max(1, min(rows_in_budget, math.ceil(global_rows / microbatches)))
 

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from itertools import count
 from pathlib import Path
 
+from megatron_ptune.atomic import explained_write_errors, sync_folder
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
-from megatron_ptune.storage.atomic import explained_write_errors, sync_folder
 from megatron_ptune.storage.bundle import DamagedError
 from megatron_ptune.storage.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 

@@ -17,7 +17,7 @@ def describe_tasks(archive: Archive) -> list[dict[str, Any]]:
             "task": name,
             "virtual_tokens": len(task.arrays.get("embeddings", ())),
             **task.record.model_dump(),
-            "template": task.template.prompt_template,
+            "template": task.template.summary,
         }
         for name, task in archive.tasks.items()
     ]

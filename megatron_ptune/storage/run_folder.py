@@ -11,12 +11,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
+from megatron_ptune.atomic import explained_write_errors, write_whole
 from megatron_ptune.config.loading import to_yaml
 from megatron_ptune.config.schema import Config
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 from megatron_ptune.storage.archive import ARCHIVE_NAME
-from megatron_ptune.storage.atomic import explained_write_errors, write_whole
 from megatron_ptune.storage.checkpoint import Progress
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.textfiles import with_nulls

@@ -5,8 +5,8 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from megatron_ptune.atomic import replacing
 from megatron_ptune.errors import UserError
-from megatron_ptune.storage.atomic import replacing
 from megatron_ptune.storage.bundle import DamagedError, Files, points_outside
 
 MAX_BYTES = 2**31

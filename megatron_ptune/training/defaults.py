@@ -1,11 +1,9 @@
 """The rules for settings that the user left open. Each writes its choice into the config."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 from megatron_ptune.config.schema import ModelConfig, ScheduleConfig, TrainerConfig
-from megatron_ptune.data.rows import Row
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.parallel.layout import Layout, micro_batch_size
@@ -17,8 +15,8 @@ _TABLE_RATE = 0.5  # times the typical entry of a word vector
 _ENCODER_RATE = 1e-3
 
 
-def settle_batches(model: ModelConfig, layout: Layout, rows: Sequence[Row]) -> None:
-    micro_rows = partial(micro_batch_size, layout, row_lengths=[len(row) for row in rows])
+def settle_batches(model: ModelConfig, layout: Layout, mean_length: float) -> None:
+    micro_rows = partial(micro_batch_size, layout, mean_length=mean_length)
     validation_rows = model.validation_global_batch_size or model.global_batch_size
     model.validation_global_batch_size = validation_rows
     model.validation_micro_batch_size = (

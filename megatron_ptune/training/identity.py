@@ -1,12 +1,12 @@
 """What makes a run this run: a checkpoint is resumed only if none of it has changed."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
 from megatron_ptune.config.schema import FRAMING_KEYS, Config
-from megatron_ptune.data.rows import Row
+from megatron_ptune.data.examples import Examples
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.run_folder import FolderTakenError
@@ -22,6 +22,7 @@ _SETTINGS = (
     "model.rampup_batch_size",
     "model.optim",
     "model.data.shuffle",
+    "model.data.train_weights",
     *(f"model.data.{key}" for key in FRAMING_KEYS),
     "trainer.gradient_clip_val",
     "exp_manager.checkpoint_callback_params.monitor",
@@ -36,6 +37,12 @@ def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]
     open_keys = [key for key in _CHOSEN if _get(config, key) is None]
     if checkpoint is None:
         return open_keys
+    earlier = {task.taskname: task for task in checkpoint.config.model.new_templates}
+    for task in config.model.new_templates:
+        # A chat template may write today's date.
+        old = earlier.get(task.taskname, task)
+        if task.is_chat and (task.system is None) == (old.system is None):
+            task.chat_format = task.chat_format or old.chat_format
     for key in set(open_keys) & set(checkpoint.state.chosen):
         section, _, name = key.rpartition(".")
         setattr(_get(config, section), name, _get(checkpoint.config, key))
@@ -43,12 +50,12 @@ def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]
 
 
 def digest_inputs(
-    training: Sequence[Row], validation: Sequence[Row], archive: Archive | None
+    training: Examples, validation: Examples, archive: Archive | None
 ) -> dict[str, str]:
     """By content, so that files may move."""
     digests = {
-        "the training data": f"{len(training):,} rows, {_digest(_row_bytes(training))}",
-        "the validation data": f"{len(validation):,} rows, {_digest(_row_bytes(validation))}",
+        "the training data": f"{len(training):,} rows, {training.digest()}",
+        "the validation data": f"{len(validation):,} rows, {validation.digest()}",
     }
     if archive is not None:
         arrays = (a for task in archive.tasks.values() for _, a in sorted(task.arrays.items()))
@@ -110,13 +117,6 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _get(config: Config, key: str) -> Any:
     return reduce(getattr, key.split("."), config)
-
-
-def _row_bytes(rows: Iterable[Row]) -> Iterator[bytes]:
-    for row in rows:
-        yield f"{row.task} {len(row)} {len(row.text)} {row.loss_start}".encode()
-        yield row.text.tobytes()
-        yield b"" if row.source is None else row.source.tobytes()
 
 
 def _digest(chunks: Iterable[bytes]) -> str:

@@ -53,7 +53,7 @@ class Loop:
     def _train(self, bar: TrainingProgress) -> None:
         plan, progress, started = self._plan, self._progress, time.perf_counter()
         samples_before = progress.consumed_samples
-        rows = [plan.training_rows[index] for index in plan.sampler.batch(samples_before)]
+        rows = plan.batch(samples_before)
         lr = learning_rate(plan.config.model.optim, progress.step, plan.total_steps)
         result = self._tuner.step(rows, progress.step + 1, lr)
         progress.step += 1

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.partition import Workload, partition_layers
-from megatron_ptune.config.schema import Config
+from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data import answers
-from megatron_ptune.data.dataset import Example, check_every_task_has_rows, load_split
+from megatron_ptune.data.dataset import load_splits
 from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.framing import settle_row_format
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.sampler import Sampler
@@ -21,22 +22,23 @@ from megatron_ptune.training import defaults
 from megatron_ptune.training.identity import digest_inputs, inherit_defaults
 from megatron_ptune.training.restore import encoder_to_continue
 
-_ROWS_SAMPLED = 1000
-
 
 @dataclass(frozen=True)
 class Plan:
     config: Config
     backbone: Backbone
     tokenizer: Tokenizer
-    training_rows: list[Row]
-    validation: list[Example]
-    test: list[Example]
+    training: Examples
+    validation: Examples
+    test: Examples
     sampler: Sampler
     total_steps: int
     restored: Archive | None
     digests: dict[str, str]
     chosen: list[str]
+
+    def batch(self, consumed_samples: int) -> list[Row]:
+        return [self.training[number].row for number in self.sampler.batch(consumed_samples)]
 
     def validates_after(self, progress: Progress, samples_before: int) -> bool:
         step, interval = progress.step, self.config.trainer.val_check_interval
@@ -61,16 +63,14 @@ def plan_run(
         tokenizer = load_tokenizer(model.tokenizer, backbone.folder)
     else:
         tokenizer = Tokenizer(restored.tokenizer, restored.special_tokens)
-    settle_row_format(model, architecture, tokenizer)
+    settle_row_format(model, backbone.folder, architecture, tokenizer)
     defaults.settle_encoder(model, architecture, backbone.layout)
     encoder_to_continue(model, restored)
     trains = model.virtual_prompt_style != "no-prompts"
 
     encoders = row_encoders(model, tokenizer, architecture, model.prompted_tasks)
-    training = load_split(model, "train_ds", encoders)
-    check_every_task_has_rows(model.prompted_tasks, training)
-    validation = load_split(model, "validation_ds", encoders)
-    test = load_split(model, "test_ds", encoders)
+    splits = load_splits(model, encoders)
+    training, validation, test = splits.training, splits.validation, splits.test
     if not (trains or validation or test):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
     answers.settle_choices(model, training)
@@ -78,25 +78,23 @@ def plan_run(
     RequestMaker(model, model.inference, backbone, tokenizer, model.prompted_tasks).check(
         validation + test
     )
-    training_rows = [example.row for example in training]
-    defaults.settle_batches(
-        model, backbone.layout, training_rows or [x.row for x in validation + test]
-    )
+    defaults.settle_batches(model, backbone.layout, (training or validation + test).mean_length())
     validation = _without_last_part(validation, config)
     _check_monitors(config, validation)
 
-    if training_rows:
-        split_rank, workload = model.pipeline_model_parallel_split_rank, _workload(training_rows)
+    if training:
+        split_rank, workload = model.pipeline_model_parallel_split_rank, _workload(model, training)
         stages = partition_layers(architecture, backbone.layout.pipeline, split_rank, workload)
         backbone = replace(backbone, stages=stages)
     defaults.settle_length(trainer)
     sampler = Sampler(
-        rows=len(training_rows),
+        rows=len(training),
         seed=model.seed,
         batch_size=model.global_batch_size,
         ramp=model.rampup_batch_size,
         shuffle=model.data.shuffle,
         max_epochs=trainer.max_epochs,
+        blend=splits.blend,
     )
     total_steps = sampler.count_steps(trainer.max_steps) if trains else 0
     defaults.settle_warmup(model.optim.sched, total_steps)
@@ -104,32 +102,35 @@ def plan_run(
         config,
         backbone,
         tokenizer,
-        training_rows,
+        training,
         validation,
         test,
         sampler,
         total_steps,
         restored,
-        digest_inputs(training_rows, [example.row for example in validation], restored),
+        digest_inputs(training, validation, restored),
         chosen,
     )
 
 
-def _workload(rows: list[Row]) -> Workload:
-    sample = rows[:: 1 + len(rows) // _ROWS_SAMPLED]
-    # A decoder's leading virtual tokens are computed once for all rows, so they hardly count.
-    text = sum(len(row.text) - 1 - int((row.text >= 0).argmax()) for row in sample)
-    targets = sum(len(row.target_positions) for row in sample)
-    source = sum(len(row.source) for row in sample if row.source is not None)
+def _workload(model: ModelConfig, training: Examples) -> Workload:
+    source, targets = training.total("source_tokens"), training.total("targets")
+    text = training.total("text_tokens") - len(training)
+    if not source:  # a decoder's virtual tokens are mostly computed once for all rows
+        own = (t for t in model.new_templates if t.taskname in model.prompted_tasks)
+        text -= sum(t.total_virtual_tokens * len(training.of(t.taskname)) for t in own)
     return Workload(source, max(text, targets), targets)
 
 
-def _check_monitors(config: Config, validation: list[Example]) -> None:
+def _check_monitors(config: Config, validation: Examples) -> None:
     manager = config.exp_manager
     if manager.early_stopping is not None and not validation:
         raise UserError("Early stopping needs validation rows. Set model.data.validation_ds.")
-    answered = {example.row.task for example in validation if example.answer}
-    templates = [task for task in config.model.new_templates if task.taskname in answered]
+    templates = [
+        task
+        for task in config.model.new_templates
+        if task.answer_field and validation.is_of(task.taskname).any()
+    ]
     measured = {f"val_{name}" for t in templates for name in ("accuracy", t.validation_metric)}
     for rule in filter(None, (manager.checkpoint_callback_params, manager.early_stopping)):
         if rule.monitor not in {"val_loss", *measured}:
@@ -139,7 +140,7 @@ def _check_monitors(config: Config, validation: list[Example]) -> None:
             )
 
 
-def _without_last_part(rows: list[Example], config: Config) -> list[Example]:
+def _without_last_part(rows: Examples, config: Config) -> Examples:
     size = config.model.validation_global_batch_size
     assert size is not None
     if not (rows and config.model.validation_drop_last):

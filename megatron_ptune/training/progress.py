@@ -40,7 +40,7 @@ def show_start(plan: Plan, device: str, resumed_step: int | None) -> None:
     if plan.total_steps:
         say(
             f"{model.method} of {', '.join(model.new_tasks)}: "
-            f"{counted(len(plan.training_rows), 'row')}, {counted(plan.total_steps, 'step')} "
+            f"{counted(len(plan.training), 'row')}, {counted(plan.total_steps, 'step')} "
             f"of {model.global_batch_size}, rate {model.optim.lr:g}"
         )
     if resumed_step is not None:

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 from megatron_ptune.config.schema import FRAMING_KEYS, Config, ModelConfig, TokenizerConfig
-from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.storage.archive import Archive, StoredEncoder, read_archive
-
-_PROMPT_KEYS = ("prompt_template", "virtual_token_splits", "answer_field", "truncate_field")
 
 
 def restore(config: Config) -> Archive | None:
@@ -97,7 +95,8 @@ def _check_stored(name: str, archive: Archive, setting: str) -> None:
 
 def _settle_existing(given: TaskConfig, stored: TaskConfig) -> None:
     """What shaped the prompt must be as it was. What only inference reads may change."""
-    for key in _PROMPT_KEYS:
+    given.chat_format = given.chat_format or stored.chat_format
+    for key in SHAPING_KEYS:
         if getattr(given, key) != getattr(stored, key):
             raise UserError(
                 f"The existing task {given.taskname!r} was tuned with {key} "

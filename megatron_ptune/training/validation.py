@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.data.dataset import Example
+from megatron_ptune.data.examples import Example
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.evaluation import (
     Scored,

@@ -123,6 +123,7 @@ def test_a_broken_file_names_its_line(load, text, message):
         (["model.virtual_prompt_style=p-tuning", "model.p_tuning.num_layers=3"], "num_layers"),
         (["model.optim.name=adafactor", "model.optim.betas=[0.5,0.9]"], "betas"),
         (["model.hysteresis=2"], "hysteresis"),
+        (["model.data.num_workers=2"], "num_workers"),
         (["model.data.add_sentinel_to_input=true"], "add_sentinel_to_input"),
     ],
 )
@@ -144,3 +145,30 @@ def test_the_shipped_configs_are_valid():
 )
 def test_the_ways_to_write_a_time_limit(load, written, seconds):
     assert load(f"trainer.max_time={written}").trainer.max_time == seconds
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = SHORT.replace("costs", "coûte €").replace("\n", "\r\n\r\n").rstrip()
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    (task,) = load_settings(Config, tmp_path / "config.yaml").model.task_templates
+    assert task.prompt_template == "<|VIRTUAL_PROMPT_0|>{item} coûte € ${price}"
+
+
+def test_values_stay_as_typed(load):
+    typed = ["007", "1.50", "1e3", "+5", "1_000", "0x1F", "no", "True", "2026-1-5", "1:30", "7"]
+    typed += ["a \u2028 b", "a\x85b"]
+    config = load(text=SHORT + f"      choices: [{', '.join(typed)}]\n")
+    assert config.model.task_templates[0].choices == typed
+    assert load(text=to_yaml(config)).model.task_templates[0].choices == typed
+
+
+def test_numbers_and_switches_may_be_spelt_any_way(load):
+    config = load("trainer.val_check_interval=1.00", "model.seed=007", "model.data.shuffle=No")
+    assert repr(config.trainer.val_check_interval) == "1.0"
+    assert (config.model.seed, config.model.data.shuffle) == (7, False)
+
+
+def test_a_key_in_another_letter_case_names_the_right_one(load):
+    with pytest.raises(UserError, match="Did you mean 'max_steps'"):
+        load("trainer.MAX_STEPS=3")

@@ -129,7 +129,7 @@ def test_truncation_takes_just_the_end_of_the_field(encode, tokenizers, name, wo
         (KIND_TASK, FIELDS | {"text": "plum " * 30}, "longer than .* 24. Set a truncate_field"),
         (KIND_TASK | {"truncate_field": "text"}, FIELDS | {"label": "é" * 20}, "not enough"),
         (KIND_TASK, FIELDS | {"label": " "}, "answer 'label' is empty"),
-        (KIND_TASK, {"Text": "a", "label": "b"}, "no field 'text'. Did you mean 'Text'"),
+        (KIND_TASK, {"txt": "a", "label": "b"}, "no field 'text'. Did you mean 'txt'"),
         (KIND_TASK, FIELDS | {"text": None}, "'text' is null"),
         (template("{text}{label}"), FIELDS | {"text": ""}, "no text before its answer"),
     ],

@@ -1,3 +1,6 @@
+from functools import partial
+
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,3 +52,25 @@ def test_the_batch_grows_in_equal_stretches_of_the_ramp():
 def test_the_nearer_limit_ends_the_run():
     sampler = Sampler(rows=10, seed=1, batch_size=4, max_epochs=2)
     assert [sampler.count_steps(limit) for limit in (3, 9, None)] == [3, 5, 5]
+
+
+BLENDS = st.lists(st.tuples(st.integers(1, 9), st.floats(0.1, 5)), min_size=1, max_size=4)
+
+
+@given(BLENDS, st.integers(0, 10**7))
+def test_a_blend_keeps_its_shares_from_any_sample_on(blend, consumed):
+    sizes, weights = zip(*blend, strict=True)
+    rows = Sampler(rows=sum(sizes), seed=1, batch_size=200, blend=tuple(blend)).batch(consumed)
+    counts = np.bincount(np.cumsum(sizes).searchsorted(rows, "right"), minlength=len(blend))
+    assert np.abs(counts - 200 * np.array(weights) / sum(weights)).max() <= len(blend)
+
+
+@given(BLENDS, st.integers(0, 100))
+def test_in_a_blend_each_source_gives_all_its_rows_before_any_again(blend, consumed):
+    sampler = partial(Sampler, rows=sum(size for size, _ in blend), seed=2, blend=tuple(blend))
+    stream = sampler(batch_size=300).batch(0)
+    assert sampler(batch_size=7).batch(consumed) == stream[consumed:][:7]
+    size = blend[0][0]
+    own = [row for row in stream if row < size]
+    for start in range(0, len(own) - size + 1, size):
+        assert sorted(own[start : start + size]) == list(range(size))

@@ -9,11 +9,12 @@ from megatron_ptune.config.schema import TokenizerConfig
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder
 from tests.support.oracles import (
+    assert_chat_equals_transformers,
     assert_greedy_equals_transformers,
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
 )
-from tests.support.runs import make_config, records
+from tests.support.runs import CHAT_TASK, make_config, records
 
 pytestmark = pytest.mark.hub
 
@@ -62,3 +63,9 @@ def test_t5s_sentencepiece_model_alone():
     for text in [*TEXTS, "  two  spaces </s> and ﬁ ligatures ", "数字 123"]:
         assert ours.encode(text) == theirs.encode(text)
     assert ours.encode(ours.trust("<extra_id_0>")) == [32099]
+
+
+@pytest.mark.parametrize("system", [None, "<|VIRTUAL_PROMPT_0|>Answer in a word. "])
+def test_a_chats_tokens_equal_apply_chat_template(tmp_path, system):
+    task = CHAT_TASK | {"system": system}
+    assert_chat_equals_transformers(tmp_path, "HuggingFaceTB/SmolLM2-135M-Instruct", task)

@@ -45,7 +45,7 @@ def test_an_answer_in_the_input_never_enters_the_prompt(predict):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\u2028", "\x85"])
 def test_a_line_end_in_an_answer_stays_on_one_line(line_end):
-    record, result = Record("", {}, "{}"), Generation(f"a{line_end}b", [], "eos")
+    record, result = Record("", {}), Generation(f"a{line_end}b", [], "eos")
     assert text_line(record, result) == b"a b\n"
     (line,) = json_line(record, result).decode().splitlines()
     assert json.loads(line)["prediction"] == result.text

@@ -28,7 +28,7 @@ TASKS = [KIND_TASK | {"answer_only_loss": False}, ECHO_TASK]
 def test_a_row_has_the_same_loss_alone_and_packed(tiny, tmp_path, name, share_prefix):
     changes = {"model.share_prefix": share_prefix}
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes, TASKS))
-    rows = [*plan.training_rows, plan.training_rows[0]]
+    rows = [*plan.training.rows, plan.training.rows[0]]
     prompts = tuner.table(step=1)
     packed = tuner.objective.score(rows, prompts, micro_rows=len(rows))
     alone = [tuner.objective.score([row], prompts, micro_rows=1)[0] for row in rows]
@@ -38,12 +38,12 @@ def test_a_row_has_the_same_loss_alone_and_packed(tiny, tmp_path, name, share_pr
 @pytest.mark.parametrize("name", ["gpt2", "llama2"])
 def test_markers_anywhere_equal_transformers_given_the_same_vectors(tiny, tmp_path, name):
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name), tasks=TASKS))
-    loss, gradient = loss_and_gradient(tuner, plan.training_rows, micro_rows=4)
+    loss, gradient = loss_and_gradient(tuner, plan.training.rows, micro_rows=4)
 
     model = load_reference(tiny(name))
     prompts = {task: p.requires_grad_() for task, p in tuner.table.finished().items()}
     words, losses = model.get_input_embeddings().weight, []
-    for row in plan.training_rows:
+    for row in plan.training.rows:
         ids = row.text.tolist()
         vectors = torch.stack([words[i] if i >= 0 else prompts[row.task][~i] for i in ids])
         log_probabilities = model(inputs_embeds=vectors[None]).logits[0].log_softmax(-1)
@@ -57,7 +57,7 @@ def test_markers_anywhere_equal_transformers_given_the_same_vectors(tiny, tmp_pa
 
 def test_a_tasks_common_start_is_packed_once(tiny, tmp_path):
     plan, _ = make_tuner(make_config(tmp_path, tiny("gpt2")))
-    rows, cpu = plan.training_rows[:4], torch.device("cpu")
+    rows, cpu = plan.training.rows[:4], torch.device("cpu")
     common = 4 + len(plan.tokenizer.encode("Text:"))
     shared = pack_rows(rows, {"kind": 0}, cpu)
     apart = pack_rows(rows, {"kind": 0}, cpu, share_prefix=False)
@@ -67,9 +67,9 @@ def test_a_tasks_common_start_is_packed_once(tiny, tmp_path):
 
 def test_the_size_of_a_logit_chunk_changes_nothing(tiny, tmp_path, monkeypatch):
     plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2")))
-    loss, gradient = loss_and_gradient(tuner, plan.training_rows)
+    loss, gradient = loss_and_gradient(tuner, plan.training.rows)
     monkeypatch.setattr(loss_kernel, "LOGITS_PER_CHUNK", 3 * VOCAB_SIZE)
-    chunked_loss, chunked_gradient = loss_and_gradient(tuner, plan.training_rows)
+    chunked_loss, chunked_gradient = loss_and_gradient(tuner, plan.training.rows)
     assert chunked_loss == pytest.approx(loss, rel=1e-6)
     assert relative_error(chunked_gradient, gradient) < 1e-5
 
@@ -108,8 +108,8 @@ def test_recomputation_keeps_less_and_gives_the_same_gradient(tiny, tmp_path, na
     plan, plain = make_tuner(make_config(tmp_path, tiny(name)))
     changes = {f"model.activations_checkpoint_{key}": value for key, value in recompute.items()}
     _, sparing = make_tuner(make_config(tmp_path, tiny(name), changes))
-    plain_bytes, (loss, gradient) = _saved_bytes(plain, plan.training_rows)
-    spared_bytes, (spared_loss, spared_gradient) = _saved_bytes(sparing, plan.training_rows)
+    plain_bytes, (loss, gradient) = _saved_bytes(plain, plan.training.rows)
+    spared_bytes, (spared_loss, spared_gradient) = _saved_bytes(sparing, plan.training.rows)
     assert spared_bytes < 0.8 * plain_bytes
     assert spared_loss == loss
     assert relative_error(spared_gradient, gradient) < 1e-6
@@ -120,11 +120,11 @@ def test_recomputation_keeps_less_and_gives_the_same_gradient(tiny, tmp_path, na
 def test_half_precision_errs_about_as_little_as_pefts(tiny, tmp_path, name, precision, dtype):
     plan, exact = make_tuner(make_config(tmp_path, tiny(name)))
     _, half = make_tuner(make_config(tmp_path, tiny(name), {"trainer.precision": precision}))
-    _, gradient = loss_and_gradient(exact, plan.training_rows)
-    _, half_gradient = loss_and_gradient(half, plan.training_rows)
+    _, gradient = loss_and_gradient(exact, plan.training.rows)
+    _, half_gradient = loss_and_gradient(half, plan.training.rows)
     peer, prompt = with_prompt(load_reference(tiny(name)), exact.table.finished()["kind"])
     with torch.autocast("cpu", dtype):
-        loss = peer(**padded_batch(plan.training_rows)).loss
+        loss = peer(**padded_batch(plan.training.rows)).loss
     loss.backward()
     assert half_gradient.dtype == torch.float32
     assert 0 < (half_gradient - gradient).norm() < 2 * (prompt.grad - gradient).norm()
@@ -138,7 +138,7 @@ def test_every_matrix_routine_gives_the_same_gradient(tiny, tmp_path, name, matm
     plan, plain = make_tuner(make_config(tmp_path, tiny(name)))
     _, other = make_tuner(make_config(tmp_path, tiny(name), {"model.matmul": matmul}))
     (_, expected), (_, gradient) = (
-        loss_and_gradient(t, plan.training_rows) for t in (plain, other)
+        loss_and_gradient(t, plan.training.rows) for t in (plain, other)
     )
     assert relative_error(gradient, expected) < 1e-4
 
@@ -152,5 +152,5 @@ def test_both_forms_of_cross_attention_equal_peft(tiny, tmp_path, monkeypatch, h
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
 def test_what_is_kept_for_backward_grows_no_faster_than_the_rows(tiny, tmp_path, name):
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name)))
-    (few, _), (many, _) = (_saved_bytes(tuner, plan.training_rows * n) for n in (10, 100))
+    (few, _), (many, _) = (_saved_bytes(tuner, [*plan.training.rows] * n) for n in (10, 100))
     assert many < 10.5 * few  # bundles of other sizes pad a little differently

@@ -1,6 +1,9 @@
 """Our results beside those of transformers and PEFT, for the tiny models and the real ones."""
 
+import re
+
 import torch
+import transformers
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune import load
@@ -13,8 +16,11 @@ from tests.support.runs import (
     KIND_TASK,
     loss_and_gradient,
     make_config,
+    make_plan,
     make_tuner,
+    records,
     relative_error,
+    write_rows,
 )
 
 TOLERANCE = 1e-4
@@ -45,7 +51,7 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
     # PEFT can put virtual tokens only at the very start, so there is no BOS before them.
     changes = {"model.data.add_bos": False, "model.matmul": "auto"}
     plan, tuner = make_tuner(make_config(folder, backbone, changes))
-    rows = plan.training_rows
+    rows = plan.training.rows
     loss, gradient = loss_and_gradient(tuner, rows)
 
     peer, prompt = with_prompt(load_reference(backbone), tuner.table.finished()["kind"])
@@ -90,3 +96,29 @@ def assert_greedy_equals_transformers(archive, rows):
         assert result.tokens == tokens.tolist()
         logprobs = torch.cat(expected.logits).log_softmax(1).gather(1, tokens[:, None])[:, 0]
         assert relative_error(torch.tensor(result.logprobs), logprobs) < TOLERANCE
+
+
+def assert_chat_equals_transformers(folder, backbone, task):
+    """Returns the plan. The template may write white space after the last turn, which we omit."""
+    odd = [
+        {"text": " \n padded\t", "word": "", "label": "a b"},
+        {"text": "", "word": " é ", "label": "c"},
+    ]
+    rows = records(3) + odd
+    config = make_config(folder, backbone, {"model.data.max_seq_length": 96}, tasks=[task])
+    write_rows(folder / "train.jsonl", rows)
+    plan, theirs = make_plan(config), transformers.AutoTokenizer.from_pretrained(backbone)
+    for fields, row in zip(rows, plan.training.rows, strict=True):
+        turns = {role: task[role] for role in ("system", "user") if task.get(role) is not None}
+        messages = [
+            {"role": role, "content": re.sub(r"<\|VIRTUAL_PROMPT_\d\|>", "", text).format(**fields)}
+            for role, text in (turns | {"assistant": "{label}"}).items()
+        ]
+        expected = theirs.apply_chat_template(messages)["input_ids"]
+        ours = row.text[row.text >= 0].tolist()
+        assert ours == expected[: len(ours)]
+        assert not theirs.decode(expected[len(ours) :]).strip()
+        *answer, end = row.text[row.loss_start :].tolist()
+        assert theirs.decode(answer).strip() == fields["label"]
+        assert end in plan.tokenizer.special_ids.values()
+    return plan

@@ -26,7 +26,12 @@ ECHO_TASK = {
     "virtual_token_splits": [2, 3],
     "answer_field": "word",
 }
-
+CHAT_TASK = {
+    "taskname": "kind",
+    "user": "{text} {word}",
+    "total_virtual_tokens": 4,
+    "answer_field": "label",
+}
 
 TPMLP = {
     "model.virtual_prompt_style": "p-tuning",

@@ -23,7 +23,7 @@ def test_steps_equal_peft_with_adamw_and_clipping(tiny, tmp_path, name):
     peer, prompt = with_prompt(load_reference(tiny(name)), tuner.table.finished()["kind"])
     optimizer = torch.optim.AdamW([prompt], lr=0.02, betas=(0.8, 0.9), weight_decay=0.1)
     for step in range(4):
-        rows = plan.training_rows[step : 2 * step + 4]
+        rows = plan.training.rows[step : 2 * step + 4]
         result = tuner.step(rows, step + 1, lr=0.02)
         optimizer.zero_grad()
         peer(**padded_batch(rows)).loss.backward()
@@ -81,12 +81,12 @@ def test_an_overflowing_float16_step_is_skipped_and_a_later_one_is_unscaled(tiny
     changes = {"trainer.precision": 16, "model.native_amp_init_scale": 2.0**24}
     plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
     start = tuner.table.finished()["kind"]
-    while (result := tuner.step(plan.training_rows, 1, lr=0.1)).scale_was_too_high:
+    while (result := tuner.step(plan.training.rows, 1, lr=0.1)).scale_was_too_high:
         assert torch.equal(tuner.table.finished()["kind"], start)
     assert result.applied
     assert 1 < result.loss_scale < 2**24
     _, exact = make_tuner(make_config(tmp_path, tiny("gpt2")))
-    expected = exact.step(plan.training_rows, 1, lr=0.1)
+    expected = exact.step(plan.training.rows, 1, lr=0.1)
     assert result.grad_norm == pytest.approx(expected.grad_norm, rel=0.01)
 
 
@@ -97,7 +97,7 @@ def test_training_changes_nothing_but_the_prompts(tiny, tmp_path, name):
     weights = held_weights(tuner.objective.stage)
     before, prompt = copy.deepcopy(weights), tuner.table.finished()["kind"]
     for step in (1, 2):
-        tuner.step(plan.training_rows, step, lr=0.1)
+        tuner.step(plan.training.rows, step, lr=0.1)
     assert all(map(torch.equal, weights, before))
     assert all(weight.grad is None for weight in weights)
     assert not torch.equal(tuner.table.finished()["kind"], prompt)

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,7 @@ def explained_write_errors(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block ends without an error."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with explained_write_errors(path):
         try:
             with partial.open("wb") as file:
@@ -34,6 +35,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             sync_folder(path.parent)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def remove_partials(path: Path) -> None:
+    """What killed writers of `path` have left. Only for one who knows that no other is at work."""
+    for partial in path.parent.glob(f".{path.name}.*.partial"):
+        partial.unlink()
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -1,0 +1,132 @@
+"""Rows of tokenised files, as sequences that read a row only when it is asked for."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ptune.data.records import Record
+from megatron_ptune.data.rows import Row
+from megatron_ptune.data.token_cache import TokenisedFile
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    row: Row
+    record: Record
+    """Only the fields that the row's input is made of."""
+    file: str
+    answer: str | None
+
+
+class Examples(Sequence[Example]):
+    """`numbers` chooses among the rows of all the files, counted through; by default, all."""
+
+    def __init__(
+        self, files: Sequence[TokenisedFile], tasks: Sequence[str], numbers: Numbers | None = None
+    ) -> None:
+        self._files, self._tasks = files, tasks
+        self._starts = np.cumsum([0, *(len(file.index) for file in files)])
+        self._numbers = np.arange(self._starts[-1]) if numbers is None else numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, place: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> "Examples": ...
+
+    def __getitem__(self, place: int | slice) -> "Example | Examples":
+        if isinstance(place, slice):
+            return self.where(place)
+        number = self._numbers[place]
+        own = int(self._starts.searchsorted(number, side="right")) - 1
+        return self._read(self._files[own], self._files[own].index[number - self._starts[own]])
+
+    def __add__(self, other: "Examples") -> "Examples":
+        numbers = np.concatenate([self._numbers, other._numbers + self._starts[-1]])
+        return Examples([*self._files, *other._files], self._tasks, numbers)
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return _Rows(self)
+
+    def where(self, chosen: NDArray[Any] | slice) -> "Examples":
+        return Examples(self._files, self._tasks, self._numbers[chosen])
+
+    def is_of(self, task: str) -> NDArray[np.bool_]:
+        return self.column("task") == self._tasks.index(task)
+
+    def of(self, task: str) -> "Examples":
+        return self.where(self.is_of(task))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A field of `tokenising.INDEX`, for every row."""
+        columns = [file.index[name] for file in self._files] or [np.empty(0, np.uint64)]
+        return (columns[0] if len(columns) == 1 else np.concatenate(columns))[self._numbers]
+
+    def total(self, name: str) -> int:
+        return int(self.column(name).sum(dtype=np.int64))
+
+    def lengths(self) -> NDArray[np.uint32]:
+        """As `len(row)`."""
+        return self.column("source_tokens") + self.column("text_tokens") - 1
+
+    def mean_length(self) -> float:
+        return float(self.lengths().mean())
+
+    def rows_by_file(self) -> list[int]:
+        return np.diff(np.sort(self._numbers).searchsorted(self._starts)).tolist()
+
+    def distinct_answers(self) -> tuple["Examples", Numbers]:
+        """The first row that has each answer, and how many have it: the most frequent first."""
+        _, firsts, counts = np.unique(self.column("answer_hash"), True, return_counts=True)
+        order = np.lexsort((firsts, -counts))
+        return self.where(firsts[order]), counts[order]
+
+    def digest(self) -> str:
+        """Of the tokens, so it is the same for any file format, place or split into files."""
+        return hashlib.sha256(self.column("token_hash").tobytes()).hexdigest()[:16]
+
+    def _read(self, file: TokenisedFile, entry: np.void) -> Example:
+        start, source, text = (int(entry[x]) for x in ("offset", "source_tokens", "text_tokens"))
+        content = file.content[start : start + int(entry["size"])]
+        ids = np.frombuffer(content, "<i4", source + text).astype(np.int32)
+        place, loss_start, answer, fields = json.loads(content[ids.nbytes :])
+        row = Row(
+            task=self._tasks[entry["task"]],
+            origin=f"{file.path}, {place}",
+            source=ids[:source] if source else None,
+            text=ids[source:],
+            loss_start=loss_start,
+            answer_start=text - int(entry["answer_tokens"]),
+            truncated=bool(entry["truncated"]),
+        )
+        return Example(row, Record(row.origin, fields), file.path, answer)
+
+
+class _Rows(Sequence[Row]):
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    @overload
+    def __getitem__(self, place: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> Sequence[Row]: ...
+
+    def __getitem__(self, place: int | slice) -> Row | Sequence[Row]:
+        if isinstance(place, slice):
+            return [example.row for example in self._examples[place]]
+        return self._examples[place].row

@@ -1,0 +1,31 @@
+"""What every reader gives, and how large a row may be."""
+
+from collections.abc import Iterator
+
+from megatron_ptune.data.records import BadRowError, Fields
+from megatron_ptune.textfiles import TextFile
+
+MOST_CHARACTERS = 1_000_000
+MOST_NESTING = 100
+
+Entry = tuple[str, Fields | BadRowError]
+"""A row's place in its file, such as `line 7`, and its fields or why they cannot be read."""
+
+
+class UnreadableError(Exception):
+    """A fault after which the rest of the file cannot be read. It starts with the place."""
+
+
+def too_large(place: str) -> UnreadableError:
+    return UnreadableError(
+        f"{place}: the row is longer than {MOST_CHARACTERS:,} characters. Shorten it, or check "
+        "for a missing quote or line end."
+    )
+
+
+def numbered_lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    """Without the byte-order marks that joining files leaves at the start of lines."""
+    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 2), ""), 1):
+        if len(line) - line.endswith("\n") > MOST_CHARACTERS:
+            raise too_large(f"line {number}")
+        yield number, line.lstrip("\ufeff")

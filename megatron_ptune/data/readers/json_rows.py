@@ -1,0 +1,135 @@
+"""JSON Lines, and one JSON array of rows."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from megatron_ptune.data.readers.entries import (
+    MOST_CHARACTERS,
+    MOST_NESTING,
+    Entry,
+    UnreadableError,
+    numbered_lines,
+    too_large,
+)
+from megatron_ptune.data.records import BadRowError, Fields, Number, as_fields
+from megatron_ptune.textfiles import TextFile
+
+# Not strict, so that a tab typed into a string is a tab.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=as_fields,
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda _: None,
+    strict=False,
+)
+_SPACE = re.compile(r"[\s\ufeff]*")
+_TOO_DEEP = f"is nested more than {MOST_NESTING} deep. Give each field as text."
+
+
+def parse_row(text: str) -> Fields:
+    if "\0" in text:
+        raise BadRowError("is not text. Save the file as JSON Lines in UTF-8.")
+    try:
+        return _checked(_DECODER.decode(text), text)
+    except json.JSONDecodeError as error:
+        raise BadRowError(
+            f"is not JSON ({error.msg}, column {error.colno}). Write one object on each line."
+        ) from None
+    except RecursionError:
+        raise BadRowError(_TOO_DEEP) from None
+
+
+def read_json_lines(file: TextFile) -> Iterator[Entry]:
+    for number, line in numbered_lines(file):
+        try:
+            if line.strip() and (fields := parse_row(line.rstrip())):
+                yield f"line {number}", fields
+        except BadRowError as problem:
+            yield f"line {number}", problem
+
+
+def read_json_array(file: TextFile) -> Iterator[Entry]:
+    window = _Window(file)
+    window.take("[")
+    for item in count(1):
+        if window.take("]"):
+            break
+        place = f"line {window.line}, item {item}"
+        value, text = window.take_value(place)
+        try:
+            if fields := _checked(value, text):
+                yield place, fields
+        except BadRowError as problem:
+            yield place, problem
+        if not window.take(",") and window.next_character() != "]":
+            raise UnreadableError(f"line {window.line}: a comma or the closing ] is missing.")
+    if window.next_character():
+        raise UnreadableError(f"line {window.line}: there is more after the array. Keep one array.")
+
+
+class _Window:
+    """A place in a file, with at least the largest row's worth of what follows it."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file, self._text, self._place, self._has_ended = file, "", 0, False
+        self.line = 1
+
+    def next_character(self) -> str:
+        """After any white space. Empty at the end of the file."""
+        while True:
+            if len(self._text) - self._place <= MOST_CHARACTERS and not self._has_ended:
+                more = self._file.read(2 * MOST_CHARACTERS)
+                self._text, self._place = self._text[self._place :] + more, 0
+                self._has_ended = not more
+            space = _SPACE.match(self._text, self._place)
+            if space is None or not space[0]:
+                return self._text[self._place : self._place + 1]
+            self._advance(space.end())
+
+    def take(self, character: str) -> bool:
+        found = self.next_character() == character
+        self._place += found
+        return found
+
+    def take_value(self, place: str) -> tuple[Any, str]:
+        start = self._place
+        try:
+            value, end = _DECODER.raw_decode(self._text, start)
+        except RecursionError:
+            raise UnreadableError(f"{place}: {_TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            reach = len(self._text) if error.msg.startswith("Unterminated") else error.pos
+            if reach - start > MOST_CHARACTERS:
+                raise too_large(place) from None
+            self._advance(error.pos)
+            raise UnreadableError(
+                f"line {self.line}: is not JSON ({error.msg}). The rest of an array cannot be "
+                "read until that is mended."
+            ) from None
+        if end - start > MOST_CHARACTERS:
+            raise too_large(place)
+        self._advance(end)
+        return value, self._text[start:end]
+
+    def _advance(self, place: int) -> None:
+        self.line += self._text.count("\n", self._place, place)
+        self._place = place
+
+
+def _checked(value: Any, text: str) -> Fields:
+    if not isinstance(value, dict):
+        raise BadRowError('is not a JSON object. Write each row as {"text": "..."}.')
+    if text.count("[") + text.count("{") > MOST_NESTING and _depth(value) > MOST_NESTING:
+        raise BadRowError(_TOO_DEEP)
+    return value
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [x for x in level if isinstance(x, dict | list)]:
+        depth += 1
+        level = [item for x in level for item in (x.values() if isinstance(x, dict) else x)]
+    return depth

@@ -1,0 +1,68 @@
+"""Parquet, through the optional pyarrow."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from megatron_ptune.data.readers.entries import MOST_CHARACTERS, Entry, too_large
+from megatron_ptune.data.records import Number, as_fields
+from megatron_ptune.errors import UserError
+from megatron_ptune.textfiles import open_binary
+
+_ROWS_AT_ONCE = 256
+_MOST_BYTES_A_CHARACTER = 4
+
+
+def is_parquet(path: str) -> bool:
+    with open_binary(path) as file:
+        return file.read(4) == b"PAR1"
+
+
+def read_parquet(path: str) -> Iterator[Entry]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(
+            f"{path} is Parquet, which needs the `parquet` extra: pip install pyarrow."
+        ) from None
+    places = (f"row {number}" for number in count(1))
+    try:
+        with open_binary(path) as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            _check_sizes(table.metadata)
+            for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                rows = zip(*map(_values, batch.columns), strict=True)
+                for row, place in zip(rows, places, strict=False):
+                    if sum(len(x) for x in row if isinstance(x, str)) > MOST_CHARACTERS:
+                        raise too_large(place)
+                    yield place, as_fields(list(zip(batch.schema.names, row, strict=True)))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path} cannot be read as Parquet ({cause}). Save it again.") from None
+
+
+def _check_sizes(metadata: Any) -> None:
+    """From the sizes that the file states, before anything is decompressed."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if (
+            group.total_byte_size
+            > max(1, group.num_rows) * MOST_CHARACTERS * _MOST_BYTES_A_CHARACTER
+        ):
+            raise too_large(f"row {first} or one after it")
+        first += group.num_rows
+
+
+def _values(column: Any) -> list[Any]:
+    import pyarrow
+
+    if pyarrow.types.is_floating(column.type):
+        # NumPy prints a float32 with the digits that it has: 0.1, not 0.10000000149.
+        numbers = column.to_numpy(zero_copy_only=False)
+        return [Number(x) if math.isfinite(x) else None for x in numbers]
+    if pyarrow.types.is_decimal(column.type):
+        return [None if x is None else Number(x) for x in column.to_pylist()]
+    if pyarrow.types.is_temporal(column.type):
+        column = column.cast(pyarrow.string())
+    return list(column.to_pylist())

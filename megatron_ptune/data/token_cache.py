@@ -1,0 +1,160 @@
+"""Tokenised files on disk, named by a digest of all that went into them, and memory-mapped.
+
+An entry is one file: the rows' content, their index, a JSON summary, and the summary's size.
+"""
+
+import fcntl
+import hashlib
+import mmap
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from pydantic import BaseModel
+
+import megatron_ptune
+from megatron_ptune.atomic import explained_write_errors, remove_partials, replacing
+from megatron_ptune.config.schema import DataConfig
+from megatron_ptune.console import notice, say
+from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
+from megatron_ptune.data.records import Problems
+from megatron_ptune.data.tokenising import INDEX, Recipe, tokenise
+from megatron_ptune.errors import UserError
+from megatron_ptune.textfiles import open_binary
+
+_FOOTER_BYTES = 8
+_SECONDS_PER_LINE = 10
+
+
+class Summary(BaseModel):
+    """It never names the file, which may have moved since."""
+
+    rows: int
+    content_bytes: int
+    first_problems: list[str]
+    bad_rows: int
+    left_out: dict[str, int]
+    remarks: list[str]
+
+
+class TokenisedFile:
+    def __init__(self, path: str, entry: BinaryIO) -> None:
+        """Raises ValueError if the entry is not whole."""
+        self.path = path
+        self.content = content = mmap.mmap(entry.fileno(), 0, access=mmap.ACCESS_READ)
+        end = len(content) - _FOOTER_BYTES
+        start = end - int.from_bytes(content[end:])
+        self.summary = summary = Summary.model_validate_json(content[max(0, start) : end])
+        if summary.content_bytes + summary.rows * INDEX.itemsize != start:
+            raise ValueError("the entry has another size than its summary states")
+        self.index = np.frombuffer(content, INDEX, summary.rows, summary.content_bytes)
+
+
+def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile:
+    digest = _content_digest(path)
+    key = repr((digest, format_suffix(path), recipe.signature, _code_digest()))
+    entry = _folder(data) / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tokens"
+    if found := _read(path, entry):
+        return found
+
+    def write(file: BinaryIO) -> None:
+        _write(file, path, recipe, data.memmap_workers)
+        if _content_digest(path) != digest:
+            raise UserError(f"{path} changed while it was being read. Run the command again.")
+
+    if not _can_write(entry.parent):
+        notice(
+            f"{entry.parent} cannot be written, so {path} is tokenised for this start only. Set "
+            "model.data.index_mapping_dir or PTUNE_CACHE to another folder."
+        )
+        with explained_write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+            write(file)
+            return TokenisedFile(path, file)
+    with _alone(entry):
+        if found := _read(path, entry):  # whoever held the lock has made it
+            return found
+        with replacing(entry) as new:
+            write(new)
+        with entry.open("rb") as made:
+            return TokenisedFile(path, made)
+
+
+def _folder(data: DataConfig) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron-ptune")
+    return Path(data.index_mapping_dir or os.environ.get("PTUNE_CACHE") or usual).expanduser()
+
+
+def _can_write(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return True
+    return False
+
+
+@contextmanager
+def _alone(entry: Path) -> Iterator[None]:
+    """The lock only saves work: without one, each process renames an equal file into place."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            fcntl.flock(held.enter_context(entry.with_suffix(".lock").open("ab")), fcntl.LOCK_EX)
+            remove_partials(entry)
+        yield
+
+
+def _read(path: str, entry: Path) -> TokenisedFile | None:
+    with suppress(OSError, ValueError), entry.open("rb") as file:
+        return TokenisedFile(path, file)
+    return None
+
+
+def _write(file: BinaryIO, path: str, recipe: Recipe, workers: int | None) -> None:
+    problems, left_out, remarks = Problems(), Counter[str](), list[str]()
+    indexes, rows, last_line = [], 0, time.monotonic()
+    for chunk in tokenise(read_entries(path, recipe.fields, remarks.append), recipe, workers):
+        chunk.index["offset"] += file.tell()
+        file.write(chunk.content)
+        indexes.append(chunk.index)
+        problems.extend(chunk.problems.shown, chunk.problems.count)
+        left_out += chunk.left_out
+        rows += len(chunk.index)
+        if time.monotonic() > last_line + _SECONDS_PER_LINE:
+            last_line = time.monotonic()
+            say(f"tokenising {path}: {rows:,} rows so far")
+    summary = (
+        Summary(
+            rows=rows,
+            content_bytes=file.tell(),
+            first_problems=[
+                text.encode(errors="backslashreplace").decode() for text in problems.shown
+            ],
+            bad_rows=problems.count,
+            left_out=left_out,
+            remarks=remarks,
+        )
+        .model_dump_json()
+        .encode()
+    )
+    file.writelines(index.tobytes() for index in indexes)
+    file.write(summary + len(summary).to_bytes(_FOOTER_BYTES))
+    file.flush()
+
+
+def _content_digest(path: str) -> str:
+    refuse_pipe(path)
+    with open_binary(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def _code_digest() -> str:
+    """Any other release makes entries of its own, so there is no version to remember to raise."""
+    sources = sorted(Path(megatron_ptune.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -1,0 +1,67 @@
+import re
+import shutil
+import sys
+
+from tests.support.processes import exit_status, run
+from tests.support.runs import KIND_TASK, make_config, records, write_config, write_rows
+
+
+def check(capsys, tmp_path, config, *arguments):
+    assert exit_status("check", "--config", write_config(tmp_path, config), *arguments) == 0
+    return capsys.readouterr().out
+
+
+def test_it_shows_the_rows_the_counts_and_the_layout(tiny, tmp_path, capsys):
+    task = KIND_TASK | {"truncate_field": "text"}
+    config = make_config(tmp_path, tiny("gpt2"), tasks=[task])
+    write_rows(tmp_path / "train.jsonl", [*records(12), {"text": "plum " * 200, "label": "fruit"}])
+    shown = check(capsys, tmp_path, config, "model.pipeline_model_parallel_size=2")
+    assert "[4 virtual]Text: I saw the apple today. Kind:« fruit<|endoftext|>»" in shown
+    bars = re.findall(r"^ +(\d+)-(\d+) +(\d+)", shown, re.M)
+    assert (sum(int(count) for *_, count in bars), bars[-1][1:]) == (13, ("96", "1"))
+    fruit = 1 + sum(row["label"] == "fruit" for row in records(12))
+    assert re.search(rf"3 different answers:\n(.*\n)* +{fruit}  fruit\n", shown)
+    assert "Training: 1 row truncated; 0.00% of tokens unknown" in shown
+    assert re.search(
+        r"Validation: .* 1 row also in training \(first: .*valid.jsonl, line 1\)", shown
+    )
+    assert "TP×PP×DP = 1×2×1, 2 ranks" in shown
+    assert len(re.findall(r"MB of weights \+ \d+ MB of activations", shown)) == 2
+    assert shown.endswith("its files are all local\n")
+    assert not (tmp_path / "run").exists()
+
+
+def test_it_shows_both_halves_of_t5_and_its_unknown_tokens(tiny, tmp_path, capsys):
+    config = make_config(tmp_path, tiny("t5"))
+    write_rows(tmp_path / "train.jsonl", [{"text": "数", "label": "tool"}])
+    shown = check(capsys, tmp_path, config)
+    assert "encoder: [4 virtual]Text: <unk> Kind:</s>\n    decoder: <pad>« tool</s>»" in shown
+    assert float(re.search(r"Training: .* ([\d.]+)% of tokens unknown", shown)[1]) > 4
+
+
+def test_text_is_shown_as_typed_and_cannot_drive_the_terminal(tiny, tmp_path, capsys):
+    config = make_config(tmp_path, tiny("gpt2"))
+    write_rows(tmp_path / "train.jsonl", [{"text": "[/b]\x1b[2J\r\u202e", "label": "[red]\x9b"}])
+    shown = check(capsys, tmp_path, config)
+    assert r"Text: [/b]\x1b[2J\r\u202e Kind:« [red]\x9b" in shown
+    assert not set(shown) & set("\x1b\r\x9b\u202e")
+
+
+def test_it_needs_neither_torch_nor_readable_weights(tiny, tmp_path):
+    backbone = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    (backbone / "model.safetensors").write_text("not weights")
+    path = write_config(tmp_path, make_config(tmp_path, backbone))
+    script = "import sys; sys.modules['torch'] = None; from megatron_ptune.cli import main; main()"
+    result = run([sys.executable, "-c", script, "check", "--config", path])
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_missing_shard_is_named(tiny, tmp_path, capsys):
+    backbone = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    (backbone / "model.safetensors").rename(backbone / "one")
+    (backbone / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "one", "b": "two"}}'
+    )
+    path = write_config(tmp_path, make_config(tmp_path, backbone))
+    assert exit_status("check", "--config", path) == 2
+    assert "has no two" in capsys.readouterr().err
