@@ -16,6 +16,4 @@ model:
     new_prompt_init_text:
       - banking, credit cards, kitchen and dining, home, auto and commute, travel, utility, work, small talk, meta
   data:
-    train_ds: [clinc-domain/training.jsonl]
-    validation_ds: [clinc-domain/validation.jsonl]
-    test_ds: [clinc-domain/test.jsonl]
+    dataset_root: clinc-domain

@@ -1,5 +1,6 @@
 """The `ptune` command: arguments in, results and errors out."""
 
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ from megatron_ptune.parallel.failures import Failure, report_failure
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end the job
     try:
         options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         options.command(options)

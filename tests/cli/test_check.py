@@ -1,8 +1,9 @@
+import os
 import re
 import shutil
 import sys
 
-from tests.support.processes import exit_status, run
+from tests.support.processes import PTUNE, exit_status, run
 from tests.support.runs import KIND_TASK, make_config, records, write_config, write_rows
 
 
@@ -65,3 +66,12 @@ def test_a_missing_shard_is_named(tiny, tmp_path, capsys):
     path = write_config(tmp_path, make_config(tmp_path, backbone))
     assert exit_status("check", "--config", path) == 2
     assert "has no two" in capsys.readouterr().err
+
+
+def test_an_ascii_terminal_gets_escapes_and_no_crash(tiny, tmp_path):
+    path = write_config(tmp_path, make_config(tmp_path, tiny("gpt2")))
+    result = run(
+        [*PTUNE, "check", "--config", path], env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert result.returncode == 0, result.stderr
+    assert r"Kind:\xab fruit" in result.stdout
