@@ -45,7 +45,7 @@ class Contender:
 class Ours(Contender):
     def __init__(self, tuner: Tuner) -> None:
         super().__init__()
-        self._tuner, self.prompt = tuner, tuner.table.inputs[0]
+        self._tuner, self.prompt = tuner, tuner.table.get_parameter("prompts.0.embeddings")
 
     def _step(self, rows: Sequence[Row]) -> float:
         return self._tuner.step(rows, len(self.seconds) + 1, _RATE).loss

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from megatron_ptune.data.rows import Row, TokenIds
+from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.inference.requests import Request
 
 _IGNORED = -100
 
@@ -51,6 +53,30 @@ def padded_batch(rows: Sequence[Row]) -> dict[str, Tensor]:
         "attention_mask": pad_sequence([torch.ones_like(x) for x in inputs], batch_first=True),
         "labels": pad_sequence(labels, batch_first=True, padding_value=_IGNORED),
     }
+
+
+def generate_answers(
+    peer: Any, requests: Sequence[Request], tokenizer: Tokenizer, size: int
+) -> list[str]:
+    """Greedy decoding, in batches of `size`."""
+    texts, has_encoder = [], peer.config.is_encoder_decoder
+    for batch in (requests[start : start + size] for start in range(0, len(requests), size)):
+        questions = [request.question for request in batch]
+        ids = [_real_tokens(q.text if q.source is None else q.source) for q in questions]
+        padded, mask = (
+            pad_sequence(x, True, padding_side="right" if has_encoder else "left").to(peer.device)
+            for x in (ids, list(map(torch.ones_like, ids)))
+        )
+        outputs = peer.generate(
+            input_ids=padded,
+            attention_mask=mask,
+            max_new_tokens=max(request.max_tokens for request in batch),
+            do_sample=False,
+            pad_token_id=tokenizer.special.eos,
+        )
+        answers = outputs[:, 1 if has_encoder else padded.shape[1] :].tolist()
+        texts += [tokenizer.decode(answer).strip() for answer in answers]
+    return texts
 
 
 def _real_tokens(ids: TokenIds) -> Tensor:

@@ -6,15 +6,13 @@ import time
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 import megatron_ptune
 from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, print_row
 from benchmarks.limit import has_fast_bf16
-from benchmarks.peer import load_model, with_prompt
+from benchmarks.peer import generate_answers, load_model, with_prompt
 from megatron_ptune.data.readers import read_records
 from megatron_ptune.data.records import Problems
 from megatron_ptune.data.tokenizer import Tokenizer
@@ -30,34 +28,16 @@ class PeftPredictor:
         assert source.tokenizer is not None
         self._tokenizer: Tokenizer = source.tokenizer
         self._maker = RequestMaker(
-            model, model.inference, source.backbone, self._tokenizer, [self._task]
+            model, model.inference, source.backbone, self._tokenizer, source.depths
         )
-        prompt = torch.tensor(source.prompts[self._task])
+        prompt = torch.tensor(source.prompts[self._task]["embeddings"])
         self._model, _ = with_prompt(load_model(model.language_model_path).to(device), prompt)
-        self._batch, self._device = batch, device
+        self._batch = batch
 
     def predict(self, data: Path) -> list[str]:
-        records, texts = read_records(str(data), self._maker.input_fields, Problems()), []
-        while batch := [self._maker.for_task(r, self._task) for r in islice(records, self._batch)]:
-            questions = [request.question for request in batch]
-            has_encoder = questions[0].source is not None
-            given = [q.text if q.source is None else q.source for q in questions]
-            ids = [torch.from_numpy(own[own >= 0]).long() for own in given]
-            side: Any = "right" if has_encoder else "left"
-            masks = [torch.ones_like(own) for own in ids]
-            padded = [
-                pad_sequence(x, True, padding_side=side).to(self._device) for x in (ids, masks)
-            ]
-            outputs = self._model.generate(
-                input_ids=padded[0],
-                attention_mask=padded[1],
-                max_new_tokens=max(request.max_tokens for request in batch),
-                do_sample=False,
-                pad_token_id=self._tokenizer.special.eos,
-            )
-            answers = outputs[:, 1 if has_encoder else padded[0].shape[1] :].tolist()
-            texts += [self._tokenizer.decode(answer).strip() for answer in answers]
-        return texts
+        records = read_records(str(data), self._maker.input_fields, Problems())
+        requests = [self._maker.for_task(record, self._task) for record in records]
+        return generate_answers(self._model, requests, self._tokenizer, self._batch)
 
 
 def race(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -> None:

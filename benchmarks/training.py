@@ -50,10 +50,10 @@ def standard_cases(data: Path) -> list[Case]:
 def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, float]:
     """Prints the case's row. Returns the speed-up, and that with PEFT's own matrix routine."""
     plan, tuner = case.tuner()
-    prompt = tuner.table.inputs[0].detach()
+    ours = same_routine = Ours(tuner)
+    prompt = ours.prompt.detach()
     peer = partial(InPeerProcess, pool, case.backbone, prompt)
-    ours, peft = Ours(tuner), peer()
-    same_routine = ours
+    peft = peer()
     if plan.config.model.matmul != "torch":
         same_routine = Ours(case.tuner("model.matmul=torch")[1])
     errors: dict[Contender, list[float]] = {}

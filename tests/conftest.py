@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from megatron_ptune import train
 from tests.support.models import write_model
-from tests.support.runs import ECHO_TASK, KIND_TASK, make_config
+from tests.support.runs import DEEP, DEEP_TASKS, ECHO_TASK, KIND_TASK, make_config
 
 pytest.register_assert_rewrite("tests.support.oracles")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -27,10 +27,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tuned(tiny, tmp_path_factory):
-    """`tuned(name)` is an archive of the tasks `kind` and `echo` on that tiny model."""
+    """`tuned(name)` is an archive of the tasks `kind` and `echo` on that tiny model.
+
+    With `deep-` before the name, their prompts are deep ones.
+    """
 
     def tune(name):
         folder = tmp_path_factory.mktemp(f"tuned-{name}")
+        if name.startswith("deep-"):
+            return train(make_config(folder, tiny(name.removeprefix("deep-")), DEEP, DEEP_TASKS))
         return train(make_config(folder, tiny(name), tasks=[KIND_TASK, ECHO_TASK]))
 
     return cache(tune)

@@ -27,7 +27,8 @@ class Context:
     attend_to_source: Attend | None = None
     kept: Tensor | None = None
     """The tokens that go on past their keys and values; by default, all."""
-    text_cache: CacheSlots | None = None
+    among_earlier: Callable[[Tensor], Tensor] = lambda keys_values: keys_values
+    """Joins the layer's new keys and values to those of the deep prompts and the cache."""
     source_cache: CacheSlots | None = None
     attend_folded: Callable[[Tensor, float], Tensor] | None = None
     """Given when the decoder has so few tokens that folding is cheaper: see CrossAttention."""
@@ -70,8 +71,7 @@ class SelfAttention(Attention):
             queries = context.rotate_queries(self.query_norm(queries)).to(values.dtype)
             keys = context.rotate_keys(self.key_norm(keys)).to(values.dtype)
             keys_values = torch.stack([keys, values], dim=1)
-        if context.text_cache is not None:
-            keys_values = context.text_cache.remember(self, keys_values)
+        keys_values = context.among_earlier(keys_values)
         return states + self.output(context.attend(queries, keys_values, self.scale))
 
 

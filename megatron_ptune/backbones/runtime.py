@@ -47,10 +47,7 @@ def settle_runtime(
     Routines round differently, so a run keeps the one of its `earlier` part wherever it can.
     """
     trainer, model, device = config.trainer, config.model, world.device
-    if trainer.precision is None:
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        trainer.precision = "bf16" if has_bf16 else "32"
-    dtype = _PRECISIONS[trainer.precision]
+    dtype = dtype_of(config, device)
     if model.matmul == "auto" and earlier and earlier.trainer.precision == trainer.precision:
         repeatable = works(MATRICES[earlier.model.matmul], device, dtype)
         model.matmul = earlier.model.matmul if repeatable else "auto"
@@ -64,6 +61,15 @@ def settle_runtime(
             "Set model.matmul=torch."
         )
     return Runtime(world, dtype, MATRICES[model.matmul])
+
+
+def dtype_of(config: Config, device: torch.device) -> torch.dtype:
+    """Of the products. The choice is recorded in the config."""
+    trainer = config.trainer
+    if trainer.precision is None:
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        trainer.precision = "bf16" if has_bf16 else "32"
+    return _PRECISIONS[trainer.precision]
 
 
 def _fastest(architecture: Architecture, world: World, dtype: torch.dtype) -> MatmulChoice:

@@ -1,5 +1,7 @@
 """The part of a frozen backbone that one rank holds: some layers, and a slice of each."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,15 +10,19 @@ from torch import Tensor, nn
 from megatron_ptune.backbones.blocks import Context, Layer
 from megatron_ptune.backbones.layers import Norm, VocabularyTable
 from megatron_ptune.backbones.positions import DistanceBias, Rotation, rotary_frequencies
-from megatron_ptune.backbones.recompute import Recompute
+from megatron_ptune.backbones.recompute import Recompute, Step
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
 from megatron_ptune.formats.architecture import Architecture, RelativePositions, RotaryPositions
+from megatron_ptune.formats.prompt import EMBEDDINGS, layer_name
 from megatron_ptune.kernels.attention import AttentionPlan, PackedAttention
+from megatron_ptune.kernels.cache import CacheSlots
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
 
 _FOLDING_HANDICAP = 2
+
+_MakeStep = Callable[[int, Context, CacheSlots | None, Tensor | None], Step]
 
 
 class Stage(nn.Module):
@@ -28,7 +34,7 @@ class Stage(nn.Module):
 
     def __init__(self, architecture: Architecture, layers: range, runtime: Runtime) -> None:
         super().__init__()
-        self.architecture, self.runtime = architecture, runtime
+        self.architecture, self.layer_numbers, self.runtime = architecture, layers, runtime
         self.recompute = Recompute()
         first_decoder = architecture.encoder_layers
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
@@ -77,26 +83,41 @@ class Stage(nn.Module):
         assert self.embedding is not None
         return self.embedding(ids).float()
 
-    def forward(self, batch: Microbatch, received: Tensor | None, prompts: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        batch: Microbatch,
+        received: Tensor | None,
+        prompts: Mapping[str, Tensor],
+        seen: dict[str, Tensor] | None = None,
+    ) -> Tensor:
         """The states to send on; on the last stage, the outputs' states, ready for the head.
 
-        `prompts` holds the vectors of all virtual tokens, and only the first stage needs it.
+        `prompts` are this rank's parts, stacked. `seen` is given each layer's keys and values.
         """
+
+        def step(
+            layer: int, context: Context, cache: CacheSlots | None, source: Tensor | None
+        ) -> Step:
+            joining = partial(_among_earlier, layer_name(layer), prompts, cache, seen)
+            own = replace(context, among_earlier=joining)
+            return partial(self.layers[str(layer)], source=source, context=own)
+
         source, states = None, received
         if batch.source is not None:
             if received is None:
-                source = self._embed(batch.source, prompts)
+                source = self._embed(batch.source, prompts.get(EMBEDDINGS))
             else:
                 source, states = received.tensor_split([len(batch.source.ids)])
-            source = self._encode(source, batch.source)
+            source = self._encode(source, batch.source, step)
         if not self._decoder_layers:
             if source is None:  # a decoding step with no new row: idle, but it must send something
                 return torch.zeros(1, self.architecture.hidden_size, device=batch.text.ids.device)
             return source
         if self._starts_decoder:
-            states = self._embed(batch.text, None if self.architecture.has_encoder else prompts)
+            virtual = None if self.architecture.has_encoder else prompts.get(EMBEDDINGS)
+            states = self._embed(batch.text, virtual)
         assert states is not None
-        states = self._decode(states, source, batch)
+        states = self._decode(states, source, batch, step)
         if self.final_norm is not None:
             return self.runtime.fan_out(self.final_norm(states) * self.architecture.head_scale)
         return states if source is None else torch.cat([source, states])
@@ -110,17 +131,16 @@ class Stage(nn.Module):
             states = states + self.position_embedding(run.queries.positions)
         return states
 
-    def _encode(self, states: Tensor, run: TokenRun) -> Tensor:
+    def _encode(self, states: Tensor, run: TokenRun, step: _MakeStep) -> Tensor:
         if self._encoder_layers:
             context = self._context(run, run.queries, causal=False)
-            layers = [
-                partial(self.layers[str(layer)], source=None, context=context)
-                for layer in self._encoder_layers
-            ]
+            layers = [step(layer, context, None, None) for layer in self._encoder_layers]
             states = self.recompute.run(layers, states, layers_before=0)
         return states if self.encoder_norm is None else self.encoder_norm(states)
 
-    def _decode(self, states: Tensor, source: Tensor | None, batch: Microbatch) -> Tensor:
+    def _decode(
+        self, states: Tensor, source: Tensor | None, batch: Microbatch, step: _MakeStep
+    ) -> Tensor:
         run, source = batch.text, None if source is None else self.runtime.fan_out(source)
         contexts = [self._decoder_context(batch, run.queries, source)] * len(self._decoder_layers)
         if self.head is not None:
@@ -128,7 +148,7 @@ class Stage(nn.Module):
             contexts[-1] = self._decoder_context(batch, batch.output_queries, source)
             contexts[-1].kept = batch.output_places
         layers = [
-            partial(self.layers[str(layer)], source=source, context=context)
+            step(layer, context, batch.text_cache, source)
             for layer, context in zip(self._decoder_layers, contexts, strict=True)
         ]
         return self.recompute.run(layers, states, layers_before=len(self._encoder_layers))
@@ -137,7 +157,7 @@ class Stage(nn.Module):
         self, batch: Microbatch, queries: Queries, source: Tensor | None
     ) -> Context:
         context = self._context(batch.text, queries, causal=True)
-        context.text_cache, context.source_cache = batch.text_cache, batch.source_cache
+        context.source_cache = batch.source_cache
         if queries.cross is not None:
             cross = PackedAttention(queries.cross, self.runtime.dtype, causal=False)
             context.attend_to_source = self.recompute.attention(cross)
@@ -161,3 +181,18 @@ class Stage(nn.Module):
             context.rotate_queries = Rotation(self._frequencies, queries.positions)
             context.rotate_keys = Rotation(self._frequencies, run.queries.positions)
         return context
+
+
+def _among_earlier(
+    name: str,
+    prompts: Mapping[str, Tensor],
+    cache: CacheSlots | None,
+    seen: dict[str, Tensor] | None,
+    keys_values: Tensor,
+) -> Tensor:
+    if seen is not None:
+        seen[name] = keys_values
+    deep = prompts[name].to(keys_values.dtype) if name in prompts else None
+    if cache is not None:
+        return cache.remember(name, keys_values, deep)
+    return keys_values if deep is None else torch.cat([deep, keys_values])

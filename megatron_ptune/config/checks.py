@@ -7,11 +7,12 @@ from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.section import Section
 from megatron_ptune.errors import UserError, counted, suggest
 
-_ENCODER_KEYS = ("encoder_hidden", "num_layers", "dropout", "init_std")
+_ENCODER_KEYS = ("encoder_hidden", "num_layers", "dropout", "init_std", "output_scale")
 _KEYS_AN_ENCODER_READS = {
-    "tpmlp": {"encoder_hidden", "dropout", "init_std"},
-    "mlp": {"encoder_hidden", "num_layers", "dropout"},
-    "lstm": {"encoder_hidden", "num_layers", "dropout"},
+    "tpmlp": {"encoder_hidden", "dropout", "output_scale", "init_std"},
+    "mlp": {"encoder_hidden", "dropout", "output_scale", "num_layers"},
+    "lstm": {"encoder_hidden", "dropout", "output_scale", "num_layers"},
+    "residual": {"encoder_hidden", "dropout", "output_scale"},
     "embedding": set(),
 }
 
@@ -31,13 +32,18 @@ def settle_tasks(model: ModelConfig) -> None:
     _hand_defaults_to_tasks(model)
     if model.virtual_prompt_style == "no-prompts":
         return
-    for task in model.task_templates:
-        if task.taskname in model.new_tasks and not task.total_virtual_tokens:
+    for task in model.new_templates:
+        if not task.total_virtual_tokens:
             raise UserError(
                 f"The task {task.taskname!r} has no virtual tokens to train. Start its "
                 "prompt_template with <|VIRTUAL_PROMPT_0|> and set total_virtual_tokens (try 20)."
             )
-    if model.virtual_prompt_style == "prompt-tuning":
+        if model.is_deep and not task.starts_with_its_only_marker:
+            raise UserError(
+                f"The task {task.taskname!r} has a marker after its start, but a deep prompt "
+                "precedes the whole input. Keep one marker, at the very start, or none."
+            )
+    if model.starts_from_words:
         _settle_prompt_starts(model)
 
 
@@ -62,8 +68,7 @@ def _settle_prompt_starts(model: ModelConfig) -> None:
     texts = starts.new_prompt_init_text or [None for _ in tasks]
     olds = [task.init_from_task for task in model.new_templates]
     methods = starts.new_prompt_init_methods or [
-        "task" if old else "text" if text else "vocab"
-        for old, text in zip(olds, texts, strict=True)
+        "task" if old else "text" if text else "auto" for old, text in zip(olds, texts, strict=True)
     ]
     for task, method, text, old in zip(tasks, methods, texts, olds, strict=True):
         if method == "task" and old is None:
@@ -74,6 +79,11 @@ def _settle_prompt_starts(model: ModelConfig) -> None:
             raise UserError(
                 f"The prompt of {task!r} has init_from_task, so its entry in "
                 f"model.prompt_tuning.new_prompt_init_methods must be task, not {method}."
+            )
+        if method == "random" and (model.is_deep or model.has_prompt_encoder):
+            raise UserError(
+                f"The prompt of {task!r} cannot start at random: {model.method} starts from real "
+                "tokens. Use vocab or text in model.prompt_tuning.new_prompt_init_methods."
             )
         if method == "text" and not (text and text.strip()):
             raise UserError(
@@ -103,8 +113,8 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
     def unread(path: str, section: Section, reason: str, *keys: str) -> Iterator[str]:
         return (f"{path}.{key} has no effect {reason}." for key in section.changed(*keys))
 
-    if style != "prompt-tuning":
-        yield from unread("model", model, f"with {style}", "prompt_tuning")
+    if not model.starts_from_words:
+        yield from unread("model", model, f"with {model.method}", "prompt_tuning")
     else:
         starts = model.prompt_tuning
         for task, method, text in zip(
@@ -134,6 +144,10 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
     manager = config.exp_manager
     if manager.explicit_log_dir:
         yield from unread("exp_manager", manager, "with explicit_log_dir", "exp_dir")
+    if not manager.create_wandb_logger:
+        yield from unread(
+            "exp_manager", manager, "without create_wandb_logger", "wandb_logger_kwargs"
+        )
     if manager.early_stopping is None:
         keys = ["early_stopping_callback_params"]
         yield from unread("exp_manager", manager, "while early stopping is off", *keys)

@@ -22,7 +22,7 @@ from megatron_ptune.config.section import (
     Size,
     SplitRank,
 )
-from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.config.task import FIRST_MARKER, Depth, TaskConfig
 
 
 def _plain_precision(value: Any) -> str:
@@ -53,6 +53,8 @@ def _seconds(duration: Any) -> Any:
     return duration
 
 
+_DEEP = "deep-prompt-tuning"
+
 FRAMING_KEYS = (
     "add_bos",
     "add_eos",
@@ -67,6 +69,8 @@ Interval = Annotated[
 ]
 Duration = Annotated[Positive, BeforeValidator(_seconds)]
 Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
+StartMethod = Literal["auto", "text", "vocab", "random", "task"]
+Style = Literal["prompt-tuning", "p-tuning", "deep-prompt-tuning", "no-prompts"]
 Accelerator = Literal["auto", "cpu", "gpu"]
 MatmulChoice = Literal["auto", "torch", "onednn", "onednn-packed"]
 
@@ -79,7 +83,7 @@ class TrainerConfig(Section):
     max_epochs: Limit = None
     val_check_interval: Interval = 1.0
     log_every_n_steps: Size = 10
-    gradient_clip_val: NonNegative = 1.0
+    gradient_clip_val: NonNegative | None = None
     max_time: Duration | None = None
     max_skipped_steps: Size = 10
     timeout: Duration = 1800.0
@@ -108,6 +112,15 @@ class EarlyStoppingConfig(MonitorConfig):
     patience: Size = 10
 
 
+class WandbConfig(Section):
+    project: Name | None = None
+    name: Name | None = None
+    entity: Name | None = None
+    group: Name | None = None
+    tags: Names = []
+    offline: bool = False
+
+
 class ExperimentConfig(Section):
     explicit_log_dir: Name | None = None
     exp_dir: Name = "runs"
@@ -116,6 +129,10 @@ class ExperimentConfig(Section):
     checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
     create_early_stopping_callback: bool | None = None
     early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
+    report_rows: Count = 256
+    create_tensorboard_logger: bool = False
+    create_wandb_logger: bool = False
+    wandb_logger_kwargs: WandbConfig = WandbConfig()
 
     @model_validator(mode="after")
     def _stops_early_if_told_how(self) -> Self:
@@ -147,7 +164,7 @@ class TokenizerConfig(Section):
 
 
 class PromptTuningConfig(Section):
-    new_prompt_init_methods: list[Literal["text", "vocab", "random", "task"]] = []
+    new_prompt_init_methods: list[StartMethod] = []
     new_prompt_init_text: list[str | None] = []
 
     @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
@@ -157,11 +174,12 @@ class PromptTuningConfig(Section):
 
 
 class PTuningConfig(Section):
-    encoder_type: Literal["tpmlp", "mlp", "lstm", "embedding"] = "tpmlp"
+    encoder_type: Literal["tpmlp", "mlp", "lstm", "residual", "embedding"] = "tpmlp"
     encoder_hidden: Size | None = None
     num_layers: Size = 2
     dropout: Share = 0.0
     init_std: Positive = 0.023
+    output_scale: Positive | None = None
 
     @model_validator(mode="after")
     def _enough_layers(self) -> Self:
@@ -225,7 +243,7 @@ class ModelConfig(Section):
     tokenizer: TokenizerConfig = TokenizerConfig()
     seed: Integer = 1234
 
-    virtual_prompt_style: Literal["prompt-tuning", "p-tuning", "no-prompts"] = "prompt-tuning"
+    virtual_prompt_style: Style = "prompt-tuning"
     task_templates: list[TaskConfig] = []
     restore_path: Name | None = None
     existing_tasks: Names = []
@@ -265,6 +283,20 @@ class ModelConfig(Section):
     def _name_alone(cls, tokenizer: Any) -> Any:
         return {"type": tokenizer} if isinstance(tokenizer, str) else tokenizer
 
+    @model_validator(mode="before")
+    @classmethod
+    def _deep_prompts_need_no_marker(cls, model: Any) -> Any:
+        def marked(task: Any) -> Any:
+            template = task.get("prompt_template") if isinstance(task, dict) else None
+            if not isinstance(template, str) or "<|VIRTUAL_PROMPT_" in template:
+                return task
+            return task | {"prompt_template": FIRST_MARKER + template.lstrip(" ")}
+
+        is_deep = isinstance(model, dict) and model.get("virtual_prompt_style") == _DEEP
+        if is_deep and isinstance(tasks := model.get("task_templates"), list):
+            return model | {"task_templates": list(map(marked, tasks))}
+        return model
+
     @model_validator(mode="after")
     def _has_a_backbone(self) -> Self:
         if not (self.language_model_path or self.restore_path):
@@ -278,9 +310,27 @@ class ModelConfig(Section):
         return [templates[name] for name in self.new_tasks if name in templates]
 
     @property
-    def prompted_tasks(self) -> list[str]:
-        """The tasks that get a prompt in this run."""
-        return [] if self.virtual_prompt_style == "no-prompts" else self.new_tasks
+    def is_deep(self) -> bool:
+        return self.virtual_prompt_style == _DEEP
+
+    @property
+    def prompt_depths(self) -> dict[str, Depth]:
+        """For the tasks that get a prompt in this run."""
+        tasks = [] if self.virtual_prompt_style == "no-prompts" else self.new_tasks
+        return dict.fromkeys(tasks, "layers" if self.is_deep else "input")
+
+    @property
+    def starts_from_words(self) -> bool:
+        """Whether `prompt_tuning` says how the prompts start."""
+        if self.virtual_prompt_style == "p-tuning":
+            return self.p_tuning.encoder_type == "residual"
+        return self.virtual_prompt_style != "no-prompts"
+
+    def start_of(self, task: str) -> tuple[StartMethod, str | None]:
+        if not self.starts_from_words:
+            return "random", None
+        starts, number = self.prompt_tuning, self.new_tasks.index(task)
+        return starts.new_prompt_init_methods[number], starts.new_prompt_init_text[number]
 
     @property
     def has_prompt_encoder(self) -> bool:

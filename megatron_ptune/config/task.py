@@ -15,6 +15,12 @@ TEMPLATE_KEYS = ("prompt_template", *_TURN_KEYS, "chat_format")
 SHAPING_KEYS = (*TEMPLATE_KEYS, "virtual_token_splits", "answer_field", "truncate_field")
 """What decides the tokens that a prompt is tuned among."""
 
+Depth = Literal["input", "layers", "decoder"]
+"""Where virtual tokens act: as input vectors, or as keys and values in all or decoder layers."""
+
+FIRST_MARKER = "<|VIRTUAL_PROMPT_0|>"
+
+_VIRTUAL_TOKENS = 20
 _BARE_CHAT = "{before_system}{system}{before_user}{user}{answer}"
 
 
@@ -69,6 +75,17 @@ class TaskConfig(Section):
     def _main_key(self) -> str:
         return "user" if self.is_chat else "prompt_template"
 
+    @property
+    def _tokens_asked_for(self) -> int:
+        is_given = "total_virtual_tokens" in self.model_fields_set
+        return self.total_virtual_tokens if is_given else _VIRTUAL_TOKENS
+
+    @property
+    def starts_with_its_only_marker(self) -> bool:
+        """A chat's BOS does not count."""
+        first = self._parsed("before_system" if self.is_chat else "prompt_template")[:1]
+        return first == [Marker(0)] and len(self.virtual_token_splits) == 1
+
     def _parsed(self, key: str) -> list[Part]:
         text = getattr(self, key) or ""
         try:
@@ -105,9 +122,9 @@ class TaskConfig(Section):
             raise SettingError(
                 "answer_field", "is the assistant's turn. Take it out of the other turns"
             )
-        has_virtual_tokens = self.total_virtual_tokens or self.virtual_token_splits
+        has_virtual_tokens = self.virtual_token_splits or self._tokens_asked_for
         if has_virtual_tokens and not any(isinstance(part, Marker) for part in turns):
-            self.before_system = f"<|VIRTUAL_PROMPT_0|>{self.before_system or ''}"
+            self.before_system = f"{FIRST_MARKER}{self.before_system or ''}"
         for key in (*self.changed(*_TURN_KEYS), "answer") if self.chat_format else ():
             if not re.search(rf"\{{{key}[.}}]", self.chat_format or ""):
                 raise SettingError("chat_format", f"has no {{{key}}}. Leave chat_format out")
@@ -118,10 +135,10 @@ class TaskConfig(Section):
             raise SettingError(
                 "prompt_template",
                 f"has no place for its {counted(total, 'virtual token')}. "
-                "Start it with <|VIRTUAL_PROMPT_0|>",
+                f"Start it with {FIRST_MARKER}",
             )
         if markers == 1 and not splits:
-            splits = [total]
+            splits = [self._tokens_asked_for]
         if len(splits) != markers:
             raise SettingError(
                 "virtual_token_splits",

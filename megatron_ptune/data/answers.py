@@ -1,10 +1,15 @@
 """Settings of a task that follow from its answers."""
 
+from collections import Counter
+
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.template import Text
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.errors import UserError
 
 _MOST_CHOICES = 1000
+_FEW_ANSWERS = 200
+_MOST_START_WORDS = 200
 
 
 def settle_choices(model: ModelConfig, training: Examples) -> None:
@@ -26,6 +31,25 @@ def settle_choices(model: ModelConfig, training: Examples) -> None:
                     f"{example.row.origin}: the answer {example.answer!r} is not among the choices "
                     f"of {task.taskname!r}. Add it to them, or set choices: auto."
                 )
+
+
+def settle_starts(model: ModelConfig, training: Examples) -> None:
+    """A prompt that starts from the words it has to produce has less to learn."""
+    starts = model.prompt_tuning
+    for number, task in enumerate(model.new_templates if model.starts_from_words else ()):
+        if starts.new_prompt_init_methods[number] != "auto":
+            continue
+        distinct, counts = training.of(task.taskname).distinct_answers()
+        if not task.answer_field or len(distinct) > min(_FEW_ANSWERS, counts.sum() // 2):
+            starts.new_prompt_init_methods[number] = "vocab"
+            continue
+        answers = sorted(example.answer or "" for example in distinct)
+        words = Counter(word for answer in answers for word in answer.split())
+        texts = [] if task.is_chat else [p.text for p in task.parts if isinstance(p, Text)]
+        chosen = [word for word, _ in words.most_common(_MOST_START_WORDS)]
+        starts.new_prompt_init_methods[number] = "text"
+        # Each word after a space, as it stands in running text.
+        starts.new_prompt_init_text[number] = " ".join(["", *chosen, *" ".join(texts).split()])
 
 
 def settle_lengths(model: ModelConfig, examples: Examples) -> None:

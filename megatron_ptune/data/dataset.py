@@ -32,7 +32,7 @@ def load_splits(model: ModelConfig, encoders: Mapping[str, RowEncoder]) -> Split
     sources = split_sources(model, "train_ds")
     check_weights(model, sources)
     training = load_split(model, "train_ds", encoders, sources)
-    for task in model.prompted_tasks:
+    for task in model.prompt_depths:
         if not training.is_of(task).any():
             raise UserError(
                 f"The task {task!r} has no training rows. Name a file that has some in "

@@ -1,14 +1,14 @@
 """From a record to a row: the template is filled, tokenised, framed and cut to length."""
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
 
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
+from megatron_ptune.config.task import SHAPING_KEYS, Depth, TaskConfig
 from megatron_ptune.config.template import Edge, Field, Marker, Text
 from megatron_ptune.data.framing import Framing, frame_rows
 from megatron_ptune.data.records import BadRowError, Record, TooLongError
@@ -31,19 +31,19 @@ class _Input:
 
 
 class RowEncoder:
-    """Encodes one task's records. Without `virtual_tokens`, the template's markers are left out."""
+    """Encodes one task's records. Without a `depth`, the template's markers are left out."""
 
     def __init__(
-        self, task: TaskConfig, tokenizer: Tokenizer, framing: Framing, *, virtual_tokens: bool
+        self, task: TaskConfig, tokenizer: Tokenizer, framing: Framing, depth: Depth | None
     ) -> None:
         self._task, self.tokenizer, self._framing = task, tokenizer, framing
         parts = [
             Text(tokenizer.trust(part.text)) if isinstance(part, Text) else part
             for part in task.parts
-            if virtual_tokens or not isinstance(part, Marker)
+            if depth == "input" or not isinstance(part, Marker)
         ]
         shaping = task.model_dump(include={"taskname", "answer_only_loss", *SHAPING_KEYS})
-        self.signature = repr((shaping, framing, virtual_tokens, tokenizer.digest))
+        self.signature = repr((shaping, framing, depth, tokenizer.digest))
         """Encoders with the same signature give the same rows."""
         self._answer_lead = self.answer_tail = ""
         if task.answer_field is not None:
@@ -58,6 +58,10 @@ class RowEncoder:
             ends_turn = set(tokenizer.encode(self.answer_tail)) & {*tokenizer.special_ids.values()}
             closing = () if ends_turn else framing.answer_closing
             self._framing = replace(framing, opening=(), answer_closing=closing)
+        # A deep prompt stands before everything, BOS and the decoder's start included.
+        prefix = [~k for k in range(task.total_virtual_tokens)]
+        self._input_prefix = prefix if depth == "layers" else []
+        self._text_prefix = prefix if depth in ("layers", "decoder") else []
 
         # Text between markers is tokenised whole: piece by piece, it would gain stray spaces.
         self._stretches: list[list[Text | Field | Edge]] = [[]]
@@ -90,7 +94,7 @@ class RowEncoder:
         answer = [] if answer_text is None else self._encode_answer(answer_text, given)
         if framing.has_encoder:
             source, truncated = self._fit(given, framing.source_closing)
-            lead = list(framing.decoder_opening)
+            lead = [*self._text_prefix, *framing.decoder_opening]
             if len(lead) + len(answer) > framing.max_length:
                 raise TooLongError(
                     f"its answer has {len(answer)} tokens, too many for model.data.max_seq_length "
@@ -105,7 +109,8 @@ class RowEncoder:
             origin=record.origin,
             source=None if source is None else self._array(source),
             text=self._array(lead + answer),
-            loss_start=1 if whole_text_is_learned else len(lead),
+            # A deep prompt's positions have no state to predict from.
+            loss_start=len(self._text_prefix) + 1 if whole_text_is_learned else len(lead),
             answer_start=len(lead),
             truncated=truncated,
         )
@@ -119,7 +124,7 @@ class RowEncoder:
         answers = {choice: self._array(self._encode_answer(choice, given)) for choice in choices}
         if framing.has_encoder:
             source, truncated = self._fit(given, framing.source_closing)
-            lead = self._array(list(framing.decoder_opening))
+            lead = self._array([*self._text_prefix, *framing.decoder_opening])
             return Question(self._array(source), lead, answers, truncated)
         needed = max(map(len, answers.values()), default=1)
         wanted = needed if answers else min(room, framing.max_length // 2)
@@ -172,6 +177,7 @@ class RowEncoder:
         ids = _closed([*opening, *given.ids], closing)
         if not ids:
             raise BadRowError("has no text before its answer. Fill in its other fields.")
+        ids, lead = self._input_prefix + ids, len(self._input_prefix) + len(opening)
         excess = len(ids) + needed - limit
         if excess > len(given.cuttable):
             name = self._task.truncate_field
@@ -183,7 +189,7 @@ class RowEncoder:
         excess = max(0, excess, len(ids) + wanted - limit)
         if not excess:
             return ids, False
-        cut = {len(opening) + place for _, place in heapq.nlargest(excess, given.cuttable)}
+        cut = {lead + place for _, place in heapq.nlargest(excess, given.cuttable)}
         return [id_ for place, id_ in enumerate(ids) if place not in cut], bool(cut)
 
     def _array(self, ids: list[int]) -> TokenIds:
@@ -197,14 +203,15 @@ class RowEncoder:
 
 
 def row_encoders(
-    model: ModelConfig, tokenizer: Tokenizer, architecture: Architecture, prompted: Collection[str]
+    model: ModelConfig,
+    tokenizer: Tokenizer,
+    architecture: Architecture,
+    depths: Mapping[str, Depth],
 ) -> dict[str, RowEncoder]:
-    """`prompted` names the tasks that have a prompt."""
+    """`depths` has the tasks that have a prompt."""
     framing = frame_rows(model.data, tokenizer, architecture)
     return {
-        task.taskname: RowEncoder(
-            task, tokenizer, framing, virtual_tokens=task.taskname in prompted
-        )
+        task.taskname: RowEncoder(task, tokenizer, framing, depths.get(task.taskname))
         for task in model.task_templates
     }
 

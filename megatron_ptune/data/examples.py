@@ -24,6 +24,9 @@ class Example:
     file: str
     answer: str | None
 
+    def with_answer(self, field: str | None) -> Record:
+        return Record(self.record.origin, {**self.record.fields, field or "": self.answer})
+
 
 class Examples(Sequence[Example]):
     """`numbers` chooses among the rows of all the files, counted through; by default, all."""

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ptune.config.task import Depth, TaskConfig
 from megatron_ptune.data.rows import Row, TokenIds
 from megatron_ptune.kernels.attention import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.cache import CacheSlots, KeyValuePool
@@ -64,31 +66,72 @@ class Placed:
         return Placed(np.full(len(keys), -1), keys, source)
 
 
+@dataclass(frozen=True)
+class PromptPlaces:
+    """Where each task's virtual tokens are, when shallow prompts are stacked and deep ones too."""
+
+    offsets: Mapping[str | None, int] = field(default_factory=dict)
+    deep: frozenset[str] = frozenset()
+    deep_rows: int = 0
+    """Attention finds the deep prompts before all other keys."""
+
+    @classmethod
+    def of(cls, tasks: Sequence[TaskConfig], depths: Mapping[str, Depth]) -> Self:
+        """Stacked in the order of `depths`."""
+        lengths = {task.taskname: task.total_virtual_tokens for task in tasks}
+        deep = frozenset(task for task, depth in depths.items() if depth != "input")
+        offsets: dict[str | None, int] = {}
+        rows = {False: 0, True: 0}
+        for task in depths:
+            offsets[task] = rows[task in deep]
+            rows[task in deep] += lengths[task]
+        return cls(offsets, deep, rows[True])
+
+    def locate(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
+        """The ids, numbered for the stack, and the keys of a deep prompt that they start with."""
+        ids = np.where(ids < 0, ids - self.offsets.get(task, 0), ids)
+        return ids, (~ids[ids < 0]).astype(np.int64) if task in self.deep else NO_KEYS
+
+
+NO_PROMPTS = PromptPlaces()
+
+
 class Packer:
     """Builds one microbatch. With a `pool`, each new token gets a slot that the caller owns."""
 
     def __init__(
         self,
         device: torch.device,
+        prompts: PromptPlaces = NO_PROMPTS,
         pool: KeyValuePool | None = None,
         source_pool: KeyValuePool | None = None,
     ) -> None:
-        self._device, self._pool, self._source_pool = device, pool, source_pool
+        self._device, self._prompts = device, prompts
+        self._pool, self._source_pool = pool, source_pool
         self._source, self._text, self._outputs = _Run(), _Run(), _Run()
         self._source_slots, self._text_slots = [NO_KEYS], [NO_KEYS]
 
-    def add_source(self, ids: TokenIds) -> Placed:
-        """Add an encoder's input. Gives an empty sequence that attends to it."""
-        places = self._source.next_places(len(ids))
-        self._source.add(ids, np.arange(len(ids)), places, None)
+    def begin(
+        self, task: str | None, source: TokenIds | None, text: TokenIds
+    ) -> tuple[TokenIds, Placed]:
+        """Add any encoder's input. Gives the text's ids, and its start that needs no computing."""
+        text, prefix = self._prompts.locate(task, text)
+        return text, Placed.cached(prefix, None if source is None else self._encode(task, source))
+
+    def _encode(self, task: str | None, ids: TokenIds) -> Indices:
+        ids, prefix = self._prompts.locate(task, ids)
+        places = self._source.next_places(len(ids) - len(prefix))
+        keys = np.append(prefix, places + self._prompts.deep_rows)
+        self._source.add(ids[len(prefix) :], np.arange(len(prefix), len(ids)), keys, None)
         if self._source_pool is None:
-            return Placed.cached(source=places)
-        self._source_slots.append(self._source_pool.take(len(ids)))
-        return Placed.cached(source=self._source_slots[-1])
+            return places
+        self._source_slots.append(self._source_pool.take(len(places)))
+        return self._source_slots[-1]
 
     def add_text(self, ids: TokenIds, after: Placed) -> Placed:
         """Add tokens that continue a sequence. Gives the longer sequence."""
-        keys = places = self._text.next_places(len(ids))
+        places = self._text.next_places(len(ids))
+        keys = places + self._prompts.deep_rows
         if self._pool is not None:
             keys = self._pool.take(len(ids))
             self._text_slots.append(keys)
@@ -117,38 +160,26 @@ class Packer:
 
 
 def pack_rows(
-    rows: Sequence[Row],
-    prompt_offsets: Mapping[str, int],
-    device: torch.device,
-    *,
-    share_prefix: bool = True,
+    rows: Sequence[Row], prompts: PromptPlaces, device: torch.device, *, share_prefix: bool = True
 ) -> Microbatch:
-    """The outputs are the rows' targets. `prompt_offsets` places tasks in the stacked prompts."""
-    packer = Packer(device)
-    inputs = [stacked(row.text[:-1], prompt_offsets[row.task]) for row in rows]
+    """The outputs are the rows' targets."""
+    packer = Packer(device, prompts)
+    begun = [packer.begin(row.task, row.source, row.text[:-1]) for row in rows]
 
     # After an encoder, no two rows' states are alike, even where their tokens are.
     by_task = defaultdict(list)
-    for row, ids in zip(rows, inputs, strict=True):
+    for row, own in zip(rows, begun, strict=True):
         if share_prefix and row.source is None:
-            by_task[row.task].append(ids)
-    prefixes = {
-        task: packer.add_text(group[0][: common_length(group)], Placed.cached())
-        for task, group in by_task.items()
-    }
+            by_task[row.task].append(own)
+    shared = {}
+    for task, group in by_task.items():
+        (ids, start), length = group[0], common_length([ids for ids, _ in group])
+        shared[task] = packer.add_text(ids[len(start) : length], start)
 
-    for row, ids in zip(rows, inputs, strict=True):
-        if row.source is None:
-            start = prefixes.get(row.task, Placed.cached())
-        else:
-            start = packer.add_source(stacked(row.source, prompt_offsets[row.task]))
+    for row, (ids, start) in zip(rows, begun, strict=True):
+        start = shared.get(row.task, start)
         packer.add_outputs(packer.add_text(ids[len(start) :], start), row.target_positions)
     return packer.finish()
-
-
-def stacked(ids: TokenIds, prompt_offset: int) -> TokenIds:
-    """Renumber a row's virtual tokens from its own task's prompt to the stacked prompts."""
-    return np.where(ids < 0, ids - prompt_offset, ids)
 
 
 def common_length(sequences: Sequence[TokenIds]) -> int:

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, tee
 from typing import TypeVar
 
-from torch import Tensor
-
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.data.packing import PromptPlaces
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.formats.prompt import Prompt, depths_of
 from megatron_ptune.inference.engine import Engine
 from megatron_ptune.inference.requests import Generation, Request
 from megatron_ptune.objectives.text import RowScore, TextObjective
-from megatron_ptune.prompts.table import prompt_offsets, stack_prompts
+from megatron_ptune.prompts.parts import own_parts
 
 Item = TypeVar("Item")
 
@@ -27,17 +27,14 @@ class Answerer:
     """Every rank calls each method with the same arguments, and gets the same results."""
 
     def __init__(
-        self, model: ModelConfig, stage: Stage, tokenizer: Tokenizer, prompts: Mapping[str, Tensor]
+        self, model: ModelConfig, stage: Stage, tokenizer: Tokenizer, prompts: Mapping[str, Prompt]
     ) -> None:
-        """`prompts` may be empty on any stage but the first."""
         self.world = stage.runtime.world
-        offsets = dict.fromkeys((task.taskname for task in model.task_templates), 0)
-        offsets |= prompt_offsets({task: len(vectors) for task, vectors in prompts.items()})
-        offsets = self.world.everyone.agree(offsets)
-        self._prompts = stack_prompts({t: x.to(self.world.device) for t, x in prompts.items()})
+        places = PromptPlaces.of(model.task_templates, depths_of(prompts))
+        self._prompts = {task: own_parts(prompt, stage) for task, prompt in prompts.items()}
         shares = model.share_prefix
-        self.engine = Engine(stage, tokenizer, self._prompts, offsets, share_prefix=shares)
-        self._objective = TextObjective(stage, offsets, share_prefix=shares)
+        self.engine = Engine(stage, tokenizer, self._prompts, places, share_prefix=shares)
+        self._objective = TextObjective(stage, places, share_prefix=shares)
 
     def score(self, rows: Sequence[Row], micro_rows: int) -> list[RowScore]:
         return self._objective.score(rows, self._prompts, micro_rows)

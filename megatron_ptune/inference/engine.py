@@ -6,7 +6,7 @@ is what the last stage drew. A step packs whole new questions with one token of 
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.packing import Microbatch, Packer, Placed, common_length, stacked
+from megatron_ptune.data.packing import Microbatch, Packer, Placed, PromptPlaces, common_length
 from megatron_ptune.data.rows import TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import PtuneError
@@ -27,6 +27,7 @@ from megatron_ptune.kernels.attention import Indices
 from megatron_ptune.kernels.cache import KeyValuePool
 from megatron_ptune.kernels.loss import score_tokens
 from megatron_ptune.parallel.pipeline import run_pipeline
+from megatron_ptune.prompts.parts import Parts, stack_parts
 from megatron_ptune.seeds import derive_seed
 
 _TOKENS_PER_STEP = 4096
@@ -48,19 +49,17 @@ class _Outcome:
 
 
 class Engine:
-    """`prompts` are the stacked vectors, which the first stage alone needs."""
-
     def __init__(
         self,
         stage: Stage,
         tokenizer: Tokenizer,
-        prompts: Tensor | None,
-        offsets: Mapping[str, int],
+        prompts: Parts,
+        places: PromptPlaces,
         *,
         share_prefix: bool,
     ) -> None:
         self._stage, self._world, self._tokenizer = stage, stage.runtime.world, tokenizer
-        self._prompts, self._offsets, self._share_prefix = prompts, offsets, share_prefix
+        self._prompts, self._places, self._share_prefix = stack_parts(prompts), places, share_prefix
         self._forget()
 
     def run(
@@ -90,7 +89,7 @@ class Engine:
             raise
 
     def _forget(self) -> None:
-        self.pool = KeyValuePool()
+        self.pool = KeyValuePool(self._places.deep_rows)
         self.source_pool = KeyValuePool() if self._stage.architecture.has_encoder else None
         self._first_questions: dict[str | None, tuple[TokenIds, Indices]] = {}
 
@@ -160,7 +159,7 @@ class Engine:
         return [running[part::parts] for part in range(parts)]
 
     def _pack(self, sequences: list[Sequence]) -> _Work:
-        packer = Packer(self._world.device, self.pool, self.source_pool)
+        packer = Packer(self._world.device, self._places, self.pool, self.source_pool)
         for sequence in sequences:
             if sequence.placed is None:
                 self._pack_question(sequence, packer)
@@ -172,16 +171,13 @@ class Engine:
 
     def _pack_question(self, sequence: Sequence, packer: Packer) -> None:
         task, question = sequence.request.task, sequence.request.question
-        offset = 0 if task is None else self._offsets[task]
-        text, start = stacked(question.text, offset), Placed.cached()
-        if question.source is not None:
-            start = packer.add_source(stacked(question.source, offset))
-        elif task in self._first_questions:
+        text, start = packer.begin(task, question.source, question.text)
+        if task in self._first_questions:
             ids, slots = self._first_questions[task]
             start = Placed.cached(slots[: common_length([ids, text[:-1]])])
-        elif self._share_prefix:
+        elif self._share_prefix and question.source is None:
             # A task's first question stays in the cache. Later ones reuse as much as they share.
-            sequence.placed = packer.add_text(text, start)
+            sequence.placed = packer.add_text(text[len(start) :], start)
             self._first_questions[task] = text, sequence.placed.keys
             return
         sequence.placed = sequence.extend(packer, text[len(start) :], start)

@@ -8,11 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_ptune.atomic import replacing
 from megatron_ptune.backbones.loading import load_stage
-from megatron_ptune.backbones.runtime import settle_runtime
+from megatron_ptune.backbones.runtime import dtype_of, settle_runtime
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.loading import backbone_override, check_settings
 from megatron_ptune.config.schema import ModelConfig
@@ -25,6 +23,7 @@ from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
 from megatron_ptune.data.sources import FileSource
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError, suggest
+from megatron_ptune.formats.prompt import check_fits
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.evaluation import full_report, score_examples
 from megatron_ptune.inference.predictions import (
@@ -36,6 +35,7 @@ from megatron_ptune.inference.predictions import (
 )
 from megatron_ptune.inference.requests import Generation, Request, RequestMaker
 from megatron_ptune.inference.sources import Source, open_bare, open_tuned
+from megatron_ptune.kernels.linear import PackedMatrix, works
 from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.progress_bar import RowProgress
@@ -74,7 +74,7 @@ class TunedModel:
         self._tokenizer = source.tokenizer or load_tokenizer(self._model.tokenizer, backbone.folder)
         settle_row_format(self._model, backbone.folder, backbone.architecture, self._tokenizer)
         self._encoders = row_encoders(
-            self._model, self._tokenizer, backbone.architecture, source.prompts
+            self._model, self._tokenizer, backbone.architecture, source.depths
         )
         if any(task.choices == "auto" for task in self._model.task_templates):
             answers.settle_choices(self._model, load_split(self._model, "train_ds", self._encoders))
@@ -89,13 +89,17 @@ class TunedModel:
         source, config = self._source, self._source.config
         device = choose_device(config.trainer.accelerator)
         world = join_world(source.backbone.layout, device, config.trainer.timeout)
+        if config.model.matmul == "auto" and works(PackedMatrix, device, dtype_of(config, device)):
+            # Decoding's products have few rows, where packing wins, and no second copy is needed.
+            config.model.matmul = "onednn-packed"
         runtime = settle_runtime(config, source.backbone.architecture, world)
         stage, fingerprint = load_stage(source.backbone, runtime)
         if source.tuned_on is not None:
             loaded = record_backbone(source.backbone, fingerprint)
             check_backbone(source.tuned_on, loaded, insist=config.model.allow_other_backbone)
-        prompts = {task: torch.tensor(vectors) for task, vectors in source.prompts.items()}
-        return Answerer(config.model, stage, self._tokenizer, prompts)
+        for task, prompt in source.prompts.items():
+            check_fits(task, prompt, source.backbone.architecture)
+        return Answerer(config.model, stage, self._tokenizer, source.prompts)
 
     def generate(
         self,
@@ -192,7 +196,7 @@ class TunedModel:
         if settings.add_BOS is not None and any(task.is_chat for task in model.task_templates):
             notice("add_BOS has no effect on a chat's own special tokens.")
         return settings, RequestMaker(
-            model, settings, source.backbone, self._tokenizer, source.prompts
+            model, settings, source.backbone, self._tokenizer, source.depths
         )
 
     def _check_task(self, task: str | None) -> None:

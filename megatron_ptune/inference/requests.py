@@ -1,13 +1,13 @@
 """What the engine is asked, and what it answers."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.config.task import Depth, TaskConfig
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.framing import frame_rows
@@ -51,7 +51,7 @@ class Request:
 
 
 class RequestMaker:
-    """`prompted` names the tasks that have a prompt; the others' markers are left out."""
+    """`depths` has the tasks that have a prompt; the others' markers are left out."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class RequestMaker:
         options: InferenceConfig,
         backbone: Backbone,
         tokenizer: Tokenizer,
-        prompted: Collection[str],
+        depths: Mapping[str, Depth],
     ) -> None:
         self._model, self._options, self._tokenizer = model, options, tokenizer
         data = model.data
@@ -68,10 +68,10 @@ class RequestMaker:
         self._framing = framing = frame_rows(data, tokenizer, backbone.architecture)
         self._templates = {task.taskname: task for task in model.task_templates}
         self._encoders = {
-            name: RowEncoder(task, tokenizer, framing, virtual_tokens=name in prompted)
+            name: RowEncoder(task, tokenizer, framing, depths.get(name))
             for name, task in self._templates.items()
         }
-        self._plain = RowEncoder(_PLAIN, tokenizer, framing, virtual_tokens=False)
+        self._plain = RowEncoder(_PLAIN, tokenizer, framing, None)
         ends = {*backbone.end_tokens, tokenizer.special.eos, *framing.answer_closing}
         self._end_tokens = frozenset(id_ for id_ in ends if id_ is not None)
 

@@ -10,12 +10,13 @@ from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.checks import settle_tasks
 from megatron_ptune.config.loading import ConfigSource, load_settings, stored_settings
 from megatron_ptune.config.schema import Config, TrainerConfig
+from megatron_ptune.config.task import Depth
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.prompt import Prompt, depths_of
 from megatron_ptune.storage.archive import BackboneRecord, archive_path, read_archive
 from megatron_ptune.storage.bundle import MANIFEST
 from megatron_ptune.storage.checkpoint import read_checkpoint
-from megatron_ptune.storage.shards import Arrays
 
 # These describe the machine that tuned the prompts, not the prompts.
 _MACHINE_KEYS = (
@@ -41,11 +42,15 @@ class Source:
 
     config: Config
     backbone: Backbone
-    prompts: Arrays = field(default_factory=dict)
+    prompts: dict[str, Prompt] = field(default_factory=dict)
     tuned_on: BackboneRecord | None = None
     tokenizer: Tokenizer | None = None
     """None when it is the backbone's, or the one that the config names."""
     path: Path | None = None
+
+    @property
+    def depths(self) -> dict[str, Depth]:
+        return depths_of(self.prompts)
 
 
 def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source:
@@ -65,7 +70,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         path = archive_path(path)
         archive = read_archive(path)
         stored, record = archive.config, archive.backbone
-        prompts = {name: t.arrays["embeddings"] for name, t in archive.tasks.items() if t.arrays}
+        prompts = {name: t.prompt for name, t in archive.tasks.items() if t.arrays}
         tokenizer = Tokenizer(archive.tokenizer, archive.special_tokens)
 
     stored.trainer = TrainerConfig()

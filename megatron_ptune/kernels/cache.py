@@ -16,14 +16,15 @@ from megatron_ptune.kernels.attention import Indices
 class KeyValuePool:
     """A slot is the same row in every layer's tensor. The tensors grow when slots run out."""
 
-    def __init__(self) -> None:
-        self.capacity = 0
+    def __init__(self, reserved: int = 0) -> None:
+        """The first `reserved` slots are the deep prompts'."""
+        self.capacity = self._reserved = reserved
         self._free: list[int] = []
         self._layers: dict[object, Tensor] = {}
 
     @property
     def slots_in_use(self) -> int:
-        return self.capacity - len(self._free)
+        return self.capacity - self._reserved - len(self._free)
 
     def take(self, count: int) -> Indices:
         if count > len(self._free):
@@ -35,8 +36,10 @@ class KeyValuePool:
     def release(self, slots: Indices) -> None:
         self._free += slots[::-1].tolist()
 
-    def store(self, layer: object, slots: Tensor, keys_values: Tensor) -> Tensor:
-        held = self._layers.get(layer, keys_values[:0])
+    def store(
+        self, layer: object, slots: Tensor, keys_values: Tensor, reserved: Tensor | None
+    ) -> Tensor:
+        held = self._layers.get(layer, keys_values[:0] if reserved is None else reserved)
         if len(held) < self.capacity:
             # Zeros, because attention reads slot 0 as padding and a masked NaN is still NaN.
             held = torch.cat([held, held.new_zeros(self.capacity - len(held), *held.shape[1:])])
@@ -54,8 +57,10 @@ class CacheSlots:
     pool: KeyValuePool
     slots: Tensor
 
-    def remember(self, layer: object, keys_values: Tensor | None) -> Tensor:
+    def remember(
+        self, layer: object, keys_values: Tensor | None, reserved: Tensor | None = None
+    ) -> Tensor:
         """Store the new tokens, if there are any, and give all that the layer holds."""
         if keys_values is None:
             return self.pool.held(layer)
-        return self.pool.store(layer, self.slots, keys_values)
+        return self.pool.store(layer, self.slots, keys_values, reserved)

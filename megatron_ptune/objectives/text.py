@@ -1,6 +1,6 @@
 """Predicting a row's answer. The loss is the sum over target tokens, over their global count."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.data.packing import Microbatch, pack_rows
+from megatron_ptune.data.packing import Microbatch, PromptPlaces, pack_rows
 from megatron_ptune.data.rows import Row
 from megatron_ptune.kernels.loss import score_tokens, token_losses
 from megatron_ptune.parallel.microbatches import configure_microbatches, deal_rows
 from megatron_ptune.parallel.pipeline import run_pipeline
+from megatron_ptune.prompts.parts import Parts, stack_parts
 
 Result = TypeVar("Result")
 
@@ -38,14 +39,14 @@ class _Work:
 class TextObjective:
     """Every rank calls each method with the same global batch, and works on its own share."""
 
-    def __init__(self, stage: Stage, offsets: Mapping[str, int], *, share_prefix: bool) -> None:
+    def __init__(self, stage: Stage, places: PromptPlaces, *, share_prefix: bool) -> None:
         self.stage, self._world = stage, stage.runtime.world
-        self._offsets, self._share_prefix = offsets, share_prefix
+        self._places, self._share_prefix = places, share_prefix
 
     def backward(
-        self, rows: Sequence[Row], prompts: Tensor | None, micro_rows: int, loss_scale: float = 1.0
+        self, rows: Sequence[Row], prompts: Parts, micro_rows: int, loss_scale: float = 1.0
     ) -> Tensor:
-        """Add this replica's part of the scaled gradient to `prompts.grad`.
+        """Add this replica's part of the scaled gradient to each part's `grad`.
 
         Returns this rank's part of the loss: the parts of all ranks add up to it.
         """
@@ -61,7 +62,7 @@ class TextObjective:
             return torch.stack(losses).sum()
         return torch.zeros((), device=self._world.device)
 
-    def score(self, rows: Sequence[Row], prompts: Tensor | None, micro_rows: int) -> list[RowScore]:
+    def score(self, rows: Sequence[Row], prompts: Parts, micro_rows: int) -> list[RowScore]:
         """Each row's score, in order, on every rank."""
 
         def finish(work: _Work, states: Tensor) -> tuple[Tensor, dict[int, RowScore]]:
@@ -83,14 +84,14 @@ class TextObjective:
     def _run(
         self,
         rows: Sequence[Row],
-        prompts: Tensor | None,
+        prompts: Parts,
         micro_rows: int,
         finish: Callable[[_Work, Tensor], tuple[Tensor, Result]],
         *,
         backward: bool,
     ) -> list[Result]:
         def forward(work: _Work, received: Tensor | None) -> Tensor:
-            return self.stage(work.packed, received, prompts)
+            return self.stage(work.packed, received, stack_parts(prompts))
 
         works = self._divide(rows, micro_rows)
         return run_pipeline(self._world, works, forward, finish, backward=backward)
@@ -102,7 +103,7 @@ class TextObjective:
         for members in deal_rows(self._world, [len(row) for row in rows]):
             # An empty microbatch still takes its turn in the schedule, with a weightless row.
             own = [rows[index] for index in members] or [min(rows, key=len)]
-            packed = pack_rows(own, self._offsets, device, share_prefix=self._share_prefix)
+            packed = pack_rows(own, self._places, device, share_prefix=self._share_prefix)
             labels = np.concatenate([row.text[row.target_positions + 1] for row in own])
             works.append(_Work(members, packed, torch.from_numpy(labels).to(device, torch.int64)))
         return works

@@ -1,68 +1,95 @@
-"""Where each task's trainable vectors start. It depends on the seed and the task's name alone."""
+"""Where each task's trainable values start. It depends on the seed and the task's name alone."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.data.packing import Packer
+from megatron_ptune.data.rows import TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, virtual_parts
+from megatron_ptune.parallel.pipeline import run_pipeline
+from megatron_ptune.prompts.parts import Parts, own_parts
 from megatron_ptune.seeds import derive_seed
 
 # Vocabularies list frequent pieces first, and those have the best-trained vectors.
 _COMMON_TOKENS = 5000
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """The backbone's tokens, as a source of starting values."""
+class Starts:
+    """Every rank makes one, and calls it, at the same time."""
 
-    tokenizer: Tokenizer
-    size: int
-    vectors: Callable[[list[int]], Tensor]
-
-    @property
-    def common_ids(self) -> list[int]:
-        special = set(self.tokenizer.special_ids.values())
-        count = min(_COMMON_TOKENS, self.size, self.tokenizer.size)
-        return [id_ for id_ in range(count) if id_ not in special]
-
-    def typical_entry(self) -> float:
+    def __init__(self, stage: Stage, tokenizer: Tokenizer) -> None:
+        self._stage, self._world, self._tokenizer = stage, stage.runtime.world, tokenizer
+        count = min(_COMMON_TOKENS, stage.architecture.vocab_size, tokenizer.size)
+        self._common_ids = np.setdiff1d(np.arange(count), [*tokenizer.special_ids.values()])
+        entry = 0.0
+        if self._world.is_first_stage:
+            entry = float(self._word_vectors(self._common_ids).double().square().mean().sqrt())
+        self.typical_entry = self._world.everyone.agree(entry)
         """The root mean square of a word vector: near 0.1 for GPT-2, and 10 or more for T5."""
-        return float(self.vectors(self.common_ids).double().square().mean().sqrt())
 
+    def __call__(self, model: ModelConfig, old: Mapping[str, Prompt]) -> Parts:
+        """`old` has what is stored for the tasks that have an `init_from_task`."""
+        return {
+            task.taskname: self._start(model, task, old.get(task.taskname))
+            for task in model.new_templates
+            if task.taskname in model.prompt_depths
+        }
 
-def initial_inputs(
-    model: ModelConfig, vocabulary: Vocabulary, hidden: int, old: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """For each new task, its prompt; or, under p-tuning, its inputs to the encoder.
-
-    `old` has the stored vectors of the tasks that have an `init_from_task`.
-    """
-    inputs = {}
-    for index, template in enumerate(model.new_templates):
-        task, length = template.taskname, template.total_virtual_tokens
-        generator = torch.Generator().manual_seed(derive_seed(model.seed, "prompt", task))
-        if model.virtual_prompt_style == "prompt-tuning":
-            method = model.prompt_tuning.new_prompt_init_methods[index]
+    def _start(self, model: ModelConfig, task: TaskConfig, old: Prompt | None) -> dict[str, Tensor]:
+        name, length = task.taskname, task.total_virtual_tokens
+        if old is not None:
+            resized = {key: _cycled(array, length) for key, array in virtual_parts(old).items()}
+            return own_parts(resized, self._stage)
+        generator = torch.Generator().manual_seed(derive_seed(model.seed, "prompt", name))
+        method, text = model.start_of(name)
+        if method == "random":
+            scale = 1.0 if model.has_prompt_encoder else self.typical_entry
+            drawn = torch.randn(length, self._stage.architecture.hidden_size, generator=generator)
+            return own_parts({EMBEDDINGS: scale * drawn.numpy()}, self._stage)
+        if method == "text":
+            ids = np.array(self._tokenizer.encode(text or ""))
+            if not len(ids) or ids.max() >= self._stage.architecture.vocab_size:
+                raise UserError(f"new_prompt_init_text of {name!r} has no known token. Reword it.")
         else:
-            method = "task" if task in old else "random"
+            ids = self._common_ids[torch.randperm(len(self._common_ids), generator=generator)]
+        ids = _cycled(ids, length)
+        if model.prompt_depths[name] == "layers":
+            return self._activations(ids.astype(np.int32))
+        if not self._world.is_first_stage:
+            return {}
+        unit = model.p_tuning.output_scale if model.has_prompt_encoder else None
+        return {EMBEDDINGS: self._word_vectors(ids) / (unit or 1.0)}
 
-        if method == "task":
-            vectors = old[task]
-        elif method == "text":
-            ids = vocabulary.tokenizer.encode(model.prompt_tuning.new_prompt_init_text[index] or "")
-            if not ids or max(ids) >= vocabulary.size:
-                raise UserError(f"new_prompt_init_text of {task!r} has no known token. Reword it.")
-            vectors = vocabulary.vectors(ids)
-        elif method == "vocab":
-            common = torch.tensor(vocabulary.common_ids)
-            drawn = common[torch.randperm(len(common), generator=generator)[:length]]
-            vectors = vocabulary.vectors(drawn.tolist())
-        else:
-            scale = 1.0 if model.has_prompt_encoder else vocabulary.typical_entry()
-            vectors = scale * torch.randn(length, hidden, generator=generator)
-        inputs[task] = vectors[torch.arange(length) % len(vectors)]  # cut, or cycled
-    return inputs
+    def _word_vectors(self, ids: np.ndarray) -> Tensor:
+        return self._stage.word_vectors(torch.tensor(ids, device=self._world.device))
+
+    def _activations(self, ids: TokenIds) -> dict[str, Tensor]:
+        """The keys and values that real tokens have in this stage's layers."""
+        stage, packer = self._stage, Packer(self._world.device)
+        decoder_start, source, text = stage.architecture.decoder_start, None, ids
+        if decoder_start is not None:
+            source, text = ids, np.insert(ids[:-1], 0, decoder_start)
+        text, start = packer.begin(None, source, text)
+        packer.add_outputs(packer.add_text(text, start), np.array([0]))
+        seen: dict[str, Tensor] = {}
+        run_pipeline(
+            self._world,
+            [packer.finish()],
+            lambda batch, received: stage(batch, received, {}, seen),
+            lambda _, states: (states, None),
+            backward=False,
+        )
+        return {name: keys_values.float() for name, keys_values in seen.items()}
+
+
+def _cycled(rows: np.ndarray, length: int) -> np.ndarray:
+    """Or cut."""
+    return rows[np.arange(length) % max(1, len(rows))]

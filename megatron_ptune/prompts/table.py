@@ -1,8 +1,7 @@
-"""The trainable prompts of a run's tasks."""
+"""What a run trains: this rank's parts of its tasks' prompts."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,64 +9,74 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, layer_of, split_dim
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.encoders import build_encoder
+from megatron_ptune.prompts.parts import Parts, whole_prompts
 from megatron_ptune.seeds import derive_seed
 
 
-def prompt_offsets(lengths: Mapping[str, int]) -> dict[str, int]:
-    """Where each task's vectors start when the prompts are stacked in this order."""
-    return dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
-
-
 class PromptTable(nn.Module):
-    """Each task has its own inputs; under p-tuning they pass through one shared encoder.
+    """Under p-tuning, each task's `embeddings` are its inputs to one shared encoder.
 
-    On a stage with nothing to train, the table has no tasks.
+    A stage may have nothing to train.
     """
 
-    def __init__(self, model: ModelConfig, inputs: Mapping[str, Tensor], world: World) -> None:
+    def __init__(self, model: ModelConfig, starts: Parts, world: World) -> None:
         super().__init__()
-        self.tasks = list(inputs)
-        self._seed, self._device, self._tensor_group = model.seed, world.device, world.tensor
-        self.inputs = nn.ParameterList([vectors.clone() for vectors in inputs.values()])
+        self._tasks, self._seed, self._world = list(starts), model.seed, world
+        self.prompts = nn.ModuleList(map(_TaskParameters, starts.values()))
         self.encoder: nn.Module = nn.Identity()
-        if self.tasks and model.virtual_prompt_style == "p-tuning":
+        self._output_scale = 1.0
+        if model.has_prompt_encoder and world.is_first_stage:
+            assert model.p_tuning.output_scale is not None
+            self._output_scale = model.p_tuning.output_scale
+            hidden = starts[self._tasks[0]][EMBEDDINGS].shape[1]
             with self._seeded("encoder"):
-                self.encoder = build_encoder(model.p_tuning, self.inputs[0].shape[1], world.tensor)
+                self.encoder = build_encoder(model.p_tuning, hidden, world.tensor)
         self.to(world.device)
 
     def split_dim(self, name: str) -> int | None:
-        """The dimension of a parameter that is divided over TP, if any."""
-        return getattr(self.encoder, "split_dims", {}).get(name.removeprefix("encoder."))
+        """The dimension of a parameter or buffer that is divided over TP, if any."""
+        if name.startswith("encoder."):
+            return getattr(self.encoder, "split_dims", {}).get(name.removeprefix("encoder."))
+        return split_dim(name.rpartition(".")[2])
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        return dict(self.named_parameters()) | dict(self.named_buffers())
 
     @torch.no_grad()
     def load_whole(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Set parameters from their whole values, taking this rank's slice of each."""
-        for name, whole in arrays.items():
-            own = self._tensor_group.own_slice(torch.tensor(whole), self.split_dim(name))
-            self.get_parameter(name).copy_(own)
+        """Set those of the arrays that this rank holds, taking its slice of each."""
+        for name, own in self.stored_tensors().items():
+            if name in arrays:
+                whole = torch.tensor(arrays[name])
+                own.copy_(self._world.tensor.own_slice(whole, self.split_dim(name)))
 
-    def forward(self, step: int) -> Tensor | None:
-        """The stacked prompts for a training step. Dropout depends on the seed and step alone."""
+    def forward(self, step: int) -> Parts:
+        """The prompts for a training step. Dropout depends on the seed and step alone."""
         self.train()
         with self._seeded("dropout", step):
-            return stack_prompts(self._encode())
+            return self._encode()
 
     @torch.no_grad()
-    def finished(self) -> dict[str, Tensor]:
-        """A copy of each task's prompt as it is now, without dropout."""
+    def finished(self) -> dict[str, Prompt]:
+        """Each task's whole prompt as it is now, without dropout. All ranks ask together."""
         self.eval()
-        return {task: vectors.clone() for task, vectors in self._encode().items()}
+        return whole_prompts(self._encode(), self._world)
 
-    def _encode(self) -> dict[str, Tensor]:
-        return {task: self.encoder(x) for task, x in zip(self.tasks, self.inputs, strict=True)}
+    def _encode(self) -> Parts:
+        parts = {task: prompt() for task, prompt in zip(self._tasks, self.prompts, strict=True)}
+        for own in parts.values():
+            if EMBEDDINGS in own:
+                own[EMBEDDINGS] = self._output_scale * self.encoder(own[EMBEDDINGS])
+        return parts
 
     @contextmanager
     def _seeded(self, *purpose: str | int) -> Iterator[None]:
         """Seed the global generators for a while, and leave the caller's as they were."""
-        seed = derive_seed(self._seed, *purpose)
-        gpus = [self._device] if self._device.type == "cuda" else []
+        seed, device = derive_seed(self._seed, *purpose), self._world.device
+        gpus = [device] if device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
             if gpus:
@@ -75,5 +84,25 @@ class PromptTable(nn.Module):
             yield
 
 
-def stack_prompts(prompts: Mapping[str, Tensor]) -> Tensor | None:
-    return torch.cat(list(prompts.values())) if prompts else None
+class _TaskParameters(nn.Module):
+    """Keys and values differ in size from head to head, a hundredfold in some backbones.
+
+    Each head's are therefore trained in units of their size at the start, so that one rate suits
+    them all.
+    """
+
+    def __init__(self, starts: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for name, start in starts.items():
+            if layer_of(name) is not None:
+                unit = start.square().mean(dim=(0, 3), keepdim=True).sqrt()
+                unit = torch.where(unit > 0, unit, 1)
+                self.register_buffer(f"{name}_unit", unit)
+                start = start / unit
+            self.register_parameter(name, nn.Parameter(start.clone()))
+
+    def forward(self) -> dict[str, Tensor]:
+        return {
+            name: x if layer_of(name) is None else x * self.get_buffer(f"{name}_unit")
+            for name, x in self.named_parameters()
+        }

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from megatron_ptune.config.schema import Config, PTuningConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenizer import SpecialTokens
+from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, virtual_parts
 from megatron_ptune.storage.bundle import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode
 from megatron_ptune.storage.tar import read_tar, write_tar
@@ -46,8 +47,12 @@ class StoredTask:
     template: TaskConfig
     record: TaskRecord
     arrays: Arrays = field(default_factory=dict)
-    """`embeddings`, the finished prompt; and with an encoder `inputs`, the task's inputs to it."""
+    """The finished prompt; and with an encoder `inputs`, the task's inputs to it."""
     encoder: StoredEncoder | None = None
+
+    @property
+    def prompt(self) -> Prompt:
+        return {name: array for name, array in self.arrays.items() if name != "inputs"}
 
 
 @dataclass(frozen=True)
@@ -141,10 +146,13 @@ def read_archive(path: str | os.PathLike[str]) -> Archive:
 
 
 def _check_prompt(task: StoredTask, hidden_size: int) -> None:
-    if task.record.method != "no-prompts":
-        vectors, shape = (
-            task.arrays["embeddings"],
-            (task.template.total_virtual_tokens, hidden_size),
-        )
-        if vectors.shape != shape or vectors.dtype != np.float32 or not np.isfinite(vectors).all():
-            raise ValueError(f"the prompt of {task.template.taskname!r} is not {shape} and finite")
+    if task.record.method == "no-prompts":
+        return
+    length, parts = task.template.total_virtual_tokens, virtual_parts(task.arrays)
+    is_sound = (
+        {len(array) for array in parts.values()} == {length}
+        and (EMBEDDINGS not in parts or parts[EMBEDDINGS].shape == (length, hidden_size))
+        and all(x.dtype == np.float32 and np.isfinite(x).all() for x in task.arrays.values())
+    )
+    if not is_sound:
+        raise ValueError(f"the prompt of {task.template.taskname!r} is misshapen or not finite")

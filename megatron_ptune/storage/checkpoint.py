@@ -11,6 +11,7 @@ from megatron_ptune.atomic import sync_folder
 from megatron_ptune.config.schema import Config
 from megatron_ptune.data.tokenizer import SpecialTokens
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.prompt import Prompt
 from megatron_ptune.storage.archive import BackboneRecord
 from megatron_ptune.storage.bundle import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode, without_prefix
@@ -46,15 +47,19 @@ class Checkpoint:
     state: RunState
     shards: Shards
     """`parameters/NAME` and `optimizer/NAME/KEY`."""
-    last_prompts: Arrays
-    best_prompts: Arrays
+    last_prompts: dict[str, Prompt]
+    best_prompts: dict[str, Prompt]
     tokenizer: str
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     """Write into a new folder, through to the disk."""
-    prompts = {f"last/{task}": vectors for task, vectors in checkpoint.last_prompts.items()}
-    prompts |= {f"best/{task}": vectors for task, vectors in checkpoint.best_prompts.items()}
+    prompts = {
+        f"{which}/{task}/{name}": array
+        for which, own in (("last", checkpoint.last_prompts), ("best", checkpoint.best_prompts))
+        for task, prompt in own.items()
+        for name, array in prompt.items()
+    }
     files = {
         "config.json": checkpoint.config.model_dump_json(indent=1).encode(),
         "state.json": checkpoint.state.model_dump_json(indent=1).encode(),
@@ -88,7 +93,15 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             Config.model_validate_json(files["config.json"]),
             state,
             Shards.from_files(state.sharding, files),
-            without_prefix("last/", prompts),
-            without_prefix("best/", prompts),
+            _by_task(without_prefix("last/", prompts)),
+            _by_task(without_prefix("best/", prompts)),
             files["tokenizer.json"].decode(),
         )
+
+
+def _by_task(arrays: Arrays) -> dict[str, Prompt]:
+    prompts: dict[str, Prompt] = {}
+    for key, array in sorted(arrays.items()):
+        task, _, name = key.rpartition("/")
+        prompts.setdefault(task, {})[name] = array
+    return prompts

@@ -15,7 +15,7 @@ def describe_tasks(archive: Archive) -> list[dict[str, Any]]:
     return [
         {
             "task": name,
-            "virtual_tokens": len(task.arrays.get("embeddings", ())),
+            "virtual_tokens": task.template.total_virtual_tokens if task.arrays else 0,
             **task.record.model_dump(),
             "template": task.template.summary,
         }

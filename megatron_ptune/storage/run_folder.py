@@ -37,6 +37,8 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.archive = self.path / ARCHIVE_NAME
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
+        self.tensorboard, self.wandb = self.path / "tensorboard", self.path / "wandb"
+        self._report = self.path / "report.html"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
         self._test = self.path / "test.json"
@@ -85,6 +87,9 @@ class RunFolder:
         ours = (
             self.checkpoints.path,
             self.archive,
+            self.tensorboard,
+            self.wandb,
+            self._report,
             self._test,
             self._metrics,
             self._config,
@@ -114,6 +119,16 @@ class RunFolder:
     def write_test_report(self, report: dict[str, Any]) -> None:
         write_whole(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
 
+    def write_report(self, page: bytes) -> None:
+        write_whole(self._report, page)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        lines = []
+        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+            with suppress(ValueError):  # cut short by the end of an earlier attempt
+                lines.append(json.loads(text))
+        return lines
+
     def log(self, line: dict[str, Any]) -> None:
         with explained_write_errors(self._metrics), self._metrics.open("a") as file:
             file.write(json.dumps(with_nulls(line)) + "\n")
@@ -125,23 +140,19 @@ class RunFolder:
 
     def rewind_metrics(self, progress: Progress) -> None:
         """Drop the lines of work that no checkpoint holds, since it is about to be done again."""
-        kept = []
-        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue  # cut short by the end of the last attempt
-            is_validation = "val_rows" in line
-            if line["step"] in (
-                progress.validations if is_validation else range(progress.step + 1)
-            ):
-                kept.append(text + b"\n")
-        write_whole(self._metrics, b"".join(kept))
+        trained = range(progress.step + 1)
+        kept = (
+            f"{json.dumps(line)}\n"
+            for line in self.read_metrics()
+            if line["step"] in (progress.validations if "val_rows" in line else trained)
+        )
+        write_whole(self._metrics, "".join(kept).encode())
 
     def _check_files_are_ours(self) -> None:
         openings = {
             self._config: _CONFIG_HEADER,
             self._status: b'{"status": "',
+            self._report: b"<!DOCTYPE html>\n<!-- Written by megatron-ptune.",
             self._test: b'{\n "rows": ',
         }
         for path, opening in openings.items():

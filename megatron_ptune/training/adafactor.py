@@ -52,7 +52,7 @@ class Adafactor(torch.optim.Optimizer):
             state[name] = state.get(name, value).lerp(value, weight)
             return state[name]
 
-        if parameter.ndim == 1:
+        if parameter.ndim != 2:
             return running("squares", squares).rsqrt()
         rows = running("rows", self._whole_mean(squares, 1, split_dim))
         columns = running("columns", self._whole_mean(squares, 0, split_dim))

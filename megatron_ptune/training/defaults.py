@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from megatron_ptune.config.schema import ModelConfig, ScheduleConfig, TrainerConfig
+from megatron_ptune.config.schema import Config, ModelConfig, ScheduleConfig, TrainerConfig
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.parallel.layout import Layout, micro_batch_size
@@ -11,8 +11,11 @@ from megatron_ptune.parallel.layout import Layout, micro_batch_size
 _EPOCHS = 3
 _WARMUP_SHARE = 0.05
 _MAX_WARMUP_STEPS = 50
-_TABLE_RATE = 0.5  # times the typical entry of a word vector
+_TABLE_RATE = 0.5
+_DEEP_RATE = 0.1
 _ENCODER_RATE = 1e-3
+# So low that nearly every gradient is scaled to it: one odd batch then cannot slow Adam for long.
+_CLIP = 0.01
 
 
 def settle_batches(model: ModelConfig, layout: Layout, mean_length: float) -> None:
@@ -48,14 +51,27 @@ def settle_encoder(model: ModelConfig, architecture: Architecture, layout: Layou
         )
 
 
-def settle_rate(model: ModelConfig, typical_entry: float) -> None:
-    """A step moves each entry by about the rate, so a table's rate follows the word vectors."""
-    optim = model.optim
-    if optim.lr is None:
-        table_rate = float(f"{_TABLE_RATE * typical_entry:.2g}")
-        optim.lr = _ENCODER_RATE if model.has_prompt_encoder else table_rate
+def settle_scales(config: Config, typical_entry: float) -> None:
+    """A step moves each entry by about the rate, so what a table holds sets its rate.
+
+    An encoder's output and a deep prompt are trained in units of their usual size instead.
+    """
+    trainer, model, optim = config.trainer, config.model, config.model.optim
+    if model.has_prompt_encoder:
+        model.p_tuning.output_scale = model.p_tuning.output_scale or _rounded(typical_entry)
+        rate, unit = _ENCODER_RATE, 1.0
+    else:
+        rate, unit = (_DEEP_RATE, 1.0) if model.is_deep else (_TABLE_RATE, typical_entry)
+    optim.lr = optim.lr or _rounded(rate * unit)
+    if trainer.gradient_clip_val is None:
+        trainer.gradient_clip_val = _rounded(_CLIP / unit)
     if optim.sched.min_lr > optim.lr:
         raise UserError(
             f"model.optim.sched.min_lr is {optim.sched.min_lr}, above model.optim.lr {optim.lr}. "
             "Lower it."
         )
+
+
+def _rounded(value: float) -> float:
+    """To two digits, which hides the rounding of the layout and reads well in a config."""
+    return float(f"{value:.2g}")

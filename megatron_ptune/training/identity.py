@@ -29,7 +29,12 @@ _SETTINGS = (
     "exp_manager.checkpoint_callback_params.mode",
 )
 # Their rules read the precision and the run's length, which may change: the first choice stands.
-_CHOSEN = ("model.optim.lr", "model.optim.sched.warmup_steps")
+_CHOSEN = (
+    "model.optim.lr",
+    "model.optim.sched.warmup_steps",
+    "model.p_tuning.output_scale",
+    "trainer.gradient_clip_val",
+)
 
 
 def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]:
@@ -43,6 +48,13 @@ def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]
         old = earlier.get(task.taskname, task)
         if task.is_chat and (task.system is None) == (old.system is None):
             task.chat_format = task.chat_format or old.chat_format
+    model, before = config.model, checkpoint.config.model
+    if model.starts_from_words and before.starts_from_words and model.new_tasks == before.new_tasks:
+        methods, texts = (
+            getattr(model.prompt_tuning, f"new_prompt_init_{x}") for x in ("methods", "text")
+        )
+        for number in (number for number, method in enumerate(methods) if method == "auto"):
+            methods[number], texts[number] = before.start_of(model.new_tasks[number])
     for key in set(open_keys) & set(checkpoint.state.chosen):
         section, _, name = key.rpartition(".")
         setattr(_get(config, section), name, _get(checkpoint.config, key))
@@ -68,8 +80,8 @@ def check_same_run(
 ) -> None:
     """Without a fingerprint, this checks what can be known before the weights are loaded."""
     before, now = _settings(checkpoint.config), _settings(config)
-    if fingerprint is None and config.model.optim.lr is None:
-        now["model.optim.lr"] = before["model.optim.lr"]
+    if fingerprint is None:
+        now |= {key: before[key] for key in _CHOSEN if now[key] is None}
     if fingerprint is not None:
         before["the backbone's fingerprint"] = checkpoint.state.backbone.fingerprint
         now["the backbone's fingerprint"] = fingerprint

@@ -1,11 +1,10 @@
 """What a run keeps: metrics, checkpoints, each task's best prompt, and at the end the archive."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt
 from megatron_ptune.parallel.world import World
 from megatron_ptune.storage.archive import (
     Archive,
@@ -17,13 +16,15 @@ from megatron_ptune.storage.archive import (
 )
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress, RunState
 from megatron_ptune.storage.run_folder import RunFolder
-from megatron_ptune.storage.shards import Arrays, Shards
+from megatron_ptune.storage.shards import Shards
 from megatron_ptune.textfiles import with_nulls
 from megatron_ptune.training.loss_scale import LossScale
 from megatron_ptune.training.plan import Plan
 from megatron_ptune.training.ranking import best_steps, steps_to_keep
-from megatron_ptune.training.snapshot import gather_shards, load_shards, to_arrays
+from megatron_ptune.training.report import render_report
+from megatron_ptune.training.snapshot import check_finite, gather_shards, load_shards
 from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.validation import Comparison
 
 # A parameter, AdamW's two moments, and two finished prompts where the parameter is the prompt.
 _COPIES_IN_A_CHECKPOINT = 5
@@ -38,8 +39,9 @@ class Keeper:
         self._plan, self._tuner, self._backbone = plan, tuner, backbone
         self._world, self._folder = world, folder
         self._rule = plan.config.exp_manager.checkpoint_callback_params
-        self._best_prompts: Arrays = {}
+        self._best_prompts: dict[str, Prompt] = {}
         self.progress = Progress()
+        self.log_elsewhere: Callable[[dict[str, Any]], None] = lambda _: None
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.progress, self._best_prompts = checkpoint.state.progress, checkpoint.best_prompts
@@ -51,26 +53,29 @@ class Keeper:
     def bytes_needed(self) -> int:
         """About the most that this run has on disk at once."""
         own = sum(parameter.nbytes for parameter in self._tuner.table.parameters())
-        checkpoint = _COPIES_IN_A_CHECKPOINT * own * self._world.tensor.size
+        stages = self._world.pipeline.size if self._plan.config.model.is_deep else 1
+        checkpoint = _COPIES_IN_A_CHECKPOINT * own * self._world.tensor.size * stages
         to_come = max(1, self._rule.save_top_k + 2 - len(self._folder.checkpoints.steps()))
         return (to_come + 1) * (checkpoint + len(self._plan.tokenizer.definition))
 
     def log(self, line: dict[str, Any]) -> None:
         if self._world.is_leader:
-            self._folder.log({"step": self.progress.step} | line)
+            line = {"step": self.progress.step} | line
+            self._folder.log(line)
+            self.log_elsewhere(line)
 
     def note_validation(self, scores: dict[str, Any]) -> None:
         progress = self.progress
         self.log(scores)
         progress.validations[progress.step] = with_nulls(scores)
         progress.validation_is_due = False
-        for task, vectors in to_arrays(self._tuner.table.finished()).items():
+        for task, prompt in self._last_prompts().items():
             if best_steps(progress.validations, self._rule, task)[:1] == [progress.step]:
-                self._best_prompts[task] = vectors
+                self._best_prompts[task] = prompt
 
     def save_checkpoint(self) -> None:
         plan, store = self._plan, self._folder.checkpoints
-        last_prompts = to_arrays(self._tuner.table.finished())
+        last_prompts = self._last_prompts()
         if (shards := gather_shards(self._tuner, self._world)) is None:
             return
         state = RunState(
@@ -95,19 +100,27 @@ class Keeper:
         )
         store.keep_only(steps_to_keep(store.steps(), self.progress.validations, self._rule))
 
-    def final_prompts(self) -> dict[str, Tensor]:
+    def final_prompts(self) -> dict[str, Prompt]:
         """Each task's best prompt, or its last if it has none or the best is not wanted."""
-        last = self._tuner.table.finished()
-        best = self._best_prompts if self._rule.save_best_model else {}
-        return {task: torch.tensor(best[task]) if task in best else last[task] for task in last}
+        return self._last_prompts() | (self._best_prompts if self._rule.save_best_model else {})
+
+    def _last_prompts(self) -> dict[str, Prompt]:
+        return {task: check_finite(own) for task, own in self._tuner.table.finished().items()}
 
     def write_test_report(self, report: dict[str, Any]) -> None:
         if self._world.is_leader:
             self._folder.write_test_report(report)
 
+    def write_report(self, comparisons: dict[str, Comparison]) -> None:
+        if self._world.is_leader:
+            folder, device = self._folder, self._world.device.type
+            folder.write_report(
+                render_report(self._plan, device, folder.read_metrics(), comparisons)
+            )
+
     def write_archive(self) -> None:
         plan, model = self._plan, self._plan.config.model
-        prompts = to_arrays(self.final_prompts())
+        prompts = self.final_prompts()
         if (shards := gather_shards(self._tuner, self._world)) is None:
             return
         tasks = {
@@ -122,7 +135,7 @@ class Keeper:
         )
         write_archive(self._folder.archive, archive)
 
-    def _new_tasks(self, prompts: Arrays, shards: Shards) -> dict[str, StoredTask]:
+    def _new_tasks(self, prompts: dict[str, Prompt], shards: Shards) -> dict[str, StoredTask]:
         model, validations = self._plan.config.model, self.progress.validations
         encoder = StoredEncoder(model.p_tuning, shards.within("parameters/encoder."))
         tasks = {}
@@ -132,9 +145,9 @@ class Keeper:
                 step = best_steps(validations, self._rule, name)[0]
             scores = validations.get(step, {}).get("tasks", {}).get(name, {})
             record = TaskRecord(method=model.method, step=step, validation=scores)
-            arrays = {"embeddings": prompts[name]} if name in prompts else {}
+            arrays = dict(prompts.get(name, {}))
             if model.has_prompt_encoder:
-                arrays["inputs"] = shards.ranks[0][f"parameters/inputs.{index}"]
+                arrays["inputs"] = shards.ranks[0][f"parameters/prompts.{index}.{EMBEDDINGS}"]
             tasks[name] = StoredTask(
                 template, record, arrays, encoder if model.has_prompt_encoder else None
             )

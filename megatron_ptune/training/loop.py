@@ -50,6 +50,9 @@ class Loop:
         self._keeper.write_test_report(report)
         show_scores("test", report)
 
+    def report(self) -> None:
+        self._keeper.write_report(self._validator.compare(self._keeper.final_prompts()))
+
     def _train(self, bar: TrainingProgress) -> None:
         plan, progress, started = self._plan, self._progress, time.perf_counter()
         samples_before = progress.consumed_samples

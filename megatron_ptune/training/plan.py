@@ -19,6 +19,7 @@ from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress
 from megatron_ptune.training import defaults
+from megatron_ptune.training.dashboards import check_dashboards
 from megatron_ptune.training.identity import digest_inputs, inherit_defaults
 from megatron_ptune.training.restore import encoder_to_continue
 
@@ -58,6 +59,7 @@ def plan_run(
 ) -> Plan:
     """Read the tokenizer and the data, and fill in the settings that follow from them."""
     model, trainer, architecture = config.model, config.trainer, backbone.architecture
+    check_dashboards(config.exp_manager)
     chosen = inherit_defaults(config, resumed)
     if restored is None:
         tokenizer = load_tokenizer(model.tokenizer, backbone.folder)
@@ -68,14 +70,15 @@ def plan_run(
     encoder_to_continue(model, restored)
     trains = model.virtual_prompt_style != "no-prompts"
 
-    encoders = row_encoders(model, tokenizer, architecture, model.prompted_tasks)
+    encoders = row_encoders(model, tokenizer, architecture, model.prompt_depths)
     splits = load_splits(model, encoders)
     training, validation, test = splits.training, splits.validation, splits.test
     if not (trains or validation or test):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
     answers.settle_choices(model, training)
+    answers.settle_starts(model, training)
     answers.settle_lengths(model, training or validation or test)
-    RequestMaker(model, model.inference, backbone, tokenizer, model.prompted_tasks).check(
+    RequestMaker(model, model.inference, backbone, tokenizer, model.prompt_depths).check(
         validation + test
     )
     defaults.settle_batches(model, backbone.layout, (training or validation + test).mean_length())
@@ -116,9 +119,10 @@ def plan_run(
 def _workload(model: ModelConfig, training: Examples) -> Workload:
     source, targets = training.total("source_tokens"), training.total("targets")
     text = training.total("text_tokens") - len(training)
-    if not source:  # a decoder's virtual tokens are mostly computed once for all rows
-        own = (t for t in model.new_templates if t.taskname in model.prompted_tasks)
-        text -= sum(t.total_virtual_tokens * len(training.of(t.taskname)) for t in own)
+    own = (t for t in model.new_templates if t.taskname in model.prompt_depths)
+    virtual = sum(t.total_virtual_tokens * len(training.of(t.taskname)) for t in own)
+    if model.is_deep or not source:  # they are not computed, or mostly once for all rows
+        source, text = max(0, source - virtual), text - virtual
     return Workload(source, max(text, targets), targets)
 
 

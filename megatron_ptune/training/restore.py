@@ -6,6 +6,7 @@ from megatron_ptune.config.schema import FRAMING_KEYS, Config, ModelConfig, Toke
 from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
+from megatron_ptune.formats.prompt import depth_of
 from megatron_ptune.storage.archive import Archive, StoredEncoder, read_archive
 
 
@@ -51,7 +52,10 @@ def encoder_to_continue(model: ModelConfig, archive: Archive | None) -> StoredEn
                 "the run's one encoder to be the one that it was tuned with. Give model.p_tuning "
                 "as it was then, or use prompt-tuning, which starts from any prompt."
             )
-    return encoders.pop()
+    (encoder,) = encoders
+    assert encoder is not None
+    model.p_tuning.output_scale = model.p_tuning.output_scale or encoder.settings.output_scale
+    return encoder
 
 
 def _settle_task_lists(model: ModelConfig, archive: Archive) -> None:
@@ -82,10 +86,18 @@ def _settle_task_lists(model: ModelConfig, archive: Archive) -> None:
             task.init_from_task = task.taskname
         if task.init_from_task is not None:
             _check_stored(task.init_from_task, archive, f"init_from_task of {task.taskname!r}")
-            if not archive.tasks[task.init_from_task].arrays:
-                raise UserError(
-                    f"The archive's {task.init_from_task!r} has no prompt to start from."
-                )
+            _check_start(task.init_from_task, archive, model)
+
+
+def _check_start(name: str, archive: Archive, model: ModelConfig) -> None:
+    old = archive.tasks[name]
+    if not old.arrays:
+        raise UserError(f"The archive's {name!r} has no prompt to start from.")
+    if model.prompt_depths and depth_of(old.prompt) not in model.prompt_depths.values():
+        raise UserError(
+            f"The archive's {name!r} was made by {old.record.method}, and lacks what "
+            f"{model.method} starts from. Change model.virtual_prompt_style, or start a new task."
+        )
 
 
 def _check_stored(name: str, archive: Archive, setting: str) -> None:

@@ -13,6 +13,7 @@ from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.run_folder import RunFolder, Status
 from megatron_ptune.training.assembly import assemble_tuner
+from megatron_ptune.training.dashboards import open_dashboards
 from megatron_ptune.training.identity import check_same_run
 from megatron_ptune.training.keeper import Keeper
 from megatron_ptune.training.loop import Loop
@@ -63,14 +64,19 @@ class Run:
         self._keeper, self._owns_folder = keeper, world.everyone.agree(True)
         show_start(plan, world.device.type, keeper.progress.step if checkpoint else None)
         loop = Loop(plan, tuner, keeper, world, stop)
-        reason = loop.run()
-        keeper.write_archive()
+        with ExitStack() as held:
+            if world.is_leader:
+                dashboards = open_dashboards(config, folder, keeper.progress.step)
+                keeper.log_elsewhere = held.enter_context(dashboards)
+            reason = loop.run()
+            keeper.write_archive()
         if plan.test:
             loop.test()
+        loop.report()
         if world.is_leader:
             self._write_status("finished", reason)
         world.everyone.agree(None)  # no rank returns before the archive is there
-        say(f"{reason}; wrote {folder.archive}")
+        say(f"{reason}; wrote {folder.archive} and report.html")
 
     def _look_in_folder(self, restart: bool) -> tuple[Checkpoint | None, bool]:
         """The checkpoint to resume from, and whether the folder is free of any earlier run."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megatron_ptune.errors import PtuneError
 from megatron_ptune.parallel.world import World
@@ -10,9 +9,8 @@ from megatron_ptune.storage.shards import Arrays, Sharding, Shards, without_pref
 from megatron_ptune.training.tuner import Tuner
 
 
-def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
+def check_finite(arrays: Arrays) -> Arrays:
     """The only way from the run to a file, so that nothing but finite values is ever stored."""
-    arrays = {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise PtuneError(
@@ -24,18 +22,19 @@ def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
 
 def gather_shards(tuner: Tuner, world: World) -> Shards | None:
     """The first replica's shards, on the leader, which alone writes. None on the other ranks."""
-    tensors: dict[str, Tensor] = {}
+    arrays: Arrays = {}
     split_dims: dict[str, int] = {}
-    for name, parameter in tuner.table.named_parameters() if world.data.rank == 0 else ():
+    held = tuner.table.stored_tensors() if world.data.rank == 0 else {}
+    for name, parameter in held.items():
         assert tuner.optimizer is not None
         state = tuner.optimizer.state.get(parameter, {})
         own = {f"optimizer/{name}/{key}": value for key, value in state.items()}
         own[f"parameters/{name}"] = parameter
-        tensors |= own
+        arrays |= {key: x.detach().cpu().numpy() for key, x in own.items()}
         if (dim := tuner.table.split_dim(name)) is not None:
             split_dims |= {key: dim for key, x in own.items() if x.shape == parameter.shape}
     place = world.pipeline.rank, world.tensor.rank
-    ranks = world.everyone.gather((world.data.rank, place, to_arrays(tensors), split_dims))
+    ranks = world.everyone.gather((world.data.rank, place, check_finite(arrays), split_dims))
     if not world.is_leader:
         return None
     first_replica = sorted((rank for rank in ranks if rank[0] == 0), key=lambda rank: rank[1])

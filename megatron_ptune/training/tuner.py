@@ -9,8 +9,10 @@ from torch import Tensor
 
 from megatron_ptune.config.schema import Config, OptimizerConfig
 from megatron_ptune.data.rows import Row
+from megatron_ptune.formats.prompt import split_dim
 from megatron_ptune.objectives.text import TextObjective
 from megatron_ptune.parallel.world import World
+from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.training.adafactor import Adafactor
 from megatron_ptune.training.loss_scale import LossScale
@@ -43,7 +45,8 @@ class Tuner:
         self._config, self._world = config, world
         self._scales_loss = config.trainer.precision == "16"
         self.loss_scale = LossScale(config.model.native_amp_init_scale if self._scales_loss else 1)
-        self.optimizer = _optimizer(config.model.optim, table, world) if table.tasks else None
+        trains = bool(list(table.parameters()))
+        self.optimizer = _optimizer(config.model.optim, table, world) if trains else None
 
     def step(self, rows: Sequence[Row], step: int, lr: float) -> StepResult:
         """Update the prompts, unless the loss or the gradient is not finite on some rank."""
@@ -54,7 +57,7 @@ class Tuner:
             self.loss_scale.update(self._config.model, overflowed=not result.applied)
         if result.applied and self.optimizer is not None:
             limit = self._config.trainer.gradient_clip_val
-            if 0 < limit < result.grad_norm:
+            if limit and limit < result.grad_norm:
                 for parameter in self.table.parameters():
                     assert parameter.grad is not None
                     parameter.grad *= limit / result.grad_norm
@@ -64,19 +67,31 @@ class Tuner:
 
     def _backward(self, rows: Sequence[Row], step: int) -> Tensor:
         """The encoder runs once: its output gathers every microbatch's gradient first."""
-        world, scale = self._world, self.loss_scale.value
-        micro_rows = self._config.model.micro_batch_size
+        scale, micro_rows = self.loss_scale.value, self._config.model.micro_batch_size
         assert micro_rows is not None
         self.table.zero_grad()
         prompts = self.table(step)
-        if prompts is None:
-            return self.objective.backward(rows, None, micro_rows, scale).double()
-        gathering = prompts.detach().requires_grad_()
+        gathering = {
+            task: {name: x.detach().requires_grad_() for name, x in own.items()}
+            for task, own in prompts.items()
+        }
         loss = self.objective.backward(rows, gathering, micro_rows, scale)
-        # TP ranks hold the same gradient but for rounding; their mean keeps their copies equal.
-        gradient = world.tensor.sum_(world.data.sum_(gathering.grad))
-        prompts.backward(gradient / (scale * world.tensor.size))
+        if outputs := [x for own in prompts.values() for x in own.values()]:
+            torch.autograd.backward(outputs, self._over_ranks(gathering, 1 / scale))
         return loss.double()
+
+    def _over_ranks(self, gathering: Parts, factor: float) -> list[Tensor]:
+        world = self._world
+        named = [item for own in gathering.values() for item in own.items()]
+        parts = [torch.zeros_like(x) if x.grad is None else x.grad for _, x in named]
+        total = world.data.sum_(torch.cat([part.flatten() for part in parts])) * factor
+        gradients = []
+        for (name, x), own in zip(named, total.split([x.numel() for x in parts]), strict=True):
+            if split_dim(name) is None:
+                # TP ranks hold the same gradient but for rounding; the mean keeps copies equal.
+                world.tensor.sum_(own).div_(world.tensor.size)
+            gradients.append(own.view_as(x))
+        return gradients
 
     def _own_square(self) -> Tensor:
         """This rank's part of the squared gradient norm: every entry is counted on one rank."""

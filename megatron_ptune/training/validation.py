@@ -1,13 +1,18 @@
 """Scoring every validation row exactly once, overall and by task; and the test rows at the end."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.data.encoding import row_encoders
 from megatron_ptune.data.examples import Example
+from megatron_ptune.data.records import BadRowError
+from megatron_ptune.formats.prompt import Prompt, depths_of
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.evaluation import (
     Scored,
@@ -22,6 +27,15 @@ from megatron_ptune.parallel.microbatches import calculator_restored
 from megatron_ptune.training.plan import Plan
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """Some validation rows of one task, without virtual tokens and with its prompt."""
+
+    before: dict[str, Any]
+    after: dict[str, Any]
+    scored: list[Scored]
+
+
 class Validator:
     """`between_batches` is called on all ranks together, and may raise to break off."""
 
@@ -34,18 +48,42 @@ class Validator:
             t.taskname for t in model.new_templates if t.validation_metric or t.choices
         ]
 
-    def validate(self, prompts: Mapping[str, Tensor]) -> dict[str, Any]:
+    def validate(self, prompts: Mapping[str, Prompt]) -> dict[str, Any]:
         """`val_loss`, `val_rows` and `val_<metric>`, and the same for each task under `tasks`."""
         scored = self._score(self._plan.validation, prompts, self._decoded)
         tasks = grouped(scored, lambda example: example.row.task)
         return self._summary(scored) | {"tasks": {t: self._summary(x) for t, x in tasks.items()}}
 
-    def test(self, prompts: Mapping[str, Tensor]) -> dict[str, Any]:
+    def test(self, prompts: Mapping[str, Prompt]) -> dict[str, Any]:
         """What `ptune evaluate` reports."""
         return full_report(self._score(self._plan.test, prompts, list(self._metrics)))
 
+    def compare(self, prompts: Mapping[str, Prompt]) -> dict[str, Comparison]:
+        plan, comparisons = self._plan, {}
+        most = plan.config.exp_manager.report_rows
+        for task in plan.config.model.new_templates if most else ():
+            if own := plan.validation.of(task.taskname):
+                count = min(most, len(own))
+                sample = list(own.where(np.arange(count) * len(own) // count))
+                scored = self._score(sample, prompts, [task.taskname])
+                before = self._untuned(task, sample) if prompts else self._summary(scored)
+                comparisons[task.taskname] = Comparison(before, self._summary(scored), scored)
+        return comparisons
+
+    def _untuned(self, task: TaskConfig, examples: list[Example]) -> dict[str, Any]:
+        plan = self._plan
+        encoders = row_encoders(plan.config.model, plan.tokenizer, plan.backbone.architecture, {})
+        try:
+            bare = [
+                replace(x, row=encoders[task.taskname].encode(x.with_answer(task.answer_field)))
+                for x in examples
+            ]
+        except BadRowError:  # a row that has nothing but virtual tokens before its answer
+            return {}
+        return self._summary(self._score(bare, {}, self._decoded))
+
     def _score(
-        self, examples: Sequence[Example], prompts: Mapping[str, Tensor], decoded: Sequence[str]
+        self, examples: Sequence[Example], prompts: Mapping[str, Prompt], decoded: Sequence[str]
     ) -> list[Scored]:
         plan, model = self._plan, self._plan.config.model
         size, micro_rows = model.validation_global_batch_size, model.validation_micro_batch_size
@@ -58,7 +96,7 @@ class Validator:
             return score_examples(
                 Answerer(model, self._stage, plan.tokenizer, prompts),
                 examples,
-                RequestMaker(model, options, plan.backbone, plan.tokenizer, model.prompted_tasks),
+                RequestMaker(model, options, plan.backbone, plan.tokenizer, depths_of(prompts)),
                 options,
                 batch_sizes=(size, micro_rows),
                 generated_tasks=decoded,

@@ -21,11 +21,11 @@ def tokenizers(tiny):
 
 @pytest.fixture(scope="module")
 def encode(tiny, tokenizers):
-    def encode(name, task, fields, virtual_tokens=True, **data):
+    def encode(name, task, fields, depth="input", **data):
         tokenizer = tokenizers[name]
         data = {"max_seq_length": 200, "add_bos": tokenizer.special.starts_with_bos} | data
         framing = frame_rows(DataConfig(**data), tokenizer, describe(ModelFolder(str(tiny(name)))))
-        encoder = RowEncoder(TaskConfig(**task), tokenizer, framing, virtual_tokens=virtual_tokens)
+        encoder = RowEncoder(TaskConfig(**task), tokenizer, framing, depth)
         return encoder.encode(Record("here", fields))
 
     return encode
@@ -67,7 +67,7 @@ def test_t5s_sentinels(encode, tokenizers):
 
 
 def test_without_virtual_tokens_the_markers_leave_no_trace(encode, tokenizers):
-    row = encode("gpt2", ECHO_TASK, FIELDS, virtual_tokens=False, add_eos=False)
+    row = encode("gpt2", ECHO_TASK, FIELDS, depth=None, add_eos=False)
     assert row.text.tolist() == tokenizers["gpt2"].encode("Say One plum, please! again: plum")
 
 

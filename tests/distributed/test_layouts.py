@@ -8,7 +8,16 @@ import pytest
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
 from tests.support.processes import run_in_one_world
-from tests.support.runs import ECHO_TASK, KIND_TASK, TPMLP, make_config, read_metrics, run_folder
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    ECHO_TASK,
+    KIND_TASK,
+    TPMLP,
+    make_config,
+    read_metrics,
+    run_folder,
+)
 
 # Five validation rows at batch 4 leave one row, fewer than the replicas; training then goes on.
 COMMON = {
@@ -23,6 +32,7 @@ METHODS = {
     "tpmlp": TPMLP,
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
+    "deep": DEEP,
     "ramp": {"model.rampup_batch_size": [1, 1, 5]},
     "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
 }
@@ -54,6 +64,12 @@ CASES = [
         for micro in (1, 4)
     ),
     *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
+    *(
+        Case(model, "deep", layout, {"micro_batch_size": 2})
+        for layout in LAYOUTS[1:]
+        for model in ("llama2", "flan-t5")
+    ),
+    Case("flan-t5", "deep", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
     Case("gpt2", "adafactor", (2, 2, 1)),
     Case("gpt2", "lstm", (2, 2, 1)),
     Case("flan-t5", "no-prompts", (2, 2, 1)),
@@ -76,7 +92,8 @@ def config_for(tiny, tmp_path_factory):
         keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
         settings = dict(zip(keys, case.layout, strict=True)) | case.settings
         changes = COMMON | METHODS[case.method] | {f"model.{k}": v for k, v in settings.items()}
-        return make_config(root / str(case), tiny(case.model), changes, [KIND_TASK, ECHO_TASK])
+        tasks = DEEP_TASKS if case.method == "deep" else [KIND_TASK, ECHO_TASK]
+        return make_config(root / str(case), tiny(case.model), changes, tasks)
 
     return config_for
 

@@ -8,6 +8,8 @@ from megatron_ptune.storage.archive import read_archive
 from tests.support.models import HIDDEN_SIZE
 from tests.support.processes import run_in_one_world
 from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
     ECHO_TASK,
     KEEP,
     KIND_TASK,
@@ -17,9 +19,10 @@ from tests.support.runs import (
     read_metrics,
     results,
     run_folder,
+    vectors_of,
 )
 
-CHANGES = TPMLP | {
+CHANGES = {
     "trainer.max_steps": 8,
     "trainer.val_check_interval": 3,
     "model.rampup_batch_size": [2, 1, 10],
@@ -27,18 +30,19 @@ CHANGES = TPMLP | {
     f"{KEEP}.save_best_model": False,
 }
 LEGS = [((2, 2, 1), 2), ((4, 1, 1), 3), ((1, 2, 2), 5), ((2, 1, 2), 7)]
-RUNS = [("gpt2", "adamw"), ("flan-t5", "adafactor")]
+RUNS = [("gpt2", "adamw"), ("flan-t5", "adafactor"), ("t5", "deep")]
+METHODS = {"adamw": TPMLP, "adafactor": TPMLP | {"model.optim.name": "adafactor"}, "deep": DEEP}
 
 
 @pytest.fixture(scope="module")
 def config_for(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("resharding")
 
-    def config_for(name, model, optimizer, layout=(1, 1, 1)):
+    def config_for(name, model, method, layout=(1, 1, 1)):
         keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
         changes = CHANGES | {f"model.{key}": n for key, n in zip(keys, layout, strict=True)}
-        changes["model.optim.name"] = optimizer
-        return make_config(root / f"{name}-{model}", tiny(model), changes, [KIND_TASK, ECHO_TASK])
+        tasks = DEEP_TASKS if method == "deep" else [KIND_TASK, ECHO_TASK]
+        return make_config(root / f"{name}-{model}", tiny(model), changes | METHODS[method], tasks)
 
     jobs = []
     for run in RUNS:
@@ -82,7 +86,7 @@ def test_an_archives_sharded_encoder_goes_on_in_one_process(config_for):
     assert kind.encoder.weights.ranks[1]["first.weight"].shape == (6, 24)
     config = config_for("restoring", *RUNS[0])
     config["model"] |= {"restore_path": str(archive), "new_tasks": ["kind"]}
-    restored = make_tuner(config)[1].table.finished()["kind"]
+    restored = vectors_of(make_tuner(config)[1].table)["kind"]
     np.testing.assert_allclose(restored, kind.arrays["embeddings"], atol=1e-5)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune.backbones import stage
-from megatron_ptune.data.packing import pack_rows
+from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.kernels import loss as loss_kernel
 from megatron_ptune.kernels.linear import MATRICES, works
 from tests.support.models import VOCAB_SIZE, load_reference
@@ -18,6 +18,7 @@ from tests.support.runs import (
     make_config,
     make_tuner,
     relative_error,
+    vectors_of,
 )
 
 TASKS = [KIND_TASK | {"answer_only_loss": False}, ECHO_TASK]
@@ -41,7 +42,7 @@ def test_markers_anywhere_equal_transformers_given_the_same_vectors(tiny, tmp_pa
     loss, gradient = loss_and_gradient(tuner, plan.training.rows, micro_rows=4)
 
     model = load_reference(tiny(name))
-    prompts = {task: p.requires_grad_() for task, p in tuner.table.finished().items()}
+    prompts = {task: p.requires_grad_() for task, p in vectors_of(tuner.table).items()}
     words, losses = model.get_input_embeddings().weight, []
     for row in plan.training.rows:
         ids = row.text.tolist()
@@ -59,8 +60,8 @@ def test_a_tasks_common_start_is_packed_once(tiny, tmp_path):
     plan, _ = make_tuner(make_config(tmp_path, tiny("gpt2")))
     rows, cpu = plan.training.rows[:4], torch.device("cpu")
     common = 4 + len(plan.tokenizer.encode("Text:"))
-    shared = pack_rows(rows, {"kind": 0}, cpu)
-    apart = pack_rows(rows, {"kind": 0}, cpu, share_prefix=False)
+    shared = pack_rows(rows, NO_PROMPTS, cpu)
+    apart = pack_rows(rows, NO_PROMPTS, cpu, share_prefix=False)
     assert len(apart.text.ids) == sum(map(len, rows))
     assert len(shared.text.ids) == len(apart.text.ids) - 3 * common
 
@@ -82,7 +83,7 @@ def test_exact_match_means_that_greedy_decoding_gives_the_answer(tiny, tmp_path)
     greedy = load_reference(tiny("gpt2")).generate(given, max_new_tokens=3, do_sample=False)[0]
     right = replace(row, text=greedy.numpy().astype(np.int32))
     wrong = replace(right, text=np.append(right.text[:-1], right.text[-1] ^ 1))
-    assert [s.exact for s in tuner.objective.score([right, wrong], None, 2)] == [True, False]
+    assert [s.exact for s in tuner.objective.score([right, wrong], {}, 2)] == [True, False]
 
 
 def _saved_bytes(tuner, rows):
@@ -122,7 +123,7 @@ def test_half_precision_errs_about_as_little_as_pefts(tiny, tmp_path, name, prec
     _, half = make_tuner(make_config(tmp_path, tiny(name), {"trainer.precision": precision}))
     _, gradient = loss_and_gradient(exact, plan.training.rows)
     _, half_gradient = loss_and_gradient(half, plan.training.rows)
-    peer, prompt = with_prompt(load_reference(tiny(name)), exact.table.finished()["kind"])
+    peer, prompt = with_prompt(load_reference(tiny(name)), vectors_of(exact.table)["kind"])
     with torch.autocast("cpu", dtype):
         loss = peer(**padded_batch(plan.training.rows)).loss
     loss.backward()

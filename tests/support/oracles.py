@@ -8,7 +8,7 @@ import transformers
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune import load
 from megatron_ptune.data.encoding import row_encoders
-from megatron_ptune.data.packing import pack_rows
+from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.sources import open_tuned
 from tests.support.models import load_reference
@@ -20,6 +20,7 @@ from tests.support.runs import (
     make_tuner,
     records,
     relative_error,
+    vectors_of,
     write_rows,
 )
 
@@ -35,7 +36,7 @@ def assert_logits_equal_transformers(folder, backbone, reference=None):
     model = load_reference(reference or backbone)
     expected = []
     with torch.no_grad():
-        states = stage(pack_rows(rows, {"kind": 0}, torch.device("cpu")), None, None)
+        states = stage(pack_rows(rows, NO_PROMPTS, torch.device("cpu")), None, {})
         ours = stage.vocabulary.logits(states)
         for row in rows:
             text = torch.tensor(row.text[None, :-1], dtype=torch.int64)
@@ -54,7 +55,7 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
     rows = plan.training.rows
     loss, gradient = loss_and_gradient(tuner, rows)
 
-    peer, prompt = with_prompt(load_reference(backbone), tuner.table.finished()["kind"])
+    peer, prompt = with_prompt(load_reference(backbone), vectors_of(tuner.table)["kind"])
     expected = peer(**padded_batch(rows)).loss
     expected.backward()
     assert abs(loss / expected.item() - 1) < TOLERANCE
@@ -65,12 +66,10 @@ def reference_inputs(archive, rows):
     """transformers' model for an archive, and each row's input vectors with its task's prompt."""
     source = open_tuned(archive, [])
     settings, model = source.config.model, load_reference(source.backbone.folder.name)
-    encoders = row_encoders(
-        settings, source.tokenizer, source.backbone.architecture, source.prompts
-    )
+    encoders = row_encoders(settings, source.tokenizer, source.backbone.architecture, source.depths)
     words, inputs = model.get_input_embeddings().weight.detach(), []
     for row in rows:
-        prompt = torch.tensor(source.prompts[row["taskname"]])
+        prompt = torch.tensor(source.prompts[row["taskname"]]["embeddings"])
         labelled = encoders[row["taskname"]].encode(Record("", row))
         ids = labelled.text[: labelled.answer_start] if labelled.source is None else labelled.source
         inputs.append(torch.stack([words[i] if i >= 0 else prompt[~i] for i in ids.tolist()])[None])

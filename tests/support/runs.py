@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import torch
 from omegaconf import OmegaConf
 
 from megatron_ptune.backbones.backbone import open_backbone
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
+from megatron_ptune.storage.shards import encode
 from megatron_ptune.training.assembly import assemble_tuner
 from megatron_ptune.training.job import read_config
 from megatron_ptune.training.plan import plan_run
@@ -38,6 +40,16 @@ TPMLP = {
     "model.p_tuning": {"encoder_type": "tpmlp", "dropout": 0.2, "init_std": 0.2},
     "model.optim.lr": 0.01,
 }
+DEEP = {"model.virtual_prompt_style": "deep-prompt-tuning"}
+DEEP_TASKS = [
+    KIND_TASK,
+    {
+        "taskname": "echo",
+        "prompt_template": "Say {text} again: {word}",
+        "total_virtual_tokens": 3,
+        "answer_field": "word",
+    },
+]
 KEEP = "exp_manager.checkpoint_callback_params"
 
 
@@ -64,7 +76,7 @@ def make_config(folder, backbone, changes=None, tasks=(KIND_TASK,)):
     config = OmegaConf.create(
         {
             "trainer": {"max_steps": 3, "precision": 32, "accelerator": "cpu"},
-            "exp_manager": {"explicit_log_dir": str(folder / "run")},
+            "exp_manager": {"explicit_log_dir": str(folder / "run"), "report_rows": 6},
             "model": {
                 "language_model_path": str(backbone),
                 "matmul": "torch",
@@ -101,7 +113,7 @@ def results(config):
     """All that a run computed: its metrics less timings and paths, and its stored prompts."""
     lines = [line | {"step_seconds": None, "skipped_rows": None} for line in read_metrics(config)]
     tasks = read_archive(run_folder(config)).tasks
-    return lines, {name: task.arrays["embeddings"].tobytes() for name, task in tasks.items()}
+    return lines, {name: encode(task.arrays) for name, task in tasks.items()}
 
 
 def read_status(config):
@@ -131,9 +143,17 @@ def make_tuner(config):
 
 
 def loss_and_gradient(tuner, rows, micro_rows=None):
-    prompts = tuner.table(step=1).detach().requires_grad_()
-    loss = tuner.objective.backward(rows, prompts, micro_rows or len(rows))
-    return loss.item(), prompts.grad
+    """The gradient of all tasks' vectors, or keys and values, one after another."""
+    parts = {
+        task: {name: x.detach().requires_grad_() for name, x in own.items()}
+        for task, own in tuner.table(step=1).items()
+    }
+    loss = tuner.objective.backward(rows, parts, micro_rows or len(rows))
+    return loss.item(), torch.cat([x.grad for own in parts.values() for x in own.values()])
+
+
+def vectors_of(table):
+    return {task: torch.tensor(prompt["embeddings"]) for task, prompt in table.finished().items()}
 
 
 def held_weights(stage):

@@ -9,7 +9,7 @@ from megatron_ptune.config.schema import ModelConfig, OptimizerConfig
 from megatron_ptune.training.loss_scale import LossScale
 from megatron_ptune.training.schedule import learning_rate
 from tests.support.models import load_reference
-from tests.support.runs import held_weights, make_config, make_tuner, relative_error
+from tests.support.runs import held_weights, make_config, make_tuner, relative_error, vectors_of
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
@@ -20,7 +20,7 @@ def test_steps_equal_peft_with_adamw_and_clipping(tiny, tmp_path, name):
         "model.optim": {"weight_decay": 0.1, "betas": [0.8, 0.9]},
     }
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes))
-    peer, prompt = with_prompt(load_reference(tiny(name)), tuner.table.finished()["kind"])
+    peer, prompt = with_prompt(load_reference(tiny(name)), vectors_of(tuner.table)["kind"])
     optimizer = torch.optim.AdamW([prompt], lr=0.02, betas=(0.8, 0.9), weight_decay=0.1)
     for step in range(4):
         rows = plan.training.rows[step : 2 * step + 4]
@@ -31,7 +31,7 @@ def test_steps_equal_peft_with_adamw_and_clipping(tiny, tmp_path, name):
         optimizer.step()
         assert result.grad_norm == pytest.approx(norm.item(), rel=1e-4)
         assert result.grad_norm > 0.01
-    assert relative_error(tuner.table.finished()["kind"], prompt) < 1e-4
+    assert relative_error(vectors_of(tuner.table)["kind"], prompt) < 1e-4
 
 
 def test_adafactor_equals_transformers(tiny, tmp_path):
@@ -80,9 +80,9 @@ def test_the_loss_scale_falls_on_overflow_and_grows_back():
 def test_an_overflowing_float16_step_is_skipped_and_a_later_one_is_unscaled(tiny, tmp_path):
     changes = {"trainer.precision": 16, "model.native_amp_init_scale": 2.0**24}
     plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
-    start = tuner.table.finished()["kind"]
+    start = vectors_of(tuner.table)["kind"]
     while (result := tuner.step(plan.training.rows, 1, lr=0.1)).scale_was_too_high:
-        assert torch.equal(tuner.table.finished()["kind"], start)
+        assert torch.equal(vectors_of(tuner.table)["kind"], start)
     assert result.applied
     assert 1 < result.loss_scale < 2**24
     _, exact = make_tuner(make_config(tmp_path, tiny("gpt2")))
@@ -95,9 +95,9 @@ def test_training_changes_nothing_but_the_prompts(tiny, tmp_path, name):
     changes = {"model.optim.weight_decay": 0.1}
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes))
     weights = held_weights(tuner.objective.stage)
-    before, prompt = copy.deepcopy(weights), tuner.table.finished()["kind"]
+    before, prompt = copy.deepcopy(weights), vectors_of(tuner.table)["kind"]
     for step in (1, 2):
         tuner.step(plan.training.rows, step, lr=0.1)
     assert all(map(torch.equal, weights, before))
     assert all(weight.grad is None for weight in weights)
-    assert not torch.equal(tuner.table.finished()["kind"], prompt)
+    assert not torch.equal(vectors_of(tuner.table)["kind"], prompt)

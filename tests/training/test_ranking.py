@@ -70,6 +70,8 @@ def test_the_archive_holds_each_tasks_own_best_prompt(tiny, tmp_path, best):
         "trainer.max_steps": 12,
         "trainer.val_check_interval": 1,
         "model.optim": {"lr": 1.0, "sched": {"name": "constant"}},
+        "model.prompt_tuning.new_prompt_init_methods": ["vocab", "vocab"],
+        "trainer.gradient_clip_val": 1.0,
         KEEP: {"save_top_k": -1, "save_best_model": best},
     }
     config = make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK])
@@ -81,4 +83,4 @@ def test_the_archive_holds_each_tasks_own_best_prompt(tiny, tmp_path, best):
         step = best_steps[name] if best else 12
         then = read_checkpoint(run_folder(config) / "checkpoints" / f"step_{step}")
         assert task.record.step == step
-        assert (task.arrays["embeddings"] == then.last_prompts[name]).all()
+        assert (task.arrays["embeddings"] == then.last_prompts[name]["embeddings"]).all()

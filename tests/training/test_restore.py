@@ -13,6 +13,7 @@ from tests.support.runs import (
     make_config,
     make_tuner,
     read_metrics,
+    vectors_of,
 )
 
 FROM_KIND = ECHO_TASK | {"init_from_task": "kind"}
@@ -59,13 +60,13 @@ def test_rows_of_an_existing_task_are_counted_and_left_out(restoring, capsys):
 
 def test_a_new_task_can_start_from_an_old_prompt_of_another_length(old, restoring):
     _, tuner = make_tuner(restoring([FROM_KIND]))
-    assert torch.equal(tuner.table.finished()["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]])
+    assert torch.equal(vectors_of(tuner.table)["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]])
 
 
 @pytest.mark.parametrize("changes", [{}, TPMLP], ids=["as a table", "with its encoder"])
 def test_an_old_task_can_be_tuned_further(old, restoring, changes):
     _, tuner = make_tuner(restoring([KIND_TASK], changes | {"model.new_tasks": ["kind"]}))
-    assert torch.equal(tuner.table.finished()["kind"], embeddings(old, "kind"))
+    assert torch.equal(vectors_of(tuner.table)["kind"], embeddings(old, "kind"))
 
 
 @pytest.mark.parametrize(

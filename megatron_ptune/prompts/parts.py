@@ -1,0 +1,64 @@
+"""Between whole prompts and the parts of them that one rank works with."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.formats.prompt import (
+    EMBEDDINGS,
+    Prompt,
+    layer_name,
+    layer_of,
+    split_dim,
+    virtual_parts,
+)
+from megatron_ptune.parallel.world import World
+
+Parts = Mapping[str, Mapping[str, Tensor]]
+"""For each task, this rank's slices of the arrays that its stage reads."""
+
+
+def own_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
+    world = stage.runtime.world
+    if EMBEDDINGS not in prompt:
+        # A prompt for a decoder alone still takes its rows of the stack in the encoder's layers.
+        unread = np.zeros_like(next(iter(virtual_parts(prompt).values())))
+        prompt = dict.fromkeys(map(layer_name, stage.layer_numbers), unread) | prompt
+
+    def is_here(name: str) -> bool:
+        layer = layer_of(name)
+        return world.is_first_stage if layer is None else layer in stage.layer_numbers
+
+    return {
+        name: world.tensor.own_slice(torch.tensor(array), split_dim(name)).to(world.device)
+        for name, array in prompt.items()
+        if is_here(name)
+    }
+
+
+def whole_prompts(parts: Parts, world: World) -> dict[str, Prompt]:
+    """A copy of every task's prompt, on every rank. All ranks must ask together."""
+
+    def joined(name: str, own: Tensor) -> Tensor:
+        dim = split_dim(name)
+        return own if dim is None else world.tensor.concatenate(own, dim)
+
+    here = {
+        task: {name: joined(name, x.detach()).cpu().numpy().copy() for name, x in own.items()}
+        for task, own in parts.items()
+    }
+    stages = world.pipeline.collect(here)
+    return {task: {k: x for stage in stages for k, x in stage[task].items()} for task in here}
+
+
+def stack_parts(parts: Parts) -> dict[str, Tensor]:
+    """For each array with a row for each virtual token, all tasks' rows: see `PromptPlaces`."""
+    names = {name for own in parts.values() for name in own}
+    return {
+        name: torch.cat([own[name] for own in parts.values() if name in own])
+        for name in sorted(names)
+        if name == EMBEDDINGS or layer_of(name) is not None
+    }

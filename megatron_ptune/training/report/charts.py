@@ -1,0 +1,57 @@
+"""Curves over a run's steps, as inline SVG."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from markupsafe import Markup
+
+_WIDTH, _HEIGHT = 440, 230
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 420, 28, 200
+_MOST_POINTS = 150
+_MOST_DOTS = 30
+
+Points = Sequence[tuple[float, float]]
+
+
+def line_chart(curves: Mapping[str, Points], last_step: int) -> Markup:
+    """A curve's name is its label and its CSS class."""
+    curves = {name: _averaged(points) for name, points in curves.items() if points}
+    levels = _ticks(max((y for points in curves.values() for _, y in points), default=1))
+
+    def place(step: float, value: float) -> tuple[float, float]:
+        x = _LEFT + (_RIGHT - _LEFT) * step / last_step
+        return round(x, 1), round(_BOTTOM - (_BOTTOM - _TOP) * value / levels[-1], 1)
+
+    shapes = []
+    for level in levels:
+        _, y = place(0, level)
+        shapes.append(f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>')
+        shapes.append(f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{level:.4g}</text>')
+    for step in (step for step in _ticks(last_step) if step <= last_step and step % 1 == 0):
+        x, _ = place(step, 0)
+        shapes.append(f'<text x="{x}" y="{_BOTTOM + 18}" text-anchor="middle">{step:,.0f}</text>')
+    for number, (name, points) in enumerate(curves.items()):
+        placed = [place(*point) for point in points]
+        dots = placed if len(placed) <= _MOST_DOTS else []
+        shapes += [
+            f'<g class="{name}"><text x="{_LEFT + 90 * number}" y="14">{name}</text>',
+            f'<polyline points="{" ".join(f"{x},{y}" for x, y in placed)}"/>',
+            *(f'<circle cx="{x}" cy="{y}" r="3"/>' for x, y in dots),
+            "</g>",
+        ]
+    return Markup(f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(shapes)}</svg>')
+
+
+def _averaged(points: Points) -> Points:
+    size = math.ceil(len(points) / _MOST_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in own), fmean(y for _, y in own)) for own in groups]
+
+
+def _ticks(highest: float) -> list[float]:
+    """Round numbers from zero to `highest` or just past it."""
+    highest = highest if highest > 0 else 1
+    unit = 10 ** math.floor(math.log10(highest / 5))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if 6 * unit * factor >= highest)
+    return [gap * number for number in range(math.ceil(highest / gap) + 1)]
