@@ -3,7 +3,7 @@ DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-distributed test-hub lint bench bench-predict bench-data
+.PHONY: install demo test test-distributed test-hub lint bench bench-predict bench-data bench-quality
 
 install: $(INSTALLED)
 
@@ -37,3 +37,6 @@ bench-predict: install
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data --data $(DATA)/clinc-domain $(ARGS)
+
+bench-quality: install
+	$(BIN)/python -m benchmarks.quality --data $(DATA) $(ARGS)

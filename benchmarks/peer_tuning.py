@@ -1,0 +1,54 @@
+"""Whole runs of PEFT's prompt tuning and LoRA, on our rows in our order."""
+
+import time
+from typing import Any
+
+import torch
+
+from benchmarks.peer import generate_answers, load_model, padded_batch, with_prompt
+from megatron_ptune.inference.requests import RequestMaker
+from megatron_ptune.objectives.metrics import METRICS
+from megatron_ptune.training.plan import Plan
+
+_LORA_RANK = 8
+_DECODED_AT_ONCE = 32
+
+
+def tune_peer(
+    plan: Plan, prompt: torch.Tensor | None, rate: float, metric: str
+) -> dict[str, float]:
+    """Prompt tuning from `prompt`; without one, LoRA on PEFT's default modules.
+
+    As in PEFT's examples: AdamW, and a rate that falls linearly. Dropout is off, as ours is.
+    """
+    import peft
+
+    model, settings = load_model(plan.backbone.folder.name), plan.config.model
+    torch.manual_seed(settings.seed)
+    if prompt is None:
+        kind = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+        lora = peft.LoraConfig(task_type=kind, r=_LORA_RANK, lora_alpha=2 * _LORA_RANK)
+        peer = peft.get_peft_model(model, lora).eval()
+    else:
+        peer, _ = with_prompt(model, prompt)
+    peer.to("cuda" if torch.cuda.is_available() else "cpu")
+    optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, plan.total_steps)
+    started = time.perf_counter()
+    for step in range(plan.total_steps):
+        batch = padded_batch(plan.batch(step * settings.global_batch_size))
+        optimizer.zero_grad()
+        peer(
+            **{key: x.to(peer.device) for key, x in batch.items()}, use_cache=False
+        ).loss.backward()
+        optimizer.step()
+        schedule.step()
+    return {"seconds": time.perf_counter() - started, "score": _score(plan, peer, metric)}
+
+
+def _score(plan: Plan, peer: Any, metric: str) -> float:
+    model = plan.config.model
+    maker = RequestMaker(model, model.inference, plan.backbone, plan.tokenizer, model.prompt_depths)
+    requests = [maker.for_task(example.record, example.row.task) for example in plan.test]
+    texts = generate_answers(peer, requests, plan.tokenizer, _DECODED_AT_ONCE)
+    return METRICS[metric](texts, [example.answer or "" for example in plan.test])[metric]

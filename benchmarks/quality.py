@@ -1,0 +1,143 @@
+"""Test scores with default settings, beside PEFT's prompt tuning at three rates and LoRA.
+
+Every run's result is stored as it ends, and a stored one is not run again without --rerun.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import megatron_ptune
+from benchmarks.cases import T5, Case, print_row
+from benchmarks.peer_tuning import tune_peer
+from megatron_ptune.atomic import write_whole
+
+RESULTS = Path(__file__).with_name("quality_results.json")
+
+_STEPS = 300
+_STEPS_PER_VALIDATION = 50
+_SEEDS = (1234, 1, 2)
+_METRICS = {"clinc-domain": "accuracy", "banking77": "accuracy", "e2e": "bleu"}
+_PEFT_RATES = {T5: (1.5, 5.0, 0.3), "distilbert/distilgpt2": (0.03, 0.1, 0.01)}
+_LORA_RATE = 2e-3
+_OURS = ("prompt-tuning", "deep-prompt-tuning")
+_PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    method: str
+    variant: float
+    """Our seed, or PEFT's rate."""
+
+    def __str__(self) -> str:
+        return f"{Path(self.case.backbone).name} {self.case.data.name} {self.method} {self.variant}"
+
+    def run(self) -> dict[str, Any]:
+        data, metric = self.case.data, _METRICS[self.case.data.name]
+        overrides = [f"trainer.max_steps={_STEPS}", f"model.data.test_ds={data / 'test.jsonl'}"]
+        if self.method in _OURS:
+            return self._run_ours(overrides, metric)
+        plan, tuner = self.case.tuner(*overrides)
+        (start,) = tuner.table.finished().values()  # PEFT gets our start, which only helps it
+        prompt = torch.tensor(start["embeddings"]) if self.method == _PEFT else None
+        return tune_peer(plan, prompt, self.variant, metric)
+
+    def _run_ours(self, overrides: list[str], metric: str) -> dict[str, Any]:
+        overrides += [
+            f"model.virtual_prompt_style={self.method}",
+            f"model.seed={self.variant}",
+            "exp_manager.report_rows=0",
+            "exp_manager.checkpoint_callback_params.save_best_model=false",  # the last, as PEFT's
+        ]
+        if (self.case.data.name, self.variant) == ("clinc-domain", _SEEDS[0]):
+            overrides.append(f"model.data.validation_ds={self.case.data / 'validation.jsonl'}")
+            overrides.append(f"trainer.val_check_interval={_STEPS_PER_VALIDATION}")
+        with tempfile.TemporaryDirectory() as folder:
+            overrides.append(f"exp_manager.explicit_log_dir={folder}")
+            megatron_ptune.train(self.case.config(), overrides)
+            lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+            score = json.loads(Path(folder, "test.json").read_text())[metric]
+        clock = list(accumulate(line.get("step_seconds", 0) for line in lines))
+        curve = [
+            (round(seconds), round(line["val_accuracy"], 3))
+            for seconds, line in zip(clock, lines, strict=True)
+            if "val_accuracy" in line
+        ]
+        return {"seconds": clock[-1], "score": score, "curve": curve}
+
+
+def trials(case: Case) -> Iterator[Trial]:
+    seeds = _SEEDS if case.data.name == "clinc-domain" else _SEEDS[:1]
+    yield from (Trial(case, method, seed) for method in _OURS for seed in seeds)
+    yield from (Trial(case, _PEFT, rate) for rate in _PEFT_RATES[case.backbone])
+    if _METRICS[case.data.name] == "accuracy":
+        yield Trial(case, _LORA, _LORA_RATE)
+
+
+def stored() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def store(trial: Trial, result: dict[str, Any]) -> None:
+    result |= {"seconds": round(result["seconds"]), "score": round(result["score"], 4)}
+    result["on"] = (
+        torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else f"{torch.get_num_threads()} of {os.cpu_count()} cores"
+    )
+    results = sorted((stored() | {str(trial): result}).items())
+    lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(own)}" for name, own in results)
+    write_whole(RESULTS, f"{{\n{lines}\n}}\n".encode())
+
+
+def print_case(case: Case, results: dict[str, Any]) -> None:
+    def of(method: str) -> list[dict[str, Any]]:
+        return [results[str(t)] for t in trials(case) if t.method == method and str(t) in results]
+
+    def scores(method: str) -> str:
+        scale = 100 if _METRICS[case.data.name] == "accuracy" else 1
+        return ", ".join(f"{scale * result['score']:.1f}" for result in of(method))
+
+    best, times = max(of(_PEFT), key=lambda result: result["score"], default=None), ""
+    curves = [result["curve"] for method in _OURS for result in of(method) if result["curve"]]
+    if best and curves:
+        reached = (
+            next((f"{s} s" for s, x in own if x >= best["score"]), "never") for own in curves
+        )
+        times = f"{', '.join(reached)}; PEFT {best['seconds']} s"
+    name = f"{Path(case.backbone).name}, {case.data.name}"
+    print_row(name, *map(scores, (*_OURS, _PEFT, _LORA)), times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help=f"holds {', '.join(_METRICS)}")
+    parser.add_argument("--only", nargs="+", default=[], help="words that a run's name must have")
+    parser.add_argument("--rerun", choices=["ours", "peft"], help="ignore that side's results")
+    options = parser.parse_args()
+    cases = [Case(backbone, options.data / name) for name in _METRICS for backbone in _PEFT_RATES]
+    for trial in (trial for case in cases for trial in trials(case)):
+        is_stale = options.rerun == ("ours" if trial.method in _OURS else "peft")
+        if set(options.only) <= set(str(trial).split()) and (
+            is_stale or str(trial) not in stored()
+        ):
+            store(trial, trial.run())
+    columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA", "Time to PEFT's best")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+    for case in cases:
+        print_case(case, stored())
+
+
+if __name__ == "__main__":
+    main()
