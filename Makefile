@@ -1,15 +1,19 @@
 PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 DATA ?= ../shared/data
-BIN := .venv/bin
-INSTALLED := .venv/installed
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
 
-.PHONY: install demo test test-distributed test-hub lint bench bench-predict bench-data bench-quality
+.PHONY: install demo lint gpu-check
+.PHONY: test test-distributed test-hub test-newest test-packaging test-slurm
+.PHONY: bench bench-predict bench-data bench-quality
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(CONSTRAINTS:%=--constraint %) --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -18,11 +22,23 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+# With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
 	$(BIN)/pytest tests/distributed
 
-test-hub: install
-	$(BIN)/pytest -m hub
+test-hub test-packaging test-slurm: install
+	$(BIN)/pytest -m $(@:test-%=%)
+
+# The newest megatron-core, which needs Python 3.12.
+test-newest:
+	$(MAKE) test-distributed PYTHON=python3.12 VENV=.venv-newest CONSTRAINTS=
+
+# It installs nothing. In a container that has the dev extra, run it with BIN=/usr/local/bin.
+gpu-check:
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest tests/gpu
+	set -e; for size in 1B 7B; do HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.training \
+		--data examples/support-desk --backbone random:$$size --only bf16; done
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,11 +15,12 @@ import torch
 from benchmarks import scaling
 from benchmarks.cases import GPT2, SMOL, T5, Case, case_parser, chosen_cases, print_row
 from benchmarks.chart import write_chart
-from benchmarks.contenders import Contender, InPeerProcess, Ours
+from benchmarks.contenders import Contender, InPeerProcess, Ours, Peft
 from benchmarks.limit import has_fast_bf16, needed_flops, peak_flops
 from megatron_ptune.data.rows import Row
 
 LOSS_TOLERANCE = 1e-4
+BF16_LOSS_TOLERANCE = 0.02
 COLUMNS = (
     "Case",
     "Ours, s",
@@ -97,6 +98,19 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
     return leads
 
 
+def race_in_bf16(case: Case, steps: int) -> None:
+    """Two copies of the backbone, where `race` holds five: a 7B one fits a single GPU."""
+    plan, tuner = case.tuner("trainer.precision=bf16")
+    ours = Ours(tuner)
+    peft = Peft(case.backbone, ours.prompt.detach(), torch.bfloat16)
+    for step in range(steps + 1):
+        loss, expected = (x.timed_step(plan.batch(step * case.batch))[0] for x in (ours, peft))
+        if not abs(loss / expected - 1) < BF16_LOSS_TOLERANCE:
+            raise SystemExit(f"{case}: our loss is {loss}, and PEFT's is {expected}.")
+    seconds = ours.median_seconds, peft.median_seconds
+    print_row(case, *(f"{x:.3f}" for x in seconds), f"{seconds[1] / seconds[0]:.1f}×")
+
+
 def _length_sorted(rows: Sequence[Row], size: int, count: int) -> list[Sequence[Row]]:
     """Batches from evenly spaced places in the whole set, sorted by length."""
     ordered = sorted(rows, key=len)
@@ -109,7 +123,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--compile", action="store_true", help="PEFT's best uses torch.compile")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
-    parser.add_argument("--only", choices=["speed", "memory", "ranks"])
+    parser.add_argument("--only", choices=["speed", "memory", "ranks", "bf16"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         cases = chosen_cases(options, standard_cases(options.data), Path(scratch))
@@ -122,6 +136,10 @@ def main() -> None:
                     leads[str(case)] = race(case, options, pool)
             if options.chart:
                 write_chart(options.chart, leads)
+        if options.only == "bf16":
+            print_row("Case", "Ours, s", "PEFT, s", "Speed-up, both bf16")
+            for case in cases:
+                race_in_bf16(case, options.steps)
         is_standard = options.backbone is None
         if options.only in (None, "memory"):
             scaling.report_memory(cases[3 if is_standard else 0], cases[0])

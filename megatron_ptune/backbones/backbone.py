@@ -31,8 +31,8 @@ class Backbone:
 def open_backbone(config: Config) -> Backbone:
     """Check the layout against the ranks and then against config.json, all without torch."""
     model = config.model
-    layout = plan_layout(model, config.trainer.devices)
-    folder = ModelFolder(model.language_model_path)
+    layout = plan_layout(model, config.trainer)
+    folder = ModelFolder(model.language_model_path, revision=model.language_model_revision)
     architecture = describe(folder)
     split_rank = model.pipeline_model_parallel_split_rank
     check_split(architecture, layout, split_rank)

@@ -22,6 +22,7 @@ class Context:
     """What a layer needs to know about its microbatch."""
 
     attend: Attend
+    tokens: int
     rotate_queries: Rotation | None = None
     rotate_keys: Rotation | None = None
     attend_to_source: Attend | None = None
@@ -61,10 +62,12 @@ class SelfAttention(Attention):
         self.key_norm = Norm(architecture, self.head_size) if normed else nn.Identity()
 
     def forward(self, states: Tensor, context: Context) -> Tensor:
-        inputs = self.runtime.fan_out(self.norm(states))
+        runtime = self.runtime
+        inputs = runtime.fan_out(self.norm(states), context.tokens)
         keys_values = self._keys_values(inputs)
         if context.kept is not None:
-            states, inputs = (x.index_select(0, context.kept) for x in (states, inputs))
+            inputs = inputs.index_select(0, context.kept)
+            states = runtime.own_share(runtime.all_shares(states).index_select(0, context.kept))
         queries = self._queries(inputs)
         if context.rotate_queries and context.rotate_keys:
             keys, values = keys_values.unbind(1)
@@ -79,7 +82,8 @@ class CrossAttention(Attention):
     def forward(self, states: Tensor, source: Tensor | None, context: Context) -> Tensor:
         """With a cache, `source` has only the rows that are new, and there may be none."""
         assert context.attend_to_source is not None
-        queries = self._queries(self.runtime.fan_out(self.norm(states)))
+        count = context.tokens if context.kept is None else len(context.kept)
+        queries = self._queries(self.runtime.fan_out(self.norm(states), count))
         if context.attend_folded is not None:
             return states + self.output(self._folded(queries, context.attend_folded))
         keys_values = None if source is None else self._keys_values(source)

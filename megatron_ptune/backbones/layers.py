@@ -3,6 +3,7 @@
 Each layer's `split_dims` tells the loader which dimension of a parameter is divided over TP.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -61,6 +62,11 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
             skip_bias_add=False,
             tp_group=runtime.world.tensor.handle,
         )
+        self.sequence_parallel = runtime.splits_tokens
+        self._runtime = runtime
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(self._runtime.padded(inputs))
 
 
 class VocabularyTable(tensor_parallel.VocabParallelEmbedding):
@@ -88,8 +94,11 @@ class Norm(nn.Module):
         self.epsilon = architecture.norm_epsilon
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if architecture.norm == "layer" else None
+        self.fused: Callable[[Tensor], Tensor] | None = None
 
     def forward(self, states: Tensor) -> Tensor:
+        if self.fused is not None:
+            return self.fused(states.float())
         if self.bias is None:
             return rms_norm(states.float(), self.weight, self.epsilon)
         return F.layer_norm(states.float(), self.weight.shape, self.weight, self.bias, self.epsilon)

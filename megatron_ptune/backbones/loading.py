@@ -6,13 +6,15 @@ from torch import Tensor, nn
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.backbones.fingerprint import Fingerprint
-from megatron_ptune.backbones.layers import FrozenLinear, VocabularyTable
+from megatron_ptune.backbones.layers import FrozenLinear, Norm, VocabularyTable
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Source
 from megatron_ptune.formats.weights import WeightFiles
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
+from megatron_ptune.kernels.linear import FrozenMatrix
+from megatron_ptune.kernels.transformer_engine import engine_norm
 from megatron_ptune.parallel.world import Group
 
 
@@ -20,20 +22,19 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
     """This rank's stage, and the fingerprint of the whole backbone."""
     architecture, world = backbone.architecture, runtime.world
     with torch.device("meta"):
-        stage = Stage(architecture, backbone.stages[world.pipeline.rank], runtime).requires_grad_(
-            False
-        )
-    reader, sources_of = (
-        _Reader(WeightFiles(backbone.folder), world.tensor),
-        weight_map(architecture),
-    )
+        stage = Stage(architecture, backbone.stages[world.pipeline.rank], runtime)
+    stage.requires_grad_(False)
+    reader = _Reader(WeightFiles(backbone.folder), world.tensor)
+    sources_of = weight_map(architecture)
+    # The loss takes the head's gradient itself, and FP8 is too coarse for logits.
+    head_matrix = FrozenMatrix if runtime.uses_engine else runtime.matrix
     for name, empty in list(stage.named_parameters()):
         owner, _, kind = name.rpartition(".")
         module, sources = stage.get_submodule(owner), sources_of[name]
         if module is stage.head and stage.embedding is not None:
             (head,), (embedding,) = sources, sources_of["embedding.weight"]
             if reader.key(head) == reader.key(embedding):
-                stage.head_matrix = runtime.matrix(stage.embedding.weight)
+                stage.head_matrix = head_matrix(stage.embedding.weight)
                 reader.fingerprint.add_copy(head.keys[0], of=embedding.keys[0])
                 continue
         weight = torch.zeros_like(empty, device=world.device)
@@ -42,11 +43,14 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
         for target, source in zip(weight.chunk(len(sources)), sources, strict=True):
             reader.fill(target, source, split_dim, padding)
         if module is stage.head:
-            stage.head_matrix = runtime.matrix(weight)
+            stage.head_matrix = head_matrix(weight)
         elif isinstance(module, FrozenLinear) and kind == "weight":
             module.matrix = runtime.matrix(weight)
         else:
             setattr(module, kind, nn.Parameter(weight, requires_grad=False))
+    for norm in stage.modules() if runtime.uses_engine else ():
+        if isinstance(norm, Norm):
+            norm.fused = engine_norm(norm.weight, norm.bias, norm.epsilon)
     if world.device.type == "cpu":
         reuse_freed_memory()
     return stage, reader.fingerprint.combined(world.everyone)

@@ -1,16 +1,24 @@
 """Where and how a backbone computes."""
 
+import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.schema import Config, MatmulChoice
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.kernels.flash import flash_works
 from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
+from megatron_ptune.kernels.transformer_engine import (
+    EngineMatrix,
+    Fp8Matrix,
+    check_transformer_engine,
+)
 from megatron_ptune.parallel.layout import local_ranks
 from megatron_ptune.parallel.megatron import TransformerConfig, megatron_config, tensor_parallel
 from megatron_ptune.parallel.world import World
@@ -26,26 +34,83 @@ class Runtime:
     world: World
     dtype: torch.dtype
     matrix: type[FrozenMatrix]
+    flash: bool = False
+    splits_tokens: bool = False
+    """Sequence parallelism: between products, each TP rank holds its own share of the tokens."""
 
     @cached_property
     def megatron(self) -> TransformerConfig:
         return megatron_config(self.dtype)
 
-    def fan_out(self, states: Tensor) -> Tensor:
-        """Hand states to split projections, whose gradients are then summed over TP, once."""
+    @property
+    def uses_engine(self) -> bool:
+        return issubclass(self.matrix, EngineMatrix)
+
+    def fan_out(self, states: Tensor, count: int | None = None) -> Tensor:
+        """Hand states to split projections, whose gradients are then summed over TP, once.
+
+        Given the `count` of real tokens, any that only even out the ranks' shares are left out.
+        """
         states, group = states.to(self.dtype), self.world.tensor
+        if self.splits_tokens:
+            return tensor_parallel.gather_from_sequence_parallel_region(states, group=group.handle)[
+                :count
+            ]
         if group.size == 1:
             return states
         return tensor_parallel.copy_to_tensor_model_parallel_region(states, group.handle)
+
+    def padded(self, tokens: Tensor) -> Tensor:
+        spare = -len(tokens) % self.world.tensor.size if self.splits_tokens else 0
+        return F.pad(tokens, (0, 0, 0, spare)) if spare else tokens
+
+    def share_size(self, count: int) -> int:
+        return math.ceil(count / self.world.tensor.size) if self.splits_tokens else count
+
+    def own_share(self, states: Tensor) -> Tensor:
+        if not self.splits_tokens:
+            return states
+        group = self.world.tensor.handle
+        return tensor_parallel.scatter_to_sequence_parallel_region(self.padded(states), group)
+
+    def all_shares(self, states: Tensor) -> Tensor:
+        """For work that every TP rank then does alike."""
+        if not self.splits_tokens:
+            return states
+        return tensor_parallel.gather_from_sequence_parallel_region(
+            states, tensor_parallel_output_grad=False, group=self.world.tensor.handle
+        )
 
 
 def settle_runtime(
     config: Config, architecture: Architecture, world: World, earlier: Config | None = None
 ) -> Runtime:
-    """Choose the precision and the matrix routine, alike on all ranks, and record the choices.
+    """Choose the precision and the kernels, alike on all ranks, and record the choices.
 
     Routines round differently, so a run keeps the one of its `earlier` part wherever it can.
     """
+    dtype = dtype_of(config, world.device)
+    splits_tokens = config.model.sequence_parallel and world.tensor.size > 1
+    matrix = _matrix(config, architecture, world, earlier)
+    return Runtime(world, dtype, matrix, _flashes(config, architecture, world), splits_tokens)
+
+
+def _flashes(config: Config, architecture: Architecture, world: World) -> bool:
+    wanted, dtype = config.model.use_flash_attention, dtype_of(config, world.device)
+    heads = architecture.heads, architecture.key_heads, architecture.head_size
+    may_work = wanted is not False and world.device.type == "cuda" and dtype != torch.float32
+    flashes = may_work and flash_works(world.device, dtype, heads, architecture.window)
+    if wanted and not flashes:
+        raise UserError(
+            "model.use_flash_attention: it needs half precision, an Ampere GPU or a later one, "
+            "and a head size that PyTorch's kernel takes. Leave the setting out."
+        )
+    return flashes
+
+
+def _matrix(
+    config: Config, architecture: Architecture, world: World, earlier: Config | None
+) -> type[FrozenMatrix]:
     trainer, model, device = config.trainer, config.model, world.device
     dtype = dtype_of(config, device)
     if model.matmul == "auto" and earlier and earlier.trainer.precision == trainer.precision:
@@ -60,7 +125,10 @@ def settle_runtime(
             f"model.matmul: {model.matmul} cannot multiply {dtype} on this {device.type}. "
             "Set model.matmul=torch."
         )
-    return Runtime(world, dtype, MATRICES[model.matmul])
+    if model.transformer_engine or model.fp8:
+        check_transformer_engine(device, fp8=model.fp8)
+        return Fp8Matrix if model.fp8 else EngineMatrix
+    return MATRICES[model.matmul]
 
 
 def dtype_of(config: Config, device: torch.device) -> torch.dtype:

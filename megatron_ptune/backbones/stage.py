@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.blocks import Context, Layer
+from megatron_ptune.backbones.blocks import Attend, Context, Layer
 from megatron_ptune.backbones.layers import Norm, VocabularyTable
 from megatron_ptune.backbones.positions import DistanceBias, Rotation, rotary_frequencies
 from megatron_ptune.backbones.recompute import Recompute, Step
@@ -17,6 +17,7 @@ from megatron_ptune.formats.architecture import Architecture, RelativePositions,
 from megatron_ptune.formats.prompt import EMBEDDINGS, layer_name
 from megatron_ptune.kernels.attention import AttentionPlan, PackedAttention
 from megatron_ptune.kernels.cache import CacheSlots
+from megatron_ptune.kernels.flash import FlashAttention, can_flash
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
 
@@ -107,8 +108,10 @@ class Stage(nn.Module):
             if received is None:
                 source = self._embed(batch.source, prompts.get(EMBEDDINGS))
             else:
-                source, states = received.tensor_split([len(batch.source.ids)])
-            source = self._encode(source, batch.source, step)
+                source, states = received.tensor_split(
+                    [self.runtime.share_size(len(batch.source.ids))]
+                )
+            source = self._encode(source, batch, step)
         if not self._decoder_layers:
             if source is None:  # a decoding step with no new row: idle, but it must send something
                 return torch.zeros(1, self.architecture.hidden_size, device=batch.text.ids.device)
@@ -119,7 +122,8 @@ class Stage(nn.Module):
         assert states is not None
         states = self._decode(states, source, batch, step)
         if self.final_norm is not None:
-            return self.runtime.fan_out(self.final_norm(states) * self.architecture.head_scale)
+            states = self.final_norm(states) * self.architecture.head_scale
+            return self.runtime.fan_out(states, len(batch.output_places))
         return states if source is None else torch.cat([source, states])
 
     def _embed(self, run: TokenRun, prompts: Tensor | None) -> Tensor:
@@ -129,11 +133,12 @@ class Stage(nn.Module):
             states = torch.where(run.ids[:, None] < 0, virtual, states)
         if self.position_embedding is not None:
             states = states + self.position_embedding(run.queries.positions)
-        return states
+        return self.runtime.own_share(states)
 
-    def _encode(self, states: Tensor, run: TokenRun, step: _MakeStep) -> Tensor:
+    def _encode(self, states: Tensor, batch: Microbatch, step: _MakeStep) -> Tensor:
         if self._encoder_layers:
-            context = self._context(run, run.queries, causal=False)
+            assert batch.source is not None
+            context = self._context(batch, batch.source.queries, causal=False)
             layers = [step(layer, context, None, None) for layer in self._encoder_layers]
             states = self.recompute.run(layers, states, layers_before=0)
         return states if self.encoder_norm is None else self.encoder_norm(states)
@@ -141,7 +146,9 @@ class Stage(nn.Module):
     def _decode(
         self, states: Tensor, source: Tensor | None, batch: Microbatch, step: _MakeStep
     ) -> Tensor:
-        run, source = batch.text, None if source is None else self.runtime.fan_out(source)
+        run = batch.text
+        if source is not None and batch.source is not None:
+            source = self.runtime.fan_out(source, len(batch.source.ids))
         contexts = [self._decoder_context(batch, run.queries, source)] * len(self._decoder_layers)
         if self.head is not None:
             # Past its keys and values, the last layer is needed only where there is an output.
@@ -156,27 +163,43 @@ class Stage(nn.Module):
     def _decoder_context(
         self, batch: Microbatch, queries: Queries, source: Tensor | None
     ) -> Context:
-        context = self._context(batch.text, queries, causal=True)
+        context = self._context(batch, queries, causal=True)
         context.source_cache = batch.source_cache
-        if queries.cross is not None:
+        if queries.cross is None:
+            return context
+        context.attend_to_source = self._attention(batch, queries.cross, causal=False)
+        if source is not None and batch.source_cache is None and self._folds(queries.cross):
             cross = PackedAttention(queries.cross, self.runtime.dtype, causal=False)
-            context.attend_to_source = self.recompute.attention(cross)
-            if source is not None and batch.source_cache is None and self._folds(queries.cross):
-                padded = cross.pad_source(source)
-                context.attend_folded = lambda wide, scale: cross.over_source(wide, padded, scale)
+            padded = cross.pad_source(source)
+            context.attend_folded = lambda wide, scale: cross.over_source(wide, padded, scale)
         return context
 
     def _folds(self, cross: AttentionPlan) -> bool:
         """Folding breaks even at `head_size` queries a row, but its products are slower ones."""
-        most_queries = max(bundle.positions.shape[1] for bundle in cross.bundles)
+        most_queries = max(len(segment.queries) for segment in cross.segments)
         pays = _FOLDING_HANDICAP * most_queries <= self.architecture.head_size
         return pays and self.runtime.dtype == torch.float32 and not self.architecture.input_bias
 
-    def _context(self, run: TokenRun, queries: Queries, *, causal: bool) -> Context:
+    def _attention(
+        self,
+        batch: Microbatch,
+        plan: AttentionPlan,
+        *,
+        causal: bool,
+        bias: DistanceBias | None = None,
+    ) -> Attend:
         runtime, window = self.runtime, self.architecture.window
-        bias = self.decoder_bias if causal else self.encoder_bias
-        own = PackedAttention(queries.own, runtime.dtype, causal=causal, window=window, bias=bias)
-        context = Context(self.recompute.attention(own))
+        if runtime.flash and batch.may_flash and bias is None and can_flash(plan, causal=causal):
+            return self.recompute.attention(FlashAttention(plan, causal=causal, window=window))
+        padded = PackedAttention(plan, runtime.dtype, causal=causal, window=window, bias=bias)
+        return self.recompute.attention(padded)
+
+    def _context(self, batch: Microbatch, queries: Queries, *, causal: bool) -> Context:
+        run, bias = (batch.text, self.decoder_bias) if causal else (batch.source, self.encoder_bias)
+        assert run is not None
+        context = Context(
+            self._attention(batch, queries.own, causal=causal, bias=bias), len(run.ids)
+        )
         if self._frequencies is not None:
             context.rotate_queries = Rotation(self._frequencies, queries.positions)
             context.rotate_keys = Rotation(self._frequencies, run.queries.positions)

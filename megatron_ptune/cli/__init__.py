@@ -11,12 +11,14 @@ from megatron_ptune.cli.arguments import parse_arguments
 from megatron_ptune.console import printable
 from megatron_ptune.errors import RunInterruptedError
 from megatron_ptune.parallel.failures import Failure, report_failure
+from megatron_ptune.parallel.slurm import adopt_slurm_rank
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end the job
     try:
+        adopt_slurm_rank()
         options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         options.command(options)
     except (Exception, KeyboardInterrupt) as error:

@@ -34,6 +34,16 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         command.set_defaults(command=getattr(commands, name), takes_words=True)
         return command
 
+    init = subparsers.add_parser("init", help="write a starter config and example data")
+    init.add_argument("folder", metavar="DIR")
+    init.add_argument("--slurm", action="store_true", help="and batch scripts")
+    init.set_defaults(command=commands.init)
+
+    download = subparsers.add_parser("download", help="fetch a backbone, for offline nodes")
+    download.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub")
+    download.add_argument("--revision", help="a branch, tag or commit")
+    download.set_defaults(command=commands.download)
+
     train = add("train", "--config FILE", "tune the prompts that a config describes")
     check = add("check", "--config FILE", "show what a run would see, without loading weights")
     for command in (train, check):

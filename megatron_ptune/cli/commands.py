@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -18,6 +19,21 @@ from megatron_ptune.parallel.signals import handling_stop_signals
 if TYPE_CHECKING:
     from megatron_ptune.inference.model import TunedModel
     from megatron_ptune.inference.sources import Source
+
+
+def init(options: Namespace) -> None:
+    from megatron_ptune.starter import write_starter
+
+    written = write_starter(Path(options.folder), slurm=options.slurm)
+    config = shlex.quote(str(Path(options.folder, "config.yaml")))
+    say(f"wrote {', '.join(path.name for path in written)}. Next:\n  ptune train --config {config}")
+
+
+def download(options: Namespace) -> None:
+    from megatron_ptune.backbones.download import download_backbone
+
+    folder = download_backbone(options.model, options.revision)
+    _result(str(folder.require("config.json").parent))
 
 
 def train(options: Namespace) -> None:

@@ -141,6 +141,8 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
     if model.activations_checkpoint_granularity != "full":
         keys = ["activations_checkpoint_method", "activations_checkpoint_num_layers"]
         yield from unread("model", model, "unless the granularity is full", *keys)
+    if model.tensor_model_parallel_size == 1:
+        yield from unread("model", model, "without tensor parallelism", "sequence_parallel")
     manager = config.exp_manager
     if manager.explicit_log_dir:
         yield from unread("exp_manager", manager, "with explicit_log_dir", "exp_dir")

@@ -37,6 +37,7 @@ class InferenceConfig(Section):
     add_BOS: bool | None = None  # noqa: N815 (NeMo's spelling)
     compute_logprob: bool = False
     max_batch_size: Size = 32
+    enable_flash_decode: bool | None = None
     inference_batch_times_seqlen_threshold: Size = 512
 
     @model_validator(mode="after")

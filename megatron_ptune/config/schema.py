@@ -77,6 +77,7 @@ MatmulChoice = Literal["auto", "torch", "onednn", "onednn-packed"]
 
 class TrainerConfig(Section):
     devices: Size | None = None
+    num_nodes: Size | None = None
     accelerator: Accelerator = "auto"
     precision: Precision | None = None
     max_steps: Limit = None
@@ -239,6 +240,7 @@ class OptimizerConfig(Section):
 
 class ModelConfig(Section):
     language_model_path: str = ""  # only restore_path can stand in for it
+    language_model_revision: Name | None = None
     allow_other_backbone: bool = False
     tokenizer: TokenizerConfig = TokenizerConfig()
     seed: Integer = 1234
@@ -255,6 +257,7 @@ class ModelConfig(Section):
     pipeline_model_parallel_size: Size = 1
     pipeline_model_parallel_split_rank: SplitRank = None
     data_parallel_size: Size | Literal["auto"] = 1
+    sequence_parallel: bool = False
 
     global_batch_size: Size = 16
     micro_batch_size: Size | None = None
@@ -267,6 +270,9 @@ class ModelConfig(Section):
 
     share_prefix: bool = True
     matmul: MatmulChoice = "auto"
+    use_flash_attention: bool | None = None
+    transformer_engine: bool = False
+    fp8: bool = False
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None
     activations_checkpoint_method: Literal["uniform", "block"] = "uniform"
     activations_checkpoint_num_layers: Size = 1

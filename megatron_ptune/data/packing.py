@@ -13,6 +13,7 @@ from megatron_ptune.config.task import Depth, TaskConfig
 from megatron_ptune.data.rows import Row, TokenIds
 from megatron_ptune.kernels.attention import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.cache import CacheSlots, KeyValuePool
+from megatron_ptune.kernels.transfer import to_device
 
 NO_KEYS: Indices = np.empty(0, np.int64)
 
@@ -42,6 +43,7 @@ class Microbatch:
     output_queries: Queries
     text_cache: CacheSlots | None = None
     source_cache: CacheSlots | None = None
+    may_flash: bool = True
 
 
 @dataclass(frozen=True)
@@ -220,4 +222,4 @@ class _Run:
 
 
 def _joined(arrays: Sequence[Indices | TokenIds], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(device)
+    return to_device(np.concatenate(arrays, dtype=np.int64), device)

@@ -8,14 +8,19 @@ from megatron_ptune.textfiles import read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
+_ANY_REVISION = "To take the newest, set model.language_model_revision=main"
+
 
 class ModelFolder:
     """Finds files by name. From the hub it fetches only those asked for, all at one revision."""
 
-    def __init__(self, name: str, setting: str = "model.language_model_path") -> None:
+    def __init__(
+        self, name: str, setting: str = "model.language_model_path", revision: str | None = None
+    ) -> None:
         self.name = name
         self.revision: str | None = None
-        self._setting = setting
+        """The commit, once a file has come from the hub."""
+        self._setting, self._asked_for = setting, revision
         path = Path(name).expanduser()
         self._local = path if path.is_dir() else None
         if path.suffix == ".nemo":
@@ -24,6 +29,8 @@ class ModelFolder:
             raise self._error("this is a file. Name the folder that holds it")
         if self._local is None and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
             raise self._error("no such folder. Check the path")
+        if self._local and revision:
+            raise self._error("a folder has no revisions. Leave the revision out")
 
     @property
     def is_local(self) -> bool:
@@ -44,6 +51,15 @@ class ModelFolder:
                 shards = set(read_json_object(index).get("weight_map", {}).values())
                 return sorted(shard for shard in shards if not self._here(shard))
         return [WEIGHT_FILES[0]]
+
+    def weight_files(self) -> list[str]:
+        """Those of one format. Of a sharded model, only the index is fetched to find out."""
+        for filename in WEIGHT_FILES:
+            if self.find(filename):
+                return [filename]
+            if index := self.settings(f"{filename}.index.json").get("weight_map"):
+                return sorted(set(index.values()))
+        raise self._error("has no model.safetensors or pytorch_model.bin, whole or in shards")
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
@@ -73,7 +89,8 @@ class ModelFolder:
             if cached is not None:  # a path, or a mark that the file is known not to exist
                 return Path(cached) if isinstance(cached, str) else None
         try:
-            path = Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
+            revision = self.revision or self._asked_for
+            path = Path(hub.hf_hub_download(self.name, filename, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:
@@ -81,6 +98,8 @@ class ModelFolder:
                 f"this model is gated. Accept its terms at https://huggingface.co/{self.name}, "
                 "then set HF_TOKEN"
             ) from None
+        except errors.RevisionNotFoundError:
+            raise self._error(f"has no revision {revision}. {_ANY_REVISION}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise self._error(
                 "neither a folder nor a model on the hub. Check the name; a private model needs "
@@ -93,9 +112,12 @@ class ModelFolder:
             if self.revision is not None and (is_404 or hub.constants.HF_HUB_OFFLINE):
                 return None
             detail = str(cause).strip().partition("\n")[0]
+            pinned = f" --revision {self._asked_for}" if self._asked_for else ""
             raise self._error(
                 f"not a folder, and {filename} could not be fetched from the hub ({detail}). Check "
-                "the name and the network; set HF_HUB_OFFLINE=1 to use only cached files"
+                f"the name and the network. For a node without one, run `ptune download "
+                f"{self.name}{pinned}` elsewhere and set HF_HUB_OFFLINE=1"
+                + (f". {_ANY_REVISION}" if pinned else "")
             ) from None
         self.revision = self.revision or path.parent.name
         return path

@@ -7,7 +7,7 @@ is what the last stage drew. A step packs whole new questions with one token of 
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.console import notice
 from megatron_ptune.data.packing import Microbatch, Packer, Placed, PromptPlaces, common_length
 from megatron_ptune.data.rows import TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
@@ -66,6 +67,8 @@ class Engine:
         self, requests: Iterable[Request | Generation], options: InferenceConfig, entropy: int
     ) -> Iterator[Generation]:
         """Results in input order; a ready one passes through. `entropy` stands in for a seed."""
+        if options.enable_flash_decode and not self._stage.runtime.flash:
+            notice("enable_flash_decode has no effect: FlashAttention is off, or cannot run here.")
         numbered = enumerate(requests)
         unsent: deque[Sequence | Generation] = deque()
         running: list[Sequence] = []
@@ -121,7 +124,7 @@ class Engine:
 
     def _step(self, running: list[Sequence], options: InferenceConfig) -> list[Sequence]:
         """Advance every sequence, and return those that go on."""
-        works = [self._pack(part) for part in self._split(running, options)]
+        works = [self._pack(part, options) for part in self._split(running, options)]
         outcomes = run_pipeline(
             self._world,
             works,
@@ -158,7 +161,7 @@ class Engine:
         parts = min(len(running), max(stages, tokens // threshold))
         return [running[part::parts] for part in range(parts)]
 
-    def _pack(self, sequences: list[Sequence]) -> _Work:
+    def _pack(self, sequences: list[Sequence], options: InferenceConfig) -> _Work:
         packer = Packer(self._world.device, self._places, self.pool, self.source_pool)
         for sequence in sequences:
             if sequence.placed is None:
@@ -167,7 +170,8 @@ class Engine:
         choosing = [sequence for sequence in sequences if isinstance(sequence, Choosing)]
         for sequence in (*writing, *choosing):
             sequence.pack(packer)
-        return _Work(writing, choosing, packer.finish())
+        packed = replace(packer.finish(), may_flash=options.enable_flash_decode is not False)
+        return _Work(writing, choosing, packed)
 
     def _pack_question(self, sequence: Sequence, packer: Packer) -> None:
         task, question = sequence.request.task, sequence.request.question

@@ -37,6 +37,7 @@ from megatron_ptune.inference.requests import Generation, Request, RequestMaker
 from megatron_ptune.inference.sources import Source, open_bare, open_tuned
 from megatron_ptune.kernels.linear import PackedMatrix, works
 from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
+from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.progress_bar import RowProgress
 from megatron_ptune.storage.matching import check_backbone, record_backbone
@@ -56,6 +57,7 @@ def load(
     `overrides` are `key=value` strings, such as the layout. Under torchrun, every rank makes the
     same calls and gets the same results.
     """
+    adopt_slurm_rank()
     overrides = [*overrides, *backbone_override(backbone)]
     source = open_bare(overrides) if archive is None else open_tuned(archive, overrides)
     if launched_ranks() is None and source.backbone.layout.world_size > 1:

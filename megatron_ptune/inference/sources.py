@@ -24,12 +24,16 @@ _MACHINE_KEYS = (
     "pipeline_model_parallel_size",
     "pipeline_model_parallel_split_rank",
     "data_parallel_size",
+    "sequence_parallel",
     "matmul",
+    "use_flash_attention",
+    "transformer_engine",
+    "fp8",
     "allow_other_backbone",
 )
 _INFERENCE_KEY = re.compile(
     r"trainer\.(devices|accelerator|precision|timeout)"
-    rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_path|share_prefix|decoder_seq_length)"
+    rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_\w+|share_prefix|decoder_seq_length)"
     r"|model\.(inference(\..*)?|tokenizer(\..*)?)"
     r"|model\.data\.(max_seq_length|index_mapping_dir|memmap_workers)"
     r"|model\.task_templates(\.\d+|\[\d+\])\.(choices|tokens_to_generate|truncate_field)"
@@ -73,7 +77,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         prompts = {name: t.prompt for name, t in archive.tasks.items() if t.arrays}
         tokenizer = Tokenizer(archive.tokenizer, archive.special_tokens)
 
-    stored.trainer = TrainerConfig()
+    stored.trainer, stored.model.language_model_revision = TrainerConfig(), None
     stored.model.data.index_mapping_dir = stored.model.data.memmap_workers = None
     settings = stored_settings(stored)
     settings["model"] |= dict.fromkeys(_MACHINE_KEYS)
@@ -82,6 +86,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
     if any(task.choices == "auto" for task in config.model.task_templates):
         raise UserError("choices: auto reads the training answers. At inference, list the choices.")
+    record.pin(config.model)
     return Source(config, open_backbone(config), prompts, record, tokenizer, path)
 
 

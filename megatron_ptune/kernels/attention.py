@@ -7,12 +7,15 @@ padded only here, and only to the longest of a bundle of similar segments.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+
+from megatron_ptune.kernels.transfer import to_device
 
 Indices = NDArray[np.int64]
 
@@ -41,22 +44,32 @@ class _Bundle:
 
 
 class AttentionPlan:
-    """Who attends to whom in a microbatch. Every query must be in exactly one segment."""
+    """Who attends to whom in a microbatch. The segments have every query once, in order."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.segments = [segment for segment in segments if len(segment.queries)]
+        self.device = device
+
+    @cached_property
+    def padded(self) -> "_PaddedPlan":
+        return _PaddedPlan(self.segments, self.device)
+
+
+class _PaddedPlan:
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
         self.bundles: list[_Bundle] = []
         padded_places = np.empty(sum(len(segment.queries) for segment in segments), np.int64)
         queries, keys, place = [], [], 0
-        for members in _bundle_similar([s for s in segments if len(s.queries)]):
+        for members in _bundle_similar(segments):
             queries.append(_pad([segment.queries for segment in members]))
             keys.append(_pad([segment.keys for segment in members]))
-            positions = torch.from_numpy(_pad([segment.positions for segment in members]))
-            counts = torch.tensor([len(segment.keys) for segment in members])
-            self.bundles.append(_Bundle(positions.to(device), counts.to(device), keys[-1].shape[1]))
+            positions = to_device(_pad([segment.positions for segment in members]), device)
+            counts = to_device(np.array([len(segment.keys) for segment in members]), device)
+            self.bundles.append(_Bundle(positions, counts, keys[-1].shape[1]))
             for segment in members:
                 padded_places[segment.queries] = place + np.arange(len(segment.queries))
                 place += positions.shape[1]
-        self.padded_places = torch.from_numpy(padded_places).to(device)
+        self.padded_places = to_device(padded_places, device)
         self.queries = _Gather(queries, device)
         self.keys = _Gather(keys, device)
         # Keys and values alternate in one tensor.
@@ -68,7 +81,7 @@ class _Gather:
 
     def __init__(self, places: list[Indices], device: torch.device) -> None:
         self._shapes, self._sizes = [own.shape for own in places], [own.size for own in places]
-        self._places = torch.from_numpy(np.concatenate(places, axis=None)).to(device)
+        self._places = to_device(np.concatenate(places, axis=None), device)
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype) -> list[Tensor]:
         """For each bundle, [segments, tokens, ...]."""
@@ -95,11 +108,11 @@ class PackedAttention:
         window: int | None = None,
         bias: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self._plan = plan
+        self._plan = plan.padded
         self._masks = []
         # A CPU's half-precision attention is several times slower than its float32 one.
-        self._dtype = dtype = dtype if plan.padded_places.is_cuda else torch.float32
-        for bundle in plan.bundles:
+        self._dtype = dtype = torch.float32 if plan.device.type == "cpu" else dtype
+        for bundle in self._plan.bundles:
             key_positions = torch.arange(bundle.most_keys, device=bundle.positions.device)
             offsets = key_positions - bundle.positions[:, :, None]
             # Padding queries are at position 0, so they too see a key and stay finite.
@@ -107,7 +120,9 @@ class PackedAttention:
             if window is not None:
                 visible &= offsets > -window
             scores = 0.0 if bias is None else bias(offsets)
-            self._masks.append(torch.where(visible[:, None], scores, -torch.inf).to(dtype))
+            self._masks.append(
+                torch.where(visible[:, None], scores, -torch.inf).to(dtype).contiguous()
+            )
 
     def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
         """[queries, heads, width] and [keys, 2, key heads, width] to [queries, heads × width]."""
@@ -115,6 +130,9 @@ class PackedAttention:
             x.transpose(1, 2)
             for x in self._plan.keys_and_values(keys_values.flatten(0, 1), self._dtype)
         ]
+        group = queries.shape[1] // keys_values.shape[2]
+        if group > 1 and not queries.is_cpu:  # the fused kernel that takes a mask has no groups
+            gathered = [x.repeat_interleave(group, dim=1) for x in gathered]
         outputs = [
             F.scaled_dot_product_attention(
                 own.transpose(1, 2),

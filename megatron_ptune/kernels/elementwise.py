@@ -16,7 +16,7 @@ _GELU_CUBIC = 0.044715
 
 
 def _gelu_tanh(inputs: Tensor) -> Tensor:
-    if inputs.is_cuda or inputs.dtype != torch.float32:
+    if not inputs.is_cpu or inputs.dtype != torch.float32:
         return F.gelu(inputs, approximate="tanh")
     # (1 + tanh(u)) / 2 is sigmoid(2u), and the CPU's sigmoid is several times faster.
     slope = inputs.new_tensor(_GELU_SLOPE)
@@ -40,7 +40,7 @@ def activate(inputs: Tensor, activation: Activation, *, gated: bool) -> Tensor:
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """With a frozen weight."""
-    if states.is_cuda:
+    if not states.is_cpu:
         return F.rms_norm(states, weight.shape, weight, epsilon)
     return _RmsNorm.apply(states, weight, epsilon)
 

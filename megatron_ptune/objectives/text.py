@@ -12,6 +12,7 @@ from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.data.packing import Microbatch, PromptPlaces, pack_rows
 from megatron_ptune.data.rows import Row
 from megatron_ptune.kernels.loss import score_tokens, token_losses
+from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.parallel.microbatches import configure_microbatches, deal_rows
 from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.prompts.parts import Parts, stack_parts
@@ -105,7 +106,7 @@ class TextObjective:
             own = [rows[index] for index in members] or [min(rows, key=len)]
             packed = pack_rows(own, self._places, device, share_prefix=self._share_prefix)
             labels = np.concatenate([row.text[row.target_positions + 1] for row in own])
-            works.append(_Work(members, packed, torch.from_numpy(labels).to(device, torch.int64)))
+            works.append(_Work(members, packed, to_device(labels.astype(np.int64), device)))
         return works
 
 

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 _PATIENCE = timedelta(seconds=5)
 _LOST_CONTACT = re.compile(r"gloo.transport|Connection (closed|reset)|Timed out|NCCL.*timeout")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
+_MEMORY_ADVICE = (
+    "If the weights had loaded, lower model.micro_batch_size (in decoding, "
+    "inference.max_batch_size) or model.data.max_seq_length, or set "
+    "model.activations_checkpoint_granularity=full. Otherwise raise "
+    "model.tensor_model_parallel_size or model.pipeline_model_parallel_size, or set "
+    "trainer.precision=bf16. `ptune check` estimates each rank's memory."
+)
 
 
 @dataclass(frozen=True)
@@ -33,10 +41,13 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> Self:
         rank = os.environ.get("RANK")
+        where = "" if rank is None else f" on rank {rank}"
         if isinstance(error, KeyboardInterrupt):
             error = RunInterruptedError("Stopped by SIGINT.")
         if isinstance(error, PtuneError):
             return cls(str(error), error.exit_status, rank)
+        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+            return cls(f"Out of memory{where}. {_MEMORY_ADVICE}", PtuneError.exit_status, rank)
         if (
             rank is not None
             and isinstance(error, RuntimeError)
@@ -48,7 +59,6 @@ class Failure:
                 f"trainer.timeout seconds ({detail})."
             )
             return cls(message, PtuneError.exit_status, rank)
-        where = "" if rank is None else f" on rank {rank}"
         trace = "".join(traceback.format_exception(error)).rstrip()
         return cls(f"Unexpected failure{where}.\n{trace}", PtuneError.exit_status, rank)
 
@@ -84,7 +94,7 @@ class FailureBoard:
 
 
 def has_launcher() -> bool:
-    """Whether torchrun or our own launcher started this process, and hosts a store for it."""
+    """Whether torchrun, our own launcher or, under srun, the first rank hosts a store."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.schema import ModelConfig, TrainerConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 
@@ -34,7 +34,7 @@ class Layout:
 
 
 def launched_ranks() -> int | None:
-    """The world size, when torchrun or our own launcher started this process as a rank."""
+    """The world size, when a launcher started this process as a rank."""
     return int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ else None
 
 
@@ -42,11 +42,18 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def plan_layout(model: ModelConfig, devices: int | None) -> Layout:
+def plan_layout(model: ModelConfig, trainer: TrainerConfig) -> Layout:
     """The layout that the config asks for, if it uses exactly the ranks that there are."""
+    devices = trainer.devices
     world_size = launched_ranks() or devices or 1
+    nodes = math.ceil((launched_ranks() or 1) / local_ranks())
+    if trainer.num_nodes not in (None, nodes):
+        raise UserError(
+            f"trainer.num_nodes is {trainer.num_nodes}, but the job was started on {nodes}. Start "
+            "it on that many with srun or torchrun, or leave the setting out."
+        )
     if launched_ranks() and devices not in (None, local_ranks()):
-        notice(f"trainer.devices={devices} has no effect: torchrun started {local_ranks()} here.")
+        notice(f"trainer.devices={devices} has no effect: {local_ranks()} were started here.")
     tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
     replicas, spare = divmod(world_size, tensor * pipeline)
     data = max(replicas, 1) if model.data_parallel_size == "auto" else model.data_parallel_size
@@ -88,4 +95,6 @@ def command_for(layout: Layout, *changed: str, also: str | None = None) -> str:
         nodes = nodes if layout.world_size % nodes == 0 else 1
         start = ["torchrun", *(["--nnodes", str(nodes)] if nodes > 1 else [])]
         start += ["--nproc-per-node", str(layout.world_size // nodes), *program]
+        if "SLURM_PROCID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+            start = ["srun", "--ntasks", str(layout.world_size), "python", *program]
     return shlex.join([*start, *arguments, *overrides])

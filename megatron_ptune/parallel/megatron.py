@@ -10,6 +10,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
     from megatron.core.enums import ModelType
+    from megatron.core.extensions import transformer_engine as engine_layers
     from megatron.core.pipeline_parallel import p2p_communication, schedules
     from megatron.core.tensor_parallel import mappings
     from megatron.core.transformer import multi_token_prediction  # noqa: F401 (the schedule's)
@@ -18,6 +19,7 @@ with warnings.catch_warnings():
 __all__ = [
     "ModelType",
     "TransformerConfig",
+    "engine_layers",
     "megatron_config",
     "num_microbatches_calculator",
     "parallel_state",

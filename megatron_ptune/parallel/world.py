@@ -102,7 +102,8 @@ def choose_device(accelerator: Accelerator) -> torch.device:
     if gpus < local_ranks():
         raise UserError(
             f"Each rank needs a GPU of its own: this node has {gpus} for {local_ranks()}. "
-            "Start fewer ranks, or set trainer.accelerator=cpu."
+            "Start fewer ranks, or set trainer.accelerator=cpu. Under Slurm, ask for "
+            "--gpus-per-node, not --gpus-per-task."
         )
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
@@ -134,11 +135,11 @@ def join_world(layout: Layout, device: torch.device, timeout_seconds: float) -> 
 
 
 def _connect(device: torch.device, timeout: timedelta) -> None:
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     if launched_ranks() is None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        dist.init_process_group(backend, timeout=timeout)
+        dist.init_process_group(backend, timeout=timeout, device_id=gpu)
     atexit.register(_disconnect)
     # torchrun sets OMP_NUM_THREADS=1 of its own accord; any other value is the user's choice.
     if local_ranks() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from megatron_ptune.config.schema import Config, PTuningConfig
+from megatron_ptune.config.schema import Config, ModelConfig, PTuningConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenizer import SpecialTokens
 from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, virtual_parts
@@ -24,6 +24,11 @@ class BackboneRecord(BaseModel):
     revision: str | None
     fingerprint: str
     hidden_size: int
+
+    def pin(self, model: ModelConfig) -> None:
+        """A model on the hub may have changed. Ask for it as it was, unless told otherwise."""
+        if model.language_model_path == self.name:
+            model.language_model_revision = model.language_model_revision or self.revision
 
 
 class TaskRecord(BaseModel):

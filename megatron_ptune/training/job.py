@@ -12,6 +12,7 @@ from megatron_ptune.console import is_first_rank
 from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
 from megatron_ptune.parallel.layout import launched_ranks
 from megatron_ptune.parallel.signals import handling_stop_signals
+from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.run_folder import FolderTakenError, RunFolder
 from megatron_ptune.training.restore import restore
@@ -25,6 +26,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool 
     `restart` set aside. A mistake in the config or the data raises UserError; a signal or the time
     limit raises RunInterruptedError, after a checkpoint is saved.
     """
+    adopt_slurm_rank()
     settings, restored = read_config(config, overrides)
     stop, folder = StopRequests(settings.trainer.max_time), RunFolder(settings.run_folder)
     # A mistake that reaches us from started ranks has been recorded, or left alone, by them.

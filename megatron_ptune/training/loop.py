@@ -28,10 +28,11 @@ class Loop:
         self._stop, self._progress = stop, keeper.progress
         self._validator = Validator(plan, tuner.objective.stage, self._stop_if_asked)
         self._is_saved = True
+        tuner.wants_to_stop = lambda: stop.reason() is not None
 
     def run(self) -> str:
         """Returns why the run is finished, or else saves and raises RunInterruptedError."""
-        plan, progress = self._plan, self._progress
+        plan, progress, may_stop = self._plan, self._progress, True
         with TrainingProgress(plan.total_steps, plan.config.trainer.log_every_n_steps) as bar:
             while True:
                 if progress.step >= plan.total_steps and progress.step not in progress.validations:
@@ -41,8 +42,9 @@ class Loop:
                 if reason := self._reason_to_finish():
                     self._save()
                     return reason
-                self._stop_if_asked()
-                self._train(bar)
+                if may_stop:
+                    self._stop_if_asked()
+                may_stop = self._train(bar).a_rank_wants_to_stop
 
     def test(self) -> None:
         """Score the prompts that went into the archive."""
@@ -53,7 +55,7 @@ class Loop:
     def report(self) -> None:
         self._keeper.write_report(self._validator.compare(self._keeper.final_prompts()))
 
-    def _train(self, bar: TrainingProgress) -> None:
+    def _train(self, bar: TrainingProgress) -> StepResult:
         plan, progress, started = self._plan, self._progress, time.perf_counter()
         samples_before = progress.consumed_samples
         rows = plan.batch(samples_before)
@@ -83,6 +85,7 @@ class Loop:
         interval = plan.config.exp_manager.checkpoint_callback_params.every_n_train_steps
         if interval and progress.step % interval == 0 and not progress.validation_is_due:
             self._save()
+        return result
 
     def _count_skipped(self, result: StepResult, rows: Sequence[Row]) -> None:
         progress, trainer = self._progress, self._plan.config.trainer

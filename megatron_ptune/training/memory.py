@@ -50,7 +50,7 @@ def _activations(plan: Plan, stage: int, product_bytes: int) -> int:
         rows * float(np.percentile(examples.column(name), _LONG_ROW_PERCENTILE))
         for name in ("source_tokens", "text_tokens")
     )
-    state = _FLOAT32 * architecture.hidden_size
+    state = _FLOAT32 * architecture.hidden_size / (layout.tensor if model.sequence_parallel else 1)
     head = product_bytes * architecture.head_size / layout.tensor
     queries, keys = 2 * architecture.heads * head, 2 * architecture.key_heads * head
     inner = product_bytes * architecture.ffn_size * (1 + architecture.gated) / layout.tensor

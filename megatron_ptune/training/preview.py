@@ -30,10 +30,14 @@ def preview(source: ConfigSource, overrides: Sequence[str], rows_shown: int) -> 
         raise UserError(f"--rows is {rows_shown}. Give 0 or more.")
     config, restored = read_config(source, overrides)
     model = config.model
-    if config.trainer.devices is None:  # the run itself may well be started by torchrun
+    trainer = config.trainer
+    if trainer.devices is not None:
+        trainer.devices *= trainer.num_nodes or 1
+    else:  # the run itself may well be started by torchrun
         replicas = 1 if model.data_parallel_size == "auto" else model.data_parallel_size
         ranks = model.tensor_model_parallel_size * model.pipeline_model_parallel_size
-        config.trainer.devices = ranks * replicas
+        trainer.devices = ranks * replicas
+    trainer.num_nodes = None
     backbone = open_backbone(config)
     for sentence in settings_without_effect(config, backbone.architecture.has_encoder):
         notice(sentence)
@@ -149,5 +153,7 @@ def _run(plan: Plan) -> Iterator[str]:
         raise UserError(
             f"{backbone.folder.name} has no {missing[0]}. Name a complete Hugging Face checkpoint."
         )
-    state = f"not all local: training will fetch {', '.join(missing)}" if missing else "all local"
+    state = (
+        f"not all local: `ptune download` fetches {', '.join(missing)}" if missing else "all local"
+    )
     yield f"Backbone: {backbone.folder.name}; its files are {state}"

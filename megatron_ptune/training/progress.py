@@ -7,6 +7,7 @@ from megatron_ptune.console import say
 from megatron_ptune.errors import counted
 from megatron_ptune.progress_bar import ProgressBar
 from megatron_ptune.training.plan import Plan
+from megatron_ptune.training.tuner import Tuner
 
 _STEPS_AVERAGED = 20
 
@@ -28,14 +29,22 @@ class TrainingProgress(ProgressBar):
         )
 
 
-def show_start(plan: Plan, device: str, resumed_step: int | None) -> None:
+def show_start(plan: Plan, tuner: Tuner, resumed_step: int | None) -> None:
     model, backbone = plan.config.model, plan.backbone
-    stages = ""
+    runtime, stages = tuner.objective.stage.runtime, ""
+    products = "Transformer Engine" if runtime.uses_engine else model.matmul
+    kernels = [
+        f"{products}{' FP8' if model.fp8 else ''} matmul",
+        f"{'flash' if runtime.flash else 'padded'} attention",
+    ]
+    if tuner.optimizer is not None:
+        kind = type(tuner.optimizer)
+        kernels.append(f"{'Apex ' if kind.__module__.startswith('apex') else ''}{kind.__name__}")
     if len(backbone.stages) > 1:
         stages = f" ({'+'.join(str(len(layers)) for layers in backbone.stages)} layers)"
     say(
-        f"{backbone.folder.name} on {device}, {backbone.layout}{stages}, "
-        f"precision {plan.config.trainer.precision}, {model.matmul} matmul"
+        f"{backbone.folder.name} on {runtime.world.device.type}, {backbone.layout}{stages}, "
+        f"precision {plan.config.trainer.precision}; {', '.join(kernels)}"
     )
     if plan.total_steps:
         say(

@@ -28,6 +28,7 @@ def restore(config: Config) -> Archive | None:
         )
     archive = read_archive(model.restore_path)
     model.language_model_path = model.language_model_path or archive.backbone.name
+    archive.backbone.pin(model)
     _settle_task_lists(model, archive)
     _settle_framing(model, archive)
     return archive

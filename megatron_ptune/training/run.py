@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, suppress
 
-from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.checks import settings_without_effect
 from megatron_ptune.config.schema import Config
 from megatron_ptune.console import notice, say
@@ -49,6 +49,10 @@ class Run:
         config, folder = self._config, self._folder
         found = self._look_in_folder(restart) if world.is_leader else (None, False)
         checkpoint, self._owns_folder = world.everyone.agree(found)
+        if checkpoint is not None:
+            checkpoint.state.backbone.pin(config.model)
+            if config.model.language_model_revision not in (None, self._backbone.folder.revision):
+                self._backbone = open_backbone(config)
         plan = plan_run(config, self._backbone, self._restored, checkpoint)
         if checkpoint is not None:
             check_same_run(checkpoint, config, plan.digests)
@@ -62,7 +66,7 @@ class Run:
         if world.is_leader:
             self._take_folder(keeper, resumes=checkpoint is not None)
         self._keeper, self._owns_folder = keeper, world.everyone.agree(True)
-        show_start(plan, world.device.type, keeper.progress.step if checkpoint else None)
+        show_start(plan, tuner, keeper.progress.step if checkpoint else None)
         loop = Loop(plan, tuner, keeper, world, stop)
         with ExitStack() as held:
             if world.is_leader:

@@ -1,21 +1,21 @@
 """One optimiser step: prompts, loss, gradient, clipping and update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from megatron_ptune.config.schema import Config, OptimizerConfig
+from megatron_ptune.config.schema import Config
 from megatron_ptune.data.rows import Row
 from megatron_ptune.formats.prompt import split_dim
 from megatron_ptune.objectives.text import TextObjective
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.prompts.table import PromptTable
-from megatron_ptune.training.adafactor import Adafactor
 from megatron_ptune.training.loss_scale import LossScale
+from megatron_ptune.training.optimizers import build_optimizer
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class StepResult:
     grad_norm: float
     """Before clipping."""
     loss_scale: float
+    a_rank_wants_to_stop: bool
 
     @property
     def applied(self) -> bool:
@@ -43,16 +44,16 @@ class Tuner:
     ) -> None:
         self.table, self.objective = table, objective
         self._config, self._world = config, world
+        self.wants_to_stop: Callable[[], bool] = lambda: False
         self._scales_loss = config.trainer.precision == "16"
         self.loss_scale = LossScale(config.model.native_amp_init_scale if self._scales_loss else 1)
         trains = bool(list(table.parameters()))
-        self.optimizer = _optimizer(config.model.optim, table, world) if trains else None
+        self.optimizer = build_optimizer(config.model.optim, table, world) if trains else None
 
     def step(self, rows: Sequence[Row], step: int, lr: float) -> StepResult:
         """Update the prompts, unless the loss or the gradient is not finite on some rank."""
-        loss = self._backward(rows, step)
-        loss, square = self._world.everyone.sum_(torch.stack([loss, self._own_square()])).tolist()
-        result = StepResult(loss, math.sqrt(square), self.loss_scale.value)
+        loss, square, stops = self.measure(rows, step).tolist()  # a step's one wait for the device
+        result = StepResult(loss, math.sqrt(square), self.loss_scale.value, stops > 0)
         if self._scales_loss:
             self.loss_scale.update(self._config.model, overflowed=not result.applied)
         if result.applied and self.optimizer is not None:
@@ -64,6 +65,12 @@ class Tuner:
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         return result
+
+    def measure(self, rows: Sequence[Row], step: int) -> Tensor:
+        """Over all ranks: the loss, the gradient's squared norm, and how many want to stop."""
+        loss, square = self._backward(rows, step), self._own_square()
+        stops = torch.full_like(square, self.wants_to_stop())
+        return self._world.everyone.sum_(torch.stack([loss, square, stops]))
 
     def _backward(self, rows: Sequence[Row], step: int) -> Tensor:
         """The encoder runs once: its output gathers every microbatch's gradient first."""
@@ -102,13 +109,3 @@ class Tuner:
             if world.data.rank == 0 and not is_a_copy:
                 total += torch.linalg.vector_norm(parameter.grad, dtype=torch.float64) ** 2
         return total
-
-
-def _optimizer(optim: OptimizerConfig, table: PromptTable, world: World) -> torch.optim.Optimizer:
-    assert optim.lr is not None
-    if optim.name == "adafactor":
-        split_dims = {tensor: table.split_dim(name) for name, tensor in table.named_parameters()}
-        return Adafactor(split_dims, world.tensor, optim.lr, optim.weight_decay)
-    return torch.optim.AdamW(
-        table.parameters(), optim.lr, optim.betas, weight_decay=optim.weight_decay
-    )

@@ -68,7 +68,7 @@ def test_a_resolved_config_reads_back_the_same(load):
     ("override", "message"),
     [
         ("trainer.max_step=3", r"trainer\.max_step: unknown .* mean 'max_steps'"),
-        ("model.sequence_parallel=true", r"model\.sequence_parallel: unknown or unsupported"),
+        ("model.context_parallel=true", r"model\.context_parallel: unknown or unsupported"),
         ("model.global_batch_size=0", r"global_batch_size: should be greater .*, not 0"),
         ("model.global_batch_size=true", "global_batch_size: should be a number, not true"),
         ("model.optim.lr=.nan", r"model\.optim\.lr: should be"),

@@ -7,6 +7,7 @@ import pytest
 
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
+from tests.support.devices import accelerator_for
 from tests.support.processes import run_in_one_world
 from tests.support.runs import (
     DEEP,
@@ -24,6 +25,8 @@ COMMON = {
     "trainer.max_steps": 4,
     "trainer.val_check_interval": 2,
     "trainer.gradient_clip_val": 0.05,
+    # The default rate is for real backbones. On random ones it magnifies rounding step by step.
+    "model.optim.lr": 0.01,
     "model.global_batch_size": 6,
     "model.validation_global_batch_size": 4,
 }
@@ -49,6 +52,11 @@ class Case:
     def ranks(self):
         return self.layout[0] * self.layout[1] * self.layout[2]
 
+    @property
+    def is_resumed(self):
+        """So that a machine with two GPUs tests resuming too."""
+        return (self.ranks, self.method) == (2, "deep")
+
     def __str__(self):
         extras = "".join(f"-{key}={value}" for key, value in self.settings.items())
         return f"{self.model}-{self.method}-{'x'.join(map(str, self.layout))}{extras}"
@@ -70,6 +78,11 @@ CASES = [
         for model in ("llama2", "flan-t5")
     ),
     Case("flan-t5", "deep", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
+    *(
+        Case(model, method, layout, {"sequence_parallel": True, "validation_metric": "token_f1"})
+        for layout in ((2, 1, 1), (2, 2, 1))
+        for model, method in (("gpt2", "tpmlp"), ("qwen3", "deep"), ("flan-t5", "table"))
+    ),
     Case("gpt2", "adafactor", (2, 2, 1)),
     Case("gpt2", "lstm", (2, 2, 1)),
     Case("flan-t5", "no-prompts", (2, 2, 1)),
@@ -88,12 +101,14 @@ CASES = [
 def config_for(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("layouts")
 
-    def config_for(case):
+    def config_for(case, accelerator=None):
+        accelerator = accelerator or accelerator_for(case.ranks)
         keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
         settings = dict(zip(keys, case.layout, strict=True)) | case.settings
         changes = COMMON | METHODS[case.method] | {f"model.{k}": v for k, v in settings.items()}
+        changes["trainer.accelerator"] = accelerator
         tasks = DEEP_TASKS if case.method == "deep" else [KIND_TASK, ECHO_TASK]
-        return make_config(root / str(case), tiny(case.model), changes, tasks)
+        return make_config(root / accelerator / str(case), tiny(case.model), changes, tasks)
 
     return config_for
 
@@ -102,7 +117,9 @@ def config_for(tiny, tmp_path_factory):
 def run_world(config_for):
     @cache
     def run_world(ranks):
-        return run_in_one_world(ranks, [config_for(case) for case in CASES if case.ranks == ranks])
+        cases = [case for case in CASES if case.ranks == ranks]
+        stopped = [config_for(case) | {"stop_after": 3} for case in cases if case.is_resumed]
+        return run_in_one_world(ranks, stopped + [config_for(case) for case in cases])
 
     return run_world
 
@@ -110,9 +127,12 @@ def run_world(config_for):
 @pytest.fixture(scope="module")
 def unsharded(config_for):
     @cache
-    def unsharded(model, method):
-        config = config_for(Case(model, method, (1, 1, 1)))
-        train(config)
+    def unsharded(model, method, accelerator):
+        config = config_for(Case(model, method, (1, 1, 1)), accelerator)
+        if accelerator == "cpu":
+            train(config)
+        else:  # a GPU draws other dropout, and this process's own world is gloo's
+            assert run_in_one_world(1, [config]).returncode == 0
         return config
 
     return unsharded
@@ -122,7 +142,10 @@ def unsharded(config_for):
 def test_a_layout_gives_the_unsharded_answer(case, config_for, run_world, unsharded):
     world = run_world(case.ranks)
     assert world.returncode == 0, world.stderr
-    ours, expected = config_for(case), unsharded(case.model, case.method)
+    ours, expected = (
+        config_for(case),
+        unsharded(case.model, case.method, accelerator_for(case.ranks)),
+    )
     for key in ("train_loss", "grad_norm", "val_loss"):
         assert read_metrics(ours, key) == pytest.approx(read_metrics(expected, key), rel=1e-4), key
     for key in ("step", "lr", "consumed_samples", "tokens", "val_accuracy"):

@@ -1,0 +1,1 @@
+../megatron_ptune/starter/many_nodes.sbatch

@@ -1,0 +1,1 @@
+../megatron_ptune/starter/one_node.sbatch

@@ -1,0 +1,1 @@
+../megatron_ptune/starter/predict.sbatch

@@ -1,0 +1,57 @@
+"""A step on the meta device, which has no values: what only a GPU would otherwise show."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.distributed._tools import fake_collectives  # noqa: F401 (collectives on meta tensors)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron_ptune.backbones.loading import load_stage
+from megatron_ptune.data.packing import PromptPlaces
+from megatron_ptune.objectives.text import TextObjective
+from megatron_ptune.prompts.table import PromptTable
+from megatron_ptune.training.tuner import Tuner
+from tests.support.runs import DEEP, TPMLP, make_config, make_tuner
+
+COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails an operation that mixes devices, as CUDA would. Reading a value fails by itself."""
+
+    def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+        tensors = [x for x in tree_leaves((arguments, options)) if torch.is_tensor(x) and x.ndim]
+        assert operation in COPIES or len({x.device for x in tensors}) <= 1, operation
+        return operation(*arguments, **(options or {}))
+
+
+def test_the_mode_catches_both_faults():
+    on_meta = torch.ones(3, device="meta")
+    with OneDevice():
+        with pytest.raises(AssertionError):
+            on_meta[torch.tensor([0])]
+        with pytest.raises(RuntimeError, match="meta"):
+            on_meta.sum().item()
+
+
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("gpt2", TPMLP), ("qwen3", DEEP), ("mistral", {}), ("flan-t5", DEEP)]
+)
+def test_a_step_stays_on_its_device_and_reads_nothing(tiny, tmp_path, name, changes, flash):
+    changes = changes | {"trainer.precision": "bf16", "model.micro_batch_size": 4}
+    plan, real = make_tuner(make_config(tmp_path, tiny(name), changes))
+    model, runtime = plan.config.model, real.objective.stage.runtime
+    world = replace(runtime.world, device=torch.device("meta"))
+    stage, _ = load_stage(plan.backbone, replace(runtime, world=world, flash=flash))
+    with torch.no_grad():
+        table = PromptTable(model, real.table(step=1), world)
+    places = PromptPlaces.of(model.task_templates, model.prompt_depths)
+    tuner = Tuner(plan.config, table, TextObjective(stage, places, share_prefix=True), world)
+    with OneDevice():
+        totals = tuner.measure(plan.training.rows, step=1)
+        tuner.optimizer.step()
+    assert totals.is_meta
+    assert all(parameter.grad.is_meta for parameter in table.parameters())
