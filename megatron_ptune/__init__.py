@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
 
 if TYPE_CHECKING:
-    from megatron_ptune.inference.model import TunedModel, load
+    from megatron_ptune.inference.model import TunedModel, load, prompt_embeds
     from megatron_ptune.inference.requests import Generation
     from megatron_ptune.training.job import train
 
@@ -17,6 +17,7 @@ __all__ = [
     "TunedModel",
     "UserError",
     "load",
+    "prompt_embeds",
     "train",
 ]
 
@@ -24,6 +25,7 @@ _HOMES = {
     "Generation": "inference.requests",
     "TunedModel": "inference.model",
     "load": "inference.model",
+    "prompt_embeds": "inference.model",
     "train": "training.job",
 }
 

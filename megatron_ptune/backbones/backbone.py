@@ -8,6 +8,7 @@ from megatron_ptune.backbones.partition import check_split, partition_layers
 from megatron_ptune.config.schema import Config
 from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.formats.nemo.archive import open_model
 from megatron_ptune.parallel.layout import Layout, plan_layout
 
 
@@ -32,7 +33,7 @@ def open_backbone(config: Config) -> Backbone:
     """Check the layout against the ranks and then against config.json, all without torch."""
     model = config.model
     layout = plan_layout(model, config.trainer)
-    folder = ModelFolder(model.language_model_path, revision=model.language_model_revision)
+    folder = open_model(model.language_model_path, model.language_model_revision)
     architecture = describe(folder)
     split_rank = model.pipeline_model_parallel_split_rank
     check_split(architecture, layout, split_rank)

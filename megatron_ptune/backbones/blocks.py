@@ -35,14 +35,31 @@ class Context:
     """Given when the decoder has so few tokens that folding is cheaper: see CrossAttention."""
 
 
-class Attention(nn.Module):
+class Sublayer(nn.Module):
+    """Its result is added to the states. Its norm comes before it, or after the sum."""
+
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
         super().__init__()
+        self.norm, self.runtime, self._norms_after = (
+            Norm(architecture),
+            runtime,
+            architecture.norms_after,
+        )
+
+    def _inputs(self, states: Tensor, count: int | None = None) -> Tensor:
+        return self.runtime.fan_out(states if self._norms_after else self.norm(states), count)
+
+    def _added(self, states: Tensor, result: Tensor) -> Tensor:
+        return self.norm(states + result) if self._norms_after else states + result
+
+
+class Attention(Sublayer):
+    def __init__(self, architecture: Architecture, runtime: Runtime, layer: int) -> None:
+        super().__init__(architecture, runtime)
         hidden, size = architecture.hidden_size, architecture.head_size
         width, key_width = architecture.heads * size, architecture.key_heads * size
         self.head_size, self.scale = size, architecture.attention_scale
-        self.runtime = runtime
-        self.norm = Norm(architecture)
+        self.scale *= architecture.number_in_stack(layer) if architecture.scores_grow else 1
         self.query = ColumnLinear(hidden, width, architecture.input_bias, runtime)
         self.key_value = ColumnLinear(hidden, 2 * key_width, architecture.input_bias, runtime)
         self.output = RowLinear(width, hidden, architecture.output_bias, runtime)
@@ -55,15 +72,14 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        super().__init__(architecture, runtime)
+    def __init__(self, architecture: Architecture, runtime: Runtime, layer: int) -> None:
+        super().__init__(architecture, runtime, layer)
         normed = architecture.query_key_norm
         self.query_norm = Norm(architecture, self.head_size) if normed else nn.Identity()
         self.key_norm = Norm(architecture, self.head_size) if normed else nn.Identity()
 
     def forward(self, states: Tensor, context: Context) -> Tensor:
-        runtime = self.runtime
-        inputs = runtime.fan_out(self.norm(states), context.tokens)
+        runtime, inputs = self.runtime, self._inputs(states, context.tokens)
         keys_values = self._keys_values(inputs)
         if context.kept is not None:
             inputs = inputs.index_select(0, context.kept)
@@ -75,7 +91,7 @@ class SelfAttention(Attention):
             keys = context.rotate_keys(self.key_norm(keys)).to(values.dtype)
             keys_values = torch.stack([keys, values], dim=1)
         keys_values = context.among_earlier(keys_values)
-        return states + self.output(context.attend(queries, keys_values, self.scale))
+        return self._added(states, self.output(context.attend(queries, keys_values, self.scale)))
 
 
 class CrossAttention(Attention):
@@ -83,14 +99,15 @@ class CrossAttention(Attention):
         """With a cache, `source` has only the rows that are new, and there may be none."""
         assert context.attend_to_source is not None
         count = context.tokens if context.kept is None else len(context.kept)
-        queries = self._queries(self.runtime.fan_out(self.norm(states), count))
+        queries = self._queries(self._inputs(states, count))
         if context.attend_folded is not None:
-            return states + self.output(self._folded(queries, context.attend_folded))
+            return self._added(states, self.output(self._folded(queries, context.attend_folded)))
         keys_values = None if source is None else self._keys_values(source)
         if context.source_cache is not None:
             keys_values = context.source_cache.remember(self, keys_values)
         assert keys_values is not None
-        return states + self.output(context.attend_to_source(queries, keys_values, self.scale))
+        attended = context.attend_to_source(queries, keys_values, self.scale)
+        return self._added(states, self.output(attended))
 
     def _folded(self, queries: Tensor, attend: Callable[[Tensor, float], Tensor]) -> Tensor:
         """Apply the key and value weights to the few queries, not to the many source tokens.
@@ -108,26 +125,25 @@ class CrossAttention(Attention):
         return self.key_value.matrix.dense().unflatten(0, (2, -1, self.head_size))
 
 
-class FeedForward(nn.Module):
+class FeedForward(Sublayer):
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        super().__init__()
+        super().__init__(architecture, runtime)
         hidden, inner, bias = architecture.hidden_size, architecture.ffn_size, architecture.ffn_bias
         self.activation, self.gated = architecture.activation, architecture.gated
-        self.runtime = runtime
-        self.norm = Norm(architecture)
         self.up = ColumnLinear(hidden, inner * (2 if self.gated else 1), bias, runtime)
         self.down = RowLinear(inner, hidden, bias, runtime)
 
     def forward(self, states: Tensor) -> Tensor:
-        inner = self.up(self.runtime.fan_out(self.norm(states)))
-        return states + self.down(activate(inner, self.activation, gated=self.gated))
+        inner = activate(self.up(self._inputs(states)), self.activation, gated=self.gated)
+        return self._added(states, self.down(inner))
 
 
 class Layer(nn.Module):
-    def __init__(self, architecture: Architecture, runtime: Runtime, *, crosses: bool) -> None:
+    def __init__(self, architecture: Architecture, runtime: Runtime, number: int) -> None:
         super().__init__()
-        self.attention = SelfAttention(architecture, runtime)
-        self.cross_attention = CrossAttention(architecture, runtime) if crosses else None
+        crosses = 0 < architecture.encoder_layers <= number
+        self.attention = SelfAttention(architecture, runtime, number)
+        self.cross_attention = CrossAttention(architecture, runtime, number) if crosses else None
         self.ffn = FeedForward(architecture, runtime)
 
     def forward(self, states: Tensor, source: Tensor | None, context: Context) -> Tensor:

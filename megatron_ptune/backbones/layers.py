@@ -85,6 +85,14 @@ class VocabularyTable(tensor_parallel.VocabParallelEmbedding):
         )
 
 
+class HeadBias(nn.Module):
+    split_dims: ClassVar = {"weight": 0}
+
+    def __init__(self, head: VocabularyTable) -> None:
+        super().__init__()
+        self.padding, self.weight = head.padding, nn.Parameter(torch.empty(len(head.weight)))
+
+
 class Norm(nn.Module):
     """In float32, whatever the precision of the products."""
 

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.backbones.families import weight_map
+from megatron_ptune.backbones.families import open_weights, weight_map
 from megatron_ptune.backbones.fingerprint import Fingerprint
-from megatron_ptune.backbones.layers import FrozenLinear, Norm, VocabularyTable
+from megatron_ptune.backbones.layers import FrozenLinear, Norm
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Source
-from megatron_ptune.formats.weights import WeightFiles
+from megatron_ptune.formats.weights import Weights
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import engine_norm
@@ -24,7 +24,7 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
     with torch.device("meta"):
         stage = Stage(architecture, backbone.stages[world.pipeline.rank], runtime)
     stage.requires_grad_(False)
-    reader = _Reader(WeightFiles(backbone.folder), world.tensor)
+    reader = _Reader(open_weights(backbone.folder, architecture), world.tensor)
     sources_of = weight_map(architecture)
     # The loss takes the head's gradient itself, and FP8 is too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_engine else runtime.matrix
@@ -39,7 +39,7 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
                 continue
         weight = torch.zeros_like(empty, device=world.device)
         split_dim = getattr(module, "split_dims", {}).get(kind)
-        padding = module.padding if isinstance(module, VocabularyTable) else 0
+        padding = getattr(module, "padding", 0)
         for target, source in zip(weight.chunk(len(sources)), sources, strict=True):
             reader.fill(target, source, split_dim, padding)
         if module is stage.head:
@@ -57,18 +57,12 @@ def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
 
 
 class _Reader:
-    def __init__(self, files: WeightFiles, group: Group) -> None:
+    def __init__(self, files: Weights, group: Group) -> None:
         self._files, self._group = files, group
         self.fingerprint = Fingerprint()
 
     def key(self, source: Source) -> str:
-        for key in source.keys:
-            if key in self._files:
-                return key
-        raise UserError(
-            f"{self._files.name} has no tensor {source.keys[0]}, which its config.json calls for. "
-            "Name a whole language model, with the config.json that came with it."
-        )
+        return source.key_in(self._files)
 
     def fill(self, target: Tensor, source: Source, split_dim: int | None, padding: int) -> None:
         """Copy this rank's slice of a source. `padding` rows of the whole are not in the file."""
@@ -88,10 +82,10 @@ class _Reader:
             shape, region = shape[::-1], region[::-1]
         if files.shape(key) != tuple(shape):
             raise UserError(
-                f"{files.name}: {key} has the shape {list(files.shape(key))}, but config.json "
-                f"calls for {shape}. Use the config.json that came with the weights."
+                f"{files.name}: {key} has the shape {list(files.shape(key))}, but its config "
+                f"calls for {shape}. Use the config that came with the weights."
             )
-        values = files.read(key, region).detach()
+        values = files.read(key, region)
         if not values.is_floating_point() or values.element_size() == 1:
             raise UserError(f"{files.name}: {key} is {values.dtype}. Use unquantised weights.")
         self.fingerprint.add(source.keys[0], region, values)

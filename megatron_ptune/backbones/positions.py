@@ -10,7 +10,8 @@ from megatron_ptune.formats.architecture import RelativePositions, RotaryPositio
 
 
 def rotary_frequencies(rotary: RotaryPositions, head_size: int) -> Tensor:
-    frequencies = 1.0 / rotary.theta ** (torch.arange(0, head_size, 2, device="cpu") / head_size)
+    width = int(head_size * rotary.share)
+    frequencies = 1.0 / rotary.theta ** (torch.arange(0, width, 2, device="cpu") / width)
     if rotary.wavelengths is None:
         return frequencies / rotary.factor
     fast, slow = (2 * math.pi / wavelength for wavelength in rotary.wavelengths)
@@ -27,7 +28,10 @@ class Rotation:
         self._sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
 
     def __call__(self, heads: Tensor) -> Tensor:
-        swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
+        width = self._cos.shape[-1]
+        if width < heads.shape[-1]:
+            return torch.cat([self(heads[..., :width]), heads[..., width:]], dim=-1)
+        swapped = heads.roll(width // 2, dims=-1)
         return torch.addcmul(heads * self._cos, swapped, self._sin)
 
 
@@ -42,10 +46,10 @@ class DistanceBias(nn.Module):
         self._reach = relative.max_distance
         self._causal = causal
 
-    def forward(self, offsets: Tensor) -> Tensor:
+    def forward(self, offsets: Tensor, factor: int = 1) -> Tensor:
         """Key less query positions, [rows, queries, keys], to [rows, heads, queries, keys]."""
         span = torch.arange(-self._reach, self._reach + 1, device=offsets.device)
-        by_offset = self.weight[:, self._buckets(span)]
+        by_offset = factor * self.weight[:, self._buckets(span)]
         return by_offset[:, offsets.clamp(-self._reach, self._reach) + self._reach].transpose(0, 1)
 
     def _buckets(self, offsets: Tensor) -> Tensor:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.blocks import Attend, Context, Layer
-from megatron_ptune.backbones.layers import Norm, VocabularyTable
+from megatron_ptune.backbones.layers import HeadBias, Norm, VocabularyTable
 from megatron_ptune.backbones.positions import DistanceBias, Rotation, rotary_frequencies
 from megatron_ptune.backbones.recompute import Recompute, Step
 from megatron_ptune.backbones.runtime import Runtime
@@ -41,22 +41,24 @@ class Stage(nn.Module):
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
         self._decoder_layers = range(max(layers.start, first_decoder), layers.stop)
         self._starts_decoder = first_decoder in layers
-        self.layers = nn.ModuleDict()
-        for layer in layers:
-            crosses = 0 < first_decoder <= layer
-            self.layers[str(layer)] = Layer(architecture, runtime, crosses=crosses)
+        self.layers = nn.ModuleDict({str(n): Layer(architecture, runtime, n) for n in layers})
 
-        embeds, is_last = 0 in layers or self._starts_decoder, layers.stop == architecture.layers
+        is_last, ends_in_norms = layers.stop == architecture.layers, not architecture.norms_after
+        embeds = 0 in layers or self._starts_decoder
         self.embedding = VocabularyTable(architecture, runtime) if embeds else None
-        self.encoder_norm = Norm(architecture) if first_decoder - 1 in layers else None
-        self.final_norm = Norm(architecture) if is_last else None
+        self.encoder_norm = (
+            Norm(architecture) if ends_in_norms and first_decoder - 1 in layers else None
+        )
+        self.final_norm = Norm(architecture) if ends_in_norms and is_last else None
         self.head = VocabularyTable(architecture, runtime) if is_last else None
+        self.head_bias = HeadBias(self.head) if self.head and architecture.head_bias else None
         self.head_matrix: FrozenMatrix | None = None
-        self._add_positions(embeds)
+        self._add_positions()
 
-    def _add_positions(self, embeds: bool) -> None:
+    def _add_positions(self) -> None:
         architecture, world = self.architecture, self.runtime.world
-        self.position_embedding: nn.Embedding | None = None
+        self.encoder_positions: nn.Embedding | None = None
+        self.decoder_positions: nn.Embedding | None = None
         self.encoder_bias: DistanceBias | None = None
         self.decoder_bias: DistanceBias | None = None
         self._frequencies: Tensor | None = None
@@ -68,16 +70,18 @@ class Stage(nn.Module):
                 bias = partial(DistanceBias, relative, architecture.heads // world.tensor.size)
                 self.encoder_bias = bias(causal=False) if self._encoder_layers else None
                 self.decoder_bias = bias(causal=True) if self._decoder_layers else None
-            case _ if embeds:
-                table = torch.empty(architecture.max_positions, architecture.hidden_size)
-                self.position_embedding = nn.Embedding.from_pretrained(table)
+            case _:
+                table = partial(nn.Embedding, architecture.max_positions, architecture.hidden_size)
+                self.encoder_positions = table() if 0 in self._encoder_layers else None
+                self.decoder_positions = table() if self._starts_decoder else None
 
     @property
     def vocabulary(self) -> VocabularyShard:
         """The last stage's slice of the head."""
         assert self.head_matrix is not None
         group = self.runtime.world.tensor
-        return VocabularyShard(self.head_matrix, self.architecture.vocab_size, group)
+        bias = None if self.head_bias is None else self.head_bias.weight
+        return VocabularyShard(self.head_matrix, self.architecture.vocab_size, group, bias)
 
     def word_vectors(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""
@@ -106,7 +110,7 @@ class Stage(nn.Module):
         source, states = None, received
         if batch.source is not None:
             if received is None:
-                source = self._embed(batch.source, prompts.get(EMBEDDINGS))
+                source = self._embed(batch.source, prompts.get(EMBEDDINGS), self.encoder_positions)
             else:
                 source, states = received.tensor_split(
                     [self.runtime.share_size(len(batch.source.ids))]
@@ -118,52 +122,59 @@ class Stage(nn.Module):
             return source
         if self._starts_decoder:
             virtual = None if self.architecture.has_encoder else prompts.get(EMBEDDINGS)
-            states = self._embed(batch.text, virtual)
+            states = self._embed(batch.text, virtual, self.decoder_positions)
         assert states is not None
         states = self._decode(states, source, batch, step)
-        if self.final_norm is not None:
-            states = self.final_norm(states) * self.architecture.head_scale
-            return self.runtime.fan_out(states, len(batch.output_places))
+        if self.head is not None:
+            states = states if self.final_norm is None else self.final_norm(states)
+            return self.runtime.fan_out(
+                states * self.architecture.head_scale, len(batch.output_places)
+            )
         return states if source is None else torch.cat([source, states])
 
-    def _embed(self, run: TokenRun, prompts: Tensor | None) -> Tensor:
+    def _embed(
+        self, run: TokenRun, prompts: Tensor | None, positions: nn.Embedding | None
+    ) -> Tensor:
         states = self.word_vectors(run.ids.clamp(min=0))
         if prompts is not None and len(prompts):
             virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
             states = torch.where(run.ids[:, None] < 0, virtual, states)
-        if self.position_embedding is not None:
-            states = states + self.position_embedding(run.queries.positions)
+        if positions is not None:
+            states = states + positions(run.queries.positions)
         return self.runtime.own_share(states)
 
     def _encode(self, states: Tensor, batch: Microbatch, step: _MakeStep) -> Tensor:
-        if self._encoder_layers:
-            assert batch.source is not None
-            context = self._context(batch, batch.source.queries, causal=False)
-            layers = [step(layer, context, None, None) for layer in self._encoder_layers]
-            states = self.recompute.run(layers, states, layers_before=0)
+        assert batch.source is not None
+        context = cache(partial(self._context, batch, batch.source.queries, causal=False))
+        layers = [step(n, context(self._bias_factor(n)), None, None) for n in self._encoder_layers]
+        states = self.recompute.run(layers, states, layers_before=0)
         return states if self.encoder_norm is None else self.encoder_norm(states)
 
     def _decode(
         self, states: Tensor, source: Tensor | None, batch: Microbatch, step: _MakeStep
     ) -> Tensor:
-        run = batch.text
         if source is not None and batch.source is not None:
             source = self.runtime.fan_out(source, len(batch.source.ids))
-        contexts = [self._decoder_context(batch, run.queries, source)] * len(self._decoder_layers)
-        if self.head is not None:
+        context = cache(partial(self._decoder_context, batch, source))
+        layers = []
+        for layer in self._decoder_layers:
             # Past its keys and values, the last layer is needed only where there is an output.
-            contexts[-1] = self._decoder_context(batch, batch.output_queries, source)
-            contexts[-1].kept = batch.output_places
-        layers = [
-            step(layer, context, batch.text_cache, source)
-            for layer, context in zip(self._decoder_layers, contexts, strict=True)
-        ]
+            own = context(self._bias_factor(layer), layer == self.architecture.layers - 1)
+            layers.append(step(layer, own, batch.text_cache, source))
         return self.recompute.run(layers, states, layers_before=len(self._encoder_layers))
 
+    def _bias_factor(self, layer: int) -> int:
+        """Layers with the same factor share a context, and so its masks."""
+        architecture = self.architecture
+        grows = architecture.bias_grows and isinstance(architecture.positions, RelativePositions)
+        return architecture.number_in_stack(layer) if grows else 1
+
     def _decoder_context(
-        self, batch: Microbatch, queries: Queries, source: Tensor | None
+        self, batch: Microbatch, source: Tensor | None, bias_factor: int, outputs_only: bool
     ) -> Context:
-        context = self._context(batch, queries, causal=True)
+        queries = batch.output_queries if outputs_only else batch.text.queries
+        context = self._context(batch, queries, bias_factor, causal=True)
+        context.kept = batch.output_places if outputs_only else None
         context.source_cache = batch.source_cache
         if queries.cross is None:
             return context
@@ -186,7 +197,7 @@ class Stage(nn.Module):
         plan: AttentionPlan,
         *,
         causal: bool,
-        bias: DistanceBias | None = None,
+        bias: Callable[[Tensor], Tensor] | None = None,
     ) -> Attend:
         runtime, window = self.runtime, self.architecture.window
         if runtime.flash and batch.may_flash and bias is None and can_flash(plan, causal=causal):
@@ -194,9 +205,14 @@ class Stage(nn.Module):
         padded = PackedAttention(plan, runtime.dtype, causal=causal, window=window, bias=bias)
         return self.recompute.attention(padded)
 
-    def _context(self, batch: Microbatch, queries: Queries, *, causal: bool) -> Context:
-        run, bias = (batch.text, self.decoder_bias) if causal else (batch.source, self.encoder_bias)
+    def _context(
+        self, batch: Microbatch, queries: Queries, bias_factor: int, *, causal: bool
+    ) -> Context:
+        run, table = (
+            (batch.text, self.decoder_bias) if causal else (batch.source, self.encoder_bias)
+        )
         assert run is not None
+        bias = None if table is None else partial(table, factor=bias_factor)
         context = Context(
             self._attention(batch, queries.own, causal=causal, bias=bias), len(run.ids)
         )

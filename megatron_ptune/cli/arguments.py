@@ -2,15 +2,16 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
-from megatron_ptune.cli import commands, prompts
+from megatron_ptune.cli import commands, interchange, prompts
 from megatron_ptune.errors import UserError
 
 _FLAG = re.compile(r"--?[a-zA-Z]\S*")
-_ANY_OVERRIDE = re.compile(r"[\w.\[\]]+=")
-_SECTION_OVERRIDE = re.compile(r"(trainer|model|inference|exp_manager)\.[\w.\[\]]+=")
+_ANY_OVERRIDE = re.compile(r"\+*[\w.\[\]]+=")
+_SECTION_OVERRIDE = re.compile(r"\+*(trainer|model|inference|exp_manager)\.[\w.\[\]]+=")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,16 +23,18 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="ptune", description="Teach a frozen language model new tasks.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, usage: str, summary: str) -> argparse.ArgumentParser:
+    def add(
+        name: str, usage: str, summary: str, run: Callable[[argparse.Namespace], None] | None = None
+    ) -> argparse.ArgumentParser:
         command = subparsers.add_parser(
             name,
             usage=f"ptune {name} {usage} [options] [KEY=VALUE ...]",
             help=summary,
-            description=f"{summary.capitalize()}. KEY=VALUE overrides a setting.",
+            description=f"{summary[0].upper() + summary[1:]}. KEY=VALUE overrides a setting.",
             allow_abbrev=False,
         )
         command.add_argument("--backbone", metavar="PATH", help="sets model.language_model_path")
-        command.set_defaults(command=getattr(commands, name), takes_words=True)
+        command.set_defaults(command=run or getattr(commands, name), takes_words=True)
         return command
 
     init = subparsers.add_parser("init", help="write a starter config and example data")
@@ -47,7 +50,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     train = add("train", "--config FILE", "tune the prompts that a config describes")
     check = add("check", "--config FILE", "show what a run would see, without loading weights")
     for command in (train, check):
-        command.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
+        command.add_argument("--config", metavar="FILE", help="a YAML config")
     check.add_argument("--rows", type=int, default=2, metavar="N", help="to show of each task")
     train.add_argument("--restart", action="store_true", help="set the folder's old run aside")
 
@@ -64,6 +67,19 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
 
     for command in (predict, evaluate, generate):
         command.add_argument("--task", metavar="NAME", help="the task of rows that name none")
+    for command in (train, check, predict):
+        command.add_argument("--config-path", metavar="DIR", help="the folder of --config-name")
+        command.add_argument("--config-name", metavar="NAME", help="as in NeMo, for --config")
+
+    summary = "make an archive of a NeMo or PEFT prompt"
+    import_ = add("import", "PATH --output ARCHIVE", summary, interchange.import_)
+    import_.add_argument("--task", metavar="NAME", help="a name for the task")
+    summary = "write prompts for PEFT, NeMo or TensorRT-LLM"
+    export = add("export", "ARCHIVE --format FORMAT --output PATH", summary, interchange.export)
+    export.add_argument("--format", required=True, choices=["peft", "nemo", "npy"])
+    export.add_argument("--task", metavar="NAME", help="only this task")
+    for command in (import_, export):
+        _add_output(command)
     _add_prompts_commands(subparsers.add_parser("prompts", help="manage an archive's tasks"))
 
     # argparse takes positionals in one run only, and overrides may stand anywhere.
@@ -74,9 +90,11 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     takes_words = "takes_words" in options
     if strays := [word for word in rest if _FLAG.fullmatch(word) or not takes_words]:
         parser.error(f"unrecognised arguments: {' '.join(strays)}")
+    if "config_name" in options:
+        _settle_config(options, parser)
     # Beside a config, any key may be meant. Elsewhere `x=1` may be an input or a file's name.
     override = _ANY_OVERRIDE if getattr(options, "config", None) else _SECTION_OVERRIDE
-    options.overrides = [word for word in rest if override.match(word)]
+    options.overrides = [word.lstrip("+") for word in rest if override.match(word)]
     options.words = [word for word in rest if not override.match(word)] + literal
     options.arguments = arguments
     return options
@@ -102,5 +120,19 @@ def _add_prompts_commands(parser: argparse.ArgumentParser) -> None:
     remove.set_defaults(command=prompts.remove_prompts)
 
     for writer in (merge, remove):
-        writer.add_argument("--output", required=True, metavar="ARCHIVE")
-        writer.add_argument("--force", action="store_true", help="replace the output if it exists")
+        _add_output(writer)
+
+
+def _add_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--output", required=True, metavar="PATH")
+    command.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+
+def _settle_config(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if options.config_name is not None and options.config is None:
+        path = Path(options.config_path or "", options.config_name)
+        options.config = str(path) if path.suffix in (".yaml", ".yml") else f"{path}.yaml"
+    elif options.config_name or options.config_path:
+        parser.error("give --config FILE, or else --config-name NAME with any --config-path")
+    elif options.config is None and options.command is not commands.predict:
+        parser.error("--config FILE is required")

@@ -50,7 +50,7 @@ def predict(options: Namespace) -> None:
     from megatron_ptune.inference.predictions import check_output
     from megatron_ptune.inference.sources import open_tuned
 
-    overrides = options.overrides
+    overrides = all_overrides(options)
     if options.config is not None and not (options.words or options.output):
         archive, files, output, overrides = _from_predict_config(options)
         check_output(Path(output).expanduser(), [options.config])
@@ -63,14 +63,14 @@ def predict(options: Namespace) -> None:
         rows = model.predict(files, output, task=options.task)
         say(f"wrote {counted(rows, 'line')} to {output}")
 
-    _run(open_tuned(archive, [*overrides, *_backbone(options)]), options, job)
+    _run(open_tuned(archive, overrides), options, job)
 
 
 def evaluate(options: Namespace) -> None:
     from megatron_ptune.inference.sources import open_tuned, open_untuned
     from megatron_ptune.textfiles import with_nulls
 
-    files, overrides = list(options.words), [*options.overrides, *_backbone(options)]
+    files, overrides = list(options.words), all_overrides(options)
     if len(files) < (2 if options.config is None else 1):
         raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
     if options.config is None:
@@ -87,7 +87,7 @@ def evaluate(options: Namespace) -> None:
 def generate(options: Namespace) -> None:
     from megatron_ptune.inference.sources import open_bare, open_tuned
 
-    inputs, overrides = list(options.words), [*options.overrides, *_backbone(options)]
+    inputs, overrides = list(options.words), all_overrides(options)
     names_an_archive = inputs and (inputs[0].endswith(".ptune") or os.path.lexists(inputs[0]))
     if options.backbone is not None and not names_an_archive:
         source = open_bare(overrides)
@@ -131,12 +131,13 @@ def _run(source: "Source", options: Namespace, job: Callable[["TunedModel"], Non
 
 def _from_predict_config(options: Namespace) -> tuple[str, list[str], str, list[str]]:
     from megatron_ptune.config.inference import PredictConfig
-    from megatron_ptune.config.loading import as_override, load_settings
+    from megatron_ptune.config.loading import as_override, backbone_override, load_settings
 
     config = load_settings(PredictConfig, options.config, options.overrides)
     if unread := config.without_effect():
         notice(f"These have no effect here: {', '.join(unread)}.")
     overrides = [as_override(key, value) for key, value in config.overrides().items()]
+    overrides += backbone_override(options.backbone)
     return config.virtual_prompt_model_file, config.files, config.pred_file_path, overrides
 
 
@@ -165,13 +166,13 @@ def _row_or_text(text: str) -> Any:
 def _config_overrides(options: Namespace) -> list[str]:
     if options.words:
         raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
-    return [*options.overrides, *_backbone(options)]
+    return all_overrides(options)
 
 
-def _backbone(options: Namespace) -> list[str]:
+def all_overrides(options: Namespace) -> list[str]:
     from megatron_ptune.config.loading import backbone_override
 
-    return backbone_override(options.backbone)
+    return [*options.overrides, *backbone_override(options.backbone)]
 
 
 def _result(line: str) -> None:

@@ -20,7 +20,11 @@ def list_prompts(options: Namespace) -> None:
     elif options.json:
         print(json.dumps({"backbone": archive.backbone.model_dump(), "tasks": tasks}, indent=1))
     else:
-        print(printable(f"backbone: {archive.backbone.name} ({archive.backbone.fingerprint})"))
+        print(
+            printable(
+                f"backbone: {archive.backbone.name} ({archive.backbone.fingerprint or 'imported'})"
+            )
+        )
         for task in tasks:
             scores = [f", {k} {v:.4g}" for k, v in task["validation"].items() if v is not None]
             summary = f"{task['method']}, {counted(task['virtual_tokens'], 'virtual token')}"
@@ -33,7 +37,7 @@ def merge_prompts(options: Namespace) -> None:
     from megatron_ptune.storage.editing import merge_archives
 
     archive = merge_archives(options.archives)
-    write_archive(_output(options), archive)
+    write_archive(free_output(options), archive)
     say(f"wrote {options.output} with {', '.join(archive.tasks)}")
 
 
@@ -42,11 +46,11 @@ def remove_prompts(options: Namespace) -> None:
     from megatron_ptune.storage.editing import without_tasks
 
     archive = without_tasks(read_archive(options.archive), options.tasks)
-    write_archive(_output(options), archive)
+    write_archive(free_output(options), archive)
     say(f"wrote {options.output} with {', '.join(archive.tasks)}")
 
 
-def _output(options: Namespace) -> Path:
+def free_output(options: Namespace) -> Path:
     path = Path(options.output).expanduser()
     if path.exists() and not options.force:
         raise UserError(f"{path} exists. Choose another --output, or add --force to replace it.")

@@ -161,7 +161,10 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
         if model.data.add_bos and not all(task.chat_format for task in model.new_templates):
             yield "model.data.add_bos has no effect on a chat's own special tokens."
     if encoder_decoder:
-        for index, template in enumerate(model.task_templates):
+        is_nemos = model.language_model_path.endswith(".nemo")
+        if config.trainer.precision == "16" and not is_nemos:
+            yield "T5 can overflow in trainer.precision 16, since it was trained in bf16. Use that."
+        for index, template in enumerate([] if is_nemos else model.task_templates):
             path = f"model.task_templates[{index}]"
             yield from unread(path, template, "on T5, which learns answers", "answer_only_loss")
     else:

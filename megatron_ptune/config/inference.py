@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from megatron_ptune.config.nemo import accelerator_here
 from megatron_ptune.config.section import (
     Count,
     Integer,
@@ -123,7 +124,8 @@ class PredictConfig(Section):
             "data.max_seq_length": self.max_seq_length,
         }
         sections = {
-            "trainer": self.trainer.model_dump(exclude={"num_nodes", "logger"}),
+            "trainer": self.trainer.model_dump(include={"devices", "precision"})
+            | {"accelerator": accelerator_here(self.trainer.accelerator)},
             "model": model,
             "model.inference": inference,
         }

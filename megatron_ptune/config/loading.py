@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +13,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from megatron_ptune.config.nemo import adapt_nemo_settings
+from megatron_ptune.config.schema import Config
 from megatron_ptune.config.section import Section, SettingError
 from megatron_ptune.config.task import TEMPLATE_KEYS
 from megatron_ptune.errors import UserError
@@ -28,10 +30,13 @@ _UNICODE_LINE_ENDS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
 
 
 def load_settings(
-    schema: type[SectionT], source: ConfigSource, overrides: Sequence[str] = ()
+    schema: type[SectionT],
+    source: ConfigSource,
+    overrides: Sequence[str] = (),
+    origin: str = "config",
 ) -> SectionT:
     """Read a YAML file or a mapping, apply overrides, resolve `${...}` and check the result."""
-    origin = "config" if isinstance(source, Mapping) else os.fspath(source)
+    origin = origin if isinstance(source, Mapping) else os.fspath(source)
     if isinstance(source, DictConfig):
         settings = OmegaConf.to_container(source)
     else:
@@ -45,6 +50,8 @@ def load_settings(
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}.") from None
+    if schema is Config:
+        adapt_nemo_settings(cast(dict[str, Any], resolved), origin)
     return check_settings(schema, resolved, origin)
 
 
@@ -153,7 +160,7 @@ def _apply_override(tree: DictConfig, override: str) -> None:
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
-    key, separator, text = override.partition("=")
+    key, separator, text = override.lstrip("+").partition("=")  # Hydra's mark of a new key
     if not (key and separator):
         raise UserError(f"{override!r} is not an override. Write it as trainer.max_steps=300.")
     if key.rpartition(".")[2] in TEMPLATE_KEYS and text != "null":

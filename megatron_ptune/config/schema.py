@@ -57,6 +57,7 @@ _DEEP = "deep-prompt-tuning"
 
 FRAMING_KEYS = (
     "add_bos",
+    "bos_after_prompt",
     "add_eos",
     "add_sentinel_to_input",
     "add_eos_to_decoder_output",
@@ -207,8 +208,9 @@ class DataConfig(Section):
     shuffle: bool = True
     max_seq_length: Size | None = None
     add_bos: bool | None = None
+    bos_after_prompt: bool = False
     add_eos: bool = True
-    add_sentinel_to_input: bool = False
+    add_sentinel_to_input: bool | None = None
     add_eos_to_decoder_output: bool = True
     decoder_starts_with_pad: bool | None = None
 
@@ -248,6 +250,7 @@ class ModelConfig(Section):
     virtual_prompt_style: Style = "prompt-tuning"
     task_templates: list[TaskConfig] = []
     restore_path: Name | None = None
+    nemo_path: Name | None = None
     existing_tasks: Names = []
     new_tasks: Names = []
     prompt_tuning: PromptTuningConfig = PromptTuningConfig()

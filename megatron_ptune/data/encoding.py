@@ -3,7 +3,8 @@
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, takewhile
 
 import numpy as np
 
@@ -79,6 +80,14 @@ class RowEncoder:
     @property
     def fields(self) -> list[str]:
         return [*self.input_fields, *filter(None, [self._task.answer_field])]
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those that end an answer: EOS, and any special token of the template after the answer."""
+        tokenizer = self.tokenizer
+        tail = set(tokenizer.encode(self.answer_tail)) & {*tokenizer.special_ids.values()}
+        ends = (tokenizer.special.eos, *self._framing.answer_closing, *tail)
+        return frozenset(id_ for id_ in ends if id_ is not None)
 
     def answer(self, record: Record) -> str | None:
         """Without white space at its ends, as a prediction is."""
@@ -174,7 +183,9 @@ class RowEncoder:
         opening, limit = self._framing.opening, self._framing.max_length
         if next(((id_,) for id_ in given.ids if id_ >= 0), None) == opening:
             opening = ()  # the template has its own BOS
-        ids = _closed([*opening, *given.ids], closing)
+        virtual = takewhile(lambda id_: id_ < 0, given.ids)
+        place = len(list(virtual)) if self._framing.opens_after_prompt else 0
+        ids = _closed([*given.ids[:place], *opening, *given.ids[place:]], closing)
         if not ids:
             raise BadRowError("has no text before its answer. Fill in its other fields.")
         ids, lead = self._input_prefix + ids, len(self._input_prefix) + len(opening)

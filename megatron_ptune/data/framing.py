@@ -10,6 +10,7 @@ from megatron_ptune.data.tokenizer_files import tokenizer_folder
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture, RelativePositions
 from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.formats.nemo.archive import NemoArchive
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Framing:
     answer_closing: tuple[int, ...]
     source_closing: tuple[int, ...] = ()
     decoder_opening: tuple[int, ...] = ()
+    opens_after_prompt: bool = False
 
     @property
     def has_encoder(self) -> bool:
@@ -38,6 +40,8 @@ def settle_row_format(
     data, positions = model.data, architecture.max_positions
     if data.add_bos is None:
         data.add_bos = tokenizer.special.starts_with_bos
+    if data.add_sentinel_to_input is None and architecture.has_encoder:
+        data.add_sentinel_to_input = isinstance(folder, NemoArchive)
     data.max_seq_length = data.max_seq_length or positions
     if data.max_seq_length > positions and not isinstance(
         architecture.positions, RelativePositions
@@ -76,7 +80,7 @@ def frame_rows(data: DataConfig, tokenizer: Tokenizer, architecture: Architectur
     opening = token(special.bos, "a BOS token", "add_bos") if data.add_bos else ()
     closing = token(special.eos, "an EOS token", "add_eos") if data.add_eos else ()
     if decoder_start is None:
-        return Framing(*limits, opening, closing)
+        return Framing(*limits, opening, closing, opens_after_prompt=data.bos_after_prompt)
 
     mask = sentinel(0, "add_sentinel_to_input") if data.add_sentinel_to_input else ()
     if data.decoder_starts_with_pad is None:
@@ -89,4 +93,4 @@ def frame_rows(data: DataConfig, tokenizer: Tokenizer, architecture: Architectur
         end = token(special.eos, "an EOS token", "add_eos_to_decoder_output")
     else:
         end = sentinel(1, "add_eos_to_decoder_output: false")
-    return Framing(*limits, opening, end, (*mask, *closing), (*start, *mask))
+    return Framing(*limits, opening, end, (*mask, *closing), (*start, *mask), data.bos_after_prompt)

@@ -3,15 +3,12 @@
 An entry is one file: the rows' content, their index, a JSON summary, and the summary's size.
 """
 
-import fcntl
 import hashlib
 import mmap
-import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +18,7 @@ from pydantic import BaseModel
 
 import megatron_ptune
 from megatron_ptune.atomic import explained_write_errors, remove_partials, replacing
+from megatron_ptune.cache import alone, cache_folder
 from megatron_ptune.config.schema import DataConfig
 from megatron_ptune.console import notice, say
 from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
@@ -60,7 +58,8 @@ class TokenisedFile:
 def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile:
     digest = _content_digest(path)
     key = repr((digest, format_suffix(path), recipe.signature, _code_digest()))
-    entry = _folder(data) / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tokens"
+    folder = Path(data.index_mapping_dir or cache_folder()).expanduser()
+    entry = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tokens"
     if found := _read(path, entry):
         return found
 
@@ -77,7 +76,9 @@ def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile
         with explained_write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
             write(file)
             return TokenisedFile(path, file)
-    with _alone(entry):
+    with alone(entry.with_suffix(".lock")) as is_alone:
+        if is_alone:
+            remove_partials(entry)
         if found := _read(path, entry):  # whoever held the lock has made it
             return found
         with replacing(entry) as new:
@@ -86,27 +87,12 @@ def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile
             return TokenisedFile(path, made)
 
 
-def _folder(data: DataConfig) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron-ptune")
-    return Path(data.index_mapping_dir or os.environ.get("PTUNE_CACHE") or usual).expanduser()
-
-
 def _can_write(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         return True
     return False
-
-
-@contextmanager
-def _alone(entry: Path) -> Iterator[None]:
-    """The lock only saves work: without one, each process renames an equal file into place."""
-    with ExitStack() as held:
-        with suppress(OSError):
-            fcntl.flock(held.enter_context(entry.with_suffix(".lock").open("ab")), fcntl.LOCK_EX)
-            remove_partials(entry)
-        yield
 
 
 def _read(path: str, entry: Path) -> TokenisedFile | None:

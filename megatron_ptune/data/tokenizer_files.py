@@ -6,20 +6,24 @@ from typing import Any
 import tokenizers
 
 from megatron_ptune.config.schema import TokenizerConfig
+from megatron_ptune.data.nemo_tokenizer import nemo_tokenizer
 from megatron_ptune.data.tokenizer import SpecialTokens, Tokenizer
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats import vocabularies
 from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.formats.nemo.archive import NemoArchive
 
 _T5_SENTINELS = 100
 _USUAL_NAMES = {
-    "bos": ("<s>", "<|begin_of_text|>", "<|endoftext|>"),
-    "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
-    "pad": ("<pad>",),
+    "bos": ("<s>", "<|begin_of_text|>", "<|endoftext|>", "[CLS]"),
+    "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>", "[SEP]"),
+    "pad": ("<pad>", "[PAD]"),
 }
 
 
 def load_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> Tokenizer:
+    if isinstance(backbone, NemoArchive) and choice == TokenizerConfig():
+        return nemo_tokenizer(backbone)
     model_settings = backbone.settings("config.json")
     family = model_settings.get("model_type")
     sentinels = _T5_SENTINELS if family == "t5" else 0

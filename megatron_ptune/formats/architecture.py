@@ -1,9 +1,14 @@
 """The switches in which the supported families differ, and where their weights are kept."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+from megatron_ptune.errors import UserError
+
+if TYPE_CHECKING:
+    from megatron_ptune.formats.weights import Weights
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class RotaryPositions:
     """How much positions are compressed."""
     wavelengths: tuple[float, float] | None = None
     """Llama 3 compresses waves longer than the second fully, and shorter than the first not."""
+    share: float = 1.0
+    """Of each head, the first part that is turned."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Architecture:
     positions: LearnedPositions | RotaryPositions | RelativePositions
     norm: Literal["layer", "rms"]
     norm_epsilon: float
+    norms_after: bool = False
+    """Whether norms follow each residual sum. The stack then ends in no norm of its own."""
     activation: Activation
     gated: bool = False
     input_bias: bool = False
@@ -51,10 +60,14 @@ class Architecture:
     """On attention's output."""
     ffn_bias: bool = False
     attention_scale: float
+    scores_grow: bool = False
+    bias_grows: bool = False
+    """Whether scores, or their bias by distance, are multiplied by the layer's number."""
     query_key_norm: bool = False
     window: int | None = None
     tied_head: bool
     head_scale: float = 1.0
+    head_bias: bool = False
     decoder_start: int | None = None
 
     @property
@@ -72,6 +85,10 @@ class Architecture:
         layers = sum(map(self.layer_parameters, range(self.layers)))
         return layers + self.vocab_size * self.hidden_size
 
+    def number_in_stack(self, layer: int) -> int:
+        """From 1, in the encoder and again in the decoder."""
+        return 1 + layer - (0 if layer < self.encoder_layers else self.encoder_layers)
+
     def layer_parameters(self, layer: int) -> int:
         attention = 2 * (self.heads + self.key_heads) * self.head_size
         crosses = self.has_encoder and layer >= self.encoder_layers
@@ -86,6 +103,15 @@ class Source:
         self.transposed = transposed
         self.part = part
         """Which of how many equal blocks of rows, when it holds several projections."""
+
+    def key_in(self, files: "Weights") -> str:
+        for key in self.keys:
+            if key in files:
+                return key
+        raise UserError(
+            f"{files.name} has no tensor {self.keys[0]}, which its config calls for. Name a whole "
+            "language model, with the config that came with it."
+        )
 
 
 WeightMap = dict[str, list[Source]]

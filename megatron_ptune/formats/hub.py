@@ -23,18 +23,21 @@ class ModelFolder:
         self._setting, self._asked_for = setting, revision
         path = Path(name).expanduser()
         self._local = path if path.is_dir() else None
-        if path.suffix == ".nemo":
-            raise self._error(".nemo backbones are not supported. Use a Hugging Face checkpoint")
         if path.is_file():
-            raise self._error("this is a file. Name the folder that holds it")
+            raise self.error("this is a file. Name the folder that holds it")
         if self._local is None and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
-            raise self._error("no such folder. Check the path")
+            raise self.error("no such folder. Check the path")
         if self._local and revision:
-            raise self._error("a folder has no revisions. Leave the revision out")
+            raise self.error("a folder has no revisions. Leave the revision out")
 
     @property
     def is_local(self) -> bool:
         return self._local is not None
+
+    @property
+    def lasting_name(self) -> str:
+        """A folder's full path, which holds from any directory."""
+        return str(Path(self.name).expanduser().absolute()) if self.is_local else self.name
 
     def find(self, filename: str) -> Path | None:
         if self._local is None:
@@ -59,12 +62,12 @@ class ModelFolder:
                 return [filename]
             if index := self.settings(f"{filename}.index.json").get("weight_map"):
                 return sorted(set(index.values()))
-        raise self._error("has no model.safetensors or pytorch_model.bin, whole or in shards")
+        raise self.error("has no model.safetensors or pytorch_model.bin, whole or in shards")
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise self._error(f"has no {filename}. Name a complete Hugging Face checkpoint")
+            raise self.error(f"has no {filename}. Name a complete Hugging Face checkpoint")
         return path
 
     def settings(self, filename: str) -> dict[str, Any]:
@@ -94,14 +97,14 @@ class ModelFolder:
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:
-            raise self._error(
+            raise self.error(
                 f"this model is gated. Accept its terms at https://huggingface.co/{self.name}, "
                 "then set HF_TOKEN"
             ) from None
         except errors.RevisionNotFoundError:
-            raise self._error(f"has no revision {revision}. {_ANY_REVISION}") from None
+            raise self.error(f"has no revision {revision}. {_ANY_REVISION}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise self._error(
+            raise self.error(
                 "neither a folder nor a model on the hub. Check the name; a private model needs "
                 "HF_TOKEN"
             ) from None
@@ -113,7 +116,7 @@ class ModelFolder:
                 return None
             detail = str(cause).strip().partition("\n")[0]
             pinned = f" --revision {self._asked_for}" if self._asked_for else ""
-            raise self._error(
+            raise self.error(
                 f"not a folder, and {filename} could not be fetched from the hub ({detail}). Check "
                 f"the name and the network. For a node without one, run `ptune download "
                 f"{self.name}{pinned}` elsewhere and set HF_HUB_OFFLINE=1"
@@ -122,5 +125,5 @@ class ModelFolder:
         self.revision = self.revision or path.parent.name
         return path
 
-    def _error(self, problem: str) -> UserError:
+    def error(self, problem: str) -> UserError:
         return UserError(f"{self._setting}: {self.name}: {problem}.")

@@ -1,4 +1,4 @@
-"""The three kinds of tokenizer file, each read into a `tokenizers.Tokenizer`."""
+"""The kinds of tokenizer file, each read into a `tokenizers.Tokenizer`."""
 
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,33 @@ def read_sentencepiece(path: Path, sentinels: int) -> Tokenizer:
     special = [p.piece for p in proto.pieces if p.type in (kinds.CONTROL, kinds.UNKNOWN)]
     special += [f"<extra_id_{index}>" for index in reversed(range(sentinels))]
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
+    return tokenizer
+
+
+def role_pieces(path: Path) -> dict[str, str]:
+    """The pieces that a SentencePiece model has for `bos`, `eos` and `pad`."""
+    from sentencepiece import SentencePieceProcessor
+
+    model = SentencePieceProcessor(str(path))
+    ids = {"bos": model.bos_id(), "eos": model.eos_id(), "pad": model.pad_id()}
+    return {role: model.id_to_piece(id_) for role, id_ in ids.items() if id_ >= 0}
+
+
+def read_wordpiece(path: Path, *, lowers: bool, strips_accents: bool | None = None) -> Tokenizer:
+    """BERT's vocab.txt."""
+    try:
+        tokenizer = Tokenizer(models.WordPiece.from_file(str(path), unk_token="[UNK]"))
+    except Exception as error:
+        raise UserError(f"{path} is not a WordPiece vocabulary ({error}).") from None
+    special = [f"[{name}]" for name in ("PAD", "UNK", "CLS", "SEP", "MASK")]
+    if missing := [token for token in special[1:4] if tokenizer.token_to_id(token) is None]:
+        raise UserError(f"{path} has no {missing[0]}. Use the vocab.txt that came with the model.")
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=lowers, strip_accents=strips_accents
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens([x for x in special if tokenizer.token_to_id(x) is not None])
     return tokenizer
 
 

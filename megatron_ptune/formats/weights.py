@@ -2,11 +2,14 @@
 
 import pickle
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_ptune.console import notice
@@ -14,6 +17,52 @@ from megatron_ptune.errors import UserError
 from megatron_ptune.formats.hub import WEIGHT_FILES, ModelFolder
 
 Region = tuple[slice, ...]
+
+
+class Weights(Protocol):
+    name: str
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def shape(self, key: str) -> tuple[int, ...]: ...
+
+    def read(self, key: str, region: Region) -> Tensor: ...
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    if path.suffix != ".safetensors":
+        return read_pickled_tensors(path)
+    with _explained(path):
+        return load_file(path)
+
+
+def read_pickled_tensors(path: Path) -> dict[str, Any]:
+    """Weights-only, and mapped if the file allows. The keys of nested dicts are joined by dots."""
+    with _explained(path):
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return dict(_flattened("", content))
+
+
+def _flattened(name: str, content: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(content, Mapping):
+        for key, value in content.items():
+            yield from _flattened(f"{name}.{key}" if name else str(key), value)
+    else:
+        yield name, content.detach() if isinstance(content, Tensor) else content
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors, which could run code when loaded. "
+            "Use a copy that has only tensors, such as safetensors files."
+        ) from None
+    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path} cannot be read ({cause}). Fetch it again.") from None
 
 
 class WeightFiles:
@@ -55,16 +104,8 @@ class WeightFiles:
         if filename not in self._open:
             path = self._folder.require(filename)
             reader = _SafetensorsFile if filename.endswith(".safetensors") else _PickleFile
-            try:
+            with _explained(path):
                 self._open[filename] = reader(path)
-            except pickle.UnpicklingError:
-                raise UserError(
-                    f"{path} is damaged, or holds more than tensors, which could run code when "
-                    "loaded. Use the model's safetensors files."
-                ) from None
-            except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-                cause = str(error).partition("\n")[0]
-                raise UserError(f"{path} cannot be read ({cause}). Fetch it again.") from None
         return self._open[filename]
 
 
@@ -89,9 +130,8 @@ class _SafetensorsFile:
 
 class _PickleFile:
     def __init__(self, path: Path) -> None:
-        mappable = zipfile.is_zipfile(path)
-        self._tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-        if not mappable:
+        self._tensors = read_pickled_tensors(path)
+        if not zipfile.is_zipfile(path):
             notice(
                 f"{path} predates PyTorch 1.6 and cannot be read in slices, so each rank holds it "
                 "whole while loading. Convert it to safetensors if memory is short."

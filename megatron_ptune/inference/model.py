@@ -25,6 +25,7 @@ from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.formats.prompt import check_fits
 from megatron_ptune.inference.answerer import Answerer
+from megatron_ptune.inference.embeds import WordVectors
 from megatron_ptune.inference.evaluation import full_report, score_examples
 from megatron_ptune.inference.predictions import (
     PredictionJob,
@@ -35,6 +36,7 @@ from megatron_ptune.inference.predictions import (
 )
 from megatron_ptune.inference.requests import Generation, Request, RequestMaker
 from megatron_ptune.inference.sources import Source, open_bare, open_tuned
+from megatron_ptune.interop.obstacles import INPUTS_ONLY
 from megatron_ptune.kernels.linear import PackedMatrix, works
 from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
@@ -67,6 +69,19 @@ def load(
     return model
 
 
+def prompt_embeds(
+    archive: PathLike,
+    inputs: Input | Iterable[Input],
+    *,
+    task: str | None = None,
+    backbone: PathLike | None = None,
+) -> Any:
+    """As `TunedModel.prompt_embeds`, without loading more of the backbone than its word vectors."""
+    return TunedModel(open_tuned(archive, backbone_override(backbone))).prompt_embeds(
+        inputs, task=task
+    )
+
+
 class TunedModel:
     """A frozen backbone with its tasks' prompts. `**options` are the keys of `model.inference`."""
 
@@ -97,7 +112,9 @@ class TunedModel:
         runtime = settle_runtime(config, source.backbone.architecture, world)
         stage, fingerprint = load_stage(source.backbone, runtime)
         if source.tuned_on is not None:
-            loaded = record_backbone(source.backbone, fingerprint)
+            loaded = record_backbone(
+                source.backbone.folder, source.backbone.architecture, fingerprint
+            )
             check_backbone(source.tuned_on, loaded, insist=config.model.allow_other_backbone)
         for task, prompt in source.prompts.items():
             check_fits(task, prompt, source.backbone.architecture)
@@ -119,16 +136,27 @@ class TunedModel:
         settings, maker = self._prepare(options, task)
         if plain and task is not None:
             raise UserError("A plain prompt has no task. Give one or the other.")
-        problems, requests = Problems(), []
-        each = [inputs] if isinstance(inputs, str | Mapping) else inputs
-        for number, given in enumerate(each, 1):
-            origin = f"input {number}"
-            try:
-                requests.append(self._request(origin, given, task, plain, maker))
-            except BadRowError as problem:
-                problems.add(origin, problem)
-        problems.raise_if_any()
+        requests = self._requests(inputs, task, plain, maker)
         return [result for _, result in self.answerer.answer(requests, lambda r: r, settings)]
+
+    def prompt_embeds(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
+        """An input's float32 tensor [tokens, hidden], virtual tokens included; for several, a list.
+
+        It is what vLLM takes as `prompt_embeds` and transformers as `inputs_embeds`.
+        """
+        source, vectors = self._source, []
+        for request in self._requests(inputs, task, False, self._prepare({}, task)[1]):
+            if source.depths.get(request.task or "", "input") != "input":
+                raise UserError(f"prompt_embeds cannot give {request.task!r}: {INPUTS_ONLY}.")
+            prompt = source.prompts.get(request.task or "", {})
+            vectors.append(self._word_vectors.embed(request.question, prompt))
+        return vectors[0] if isinstance(inputs, str | Mapping) else vectors
+
+    @cached_property
+    def _word_vectors(self) -> WordVectors:
+        for task, prompt in self._source.prompts.items():
+            check_fits(task, prompt, self._source.backbone.architecture)
+        return WordVectors(self._source.backbone)
 
     def predict(
         self,
@@ -195,6 +223,8 @@ class TunedModel:
         )
         for sentence in settings.without_effect():
             notice(sentence)
+        if source.prompts and settings.add_BOS not in (None, model.data.add_bos):
+            notice(f"add_BOS is {settings.add_BOS}, but the prompts were tuned the other way.")
         if settings.add_BOS is not None and any(task.is_chat for task in model.task_templates):
             notice("add_BOS has no effect on a chat's own special tokens.")
         return settings, RequestMaker(
@@ -205,6 +235,20 @@ class TunedModel:
         if task is not None and task not in self.tasks:
             hint = suggest(task, self.tasks) if self.tasks else "A bare backbone has none."
             raise UserError(f"There is no task {task!r}. {hint}")
+
+    def _requests(
+        self, inputs: Input | Iterable[Input], task: str | None, plain: bool, maker: RequestMaker
+    ) -> list[Request]:
+        problems, requests = Problems(), []
+        each = [inputs] if isinstance(inputs, str | Mapping) else inputs
+        for number, given in enumerate(each, 1):
+            origin = f"input {number}"
+            try:
+                requests.append(self._request(origin, given, task, plain, maker))
+            except BadRowError as problem:
+                problems.add(origin, problem)
+        problems.raise_if_any()
+        return requests
 
     def _request(
         self, origin: str, given: Input, task: str | None, plain: bool, maker: RequestMaker

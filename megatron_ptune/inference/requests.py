@@ -72,8 +72,7 @@ class RequestMaker:
             for name, task in self._templates.items()
         }
         self._plain = RowEncoder(_PLAIN, tokenizer, framing, None)
-        ends = {*backbone.end_tokens, tokenizer.special.eos, *framing.answer_closing}
-        self._end_tokens = frozenset(id_ for id_ in ends if id_ is not None)
+        self._end_tokens = backbone.end_tokens | self._plain.end_tokens
 
     @property
     def input_fields(self) -> list[str]:
@@ -84,9 +83,8 @@ class RequestMaker:
         template, encoder = self._templates[task], self._encoders[task]
         wanted = self._wanted_tokens(template)
         question = encoder.encode_question(record, wanted, template.choice_list)
-        tail = self._tokenizer.encode(encoder.answer_tail)
-        ends = self._end_tokens | set(tail).intersection(self._tokenizer.special_ids.values())
-        tail_text = self._tokenizer.decode(tail)
+        ends = self._end_tokens | encoder.end_tokens
+        tail_text = self._tokenizer.decode(self._tokenizer.encode(encoder.answer_tail))
         # Without an EOS to learn, the tail is the only sign that the answer is over.
         end_strings = [tail_text] if tail_text and not self._framing.answer_closing else []
         end_strings += self._options.end_strings

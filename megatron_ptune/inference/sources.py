@@ -13,8 +13,10 @@ from megatron_ptune.config.schema import Config, TrainerConfig
 from megatron_ptune.config.task import Depth
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.nemo.archive import is_nemo
 from megatron_ptune.formats.prompt import Prompt, depths_of
-from megatron_ptune.storage.archive import BackboneRecord, archive_path, read_archive
+from megatron_ptune.interop.importing import read_any_archive
+from megatron_ptune.storage.archive import BackboneRecord, archive_path
 from megatron_ptune.storage.bundle import MANIFEST
 from megatron_ptune.storage.checkpoint import read_checkpoint
 
@@ -71,8 +73,8 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         stored.model.language_model_path = record.name
         tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.state.special_tokens)
     else:
-        path = archive_path(path)
-        archive = read_archive(path)
+        path = path if is_nemo(path) else archive_path(path)
+        archive = read_any_archive(path, overrides)
         stored, record = archive.config, archive.backbone
         prompts = {name: t.prompt for name, t in archive.tasks.items() if t.arrays}
         tokenizer = Tokenizer(archive.tokenizer, archive.special_tokens)
@@ -94,7 +96,7 @@ def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> Source:
     """A training config's tasks with no virtual tokens: the baseline that tuning has to beat."""
     config = load_settings(Config, source, [*map(_full_key, overrides)])
     if not config.model.language_model_path:
-        config.model.language_model_path = read_archive(
+        config.model.language_model_path = read_any_archive(
             config.model.restore_path or ""
         ).backbone.name
     config.model.virtual_prompt_style = "no-prompts"

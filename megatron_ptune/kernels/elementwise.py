@@ -24,11 +24,18 @@ def _gelu_tanh(inputs: Tensor) -> Tensor:
     return gate.mul_(inputs).sigmoid_().mul_(inputs)
 
 
+def _relu_squared_backward(
+    gradient: Tensor, inputs: Tensor, grad_input: Tensor | None = None
+) -> Tensor:
+    return torch.mul(gradient, 2 * F.relu(inputs), out=grad_input)
+
+
 # Each function, and its gradient from (output's gradient, inputs, grad_input=where to put it).
 _ACTIVATIONS: dict[Activation, tuple[Callable[[Tensor], Tensor], Callable[..., Tensor]]] = {
     "gelu": (F.gelu, torch.ops.aten.gelu_backward),
     "gelu_tanh": (_gelu_tanh, partial(torch.ops.aten.gelu_backward, approximate="tanh")),
     "relu": (F.relu, partial(torch.ops.aten.threshold_backward, threshold=0)),
+    "relu_squared": (lambda inputs: F.relu(inputs).square_(), _relu_squared_backward),
     "silu": (F.silu, torch.ops.aten.silu_backward),
 }
 

@@ -20,6 +20,7 @@ class VocabularyShard:
     matrix: FrozenMatrix
     vocab_size: int
     group: Group
+    bias: Tensor | None = None
 
     @property
     def first_id(self) -> int:
@@ -27,6 +28,8 @@ class VocabularyShard:
 
     def logits(self, states: Tensor) -> Tensor:
         logits = self.matrix(states).float()
+        if self.bias is not None:
+            logits += self.bias
         logits[:, max(0, self.vocab_size - self.first_id) :] = -torch.inf
         return logits
 

@@ -22,7 +22,8 @@ ARCHIVE_NAME = "prompts.ptune"
 class BackboneRecord(BaseModel):
     name: str
     revision: str | None
-    fingerprint: str
+    fingerprint: str | None
+    """None for imported prompts, whose files do not say which weights they were tuned on."""
     hidden_size: int
 
     def pin(self, model: ModelConfig) -> None:

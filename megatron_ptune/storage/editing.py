@@ -26,6 +26,14 @@ def describe_tasks(archive: Archive) -> list[dict[str, Any]]:
 def merge_archives(paths: Sequence[str]) -> Archive:
     """The tasks of them all, under the first one's config."""
     archives = [read_archive(path) for path in paths]
+    backbone = next((x.backbone for x in archives if x.backbone.fingerprint), archives[0].backbone)
+    # Imported prompts have no fingerprint, and are taken to be for the others' weights.
+    archives = [
+        replace(x, backbone=backbone)
+        if not x.backbone.fingerprint and x.backbone.hidden_size == backbone.hidden_size
+        else x
+        for x in archives
+    ]
     first, homes, tasks = _conditions(archives[0]), dict[str, str](), {}
     for path, archive in zip(paths, archives, strict=True):
         if unlike := [name for name, value in _conditions(archive).items() if value != first[name]]:
@@ -64,7 +72,7 @@ def _conditions(archive: Archive) -> dict[str, Any]:
     """What a prompt was tuned under, and means nothing without."""
     data = archive.config.model.data
     return {
-        "the backbone's weights": archive.backbone.fingerprint,
+        "the backbone's weights": (archive.backbone.fingerprint, archive.backbone.hidden_size),
         "the vocabulary": json.loads(archive.tokenizer)["model"]["vocab"],
         "the special tokens": archive.special_tokens,
     } | {f"model.data.{key}": getattr(data, key) for key in FRAMING_KEYS}

@@ -1,26 +1,25 @@
 """Whether the backbone that was loaded is the one that stored prompts were tuned on."""
 
-from pathlib import Path
-
-from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.storage.archive import BackboneRecord
 
 
-def record_backbone(backbone: Backbone, fingerprint: str) -> BackboneRecord:
-    folder = backbone.folder
+def record_backbone(
+    folder: ModelFolder, architecture: Architecture, fingerprint: str | None
+) -> BackboneRecord:
     return BackboneRecord(
-        # A folder's full path, so that the archive works from any directory.
-        name=str(Path(folder.name).expanduser().absolute()) if folder.is_local else folder.name,
+        name=folder.lasting_name,
         revision=folder.revision,
         fingerprint=fingerprint,
-        hidden_size=backbone.architecture.hidden_size,
+        hidden_size=architecture.hidden_size,
     )
 
 
 def check_backbone(stored: BackboneRecord, loaded: BackboneRecord, *, insist: bool) -> None:
-    if loaded.fingerprint == stored.fingerprint:
+    if stored.fingerprint in (None, loaded.fingerprint):
         return
     revision = f" at revision {stored.revision}" if stored.revision else ""
     difference = (

@@ -9,6 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from megatron_ptune.formats.nemo.archive import rank_folder
 from megatron_ptune.storage.bundle import Files
 
 Arrays = dict[str, NDArray[Any]]
@@ -21,10 +22,7 @@ class Sharding(BaseModel):
     """The arrays that are divided over TP. Each TP rank has a whole copy of the others."""
 
     def folder(self, rank: int) -> str:
-        stage, tensor_rank = divmod(rank, self.tensor)
-        if self.pipeline == 1:
-            return f"mp_rank_{tensor_rank:02d}"
-        return f"tp_rank_{tensor_rank:02d}_pp_rank_{stage:03d}"
+        return rank_folder(self.tensor, self.pipeline, rank)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def assemble_tuner(
     config, model, architecture = plan.config, plan.config.model, plan.backbone.architecture
     runtime = settle_runtime(config, architecture, world, resumed.config if resumed else None)
     stage, fingerprint = load_stage(plan.backbone, runtime)
-    backbone = record_backbone(plan.backbone, fingerprint)
+    backbone = record_backbone(plan.backbone.folder, architecture, fingerprint)
     if plan.restored is not None:
         check_backbone(plan.restored.backbone, backbone, insist=model.allow_other_backbone)
     stage.recompute = Recompute(

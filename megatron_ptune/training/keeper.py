@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt
+from megatron_ptune.interop.exporting import Exporter
 from megatron_ptune.parallel.world import World
 from megatron_ptune.storage.archive import (
     Archive,
@@ -134,6 +136,12 @@ class Keeper:
             plan.config, self._backbone, tokenizer.definition, tokenizer.special, tasks
         )
         write_archive(self._folder.archive, archive)
+        if model.nemo_path is not None and prompts:
+            stored = {name: task.prompt for name, task in tasks.items() if task.arrays}
+            templates = [tasks[name].template for name in stored]
+            settings = model.model_copy(update={"task_templates": templates})
+            exporter = Exporter(settings, plan.backbone, tokenizer, stored)
+            exporter.write("nemo", Path(model.nemo_path).expanduser(), None, force=True)
 
     def _new_tasks(self, prompts: dict[str, Prompt], shards: Shards) -> dict[str, StoredTask]:
         model, validations = self._plan.config.model, self.progress.validations

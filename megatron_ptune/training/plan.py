@@ -1,6 +1,7 @@
 """Everything about a run that can be known, and checked, before the weights are loaded."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.partition import Workload, partition_layers
@@ -15,7 +16,10 @@ from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.formats.prompt import depths_of
 from megatron_ptune.inference.requests import RequestMaker
+from megatron_ptune.interop.obstacles import obstacle
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress
 from megatron_ptune.training import defaults
@@ -68,6 +72,7 @@ def plan_run(
     settle_row_format(model, backbone.folder, architecture, tokenizer)
     defaults.settle_encoder(model, architecture, backbone.layout)
     encoder_to_continue(model, restored)
+    _check_nemo_path(model, architecture, restored)
     trains = model.virtual_prompt_style != "no-prompts"
 
     encoders = row_encoders(model, tokenizer, architecture, model.prompt_depths)
@@ -114,6 +119,22 @@ def plan_run(
         digest_inputs(training, validation, restored),
         chosen,
     )
+
+
+def _check_nemo_path(
+    model: ModelConfig, architecture: Architecture, restored: Archive | None
+) -> None:
+    if model.nemo_path is None or not model.prompt_depths:
+        return
+    path = Path(model.nemo_path).expanduser().resolve()
+    for key in ("language_model_path", "restore_path"):
+        if path == Path(getattr(model, key) or "").expanduser().resolve():
+            raise UserError(f"model.nemo_path would replace model.{key}. Name another file.")
+    kept = {name: restored.tasks[name].prompt for name in model.existing_tasks if restored}
+    depths = depths_of({name: x for name, x in kept.items() if x}) | model.prompt_depths
+    for task in (task for task in model.task_templates if task.taskname in depths):
+        if reason := obstacle("nemo", task, depths[task.taskname], model.data, architecture):
+            raise UserError(f"model.nemo_path cannot hold {task.taskname!r}: {reason}.")
 
 
 def _workload(model: ModelConfig, training: Examples) -> Workload:

@@ -14,6 +14,7 @@ from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import Row, TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError, counted
+from megatron_ptune.interop.obstacles import FORMATS, obstacle
 from megatron_ptune.training.job import read_config
 from megatron_ptune.training.memory import estimate_memory
 from megatron_ptune.training.plan import Plan, plan_run
@@ -72,6 +73,16 @@ def _task(plan: Plan, task: str, rows_shown: int) -> Iterator[str]:
         if name != "training" and "training" in splits:
             facts.append(_overlap(own, splits["training"]))
         yield f"{name.capitalize()}: {'; '.join(facts)}"
+    yield from _exports(plan, task)
+
+
+def _exports(plan: Plan, name: str) -> Iterator[str]:
+    model = plan.config.model
+    (task,) = (task for task in model.new_templates if task.taskname == name)
+    facts = task, model.prompt_depths.get(name), model.data, plan.backbone.architecture
+    reasons = {target: obstacle(target, *facts) for target in FORMATS}
+    yield f"Can be exported as: {', '.join(x for x in FORMATS if not reasons[x]) or 'none'}"
+    yield from (f"  not as {target}: {reason}" for target, reason in reasons.items() if reason)
 
 
 def _row(row: Row, tokenizer: Tokenizer) -> Iterator[str]:

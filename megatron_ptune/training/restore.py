@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from megatron_ptune.config.loading import backbone_override
 from megatron_ptune.config.schema import FRAMING_KEYS, Config, ModelConfig, TokenizerConfig
 from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.formats.prompt import depth_of
-from megatron_ptune.storage.archive import Archive, StoredEncoder, read_archive
+from megatron_ptune.interop.importing import read_any_archive
+from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder
 
 
 def restore(config: Config) -> Archive | None:
@@ -21,12 +23,14 @@ def restore(config: Config) -> Archive | None:
             raise UserError("model.existing_tasks needs model.restore_path, which holds them.")
         return None
     path, folder = (Path(p).expanduser().resolve() for p in (model.restore_path, config.run_folder))
-    if folder in (path, path.parent):
+    if folder == path or path == folder / ARCHIVE_NAME:
         raise UserError(
             "model.restore_path is in the run's own folder, where this run would replace it. Set "
             "exp_manager.explicit_log_dir to another folder."
         )
-    archive = read_archive(model.restore_path)
+    archive = read_any_archive(
+        model.restore_path, backbone_override(model.language_model_path or None)
+    )
     model.language_model_path = model.language_model_path or archive.backbone.name
     archive.backbone.pin(model)
     _settle_task_lists(model, archive)
@@ -131,7 +135,7 @@ def _settle_framing(model: ModelConfig, archive: Archive) -> None:
     model.data.max_seq_length = model.data.max_seq_length or stored.data.max_seq_length
     for key in FRAMING_KEYS:
         value = getattr(stored.data, key)
-        if key in model.data.model_fields_set and getattr(model.data, key) != value:
+        if key in model.data.model_fields_set and value not in (None, getattr(model.data, key)):
             raise UserError(
                 f"model.data.{key}: the archive's prompts were tuned with {value}. Leave the "
                 "setting out."

@@ -8,6 +8,7 @@ import pytest
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
 from tests.support.devices import accelerator_for
+from tests.support.nemo import FIXTURES
 from tests.support.processes import run_in_one_world
 from tests.support.runs import (
     DEEP,
@@ -83,6 +84,9 @@ CASES = [
         for layout in ((2, 1, 1), (2, 2, 1))
         for model, method in (("gpt2", "tpmlp"), ("qwen3", "deep"), ("flan-t5", "table"))
     ),
+    Case("gpt_rope_tp2.nemo", "table", (4, 1, 1)),
+    Case("t5_absolute.nemo", "table", (2, 2, 1)),
+    Case("t5_relative.nemo", "deep", (1, 3, 1)),
     Case("gpt2", "adafactor", (2, 2, 1)),
     Case("gpt2", "lstm", (2, 2, 1)),
     Case("flan-t5", "no-prompts", (2, 2, 1)),
@@ -107,8 +111,9 @@ def config_for(tiny, tmp_path_factory):
         settings = dict(zip(keys, case.layout, strict=True)) | case.settings
         changes = COMMON | METHODS[case.method] | {f"model.{k}": v for k, v in settings.items()}
         changes["trainer.accelerator"] = accelerator
+        backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
         tasks = DEEP_TASKS if case.method == "deep" else [KIND_TASK, ECHO_TASK]
-        return make_config(root / accelerator / str(case), tiny(case.model), changes, tasks)
+        return make_config(root / accelerator / str(case), backbone, changes, tasks)
 
     return config_for
 

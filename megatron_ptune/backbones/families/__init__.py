@@ -1,10 +1,16 @@
 """A family is two functions: `describe` reads its config.json, `weight_map` names its tensors."""
 
-from megatron_ptune.backbones.families import gpt2, llama, t5
+from typing import TYPE_CHECKING
+
+from megatron_ptune.backbones.families import gpt2, llama, megatron, t5
 from megatron_ptune.backbones.families.settings import Settings
 from megatron_ptune.formats.architecture import Architecture, WeightMap
 from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.formats.nemo.archive import NemoArchive
 from megatron_ptune.textfiles import read_json_object
+
+if TYPE_CHECKING:
+    from megatron_ptune.formats.weights import Weights
 
 _FAMILIES = {
     "gpt2": gpt2,
@@ -17,6 +23,8 @@ _FAMILIES = {
 
 
 def describe(folder: ModelFolder) -> Architecture:
+    if isinstance(folder, NemoArchive):
+        return megatron.describe(folder)
     settings = Settings(folder.name, read_json_object(folder.require("config.json")))
     family = settings.get("model_type")
     if family not in _FAMILIES:
@@ -27,4 +35,16 @@ def describe(folder: ModelFolder) -> Architecture:
 
 def weight_map(architecture: Architecture) -> WeightMap:
     """It may name parameters, such as biases, that this architecture does not have."""
-    return _FAMILIES[architecture.family].weight_map(architecture)
+    return _FAMILIES.get(architecture.family, megatron).weight_map(architecture)
+
+
+def open_weights(folder: ModelFolder, architecture: Architecture) -> "Weights":
+    """Imported here, because describing a backbone must not wait for torch."""
+    from megatron_ptune.formats.nemo.backbone_weights import NemoWeights
+    from megatron_ptune.formats.weights import WeightFiles
+
+    return (
+        NemoWeights(folder, architecture)
+        if isinstance(folder, NemoArchive)
+        else WeightFiles(folder)
+    )

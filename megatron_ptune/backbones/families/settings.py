@@ -16,8 +16,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Settings:
-    def __init__(self, backbone: str, values: dict[str, Any]) -> None:
-        self._backbone = backbone
+    def __init__(self, backbone: str, values: dict[str, Any], file: str = "config.json") -> None:
+        self._file = f"{backbone}: {file}"
         self.values = values
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -28,7 +28,7 @@ class Settings:
         value = self.get(key, default)
         if not isinstance(value, int) or value < 1:
             raise UserError(
-                f"{self._backbone}: config.json has {key}: {value!r}, not a positive whole "
+                f"{self._file} has {key}: {value!r}, not a positive whole "
                 "number. Restore the file that came with the weights."
             )
         return value
@@ -38,6 +38,11 @@ class Settings:
             raise self.unsupported(key, name)
         return _ACTIVATIONS[name]
 
+    def choice(self, key: str, default: str, *others: str) -> str:
+        if (value := self.get(key, default)) not in (default, *others):
+            raise self.unsupported(key, value, f"Supported: {', '.join((default, *others))}.")
+        return str(value)
+
     def require(self, **supported: Any) -> None:
         """Each key must be absent or have its one supported value."""
         for key, value in supported.items():
@@ -46,6 +51,6 @@ class Settings:
 
     def unsupported(self, key: str, value: Any, hint: str = "") -> UserError:
         return UserError(
-            f"{self._backbone}: config.json has {key}: {value!r}, which is not implemented. "
+            f"{self._file} has {key}: {value!r}, which is not implemented. "
             f"{hint or 'Choose a checkpoint without it.'}"
         )

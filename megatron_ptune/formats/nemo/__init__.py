@@ -1,0 +1,1 @@
+"""NeMo 1.x archives: legacy Megatron backbones, and prompts."""

@@ -1,0 +1,28 @@
+"""A row's whole input as vectors, for engines that take them, such as vLLM."""
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.backbones.families import open_weights, weight_map
+from megatron_ptune.data.rows import Question
+from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt
+
+
+class WordVectors:
+    """Reads the rows of the embedding table that are asked for, and no other weights."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._files = open_weights(backbone.folder, backbone.architecture)
+        (source,) = weight_map(backbone.architecture)["embedding.weight"]
+        self._key = source.key_in(self._files)
+        self._known: dict[int, Tensor] = {}
+
+    def embed(self, question: Question, prompt: Prompt) -> Tensor:
+        """Positions are not added: the engine does that."""
+        ids = (question.text if question.source is None else question.source).tolist()
+        for id_ in {id_ for id_ in ids if id_ >= 0} - self._known.keys():
+            row = self._files.read(self._key, (slice(id_, id_ + 1), slice(None)))
+            self._known[id_] = row[0].to(torch.float32, copy=True)
+        vectors = (self._known[x] if x >= 0 else torch.tensor(prompt[EMBEDDINGS][~x]) for x in ids)
+        return torch.stack(list(vectors))

@@ -1,0 +1,118 @@
+"""Configs with every key that NeMo's example files have."""
+
+import pytest
+import yaml
+
+from megatron_ptune import UserError, load
+from megatron_ptune.storage.archive import read_archive
+from megatron_ptune.training.job import read_config
+from tests.support.nemo import FIXTURES, Unpacked, expected
+from tests.support.processes import exit_status
+from tests.support.runs import write_rows
+
+AROUND_THE_MODEL = """
+name: tuned
+trainer: {devices: 1, num_nodes: 1, accelerator: gpu, precision: 32, logger: False, max_epochs: 2,
+  max_steps: -1, enable_checkpointing: False, replace_sampler_ddp: False, benchmark: False,
+  val_check_interval: 1.0, gradient_clip_val: 1.0, resume_from_checkpoint: null}
+exp_manager:
+  {explicit_log_dir: null, exp_dir: null, name: "${name}", create_wandb_logger: False,
+  wandb_logger_kwargs: {project: null, name: null}, resume_if_exists: True,
+  resume_ignore_no_checkpoint: True, create_checkpoint_callback: True,
+  create_early_stopping_callback: True,
+  checkpoint_callback_params: {monitor: val_loss, mode: min, save_top_k: 2, filename: "a-{step}",
+    save_nemo_on_train_end: False, model_parallel_size: "${model.tensor_model_parallel_size}"},
+  early_stopping_callback_params: {monitor: val_loss, patience: 10, verbose: True, strict: False}}
+"""
+
+
+@pytest.fixture
+def nemo_config(tmp_path, monkeypatch):
+    """The `model` section is the one that NeMo stored with the fixture."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name):
+        model = Unpacked(name, tmp_path / "fixture").config
+        model |= {"nemo_path": "${name}.nemo", "existing_tasks": ["boolq"]}
+        model["language_model_path"] = str(FIXTURES / model["language_model_path"])
+        (tmp_path / "mine.yaml").write_text(AROUND_THE_MODEL + yaml.safe_dump({"model": model}))
+        for split in ("train", "val"):
+            write_rows(tmp_path / f"{split}.jsonl", expected(name)["rows"])
+        return "mine.yaml"
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["prompt_tpmlp", "prompt_t5_mlp"])
+def test_training_and_prediction_run_as_they_are(nemo_config, tmp_path, capsys, name):
+    nemo_config(name)
+    assert (
+        exit_status("train", "--config-path", ".", "--config-name=mine", "+model.hysteresis=1") == 0
+    )
+    assert capsys.readouterr().err.count("trainer.benchmark") == 1
+    ours, theirs = (
+        load(x).evaluate("val.jsonl", greedy=True) for x in ("runs/tuned", "tuned.nemo")
+    )
+    assert theirs == ours
+
+    inference = {
+        "trainer": {"devices": 1, "num_nodes": 1, "accelerator": "gpu", "logger": False},
+        "virtual_prompt_model_file": "tuned.nemo",
+        "pred_file_path": "???",
+        "pipeline_model_parallel_split_rank": -1,
+        "data_paths": ["val.jsonl"],
+    }
+    (tmp_path / "infer.yaml").write_text(yaml.safe_dump(inference))
+    assert exit_status("predict", "--config-name", "infer.yaml", "pred_file_path=out.txt") == 0
+    assert (tmp_path / "out.txt").read_text().count("\n") == 2
+
+
+def test_a_nemo_backbone_brings_nemos_defaults(nemo_config):
+    omitted = [
+        f"model.data.{key}=null" for key in ("add_sentinel_to_input", "decoder_starts_with_pad")
+    ]
+    assert exit_status("train", "--config", nemo_config("prompt_t5_mlp"), *omitted) == 0
+    model = read_archive("runs/tuned").config.model
+    assert (model.data.add_sentinel_to_input, model.data_parallel_size) == (True, "auto")
+    assert not model.task_templates[0].answer_only_loss
+
+
+def test_a_hub_backbone_is_told_of_other_defaults_and_of_overflow(nemo_config, tiny, capsys):
+    changes = [
+        "--backbone",
+        tiny("t5"),
+        "trainer.precision=16",
+        "model.data.decoder_starts_with_pad=null",
+    ]
+    assert exit_status("check", "--config", nemo_config("prompt_t5_mlp"), *changes) == 0
+    said = capsys.readouterr().err
+    assert "decoder_starts_with_pad is T5's own start token" in said
+    assert "add_bos is" not in said
+    assert "T5 can overflow" in said
+
+
+def test_the_old_name_of_the_backbone(nemo_config):
+    renamed = ["model.language_model_path=null", "+model.pretrained_language_model_path=old.nemo"]
+    assert (
+        read_config(nemo_config("prompt_t5_mlp"), renamed)[0].model.language_model_path
+        == "old.nemo"
+    )
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "trainer.accumulate_grad_batches=4",
+        "model.data.min_seq_length=9",
+        "model.optim.sched.reduce_on_plateau=true",
+    ],
+)
+def test_a_key_that_would_change_the_result_is_refused(nemo_config, override):
+    with pytest.raises(UserError, match=f"{override.partition('=')[0]}: .* is not supported"):
+        read_config(nemo_config("prompt_mlp"), [override])
+
+
+def test_nemo_path_never_replaces_the_backbone(nemo_config, capsys):
+    same = f"model.nemo_path={FIXTURES / 'gpt_tp1.nemo'}"
+    assert exit_status("check", "--config", nemo_config("prompt_mlp"), same) == 2
+    assert "model.nemo_path would replace" in capsys.readouterr().err
