@@ -6,6 +6,7 @@ from hypothesis import settings
 from megatron_ptune import train
 from tests.support.models import write_model
 from tests.support.runs import DEEP, DEEP_TASKS, ECHO_TASK, KIND_TASK, make_config
+from tests.support.speech import write_speech
 
 pytest.register_assert_rewrite("tests.support.oracles")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -39,3 +40,9 @@ def tuned(tiny, tmp_path_factory):
         return train(make_config(folder, tiny(name), tasks=[KIND_TASK, ECHO_TASK]))
 
     return cache(tune)
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    """A folder with a tiny Whisper, tar shards of unequal size, and manifests. Do not change it."""
+    return write_speech(tmp_path_factory.mktemp("speech"))

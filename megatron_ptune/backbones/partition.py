@@ -84,7 +84,7 @@ def _work_by_layer(architecture: Architecture, workload: Workload) -> list[int]:
     work = [architecture.layer_parameters(0) * workload.source] * encoder
     work += [layer * workload.text + key_value * workload.source] * architecture.decoder_layers
     work[-1] -= (layer - key_value) * (workload.text - workload.targets)
-    work[-1] += architecture.vocab_size * hidden * workload.targets
+    work[-1] += architecture.vocab_size * hidden * workload.targets * architecture.generates
     return work
 
 

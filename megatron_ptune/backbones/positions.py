@@ -1,4 +1,4 @@
-"""Rotary positions, and T5's bias by distance."""
+"""Learned and rotary positions, and T5's bias by distance."""
 
 import math
 from typing import ClassVar
@@ -6,7 +6,30 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.formats.architecture import RelativePositions, RotaryPositions
+from megatron_ptune.backbones.layers import Norm
+from megatron_ptune.formats.architecture import (
+    Architecture,
+    LearnedPositions,
+    RelativePositions,
+    RotaryPositions,
+)
+
+
+class PositionTable(nn.Module):
+    def __init__(self, architecture: Architecture, learned: LearnedPositions) -> None:
+        super().__init__()
+        hidden, self._first = architecture.hidden_size, learned.first
+        self.table = nn.Embedding(learned.first + architecture.max_positions, hidden)
+        self.token_types = (
+            nn.Embedding(learned.token_types, hidden) if learned.token_types else None
+        )
+        self.norm = Norm(architecture) if learned.token_types else None
+
+    def forward(self, states: Tensor, positions: Tensor) -> Tensor:
+        states = states + self.table(positions + self._first)
+        if self.token_types is None or self.norm is None:
+            return states
+        return self.norm(states + self.token_types.weight[0])
 
 
 def rotary_frequencies(rotary: RotaryPositions, head_size: int) -> Tensor:

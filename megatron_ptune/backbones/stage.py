@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from megatron_ptune.backbones.blocks import Attend, Context, Layer
 from megatron_ptune.backbones.layers import HeadBias, Norm, VocabularyTable
-from megatron_ptune.backbones.positions import DistanceBias, Rotation, rotary_frequencies
+from megatron_ptune.backbones.positions import (
+    DistanceBias,
+    PositionTable,
+    Rotation,
+    rotary_frequencies,
+)
 from megatron_ptune.backbones.recompute import Recompute, Step
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
@@ -50,15 +55,17 @@ class Stage(nn.Module):
             Norm(architecture) if ends_in_norms and first_decoder - 1 in layers else None
         )
         self.final_norm = Norm(architecture) if ends_in_norms and is_last else None
-        self.head = VocabularyTable(architecture, runtime) if is_last else None
+        self.head = (
+            VocabularyTable(architecture, runtime) if is_last and architecture.generates else None
+        )
         self.head_bias = HeadBias(self.head) if self.head and architecture.head_bias else None
         self.head_matrix: FrozenMatrix | None = None
         self._add_positions()
 
     def _add_positions(self) -> None:
         architecture, world = self.architecture, self.runtime.world
-        self.encoder_positions: nn.Embedding | None = None
-        self.decoder_positions: nn.Embedding | None = None
+        self.encoder_positions: PositionTable | None = None
+        self.decoder_positions: PositionTable | None = None
         self.encoder_bias: DistanceBias | None = None
         self.decoder_bias: DistanceBias | None = None
         self._frequencies: Tensor | None = None
@@ -70,8 +77,8 @@ class Stage(nn.Module):
                 bias = partial(DistanceBias, relative, architecture.heads // world.tensor.size)
                 self.encoder_bias = bias(causal=False) if self._encoder_layers else None
                 self.decoder_bias = bias(causal=True) if self._decoder_layers else None
-            case _:
-                table = partial(nn.Embedding, architecture.max_positions, architecture.hidden_size)
+            case learned:
+                table = partial(PositionTable, architecture, learned)
                 self.encoder_positions = table() if 0 in self._encoder_layers else None
                 self.decoder_positions = table() if self._starts_decoder else None
 
@@ -130,22 +137,24 @@ class Stage(nn.Module):
             return self.runtime.fan_out(
                 states * self.architecture.head_scale, len(batch.output_places)
             )
+        if self.layer_numbers.stop == self.architecture.layers:
+            return self.runtime.all_shares(states)[: len(batch.output_places)]
         return states if source is None else torch.cat([source, states])
 
     def _embed(
-        self, run: TokenRun, prompts: Tensor | None, positions: nn.Embedding | None
+        self, run: TokenRun, prompts: Tensor | None, positions: PositionTable | None
     ) -> Tensor:
         states = self.word_vectors(run.ids.clamp(min=0))
         if prompts is not None and len(prompts):
             virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
             states = torch.where(run.ids[:, None] < 0, virtual, states)
         if positions is not None:
-            states = states + positions(run.queries.positions)
+            states = positions(states, run.queries.positions)
         return self.runtime.own_share(states)
 
     def _encode(self, states: Tensor, batch: Microbatch, step: _MakeStep) -> Tensor:
         assert batch.source is not None
-        context = cache(partial(self._context, batch, batch.source.queries, causal=False))
+        context = cache(partial(self._context, batch, batch.source.queries, in_encoder=True))
         layers = [step(n, context(self._bias_factor(n)), None, None) for n in self._encoder_layers]
         states = self.recompute.run(layers, states, layers_before=0)
         return states if self.encoder_norm is None else self.encoder_norm(states)
@@ -173,7 +182,7 @@ class Stage(nn.Module):
         self, batch: Microbatch, source: Tensor | None, bias_factor: int, outputs_only: bool
     ) -> Context:
         queries = batch.output_queries if outputs_only else batch.text.queries
-        context = self._context(batch, queries, bias_factor, causal=True)
+        context = self._context(batch, queries, bias_factor, in_encoder=False)
         context.kept = batch.output_places if outputs_only else None
         context.source_cache = batch.source_cache
         if queries.cross is None:
@@ -206,12 +215,13 @@ class Stage(nn.Module):
         return self.recompute.attention(padded)
 
     def _context(
-        self, batch: Microbatch, queries: Queries, bias_factor: int, *, causal: bool
+        self, batch: Microbatch, queries: Queries, bias_factor: int, *, in_encoder: bool
     ) -> Context:
-        run, table = (
-            (batch.text, self.decoder_bias) if causal else (batch.source, self.encoder_bias)
-        )
-        assert run is not None
+        run, table = batch.text, self.decoder_bias
+        if in_encoder:
+            assert batch.source is not None
+            run, table = batch.source, self.encoder_bias
+        causal = self.architecture.generates and not in_encoder
         bias = None if table is None else partial(table, factor=bias_factor)
         context = Context(
             self._attention(batch, queries.own, causal=causal, bias=bias), len(run.ids)

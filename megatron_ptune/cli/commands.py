@@ -106,7 +106,7 @@ def generate(options: Namespace) -> None:
                 elif options.json:
                     _result(json.dumps(asdict(next(results))))
                 else:
-                    _result(printable(" ".join(next(results).text.splitlines())))
+                    _result(printable(next(results).one_line()))
 
     _run(source, options, job)
 

@@ -18,7 +18,12 @@ def list_prompts(options: Namespace) -> None:
     if options.show_config:
         print(to_yaml(archive.config), end="")
     elif options.json:
-        print(json.dumps({"backbone": archive.backbone.model_dump(), "tasks": tasks}, indent=1))
+        print(
+            json.dumps(
+                {"backbone": archive.backbone.model_dump(exclude={"config"}), "tasks": tasks},
+                indent=1,
+            )
+        )
     else:
         print(
             printable(

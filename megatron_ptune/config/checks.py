@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.section import Section
+from megatron_ptune.config.task import METRICS_OF
 from megatron_ptune.errors import UserError, counted, suggest
 
 _ENCODER_KEYS = ("encoder_hidden", "num_layers", "dropout", "init_std", "output_scale")
@@ -31,9 +32,15 @@ def settle_tasks(model: ModelConfig) -> None:
                 raise UserError(f"model.{key}: {name!r} has no template. {suggest(name, names)}")
     _hand_defaults_to_tasks(model)
     if model.virtual_prompt_style == "no-prompts":
+        if task := next((task for task in model.new_templates if task.has_head), None):
+            raise UserError(
+                f"The task {task.taskname!r} cannot be scored untuned, since its head is trained. "
+                "For a linear probe, train it with total_virtual_tokens: 0."
+            )
         return
     for task in model.new_templates:
-        if not task.total_virtual_tokens:
+        is_a_probe = task.has_head and model.virtual_prompt_style == "prompt-tuning"
+        if not (task.total_virtual_tokens or is_a_probe):
             raise UserError(
                 f"The task {task.taskname!r} has no virtual tokens to train. Start its "
                 "prompt_template with <|VIRTUAL_PROMPT_0|> and set total_virtual_tokens (try 20)."
@@ -50,6 +57,14 @@ def settle_tasks(model: ModelConfig) -> None:
 def _hand_defaults_to_tasks(model: ModelConfig) -> None:
     """Stored with each task, they stay its own in other archives, and a later option still wins."""
     for task in model.new_templates:
+        if task.objective != "generation":
+            if model.validation_metric in METRICS_OF[task.objective][1:]:
+                task.validation_metric = model.validation_metric
+            continue
+        if model.validation_metric not in (None, *METRICS_OF["generation"]):
+            raise UserError(
+                f"model.validation_metric {model.validation_metric} is not for generation."
+            )
         task.tokens_to_generate = task.tokens_to_generate or model.inference.tokens_to_generate
         if task.answer_field is not None:
             task.validation_metric = task.validation_metric or model.validation_metric
@@ -154,6 +169,9 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
         keys = ["early_stopping_callback_params"]
         yield from unread("exp_manager", manager, "while early stopping is off", *keys)
     yield from (f"model.inference.{sentence}" for sentence in model.inference.without_effect())
+    for split in ("train", "validation", "test"):
+        if getattr(model.data, f"{split}_ds"):
+            yield from unread("model.data", model.data, f"beside {split}_ds", f"{split}_manifest")
     keys = ["num_workers", "persistent_workers", "pin_memory"]
     yield from unread("model.data", model.data, "on rows that are tokenised already", *keys)
     if all(task.is_chat for task in model.new_templates):

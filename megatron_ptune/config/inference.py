@@ -20,7 +20,7 @@ from megatron_ptune.config.section import (
 )
 
 Metric = Annotated[
-    Literal["accuracy", "macro_f1", "token_f1", "bleu", "rouge"],
+    Literal["accuracy", "macro_f1", "token_f1", "bleu", "rouge", "entity_f1", "mrr"],
     BeforeValidator(lambda name: "macro_f1" if name == "f1" else name),
 ]
 

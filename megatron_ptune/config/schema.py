@@ -93,7 +93,14 @@ class TrainerConfig(Section):
 
 class MonitorConfig(Section):
     monitor: Literal[
-        "val_loss", "val_accuracy", "val_macro_f1", "val_token_f1", "val_bleu", "val_rouge"
+        "val_loss",
+        "val_accuracy",
+        "val_macro_f1",
+        "val_token_f1",
+        "val_bleu",
+        "val_rouge",
+        "val_entity_f1",
+        "val_mrr",
     ] = "val_loss"
     mode: Literal["min", "max"] | None = None
 
@@ -197,6 +204,12 @@ class DataConfig(Section):
     validation_ds: Names = []
     test_ds: Names = []
     dataset_root: Name | None = None
+    train_manifest: Names = []
+    validation_manifest: Names = []
+    test_manifest: Names = []
+    train_audio_path: Names = []
+    validation_audio_path: Names = []
+    test_audio_path: Names = []
     train_weights: list[Positive] = []
     validation_share: Share = 0.0
     skip_bad_rows: bool = False
@@ -235,6 +248,7 @@ class ScheduleConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adamw", "fused_adam", "adafactor"] = "adamw"
     lr: Positive | None = None
+    module_lr: Positive | None = None
     weight_decay: NonNegative = 0.0
     betas: tuple[Share, Share] = (0.7, 0.9)
     sched: ScheduleConfig = ScheduleConfig()
@@ -245,6 +259,7 @@ class ModelConfig(Section):
     language_model_revision: Name | None = None
     allow_other_backbone: bool = False
     tokenizer: TokenizerConfig = TokenizerConfig()
+    speech_encoder: Name = "openai/whisper-tiny"
     seed: Integer = 1234
 
     virtual_prompt_style: Style = "prompt-tuning"

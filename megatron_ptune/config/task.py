@@ -11,8 +11,14 @@ from megatron_ptune.config.template import Field, Marker, Part, Text, fill_slots
 from megatron_ptune.errors import counted, suggest
 
 _TURN_KEYS = ("before_system", "system", "before_user", "user")
-TEMPLATE_KEYS = ("prompt_template", *_TURN_KEYS, "chat_format")
-SHAPING_KEYS = (*TEMPLATE_KEYS, "virtual_token_splits", "answer_field", "truncate_field")
+TEMPLATE_KEYS = ("prompt_template", *_TURN_KEYS, "chat_format", "document_template")
+SHAPING_KEYS = (
+    *TEMPLATE_KEYS,
+    "objective",
+    "virtual_token_splits",
+    "answer_field",
+    "truncate_field",
+)
 """What decides the tokens that a prompt is tuned among."""
 
 Depth = Literal["input", "layers", "decoder"]
@@ -20,13 +26,26 @@ Depth = Literal["input", "layers", "decoder"]
 
 FIRST_MARKER = "<|VIRTUAL_PROMPT_0|>"
 
+QUERY, DOCUMENT, POSITIVE, NEGATIVES = "query", "document", "pos_doc", "neg_doc"
+
+Objective = Literal["generation", "classification", "token-classification", "retrieval"]
+METRICS_OF: dict[Objective, tuple[Metric, ...]] = {
+    "generation": ("accuracy", "macro_f1", "token_f1", "bleu", "rouge"),
+    "classification": ("accuracy", "macro_f1"),
+    "token-classification": ("entity_f1", "accuracy"),
+    "retrieval": ("mrr",),
+}
+
 _VIRTUAL_TOKENS = 20
 _BARE_CHAT = "{before_system}{system}{before_user}{user}{answer}"
 
 
 class TaskConfig(Section):
     taskname: Name
+    objective: Objective = "generation"
     prompt_template: str | None = None
+    document_template: str | None = None
+    num_hard_negatives: Count | None = None
     system: str | None = None
     user: str | None = None
     before_system: str | None = None
@@ -50,6 +69,13 @@ class TaskConfig(Section):
         return self.choices if isinstance(self.choices, list) else []
 
     @property
+    def has_head(self) -> bool:
+        return self.objective in ("classification", "token-classification")
+
+    def labels_in(self, answer: str) -> list[str]:
+        return answer.split() if self.objective == "token-classification" else [answer]
+
+    @property
     def is_chat(self) -> bool:
         return self.user is not None
 
@@ -57,7 +83,9 @@ class TaskConfig(Section):
     def parts(self) -> list[Part]:
         """A chat's are whole only once its `chat_format` has been read from the backbone."""
         if not self.is_chat:
-            return self._parsed("prompt_template")
+            parts, answer = self._parsed("prompt_template"), Field(self.answer_field or "")
+            # An answer that is not written has no place in the template.
+            return parts if self.objective == "generation" or answer in parts else [*parts, answer]
         slots = {key: self._parsed(key) for key in _TURN_KEYS}
         slots["answer"] = [Field(self.answer_field or "")]
         try:
@@ -95,6 +123,7 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _fits_its_template(self) -> Self:
+        self._settle_objective()
         self._settle_kind()
         parts = self.parts
         markers = sorted(part.index for part in parts if isinstance(part, Marker))
@@ -105,6 +134,46 @@ class TaskConfig(Section):
         self._settle_virtual_tokens(len(markers))
         self._check_fields(parts)
         return self
+
+    def _settle_objective(self) -> None:
+        objective = self.objective
+        if self.validation_metric not in (None, *METRICS_OF[objective]):
+            raise SettingError(
+                "validation_metric", f"should be one of: {', '.join(METRICS_OF[objective])}"
+            )
+        unread = [] if objective == "retrieval" else ["document_template", "num_hard_negatives"]
+        unread += [] if objective == "generation" else [*_TURN_KEYS, "tokens_to_generate"]
+        unread += {"token-classification": ["truncate_field"], "retrieval": ["choices"]}.get(
+            objective, []
+        )
+        if keys := self.changed(*unread):
+            raise SettingError(keys[0], f"is not for the objective {objective}. Leave it out")
+        if objective == "generation":
+            return
+        self.validation_metric = self.validation_metric or METRICS_OF[objective][0]
+        if objective == "retrieval":
+            self._settle_retrieval()
+            return
+        self.choices = self.choices or "auto"
+        if self.answer_field is None:
+            raise SettingError("answer_field", "is missing. Name the field that has the label")
+        inputs = [x for x in self.parts if isinstance(x, Field) and x.name != self.answer_field]
+        if not inputs or (objective == "token-classification" and len(inputs) > 1):
+            raise SettingError("prompt_template", "should have one {field}: the text, or the words")
+
+    def _settle_retrieval(self) -> None:
+        template = self.prompt_template = self.prompt_template or f"{FIRST_MARKER}{{{QUERY}}}"
+        self.answer_field, self.truncate_field = self.answer_field or POSITIVE, QUERY
+        self.document_template = self.document_template or template.replace(
+            f"{{{QUERY}}}", f"{{{DOCUMENT}}}"
+        )
+        parts = {key: self._parsed(key) for key in ("prompt_template", "document_template")}
+        markers = [part for part in parts["prompt_template"] if isinstance(part, Marker)]
+        for (key, own), name in zip(parts.items(), (QUERY, DOCUMENT), strict=True):
+            if [part for part in own if isinstance(part, Field)] != [Field(name)]:
+                raise SettingError(key, f"should have {{{name}}} once, and no other field")
+            if any(isinstance(part, Marker) and part not in markers for part in own):
+                raise SettingError(key, "has a marker that prompt_template has not. Leave it out")
 
     def _settle_kind(self) -> None:
         chat_keys = self.changed(*_TURN_KEYS, "chat_format")

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.config.template import Text
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.errors import UserError
@@ -15,21 +16,29 @@ _MOST_START_WORDS = 200
 def settle_choices(model: ModelConfig, training: Examples) -> None:
     """Fill in `choices: auto`, and check that listed choices cover the training answers."""
     for task in (task for task in model.new_templates if task.choices):
-        distinct, _ = training.of(task.taskname).distinct_answers()
+        own = training.of(task.taskname)
         if task.choices == "auto":
-            if not 0 < len(distinct) <= _MOST_CHOICES:
+            answers = (example.answer or "" for example in own.distinct_answers()[0])
+            labels = {label for answer in answers for label in task.labels_in(answer)}
+            if not 0 < len(labels) <= _MOST_CHOICES:
                 raise UserError(
-                    f"The task {task.taskname!r} has {len(distinct):,} different training "
-                    f"answers, and choices: auto takes 1 to {_MOST_CHOICES:,}. List the choices, "
-                    "or leave the setting out."
+                    f"The task {task.taskname!r} has {len(labels):,} different training "
+                    f"answers, and choices: auto takes 1 to {_MOST_CHOICES:,}. List the choices"
+                    + ("." if task.has_head else ", or leave the setting out.")
                 )
-            task.choices = sorted(example.answer or "" for example in distinct)
-        allowed = set(task.choice_list)
-        for example in distinct:
-            if example.answer not in allowed:
+            task.choices = sorted(labels)
+        else:
+            check_choices(task, own)
+
+
+def check_choices(task: TaskConfig, examples: Examples) -> None:
+    allowed = set(task.choice_list)
+    for example in examples.distinct_answers()[0]:
+        for label in task.labels_in(example.answer or ""):
+            if label not in allowed:
                 raise UserError(
-                    f"{example.row.origin}: the answer {example.answer!r} is not among the choices "
-                    f"of {task.taskname!r}. Add it to them, or set choices: auto."
+                    f"{example.row.origin}: the answer {label!r} is not among the choices of "
+                    f"{task.taskname!r}. Correct it, or train with it among the choices."
                 )
 
 
@@ -40,7 +49,8 @@ def settle_starts(model: ModelConfig, training: Examples) -> None:
         if starts.new_prompt_init_methods[number] != "auto":
             continue
         distinct, counts = training.of(task.taskname).distinct_answers()
-        if not task.answer_field or len(distinct) > min(_FEW_ANSWERS, counts.sum() // 2):
+        has_words = task.answer_field and task.objective in ("generation", "classification")
+        if not has_words or len(distinct) > min(_FEW_ANSWERS, counts.sum() // 2):
             starts.new_prompt_init_methods[number] = "vocab"
             continue
         answers = sorted(example.answer or "" for example in distinct)

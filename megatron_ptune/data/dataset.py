@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from megatron_ptune.data.sources import FileSource, Split, check_weights, split_
 from megatron_ptune.data.token_cache import open_tokenised
 from megatron_ptune.data.tokenising import Recipe
 from megatron_ptune.errors import UserError, counted
+from megatron_ptune.formats.audio import Recordings
 from megatron_ptune.seeds import derive_seed
 
 
@@ -67,7 +69,10 @@ def load_examples(
     files, problems, left_out = [], Problems(), Counter[str]()
     for source in sources:
         for path in source.paths():
-            files.append(open_tokenised(path, Recipe(encoders, source.task, wanted), data))
+            recordings = Recordings(Path(path).parent, source.shards)
+            files.append(
+                open_tokenised(path, Recipe(encoders, source.task, wanted, recordings), data)
+            )
             summary = files[-1].summary
             for remark in summary.remarks:
                 notice(f"{path} {remark}")

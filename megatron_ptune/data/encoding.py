@@ -1,22 +1,22 @@
 """From a record to a row: the template is filled, tokenised, framed and cut to length."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
 
-from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import SHAPING_KEYS, Depth, TaskConfig
 from megatron_ptune.config.template import Edge, Field, Marker, Text
-from megatron_ptune.data.framing import Framing, frame_rows
-from megatron_ptune.data.records import BadRowError, Record, TooLongError
-from megatron_ptune.data.rows import Question, Row, TokenIds
+from megatron_ptune.data.framing import Framing
+from megatron_ptune.data.records import SPEECH, BadRowError, Record, TooLongError
+from megatron_ptune.data.rows import FRAME, Question, Row, TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import counted
-from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.formats.audio import Recording
 
 
 @dataclass
@@ -26,6 +26,9 @@ class _Input:
     ids: list[int] = field(default_factory=list)
     cuttable: list[tuple[int, int]] = field(default_factory=list)
     """For each token of the truncate field, how far into the field it is and its place in `ids`."""
+    field_ends: list[int] = field(default_factory=list)
+    """For each of those, the character of the field at which it ends."""
+    recordings: list[Recording] = field(default_factory=list)
     last_text: str = ""
     last_ids: list[int] = field(default_factory=list)
     """The text since the last marker, and its tokens: the answer continues them."""
@@ -43,7 +46,9 @@ class RowEncoder:
             for part in task.parts
             if depth == "input" or not isinstance(part, Marker)
         ]
-        shaping = task.model_dump(include={"taskname", "answer_only_loss", *SHAPING_KEYS})
+        shaping = task.model_dump(
+            include={"taskname", "answer_only_loss", "num_hard_negatives", *SHAPING_KEYS}
+        )
         self.signature = repr((shaping, framing, depth, tokenizer.digest))
         """Encoders with the same signature give the same rows."""
         self._answer_lead = self.answer_tail = ""
@@ -89,11 +94,23 @@ class RowEncoder:
         ends = (tokenizer.special.eos, *self._framing.answer_closing, *tail)
         return frozenset(id_ for id_ in ends if id_ is not None)
 
+    @property
+    def _tracked_field(self) -> str | None:
+        """The one whose tokens `_Input` lists."""
+        return self._task.truncate_field
+
+    def inputs(self, record: Record) -> dict[str, Any]:
+        """All of a record that its input is made of."""
+        speech = {f"{name}_type": SPEECH for name in self.input_fields if record.is_speech(name)}
+        return {name: record.text(name) for name in self.input_fields} | speech
+
     def answer(self, record: Record) -> str | None:
         """Without white space at its ends, as a prediction is."""
         name = self._task.answer_field
         if name is None:
             return None
+        if record.is_speech(name):
+            raise BadRowError(f"the answer {name!r} is speech. Only an input can be.")
         if answer := record.text(name).strip():
             return answer
         raise BadRowError(f"the answer {name!r} is empty. Fill it in, or remove the row.")
@@ -122,6 +139,7 @@ class RowEncoder:
             loss_start=len(self._text_prefix) + 1 if whole_text_is_learned else len(lead),
             answer_start=len(lead),
             truncated=truncated,
+            recordings=tuple(given.recordings),
         )
         if max((lead + answer)[row.loss_start :], default=-1) < 0:
             raise BadRowError("has no token to learn. Give it more text.")
@@ -134,18 +152,18 @@ class RowEncoder:
         if framing.has_encoder:
             source, truncated = self._fit(given, framing.source_closing)
             lead = self._array([*self._text_prefix, *framing.decoder_opening])
-            return Question(self._array(source), lead, answers, truncated)
+            return Question(self._array(source), lead, answers, truncated, (*given.recordings,))
         needed = max(map(len, answers.values()), default=1)
         wanted = needed if answers else min(room, framing.max_length // 2)
         text, truncated = self._fit(given, (), needed, wanted)
-        return Question(None, self._array(text), answers, truncated)
+        return Question(None, self._array(text), answers, truncated, (*given.recordings,))
 
     def _encode_input(self, record: Record) -> _Input:
         given = _Input()
-        for stretch, virtual_ids in zip(self._stretches, self._virtual_ids, strict=True):
+        for stretch, virtual_ids in self._stretches_of(record, given.recordings):
             text, spans = "", []
             for part, value in zip(stretch, _filled(stretch, record), strict=True):
-                if isinstance(part, Field) and part.name == self._task.truncate_field:
+                if isinstance(part, Field) and part.name == self._tracked_field:
                     spans.append((len(text), len(text) + len(value)))
                 text += value
             if spans:
@@ -155,9 +173,28 @@ class RowEncoder:
             for start, end in spans:
                 places = [i for i, token_end in enumerate(token_ends) if start < token_end <= end]
                 given.cuttable += enumerate(len(given.ids) + place for place in places)
+                given.field_ends += (token_ends[place] - start for place in places)
             given.ids += ids + virtual_ids
             given.last_text, given.last_ids = text, ids
         return given
+
+    def _stretches_of(
+        self, record: Record, recordings: list[Recording]
+    ) -> Iterator[tuple[list[Text | Field | Edge], list[int]]]:
+        """Each stretch of text, and the virtual tokens or the frames of speech that follow it."""
+        for stretch, virtual_ids in zip(self._stretches, self._virtual_ids, strict=True):
+            start = 0
+            for place, part in enumerate(stretch):
+                if isinstance(part, Field) and record.is_speech(part.name):
+                    recordings.append(record.recording(part.name))
+                    yield stretch[start:place], [FRAME] * recordings[-1].frames
+                    start = place + 1
+            yield stretch[start:], virtual_ids
+
+    def _opening(self, given: _Input) -> tuple[int, ...]:
+        """None if the template has its own BOS."""
+        opening = self._framing.opening
+        return () if next(((id_,) for id_ in given.ids if id_ >= 0), None) == opening else opening
 
     def _encode_answer(self, answer: str, given: _Input) -> list[int]:
         answer += self.answer_tail
@@ -180,10 +217,8 @@ class RowEncoder:
 
         After it there is room for `needed` more tokens, and if possible for `wanted`.
         """
-        opening, limit = self._framing.opening, self._framing.max_length
-        if next(((id_,) for id_ in given.ids if id_ >= 0), None) == opening:
-            opening = ()  # the template has its own BOS
-        virtual = takewhile(lambda id_: id_ < 0, given.ids)
+        opening, limit = self._opening(given), self._framing.max_length
+        virtual = takewhile(lambda id_: FRAME < id_ < 0, given.ids)
         place = len(list(virtual)) if self._framing.opens_after_prompt else 0
         ids = _closed([*given.ids[:place], *opening, *given.ids[place:]], closing)
         if not ids:
@@ -211,20 +246,6 @@ class RowEncoder:
                 "trained with."
             )
         return np.array(ids, np.int32)
-
-
-def row_encoders(
-    model: ModelConfig,
-    tokenizer: Tokenizer,
-    architecture: Architecture,
-    depths: Mapping[str, Depth],
-) -> dict[str, RowEncoder]:
-    """`depths` has the tasks that have a prompt."""
-    framing = frame_rows(model.data, tokenizer, architecture)
-    return {
-        task.taskname: RowEncoder(task, tokenizer, framing, depths.get(task.taskname))
-        for task in model.task_templates
-    }
 
 
 def _filled(stretch: list[Text | Field | Edge], record: Record) -> list[str]:

@@ -3,15 +3,16 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ptune.data.records import Record
-from megatron_ptune.data.rows import Row
+from megatron_ptune.data.rows import Marks, Row
 from megatron_ptune.data.token_cache import TokenisedFile
+from megatron_ptune.formats.audio import Recording
 
 Numbers = NDArray[np.int64]
 
@@ -25,7 +26,7 @@ class Example:
     answer: str | None
 
     def with_answer(self, field: str | None) -> Record:
-        return Record(self.record.origin, {**self.record.fields, field or "": self.answer})
+        return replace(self.record, fields={**self.record.fields, field or "": self.answer})
 
 
 class Examples(Sequence[Example]):
@@ -81,7 +82,7 @@ class Examples(Sequence[Example]):
 
     def lengths(self) -> NDArray[np.uint32]:
         """As `len(row)`."""
-        return self.column("source_tokens") + self.column("text_tokens") - 1
+        return self.column("source_tokens") + np.maximum(self.column("text_tokens"), 1) - 1
 
     def mean_length(self) -> float:
         return float(self.lengths().mean())
@@ -103,7 +104,7 @@ class Examples(Sequence[Example]):
         start, source, text = (int(entry[x]) for x in ("offset", "source_tokens", "text_tokens"))
         content = file.content[start : start + int(entry["size"])]
         ids = np.frombuffer(content, "<i4", source + text).astype(np.int32)
-        place, loss_start, answer, fields = json.loads(content[ids.nbytes :])
+        place, loss_start, answer, fields, sounds, marks = json.loads(content[ids.nbytes :])
         row = Row(
             task=self._tasks[entry["task"]],
             origin=f"{file.path}, {place}",
@@ -112,8 +113,11 @@ class Examples(Sequence[Example]):
             loss_start=loss_start,
             answer_start=text - int(entry["answer_tokens"]),
             truncated=bool(entry["truncated"]),
+            recordings=tuple(Recording(*own) for own in sounds),
+            marks=marks and Marks(*map(tuple, marks)),
         )
-        return Example(row, Record(row.origin, fields), file.path, answer)
+        found = {recording.name: recording for recording in row.recordings}
+        return Example(row, Record(row.origin, fields, found.__getitem__), file.path, answer)
 
 
 class _Rows(Sequence[Row]):

@@ -51,6 +51,12 @@ def settle_row_format(
     if model.decoder_seq_length is not None and not architecture.has_encoder:
         raise UserError("model.decoder_seq_length is T5's. Use model.inference.tokens_to_generate.")
     for task in model.task_templates:
+        if architecture.generates != (task.objective == "generation"):
+            others = "classification, token-classification or retrieval"
+            raise UserError(
+                f"The task {task.taskname!r} has the objective {task.objective}, but on "
+                f"{folder.name} it must be {'generation' if architecture.generates else others}."
+            )
         if task.is_chat and architecture.has_encoder:
             raise UserError(f"T5 has no chat. Give the task {task.taskname!r} a prompt_template.")
         if task.is_chat and task.chat_format is None:
@@ -79,6 +85,8 @@ def frame_rows(data: DataConfig, tokenizer: Tokenizer, architecture: Architectur
 
     opening = token(special.bos, "a BOS token", "add_bos") if data.add_bos else ()
     closing = token(special.eos, "an EOS token", "add_eos") if data.add_eos else ()
+    if not architecture.generates:
+        return Framing(*limits, opening, (), closing, opens_after_prompt=data.bos_after_prompt)
     if decoder_start is None:
         return Framing(*limits, opening, closing, opens_after_prompt=data.bos_after_prompt)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.config.task import Depth, TaskConfig
-from megatron_ptune.data.rows import Row, TokenIds
+from megatron_ptune.data.rows import FRAME, Row, TokenIds
+from megatron_ptune.formats.audio import Recording
 from megatron_ptune.kernels.attention import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.cache import CacheSlots, KeyValuePool
 from megatron_ptune.kernels.transfer import to_device
@@ -43,6 +44,8 @@ class Microbatch:
     output_queries: Queries
     text_cache: CacheSlots | None = None
     source_cache: CacheSlots | None = None
+    recordings: Sequence[tuple[str, Recording]] = ()
+    """With their tasks. Their frames follow the shallow prompts in the stack."""
     may_flash: bool = True
 
 
@@ -76,6 +79,7 @@ class PromptPlaces:
     deep: frozenset[str] = frozenset()
     deep_rows: int = 0
     """Attention finds the deep prompts before all other keys."""
+    shallow_rows: int = 0
 
     @classmethod
     def of(cls, tasks: Sequence[TaskConfig], depths: Mapping[str, Depth]) -> Self:
@@ -87,12 +91,13 @@ class PromptPlaces:
         for task in depths:
             offsets[task] = rows[task in deep]
             rows[task in deep] += lengths[task]
-        return cls(offsets, deep, rows[True])
+        return cls(offsets, deep, rows[True], rows[False])
 
     def locate(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
         """The ids, numbered for the stack, and the keys of a deep prompt that they start with."""
-        ids = np.where(ids < 0, ids - self.offsets.get(task, 0), ids)
-        return ids, (~ids[ids < 0]).astype(np.int64) if task in self.deep else NO_KEYS
+        ids, is_virtual = ids.copy(), (ids < 0) & (ids != FRAME)
+        ids[is_virtual] -= self.offsets.get(task, 0)
+        return ids, (~ids[is_virtual]).astype(np.int64) if task in self.deep else NO_KEYS
 
 
 NO_PROMPTS = PromptPlaces()
@@ -112,16 +117,30 @@ class Packer:
         self._pool, self._source_pool = pool, source_pool
         self._source, self._text, self._outputs = _Run(), _Run(), _Run()
         self._source_slots, self._text_slots = [NO_KEYS], [NO_KEYS]
+        self._recordings: list[tuple[str, Recording]] = []
+        self._stacked_rows = prompts.shallow_rows
 
     def begin(
-        self, task: str | None, source: TokenIds | None, text: TokenIds
+        self,
+        task: str | None,
+        source: TokenIds | None,
+        text: TokenIds,
+        recordings: Sequence[Recording] = (),
     ) -> tuple[TokenIds, Placed]:
         """Add any encoder's input. Gives the text's ids, and its start that needs no computing."""
-        text, prefix = self._prompts.locate(task, text)
+        self._recordings += ((task or "", recording) for recording in recordings)
+        text, prefix = self._locate(task, text)
         return text, Placed.cached(prefix, None if source is None else self._encode(task, source))
 
-    def _encode(self, task: str | None, ids: TokenIds) -> Indices:
+    def _locate(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
         ids, prefix = self._prompts.locate(task, ids)
+        frames = np.flatnonzero(ids == FRAME)
+        ids[frames] = ~(self._stacked_rows + np.arange(len(frames)))
+        self._stacked_rows += len(frames)
+        return ids, prefix
+
+    def _encode(self, task: str | None, ids: TokenIds) -> Indices:
+        ids, prefix = self._locate(task, ids)
         places = self._source.next_places(len(ids) - len(prefix))
         keys = np.append(prefix, places + self._prompts.deep_rows)
         self._source.add(ids[len(prefix) :], np.arange(len(prefix), len(ids)), keys, None)
@@ -155,6 +174,7 @@ class Packer:
             outputs.queries,
             self._cache_slots(self._pool, self._text_slots),
             self._cache_slots(self._source_pool, self._source_slots),
+            self._recordings,
         )
 
     def _cache_slots(self, pool: KeyValuePool | None, slots: list[Indices]) -> CacheSlots | None:
@@ -166,7 +186,7 @@ def pack_rows(
 ) -> Microbatch:
     """The outputs are the rows' targets."""
     packer = Packer(device, prompts)
-    begun = [packer.begin(row.task, row.source, row.text[:-1]) for row in rows]
+    begun = [packer.begin(row.task, row.source, row.text[:-1], row.recordings) for row in rows]
 
     # After an encoder, no two rows' states are alike, even where their tokens are.
     by_task = defaultdict(list)

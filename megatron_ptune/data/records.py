@@ -3,13 +3,16 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from megatron_ptune.errors import UserError, counted, suggest
+from megatron_ptune.formats.audio import BadRecordingError, Recording, Recordings
 from megatron_ptune.textfiles import is_valid_unicode
+
+SPEECH = "SPEECH"
 
 _PROBLEMS_SHOWN = 5
 
@@ -41,11 +44,33 @@ class Record:
     origin: str
     """Where the user can find it: `training.jsonl, line 7`."""
     fields: Mapping[str, Any]
+    find_recording: Callable[[str], Recording] | None = None
+    """By default, a path from the working directory."""
 
     def has(self, name: str) -> bool:
         return any(self.fields[key] not in (None, "") for key in self._keys_for(name))
 
     def text(self, name: str) -> str:
+        return _as_text(name, self._value(name))
+
+    def texts(self, name: str) -> list[str]:
+        value = self._value(name)
+        return [_as_text(name, item) for item in (value if isinstance(value, list) else [value])]
+
+    def words(self, name: str) -> list[str]:
+        return self.texts(name) if isinstance(self._value(name), list) else self.text(name).split()
+
+    def is_speech(self, name: str) -> bool:
+        kinds = (self.fields[key] for key in self._keys_for(f"{name}_type"))
+        return any(str(kind).strip().upper() == SPEECH for kind in kinds)
+
+    def recording(self, name: str) -> Recording:
+        try:
+            return (self.find_recording or Recordings())(self.text(name).strip())
+        except BadRecordingError as problem:
+            raise BadRowError(f"the recording {problem}") from None
+
+    def _value(self, name: str) -> Any:
         keys = self._keys_for(name)
         if not keys:
             hint = suggest(name, self.fields) if self.fields else "The row is empty."
@@ -53,19 +78,23 @@ class Record:
         value = self.fields[keys[0]]
         if len(keys) > 1 or isinstance(value, Repeated):
             raise BadRowError(f"has the field {name!r} more than once. Rename all but one.")
-        if isinstance(value, bool):
-            return str(value).lower()
-        if not isinstance(value, str | int | float):
-            kind = "null" if value is None else f"a {type(value).__name__}"
-            raise BadRowError(f"the field {name!r} is {kind}. Give it as text.")
-        if not is_valid_unicode(str(value)):
-            raise BadRowError(f"the field {name!r} is not valid Unicode. Save the file as UTF-8.")
-        return str(value)
+        return value
 
     def _keys_for(self, name: str) -> list[str]:
         if name in self.fields:
             return [name]
         return [key for key in self.fields if plain_name(str(key)) == plain_name(name)]
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float):
+        kind = "null" if value is None else f"a {type(value).__name__}"
+        raise BadRowError(f"the field {name!r} is {kind}. Give it as text.")
+    if not is_valid_unicode(str(value)):
+        raise BadRowError(f"the field {name!r} is not valid Unicode. Save the file as UTF-8.")
+    return str(value)
 
 
 @lru_cache(maxsize=1024)

@@ -5,8 +5,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ptune.formats.audio import Recording
+
 TokenIds = NDArray[np.int32]
 """Vocabulary ids. A negative id, `~k`, stands for the k-th virtual token of the row's task."""
+
+FRAME = np.iinfo(np.int32).min
+"""The id of every position that a recording fills."""
+
+NO_TOKENS: TokenIds = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """What BERT's objectives know of a row. Its `source` is one text, or several in a row."""
+
+    lengths: tuple[int, ...]
+    words: tuple[int, ...]
+    """The position of each word's first token, if words are tagged."""
+    labels: tuple[str, ...]
+    """The class, the tags, or the documents from the right one on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +40,15 @@ class Row:
     answer_start: int
     """Where the answer starts in `text`; its length if the task has no answer."""
     truncated: bool = False
+    recordings: tuple[Recording, ...] = ()
+    marks: Marks | None = None
 
     def __len__(self) -> int:
-        return len(self.text) - 1 + (0 if self.source is None else len(self.source))
+        return len(self.text[:-1]) + (0 if self.source is None else len(self.source))
+
+    @property
+    def targets(self) -> int:
+        return len(self.target_positions) if self.marks is None else len(self.marks.words) or 1
 
     @property
     def has_answer(self) -> bool:
@@ -45,6 +69,9 @@ class Question:
     choices: dict[str, TokenIds]
     """If the answer must be one of some, the tokens that would follow `text` for each."""
     truncated: bool
+    recordings: tuple[Recording, ...] = ()
+    words: tuple[int, ...] = ()
+    """As in `Marks`."""
 
     def __len__(self) -> int:
         lengths = [len(self.text), *map(len, self.choices.values())]

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -27,6 +28,8 @@ class FileSource:
     pattern: str
     task: str | None = None
     """The task of all its rows, if that is known."""
+    shards: Sequence[str] = ()
+    """The tars that hold the recordings that its rows name, if they are not loose files."""
 
     def paths(self) -> list[str]:
         # A file may have brackets in its name.
@@ -47,9 +50,15 @@ class FileSource:
 
 def split_sources(model: ModelConfig, split: Split) -> list[FileSource]:
     """Those of `model.data`, then each new task's own."""
-    shared = getattr(model.data, split) or _in_root(model, split)
-    own = [FileSource(path, t.taskname) for t in model.new_templates for path in getattr(t, split)]
-    return [*map(FileSource, shared), *own]
+    data, prefix = model.data, split.removesuffix("_ds")
+    shared = getattr(data, split) or getattr(data, f"{prefix}_manifest") or _in_root(model, split)
+    shards = getattr(data, f"{prefix}_audio_path")
+    own = [
+        FileSource(path, t.taskname, shards)
+        for t in model.new_templates
+        for path in getattr(t, split)
+    ]
+    return [*(FileSource(path, None, shards) for path in shared), *own]
 
 
 def check_weights(model: ModelConfig, sources: list[FileSource]) -> None:

@@ -25,6 +25,7 @@ from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
 from megatron_ptune.data.records import Problems
 from megatron_ptune.data.tokenising import INDEX, Recipe, tokenise
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.audio import Stamp, stamp
 from megatron_ptune.textfiles import open_binary
 
 _FOOTER_BYTES = 8
@@ -40,6 +41,9 @@ class Summary(BaseModel):
     bad_rows: int
     left_out: dict[str, int]
     remarks: list[str]
+    audio_files: dict[str, Stamp]
+    """The size and time of each, which is all that is looked at to tell that it is the same."""
+    audio_places: str
 
 
 class TokenisedFile:
@@ -60,7 +64,7 @@ def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile
     key = repr((digest, format_suffix(path), recipe.signature, _code_digest()))
     folder = Path(data.index_mapping_dir or cache_folder()).expanduser()
     entry = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tokens"
-    if found := _read(path, entry):
+    if found := _read(path, entry, recipe):
         return found
 
     def write(file: BinaryIO) -> None:
@@ -79,7 +83,7 @@ def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile
     with alone(entry.with_suffix(".lock")) as is_alone:
         if is_alone:
             remove_partials(entry)
-        if found := _read(path, entry):  # whoever held the lock has made it
+        if found := _read(path, entry, recipe):  # whoever held the lock has made it
             return found
         with replacing(entry) as new:
             write(new)
@@ -95,14 +99,18 @@ def _can_write(folder: Path) -> bool:
     return False
 
 
-def _read(path: str, entry: Path) -> TokenisedFile | None:
+def _read(path: str, entry: Path, recipe: Recipe) -> TokenisedFile | None:
     with suppress(OSError, ValueError), entry.open("rb") as file:
-        return TokenisedFile(path, file)
+        found = TokenisedFile(path, file)
+        audio, places = found.summary.audio_files, found.summary.audio_places
+        is_same = all(stamp(name) == then for name, then in audio.items())
+        return found if not audio or (is_same and places == recipe.recordings.signature) else None
     return None
 
 
 def _write(file: BinaryIO, path: str, recipe: Recipe, workers: int | None) -> None:
     problems, left_out, remarks = Problems(), Counter[str](), list[str]()
+    audio_files: dict[str, Stamp] = {}
     indexes, rows, last_line = [], 0, time.monotonic()
     for chunk in tokenise(read_entries(path, recipe.fields, remarks.append), recipe, workers):
         chunk.index["offset"] += file.tell()
@@ -110,6 +118,7 @@ def _write(file: BinaryIO, path: str, recipe: Recipe, workers: int | None) -> No
         indexes.append(chunk.index)
         problems.extend(chunk.problems.shown, chunk.problems.count)
         left_out += chunk.left_out
+        audio_files |= chunk.audio_files
         rows += len(chunk.index)
         if time.monotonic() > last_line + _SECONDS_PER_LINE:
             last_line = time.monotonic()
@@ -124,6 +133,8 @@ def _write(file: BinaryIO, path: str, recipe: Recipe, workers: int | None) -> No
             bad_rows=problems.count,
             left_out=left_out,
             remarks=remarks,
+            audio_files=audio_files,
+            audio_places=recipe.recordings.signature,
         )
         .model_dump_json()
         .encode()

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import chain, islice
 
 import numpy as np
@@ -21,6 +21,7 @@ from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.readers.entries import Entry
 from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
 from megatron_ptune.errors import PtuneError
+from megatron_ptune.formats.audio import Recordings, Stamp
 from megatron_ptune.parallel.signals import STOP_SIGNALS
 
 INDEX = np.dtype(
@@ -33,6 +34,7 @@ INDEX = np.dtype(
         ("answer_tokens", "<u4"),
         ("targets", "<u4"),
         ("unknown_tokens", "<u4"),
+        ("frames", "<u4"),
         ("truncated", "?"),
         ("input_hash", "<u8"),  # of the fields' text, so it is the same for any backbone
         ("answer_hash", "<u8"),
@@ -40,7 +42,8 @@ INDEX = np.dtype(
     ]
 )
 """All that planning a run needs to know about a row. `offset` and `size` place its content: the
-source's and the text's int32 tokens, then JSON of [place, loss start, answer, input fields]."""
+source's and the text's int32 tokens, then JSON of [place, loss start, answer, input fields,
+recordings, marks]."""
 
 Index = NDArray[np.void]
 
@@ -58,6 +61,7 @@ class Chunk:
     index: Index = field(default_factory=lambda: np.empty(0, INDEX))
     problems: Problems = field(default_factory=Problems)
     left_out: Counter[str] = field(default_factory=Counter)
+    audio_files: dict[str, Stamp] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Recipe:
     file_task: str | None
     wanted: Collection[str]
     """Rows of other known tasks are only counted."""
+    recordings: Recordings
 
     @property
     def signature(self) -> str:
@@ -85,7 +90,7 @@ class Recipe:
             try:
                 if isinstance(fields, BadRowError):
                     raise fields
-                record = Record(place, fields)
+                record = Record(place, fields, self.recordings)
                 task = task_of(record, self.encoders, self.file_task)
                 if task in self.wanted:
                     content, facts = _pack(record, self.encoders[task])
@@ -96,6 +101,7 @@ class Recipe:
             except BadRowError as problem:
                 chunk.problems.add(place, problem)
         chunk.index = np.array(index, INDEX)
+        chunk.audio_files, self.recordings.consulted = self.recordings.consulted, {}
         return chunk
 
 
@@ -131,22 +137,25 @@ def usable_cores() -> int:
 
 def _pack(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:
     row, answer = encoder.encode(record), encoder.answer(record)
-    inputs = {name: record.text(name) for name in encoder.input_fields}
+    inputs = encoder.inputs(record)
     ids = row.text if row.source is None else np.concatenate([row.source, row.text])
     tokens, listed = ids.astype("<i4").tobytes(), ids.tolist()
     source = len(ids) - len(row.text)
+    sounds, marks = [own.digest for own in row.recordings], row.marks and astuple(row.marks)
     facts = (
         source,
         len(row.text),
         len(row.text) - row.answer_start,
-        sum(id_ >= 0 for id_ in listed[source + row.loss_start :]),
+        row.targets if row.marks else sum(id_ >= 0 for id_ in listed[source + row.loss_start :]),
         listed.count(encoder.tokenizer.unknown_id),
+        sum(recording.frames for recording in row.recordings),
         row.truncated,
-        _hash("\0".join([row.task, *(inputs[name] for name in sorted(inputs))]).encode()),
+        _hash("\0".join([row.task, *(str(inputs[name]) for name in sorted(inputs))]).encode()),
         _hash((answer or "").encode()),
-        _hash(f"{row.task} {source} {row.loss_start} ".encode() + tokens),
+        _hash(f"{row.task} {source} {row.loss_start} {sounds} {marks}".encode() + tokens),
     )
-    return tokens + json.dumps([record.origin, row.loss_start, answer, inputs]).encode(), facts
+    rest = [record.origin, row.loss_start, answer, inputs, [*map(astuple, row.recordings)], marks]
+    return tokens + json.dumps(rest).encode(), facts
 
 
 def _hash(content: bytes) -> int:

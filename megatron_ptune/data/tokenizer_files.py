@@ -56,6 +56,7 @@ def load_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> Tokenizer:
         starts_with_bos = wrapped.ids[:1] == [bos] and wrapped.special_tokens_mask[0] == 1
     else:
         starts_with_bos = family in ("llama", "mistral") and _is_sentencepiece(backend)
+        starts_with_bos |= "bert" in str(family)
     starts_with_bos = bos is not None and bool(settings.get("add_bos_token", starts_with_bos))
     return Tokenizer(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
 
@@ -70,15 +71,20 @@ def _read_folder(folder: ModelFolder, settings: dict[str, Any]) -> tokenizers.To
             return _read_one_file(path, settings)
     if vocab := folder.find("vocab.json"):
         return vocabularies.read_byte_level_bpe(vocab, folder.require("merges.txt"), settings)
+    if vocab := folder.find("vocab.txt"):
+        return _read_one_file(vocab, settings)
     raise UserError(
-        f"{folder.name} has no tokenizer: no tokenizer.json, spiece.model, tokenizer.model or "
-        "vocab.json. Name one in model.tokenizer."
+        f"{folder.name} has no tokenizer: no tokenizer.json, spiece.model, tokenizer.model, "
+        "vocab.json or vocab.txt. Name one in model.tokenizer."
     )
 
 
 def _read_one_file(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     if path.suffix == ".json":
         return vocabularies.read_tokenizer_json(path)
+    if path.suffix == ".txt":
+        lowers, strips = settings.get("do_lower_case", True), settings.get("strip_accents")
+        return vocabularies.read_wordpiece(path, lowers=lowers, strips_accents=strips)
     return vocabularies.read_sentencepiece(path, settings["extra_ids"])
 
 

@@ -15,6 +15,11 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
 class LearnedPositions:
     """A table of `max_positions` vectors, added to the input."""
 
+    first: int = 0
+    """RoBERTa's table starts with rows that no position has."""
+    token_types: int = 0
+    """BERT also adds the vector of the first type, and then applies a norm."""
+
 
 @dataclass(frozen=True)
 class RotaryPositions:
@@ -46,6 +51,8 @@ class Architecture:
     head_size: int
     encoder_layers: int = 0
     decoder_layers: int
+    generates: bool = True
+    """False for BERT. Its one stack takes a decoder's place, but is not causal and has no head."""
     max_positions: int
     positions: LearnedPositions | RotaryPositions | RelativePositions
     norm: Literal["layer", "rms"]
@@ -83,7 +90,7 @@ class Architecture:
     def parameters(self) -> int:
         """In the layers and the head: those that are multiplied."""
         layers = sum(map(self.layer_parameters, range(self.layers)))
-        return layers + self.vocab_size * self.hidden_size
+        return layers + self.vocab_size * self.hidden_size * self.generates
 
     def number_in_stack(self, layer: int) -> int:
         """From 1, in the encoder and again in the decoder."""

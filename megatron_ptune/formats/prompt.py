@@ -14,6 +14,14 @@ Prompt = dict[str, NDArray[Any]]
 EMBEDDINGS = "embeddings"
 """A shallow prompt's input vectors: [virtual tokens, hidden]."""
 
+HEAD_WEIGHT, HEAD_BIAS = "head_weight", "head_bias"
+"""A classifier on BERT's states: [classes, hidden] and [classes]."""
+
+PROJECTOR = "projector"
+"""From a frame of speech to an input vector: [hidden, width of a frame]."""
+
+MODULES = (HEAD_WEIGHT, HEAD_BIAS, PROJECTOR)
+
 _LAYER = "keys_values_"
 
 

@@ -28,10 +28,10 @@ def read_byte_level_bpe(vocab: Path, merges: Path, settings: dict[str, Any]) -> 
     except Exception as error:
         raise UserError(f"{vocab} and {merges} are not a BPE vocabulary ({error}).") from None
     kind = settings.get("tokenizer_class", "GPT2Tokenizer").removesuffix("Fast")
-    if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+    if kind not in ("GPT2Tokenizer", "RobertaTokenizer", "Qwen2Tokenizer"):
         raise UserError(f"{vocab}: a {kind} is not supported without its tokenizer.json.")
     to_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=kind == "GPT2Tokenizer"
+        add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=kind != "Qwen2Tokenizer"
     )
     if kind == "Qwen2Tokenizer":
         tokenizer.normalizer = normalizers.NFC()

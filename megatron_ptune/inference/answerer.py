@@ -8,13 +8,15 @@ from typing import TypeVar
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.data.packing import PromptPlaces
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.formats.prompt import Prompt, depths_of
 from megatron_ptune.inference.engine import Engine
+from megatron_ptune.inference.reader import Reader
 from megatron_ptune.inference.requests import Generation, Request
-from megatron_ptune.objectives.text import RowScore, TextObjective
+from megatron_ptune.objectives.base import RowScore
+from megatron_ptune.objectives.choice import objective_for
+from megatron_ptune.objectives.reading import ReadingObjective
 from megatron_ptune.prompts.parts import own_parts
 
 Item = TypeVar("Item")
@@ -30,11 +32,13 @@ class Answerer:
         self, model: ModelConfig, stage: Stage, tokenizer: Tokenizer, prompts: Mapping[str, Prompt]
     ) -> None:
         self.world = stage.runtime.world
-        places = PromptPlaces.of(model.task_templates, depths_of(prompts))
         self._prompts = {task: own_parts(prompt, stage) for task, prompt in prompts.items()}
-        shares = model.share_prefix
-        self.engine = Engine(stage, tokenizer, self._prompts, places, share_prefix=shares)
-        self._objective = TextObjective(stage, places, share_prefix=shares)
+        self._objective = objective = objective_for(stage, model, depths_of(prompts))
+        self.engine: Engine | Reader
+        if isinstance(objective, ReadingObjective):
+            self.engine = Reader(objective, self._prompts)
+        else:
+            self.engine = Engine(objective.model, tokenizer, self._prompts)
 
     def score(self, rows: Sequence[Row], micro_rows: int) -> list[RowScore]:
         return self._objective.score(rows, self._prompts, micro_rows)

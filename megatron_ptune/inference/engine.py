@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.console import notice
-from megatron_ptune.data.packing import Microbatch, Packer, Placed, PromptPlaces, common_length
-from megatron_ptune.data.rows import TokenIds
+from megatron_ptune.data.packing import Microbatch, Packer, Placed, common_length
+from megatron_ptune.data.rows import FRAME, TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import PtuneError
 from megatron_ptune.inference.requests import Generation, Request
@@ -28,7 +27,8 @@ from megatron_ptune.kernels.attention import Indices
 from megatron_ptune.kernels.cache import KeyValuePool
 from megatron_ptune.kernels.loss import score_tokens
 from megatron_ptune.parallel.pipeline import run_pipeline
-from megatron_ptune.prompts.parts import Parts, stack_parts
+from megatron_ptune.prompts.inputs import PromptedStage
+from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.seeds import derive_seed
 
 _TOKENS_PER_STEP = 4096
@@ -50,17 +50,9 @@ class _Outcome:
 
 
 class Engine:
-    def __init__(
-        self,
-        stage: Stage,
-        tokenizer: Tokenizer,
-        prompts: Parts,
-        places: PromptPlaces,
-        *,
-        share_prefix: bool,
-    ) -> None:
-        self._stage, self._world, self._tokenizer = stage, stage.runtime.world, tokenizer
-        self._prompts, self._places, self._share_prefix = stack_parts(prompts), places, share_prefix
+    def __init__(self, model: PromptedStage, tokenizer: Tokenizer, prompts: Parts) -> None:
+        self._model, self._stage, self._world = model, model.stage, model.world
+        self._tokenizer, self._prompts, self._places = tokenizer, prompts, model.places
         self._forget()
 
     def run(
@@ -128,7 +120,7 @@ class Engine:
         outcomes = run_pipeline(
             self._world,
             works,
-            lambda work, received: self._stage(work.packed, received, self._prompts),
+            lambda work, received: self._model(work.packed, received, self._prompts),
             lambda work, states: (states, self._decide(work, states, options)),
             backward=False,
         )
@@ -175,14 +167,15 @@ class Engine:
 
     def _pack_question(self, sequence: Sequence, packer: Packer) -> None:
         task, question = sequence.request.task, sequence.request.question
-        text, start = packer.begin(task, question.source, question.text)
+        text, start = packer.begin(task, question.source, question.text, question.recordings)
         if task in self._first_questions:
             ids, slots = self._first_questions[task]
             start = Placed.cached(slots[: common_length([ids, text[:-1]])])
-        elif self._share_prefix and question.source is None:
+        elif self._model.shares_prefix and question.source is None:
             # A task's first question stays in the cache. Later ones reuse as much as they share.
             sequence.placed = packer.add_text(text[len(start) :], start)
-            self._first_questions[task] = text, sequence.placed.keys
+            before_speech = np.cumprod(question.text != FRAME).sum()
+            self._first_questions[task] = text[:before_speech], sequence.placed.keys
             return
         sequence.placed = sequence.extend(packer, text[len(start) :], start)
 

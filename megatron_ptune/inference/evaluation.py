@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.task import METRICS_OF, TaskConfig
 from megatron_ptune.data.examples import Example
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.requests import RequestMaker
-from megatron_ptune.objectives.metrics import METRICS
-from megatron_ptune.objectives.text import RowScore
+from megatron_ptune.objectives.base import RowScore
+from megatron_ptune.objectives.metrics import METRICS, ranking_metrics
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,11 @@ def score_examples(
         scores += answerer.score(rows, micro_rows)
         after_batch(len(rows))
 
-    asked = [n for n, x in enumerate(examples) if x.answer and x.row.task in generated_tasks]
+    asked = [
+        number
+        for number, example in enumerate(examples)
+        if example.row.has_answer and example.row.task in generated_tasks
+    ]
     predictions = {}
     for number, generation in answerer.answer(
         asked, lambda n: requests.for_task(examples[n].record, examples[n].row.task), options
@@ -51,7 +56,10 @@ def score_examples(
         predictions[number] = generation.text
         if len(predictions) % size == 0:
             after_batch(size)
-    return [Scored(x, scores[n], predictions.get(n)) for n, x in enumerate(examples)]
+    return [
+        Scored(x, scores[n], predictions.get(n, scores[n].prediction))
+        for n, x in enumerate(examples)
+    ]
 
 
 def mean_loss(scored: Sequence[Scored]) -> float:
@@ -60,6 +68,9 @@ def mean_loss(scored: Sequence[Scored]) -> float:
 
 def measure(metric: str, scored: Sequence[Scored]) -> dict[str, float]:
     """The metric over those rows that have a prediction; nothing if none has."""
+    if metric == "mrr":
+        ranks = [x.score.rank for x in scored if x.score.rank]
+        return ranking_metrics(ranks) if ranks else {}
     pairs = [(x.prediction, x.example.answer or "") for x in scored if x.prediction is not None]
     return METRICS[metric](*zip(*pairs, strict=True)) if pairs else {}
 
@@ -71,9 +82,14 @@ def grouped(scored: Sequence[Scored], key: Callable[[Example], str]) -> dict[str
     return groups
 
 
-def full_report(scored: Sequence[Scored]) -> dict[str, Any]:
+def full_report(scored: Sequence[Scored], tasks: Sequence[TaskConfig]) -> dict[str, Any]:
+    """Each metric is over the rows whose objective has it."""
+    metrics_of = {task.taskname: METRICS_OF[task.objective] for task in tasks}
+
     def summary(own: Sequence[Scored]) -> dict[str, Any]:
-        metrics = {name: x for metric in METRICS for name, x in measure(metric, own).items()}
+        metrics: dict[str, float] = {}
+        for metric in dict.fromkeys(metric for each in metrics_of.values() for metric in each):
+            metrics |= measure(metric, [x for x in own if metric in metrics_of[x.example.row.task]])
         return {"rows": len(own), "loss": mean_loss(own), **metrics}
 
     overall = summary(scored)

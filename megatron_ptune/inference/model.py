@@ -17,7 +17,7 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.console import notice
 from megatron_ptune.data import answers
 from megatron_ptune.data.dataset import load_examples, load_split
-from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.framing import settle_row_format
 from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
 from megatron_ptune.data.sources import FileSource
@@ -148,6 +148,8 @@ class TunedModel:
         for request in self._requests(inputs, task, False, self._prepare({}, task)[1]):
             if source.depths.get(request.task or "", "input") != "input":
                 raise UserError(f"prompt_embeds cannot give {request.task!r}: {INPUTS_ONLY}.")
+            if request.question.recordings:
+                raise UserError(f"{request.origin}: prompt_embeds takes text, not speech.")
             prompt = source.prompts.get(request.task or "", {})
             vectors.append(self._word_vectors.embed(request.question, prompt))
         return vectors[0] if isinstance(inputs, str | Mapping) else vectors
@@ -170,7 +172,7 @@ class TunedModel:
         settings, maker = self._prepare(options, task)
         files, output = _paths(data), Path(output).expanduser()
         check_output(output, [*files, *filter(None, [self._source.path])])
-        job = PredictionJob(files, self.tasks, task, maker)
+        job = PredictionJob(files, self.tasks, task, maker, self._model.data.test_audio_path)
         is_json = output.suffix.lower() == ".jsonl"
         rows = job.check(added_fields(settings) if is_json else ())
         line = json_line if is_json else text_line
@@ -192,7 +194,9 @@ class TunedModel:
         if not self.tasks:
             raise UserError("A bare backbone has no task to evaluate. Load an archive.")
         self._check_task(task)
-        sources = [FileSource(path, task) for path in _paths(data)]
+        sources = [
+            FileSource(path, task, self._model.data.test_audio_path) for path in _paths(data)
+        ]
         examples = load_examples(sources, self._encoders, self._model.data, self.tasks)
         model = self._model.model_copy(deep=True)
         answers.settle_lengths(model, examples)
@@ -211,7 +215,7 @@ class TunedModel:
                 generated_tasks=self.tasks,
                 after_batch=progress.advance,
             )
-        return full_report(scored)
+        return full_report(scored, model.task_templates)
 
     def _prepare(
         self, options: dict[str, Any], task: str | None, model: ModelConfig | None = None
@@ -223,6 +227,10 @@ class TunedModel:
         )
         for sentence in settings.without_effect():
             notice(sentence)
+        read = {"max_batch_size", "add_BOS"}
+        unread = settings.changed(*(key for key in InferenceConfig.model_fields if key not in read))
+        if unread and not source.backbone.architecture.generates:
+            notice(f"These have no effect, since nothing is generated: {', '.join(unread)}.")
         if source.prompts and settings.add_BOS not in (None, model.data.add_bos):
             notice(f"add_BOS is {settings.add_BOS}, but the prompts were tuned the other way.")
         if settings.add_BOS is not None and any(task.is_chat for task in model.task_templates):

@@ -25,10 +25,16 @@ _UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 
 class PredictionJob:
     def __init__(
-        self, files: Sequence[str], tasks: Sequence[str], task: str | None, requests: RequestMaker
+        self,
+        files: Sequence[str],
+        tasks: Sequence[str],
+        task: str | None,
+        requests: RequestMaker,
+        shards: Sequence[str],
     ) -> None:
         """`task`, if given, is that of every row. With no `tasks`, rows are plain prompts."""
         self._files, self._tasks, self._task, self._requests = files, tasks, task, requests
+        self._shards = shards
 
     def check(self, output_fields: Sequence[str]) -> int:
         """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
@@ -58,7 +64,9 @@ class PredictionJob:
 
     def records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:
         for file in self._files:
-            yield from read_records(file, self._requests.input_fields, problems, quietly=quietly)
+            yield from read_records(
+                file, self._requests.input_fields, problems, quietly=quietly, shards=self._shards
+            )
 
     def request_for(self, record: Record) -> Request | Generation:
         try:
@@ -82,13 +90,13 @@ def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
 
 
 def text_line(_: Record, generation: Generation) -> bytes:
-    return " ".join(generation.text.splitlines()).encode() + b"\n"
+    return generation.one_line().encode() + b"\n"
 
 
 def added_fields(options: InferenceConfig) -> list[str]:
     """Those that `json_line` may write."""
     scores = ["tokens", "logprobs"] if options.compute_logprob else []
-    return ["prediction", "finish_reason", "probabilities", "truncated", *scores]
+    return ["prediction", "finish_reason", "probabilities", "embedding", "truncated", *scores]
 
 
 def json_line(record: Record, generation: Generation) -> bytes:
@@ -99,6 +107,8 @@ def json_line(record: Record, generation: Generation) -> bytes:
     }
     if generation.probabilities is not None:
         row["probabilities"] = generation.probabilities
+    if generation.embedding is not None:
+        row["embedding"] = generation.embedding
     if generation.logprobs is not None:
         row |= {"tokens": generation.tokens, "logprobs": generation.logprobs}
     if generation.truncated:

@@ -8,6 +8,8 @@ from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import Depth, TaskConfig
+from megatron_ptune.data.answers import check_choices
+from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.framing import frame_rows
@@ -15,7 +17,7 @@ from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.data.rows import Question
 from megatron_ptune.data.tokenizer import Tokenizer
 
-FinishReason = Literal["eos", "stop", "length", "choice", "too_long"]
+FinishReason = Literal["eos", "stop", "length", "choice", "embedding", "too_long"]
 
 _TOKENS_TO_GENERATE = 30
 _PLAIN = TaskConfig(taskname="plain", prompt_template="{prompt}", answer_only_loss=False)
@@ -35,6 +37,14 @@ class Generation:
     """For a task with choices, the probability of each. They add up to one."""
     truncated: bool = False
     """Whether the input was cut to fit."""
+    embedding: list[float] | None = None
+    """For a retrieval task, the query's or the document's. Its length is one."""
+
+    def one_line(self) -> str:
+        """The text, or the embedding's numbers, for a file that has a line for each input."""
+        return " ".join(
+            map("{:.7g}".format, self.embedding) if self.embedding else self.text.splitlines()
+        )
 
 
 @dataclass(frozen=True)
@@ -65,12 +75,11 @@ class RequestMaker:
         data = model.data
         if options.add_BOS is not None:
             data = data.model_copy(update={"add_bos": options.add_BOS})
+        self._generates = backbone.architecture.generates
         self._framing = framing = frame_rows(data, tokenizer, backbone.architecture)
         self._templates = {task.taskname: task for task in model.task_templates}
-        self._encoders = {
-            name: RowEncoder(task, tokenizer, framing, depths.get(name))
-            for name, task in self._templates.items()
-        }
+        framed = model.model_copy(update={"data": data})
+        self._encoders = row_encoders(framed, tokenizer, backbone.architecture, depths)
         self._plain = RowEncoder(_PLAIN, tokenizer, framing, None)
         self._end_tokens = backbone.end_tokens | self._plain.end_tokens
 
@@ -95,6 +104,9 @@ class RequestMaker:
         """A row that fits with its own answer may not fit with the longest of its choices."""
         problems = Problems()
         for task in (name for name, template in self._templates.items() if template.choices):
+            if self._templates[task].has_head:
+                check_choices(self._templates[task], examples.of(task))
+                continue
             for example in examples.of(task):
                 try:
                     self.for_task(example.record, task)
@@ -104,6 +116,8 @@ class RequestMaker:
 
     def plain(self, record: Record) -> Request:
         """A plain prompt is its author's template, so the special tokens in it work."""
+        if not self._generates:
+            raise BadRowError("is a plain prompt, but the backbone does not generate. Give a task.")
         trusted = Record(record.origin, {"prompt": self._tokenizer.trust(record.text("prompt"))})
         wanted = self._wanted_tokens(_PLAIN)
         question = self._plain.encode_question(trusted, wanted, [])

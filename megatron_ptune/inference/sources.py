@@ -35,9 +35,9 @@ _MACHINE_KEYS = (
 )
 _INFERENCE_KEY = re.compile(
     r"trainer\.(devices|accelerator|precision|timeout)"
-    rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_\w+|share_prefix|decoder_seq_length)"
+    rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_\w+|speech_encoder|share_prefix|decoder_seq_length)"
     r"|model\.(inference(\..*)?|tokenizer(\..*)?)"
-    r"|model\.data\.(max_seq_length|index_mapping_dir|memmap_workers)"
+    r"|model\.data\.(max_seq_length|index_mapping_dir|memmap_workers|test_audio_path)"
     r"|model\.task_templates(\.\d+|\[\d+\])\.(choices|tokens_to_generate|truncate_field)"
 )
 
@@ -81,6 +81,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
 
     stored.trainer, stored.model.language_model_revision = TrainerConfig(), None
     stored.model.data.index_mapping_dir = stored.model.data.memmap_workers = None
+    stored.model.data.test_audio_path = []
     settings = stored_settings(stored)
     settings["model"] |= dict.fromkeys(_MACHINE_KEYS)
     config = load_settings(Config, settings, _for_inference(overrides))
@@ -88,6 +89,9 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
     if any(task.choices == "auto" for task in config.model.task_templates):
         raise UserError("choices: auto reads the training answers. At inference, list the choices.")
+    for task, own in zip(config.model.task_templates, stored.model.task_templates, strict=True):
+        if task.has_head and task.choices != own.choices:
+            raise UserError(f"The choices of {task.taskname!r} are its head's, and cannot change.")
     record.pin(config.model)
     return Source(config, open_backbone(config), prompts, record, tokenizer, path)
 

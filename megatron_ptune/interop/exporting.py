@@ -17,7 +17,7 @@ from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.formats.nemo.archive import NemoArchive
 from megatron_ptune.formats.peft import adapter_files
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, check_fits, depths_of
+from megatron_ptune.formats.prompt import EMBEDDINGS, PROJECTOR, Prompt, check_fits, depths_of
 from megatron_ptune.interop.obstacles import Format, obstacle
 from megatron_ptune.interop.usage import USAGE, describe_usage
 from megatron_ptune.storage.tar import write_tar
@@ -72,8 +72,14 @@ class Exporter:
             )
         depths = depths_of(self._prompts)
         for task in tasks:
+            has_speech = PROJECTOR in self._prompts.get(task.taskname, {})
             if reason := obstacle(
-                target, task, depths.get(task.taskname), model.data, architecture
+                target,
+                task,
+                depths.get(task.taskname),
+                model.data,
+                architecture,
+                has_speech=has_speech,
             ):
                 raise UserError(f"{task.taskname!r} cannot be exported as {target}: {reason}.")
             check_fits(task.taskname, self._prompts[task.taskname], architecture)

@@ -14,11 +14,19 @@ INPUTS_ONLY = "it takes input vectors, and a deep prompt is keys and values. Use
 
 
 def obstacle(
-    target: Format, task: TaskConfig, depth: Depth | None, data: DataConfig, backbone: Architecture
+    target: Format,
+    task: TaskConfig,
+    depth: Depth | None,
+    data: DataConfig,
+    backbone: Architecture,
+    *,
+    has_speech: bool,
 ) -> str | None:
     """Why the task cannot go there, and what would let it; None if it can."""
     if depth is None:
         return "the task has no prompt"
+    if has_speech or task.objective != "generation":
+        return f"it has no place for {'a projector' if has_speech else task.objective}. Use ptune"
     if target == "peft":
         return _for_peft(task, depth, data, backbone)
     if depth != "input":

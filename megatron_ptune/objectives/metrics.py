@@ -53,10 +53,47 @@ def _rouge(predictions: Texts, answers: Texts) -> dict[str, float]:
     return {name: fmean(score[kind].fmeasure for score in scores) for name, kind in kinds.items()}
 
 
+def _entity_f1(predictions: Texts, answers: Texts) -> dict[str, float]:
+    """CoNLL's: an entity counts only with its type and both its ends right."""
+    predicted, true = (
+        {
+            (number, *entity)
+            for number, tags in enumerate(rows)
+            for entity in _entities(tags.split())
+        }
+        for rows in (predictions, answers)
+    )
+    hits = len(predicted & true)
+    return {
+        "entity_f1": 2 * hits / max(1, len(predicted) + len(true)),
+        "entity_precision": hits / max(1, len(predicted)),
+        "entity_recall": hits / max(1, len(true)),
+    }
+
+
+def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each one's type, first word and last word, from IOB or IOBES tags. A bare type means I-."""
+    entities: list[tuple[str, int, int]] = []
+    open_kind = None
+    for place, tag in enumerate(tags):
+        role, kind = (tag[0], tag[2:]) if re.match("[BIES]-", tag) else ("I", tag)
+        if role in "IE" and kind == open_kind:
+            entities[-1] = (kind, entities[-1][1], place)
+        elif tag != "O":
+            entities.append((kind, place, place))
+        open_kind = kind if role in "BI" and tag != "O" else None
+    return entities
+
+
+def ranking_metrics(ranks: Sequence[int]) -> dict[str, float]:
+    return {"mrr": fmean(1 / rank for rank in ranks), "recall_at_1": fmean(x == 1 for x in ranks)}
+
+
 METRICS: dict[str, Callable[[Texts, Texts], dict[str, float]]] = {
     "accuracy": _accuracy,
     "macro_f1": _macro_f1,
     "token_f1": _token_f1,
     "bleu": _bleu,
     "rouge": _rouge,
+    "entity_f1": _entity_f1,
 }

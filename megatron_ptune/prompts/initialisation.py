@@ -13,13 +13,22 @@ from megatron_ptune.data.packing import Packer
 from megatron_ptune.data.rows import TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, virtual_parts
+from megatron_ptune.formats.prompt import (
+    EMBEDDINGS,
+    HEAD_BIAS,
+    HEAD_WEIGHT,
+    MODULES,
+    PROJECTOR,
+    Prompt,
+    virtual_parts,
+)
 from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.prompts.parts import Parts, own_parts
 from megatron_ptune.seeds import derive_seed
 
 # Vocabularies list frequent pieces first, and those have the best-trained vectors.
 _COMMON_TOKENS = 5000
+_PROJECTED_SIZE = 0.25
 
 
 class Starts:
@@ -35,10 +44,18 @@ class Starts:
         self.typical_entry = self._world.everyone.agree(entry)
         """The root mean square of a word vector: near 0.1 for GPT-2, and 10 or more for T5."""
 
-    def __call__(self, model: ModelConfig, old: Mapping[str, Prompt]) -> Parts:
-        """`old` has what is stored for the tasks that have an `init_from_task`."""
+    def __call__(
+        self, model: ModelConfig, old: Mapping[str, Prompt], frame_widths: Mapping[str, int]
+    ) -> Parts:
+        """`old` has what is stored for the tasks that have an `init_from_task`.
+
+        `frame_widths` has the tasks that have speech.
+        """
         return {
             task.taskname: self._start(model, task, old.get(task.taskname))
+            | self._modules(
+                model, task, old.get(task.taskname, {}), frame_widths.get(task.taskname)
+            )
             for task in model.new_templates
             if task.taskname in model.prompt_depths
         }
@@ -67,6 +84,23 @@ class Starts:
             return {}
         unit = model.p_tuning.output_scale if model.has_prompt_encoder else None
         return {EMBEDDINGS: self._word_vectors(ids) / (unit or 1.0)}
+
+    def _modules(
+        self, model: ModelConfig, task: TaskConfig, old: Prompt, frame_width: int | None
+    ) -> dict[str, Tensor]:
+        """A head starts at zero, and a projector gives vectors a little smaller than words'."""
+        hidden, classes = self._stage.architecture.hidden_size, len(task.choice_list)
+        fresh: Prompt = {}
+        if task.has_head:
+            fresh[HEAD_WEIGHT] = np.zeros((classes, hidden), np.float32)
+            fresh[HEAD_BIAS] = np.zeros(classes, np.float32)
+        if frame_width is not None:
+            generator = torch.Generator().manual_seed(
+                derive_seed(model.seed, PROJECTOR, task.taskname)
+            )
+            scale = _PROJECTED_SIZE * self.typical_entry / frame_width**0.5
+            fresh[PROJECTOR] = scale * torch.randn(hidden, frame_width, generator=generator).numpy()
+        return own_parts(fresh | {name: old[name] for name in MODULES if name in old}, self._stage)
 
     def _word_vectors(self, ids: np.ndarray) -> Tensor:
         return self._stage.word_vectors(torch.tensor(ids, device=self._world.device))

@@ -9,6 +9,8 @@ from torch import Tensor
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.formats.prompt import (
     EMBEDDINGS,
+    HEAD_BIAS,
+    HEAD_WEIGHT,
     Prompt,
     layer_name,
     layer_of,
@@ -23,14 +25,15 @@ Parts = Mapping[str, Mapping[str, Tensor]]
 
 def own_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
     world = stage.runtime.world
-    if EMBEDDINGS not in prompt:
+    if EMBEDDINGS not in prompt and virtual_parts(prompt):
         # A prompt for a decoder alone still takes its rows of the stack in the encoder's layers.
         unread = np.zeros_like(next(iter(virtual_parts(prompt).values())))
         prompt = dict.fromkeys(map(layer_name, stage.layer_numbers), unread) | prompt
 
     def is_here(name: str) -> bool:
-        layer = layer_of(name)
-        return world.is_first_stage if layer is None else layer in stage.layer_numbers
+        if (layer := layer_of(name)) is not None:
+            return layer in stage.layer_numbers
+        return world.is_last_stage if name in (HEAD_WEIGHT, HEAD_BIAS) else world.is_first_stage
 
     return {
         name: world.tensor.own_slice(torch.tensor(array), split_dim(name)).to(world.device)
@@ -52,13 +55,3 @@ def whole_prompts(parts: Parts, world: World) -> dict[str, Prompt]:
     }
     stages = world.pipeline.collect(here)
     return {task: {k: x for stage in stages for k, x in stage[task].items()} for task in here}
-
-
-def stack_parts(parts: Parts) -> dict[str, Tensor]:
-    """For each array with a row for each virtual token, all tasks' rows: see `PromptPlaces`."""
-    names = {name for own in parts.values() for name in own}
-    return {
-        name: torch.cat([own[name] for own in parts.values() if name in own])
-        for name in sorted(names)
-        if name == EMBEDDINGS or layer_of(name) is not None
-    }

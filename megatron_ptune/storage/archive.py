@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from megatron_ptune.config.schema import Config, ModelConfig, PTuningConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenizer import SpecialTokens
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, virtual_parts
+from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_WEIGHT, Prompt, virtual_parts
 from megatron_ptune.storage.bundle import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode
 from megatron_ptune.storage.tar import read_tar, write_tar
@@ -25,6 +25,8 @@ class BackboneRecord(BaseModel):
     fingerprint: str | None
     """None for imported prompts, whose files do not say which weights they were tuned on."""
     hidden_size: int
+    config: dict[str, Any] = {}
+    """The content of its config.json."""
 
     def pin(self, model: ModelConfig) -> None:
         """A model on the hub may have changed. Ask for it as it was, unless told otherwise."""
@@ -155,9 +157,11 @@ def _check_prompt(task: StoredTask, hidden_size: int) -> None:
     if task.record.method == "no-prompts":
         return
     length, parts = task.template.total_virtual_tokens, virtual_parts(task.arrays)
+    classes = len(task.template.choice_list)
     is_sound = (
         {len(array) for array in parts.values()} == {length}
         and (EMBEDDINGS not in parts or parts[EMBEDDINGS].shape == (length, hidden_size))
+        and (not task.template.has_head or task.arrays[HEAD_WEIGHT].shape == (classes, hidden_size))
         and all(x.dtype == np.float32 and np.isfinite(x).all() for x in task.arrays.values())
     )
     if not is_sound:

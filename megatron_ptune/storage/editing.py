@@ -74,5 +74,6 @@ def _conditions(archive: Archive) -> dict[str, Any]:
     return {
         "the backbone's weights": (archive.backbone.fingerprint, archive.backbone.hidden_size),
         "the vocabulary": json.loads(archive.tokenizer)["model"]["vocab"],
+        "model.speech_encoder": archive.config.model.speech_encoder,
         "the special tokens": archive.special_tokens,
     } | {f"model.data.{key}": getattr(data, key) for key in FRAMING_KEYS}

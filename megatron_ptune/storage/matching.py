@@ -15,6 +15,7 @@ def record_backbone(
         revision=folder.revision,
         fingerprint=fingerprint,
         hidden_size=architecture.hidden_size,
+        config=folder.settings("config.json"),
     )
 
 

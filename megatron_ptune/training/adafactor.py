@@ -1,6 +1,7 @@
 """Adafactor (Shazeer and Stern, 2018) for parameters that may be split over TP."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +20,19 @@ class Adafactor(torch.optim.Optimizer):
 
     def __init__(
         self,
+        groups: list[dict[str, Any]],
         split_dims: Mapping[nn.Parameter, int | None],
         group: Group,
         lr: float,
         weight_decay: float,
     ) -> None:
-        super().__init__(list(split_dims), {"lr": lr, "weight_decay": weight_decay})
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
         self._split_dims, self._group = split_dims, group
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        (settings,) = self.param_groups
-        for parameter, split_dim in self._split_dims.items():
+        for settings, parameter in ((x, own) for x in self.param_groups for own in x["params"]):
+            split_dim = self._split_dims[parameter]
             assert parameter.grad is not None
             update = parameter.grad * self._inverse_scale(parameter, split_dim)
             mean_square = update.square().mean()

@@ -3,9 +3,8 @@
 from megatron_ptune.backbones.loading import load_stage
 from megatron_ptune.backbones.recompute import Recompute
 from megatron_ptune.backbones.runtime import settle_runtime
-from megatron_ptune.data.packing import PromptPlaces
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, check_fits
-from megatron_ptune.objectives.text import TextObjective
+from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_BIAS, HEAD_WEIGHT, Prompt, check_fits
+from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.parallel.microbatches import configure_microbatches
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.initialisation import Starts
@@ -36,15 +35,14 @@ def assemble_tuner(
 
     starts = Starts(stage, plan.tokenizer)
     if model.prompt_depths:
-        settle_scales(config, starts.typical_entry)
-    table = PromptTable(model, starts(model, _old_prompts(plan)), world)
+        settle_scales(config, starts.typical_entry, plan.frame_widths)
+    table = PromptTable(model, starts(model, _old_prompts(plan), plan.frame_widths), world)
     if encoder := encoder_to_continue(model, plan.restored):
         table.load_whole({f"encoder.{name}": x for name, x in encoder.weights.joined().items()})
 
     assert model.micro_batch_size is not None
     configure_microbatches(world, model.global_batch_size, model.micro_batch_size)
-    places = PromptPlaces.of(model.task_templates, model.prompt_depths)
-    objective = TextObjective(stage, places, share_prefix=model.share_prefix)
+    objective = objective_for(stage, model, model.prompt_depths)
     return Tuner(config, table, objective, world), backbone
 
 
@@ -56,5 +54,9 @@ def _old_prompts(plan: Plan) -> dict[str, Prompt]:
             old = plan.restored.tasks[task.init_from_task]
             check_fits(task.init_from_task, old.prompt, plan.backbone.architecture)
             inputs = {EMBEDDINGS: old.arrays["inputs"]} if model.has_prompt_encoder else {}
-            prompts[task.taskname] = old.prompt | inputs
+            # A head is good only for the classes that it was trained on.
+            same_head = task.has_head and task.choices == old.template.choices
+            unfit = () if same_head else (HEAD_WEIGHT, HEAD_BIAS)
+            kept = {name: array for name, array in old.prompt.items() if name not in unfit}
+            prompts[task.taskname] = kept | inputs
     return prompts

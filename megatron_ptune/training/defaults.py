@@ -1,9 +1,11 @@
 """The rules for settings that the user left open. Each writes its choice into the config."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 
 from megatron_ptune.config.schema import Config, ModelConfig, ScheduleConfig, TrainerConfig
+from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.parallel.layout import Layout, micro_batch_size
@@ -13,6 +15,8 @@ _WARMUP_SHARE = 0.05
 _MAX_WARMUP_STEPS = 50
 _TABLE_RATE = 0.5
 _DEEP_RATE = 0.1
+_HEAD_RATE = 0.01
+_PROJECTOR_RATE = 0.03
 _ENCODER_RATE = 1e-3
 # So low that nearly every gradient is scaled to it: one odd batch then cannot slow Adam for long.
 _CLIP = 0.01
@@ -51,7 +55,7 @@ def settle_encoder(model: ModelConfig, architecture: Architecture, layout: Layou
         )
 
 
-def settle_scales(config: Config, typical_entry: float) -> None:
+def settle_scales(config: Config, typical_entry: float, frame_widths: Mapping[str, int]) -> None:
     """A step moves each entry by about the rate, so what a table holds sets its rate.
 
     An encoder's output and a deep prompt are trained in units of their usual size instead.
@@ -63,8 +67,16 @@ def settle_scales(config: Config, typical_entry: float) -> None:
     else:
         rate, unit = (_DEEP_RATE, 1.0) if model.is_deep else (_TABLE_RATE, typical_entry)
     optim.lr = optim.lr or _rounded(rate * unit)
+    if frame_widths:
+        frame_rate = _PROJECTOR_RATE * typical_entry / max(frame_widths.values()) ** 0.5
+        optim.module_lr = optim.module_lr or _rounded(frame_rate)
+    elif any(task.has_head for task in model.new_templates):
+        optim.module_lr = optim.module_lr or _HEAD_RATE
+    elif optim.module_lr is not None:
+        notice("model.optim.module_lr has no effect without a head or speech.")
     if trainer.gradient_clip_val is None:
-        trainer.gradient_clip_val = _rounded(_CLIP / unit)
+        # A module's gradient is far larger, and a low limit would sink the prompt's into rounding.
+        trainer.gradient_clip_val = 1.0 if optim.module_lr else _rounded(_CLIP / unit)
     if optim.sched.min_lr > optim.lr:
         raise UserError(
             f"model.optim.sched.min_lr is {optim.sched.min_lr}, above model.optim.lr {optim.lr}. "

@@ -13,6 +13,7 @@ from megatron_ptune.storage.run_folder import FolderTakenError
 
 _SETTINGS = (
     "model.seed",
+    "model.speech_encoder",
     "model.virtual_prompt_style",
     "model.new_tasks",
     "model.existing_tasks",
@@ -31,6 +32,7 @@ _SETTINGS = (
 # Their rules read the precision and the run's length, which may change: the first choice stands.
 _CHOSEN = (
     "model.optim.lr",
+    "model.optim.module_lr",
     "model.optim.sched.warmup_steps",
     "model.p_tuning.output_scale",
     "trainer.gradient_clip_val",

@@ -32,7 +32,7 @@ def estimate_memory(plan: Plan, product_bytes: int) -> list[StageMemory]:
 def _weights(plan: Plan, stage: int) -> int:
     architecture, layers = plan.backbone.architecture, plan.backbone.stages[stage]
     embeds = 0 in layers or architecture.encoder_layers in layers
-    is_last = layers.stop == architecture.layers
+    is_last = layers.stop == architecture.layers and architecture.generates
     tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
     whole = sum(map(architecture.layer_parameters, layers))
     whole += tables * architecture.vocab_size * architecture.hidden_size
@@ -50,6 +50,7 @@ def _activations(plan: Plan, stage: int, product_bytes: int) -> int:
         rows * float(np.percentile(examples.column(name), _LONG_ROW_PERCENTILE))
         for name in ("source_tokens", "text_tokens")
     )
+    text = text if architecture.generates else source
     state = _FLOAT32 * architecture.hidden_size / (layout.tensor if model.sequence_parallel else 1)
     head = product_bytes * architecture.head_size / layout.tensor
     queries, keys = 2 * architecture.heads * head, 2 * architecture.key_heads * head
@@ -71,5 +72,5 @@ def _activations(plan: Plan, stage: int, product_bytes: int) -> int:
     in_flight = min(
         layout.pipeline - stage, math.ceil(model.global_batch_size / layout.data / rows)
     )
-    logits = _LOGIT_BYTES if layers.stop == architecture.layers else 0
+    logits = _LOGIT_BYTES if layers.stop == architecture.layers and architecture.generates else 0
     return round(in_flight * kept + 2 * max(whole) + logits)

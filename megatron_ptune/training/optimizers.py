@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from megatron_ptune.config.schema import OptimizerConfig
+from megatron_ptune.formats.prompt import MODULES
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.training.adafactor import Adafactor
@@ -14,14 +15,19 @@ def build_optimizer(
     optim: OptimizerConfig, table: PromptTable, world: World
 ) -> torch.optim.Optimizer:
     assert optim.lr is not None
+    by_rate: dict[float, list[torch.nn.Parameter]] = {}
+    for name, parameter in table.named_parameters():
+        rate = optim.module_lr if name.rpartition(".")[2] in MODULES else None
+        by_rate.setdefault((rate or optim.lr) / optim.lr, []).append(parameter)
+    groups = [{"params": own, "relative_rate": rate} for rate, own in by_rate.items()]
     if optim.name == "adafactor":
         split_dims = {tensor: table.split_dim(name) for name, tensor in table.named_parameters()}
-        return Adafactor(split_dims, world.tensor, optim.lr, optim.weight_decay)
+        return Adafactor(groups, split_dims, world.tensor, optim.lr, optim.weight_decay)
     settings: dict[str, Any] = optim.model_dump(include={"lr", "betas", "weight_decay"})
     on_gpu = world.device.type == "cuda"
-    if optim.name == "fused_adam" and on_gpu and (apex := apex_adam(table.parameters(), settings)):
+    if optim.name == "fused_adam" and on_gpu and (apex := apex_adam(groups, settings)):
         return apex
-    return torch.optim.AdamW(table.parameters(), fused=on_gpu or None, **settings)
+    return torch.optim.AdamW(groups, fused=on_gpu or None, **settings)
 
 
 def apex_adam(parameters: Any, settings: dict[str, Any]) -> torch.optim.Optimizer | None:

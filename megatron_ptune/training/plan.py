@@ -1,14 +1,16 @@
 """Everything about a run that can be known, and checked, before the weights are loaded."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.partition import Workload, partition_layers
+from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data import answers
 from megatron_ptune.data.dataset import load_splits
-from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.framing import settle_row_format
 from megatron_ptune.data.rows import Row
@@ -17,7 +19,7 @@ from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture
-from megatron_ptune.formats.prompt import depths_of
+from megatron_ptune.formats.prompt import PROJECTOR, depths_of
 from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.interop.obstacles import obstacle
 from megatron_ptune.storage.archive import Archive
@@ -41,6 +43,8 @@ class Plan:
     restored: Archive | None
     digests: dict[str, str]
     chosen: list[str]
+    frame_widths: dict[str, int]
+    """For the tasks that have speech."""
 
     def batch(self, consumed_samples: int) -> list[Row]:
         return [self.training[number].row for number in self.sampler.batch(consumed_samples)]
@@ -72,7 +76,6 @@ def plan_run(
     settle_row_format(model, backbone.folder, architecture, tokenizer)
     defaults.settle_encoder(model, architecture, backbone.layout)
     encoder_to_continue(model, restored)
-    _check_nemo_path(model, architecture, restored)
     trains = model.virtual_prompt_style != "no-prompts"
 
     encoders = row_encoders(model, tokenizer, architecture, model.prompt_depths)
@@ -80,6 +83,8 @@ def plan_run(
     training, validation, test = splits.training, splits.validation, splits.test
     if not (trains or validation or test):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
+    frame_widths = _frame_widths(model, training, validation + test)
+    _check_nemo_path(model, architecture, restored, frame_widths)
     answers.settle_choices(model, training)
     answers.settle_starts(model, training)
     answers.settle_lengths(model, training or validation or test)
@@ -118,11 +123,26 @@ def plan_run(
         restored,
         digest_inputs(training, validation, restored),
         chosen,
+        frame_widths,
     )
 
 
+def _frame_widths(model: ModelConfig, training: Examples, scored: Examples) -> dict[str, int]:
+    tasks = [task for task in model.prompt_depths if training.of(task).total("frames")]
+    for task in (task for task in model.new_tasks if task not in tasks):
+        if spoken := scored.where(scored.is_of(task) & (scored.column("frames") > 0)):
+            raise UserError(
+                f"{spoken[0].row.origin} has speech, but {task!r} trains on none, so it has no "
+                "projector. Give it training rows with speech, and a prompt."
+            )
+    return {task: SpeechEncoderFiles(model.speech_encoder).width for task in tasks}
+
+
 def _check_nemo_path(
-    model: ModelConfig, architecture: Architecture, restored: Archive | None
+    model: ModelConfig,
+    architecture: Architecture,
+    restored: Archive | None,
+    speech: Collection[str],
 ) -> None:
     if model.nemo_path is None or not model.prompt_depths:
         return
@@ -133,13 +153,19 @@ def _check_nemo_path(
     kept = {name: restored.tasks[name].prompt for name in model.existing_tasks if restored}
     depths = depths_of({name: x for name, x in kept.items() if x}) | model.prompt_depths
     for task in (task for task in model.task_templates if task.taskname in depths):
-        if reason := obstacle("nemo", task, depths[task.taskname], model.data, architecture):
+        name = task.taskname
+        has_speech = name in speech or PROJECTOR in kept.get(name, {})
+        if reason := obstacle(
+            "nemo", task, depths[name], model.data, architecture, has_speech=has_speech
+        ):
             raise UserError(f"model.nemo_path cannot hold {task.taskname!r}: {reason}.")
 
 
 def _workload(model: ModelConfig, training: Examples) -> Workload:
     source, targets = training.total("source_tokens"), training.total("targets")
     text = training.total("text_tokens") - len(training)
+    if text < 0:  # BERT's rows are all source, and all of it is read at the end
+        return Workload(0, source, source)
     own = (t for t in model.new_templates if t.taskname in model.prompt_depths)
     virtual = sum(t.total_virtual_tokens * len(training.of(t.taskname)) for t in own)
     if model.is_deep or not source:  # they are not computed, or mostly once for all rows

@@ -11,7 +11,7 @@ from megatron_ptune.config.checks import settings_without_effect
 from megatron_ptune.config.loading import ConfigSource
 from megatron_ptune.console import notice
 from megatron_ptune.data.examples import Examples
-from megatron_ptune.data.rows import Row, TokenIds
+from megatron_ptune.data.rows import FRAME, Row, TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError, counted
 from megatron_ptune.interop.obstacles import FORMATS, obstacle
@@ -61,7 +61,7 @@ def _task(plan: Plan, task: str, rows_shown: int) -> Iterator[str]:
         yield from _row(row, plan.tokenizer)
     yield f"\nTokens in a {name} row (limit {plan.config.model.data.max_seq_length}):"
     yield from _histogram(examples)
-    if examples.total("answer_tokens"):
+    if examples[0].answer is not None:
         yield from _answers(examples)
     yield ""
     for name, own in splits.items():
@@ -80,13 +80,21 @@ def _exports(plan: Plan, name: str) -> Iterator[str]:
     model = plan.config.model
     (task,) = (task for task in model.new_templates if task.taskname == name)
     facts = task, model.prompt_depths.get(name), model.data, plan.backbone.architecture
-    reasons = {target: obstacle(target, *facts) for target in FORMATS}
+    reasons = {
+        target: obstacle(target, *facts, has_speech=name in plan.frame_widths) for target in FORMATS
+    }
     yield f"Can be exported as: {', '.join(x for x in FORMATS if not reasons[x]) or 'none'}"
     yield from (f"  not as {target}: {reason}" for target, reason in reasons.items() if reason)
 
 
 def _row(row: Row, tokenizer: Tokenizer) -> Iterator[str]:
     yield f"  {row.origin}{' (truncated)' if row.truncated else ''}"
+    if row.source is not None and row.marks is not None:
+        for ids in np.split(row.source, np.cumsum(row.marks.lengths)[:-1]):
+            yield f"    {_spelt(ids, len(ids), tokenizer)}"
+        if len(row.marks.lengths) == 1:
+            yield f"    «{_one_line(' '.join(row.marks.labels))}»"
+        return
     if row.source is not None:
         yield f"    encoder: {_spelt(row.source, len(row.source), tokenizer)}"
     label = "" if row.source is None else "decoder: "
@@ -95,11 +103,12 @@ def _row(row: Row, tokenizer: Tokenizer) -> Iterator[str]:
 
 def _spelt(ids: TokenIds, loss_start: int, tokenizer: Tokenizer) -> str:
     kinds = np.where(ids < 0, "virtual", np.where(np.arange(len(ids)) < loss_start, "read", "loss"))
+    kinds[ids == FRAME] = "speech"
     pieces, before = [], list[int]()
     for kind, group in groupby(zip(kinds, ids.tolist(), strict=True), key=lambda pair: pair[0]):
         own = [id_ for _, id_ in group]
-        if kind == "virtual":
-            pieces.append(f"[{len(own)} virtual]")
+        if kind in ("virtual", "speech"):
+            pieces.append(f"[{len(own)} {kind}]")
             continue
         # After the tokens before them, because SentencePiece drops a text's first space.
         text = tokenizer.spell(before + own).removeprefix(tokenizer.spell(before))

@@ -7,7 +7,7 @@ from megatron_ptune.config.schema import FRAMING_KEYS, Config, ModelConfig, Toke
 from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
-from megatron_ptune.formats.prompt import depth_of
+from megatron_ptune.formats.prompt import PROJECTOR, depth_of
 from megatron_ptune.interop.importing import read_any_archive
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder
 
@@ -121,7 +121,7 @@ def _settle_existing(given: TaskConfig, stored: TaskConfig) -> None:
                 "to tune it again."
             )
     given.tokens_to_generate = given.tokens_to_generate or stored.tokens_to_generate
-    given.choices = given.choice_list or stored.choices
+    given.choices = stored.choices if given.has_head else given.choice_list or stored.choices
 
 
 def _settle_framing(model: ModelConfig, archive: Archive) -> None:
@@ -131,6 +131,12 @@ def _settle_framing(model: ModelConfig, archive: Archive) -> None:
         raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
     if not model.changed("inference"):
         model.inference = stored.inference
+    if not model.changed("speech_encoder"):
+        model.speech_encoder = stored.speech_encoder
+    elif model.speech_encoder != stored.speech_encoder and any(
+        PROJECTOR in task.arrays for task in archive.tasks.values()
+    ):
+        raise UserError("model.speech_encoder: the archive has its own. Leave the setting out.")
     model.decoder_seq_length = model.decoder_seq_length or stored.decoder_seq_length
     model.data.max_seq_length = model.data.max_seq_length or stored.data.max_seq_length
     for key in FRAMING_KEYS:

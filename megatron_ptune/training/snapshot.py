@@ -52,7 +52,9 @@ def load_shards(tuner: Tuner, shards: Shards, world: World) -> None:
     whole = shards.joined()
     tuner.table.load_whole(without_prefix("parameters/", whole))
     state = {}
-    for index, (name, _) in enumerate(tuner.table.named_parameters()):
+    names = {parameter: name for name, parameter in tuner.table.named_parameters()}
+    in_order = (names[own] for group in tuner.optimizer.param_groups for own in group["params"])
+    for index, name in enumerate(in_order):
         shape, dim = whole[f"parameters/{name}"].shape, tuner.table.split_dim(name)
         state[index] = {
             key: world.tensor.own_slice(torch.tensor(x), dim if x.shape == shape else None).clone()

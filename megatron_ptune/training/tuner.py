@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_ptune.config.schema import Config
 from megatron_ptune.data.rows import Row
 from megatron_ptune.formats.prompt import split_dim
-from megatron_ptune.objectives.text import TextObjective
+from megatron_ptune.objectives.base import Objective
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.prompts.table import PromptTable
@@ -40,7 +40,7 @@ class StepResult:
 
 class Tuner:
     def __init__(
-        self, config: Config, table: PromptTable, objective: TextObjective, world: World
+        self, config: Config, table: PromptTable, objective: Objective, world: World
     ) -> None:
         self.table, self.objective = table, objective
         self._config, self._world = config, world
@@ -62,7 +62,8 @@ class Tuner:
                 for parameter in self.table.parameters():
                     assert parameter.grad is not None
                     parameter.grad *= limit / result.grad_norm
-            self.optimizer.param_groups[0]["lr"] = lr
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr * group["relative_rate"]
             self.optimizer.step()
         return result
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.examples import Example
 from megatron_ptune.data.records import BadRowError
 from megatron_ptune.formats.prompt import Prompt, depths_of
@@ -56,7 +56,8 @@ class Validator:
 
     def test(self, prompts: Mapping[str, Prompt]) -> dict[str, Any]:
         """What `ptune evaluate` reports."""
-        return full_report(self._score(self._plan.test, prompts, list(self._metrics)))
+        scored = self._score(self._plan.test, prompts, list(self._metrics))
+        return full_report(scored, self._plan.config.model.new_templates)
 
     def compare(self, prompts: Mapping[str, Prompt]) -> dict[str, Comparison]:
         plan, comparisons = self._plan, {}
@@ -72,6 +73,8 @@ class Validator:
 
     def _untuned(self, task: TaskConfig, examples: list[Example]) -> dict[str, Any]:
         plan = self._plan
+        if task.has_head or task.taskname in plan.frame_widths:
+            return {}  # there is no answer without the trained module
         encoders = row_encoders(plan.config.model, plan.tokenizer, plan.backbone.architecture, {})
         try:
             bare = [

@@ -8,6 +8,7 @@ import pytest
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
 from tests.support.devices import accelerator_for
+from tests.support.models import READERS
 from tests.support.nemo import FIXTURES
 from tests.support.processes import run_in_one_world
 from tests.support.runs import (
@@ -15,11 +16,13 @@ from tests.support.runs import (
     DEEP_TASKS,
     ECHO_TASK,
     KIND_TASK,
+    READING_TASKS,
     TPMLP,
     make_config,
     read_metrics,
     run_folder,
 )
+from tests.support.speech import with_speech
 
 # Five validation rows at batch 4 leave one row, fewer than the replicas; training then goes on.
 COMMON = {
@@ -37,6 +40,7 @@ METHODS = {
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "deep": DEEP,
+    "speech": {},
     "ramp": {"model.rampup_batch_size": [1, 1, 5]},
     "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
 }
@@ -56,7 +60,7 @@ class Case:
     @property
     def is_resumed(self):
         """So that a machine with two GPUs tests resuming too."""
-        return (self.ranks, self.method) == (2, "deep")
+        return (self.ranks, self.method) in ((2, "deep"), (3, "speech")) or self.model == "bert"
 
     def __str__(self):
         extras = "".join(f"-{key}={value}" for key, value in self.settings.items())
@@ -87,6 +91,10 @@ CASES = [
     Case("gpt_rope_tp2.nemo", "table", (4, 1, 1)),
     Case("t5_absolute.nemo", "table", (2, 2, 1)),
     Case("t5_relative.nemo", "deep", (1, 3, 1)),
+    *(Case("bert", "table", layout, {"micro_batch_size": 2}) for layout in LAYOUTS),
+    Case("roberta", "deep", (2, 2, 1), {"sequence_parallel": True}),
+    Case("gpt2", "speech", (2, 2, 1)),
+    Case("flan-t5", "speech", (1, 1, 3)),
     Case("gpt2", "adafactor", (2, 2, 1)),
     Case("gpt2", "lstm", (2, 2, 1)),
     Case("flan-t5", "no-prompts", (2, 2, 1)),
@@ -102,7 +110,7 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def config_for(tiny, tmp_path_factory):
+def config_for(tiny, speech, tmp_path_factory):
     root = tmp_path_factory.mktemp("layouts")
 
     def config_for(case, accelerator=None):
@@ -113,7 +121,9 @@ def config_for(tiny, tmp_path_factory):
         changes["trainer.accelerator"] = accelerator
         backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
         tasks = DEEP_TASKS if case.method == "deep" else [KIND_TASK, ECHO_TASK]
-        return make_config(root / accelerator / str(case), backbone, changes, tasks)
+        tasks = READING_TASKS if case.model in READERS else tasks
+        config = make_config(root / accelerator / str(case), backbone, changes, tasks)
+        return with_speech(config, speech) if case.method == "speech" else config
 
     return config_for
 

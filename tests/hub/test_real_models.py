@@ -13,6 +13,7 @@ from tests.support.oracles import (
     assert_greedy_equals_transformers,
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
+    assert_states_equal_transformers,
 )
 from tests.support.runs import CHAT_TASK, make_config, records
 
@@ -69,3 +70,18 @@ def test_t5s_sentencepiece_model_alone():
 def test_a_chats_tokens_equal_apply_chat_template(tmp_path, system):
     task = CHAT_TASK | {"system": system}
     assert_chat_equals_transformers(tmp_path, "HuggingFaceTB/SmolLM2-135M-Instruct", task)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ],
+)
+def test_berts_tokens_and_states_equal_transformers(tmp_path, name):
+    plan = assert_states_equal_transformers(tmp_path, name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for example in plan.training:
+        assert example.row.source.tolist() == tokenizer.encode(example.record.text("text"))

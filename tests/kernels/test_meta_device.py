@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_ptune.backbones.loading import load_stage
-from megatron_ptune.data.packing import PromptPlaces
-from megatron_ptune.objectives.text import TextObjective
+from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.training.tuner import Tuner
 from tests.support.runs import DEEP, TPMLP, make_config, make_tuner
@@ -48,8 +47,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing(tiny, tmp_path, name, chan
     stage, _ = load_stage(plan.backbone, replace(runtime, world=world, flash=flash))
     with torch.no_grad():
         table = PromptTable(model, real.table(step=1), world)
-    places = PromptPlaces.of(model.task_templates, model.prompt_depths)
-    tuner = Tuner(plan.config, table, TextObjective(stage, places, share_prefix=True), world)
+    tuner = Tuner(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
     with OneDevice():
         totals = tuner.measure(plan.training.rows, step=1)
         tuner.optimizer.step()

@@ -65,14 +65,20 @@ MODELS = {
         _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
 }
+_BERT = {k: x for k, x in _LLAMA.items() if "token" not in k and "key_value" not in k}
+READERS = {
+    "bert": ("bert", "vocab.txt", _BERT),
+    "roberta": ("roberta", "tokenizer.json", _BERT | _BYTE_LEVEL | {"type_vocab_size": 1}),
+}
 
 
 def write_model(folder, name, seed=0):
     import transformers
 
-    family, tokenizer_kind, settings = MODELS[name]
+    family, tokenizer_kind, settings = (MODELS | READERS)[name]
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings)
     kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    kind = {"bert": "AutoModelForMaskedLM", "roberta": "AutoModel"}.get(name, kind)
     model = getattr(transformers, kind).from_config(config)
     if name == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))

@@ -7,13 +7,14 @@ import transformers
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune import load
-from megatron_ptune.data.encoding import row_encoders
+from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.sources import open_tuned
 from tests.support.models import load_reference
 from tests.support.runs import (
     KIND_TASK,
+    READING_TASKS,
     loss_and_gradient,
     make_config,
     make_plan,
@@ -120,4 +121,16 @@ def assert_chat_equals_transformers(folder, backbone, task):
         *answer, end = row.text[row.loss_start :].tolist()
         assert theirs.decode(answer).strip() == fields["label"]
         assert end in plan.tokenizer.special_ids.values()
+    return plan
+
+
+def assert_states_equal_transformers(folder, backbone):
+    """BERT's last hidden states, at every position of rows that are packed together."""
+    task = READING_TASKS[0] | {"total_virtual_tokens": 0}
+    plan, tuner = make_tuner(make_config(folder, backbone, tasks=[task]))
+    rows, model = plan.training.rows, transformers.AutoModel.from_pretrained(backbone).eval()
+    with torch.no_grad():
+        ours = tuner.objective.stage(tuner.objective.pack(rows), None, {})
+        theirs = [model(torch.tensor(row.source[None]).long())[0][0] for row in rows]
+    assert relative_error(ours, torch.cat(theirs)) < TOLERANCE
     return plan

@@ -7,6 +7,7 @@ import torch
 from omegaconf import OmegaConf
 
 from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.formats.prompt import MODULES
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
@@ -50,6 +51,22 @@ DEEP_TASKS = [
         "answer_field": "word",
     },
 ]
+READING_TASKS = [
+    {
+        "taskname": "kind",
+        "objective": "classification",
+        "prompt_template": "<|VIRTUAL_PROMPT_0|>{text}",
+    }
+    | {"total_virtual_tokens": 4, "answer_field": "label", "choices": list(WORDS)},
+    {
+        "taskname": "tags",
+        "objective": "token-classification",
+        "prompt_template": "<|VIRTUAL_PROMPT_0|>{words}",
+    }
+    | {"total_virtual_tokens": 3, "answer_field": "tags"}
+    | {"choices": ["O", *(f"{role}-{kind}" for kind in WORDS for role in "BI")]},
+    {"taskname": "find", "objective": "retrieval", "total_virtual_tokens": 2},
+]
 KEEP = "exp_manager.checkpoint_callback_params"
 
 
@@ -61,6 +78,12 @@ def records(count, tasks=("kind",), skip=0):
         text = FRAMES[index % len(FRAMES)].format(word)
         task = tasks[index % len(tasks)]
         rows.append({"taskname": task, "text": text, "label": kind, "word": word})
+        if task == "tags":
+            rows[-1]["words"] = ["my", *word.split(), "is", "old"]
+            rows[-1]["tags"] = ["O", f"B-{kind}", *[f"I-{kind}"] * word.count(" "), "O", "O"]
+        elif task == "find":
+            others = [other for other, _ in words if other != word][index % 3 :][: index % 4]
+            rows[-1] |= {"query": text, "pos_doc": f"the {word}", "neg_doc": others}
     return rows
 
 
@@ -149,7 +172,9 @@ def loss_and_gradient(tuner, rows, micro_rows=None):
         for task, own in tuner.table(step=1).items()
     }
     loss = tuner.objective.backward(rows, parts, micro_rows or len(rows))
-    return loss.item(), torch.cat([x.grad for own in parts.values() for x in own.values()])
+    return loss.item(), torch.cat(
+        [x.grad for own in parts.values() for k, x in own.items() if k not in MODULES]
+    )
 
 
 def vectors_of(table):

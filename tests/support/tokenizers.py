@@ -61,6 +61,11 @@ def write_tokenizer(folder, kind):
         byte_level_bpe().save(str(folder / kind))
     elif kind == "vocab.json":
         byte_level_bpe().save_model(str(folder))
+    elif kind == "vocab.txt":
+        letters = sorted(set("".join(CORPUS).lower()) - {" "})
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "is", "saw", "##er", "ott"]
+        pieces += letters + [f"##{letter}" for letter in letters]
+        (folder / kind).write_text("\n".join(pieces))
     elif kind == "tokenizer.model":
         (folder / kind).write_bytes(sentencepiece_model("bpe"))
     else:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from megatron_ptune.backbones.families import gpt2, llama, megatron, t5
+from megatron_ptune.backbones.families import bert, gpt2, llama, megatron, t5
 from megatron_ptune.backbones.families.settings import Settings
 from megatron_ptune.formats.architecture import Architecture, WeightMap
 from megatron_ptune.formats.hub import ModelFolder
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from megatron_ptune.formats.weights import Weights
 
 _FAMILIES = {
+    "bert": bert,
+    "roberta": bert,
+    "xlm-roberta": bert,
     "gpt2": gpt2,
     "llama": llama,
     "mistral": llama,

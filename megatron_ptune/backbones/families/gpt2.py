@@ -40,7 +40,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
     embedding = source("wte.weight")
     weights = {
         "embedding.weight": [embedding],
-        "decoder_positions.weight": [source("wpe.weight")],
+        "decoder_positions.table.weight": [source("wpe.weight")],
         "head.weight": [embedding if architecture.tied_head else Source("lm_head.weight")],
     }
     for kind in ("weight", "bias"):

@@ -134,8 +134,8 @@ def weight_map(architecture: Architecture) -> WeightMap:
     relative = "relative_position_embedding"
     modules = {
         "embedding": [words],
-        "encoder_positions": ["encoder_embedding.position_embeddings"],
-        "decoder_positions": [f"{'decoder_' if is_t5 else ''}embedding.position_embeddings"],
+        "encoder_positions.table": ["encoder_embedding.position_embeddings"],
+        "decoder_positions.table": [f"{'decoder_' if is_t5 else ''}embedding.position_embeddings"],
         "encoder_norm": ["encoder.final_layernorm"],
         "final_norm": [f"{last}.final_layernorm"],
     }

@@ -1,6 +1,6 @@
 """Reading a data file of any supported format, a row at a time and in bounded memory."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from megatron_ptune.console import notice
@@ -10,6 +10,7 @@ from megatron_ptune.data.readers.json_rows import read_json_array, read_json_lin
 from megatron_ptune.data.readers.parquet import is_parquet, read_parquet
 from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.errors import UserError
+from megatron_ptune.formats.audio import Recordings
 from megatron_ptune.textfiles import TextFile
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -54,14 +55,21 @@ def read_entries(
 
 
 def read_records(
-    path: str, names: Collection[str], problems: Problems, *, quietly: bool = False
+    path: str,
+    names: Collection[str],
+    problems: Problems,
+    *,
+    quietly: bool = False,
+    shards: Sequence[str] = (),
 ) -> Iterator[Record]:
     def remark(text: str) -> None:
         if not quietly:
             notice(f"{path} {text}")
 
+    recordings = Recordings(Path(path).parent, shards)
     for place, fields in read_entries(path, names, remark):
         if isinstance(fields, BadRowError):
             problems.add(f"{path}, {place}", fields)
         else:
-            yield Record(f"{path}, {place}", fields)
+            yield Record(f"{path}, {place}", fields, recordings)
+            recordings.consulted.clear()

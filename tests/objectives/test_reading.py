@@ -1,0 +1,184 @@
+"""BERT's objectives, against transformers' model and tokenizer and plain PyTorch."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.objectives.metrics import METRICS
+from megatron_ptune.storage.archive import read_archive
+from tests.support.oracles import assert_states_equal_transformers
+from tests.support.processes import exit_status
+from tests.support.runs import (
+    DEEP,
+    KIND_TASK,
+    READING_TASKS,
+    make_config,
+    make_plan,
+    make_tuner,
+    read_metrics,
+    records,
+    relative_error,
+    write_config,
+    write_rows,
+)
+
+CLASSES, TAGS, FIND = READING_TASKS
+NAMES = [task["taskname"] for task in READING_TASKS]
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_hidden_states_equal_transformers(tiny, tmp_path, name):
+    assert_states_equal_transformers(tmp_path, tiny(name))
+
+
+def test_wordpiece_and_first_subwords_equal_transformers(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("bert"), tasks=[TAGS])
+    words = ["Otter", "grey heron", "Ému,", "数", "[SEP]"]
+    write_rows(tmp_path / "train.jsonl", [{"words": words, "tags": "O " * 5}])
+    (row,) = make_plan(config).training.rows
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("bert"), split_special_tokens=True)
+    theirs = tokenizer(words, is_split_into_words=True)
+    assert row.source.tolist() == [theirs.input_ids[0], ~0, ~1, ~2, *theirs.input_ids[1:]]
+    assert row.marks.words == tuple(3 + theirs.word_ids().index(n) for n in range(5))
+
+
+def reference_states(model, ids, prompt):
+    """At every position. A deep prompt's keys and values replace those of its positions."""
+    words, hooks = model.get_input_embeddings().weight, []
+    for number, layer in enumerate(() if "embeddings" in prompt else model.encoder.layer):
+        for side, module in enumerate((layer.attention.self.key, layer.attention.self.value)):
+            own = prompt[f"keys_values_{number}"][None, :, side].flatten(2)
+            hooks.append(
+                module.register_forward_hook(
+                    lambda _, __, x, own=own: torch.cat([own, x[:, own.shape[1] :]], 1)
+                )
+            )
+    vectors = [words[x] if x >= 0 else prompt.get("embeddings", words)[~x] for x in ids.tolist()]
+    states = model(inputs_embeds=torch.stack(vectors)[None]).last_hidden_state[0]
+    for hook in hooks:
+        hook.remove()
+    return states
+
+
+@pytest.mark.parametrize("micro_rows", [1, 11])
+@pytest.mark.parametrize(("name", "changes"), [("bert", {}), ("bert", DEEP), ("roberta", {})])
+def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, micro_rows):
+    changes = changes | {"model.micro_batch_size": micro_rows}
+    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes, READING_TASKS))
+    rows, model = plan.training.rows, transformers.AutoModel.from_pretrained(tiny(name)).eval()
+    tuner.step(rows, 1, plan.config.model.optim.lr)  # so that the heads are not zero
+    prompts, ours = (
+        {
+            t: {k: x.detach().requires_grad_() for k, x in own.items()}
+            for t, own in tuner.table(1).items()
+        }
+        for _ in range(2)
+    )
+    losses, embedded = [], []
+    for row in rows:
+        own, texts = prompts[row.task], torch.tensor(row.source).split(row.marks.lengths)
+        states = [reference_states(model, ids, own) for ids in texts]
+        means = torch.stack([x[ids >= 0].mean(0) for x, ids in zip(states, texts, strict=True)])
+        if row.task == "find":
+            embedded.append(F.normalize(means))
+            continue
+        read = states[0][list(row.marks.words)] if row.task == "tags" else means
+        classes = READING_TASKS[NAMES.index(row.task)]["choices"]
+        labels = torch.tensor([classes.index(label) for label in row.marks.labels])
+        losses += F.cross_entropy(
+            read @ own["head_weight"].T + own["head_bias"], labels, reduction="none"
+        )
+    for number, own in enumerate(embedded):
+        documents = torch.stack([*(other[1] for other in embedded), *own[2:]])
+        losses.append(F.cross_entropy(20 * documents @ own[0], torch.tensor(number)))
+    expected = torch.stack(losses).mean()
+    expected.backward()
+    assert tuner.objective.backward(rows, ours, micro_rows).item() == pytest.approx(
+        expected.item(), rel=1e-5
+    )
+    for task, own in ours.items():
+        for key, x in own.items():
+            assert relative_error(x.grad, prompts[task][key].grad) < 1e-4, (task, key)
+
+
+def test_an_archive_predicts_and_evaluates_all_three(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("bert"), {"trainer.max_steps": 30}, READING_TASKS)
+    model = load(archive := train(config))
+    assert read_archive(archive).backbone.config["model_type"] == "bert"
+    losses = read_metrics(config, "train_loss")
+    assert sum(losses[-5:]) < sum(losses[:5])
+
+    rows = records(12, NAMES)
+    model.predict(data := write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out.jsonl")
+    lines = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    scores = model.evaluate(data)["tasks"]
+    assert scores["kind"]["accuracy"] == sum(x["prediction"] == x["label"] for x in lines[::3]) / 4
+    assert sum(lines[0]["probabilities"].values()) == pytest.approx(1)
+    assert all(len(x["prediction"].split()) == len(x["words"]) for x in lines[1::3])
+    assert "entity_f1" in scores["tags"]
+    ranks = []
+    for line in lines[2::3]:
+        documents = [{"document": text} for text in (line["pos_doc"], *line["neg_doc"])]
+        vectors = torch.tensor([x.embedding for x in model.generate(documents, task="find")])
+        similarities = vectors @ torch.tensor(line["embedding"])
+        ranks.append(1 + (similarities > similarities[0]).sum().item())
+    assert scores["find"]["mrr"] == pytest.approx(sum(1 / rank for rank in ranks) / 4)
+    assert scores["find"]["recall_at_1"] == ranks.count(1) / 4
+
+
+def test_without_virtual_tokens_it_is_a_linear_probe(tiny, tmp_path):
+    task = CLASSES | {"total_virtual_tokens": 0, "choices": None}
+    stored = read_archive(train(make_config(tmp_path, tiny("bert"), tasks=[task]))).tasks["kind"]
+    assert (stored.template.choices, len(stored.prompt["embeddings"])) == (
+        ["animal", "fruit", "tool"],
+        0,
+    )
+    assert stored.prompt["head_weight"].any()
+
+
+@pytest.mark.parametrize(
+    ("predicted", "true", "hits", "found"),
+    [
+        ("B-a I-a O B-b", "B-a I-a O B-b", 2, 2),
+        ("B-a O O B-a", "B-a I-a O B-b", 0, 2),
+        ("I-a I-a B-a I-b", "B-a I-a O B-b", 2, 3),
+        ("B-a E-a S-a S-a", "B-a I-a O B-a", 2, 3),
+    ],
+)
+def test_entities_count_whole(predicted, true, hits, found):
+    scores = METRICS["entity_f1"]([predicted], [true])
+    assert list(scores.values()) == pytest.approx([2 * hits / (found + 2), hits / found, hits / 2])
+
+
+@pytest.mark.parametrize(
+    ("backbone", "task", "row", "message"),
+    [
+        ("bert", KIND_TASK, {}, "must be classification, token-classification or retrieval"),
+        ("gpt2", CLASSES, {}, "must be generation"),
+        (
+            "bert",
+            CLASSES,
+            {"label": "stone"},
+            "valid.jsonl, line 1: the answer 'stone' is not among",
+        ),
+        ("bert", TAGS, {"tags": ["O"]}, "line 1: has 4 words and 1 tag"),
+        ("bert", TAGS, {"words": []}, "line 1: has no word"),
+        ("bert", FIND, {"neg_doc": [None]}, "line 1: the field 'neg_doc' is null"),
+        ("bert", FIND | {"validation_metric": "bleu"}, {}, "should be one of: mrr"),
+    ],
+)
+def test_a_mistake_is_named(tiny, tmp_path, backbone, task, row, message):
+    config = make_config(tmp_path, tiny(backbone), tasks=[task])
+    write_rows(tmp_path / "valid.jsonl", [records(1, [task["taskname"]])[0] | row])
+    with pytest.raises(UserError, match=message):
+        make_plan(config)
+
+
+def test_check_shows_the_rows(tiny, tmp_path, capsys):
+    path = write_config(tmp_path, make_config(tmp_path, tiny("bert"), tasks=READING_TASKS))
+    assert exit_status("check", "--config", path) == 0
+    assert "[CLS][4 virtual] i saw the apple today. [SEP]\n    «fruit»" in capsys.readouterr().out
