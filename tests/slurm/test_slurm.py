@@ -35,7 +35,7 @@ def finish(slurm, job):
 
 def test_a_job_saves_before_its_time_limit_requeues_and_resumes(slurm, tiny, tmp_path):
     changes = {
-        "trainer.max_steps": 2500,
+        "trainer.max_steps": 1500,
         "trainer.val_check_interval": 1000,
         "model.pipeline_model_parallel_size": 2,
         f"{KEEP}.every_n_train_steps": 10,

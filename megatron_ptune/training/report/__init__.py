@@ -78,11 +78,11 @@ def _facts(plan: Plan, device: str, steps: Sequence[Line]) -> dict[str, str]:
         rows, tokens = steps[-1]["consumed_samples"], sum(line["tokens"] for line in steps)
         facts["Training"] = (
             f"{len(steps):,} steps of {model.global_batch_size} out of {len(plan.training):,} "
-            f"rows, at a rate of {model.optim.lr:g}"
+            f"rows, at a rate of {model.optim.lr:g}, in {seconds:,.0f} s"
         )
         facts["Speed"] = (
             f"{rows / seconds:,.1f} rows/s, {tokens / seconds:,.0f} tokens/s; "
-            f"{median(line['step_seconds'] for line in steps):.3g} s a step, {seconds:,.0f} in all"
+            f"{median(line['step_seconds'] for line in steps):.3g} s a step"
         )
     return facts
 
