@@ -1,4 +1,4 @@
-"""The folder for what can be made again: tokenised rows, and unpacked archives."""
+"""The folder for what can be made again: tokenised rows, frames of speech and unpacked archives."""
 
 import fcntl
 import os
@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 
-def cache_folder() -> Path:
+def cache_folder(chosen: str | None = None) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron-ptune")
-    return Path(os.environ.get("PTUNE_CACHE") or usual).expanduser()
+    return Path(chosen or os.environ.get("PTUNE_CACHE") or usual).expanduser()
 
 
 @contextmanager

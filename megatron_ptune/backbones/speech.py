@@ -4,6 +4,7 @@ import hashlib
 import math
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 
 from megatron_ptune.atomic import replacing
 from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
-from megatron_ptune.cache import cache_folder
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.audio import (
     SAMPLE_RATE,
@@ -25,15 +25,18 @@ from megatron_ptune.formats.audio import (
 # Whisper pads every recording to 30 s. A multiple of this costs far less for short ones.
 WINDOW_SECONDS = 3
 
+_CODE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+
 
 class SpeechEncoder:
-    def __init__(self, files: SpeechEncoderFiles, device: torch.device) -> None:
-        self._files, self._device = files, device
+    def __init__(self, files: SpeechEncoderFiles, device: torch.device, cache: Path) -> None:
+        self._files, self._device, self._cache = files, device, cache
 
     def frames(self, recording: Recording) -> NDArray[np.float32]:
         """[frames, width], each four of Whisper's side by side."""
-        key = hashlib.sha256(f"{self._files.signature} {recording.digest}".encode()).hexdigest()
-        path = cache_folder() / "speech" / key[:2] / f"{key[2:32]}.npy"
+        made_of = (self._files.signature, _CODE, recording.digest)
+        key = hashlib.sha256(repr(made_of).encode()).hexdigest()
+        path = self._cache / "speech" / key[:2] / f"{key[2:32]}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.load(path)
         try:

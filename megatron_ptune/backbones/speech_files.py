@@ -16,25 +16,25 @@ class SpeechEncoderFiles:
     @cached_property
     def width(self) -> int:
         """Of a frame, as the projector takes it."""
-        self._folder.require("config.json")
-        settings = self._folder.settings("config.json")
+        self.folder.require("config.json")
+        settings = self.folder.settings("config.json")
         if settings.get("model_type") != "whisper":
-            raise self._folder.error("is no Whisper model. Name one, such as openai/whisper-tiny")
+            raise self.folder.error("is no Whisper model. Name one, such as openai/whisper-tiny")
         return _STACKED * int(settings["d_model"])
 
     @cached_property
     def signature(self) -> str:
         """It changes when the weights do."""
-        path, folder = self.fetch(), self._folder
+        path, folder = self.fetch(), self.folder
         stamps = [stamp(str(path / name)) for name in folder.weight_files() if folder.is_local]
         return repr((folder.lasting_name, folder.revision, stamps))
 
     def fetch(self) -> Path:
-        config = self._folder.require("config.json")
-        for filename in self._folder.weight_files():
-            self._folder.require(filename)
+        config = self.folder.require("config.json")
+        for filename in self.folder.weight_files():
+            self.folder.require(filename)
         return config.parent
 
     @cached_property
-    def _folder(self) -> ModelFolder:
+    def folder(self) -> ModelFolder:
         return ModelFolder(self._name, "model.speech_encoder")

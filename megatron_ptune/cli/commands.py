@@ -132,12 +132,14 @@ def _run(source: "Source", options: Namespace, job: Callable[["TunedModel"], Non
 def _from_predict_config(options: Namespace) -> tuple[str, list[str], str, list[str]]:
     from megatron_ptune.config.inference import PredictConfig
     from megatron_ptune.config.loading import as_override, backbone_override, load_settings
+    from megatron_ptune.inference.sources import backbones_own_layout
 
     config = load_settings(PredictConfig, options.config, options.overrides)
     if unread := config.without_effect():
         notice(f"These have no effect here: {', '.join(unread)}.")
     overrides = [as_override(key, value) for key, value in config.overrides().items()]
     overrides += backbone_override(options.backbone)
+    overrides += backbones_own_layout(config, overrides)
     return config.virtual_prompt_model_file, config.files, config.pred_file_path, overrides
 
 

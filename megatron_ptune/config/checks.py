@@ -13,7 +13,6 @@ _KEYS_AN_ENCODER_READS = {
     "tpmlp": {"encoder_hidden", "dropout", "output_scale", "init_std"},
     "mlp": {"encoder_hidden", "dropout", "output_scale", "num_layers"},
     "lstm": {"encoder_hidden", "dropout", "output_scale", "num_layers"},
-    "residual": {"encoder_hidden", "dropout", "output_scale"},
     "embedding": set(),
 }
 
@@ -95,7 +94,7 @@ def _settle_prompt_starts(model: ModelConfig) -> None:
                 f"The prompt of {task!r} has init_from_task, so its entry in "
                 f"model.prompt_tuning.new_prompt_init_methods must be task, not {method}."
             )
-        if method == "random" and (model.is_deep or model.has_prompt_encoder):
+        if method == "random" and model.is_deep:
             raise UserError(
                 f"The prompt of {task!r} cannot start at random: {model.method} starts from real "
                 "tokens. Use vocab or text in model.prompt_tuning.new_prompt_init_methods."

@@ -8,7 +8,6 @@ from megatron_ptune.config.nemo import accelerator_here
 from megatron_ptune.config.section import (
     Count,
     Integer,
-    Limit,
     Name,
     Names,
     NonNegative,
@@ -94,8 +93,8 @@ class PredictConfig(Section):
     data: _PredictData = _PredictData()
     trainer: _PredictTrainer = _PredictTrainer()
     inference: _PredictInference = _PredictInference()
-    tensor_model_parallel_size: Limit = None
-    pipeline_model_parallel_size: Limit = None
+    tensor_model_parallel_size: Size | Literal[-1] | None = None
+    pipeline_model_parallel_size: Size | Literal[-1] | None = None
     pipeline_model_parallel_split_rank: SplitRank = None
     data_parallel_size: Size | Literal["auto"] | None = None
     max_seq_length: Size | None = None
@@ -133,7 +132,7 @@ class PredictConfig(Section):
             f"{section}.{key}": value
             for section, values in sections.items()
             for key, value in values.items()
-            if value is not None
+            if value is not None and not (value == -1 and key.endswith("_size"))
         }
 
     def without_effect(self) -> list[str]:

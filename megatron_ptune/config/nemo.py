@@ -25,7 +25,7 @@ _MEANINGLESS = {
         "logger enable_checkpointing benchmark replace_sampler_ddp use_distributed_sampler "
         "num_sanity_val_steps enable_model_summary enable_progress_bar"
     ),
-    "exp_manager": "resume_ignore_no_checkpoint",
+    "exp_manager": "resume_ignore_no_checkpoint create_checkpoint_callback",
     "exp_manager.checkpoint_callback_params": (
         "save_nemo_on_train_end always_save_nemo filename model_parallel_size"
     ),
@@ -42,7 +42,6 @@ _FIXED = {
     "trainer.resume_from_checkpoint": (None, "A run resumes by itself; or use model.restore_path"),
     "trainer.check_val_every_n_epoch": (1, "Use trainer.val_check_interval"),
     "trainer.limit_val_batches": (1.0, "Use a smaller validation file"),
-    "exp_manager.create_checkpoint_callback": (True, "Checkpoints are small, and always written"),
     "model.data.min_seq_length": (1, "No row is dropped: remove the short ones from the file"),
     "model.data.ul2_prompt_token": (None, "Write the token at the start of the template"),
     "model.optim.sched.reduce_on_plateau": (False, "Choose a schedule in sched.name"),
@@ -70,11 +69,16 @@ def adapt_nemo_settings(settings: Settings, origin: str) -> None:
     for key, (value, instead) in _FIXED.items():
         for given in _popped(settings, key):
             is_nemos = True
-            if given is not None and str(given).lower() != str(value).lower():
+            is_no_limit = (key, given) == ("model.data.min_seq_length", 0)
+            if not (given is None or is_no_limit or str(given).lower() == str(value).lower()):
                 raise UserError(f"{origin}: {key}: {given} is not supported. {instead}.")
     for given in _popped(settings, "model.report_validation_metric"):
         if str(given).lower() == "false":
             model.pop("validation_metric", None)
+    if _section(settings, "model.p_tuning").get("encoder_type") == "biglstm":
+        raise UserError(
+            f"{origin}: model.p_tuning.encoder_type: biglstm is not supported. Use lstm."
+        )
     if is_nemos := is_nemos or bool(dropped):
         if model.get("existing_tasks") and not model.get("restore_path"):
             dropped += [key for key in ["model.existing_tasks"] for _ in _popped(settings, key)]

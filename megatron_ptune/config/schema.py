@@ -104,6 +104,11 @@ class MonitorConfig(Section):
     ] = "val_loss"
     mode: Literal["min", "max"] | None = None
 
+    @field_validator("monitor", mode="before")
+    @classmethod
+    def _nemos_names(cls, name: Any) -> Any:
+        return {"val_bleu_score": "val_bleu", "val_rouge_1_score": "val_rouge"}.get(str(name), name)
+
     @model_validator(mode="after")
     def _natural_mode(self) -> Self:
         self.mode = self.mode or ("min" if self.monitor == "val_loss" else "max")
@@ -183,7 +188,7 @@ class PromptTuningConfig(Section):
 
 
 class PTuningConfig(Section):
-    encoder_type: Literal["tpmlp", "mlp", "lstm", "residual", "embedding"] = "tpmlp"
+    encoder_type: Literal["tpmlp", "mlp", "lstm", "embedding"] = "tpmlp"
     encoder_hidden: Size | None = None
     num_layers: Size = 2
     dropout: Share = 0.0
@@ -316,10 +321,17 @@ class ModelConfig(Section):
                 return task
             return task | {"prompt_template": FIRST_MARKER + template.lstrip(" ")}
 
-        is_deep = isinstance(model, dict) and model.get("virtual_prompt_style") == _DEEP
-        if is_deep and isinstance(tasks := model.get("task_templates"), list):
-            return model | {"task_templates": list(map(marked, tasks))}
-        return model
+        if not isinstance(model, dict) or not isinstance(
+            tasks := model.get("task_templates"), list
+        ):
+            return model
+        style = model.get("virtual_prompt_style")
+        if style == "no-prompts":  # the baseline of a deep config
+            tasks = [
+                marked(x) if isinstance(x, dict) and x.get("total_virtual_tokens") else x
+                for x in tasks
+            ]
+        return model | {"task_templates": list(map(marked, tasks)) if style == _DEEP else tasks}
 
     @model_validator(mode="after")
     def _has_a_backbone(self) -> Self:
@@ -346,9 +358,7 @@ class ModelConfig(Section):
     @property
     def starts_from_words(self) -> bool:
         """Whether `prompt_tuning` says how the prompts start."""
-        if self.virtual_prompt_style == "p-tuning":
-            return self.p_tuning.encoder_type == "residual"
-        return self.virtual_prompt_style != "no-prompts"
+        return self.virtual_prompt_style in ("prompt-tuning", _DEEP)
 
     def start_of(self, task: str) -> tuple[StartMethod, str | None]:
         if not self.starts_from_words:

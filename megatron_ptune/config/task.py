@@ -112,7 +112,12 @@ class TaskConfig(Section):
     def starts_with_its_only_marker(self) -> bool:
         """A chat's BOS does not count."""
         first = self._parsed("before_system" if self.is_chat else "prompt_template")[:1]
-        return first == [Marker(0)] and len(self.virtual_token_splits) == 1
+        is_late_in_documents = Marker(0) in self._parsed("document_template")[1:]
+        return (
+            first == [Marker(0)]
+            and len(self.virtual_token_splits) == 1
+            and not is_late_in_documents
+        )
 
     def _parsed(self, key: str) -> list[Part]:
         text = getattr(self, key) or ""
@@ -150,6 +155,8 @@ class TaskConfig(Section):
             raise SettingError(keys[0], f"is not for the objective {objective}. Leave it out")
         if objective == "generation":
             return
+        if not self.answer_only_loss:
+            raise SettingError("answer_only_loss", f"is not for {objective}. Leave it out")
         self.validation_metric = self.validation_metric or METRICS_OF[objective][0]
         if objective == "retrieval":
             self._settle_retrieval()
@@ -163,6 +170,8 @@ class TaskConfig(Section):
 
     def _settle_retrieval(self) -> None:
         template = self.prompt_template = self.prompt_template or f"{FIRST_MARKER}{{{QUERY}}}"
+        if self.truncate_field not in (None, QUERY):
+            raise SettingError("truncate_field", "is not needed: long texts are cut. Leave it out")
         self.answer_field, self.truncate_field = self.answer_field or POSITIVE, QUERY
         self.document_template = self.document_template or template.replace(
             f"{{{QUERY}}}", f"{{{DOCUMENT}}}"

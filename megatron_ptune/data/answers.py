@@ -5,6 +5,7 @@ from collections import Counter
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.config.template import Text
+from megatron_ptune.console import notice
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.errors import UserError
 
@@ -29,6 +30,11 @@ def settle_choices(model: ModelConfig, training: Examples) -> None:
             task.choices = sorted(labels)
         else:
             check_choices(task, own)
+        if task.objective == "token-classification" and "O" not in task.choice_list:
+            notice(
+                f"{task.taskname!r} has no tag O, so entity_f1 counts every word as part of an "
+                "entity. If some are outside, tag them O."
+            )
 
 
 def check_choices(task: TaskConfig, examples: Examples) -> None:

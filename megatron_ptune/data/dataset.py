@@ -25,6 +25,8 @@ class Splits:
     training: Examples
     validation: Examples
     test: Examples
+    with_held_out: Examples
+    """The training rows before `validation_share` took any."""
     blend: tuple[tuple[int, float], ...]
     """With `train_weights`, each source's count of training rows and its weight."""
 
@@ -41,9 +43,10 @@ def load_splits(model: ModelConfig, encoders: Mapping[str, RowEncoder]) -> Split
                 "model.data.train_ds, or leave the task out of model.new_tasks."
             )
     validation, test = (load_split(model, s, encoders) for s in ("validation_ds", "test_ds"))
+    given = training
     if model.data.validation_share:
         training, validation = _hold_out(model, training, validation)
-    return Splits(training, validation, test, _blend(model, sources, training))
+    return Splits(training, validation, test, given, _blend(model, sources, training))
 
 
 def load_split(

@@ -46,9 +46,7 @@ class RowEncoder:
             for part in task.parts
             if depth == "input" or not isinstance(part, Marker)
         ]
-        shaping = task.model_dump(
-            include={"taskname", "answer_only_loss", "num_hard_negatives", *SHAPING_KEYS}
-        )
+        shaping = task.model_dump(include={"taskname", "answer_only_loss", *SHAPING_KEYS})
         self.signature = repr((shaping, framing, depth, tokenizer.digest))
         """Encoders with the same signature give the same rows."""
         self._answer_lead = self.answer_tail = ""
@@ -103,6 +101,11 @@ class RowEncoder:
         """All of a record that its input is made of."""
         speech = {f"{name}_type": SPEECH for name in self.input_fields if record.is_speech(name)}
         return {name: record.text(name) for name in self.input_fields} | speech
+
+    def identity(self, inputs: dict[str, Any], row: Row) -> list[str]:
+        """What rows that ask the same thing have in common, whatever the backbone."""
+        typed = (str(x) for name, x in sorted(inputs.items()) if f"{name}_type" not in inputs)
+        return [*typed, *(recording.digest for recording in row.recordings)]
 
     def answer(self, record: Record) -> str | None:
         """Without white space at its ends, as a prediction is."""

@@ -42,6 +42,13 @@ def settle_row_format(
         data.add_bos = tokenizer.special.starts_with_bos
     if data.add_sentinel_to_input is None and architecture.has_encoder:
         data.add_sentinel_to_input = isinstance(folder, NemoArchive)
+    if (
+        architecture.has_encoder
+        and data.decoder_starts_with_pad is False
+        and tokenizer.special.bos is None
+    ):
+        notice("The tokenizer has no BOS, so the decoder starts with the backbone's own token.")
+        data.decoder_starts_with_pad = None
     data.max_seq_length = data.max_seq_length or positions
     if data.max_seq_length > positions and not isinstance(
         architecture.positions, RelativePositions

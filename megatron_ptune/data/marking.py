@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ptune.config.task import DOCUMENT, NEGATIVES, Depth, TaskConfig
+from megatron_ptune.config.task import DOCUMENT, NEGATIVES, QUERY, Depth, TaskConfig
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import Framing
 from megatron_ptune.data.records import BadRowError, Record
@@ -101,6 +101,9 @@ class RankingEncoder(ClassEncoder):
     def inputs(self, record: Record) -> dict[str, Any]:
         return super().inputs(record) | {NEGATIVES: self._negatives(record)}
 
+    def identity(self, inputs: dict[str, Any], row: Row) -> list[str]:
+        return [inputs[QUERY]]
+
     def encode(self, record: Record) -> Row:
         documents = [self.answer(record) or "", *self._negatives(record)]
         texts = [self._documents.encode_question(Record("", {DOCUMENT: x})) for x in documents]
@@ -115,4 +118,4 @@ class RankingEncoder(ClassEncoder):
 
     def _negatives(self, record: Record) -> list[str]:
         given = record.texts(NEGATIVES) if record.has(NEGATIVES) else []
-        return [text.strip() for text in given][: self._task.num_hard_negatives]
+        return [text.strip() for text in given if text.strip()]

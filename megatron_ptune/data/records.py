@@ -1,9 +1,11 @@
 """A row as its file has it, and what can be wrong with one."""
 
+import ast
 import json
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -54,11 +56,15 @@ class Record:
         return _as_text(name, self._value(name))
 
     def texts(self, name: str) -> list[str]:
-        value = self._value(name)
+        value = _as_list(self._value(name))
         return [_as_text(name, item) for item in (value if isinstance(value, list) else [value])]
 
     def words(self, name: str) -> list[str]:
-        return self.texts(name) if isinstance(self._value(name), list) else self.text(name).split()
+        return (
+            self.texts(name)
+            if isinstance(_as_list(self._value(name)), list)
+            else self.text(name).split()
+        )
 
     def is_speech(self, name: str) -> bool:
         kinds = (self.fields[key] for key in self._keys_for(f"{name}_type"))
@@ -84,6 +90,16 @@ class Record:
         if name in self.fields:
             return [name]
         return [key for key in self.fields if plain_name(str(key)) == plain_name(name)]
+
+
+def _as_list(value: Any) -> Any:
+    """A table has no lists, so its writer spells them out, in JSON or as Python does."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if isinstance(parsed := parse(value), list):
+                    return parsed
+    return value
 
 
 def _as_text(name: str, value: Any) -> str:

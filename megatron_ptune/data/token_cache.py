@@ -62,7 +62,7 @@ class TokenisedFile:
 def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile:
     digest = _content_digest(path)
     key = repr((digest, format_suffix(path), recipe.signature, _code_digest()))
-    folder = Path(data.index_mapping_dir or cache_folder()).expanduser()
+    folder = cache_folder(data.index_mapping_dir)
     entry = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tokens"
     if found := _read(path, entry, recipe):
         return found

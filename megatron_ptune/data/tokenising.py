@@ -150,7 +150,7 @@ def _pack(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:
         listed.count(encoder.tokenizer.unknown_id),
         sum(recording.frames for recording in row.recordings),
         row.truncated,
-        _hash("\0".join([row.task, *(str(inputs[name]) for name in sorted(inputs))]).encode()),
+        _hash("\0".join([row.task, *encoder.identity(inputs, row)]).encode()),
         _hash((answer or "").encode()),
         _hash(f"{row.task} {source} {row.loss_start} {sounds} {marks}".encode() + tokens),
     )

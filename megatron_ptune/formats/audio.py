@@ -25,6 +25,8 @@ _MOST_BYTES = 200 << 20
 _RANGE = re.compile(r"(?:\{|_OP_|[(\[<])(\d+)\.\.(\d+)(?:\}|_CL_|[)\]>])")
 
 Stamp = tuple[int, int] | None
+_Place = tuple[str, int, int]
+"""A file, an offset in it and a size."""
 
 
 class BadRecordingError(Exception):
@@ -71,7 +73,7 @@ class Recordings:
         frames = math.ceil(len(sound) * SAMPLE_RATE / rate / SAMPLES_PER_FRAME)
         return Recording(name, str(Path(path).absolute()), offset, size, _digest(content), frames)
 
-    def _loose(self, name: str) -> tuple[str, int, int]:
+    def _loose(self, name: str) -> _Place:
         for path in dict.fromkeys(str(x / Path(name).expanduser()) for x in (self._folder, Path())):
             if found := self.consulted.setdefault(path, stamp(path)):
                 return path, 0, found[0]
@@ -80,9 +82,16 @@ class Recordings:
             "set model.data.train_audio_path, validation_audio_path or test_audio_path."
         )
 
-    def _in_shards(self, name: str) -> tuple[str, int, int]:
+    def _in_shards(self, name: str) -> _Place:
         self.consulted |= self._stamps
-        places = self._members.get(name) or self._members.get(PurePosixPath(name).name, [])
+        wanted = PurePosixPath(name).parts
+        namesakes = self._members.get(PurePosixPath(name).name, [])
+        # One name may have more folders before it than the other, but not different ones.
+        places = [place for parts, place in namesakes if parts == wanted] or [
+            place
+            for parts, place in namesakes
+            if all(a == b for a, b in zip(parts[::-1], wanted[::-1], strict=False))
+        ]
         if len(places) != 1:
             fault = f"is in {places[0][0]} and {places[1][0]}" if places else "is in no shard"
             raise BadRecordingError(f"{name} {fault}. It should be in one of {self._patterns[0]}.")
@@ -97,17 +106,16 @@ class Recordings:
         return {path: stamp(path) for path in self._shards}
 
     @cached_property
-    def _members(self) -> dict[str, list[tuple[str, int, int]]]:
-        """Under its whole name, and its last part."""
-        members: dict[str, list[tuple[str, int, int]]] = {}
+    def _members(self) -> dict[str, list[tuple[tuple[str, ...], _Place]]]:
+        """By the last part of the name."""
+        members: dict[str, list[tuple[tuple[str, ...], _Place]]] = {}
         for path in self._shards:
             try:
                 with tarfile.open(path, "r:") as tar:
                     for member in filter(tarfile.TarInfo.isreg, tar):
                         name = PurePosixPath(member.name)
                         place = path, member.offset_data, member.size
-                        for key in {str(name), name.name}:
-                            members.setdefault(key, []).append(place)
+                        members.setdefault(name.name, []).append((name.parts, place))
             except (OSError, tarfile.TarError) as error:
                 raise UserError(
                     f"{path} cannot be read as an uncompressed tar ({error}). Check the pattern, "

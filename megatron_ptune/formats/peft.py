@@ -33,6 +33,8 @@ class Adapter:
             )
         self.method = _METHODS[kind]
         self.backbone: str = settings.get("base_model_name_or_path") or ""
+        self.revision: str | None = settings.get("revision")
+        self.is_for_t5 = task == "SEQ_2_SEQ_LM"
         self._layers: int = settings.get("num_layers") or 0
         self.length = settings.get("num_virtual_tokens")
 

@@ -19,11 +19,11 @@ from megatron_ptune.data import answers
 from megatron_ptune.data.dataset import load_examples, load_split
 from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.framing import settle_row_format
-from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
+from megatron_ptune.data.records import SPEECH, BadRowError, Problems, Record, task_of
 from megatron_ptune.data.sources import FileSource
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.errors import UserError, suggest
-from megatron_ptune.formats.prompt import check_fits
+from megatron_ptune.formats.prompt import PROJECTOR, check_fits
 from megatron_ptune.inference.answerer import Answerer
 from megatron_ptune.inference.embeds import WordVectors
 from megatron_ptune.inference.evaluation import full_report, score_examples
@@ -174,6 +174,8 @@ class TunedModel:
         check_output(output, [*files, *filter(None, [self._source.path])])
         job = PredictionJob(files, self.tasks, task, maker, self._model.data.test_audio_path)
         is_json = output.suffix.lower() == ".jsonl"
+        if settings.compute_logprob and not is_json:
+            notice("compute_logprob has no effect unless the output ends in .jsonl.")
         rows = job.check(added_fields(settings) if is_json else ())
         line = json_line if is_json else text_line
         world = self.answerer.world
@@ -198,6 +200,9 @@ class TunedModel:
             FileSource(path, task, self._model.data.test_audio_path) for path in _paths(data)
         ]
         examples = load_examples(sources, self._encoders, self._model.data, self.tasks)
+        for name in (x for x in self.tasks if PROJECTOR not in self._source.prompts.get(x, {})):
+            if examples.of(name).total("frames"):
+                raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")
         model = self._model.model_copy(deep=True)
         answers.settle_lengths(model, examples)
         settings, maker = self._prepare(options, task, model)
@@ -272,7 +277,9 @@ class TunedModel:
             fields = self._encoders[task].input_fields
             if len(fields) != 1:
                 raise BadRowError(f"is text, but {task!r} takes a row with: {', '.join(fields)}.")
-            given = {fields[0]: given}
+            hears = PROJECTOR in self._source.prompts.get(task, {})
+            is_speech = hears and given.lower().endswith((".wav", ".flac"))
+            given = {fields[0]: given, f"{fields[0]}_type": SPEECH if is_speech else None}
         return maker.for_task(Record(origin, given), task)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import Depth, TaskConfig
+from megatron_ptune.config.task import NEGATIVES, Depth, TaskConfig
 from megatron_ptune.data.answers import check_choices
 from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.encoding import RowEncoder
@@ -101,8 +101,13 @@ class RequestMaker:
         return Request(task, record.origin, question, limit, ends, end_strings, tail_text)
 
     def check(self, examples: Examples) -> None:
-        """A row that fits with its own answer may not fit with the longest of its choices."""
+        """That they can be scored. One that fits with its answer may not with a longer choice."""
         problems = Problems()
+        for task in (name for name, x in self._templates.items() if x.objective == "retrieval"):
+            for example in examples.of(task):
+                if not example.record.fields[NEGATIVES]:
+                    fix = "Give some to every validation and test row."
+                    problems.add(example.row.origin, BadRowError(f"has no {NEGATIVES}. {fix}"))
         for task in (name for name, template in self._templates.items() if template.choices):
             if self._templates[task].has_head:
                 check_choices(self._templates[task], examples.of(task))

@@ -1,5 +1,6 @@
 """What inference starts from: an archive, a checkpoint, an untuned config or a bare backbone."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -8,14 +9,21 @@ from pathlib import Path
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.checks import settle_tasks
-from megatron_ptune.config.loading import ConfigSource, load_settings, stored_settings
+from megatron_ptune.config.inference import PredictConfig
+from megatron_ptune.config.loading import (
+    ConfigSource,
+    backbone_override,
+    load_settings,
+    stored_settings,
+)
 from megatron_ptune.config.schema import Config, TrainerConfig
 from megatron_ptune.config.task import Depth
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
-from megatron_ptune.formats.nemo.archive import is_nemo
+from megatron_ptune.formats.nemo.archive import NemoArchive, is_nemo
 from megatron_ptune.formats.prompt import Prompt, depths_of
 from megatron_ptune.interop.importing import read_any_archive
+from megatron_ptune.parallel.layout import launched_ranks
 from megatron_ptune.storage.archive import BackboneRecord, archive_path
 from megatron_ptune.storage.bundle import MANIFEST
 from megatron_ptune.storage.checkpoint import read_checkpoint
@@ -99,18 +107,43 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
 def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> Source:
     """A training config's tasks with no virtual tokens: the baseline that tuning has to beat."""
     config = load_settings(Config, source, [*map(_full_key, overrides)])
-    if not config.model.language_model_path:
-        config.model.language_model_path = read_any_archive(
-            config.model.restore_path or ""
-        ).backbone.name
-    config.model.virtual_prompt_style = "no-prompts"
-    settle_tasks(config.model)
+    model = config.model
+    if model.restore_path is not None:
+        archive = read_any_archive(
+            model.restore_path, backbone_override(model.language_model_path or None)
+        )
+        model.language_model_path = model.language_model_path or archive.backbone.name
+        given = {task.taskname: task for task in model.task_templates}
+        model.new_tasks = model.new_tasks or [name for name in given if name not in archive.tasks]
+        stored = {name: task.template for name, task in archive.tasks.items()}
+        given = {name: x for name, x in given.items() if name in model.new_tasks}
+        model.task_templates = list((stored | given).values())
+    # A trained head has no untuned form, which is an error only if there is no other task.
+    if others := [task for task in model.task_templates if not task.has_head]:
+        heads = {task.taskname for task in model.task_templates if task.has_head}
+        model.task_templates = others
+        model.new_tasks = [name for name in model.new_tasks if name not in heads]
+    model.virtual_prompt_style = "no-prompts"
+    settle_tasks(model)
     return Source(config, open_backbone(config))
 
 
 def open_bare(overrides: Sequence[str]) -> Source:
     config = load_settings(Config, {"model": {}}, _for_inference(overrides))
     return Source(config, open_backbone(config))
+
+
+def backbones_own_layout(config: PredictConfig, overrides: Sequence[str]) -> list[str]:
+    """A size of -1 is the one that a .nemo backbone was saved at, if there are ranks for that."""
+    keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+    sizes, path = {key: getattr(config, key) or 1 for key in keys}, config.virtual_prompt_model_file
+    if -1 not in sizes.values() or Path(path, MANIFEST).exists():
+        return []
+    if not is_nemo(name := read_any_archive(path, overrides).backbone.name):
+        return []
+    sizes |= {key: NemoArchive(name).size(key) for key in keys if sizes[key] == -1}
+    fits = (launched_ranks() or config.trainer.devices or 1) % math.prod(sizes.values()) == 0
+    return [f"model.{key}={size}" for key, size in sizes.items()] if fits else []
 
 
 def _full_key(override: str) -> str:

@@ -41,6 +41,8 @@ class Exporter:
         usage = describe_usage(
             self._model, tasks, self._framing, self._tokenizer, self._ends(tasks)
         )
+        if target != "peft" and output.is_dir():
+            raise UserError(f"The output {output} is a folder. Name a file to write.")
         if target == "nemo":
             _make_way([output], force)
             write_tar(output, self._nemo_files(tasks) | {f"./{USAGE}": usage})

@@ -62,8 +62,11 @@ def _import_adapter(folder: Path, overrides: Sequence[str], task: str | None) ->
         "data": {"bos_after_prompt": True},
     }
     config = _config(folder, model | {"language_model_path": adapter.backbone}, overrides, task)
-    prompt = adapter.prompt(describe(open_model(config.model.language_model_path)))
-    return _archive(config, [prompt], f"{adapter.method} (from PEFT)")
+    name, revision = config.model.language_model_path, config.model.language_model_revision
+    if name == adapter.backbone and not Path(name).exists():
+        revision = config.model.language_model_revision = revision or adapter.revision
+    prompt = adapter.prompt(describe(open_model(name, revision)))
+    return _archive(config, [prompt], f"{adapter.method} (from PEFT)", adapter.is_for_t5)
 
 
 def _import_nemo(source: NemoArchive, overrides: Sequence[str], task: str | None) -> Archive:
@@ -84,11 +87,15 @@ def _import_nemo(source: NemoArchive, overrides: Sequence[str], task: str | None
             f"{source.name} has no prompt for these, which are left out: {', '.join(promptless)}."
         )
     data = theirs.get("data") or {}
-    model = {
+    model: dict[str, Any] = {
         "task_templates": [templates.get(x) or _plain_template(x, len(tables[x])) for x in tables],
-        "data": {key: data.get(key, _NEMO_FRAMING.get(key)) for key in FRAMING_KEYS},
+        "data": {
+            key: data.get(key, _NEMO_FRAMING.get(key)) for key in (*FRAMING_KEYS, "max_seq_length")
+        },
         "decoder_seq_length": theirs.get("decoder_seq_length"),
     }
+    for template in model["task_templates"] if data.get("ul2_prompt_token") else ():
+        template["prompt_template"] = data["ul2_prompt_token"] + template["prompt_template"]
     use_nemos_template_defaults(model)
     model = stored_usage(source.find(USAGE)) or model
     model["language_model_path"] = _nemo_backbone(source)
@@ -101,7 +108,13 @@ def _import_nemo(source: NemoArchive, overrides: Sequence[str], task: str | None
         stored = StoredEncoder(encoder.settings, weights)
         prompts = [prompt | {"inputs": encoder.inputs.numpy()} for prompt in prompts]
     style = "prompt-tuning" if encoder is None and "peft" not in theirs else "p-tuning"
-    return _archive(config, prompts, f"{style} (from NeMo)", stored)
+    # Only T5's configs have these keys.
+    for_t5 = (
+        True
+        if {"add_sentinel_to_input", "ul2_prompt_token"} & {k for k, x in data.items() if x}
+        else None
+    )
+    return _archive(config, prompts, f"{style} (from NeMo)", for_t5, stored)
 
 
 def _nemo_backbone(source: NemoArchive) -> str:
@@ -137,12 +150,20 @@ def _config(
 
 
 def _archive(
-    config: Config, prompts: Sequence[Prompt], method: str, encoder: StoredEncoder | None = None
+    config: Config,
+    prompts: Sequence[Prompt],
+    method: str,
+    for_t5: bool | None,
+    encoder: StoredEncoder | None = None,
 ) -> Archive:
     model = config.model
     folder = open_model(model.language_model_path, model.language_model_revision)
     architecture, tokenizer = describe(folder), load_tokenizer(model.tokenizer, folder)
+    if for_t5 not in (None, architecture.has_encoder) or not architecture.generates:
+        kind = "T5" if for_t5 else "a decoder"
+        raise folder.error(f"the prompt is for {kind}. Give its own backbone with --backbone")
     if not architecture.has_encoder:
+        model.decoder_seq_length = None
         model.data.add_sentinel_to_input = model.data.decoder_starts_with_pad = None
     settle_row_format(model, folder, architecture, tokenizer)
     if len(model.task_templates) != len(prompts):

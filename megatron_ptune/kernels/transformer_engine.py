@@ -71,4 +71,7 @@ def engine_norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Callable
 
 
 def _config(dtype: torch.dtype) -> TransformerConfig:
-    return replace(megatron_config(dtype), use_cpu_initialization=False)
+    # A cache made during validation, without gradients, might lack what a backward pass needs.
+    return replace(
+        megatron_config(dtype), use_cpu_initialization=False, disable_parameter_transpose_cache=True
+    )

@@ -4,6 +4,7 @@ A target is a text, a word or a query. The loss is the sum over targets, over th
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class ReadingObjective(Objective):
     def backward(
         self, rows: Sequence[Row], prompts: Parts, micro_rows: int, loss_scale: float = 1.0
     ) -> Tensor:
+        rows = list(map(self._with_hard_negatives, rows))
         works, targets = self._divide(rows, micro_rows), sum(row.targets for row in rows)
         rankings = self._ranking_losses(rows, works, prompts)
 
@@ -80,6 +82,13 @@ class ReadingObjective(Objective):
     def _ranks(self, row: Row) -> bool:
         return self.tasks[row.task].objective == "retrieval"
 
+    def _with_hard_negatives(self, row: Row) -> Row:
+        most, marks = self.tasks[row.task].num_hard_negatives, _marks(row)
+        if most is None or row.source is None:
+            return row
+        kept = Marks(marks.lengths[: 2 + most], (), marks.labels[: 1 + most])
+        return replace(row, source=row.source[: sum(kept.lengths)], marks=kept)
+
     def _outputs(self, works: list[Work], prompts: Parts) -> list[Tensor]:
         def read(work: Work, states: Tensor) -> list[np.ndarray]:
             return [output.cpu().numpy() for output in self.read(work.rows, states, prompts)]
@@ -101,12 +110,13 @@ class ReadingObjective(Objective):
             members = [index for index, row in enumerate(rows) if row.task == task]
             embedded = [outputs[index].requires_grad_() for index in members]
             positives = torch.stack([own[1] for own in embedded])
-            losses = [
-                -(_SIMILARITY_SCALE * torch.cat([positives, own[2:]]) @ own[0]).log_softmax(0)[
-                    number
-                ]
-                for number, own in enumerate(embedded)
-            ]
+            texts, losses = [_marks(rows[index]).labels for index in members], []
+            for own, (right, *negatives) in zip(embedded, texts, strict=True):
+                # The right document is no negative, though another row may have it too.
+                others = [*(documents[0] for documents in texts), *negatives]
+                wrong = torch.cat([positives, own[2:]])[[text != right for text in others]]
+                scores = _SIMILARITY_SCALE * torch.cat([own[1:2], wrong]) @ own[0]
+                losses.append(-scores.log_softmax(0)[0])
             gradients = torch.autograd.grad(losses, embedded)
             for index, loss, gradient in zip(members, losses, gradients, strict=True):
                 results[index] = loss.item(), to_device(gradient.numpy(), self._world.device)

@@ -24,8 +24,14 @@ def adopt_slurm_rank() -> None:
 
 
 def rank_environment(given: Mapping[str, str]) -> dict[str, str]:
-    """Nothing for a batch script's own process, a lone task, or a rank of another launcher."""
-    if "RANK" in given or int(given.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    """Nothing for a batch script's own process, a lone task, a shell, or another launcher's rank.
+
+    A container's hook may have set RANK already, but only a launcher sets LOCAL_WORLD_SIZE.
+    """
+    if (
+        given.keys() & {"LOCAL_WORLD_SIZE", "SLURM_PTY_PORT"}
+        or int(given.get("SLURM_STEP_NUM_TASKS", 1)) == 1
+    ):
         return {}
     number = _STEPS_APART * int(given["SLURM_JOB_ID"]) + int(given["SLURM_STEP_ID"])
     on_each_node = _expanded(given["SLURM_STEP_TASKS_PER_NODE"])

@@ -68,26 +68,12 @@ class LSTM(nn.Module):
         return self.mlp_head(self.lstm_head(inputs)[0])
 
 
-class Residual(nn.Module):
-    """A bottleneck beside a skip connection. It starts as the identity, so its inputs are words."""
-
-    def __init__(self, hidden: int, inner: int, config: PTuningConfig) -> None:
-        super().__init__()
-        self.bottleneck = _perceptron([hidden, inner, hidden], config.dropout)
-        for parameter in self.bottleneck[-1].parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return inputs + self.bottleneck(inputs)
-
-
 def build_encoder(config: PTuningConfig, hidden: int, group: Group) -> nn.Module:
     inner = config.encoder_hidden
     assert inner is not None
     if config.encoder_type == "tpmlp":
         return TensorParallelMLP(hidden, inner, config, group)
-    kinds = {"mlp": MLP, "lstm": LSTM, "residual": Residual}
-    return kinds[config.encoder_type](hidden, inner, config)
+    return (MLP if config.encoder_type == "mlp" else LSTM)(hidden, inner, config)
 
 
 def _perceptron(widths: list[int], dropout: float) -> nn.Sequential:

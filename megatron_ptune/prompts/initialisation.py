@@ -62,11 +62,12 @@ class Starts:
 
     def _start(self, model: ModelConfig, task: TaskConfig, old: Prompt | None) -> dict[str, Tensor]:
         name, length = task.taskname, task.total_virtual_tokens
-        if old is not None:
+        method, text = model.start_of(name)
+        goes_on = method == "task" or not model.starts_from_words
+        if old is not None and goes_on and all(map(len, virtual_parts(old).values())):
             resized = {key: _cycled(array, length) for key, array in virtual_parts(old).items()}
             return own_parts(resized, self._stage)
         generator = torch.Generator().manual_seed(derive_seed(model.seed, "prompt", name))
-        method, text = model.start_of(name)
         if method == "random":
             scale = 1.0 if model.has_prompt_encoder else self.typical_entry
             drawn = torch.randn(length, self._stage.architecture.hidden_size, generator=generator)
@@ -80,10 +81,7 @@ class Starts:
         ids = _cycled(ids, length)
         if model.prompt_depths[name] == "layers":
             return self._activations(ids.astype(np.int32))
-        if not self._world.is_first_stage:
-            return {}
-        unit = model.p_tuning.output_scale if model.has_prompt_encoder else None
-        return {EMBEDDINGS: self._word_vectors(ids) / (unit or 1.0)}
+        return {EMBEDDINGS: self._word_vectors(ids)} if self._world.is_first_stage else {}
 
     def _modules(
         self, model: ModelConfig, task: TaskConfig, old: Prompt, frame_width: int | None

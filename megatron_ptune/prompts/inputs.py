@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_ptune.backbones.speech import SpeechEncoder
 from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.cache import cache_folder
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import Depth
 from megatron_ptune.data.packing import Microbatch, PromptPlaces
@@ -26,7 +27,8 @@ class PromptedStage:
         self.stage, self.world = stage, stage.runtime.world
         self.places = PromptPlaces.of(model.task_templates, depths)
         self.shares_prefix = model.share_prefix and stage.architecture.generates
-        self._speech = SpeechEncoder(SpeechEncoderFiles(model.speech_encoder), self.world.device)
+        files, cache = SpeechEncoderFiles(model.speech_encoder), model.data.index_mapping_dir
+        self._speech = SpeechEncoder(files, self.world.device, cache_folder(cache))
 
     def __call__(self, batch: Microbatch, received: Tensor | None, parts: Parts) -> Tensor:
         rows: dict[str, list[Tensor]] = {}

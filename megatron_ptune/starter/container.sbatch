@@ -12,6 +12,7 @@
 #SBATCH --open-mode=append
 set -u
 export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
+mkdir -p "$HF_HOME"
 
 srun --container-image="${IMAGE:?names the container image}" --container-workdir="$PWD" \
     --container-mounts="$PWD:$PWD,$HF_HOME:$HF_HOME${MOUNTS:+,$MOUNTS}" \

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from megatron_ptune.config.schema import Config, ModelConfig, PTuningConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenizer import SpecialTokens
-from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_WEIGHT, Prompt, virtual_parts
+from megatron_ptune.errors import UserError
+from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_WEIGHT, PROJECTOR, Prompt, virtual_parts
 from megatron_ptune.storage.bundle import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode
 from megatron_ptune.storage.tar import read_tar, write_tar
@@ -72,6 +73,10 @@ class Archive:
     special_tokens: SpecialTokens
     tasks: dict[str, StoredTask]
 
+    @property
+    def has_speech(self) -> bool:
+        return any(PROJECTOR in task.arrays for task in self.tasks.values())
+
     def current_config(self) -> Config:
         config = self.config.model_copy(deep=True)
         model = config.model
@@ -129,6 +134,8 @@ def archive_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_archive(path: str | os.PathLike[str]) -> Archive:
+    if Path(path).suffix == ".nemo":
+        raise UserError(f"{path} is NeMo's. Make an archive of it first, with `ptune import`.")
     path = archive_path(path)
     files = verified("archive", path, read_tar(path).get)
     with explained_damage(path):

@@ -52,6 +52,10 @@ def merge_archives(paths: Sequence[str]) -> Archive:
                 )
             tasks[name], homes[name] = task, path
     config = archives[0].config.model_copy(deep=True)
+    hearing = sorted({x.config.model.speech_encoder for x in archives if x.has_speech})
+    if len(hearing) > 1:
+        raise UserError(f"The archives have speech from {' and '.join(hearing)}. Keep them apart.")
+    config.model.speech_encoder = next(iter(hearing), config.model.speech_encoder)
     config.model.data.max_seq_length = max(
         a.config.model.data.max_seq_length or 1 for a in archives
     )
@@ -74,6 +78,5 @@ def _conditions(archive: Archive) -> dict[str, Any]:
     return {
         "the backbone's weights": (archive.backbone.fingerprint, archive.backbone.hidden_size),
         "the vocabulary": json.loads(archive.tokenizer)["model"]["vocab"],
-        "model.speech_encoder": archive.config.model.speech_encoder,
         "the special tokens": archive.special_tokens,
     } | {f"model.data.{key}": getattr(data, key) for key in FRAMING_KEYS}

@@ -32,6 +32,8 @@ class Adafactor(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for settings, parameter in ((x, own) for x in self.param_groups for own in x["params"]):
+            if not parameter.numel():  # a linear probe's prompt
+                continue
             split_dim = self._split_dims[parameter]
             assert parameter.grad is not None
             update = parameter.grad * self._inverse_scale(parameter, split_dim)

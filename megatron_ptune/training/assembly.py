@@ -1,15 +1,18 @@
 """From a plan to a tuner: the ranks join, load their weights and start the prompts."""
 
+import numpy as np
+
 from megatron_ptune.backbones.loading import load_stage
 from megatron_ptune.backbones.recompute import Recompute
 from megatron_ptune.backbones.runtime import settle_runtime
+from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_BIAS, HEAD_WEIGHT, Prompt, check_fits
 from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.parallel.microbatches import configure_microbatches
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.initialisation import Starts
 from megatron_ptune.prompts.table import PromptTable
-from megatron_ptune.storage.archive import BackboneRecord
+from megatron_ptune.storage.archive import BackboneRecord, StoredTask
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.matching import check_backbone, record_backbone
 from megatron_ptune.training.defaults import settle_scales
@@ -54,9 +57,19 @@ def _old_prompts(plan: Plan) -> dict[str, Prompt]:
             old = plan.restored.tasks[task.init_from_task]
             check_fits(task.init_from_task, old.prompt, plan.backbone.architecture)
             inputs = {EMBEDDINGS: old.arrays["inputs"]} if model.has_prompt_encoder else {}
-            # A head is good only for the classes that it was trained on.
-            same_head = task.has_head and task.choices == old.template.choices
-            unfit = () if same_head else (HEAD_WEIGHT, HEAD_BIAS)
-            kept = {name: array for name, array in old.prompt.items() if name not in unfit}
-            prompts[task.taskname] = kept | inputs
+            kept = {key: x for key, x in old.prompt.items() if key not in (HEAD_WEIGHT, HEAD_BIAS)}
+            prompts[task.taskname] = kept | inputs | _head_for(task, old)
     return prompts
+
+
+def _head_for(task: TaskConfig, old: StoredTask) -> Prompt:
+    """The old head's rows for the classes that it knows, and zeros for the others."""
+    if not (task.has_head and task.objective == old.template.objective):
+        return {}
+    rows, head = {label: row for row, label in enumerate(old.template.choice_list)}, {}
+    for name in (HEAD_WEIGHT, HEAD_BIAS):
+        known = old.arrays[name]
+        head[name] = np.stack(
+            [known[rows[x]] if x in rows else 0 * known[0] for x in task.choice_list]
+        )
+    return head

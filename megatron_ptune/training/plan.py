@@ -85,7 +85,7 @@ def plan_run(
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
     frame_widths = _frame_widths(model, training, validation + test)
     _check_nemo_path(model, architecture, restored, frame_widths)
-    answers.settle_choices(model, training)
+    answers.settle_choices(model, splits.with_held_out)
     answers.settle_starts(model, training)
     answers.settle_lengths(model, training or validation or test)
     RequestMaker(model, model.inference, backbone, tokenizer, model.prompt_depths).check(
@@ -135,7 +135,16 @@ def _frame_widths(model: ModelConfig, training: Examples, scored: Examples) -> d
                 f"{spoken[0].row.origin} has speech, but {task!r} trains on none, so it has no "
                 "projector. Give it training rows with speech, and a prompt."
             )
-    return {task: SpeechEncoderFiles(model.speech_encoder).width for task in tasks}
+    if not tasks:
+        if model.data.train_audio_path:
+            raise UserError(
+                "model.data.train_audio_path is set, but no training row has speech. Give each "
+                'row `"<field>_type": "SPEECH"` for the field that names its recording.'
+            )
+        return {}
+    files = SpeechEncoderFiles(model.speech_encoder)
+    model.speech_encoder = files.folder.lasting_name
+    return dict.fromkeys(tasks, files.width)
 
 
 def _check_nemo_path(
@@ -147,6 +156,8 @@ def _check_nemo_path(
     if model.nemo_path is None or not model.prompt_depths:
         return
     path = Path(model.nemo_path).expanduser().resolve()
+    if path.suffix != ".nemo" or path.is_dir():
+        raise UserError(f"model.nemo_path is {model.nemo_path}. Name a file that ends in .nemo.")
     for key in ("language_model_path", "restore_path"):
         if path == Path(getattr(model, key) or "").expanduser().resolve():
             raise UserError(f"model.nemo_path would replace model.{key}. Name another file.")

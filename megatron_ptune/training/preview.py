@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.config.checks import settings_without_effect
 from megatron_ptune.config.loading import ConfigSource
 from megatron_ptune.console import notice
@@ -14,6 +15,7 @@ from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import FRAME, Row, TokenIds
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError, counted
+from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.interop.obstacles import FORMATS, obstacle
 from megatron_ptune.training.job import read_config
 from megatron_ptune.training.memory import estimate_memory
@@ -168,12 +170,16 @@ def _run(plan: Plan) -> Iterator[str]:
                 f"{memory.weights / 1e6:,.0f} MB of weights + "
                 f"{memory.activations / 1e6:,.0f} MB of activations"
             )
-    missing = backbone.folder.missing_weights()
-    if missing and backbone.folder.is_local:
-        raise UserError(
-            f"{backbone.folder.name} has no {missing[0]}. Name a complete Hugging Face checkpoint."
-        )
+    yield f"Backbone: {_whereabouts(backbone.folder)}"
+    if plan.frame_widths:
+        yield f"Speech encoder: {_whereabouts(SpeechEncoderFiles(model.speech_encoder).folder)}"
+
+
+def _whereabouts(folder: ModelFolder) -> str:
+    missing = folder.missing_weights()
+    if missing and folder.is_local:
+        raise folder.error(f"has no {missing[0]}. Name a complete checkpoint")
     state = (
         f"not all local: `ptune download` fetches {', '.join(missing)}" if missing else "all local"
     )
-    yield f"Backbone: {backbone.folder.name}; its files are {state}"
+    return f"{folder.name}; its files are {state}"

@@ -7,7 +7,8 @@ from megatron_ptune.config.schema import FRAMING_KEYS, Config, ModelConfig, Toke
 from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
-from megatron_ptune.formats.prompt import PROJECTOR, depth_of
+from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.formats.prompt import depth_of
 from megatron_ptune.interop.importing import read_any_archive
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder
 
@@ -133,8 +134,9 @@ def _settle_framing(model: ModelConfig, archive: Archive) -> None:
         model.inference = stored.inference
     if not model.changed("speech_encoder"):
         model.speech_encoder = stored.speech_encoder
-    elif model.speech_encoder != stored.speech_encoder and any(
-        PROJECTOR in task.arrays for task in archive.tasks.values()
+    elif (
+        archive.has_speech
+        and stored.speech_encoder != ModelFolder(model.speech_encoder).lasting_name
     ):
         raise UserError("model.speech_encoder: the archive has its own. Leave the setting out.")
     model.decoder_seq_length = model.decoder_seq_length or stored.decoder_seq_length

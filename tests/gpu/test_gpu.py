@@ -11,11 +11,17 @@ from tests.support.runs import DEEP, KIND_TASK, make_config, read_metrics
 
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
+
+def p_tuning(kind):
+    return {"model.virtual_prompt_style": "p-tuning", "model.p_tuning.encoder_type": kind}
+
+
 FLASH = {"trainer.precision": "bf16", "model.use_flash_attention": True}
 # Each case's backbone, method, settings on the GPU alone, and tolerance against the CPU's float32.
 CASES = {
     **{name: (name, {}, {}, 1e-4) for name in MODELS},
     "deep": ("flan-t5", DEEP, {}, 1e-4),
+    **{kind: ("gpt2", p_tuning(kind), {}, 1e-3) for kind in ("tpmlp", "lstm")},
     "fused_adam": ("gpt2", {"model.optim.name": "fused_adam"}, {}, 1e-4),
     "flash-mistral": ("mistral", DEEP, FLASH, 0.05),
     "flash-t5": ("flan-t5", {}, FLASH, 0.05),

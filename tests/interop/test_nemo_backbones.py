@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from megatron_ptune import UserError, load
+from megatron_ptune.backbones.families import describe
 from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.rows import Row
+from megatron_ptune.formats.nemo.archive import NemoArchive
 from tests.support.nemo import FIXTURES, Unpacked, expected
 
 BACKBONES = ["gpt_tp1", "gpt_tp2", "gpt_rope_tp2", "t5_absolute", "t5_relative"]
@@ -156,3 +158,18 @@ def test_a_cut_archive_an_outside_member_and_a_pickle_with_code_are_refused(tmp_
     for name, message in faults.items():
         with pytest.raises(UserError, match=message):
             load(backbone=tmp_path / f"{name}.nemo")
+
+
+@pytest.mark.parametrize(
+    ("changes", "activation"),
+    [
+        ({}, "gelu"),
+        ({"openai_gelu": True}, "gelu_tanh"),
+        ({"bias": True, "bias_activation_fusion": True}, "gelu_tanh"),
+    ],
+)
+def test_which_gelu_gates(tmp_path, changes, activation):
+    archive = Unpacked("t5_relative", tmp_path / "model")
+    for stack in ("encoder", "decoder"):
+        archive.config[stack] |= changes
+    assert describe(NemoArchive(str(archive.save()))).activation == activation

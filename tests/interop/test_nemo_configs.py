@@ -4,6 +4,8 @@ import pytest
 import yaml
 
 from megatron_ptune import UserError, load
+from megatron_ptune.config.inference import PredictConfig
+from megatron_ptune.inference.sources import backbones_own_layout
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.training.job import read_config
 from tests.support.nemo import FIXTURES, Unpacked, expected
@@ -116,3 +118,27 @@ def test_nemo_path_never_replaces_the_backbone(nemo_config, capsys):
     same = f"model.nemo_path={FIXTURES / 'gpt_tp1.nemo'}"
     assert exit_status("check", "--config", nemo_config("prompt_mlp"), same) == 2
     assert "model.nemo_path would replace" in capsys.readouterr().err
+
+
+def test_nemos_t5_settings_work_on_a_t5_without_bos(nemo_config, tiny, capsys):
+    monitor = "exp_manager.checkpoint_callback_params.monitor=val_bleu_score"
+    metric = ["model.report_validation_metric=true", "model.validation_metric=bleu", monitor]
+    assert (
+        exit_status(
+            "check", "--config", nemo_config("prompt_t5_mlp"), "--backbone", tiny("t5"), *metric
+        )
+        == 0
+    )
+    assert "decoder: <pad>" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("devices", "sizes"), [(4, ["2", "1"]), (1, [])])
+def test_a_parallel_size_of_minus_one_is_the_backbones(devices, sizes):
+    config = PredictConfig(
+        virtual_prompt_model_file=str(FIXTURES / "prompt_tpmlp_tp2.nemo"),
+        pred_file_path="out",
+        data_paths=["in"],
+        trainer={"devices": devices},
+        tensor_model_parallel_size=-1,
+    )
+    assert [x.partition("=")[2] for x in backbones_own_layout(config, [])] == sizes

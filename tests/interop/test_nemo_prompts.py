@@ -96,3 +96,13 @@ def test_a_backbone_that_has_moved_or_is_another_is_named(tiny, tmp_path):
     assert load(path, backbone=FIXTURES / "gpt_tp1.nemo").tasks == ["sentiment"]
     with pytest.raises(UserError, match="has no prompt table"):
         load(FIXTURES / "gpt_tp1.nemo")
+    with pytest.raises(UserError, match="the prompt is for T5"):
+        load(FIXTURES / "prompt_t5_mlp.nemo", backbone=FIXTURES / "gpt_tp1.nemo")
+
+
+def test_a_ul2_token_starts_the_input(tmp_path):
+    archive = unpacked("prompt_t5_mlp", tmp_path)
+    archive.config["data"]["ul2_prompt_token"] = "<extra_id_3>"
+    words = Unpacked("t5_absolute", tmp_path / "t5").shards["."]
+    vector = words["enc_dec_model.encoder_embedding.word_embeddings.weight"][107]
+    assert torch.equal(load(archive.pack()).prompt_embeds("a story")[0], vector)

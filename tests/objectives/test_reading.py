@@ -1,5 +1,6 @@
 """BERT's objectives, against transformers' model and tokenizer and plain PyTorch."""
 
+import csv
 import json
 
 import pytest
@@ -168,6 +169,7 @@ def test_entities_count_whole(predicted, true, hits, found):
         ("bert", TAGS, {"tags": ["O"]}, "line 1: has 4 words and 1 tag"),
         ("bert", TAGS, {"words": []}, "line 1: has no word"),
         ("bert", FIND, {"neg_doc": [None]}, "line 1: the field 'neg_doc' is null"),
+        ("bert", FIND, {"neg_doc": [" "]}, "line 1: has no neg_doc"),
         ("bert", FIND | {"validation_metric": "bleu"}, {}, "should be one of: mrr"),
     ],
 )
@@ -182,3 +184,46 @@ def test_check_shows_the_rows(tiny, tmp_path, capsys):
     path = write_config(tmp_path, make_config(tmp_path, tiny("bert"), tasks=READING_TASKS))
     assert exit_status("check", "--config", path) == 0
     assert "[CLS][4 virtual] i saw the apple today. [SEP]\n    «fruit»" in capsys.readouterr().out
+
+
+def test_lists_in_a_table_are_lists(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("bert"), tasks=[TAGS, FIND])
+    expected, rows = make_plan(config).digests, records(11, ["tags", "find"])
+    with (tmp_path / "train.csv").open("w") as file:
+        writer = csv.DictWriter(file, list(rows[0] | rows[1]))
+        writer.writeheader()
+        writer.writerows(rows)
+    config["model"]["data"]["train_ds"] = str(tmp_path / "train.csv")
+    assert make_plan(config).digests == expected
+
+
+def test_equal_positives_are_no_negatives_and_the_limit_is_for_training(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("bert"), tasks=[FIND | {"num_hard_negatives": 0}])
+    write_rows(tmp_path / "train.jsonl", [x | {"pos_doc": "one"} for x in records(4, ["find"])])
+    train(config)
+    assert read_metrics(config, "train_loss") == [0, 0, 0]
+    assert min(read_metrics(config, "val_loss")) > 0
+
+
+def test_a_probe_goes_on_as_a_prompt_with_its_classes_in_another_order(tiny, tmp_path):
+    probe = CLASSES | {"total_virtual_tokens": 0, "choices": "auto"}
+    old = train(
+        make_config(tmp_path / "old", tiny("bert"), {"model.optim.name": "adafactor"}, [probe])
+    )
+    changes = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
+    task = CLASSES | {"choices": ["tool", "stone", "fruit", "animal"]}
+    start = make_tuner(make_config(tmp_path, tiny("bert"), changes, [task]))[1].table.finished()[
+        "kind"
+    ]
+    assert len(start["embeddings"]) == 4
+    assert not start["head_weight"][1].any()
+    assert (
+        start["head_weight"][[3, 2, 0]] == read_archive(old).tasks["kind"].prompt["head_weight"]
+    ).all()
+
+
+def test_a_class_that_is_all_held_out_is_still_a_class(tiny, tmp_path):
+    changes = {"model.data.validation_ds": None, "model.data.validation_share": 0.5}
+    config = make_config(tmp_path, tiny("bert"), changes, [CLASSES | {"choices": None}])
+    write_rows(tmp_path / "train.jsonl", [{"text": label, "label": label} for label in "abcd"])
+    assert make_plan(config).config.model.new_templates[0].choices == list("abcd")

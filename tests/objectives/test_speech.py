@@ -11,7 +11,7 @@ from megatron_ptune import UserError, load, train
 from megatron_ptune.backbones import speech as whisper
 from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.data.rows import FRAME
-from megatron_ptune.formats.audio import Recordings
+from megatron_ptune.formats.audio import BadRecordingError, Recordings
 from tests.support.models import load_reference
 from tests.support.processes import exit_status
 from tests.support.runs import (
@@ -33,8 +33,10 @@ TASKS = [KIND_TASK, ECHO_TASK]
 
 
 @pytest.fixture
-def encoder(speech):
-    return whisper.SpeechEncoder(SpeechEncoderFiles(str(speech / "whisper")), torch.device("cpu"))
+def encoder(speech, tmp_path):
+    return whisper.SpeechEncoder(
+        SpeechEncoderFiles(str(speech / "whisper")), torch.device("cpu"), tmp_path
+    )
 
 
 @pytest.fixture
@@ -189,3 +191,18 @@ def test_shards_are_named_by_a_pattern(tiny, speech, tmp_path, capsys, shards, f
     )
     shown, said = capsys.readouterr()
     assert (status == 2 and fault in said) if fault else "Text:[2 speech] Kind:" in shown
+
+
+def test_a_member_of_another_folder_does_not_stand_in(speech):
+    find = Recordings(shards=[str(speech / "*.tar")])
+    assert find("0.wav").digest == find("/data/clips/0.wav").digest
+    with pytest.raises(BadRecordingError, match="is in no shard"):
+        find("other/0.wav")
+
+
+def test_a_files_name_alone_is_speech_to_a_task_that_has_heard_some(loose, tmp_path):
+    (path := tmp_path / "clip.wav").write_bytes(tone(300))
+    model = load(train(loose))
+    inputs = [str(path), *({"text": str(path), "text_type": kind} for kind in ("SPEECH", "TEXT"))]
+    alone, spoken, typed = (model.generate(x, compute_logprob=True) for x in inputs)
+    assert alone[0].logprobs == pytest.approx(spoken[0].logprobs) != typed[0].logprobs

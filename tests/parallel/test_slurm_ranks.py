@@ -15,7 +15,7 @@ STEP = {
 
 
 def test_a_task_finds_its_rank_and_its_nodes_size():
-    found = rank_environment(STEP)
+    found = rank_environment(STEP | {"RANK": "17"})
     keys = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     assert [found[key] for key in keys] == ["17", "20", "1", "4"]
     assert rank_environment(STEP | {"SLURM_NODEID": "1"})["LOCAL_WORLD_SIZE"] == "8"
@@ -36,7 +36,13 @@ def test_neighbouring_jobs_and_steps_get_other_ports_and_the_users_wins():
 
 
 @pytest.mark.parametrize(
-    "given", [STEP | {"RANK": "3"}, STEP | {"SLURM_STEP_NUM_TASKS": "1"}, {"SLURM_NTASKS": "8"}]
+    "given",
+    [
+        STEP | {"LOCAL_WORLD_SIZE": "3"},
+        STEP | {"SLURM_PTY_PORT": "1"},
+        STEP | {"SLURM_STEP_NUM_TASKS": "1"},
+        {"SLURM_NTASKS": "8"},
+    ],
 )
 def test_other_processes_are_left_alone(given):
     assert rank_environment(given) == {}

@@ -35,8 +35,8 @@ def finish(slurm, job):
 
 def test_a_job_saves_before_its_time_limit_requeues_and_resumes(slurm, tiny, tmp_path):
     changes = {
-        "trainer.max_steps": 1500,
-        "trainer.val_check_interval": 1000,
+        "trainer.max_steps": 900,
+        "trainer.val_check_interval": 400,
         "model.pipeline_model_parallel_size": 2,
         f"{KEEP}.every_n_train_steps": 10,
     }
@@ -49,8 +49,9 @@ def test_a_job_saves_before_its_time_limit_requeues_and_resumes(slurm, tiny, tmp
     stopped = read_status(config)
     assert "SIGUSR1" in stopped["reason"]
     slurm.wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job).stdout)
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
-    assert {"JobState=COMPLETED", "Restarts=1"} <= set(finish(slurm, job).split())
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    state = finish(slurm, job)
+    assert {"JobState=COMPLETED", "Restarts=1"} <= set(state.split()), state
     assert f"resuming after step {stopped['step']}" in (tmp_path / "log").read_text()
 
     unbroken = make_config(tmp_path / "unbroken", tiny("gpt2"), changes)

@@ -82,7 +82,7 @@ def records(count, tasks=("kind",), skip=0):
             rows[-1]["words"] = ["my", *word.split(), "is", "old"]
             rows[-1]["tags"] = ["O", f"B-{kind}", *[f"I-{kind}"] * word.count(" "), "O", "O"]
         elif task == "find":
-            others = [other for other, _ in words if other != word][index % 3 :][: index % 4]
+            others = [other for other, _ in words if other != word][index % 3 :][: 1 + index % 4]
             rows[-1] |= {"query": text, "pos_doc": f"the {word}", "neg_doc": others}
     return rows
 

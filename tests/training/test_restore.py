@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ptune import UserError, load, train
+from megatron_ptune.inference.model import TunedModel
+from megatron_ptune.inference.sources import open_untuned
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
     ECHO_TASK,
@@ -133,3 +135,13 @@ def test_existing_tasks_keep_their_tokenizer_and_settings_of_inference(tiny, res
         load(path).generate("a plum", task="echo", compute_logprob=True) for path in paths
     )
     assert saved == ours
+
+
+def test_an_old_task_can_start_afresh_and_has_a_baseline(tiny, tmp_path):
+    old = train(make_config(tmp_path / "old", tiny("gpt2")))
+    fresh = {"model.prompt_tuning.new_prompt_init_methods": "random"}
+    again = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
+    configs = [make_config(tmp_path, tiny("gpt2"), changes) for changes in (fresh, fresh | again)]
+    assert torch.equal(*(vectors_of(make_tuner(config)[1].table)["kind"] for config in configs))
+    del configs[1]["model"]["task_templates"]
+    assert TunedModel(open_untuned(configs[1], [])).tasks == ["kind"]

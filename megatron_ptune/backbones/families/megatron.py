@@ -76,7 +76,7 @@ def _describe_stack(archive: NemoArchive, settings: Settings) -> Architecture:
     is_fused = bias and settings.get(
         "bias_activation_fusion", settings.get("bias_gelu_fusion", True)
     )
-    if function == "gelu" and (is_fused or (settings.get("openai_gelu") and activation == "gelu")):
+    if settings.get("openai_gelu") or (function == "gelu" and is_fused):
         function = "gelu_tanh"
     normalises = settings.get("normalize_attention_scores", True)
     # The padding is kept: it takes part in NeMo's softmax, so the loss would change without it.
