@@ -17,7 +17,7 @@ _TABLE_RATE = 0.5
 _DEEP_RATE = 0.1
 _HEAD_RATE = 0.01
 _PROJECTOR_RATE = 0.03
-_ENCODER_RATE = 1e-3
+_ENCODER_RATE = 4e-3
 # So low that nearly every gradient is scaled to it: one odd batch then cannot slow Adam for long.
 _CLIP = 0.01
 

@@ -34,6 +34,7 @@ def test_a_checkpoint_of_every_format_version_opens_whole(version):
     checkpoint = read_checkpoint(FIXTURES / f"checkpoint-v{version}")
     assert (checkpoint.state.progress.step, checkpoint.state.progress.consumed_samples) == (3, 12)
     assert checkpoint.shards.joined()["optimizer/encoder.second.weight/exp_avg"].shape == (24, 12)
+    assert checkpoint.best_prompts["echo"]["embeddings"].shape == (5, 24)
 
 
 def test_writing_what_was_read_gives_the_same_archive(tmp_path):
