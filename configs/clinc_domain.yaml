@@ -1,4 +1,4 @@
-# The accuracy runs of docs/performance.md, on CLINC150's queries labelled with their ten domains.
+# Sorts CLINC150's queries into ten domains. Run it from the folder that holds clinc-domain/.
 name: clinc-domain
 trainer:
   max_steps: 300
@@ -12,8 +12,5 @@ model:
       prompt_template: "<|VIRTUAL_PROMPT_0|>{text} Topic: {label}"
       total_virtual_tokens: 20
       answer_field: label
-  prompt_tuning:
-    new_prompt_init_text:
-      - banking, credit cards, kitchen and dining, home, auto and commute, travel, utility, work, small talk, meta
   data:
     dataset_root: clinc-domain

@@ -28,6 +28,10 @@ __all__ = [
     "tensor_parallel",
 ]
 
+# Release 0.16 warns about its own default, and later ones about any other value.
+_IS_RENAMED = "cuda_graph_modules" in TransformerConfig.__dataclass_fields__
+_NO_CUDA_GRAPHS: dict[str, Any] = {} if _IS_RENAMED else {"cuda_graph_scope": []}
+
 
 def megatron_config(dtype: torch.dtype = torch.float32) -> TransformerConfig:
     """Settings for megatron-core's layers and schedule, which take the layout from its groups."""
@@ -37,7 +41,7 @@ def megatron_config(dtype: torch.dtype = torch.float32) -> TransformerConfig:
         hidden_size=1,
         num_attention_heads=1,
         params_dtype=dtype,
-        cuda_graph_scope=[],  # the default is deprecated, and warns
+        **_NO_CUDA_GRAPHS,
         # Allocate on the default device and leave the values to us.
         use_cpu_initialization=True,
         perform_initialization=False,
@@ -60,6 +64,14 @@ class _CudaOnCpu:
     @staticmethod
     def current_device() -> str:
         return "cpu"
+
+    @staticmethod
+    def is_available() -> bool:
+        return False
+
+    @staticmethod
+    def is_current_stream_capturing() -> bool:
+        return False
 
     @staticmethod
     def synchronize() -> None:
