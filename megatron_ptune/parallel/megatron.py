@@ -28,9 +28,9 @@ __all__ = [
     "tensor_parallel",
 ]
 
-# Release 0.16 warns about its own default, and later ones about any other value.
+# Its default is deprecated, and warns. The setting had another name in release 0.16.
 _IS_RENAMED = "cuda_graph_modules" in TransformerConfig.__dataclass_fields__
-_NO_CUDA_GRAPHS: dict[str, Any] = {} if _IS_RENAMED else {"cuda_graph_scope": []}
+_NO_CUDA_GRAPHS: dict[str, Any] = {"cuda_graph_modules" if _IS_RENAMED else "cuda_graph_scope": []}
 
 
 def megatron_config(dtype: torch.dtype = torch.float32) -> TransformerConfig:

@@ -40,7 +40,7 @@ METHODS = {
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "deep": DEEP,
-    "speech": {},
+    "speech": {"model.optim.module_lr": 1e-4},
     "ramp": {"model.rampup_batch_size": [1, 1, 5]},
     "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
 }
@@ -80,7 +80,7 @@ CASES = [
     *(
         Case(model, "deep", layout, {"micro_batch_size": 2})
         for layout in LAYOUTS[1:]
-        for model in ("llama2", "flan-t5")
+        for model in ("mistral", "flan-t5")
     ),
     Case("flan-t5", "deep", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
     *(
