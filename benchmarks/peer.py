@@ -60,6 +60,8 @@ def generate_answers(
 ) -> list[str]:
     """Greedy decoding, in batches of `size`."""
     texts, has_encoder = [], peer.config.is_encoder_decoder
+    if not has_encoder:
+        peer.get_base_model().register_forward_pre_hook(_with_positions, with_kwargs=True)
     for batch in (requests[start : start + size] for start in range(0, len(requests), size)):
         questions = [request.question for request in batch]
         ids = [_real_tokens(q.text if q.source is None else q.source) for q in questions]
@@ -77,6 +79,14 @@ def generate_answers(
         answers = outputs[:, 1 if has_encoder else padded.shape[1] :].tolist()
         texts += [tokenizer.decode(answer).strip() for answer in answers]
     return texts
+
+
+def _with_positions(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """PEFT's prompts drop the positions, so a row's padding would change its answer."""
+    ids = options.get("input_ids")
+    count = (options["inputs_embeds"] if ids is None else ids).shape[1]
+    positions = (options["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    return arguments, options | {"position_ids": positions[:, -count:]}
 
 
 def _real_tokens(ids: TokenIds) -> Tensor:
