@@ -85,7 +85,7 @@ def _with_positions(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[An
     """PEFT's prompts drop the positions, so a row's padding would change its answer."""
     ids = options.get("input_ids")
     count = (options["inputs_embeds"] if ids is None else ids).shape[1]
-    positions = (options["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    positions = (options["attention_mask"].long().cumsum(1) - 1).clamp(min=0)
     return arguments, options | {"position_ids": positions[:, -count:]}
 
 
