@@ -47,7 +47,10 @@ def calls(tuned, gloomy, tmp_path_factory):
     jobs = {"gloomy": ("generate", None, gloomy, [[row["text"] for row in ROWS[:8]]], {})}
     for model in MODELS:
         archive = str(tuned(model))
-        jobs |= {f"{model}-{k}": ("generate", archive, [], [ROWS], o) for k, o in OPTIONS.items()}
+        for name, options in OPTIONS.items():
+            # One at a time, all the rows make more than one exchange between replicas.
+            rows = ROWS if (model, name) == ("gpt2", "greedy") else ROWS[:11]
+            jobs[f"{model}-{name}"] = ("generate", archive, [], [rows], options)
         jobs[f"{model}-evaluate"] = ("evaluate", archive, CHOICES, [data], {})
     keys = ("call", "archive", "overrides", "arguments", "options")
     world = run_in_one_world(

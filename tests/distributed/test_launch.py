@@ -29,6 +29,7 @@ def test_a_wrong_world_size_gives_one_message_with_a_command_that_works(tiny, tm
 def test_trainer_devices_starts_the_ranks(tiny, tmp_path):
     alone = make_config(tmp_path / "alone", tiny("t5"))
     changes = {"trainer.devices": 2, "model.tensor_model_parallel_size": 2}
+    changes["exp_manager.report_rows"] = 2
     split = make_config(tmp_path / "split", tiny("t5"), changes)
     train(alone)
     assert train(split).is_file()

@@ -6,6 +6,7 @@ from rouge_score import rouge_scorer
 from sklearn.metrics import accuracy_score, f1_score
 
 from megatron_ptune import UserError, load, train
+from megatron_ptune.config.task import METRICS_OF
 from megatron_ptune.objectives.metrics import METRICS
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
@@ -33,7 +34,11 @@ PAIRS = [
 
 def test_metrics_equal_the_libraries_own():
     predictions, answers = map(list, zip(*PAIRS, strict=True))
-    ours = {k: v for metric in METRICS.values() for k, v in metric(predictions, answers).items()}
+    ours = {
+        k: v
+        for metric in map(METRICS.get, METRICS_OF["generation"])
+        for k, v in metric(predictions, answers).items()
+    }
     scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     assert ours == pytest.approx(
         {

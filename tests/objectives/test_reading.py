@@ -107,7 +107,12 @@ def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, m
 
 
 def test_an_archive_predicts_and_evaluates_all_three(tiny, tmp_path):
-    config = make_config(tmp_path, tiny("bert"), {"trainer.max_steps": 30}, READING_TASKS)
+    config = make_config(
+        tmp_path,
+        tiny("bert"),
+        {"trainer.max_steps": 30, "exp_manager.report_rows": 2},
+        READING_TASKS,
+    )
     model = load(archive := train(config))
     assert read_archive(archive).backbone.config["model_type"] == "bert"
     losses = read_metrics(config, "train_loss")

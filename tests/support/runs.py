@@ -99,7 +99,7 @@ def make_config(folder, backbone, changes=None, tasks=(KIND_TASK,)):
     config = OmegaConf.create(
         {
             "trainer": {"max_steps": 3, "precision": 32, "accelerator": "cpu"},
-            "exp_manager": {"explicit_log_dir": str(folder / "run"), "report_rows": 6},
+            "exp_manager": {"explicit_log_dir": str(folder / "run"), "report_rows": 0},
             "model": {
                 "language_model_path": str(backbone),
                 "matmul": "torch",

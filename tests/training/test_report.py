@@ -11,6 +11,7 @@ from megatron_ptune.training import dashboards
 from tests.support.runs import KIND_TASK, make_config, read_metrics, records, run_folder, write_rows
 
 MARKUP = '<script>alert("x")</script><img src=x>'
+WITH_SCORES = {"exp_manager.report_rows": 6}
 
 
 class Page(HTMLParser):
@@ -38,7 +39,7 @@ class Page(HTMLParser):
 
 def test_the_report_has_the_curves_the_scores_and_the_errors(tiny, tmp_path):
     task = KIND_TASK | {"choices": "auto"}
-    config = make_config(tmp_path, tiny("gpt2"), {"name": MARKUP}, [task])
+    config = make_config(tmp_path, tiny("gpt2"), WITH_SCORES | {"name": MARKUP}, [task])
     rows = [{"text": MARKUP, "label": label} for label in ("fruit", "tool", "animal")] * 2
     data = write_rows(tmp_path / "valid.jsonl", rows)
     model = load(train(config))
@@ -59,14 +60,14 @@ def test_the_report_has_the_curves_the_scores_and_the_errors(tiny, tmp_path):
 
 
 def test_a_run_without_validation_rows_still_has_its_curve(tiny, tmp_path):
-    config = make_config(tmp_path, tiny("t5"), {"model.data.validation_ds": None})
+    config = make_config(tmp_path, tiny("t5"), WITH_SCORES | {"model.data.validation_ds": None})
     train(config)
     assert [tag for tag, _ in Page(run_folder(config) / "report.html").tags].count("svg") == 1
 
 
 def test_a_row_that_is_empty_without_its_prompt_has_no_before(tiny, tmp_path):
     task = KIND_TASK | {"prompt_template": "<|VIRTUAL_PROMPT_0|>{text}{label}"}
-    config = make_config(tmp_path, tiny("gpt2"), tasks=[task])
+    config = make_config(tmp_path, tiny("gpt2"), WITH_SCORES, [task])
     write_rows(tmp_path / "valid.jsonl", [*records(2), {"text": "", "label": "tool"}])
     train(config)
     rows = Page(run_folder(config) / "report.html").rows
