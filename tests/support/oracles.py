@@ -57,7 +57,8 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
     loss, gradient = loss_and_gradient(tuner, rows)
 
     peer, prompt = with_prompt(load_reference(backbone), vectors_of(tuner.table)["kind"])
-    expected = peer(**padded_batch(rows)).loss
+    # On t5-small, PEFT's own float32 gradient is 2e-4 from its float64 one.
+    expected = peer.double()(**padded_batch(rows)).loss
     expected.backward()
     assert abs(loss / expected.item() - 1) < TOLERANCE
     assert relative_error(gradient, prompt.grad) < TOLERANCE
