@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
 .PHONY: install demo lint gpu-check
-.PHONY: test test-distributed test-hub test-newest test-packaging test-slurm
+.PHONY: test test-distributed test-faults test-hub test-newest test-packaging test-slurm
 .PHONY: bench bench-predict bench-data bench-quality
 
 install: $(INSTALLED)
@@ -24,9 +24,9 @@ test: install
 
 # With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
-	$(BIN)/pytest tests/distributed
+	$(BIN)/pytest -m '' tests/distributed
 
-test-hub test-packaging test-slurm: install
+test-faults test-hub test-packaging test-slurm: install
 	$(BIN)/pytest -m $(@:test-%=%)
 
 # The newest megatron-core, which needs Python 3.12.

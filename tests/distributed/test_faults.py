@@ -31,7 +31,7 @@ from tests.support.runs import (
     write_rows,
 )
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.faults, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 ENDLESS = TPMLP | {
     "trainer.max_steps": 10**6,
