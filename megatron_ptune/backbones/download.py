@@ -1,7 +1,6 @@
 """`ptune download`: the files that a run reads, and no others, into the hub's cache."""
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.config.schema import TokenizerConfig
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder
@@ -10,13 +9,11 @@ from megatron_ptune.formats.hub import ModelFolder
 def download_backbone(name: str, revision: str | None) -> ModelFolder:
     """Reads the small files as a run would, so an unusable model fails before its weights come."""
     folder = ModelFolder(name, "MODEL", revision)
-    if folder.settings("config.json").get("model_type") == "whisper":
-        SpeechEncoderFiles(name).fetch()
-        return folder
-    describe(folder)
-    load_tokenizer(TokenizerConfig(), folder)
-    for filename in ("generation_config.json", "chat_template.jinja"):
-        folder.find(filename)
+    if folder.settings("config.json").get("model_type") != "whisper":
+        describe(folder)
+        load_tokenizer(TokenizerConfig(), folder)
+        for filename in ("generation_config.json", "chat_template.jinja"):
+            folder.find(filename)
     for filename in folder.weight_files():
         folder.require(filename)
     return folder

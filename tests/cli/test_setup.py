@@ -113,3 +113,11 @@ def test_a_gated_model_is_explained_and_comes_with_a_token(hub):
     assert "is gated. Accept its terms" in refused.stderr
     with_token = hub.environment | {"HF_TOKEN": "key"}
     assert run([*PTUNE, "download", "own/gated"], env=with_token).returncode == 0
+
+
+def test_a_speech_encoders_weights_come_from_the_revision_asked_for(hub, speech, tmp_path):
+    hub.revisions[NEW] = speech / "whisper"
+    command = [*PTUNE, "download", "own/open", "--revision", NEW]
+    assert run(command, env=hub.environment).returncode == 0
+    snapshots = (tmp_path / "home").glob("**/snapshots/*/model.safetensors")
+    assert [path.parent.name for path in snapshots] == [NEW]
