@@ -97,7 +97,6 @@ class SelfAttention(Attention):
 class CrossAttention(Attention):
     def forward(self, states: Tensor, source: Tensor | None, context: Context) -> Tensor:
         """With a cache, `source` has only the rows that are new, and there may be none."""
-        assert context.attend_to_source is not None
         count = context.tokens if context.kept is None else len(context.kept)
         queries = self._queries(self._inputs(states, count))
         if context.attend_folded is not None:
@@ -106,6 +105,7 @@ class CrossAttention(Attention):
         if context.source_cache is not None:
             keys_values = context.source_cache.remember(self, keys_values)
         assert keys_values is not None
+        assert context.attend_to_source is not None
         attended = context.attend_to_source(queries, keys_values, self.scale)
         return self._added(states, self.output(attended))
 

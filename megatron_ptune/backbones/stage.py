@@ -187,11 +187,12 @@ class Stage(nn.Module):
         context.source_cache = batch.source_cache
         if queries.cross is None:
             return context
-        context.attend_to_source = self._attention(batch, queries.cross, causal=False)
         if source is not None and batch.source_cache is None and self._folds(queries.cross):
             cross = PackedAttention(queries.cross, self.runtime.dtype, causal=False)
             padded = cross.pad_source(source)
             context.attend_folded = lambda wide, scale: cross.over_source(wide, padded, scale)
+        else:
+            context.attend_to_source = self._attention(batch, queries.cross, causal=False)
         return context
 
     def _folds(self, cross: AttentionPlan) -> bool:
