@@ -37,6 +37,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
+def refuse_to_replace(output: Path, *, force: bool) -> None:
+    if output.exists() and not force:
+        raise UserError(f"{output} exists. Choose another --output, or add --force to replace it.")
+
+
 def remove_partials(path: Path) -> None:
     """What killed writers of `path` have left. Only for one who knows that no other is at work."""
     for partial in path.parent.glob(f".{path.name}.*.partial"):

@@ -4,8 +4,9 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
+from megatron_ptune.atomic import refuse_to_replace
 from megatron_ptune.console import printable, say
-from megatron_ptune.errors import UserError, counted
+from megatron_ptune.errors import counted
 
 
 def list_prompts(options: Namespace) -> None:
@@ -57,6 +58,5 @@ def remove_prompts(options: Namespace) -> None:
 
 def free_output(options: Namespace) -> Path:
     path = Path(options.output).expanduser()
-    if path.exists() and not options.force:
-        raise UserError(f"{path} exists. Choose another --output, or add --force to replace it.")
+    refuse_to_replace(path, force=options.force)
     return path

@@ -47,6 +47,13 @@ class Row:
         return len(self.text[:-1]) + (0 if self.source is None else len(self.source))
 
     @property
+    def texts(self) -> list[TokenIds]:
+        """Those that the `source` of a row with marks is made of."""
+        assert self.source is not None
+        assert self.marks is not None
+        return np.split(self.source, np.cumsum(self.marks.lengths)[:-1])
+
+    @property
     def targets(self) -> int:
         return len(self.target_positions) if self.marks is None else len(self.marks.words) or 1
 

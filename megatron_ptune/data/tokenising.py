@@ -22,6 +22,7 @@ from megatron_ptune.data.readers.entries import Entry
 from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
 from megatron_ptune.errors import PtuneError
 from megatron_ptune.formats.audio import Recordings, Stamp
+from megatron_ptune.parallel.layout import usable_cores
 from megatron_ptune.parallel.signals import STOP_SIGNALS
 
 INDEX = np.dtype(
@@ -129,10 +130,6 @@ def tokenise(entries: Iterator[Entry], recipe: Recipe, workers: int | None) -> I
                 "A process that was tokenising rows has died. If memory is short, lower "
                 "model.data.memmap_workers."
             ) from None
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _pack(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:

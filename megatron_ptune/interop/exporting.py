@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ptune.atomic import explained_write_errors, write_whole
+from megatron_ptune.atomic import explained_write_errors, refuse_to_replace, write_whole
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.nemo import NEMO_TASK_KEYS
 from megatron_ptune.config.schema import FRAMING_KEYS, ModelConfig
@@ -127,9 +127,6 @@ class Exporter:
 
 def _make_way(paths: Sequence[Path], force: bool) -> None:
     for path in paths:
-        if path.exists() and not force:
-            raise UserError(
-                f"{path} exists. Choose another --output, or add --force to replace it."
-            )
+        refuse_to_replace(path, force=force)
     with explained_write_errors(paths[0]):
         paths[0].parent.mkdir(parents=True, exist_ok=True)

@@ -146,7 +146,5 @@ def _marks(row: Row) -> Marks:
 
 def _texts(row: Row) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each text's ids, and the positions that are read: words' first tokens, or all real ones."""
-    assert row.source is not None
-    marks = _marks(row)
-    texts = np.split(row.source, np.cumsum(marks.lengths)[:-1])
-    return [(x, np.array(marks.words) if marks.words else np.flatnonzero(x >= 0)) for x in texts]
+    words = _marks(row).words
+    return [(x, np.array(words) if words else np.flatnonzero(x >= 0)) for x in row.texts]

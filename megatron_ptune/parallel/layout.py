@@ -42,6 +42,10 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def plan_layout(model: ModelConfig, trainer: TrainerConfig) -> Layout:
     """The layout that the config asks for, if it uses exactly the ranks that there are."""
     devices = trainer.devices

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_ptune.config.schema import Accelerator
 from megatron_ptune.errors import UserError
-from megatron_ptune.parallel.layout import Layout, launched_ranks, local_ranks
+from megatron_ptune.parallel.layout import Layout, launched_ranks, local_ranks, usable_cores
 from megatron_ptune.parallel.megatron import parallel_state, run_megatron_on
 
 T = TypeVar("T")
@@ -143,8 +143,7 @@ def _connect(device: torch.device, timeout: timedelta) -> None:
     atexit.register(_disconnect)
     # torchrun sets OMP_NUM_THREADS=1 of its own accord; any other value is the user's choice.
     if local_ranks() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        torch.set_num_threads(max(1, (cores or 1) // local_ranks()))
+        torch.set_num_threads(max(1, usable_cores() // local_ranks()))
 
 
 def _disconnect() -> None:

@@ -91,8 +91,8 @@ def _exports(plan: Plan, name: str) -> Iterator[str]:
 
 def _row(row: Row, tokenizer: Tokenizer) -> Iterator[str]:
     yield f"  {row.origin}{' (truncated)' if row.truncated else ''}"
-    if row.source is not None and row.marks is not None:
-        for ids in np.split(row.source, np.cumsum(row.marks.lengths)[:-1]):
+    if row.marks is not None:
+        for ids in row.texts:
             yield f"    {_spelt(ids, len(ids), tokenizer)}"
         if len(row.marks.lengths) == 1:
             yield f"    «{_one_line(' '.join(row.marks.labels))}»"
