@@ -135,10 +135,12 @@ def join_world(layout: Layout, device: torch.device, timeout_seconds: float) -> 
 
 
 def _connect(device: torch.device, timeout: timedelta) -> None:
-    backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     if launched_ranks() is None:
+        # A program may use the GPU for one model and the CPU for the next.
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, timeout=timeout, device_id=gpu)
     atexit.register(_disconnect)
     # torchrun sets OMP_NUM_THREADS=1 of its own accord; any other value is the user's choice.
