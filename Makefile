@@ -24,7 +24,7 @@ test: install
 
 # With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
-	$(BIN)/pytest -m '' tests/distributed
+	$(BIN)/pytest -m '' tests/distributed --gpus=2
 
 test-faults test-hub test-packaging test-slurm: install
 	$(BIN)/pytest -m $(@:test-%=%)
@@ -36,7 +36,7 @@ test-newest:
 # It installs nothing. In a container that has the dev extra, run it with BIN=/usr/local/bin.
 gpu-check:
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest tests/gpu
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest tests/gpu --gpus=1
 	set -e; for size in 1B 7B; do HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.training \
 		--data examples/support-desk --backbone random:$$size --only bf16; done
 

@@ -1,6 +1,8 @@
+import os
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import settings
 
 from megatron_ptune import train
@@ -11,6 +13,17 @@ from tests.support.speech import write_speech
 pytest.register_assert_rewrite("tests.support.oracles")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpus", type=int, help="use the GPUs if there are at least this many")
+
+
+def pytest_configure(config):
+    """Most tests hold a default run to a CPU's float32, so they must not find a GPU."""
+    wanted = config.getoption("gpus")
+    if wanted is None or torch.cuda.device_count() < wanted:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -25,6 +25,7 @@ OPTIONS = {
     "sampled": {"temperature": 2, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3},
 }
 CHOICES = ["model.task_templates.0.choices=[fruit, animal, tool]"]
+FLOAT32 = ["trainer.precision=32"]  # a GPU's default rounds too much for equal answers
 MODELS = ["gpt2", "flan-t5", "deep-t5"]
 
 
@@ -57,7 +58,7 @@ def calls(tuned, gloomy, tmp_path_factory):
         2,
         [
             dict(zip(keys, job, strict=True))
-            | {"overrides": job[2] + sizes, "record": str(folder / f"{name}-{layout}")}
+            | {"overrides": job[2] + FLOAT32 + sizes, "record": str(folder / f"{name}-{layout}")}
             for layout, sizes in LAYOUTS.items()
             for name, job in jobs.items()
         ],
@@ -66,7 +67,7 @@ def calls(tuned, gloomy, tmp_path_factory):
 
     def results(name, layout):
         call, archive, overrides, arguments, options = jobs[name]
-        alone = getattr(load(archive, overrides), call)(*arguments, **options)
+        alone = getattr(load(archive, overrides + FLOAT32), call)(*arguments, **options)
         ranks = [json.loads((folder / f"{name}-{layout}.{rank}").read_text()) for rank in (0, 1)]
         assert ranks[0] == ranks[1]
         return json.loads(json.dumps(alone, default=asdict)), ranks[0]

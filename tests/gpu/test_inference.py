@@ -1,0 +1,56 @@
+"""An archive that was tuned on the CPU, answering on one GPU."""
+
+import pytest
+
+from megatron_ptune import load
+from tests.support.devices import needs_gpu
+from tests.support.runs import records, write_rows
+
+pytestmark = needs_gpu
+
+ROWS = records(11, ["kind", "echo"])
+MODELS = ["gpt2", "mistral", "flan-t5", "deep-mistral", "deep-t5"]
+
+
+def on(device, archive, *overrides, precision=32):
+    return load(
+        archive, [f"trainer.accelerator={device}", f"trainer.precision={precision}", *overrides]
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gpu_writes_the_cpus_answers(tuned, name):
+    found, expected = (
+        [answer.text for answer in on(device, tuned(name)).generate(ROWS, max_batch_size=4)]
+        for device in ("gpu", "cpu")
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gpu_gives_the_cpus_scores(tuned, tmp_path, name):
+    data = write_rows(tmp_path / "rows.jsonl", ROWS)
+    choices = "model.task_templates.0.choices=[fruit, animal, tool]"
+    found, expected = (on(device, tuned(name), choices).evaluate(data) for device in ("gpu", "cpu"))
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+    assert found["accuracy"] == expected["accuracy"]
+
+
+@pytest.mark.parametrize("name", ["mistral", "deep-mistral", "flan-t5"])
+def test_flash_decoding_writes_what_padded_decoding_does(tuned, name):
+    model = on("gpu", tuned(name), "model.use_flash_attention=true", precision=16)
+    flash, padded = (
+        [x.text for x in model.generate(ROWS, max_batch_size=4, enable_flash_decode=flashes)]
+        for flashes in (True, False)
+    )
+    assert flash == padded
+
+
+def test_seeded_samples_do_not_depend_on_the_batch(tuned):
+    model, options = on("gpu", tuned("gpt2")), {"temperature": 2, "top_p": 0.9, "seed": 1}
+    alone, together = (
+        [answer.text for answer in model.generate(ROWS, max_batch_size=size, **options)]
+        for size in (1, 5)
+    )
+    assert alone == together
+    assert alone != [answer.text for answer in model.generate(ROWS)]

@@ -1,0 +1,111 @@
+"""Training on one GPU, beside the same run on the CPU."""
+
+import warnings
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from megatron_ptune import train
+from tests.support.devices import ON_GPU, needs_gpu
+from tests.support.models import MODELS, READERS
+from tests.support.processes import run_in_one_world
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    ECHO_TASK,
+    KIND_TASK,
+    READING_TASKS,
+    make_config,
+    make_tuner,
+    read_metrics,
+)
+from tests.support.speech import with_speech
+
+pytestmark = needs_gpu
+
+
+@dataclass
+class Case:
+    model: str
+    settings: dict = field(default_factory=dict)
+    on_gpu_alone: dict = field(default_factory=dict)
+    tolerance: float = 1e-4
+    """Against the CPU's float32."""
+
+
+def p_tuning(kind):
+    return {"model.virtual_prompt_style": "p-tuning", "model.p_tuning.encoder_type": kind}
+
+
+BF16 = {"trainer.precision": "bf16"}
+FLASH = BF16 | {"model.use_flash_attention": True}
+FP16 = {"trainer.precision": 16, "model.native_amp_init_scale": 128}
+CASES = {
+    **{name: Case(name) for name in MODELS | READERS},
+    "deep": Case("flan-t5", DEEP),
+    "deep-bert": Case("bert", DEEP),
+    "speech": Case("gpt2"),
+    **{kind: Case("gpt2", p_tuning(kind), tolerance=1e-3) for kind in ("tpmlp", "lstm")},
+    **{name: Case("gpt2", {"model.optim.name": name}) for name in ("fused_adam", "adafactor")},
+    "microbatches": Case("flan-t5", on_gpu_alone={"model.micro_batch_size": 1}),
+    "recompute": Case("mistral", on_gpu_alone={"model.activations_checkpoint_granularity": "full"}),
+    "flash-mistral": Case("mistral", DEEP, FLASH, 0.05),
+    "flash-t5": Case("flan-t5", {}, FLASH, 0.05),
+    "bf16-qwen3": Case("qwen3", {}, BF16, 0.05),
+    "bf16-bert": Case("bert", {}, BF16, 0.05),
+    "fp16": Case("mistral", {}, FP16, 0.01),
+}
+if find_spec("transformer_engine"):
+    CASES["transformer_engine"] = Case("llama2", {}, {"model.transformer_engine": True}, 0.01)
+
+
+def assert_same_losses(config, expected, tolerance):
+    for key in ("train_loss", "val_loss"):
+        assert read_metrics(config, key) == pytest.approx(
+            read_metrics(expected, key), rel=tolerance
+        )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
+    case, decoding = CASES[name], KIND_TASK | {"validation_metric": "token_f1"}
+    tasks = [decoding, DEEP_TASKS[1] if case.settings == DEEP else ECHO_TASK]
+    tasks = READING_TASKS if case.model in READERS else tasks
+    configs = []
+    for device, own in (("cpu", {}), ("gpu", ON_GPU | case.on_gpu_alone)):
+        changes = case.settings | own | {"model.optim.lr": 0.01}
+        config = make_config(tmp_path / device, tiny(case.model), changes, tasks)
+        configs.append(with_speech(config, speech) if name == "speech" else config)
+        train(configs[-1])
+    assert_same_losses(configs[1], configs[0], case.tolerance)
+
+
+def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
+    changes = DEEP | {"trainer.max_steps": 6, "model.optim.lr": 0.01}
+    unbroken, on_gpu, moved = (
+        make_config(tmp_path / name, tiny("flan-t5"), changes | ON_GPU)
+        for name in ("unbroken", "on_gpu", "moved")
+    )
+    stop = {"stop_after": 3}
+    world = run_in_one_world(1, [unbroken, on_gpu | stop, on_gpu, moved | stop])
+    assert world.returncode == 0, world.stderr
+    train(moved, ["trainer.accelerator=cpu"])
+    assert_same_losses(on_gpu, unbroken, 1e-4)
+    assert_same_losses(moved, unbroken, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "changes"), [("gpt2", {}), ("mistral", FLASH), ("flan-t5", DEEP)])
+def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, name, changes):
+    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU))
+    tuner.step(plan.batch(0), 1, 0.01)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            tuner.step(plan.batch(4), 2, 0.01)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{x.filename}:{x.lineno}" for x in caught if "called a synchron" in str(x.message)]
+    assert len(waits) == 1, waits
