@@ -17,6 +17,8 @@ _IGNORED = -100
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
 
+    # cuDNN's attention compiles each new shape, which would make most of PEFT's steps far slower.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder

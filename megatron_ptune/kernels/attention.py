@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_ptune.kernels.transfer import to_device
 
@@ -21,7 +22,10 @@ Indices = NDArray[np.int64]
 
 # Costs in query-key pairs: gathering a key is worth this many queries, and a bundle this many.
 _KEY_COST = 32
-_BUNDLE_COST = 4096
+_CPU_BUNDLE_COST = 4096
+_GPU_BUNDLE_COST = 2**20
+# All but cuDNN's, which takes up to a second to compile each new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class _PaddedPlan:
         self.bundles: list[_Bundle] = []
         padded_places = np.empty(sum(len(segment.queries) for segment in segments), np.int64)
         queries, keys, place = [], [], 0
-        for members in _bundle_similar(segments):
+        for members in _bundle_similar(segments, device):
             queries.append(_pad([segment.queries for segment in members]))
             keys.append(_pad([segment.keys for segment in members]))
             positions = to_device(_pad([segment.positions for segment in members]), device)
@@ -124,6 +128,7 @@ class PackedAttention:
                 torch.where(visible[:, None], scores, -torch.inf).to(dtype).contiguous()
             )
 
+    @sdpa_kernel(_BACKENDS)
     def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
         """[queries, heads, width] and [keys, 2, key heads, width] to [queries, heads × width]."""
         gathered = [
@@ -175,15 +180,16 @@ class PackedAttention:
         return padded.index_select(0, self._plan.padded_places)
 
 
-def _bundle_similar(segments: list[Segment]) -> Iterator[list[Segment]]:
+def _bundle_similar(segments: list[Segment], device: torch.device) -> Iterator[list[Segment]]:
     """Start a new bundle whenever padding the present one would cost more than that."""
+    bundle_cost = _CPU_BUNDLE_COST if device.type == "cpu" else _GPU_BUNDLE_COST
     members: list[Segment] = []
     most_queries = cost = 0
     for segment in sorted(segments, key=lambda segment: len(segment.keys)):
         queries, keys = len(segment.queries), len(segment.keys)
         own_cost = keys * (queries + _KEY_COST)
         padded_cost = (len(members) + 1) * keys * (max(most_queries, queries) + _KEY_COST)
-        if members and padded_cost > cost + own_cost + _BUNDLE_COST:
+        if members and padded_cost > cost + own_cost + bundle_cost:
             yield members
             members, most_queries, cost = [], 0, 0
         members.append(segment)
