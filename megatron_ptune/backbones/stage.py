@@ -20,7 +20,7 @@ from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
 from megatron_ptune.formats.architecture import Architecture, RelativePositions, RotaryPositions
 from megatron_ptune.formats.prompt import EMBEDDINGS, layer_name
-from megatron_ptune.kernels.attention import AttentionPlan, PackedAttention
+from megatron_ptune.kernels.attention import AttentionPlan, PackedAttention, Plan
 from megatron_ptune.kernels.cache import CacheSlots
 from megatron_ptune.kernels.flash import FlashAttention, can_flash
 from megatron_ptune.kernels.linear import FrozenMatrix
@@ -195,22 +195,22 @@ class Stage(nn.Module):
             context.attend_to_source = self._attention(batch, queries.cross, causal=False)
         return context
 
-    def _folds(self, cross: AttentionPlan) -> bool:
+    def _folds(self, cross: Plan) -> bool:
         """Folding breaks even at `head_size` queries a row, but its products are slower ones."""
-        most_queries = max(len(segment.queries) for segment in cross.segments)
-        pays = _FOLDING_HANDICAP * most_queries <= self.architecture.head_size
+        pays = _FOLDING_HANDICAP * cross.most_queries <= self.architecture.head_size
         return pays and self.runtime.dtype == torch.float32 and not self.architecture.input_bias
 
     def _attention(
         self,
         batch: Microbatch,
-        plan: AttentionPlan,
+        plan: Plan,
         *,
         causal: bool,
         bias: Callable[[Tensor], Tensor] | None = None,
     ) -> Attend:
         runtime, window = self.runtime, self.architecture.window
-        if runtime.flash and batch.may_flash and bias is None and can_flash(plan, causal=causal):
+        may_flash = runtime.flash and batch.may_flash and bias is None
+        if may_flash and isinstance(plan, AttentionPlan) and can_flash(plan, causal=causal):
             return self.recompute.attention(FlashAttention(plan, causal=causal, window=window))
         padded = PackedAttention(plan, runtime.dtype, causal=causal, window=window, bias=bias)
         return self.recompute.attention(padded)

@@ -294,6 +294,7 @@ class ModelConfig(Section):
     share_prefix: bool = True
     matmul: MatmulChoice = "auto"
     use_flash_attention: bool | None = None
+    cuda_graphs: bool | None = None
     transformer_engine: bool = False
     fp8: bool = False
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None

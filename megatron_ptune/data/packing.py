@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_ptune.config.task import Depth, TaskConfig
 from megatron_ptune.data.rows import FRAME, Row, TokenIds
 from megatron_ptune.formats.audio import Recording
-from megatron_ptune.kernels.attention import AttentionPlan, Indices, Segment
+from megatron_ptune.kernels.attention import AttentionPlan, Indices, Plan, Segment
 from megatron_ptune.kernels.cache import CacheSlots, KeyValuePool
 from megatron_ptune.kernels.transfer import to_device
 
@@ -24,8 +24,8 @@ class Queries:
     """Tokens that a layer computes, and what they attend to."""
 
     positions: Tensor
-    own: AttentionPlan
-    cross: AttentionPlan | None = None
+    own: Plan
+    cross: Plan | None = None
 
 
 @dataclass(frozen=True)

@@ -38,13 +38,23 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class _Bundle:
-    """Segments padded to one size."""
+class Bundle:
+    """A row for each segment, padded with zeros. A row of zeros is a harmless segment too."""
 
+    queries: Tensor
     positions: Tensor
-    """[segments, queries]"""
-    key_counts: Tensor
-    most_keys: int
+    keys: Tensor
+    last_key_positions: Tensor
+
+
+def bundle_arrays(segments: Sequence[Segment]) -> dict[str, Indices]:
+    """The fields of a `Bundle`, on the host."""
+    return {
+        "queries": _pad([segment.queries for segment in segments]),
+        "positions": _pad([segment.positions for segment in segments]),
+        "keys": _pad([segment.keys for segment in segments]),
+        "last_key_positions": np.array([len(segment.keys) - 1 for segment in segments]),
+    }
 
 
 class AttentionPlan:
@@ -55,37 +65,49 @@ class AttentionPlan:
         self.device = device
 
     @cached_property
-    def padded(self) -> "_PaddedPlan":
-        return _PaddedPlan(self.segments, self.device)
-
-
-class _PaddedPlan:
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self.bundles: list[_Bundle] = []
-        padded_places = np.empty(sum(len(segment.queries) for segment in segments), np.int64)
-        queries, keys, place = [], [], 0
-        for members in _bundle_similar(segments, device):
-            queries.append(_pad([segment.queries for segment in members]))
-            keys.append(_pad([segment.keys for segment in members]))
-            positions = to_device(_pad([segment.positions for segment in members]), device)
-            counts = to_device(np.array([len(segment.keys) for segment in members]), device)
-            self.bundles.append(_Bundle(positions, counts, keys[-1].shape[1]))
+    def padded(self) -> "PaddedPlan":
+        bundles, place = [], 0
+        places = np.empty(sum(len(segment.queries) for segment in self.segments), np.int64)
+        for members in _bundle_similar(self.segments, self.device):
+            arrays = bundle_arrays(members)
+            bundles.append(Bundle(**{k: to_device(x, self.device) for k, x in arrays.items()}))
             for segment in members:
-                padded_places[segment.queries] = place + np.arange(len(segment.queries))
-                place += positions.shape[1]
-        self.padded_places = to_device(padded_places, device)
-        self.queries = _Gather(queries, device)
-        self.keys = _Gather(keys, device)
-        # Keys and values alternate in one tensor.
-        self.keys_and_values = _Gather([2 * own + odd for own in keys for odd in (0, 1)], device)
+                places[segment.queries] = place + np.arange(len(segment.queries))
+                place += arrays["queries"].shape[1]
+        return PaddedPlan(bundles, to_device(places, self.device))
+
+    @property
+    def most_queries(self) -> int:
+        return max(len(segment.queries) for segment in self.segments)
+
+
+class PaddedPlan:
+    """A plan as tensors alone. `places` has each query's place in the flattened bundles."""
+
+    def __init__(self, bundles: list[Bundle], places: Tensor) -> None:
+        self.bundles, self.places = bundles, places
+        self.most_queries = max(bundle.queries.shape[1] for bundle in bundles)
+        self.queries = _Gather([bundle.queries for bundle in bundles])
+
+    @cached_property
+    def keys(self) -> "_Gather":
+        return _Gather([bundle.keys for bundle in self.bundles])
+
+    @cached_property
+    def keys_and_values(self) -> "_Gather":
+        """They alternate in one tensor."""
+        return _Gather([2 * bundle.keys + odd for bundle in self.bundles for odd in (0, 1)])
+
+
+Plan = AttentionPlan | PaddedPlan
 
 
 class _Gather:
     """Every bundle's tokens in one pass, so that the backward pass also scatters only once."""
 
-    def __init__(self, places: list[Indices], device: torch.device) -> None:
-        self._shapes, self._sizes = [own.shape for own in places], [own.size for own in places]
-        self._places = to_device(np.concatenate(places, axis=None), device)
+    def __init__(self, places: list[Tensor]) -> None:
+        self._shapes, self._sizes = [own.shape for own in places], [own.numel() for own in places]
+        self._places = torch.cat([own.flatten() for own in places])
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype) -> list[Tensor]:
         """For each bundle, [segments, tokens, ...]."""
@@ -105,22 +127,26 @@ class PackedAttention:
 
     def __init__(
         self,
-        plan: AttentionPlan,
+        plan: Plan,
         dtype: torch.dtype,
         *,
         causal: bool,
         window: int | None = None,
         bias: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self._plan = plan.padded
+        self._plan = plan.padded if isinstance(plan, AttentionPlan) else plan
         self._masks = []
         # A CPU's half-precision attention is several times slower than its float32 one.
-        self._dtype = dtype = torch.float32 if plan.device.type == "cpu" else dtype
+        self._dtype = dtype = torch.float32 if self._plan.places.is_cpu else dtype
         for bundle in self._plan.bundles:
-            key_positions = torch.arange(bundle.most_keys, device=bundle.positions.device)
+            key_positions = torch.arange(bundle.keys.shape[1], device=bundle.keys.device)
             offsets = key_positions - bundle.positions[:, :, None]
             # Padding queries are at position 0, so they too see a key and stay finite.
-            visible = offsets <= 0 if causal else key_positions < bundle.key_counts[:, None, None]
+            visible = (
+                offsets <= 0
+                if causal
+                else key_positions <= bundle.last_key_positions[:, None, None]
+            )
             if window is not None:
                 visible &= offsets > -window
             scores = 0.0 if bias is None else bias(offsets)
@@ -177,7 +203,7 @@ class PackedAttention:
     def _unpadded(self, outputs: list[Tensor]) -> Tensor:
         flat = [output.flatten(0, 1) for output in outputs]
         padded = flat[0] if len(flat) == 1 else torch.cat(flat)
-        return padded.index_select(0, self._plan.padded_places)
+        return padded.index_select(0, self._plan.places)
 
 
 def _bundle_similar(segments: list[Segment], device: torch.device) -> Iterator[list[Segment]]:

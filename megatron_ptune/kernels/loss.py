@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.kernels.linear import FrozenMatrix
@@ -11,6 +12,7 @@ from megatron_ptune.parallel.megatron import tensor_parallel
 from megatron_ptune.parallel.world import Group
 
 LOGITS_PER_CHUNK = 2**23
+_GPU_LOGITS_PER_CHUNK = 2**25  # smaller chunks would be done before the next is launched
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,15 @@ class VocabularyShard:
     def whole_logits(self, states: Tensor) -> Tensor:
         return self.group.concatenate(self.logits(states), dim=1)[:, : self.vocab_size]
 
-    def chunks(self, count: int) -> list[slice]:
-        size = max(1, LOGITS_PER_CHUNK // self.matrix.outputs)
-        return [slice(start, start + size) for start in range(0, count, size)]
+    def chunks(self, labels: Tensor) -> list[slice]:
+        logits = LOGITS_PER_CHUNK if labels.is_cpu else _GPU_LOGITS_PER_CHUNK
+        size = max(1, logits // self.matrix.outputs)
+        return [slice(start, start + size) for start in range(0, len(labels), size)]
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.group.size == 1:  # two kernels, where megatron-core's takes dozens
+            return F.cross_entropy(logits, labels, reduction="none")
+        return tensor_parallel.vocab_parallel_cross_entropy(logits, labels)
 
     def best_tokens(self, logits: Tensor) -> Tensor:
         """Each row's most likely token in the whole vocabulary; the lowest id on a tie."""
@@ -56,10 +64,10 @@ def token_losses(head: VocabularyShard, states: Tensor, labels: Tensor) -> Tenso
 def score_tokens(head: VocabularyShard, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's cross-entropy and the most likely token in its place, without gradients."""
     losses, best = states.new_empty(len(labels), dtype=torch.float32), torch.empty_like(labels)
-    for chunk in head.chunks(len(labels)):
+    for chunk in head.chunks(labels):
         logits = head.logits(states[chunk])
         best[chunk] = head.best_tokens(logits)
-        losses[chunk] = tensor_parallel.vocab_parallel_cross_entropy(logits, labels[chunk])
+        losses[chunk] = head.losses(logits, labels[chunk])
     return losses, best
 
 
@@ -70,10 +78,10 @@ class _TokenLosses(torch.autograd.Function):
     def forward(ctx: Any, states: Tensor, labels: Tensor, head: VocabularyShard) -> Tensor:
         losses = states.new_empty(len(labels), dtype=torch.float32)
         slopes = torch.empty_like(states)
-        for chunk in head.chunks(len(labels)):
+        for chunk in head.chunks(labels):
             logits = head.logits(states[chunk]).requires_grad_()
             with torch.enable_grad():
-                loss = tensor_parallel.vocab_parallel_cross_entropy(logits, labels[chunk])
+                loss = head.losses(logits, labels[chunk])
             (logit_slopes,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
             losses[chunk] = loss
             slopes[chunk] = head.matrix.backward(logit_slopes.to(states.dtype))

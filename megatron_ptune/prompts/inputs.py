@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.backbones.replay import Replayer
 from megatron_ptune.backbones.speech import SpeechEncoder
 from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.backbones.stage import Stage
@@ -27,6 +28,7 @@ class PromptedStage:
         self.stage, self.world = stage, stage.runtime.world
         self.places = PromptPlaces.of(model.task_templates, depths)
         self.shares_prefix = model.share_prefix and stage.architecture.generates
+        self.replayer: Replayer | None = None
         files, cache = SpeechEncoderFiles(model.speech_encoder), model.data.index_mapping_dir
         self._speech = SpeechEncoder(files, self.world.device, cache_folder(cache))
 
@@ -38,6 +40,8 @@ class PromptedStage:
         for task, recording in batch.recordings if self.world.is_first_stage else ():
             rows.setdefault(EMBEDDINGS, []).append(self._projected(task, recording, parts))
         stacked = {name: own[0] if len(own) == 1 else torch.cat(own) for name, own in rows.items()}
+        if self.replayer is not None and torch.is_grad_enabled():
+            return self.replayer(batch, stacked)
         return self.stage(batch, received, stacked)
 
     def _projected(self, task: str, recording: Recording, parts: Parts) -> Tensor:

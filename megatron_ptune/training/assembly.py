@@ -4,6 +4,7 @@ import numpy as np
 
 from megatron_ptune.backbones.loading import load_stage
 from megatron_ptune.backbones.recompute import Recompute
+from megatron_ptune.backbones.replay import Replayer, most_work, settle_graphs
 from megatron_ptune.backbones.runtime import settle_runtime
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_BIAS, HEAD_WEIGHT, Prompt, check_fits
@@ -46,6 +47,8 @@ def assemble_tuner(
     assert model.micro_batch_size is not None
     configure_microbatches(world, model.global_batch_size, model.micro_batch_size)
     objective = objective_for(stage, model, model.prompt_depths)
+    if settle_graphs(model, runtime, has_speech=bool(plan.frame_widths)):
+        objective.model.replayer = Replayer(stage, most_work(runtime))
     return Tuner(config, table, objective, world), backbone
 
 

@@ -37,6 +37,8 @@ def show_start(plan: Plan, tuner: Tuner, resumed_step: int | None) -> None:
         f"{products}{' FP8' if model.fp8 else ''} matmul",
         f"{'flash' if runtime.flash else 'padded'} attention",
     ]
+    if tuner.objective.model.replayer is not None:
+        kernels.append("CUDA graphs")
     if tuner.optimizer is not None:
         kind = type(tuner.optimizer)
         kernels.append(f"{'Apex ' if kind.__module__.startswith('apex') else ''}{kind.__name__}")

@@ -17,9 +17,11 @@ from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
     READING_TASKS,
+    loss_and_gradient,
     make_config,
     make_tuner,
     read_metrics,
+    relative_error,
 )
 from tests.support.speech import with_speech
 
@@ -41,9 +43,11 @@ def p_tuning(kind):
 
 BF16 = {"trainer.precision": "bf16"}
 FLASH = BF16 | {"model.use_flash_attention": True}
+EAGER = {"model.cuda_graphs": False}
 FP16 = {"trainer.precision": 16, "model.native_amp_init_scale": 128}
 CASES = {
     **{name: Case(name) for name in MODELS | READERS},
+    **{f"eager-{name}": Case(name, {}, EAGER) for name in ("gpt2", "mistral", "flan-t5", "bert")},
     "deep": Case("flan-t5", DEEP),
     "deep-bert": Case("bert", DEEP),
     "speech": Case("gpt2"),
@@ -82,6 +86,22 @@ def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
     assert_same_losses(configs[1], configs[0], case.tolerance)
 
 
+@pytest.mark.parametrize(("name", "changes"), [("qwen3", {}), ("flan-t5", DEEP)])
+def test_a_graph_gives_eager_gradients_as_microbatches_grow_and_shrink(
+    tiny, tmp_path, name, changes
+):
+    plan, graphed = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU))
+    _, eager = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU | EAGER))
+    assert graphed.objective.model.replayer is not None
+    for count, micro_rows in ((1, 1), (4, 2), (11, 11), (7, 3), (1, 1)):
+        rows = plan.batch(count) * 3
+        (loss, gradient), (expected_loss, expected) = (
+            loss_and_gradient(tuner, rows[:count], micro_rows) for tuner in (graphed, eager)
+        )
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert relative_error(gradient, expected) < 1e-4
+
+
 def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
     changes = DEEP | {"trainer.max_steps": 6, "model.optim.lr": 0.01}
     unbroken, on_gpu, moved = (
@@ -96,7 +116,9 @@ def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
     assert_same_losses(moved, unbroken, 1e-4)
 
 
-@pytest.mark.parametrize(("name", "changes"), [("gpt2", {}), ("mistral", FLASH), ("flan-t5", DEEP)])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("gpt2", {}), ("mistral", FLASH), ("flan-t5", DEEP), ("flan-t5", EAGER)]
+)
 def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, name, changes):
     plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU))
     tuner.step(plan.batch(0), 1, 0.01)
@@ -104,7 +126,7 @@ def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, name, changes):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            tuner.step(plan.batch(4), 2, 0.01)
+            tuner.step(plan.batch(0), 2, 0.01)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{x.filename}:{x.lineno}" for x in caught if "called a synchron" in str(x.message)]

@@ -27,6 +27,11 @@ def test_flash_attention_on_a_cpu_is_refused(tiny, tmp_path):
         train(make_config(tmp_path, tiny("gpt2"), {"model.use_flash_attention": True}))
 
 
+def test_cuda_graphs_on_a_cpu_are_refused(tiny, tmp_path):
+    with pytest.raises(UserError, match=r"model\.cuda_graphs cannot be used on a CPU"):
+        train(make_config(tmp_path, tiny("gpt2"), {"model.cuda_graphs": True}))
+
+
 def test_the_linear_gets_every_argument_that_megatron_core_requires():
     def find(module, test):
         return next(node for node in ast.walk(ast.parse(getsource(module))) if test(node))

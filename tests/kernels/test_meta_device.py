@@ -1,5 +1,6 @@
 """A step on the meta device, which has no values: what only a GPU would otherwise show."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from torch.distributed._tools import fake_collectives  # noqa: F401 (collectives
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron_ptune.backbones import replay
 from megatron_ptune.backbones.loading import load_stage
 from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.prompts.table import PromptTable
@@ -35,19 +37,24 @@ def test_the_mode_catches_both_faults():
             on_meta.sum().item()
 
 
-@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("form", ["padded", "flash", "mould"])
 @pytest.mark.parametrize(
     ("name", "changes"), [("gpt2", TPMLP), ("qwen3", DEEP), ("mistral", {}), ("flan-t5", DEEP)]
 )
-def test_a_step_stays_on_its_device_and_reads_nothing(tiny, tmp_path, name, changes, flash):
+def test_a_step_stays_on_its_device_and_reads_nothing(
+    tiny, tmp_path, name, changes, form, monkeypatch
+):
     changes = changes | {"trainer.precision": "bf16", "model.micro_batch_size": 4}
     plan, real = make_tuner(make_config(tmp_path, tiny(name), changes))
     model, runtime = plan.config.model, real.objective.stage.runtime
     world = replace(runtime.world, device=torch.device("meta"))
-    stage, _ = load_stage(plan.backbone, replace(runtime, world=world, flash=flash))
+    stage, _ = load_stage(plan.backbone, replace(runtime, world=world, flash=form == "flash"))
     with torch.no_grad():
         table = PromptTable(model, real.table(step=1), world)
     tuner = Tuner(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
+    if form == "mould":
+        monkeypatch.setattr(replay, "Graph", lambda function, _: function)
+        tuner.objective.model.replayer = replay.Replayer(stage, math.inf)
     with OneDevice():
         totals = tuner.measure(plan.training.rows, step=1)
         tuner.optimizer.step()

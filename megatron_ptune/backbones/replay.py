@@ -1,0 +1,93 @@
+"""Training through a CUDA graph, for microbatches that a GPU computes faster than Python asks."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.data.mould import Mould, Shapes, arrays_of, count_pairs, count_tokens
+from megatron_ptune.data.packing import Microbatch
+from megatron_ptune.errors import UserError
+from megatron_ptune.kernels.graph import Graph
+
+_HEADROOM = 1.125
+# Work is counted in a layer's multiplications. With about this much for each of its processors, a
+# GPU takes as long over a layer as the host does to launch it, and a graph's padding is a loss.
+_HALF_PRECISION_WORK = 1.5e9
+_FLOAT32_WORK = _HALF_PRECISION_WORK / 8
+_WORK_PER_PAIR_AND_FEATURE = 8
+
+
+def settle_graphs(model: ModelConfig, runtime: Runtime, *, has_speech: bool) -> bool:
+    layout = runtime.world.layout
+    obstacles = {
+        "on a CPU": runtime.world.device.type != "cuda",
+        "with tensor or pipeline parallelism": layout.tensor * layout.pipeline > 1,
+        "with recomputed activations": model.activations_checkpoint_granularity is not None,
+        "with Transformer Engine": runtime.uses_engine,
+        "with speech": has_speech,
+    }
+    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
+    if model.cuda_graphs and obstacle:
+        raise UserError(f"model.cuda_graphs cannot be used {obstacle}. Leave the setting out.")
+    if model.cuda_graphs is None:  # a graph's attention is padded, so asking for flash rules it out
+        return not (obstacle or model.use_flash_attention)
+    return model.cuda_graphs
+
+
+def most_work(runtime: Runtime) -> float:
+    processors = torch.cuda.get_device_properties(runtime.world.device).multi_processor_count
+    return processors * (_FLOAT32_WORK if runtime.dtype == torch.float32 else _HALF_PRECISION_WORK)
+
+
+class Replayer:
+    """Stands in for a stage that holds the whole backbone, on prompts of unchanging shapes.
+
+    It keeps one graph, a little larger than the largest microbatch so far, and records another
+    when that is outgrown. A microbatch that would take it past `work_limit` goes to the stage.
+    """
+
+    def __init__(self, stage: Stage, work_limit: float) -> None:
+        self._stage, self._work_limit = stage, work_limit
+        self._mould: Mould | None = None
+        self._graph: Graph | None = None
+
+    def __call__(self, batch: Microbatch, prompts: Mapping[str, Tensor]) -> Tensor:
+        arrays = arrays_of(batch)
+        shapes = self._with_room_for({name: tuple(x.shape) for name, x in arrays.items()})
+        is_a_probe = not any(map(len, prompts.values()))  # it has no backward pass to record
+        if is_a_probe or self._work(shapes) > self._work_limit:
+            return self._stage(batch, None, prompts)
+        if self._mould is None or shapes != self._mould.shapes:
+            self._graph = None  # so that its memory can serve the next
+            self._mould = Mould(shapes, batch.text.ids.device)
+        self._mould.fill(arrays)
+        joined = torch.cat([prompt.flatten() for prompt in prompts.values()])
+        if self._graph is None:
+            parts = {name: prompt.shape for name, prompt in prompts.items()}
+            self._graph = Graph(partial(self._run, self._mould, parts), joined)
+        return self._graph(joined)[: len(batch.output_places)]
+
+    def _run(self, mould: Mould, parts: Mapping[str, torch.Size], joined: Tensor) -> Tensor:
+        flat = joined.split([shape.numel() for shape in parts.values()])
+        prompts = {name: x.view(parts[name]) for name, x in zip(parts, flat, strict=True)}
+        return self._stage(mould.microbatch(), None, prompts)
+
+    def _with_room_for(self, needed: Shapes) -> Shapes:
+        roomy = {name: tuple(math.ceil(_HEADROOM * n) for n in x) for name, x in needed.items()}
+        if self._mould is None:
+            return roomy
+        held = self._mould.shapes
+        if all(tuple(map(max, shape, held[name])) == held[name] for name, shape in needed.items()):
+            return held
+        return {name: tuple(map(max, shape, held[name])) for name, shape in roomy.items()}
+
+    def _work(self, shapes: Shapes) -> float:
+        architecture = self._stage.architecture
+        attention = _WORK_PER_PAIR_AND_FEATURE * count_pairs(shapes) * architecture.hidden_size
+        return count_tokens(shapes) * architecture.layer_parameters(0) + attention

@@ -1,0 +1,60 @@
+"""Padding to a graph's shapes, with the graph's function called in place of its replay."""
+
+import math
+
+import pytest
+
+from megatron_ptune.backbones import replay
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    ECHO_TASK,
+    KIND_TASK,
+    READING_TASKS,
+    loss_and_gradient,
+    make_config,
+    make_tuner,
+    relative_error,
+)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    functions = []
+    monkeypatch.setattr(replay, "Graph", lambda function, _: functions.append(function) or function)
+    return functions
+
+
+def with_replayer(config, work_limit=math.inf):
+    plan, tuner = make_tuner(config)
+    tuner.objective.model.replayer = replay.Replayer(tuner.objective.stage, work_limit)
+    return list(plan.training.rows), tuner
+
+
+@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5", "bert"])
+def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, deep):
+    tasks = READING_TASKS if name == "bert" else DEEP_TASKS if deep else [KIND_TASK, ECHO_TASK]
+    config = make_config(tmp_path, tiny(name), DEEP if deep else {}, tasks)
+    (rows, padded), (_, plain) = with_replayer(config), make_tuner(config)
+    for own in (rows[:3], rows, rows[4:8]):
+        (loss, gradient), (expected_loss, expected) = (
+            loss_and_gradient(tuner, own) for tuner in (padded, plain)
+        )
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert relative_error(gradient, expected) < 1e-4
+    assert len(recorded) == 2  # the third batch fits the second's graph
+
+
+def test_a_microbatch_past_the_limit_leaves_the_graph_as_it_is(tiny, tmp_path, recorded):
+    rows, tuner = with_replayer(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
+    for own in (rows[:2], rows * 2, rows[:2]):
+        loss_and_gradient(tuner, own)
+    assert len(recorded) == 1
+
+
+def test_a_linear_probe_records_nothing(tiny, tmp_path, recorded):
+    probe = READING_TASKS[0] | {"prompt_template": "{text}", "total_virtual_tokens": 0}
+    rows, tuner = with_replayer(make_config(tmp_path, tiny("bert"), tasks=[probe]))
+    assert tuner.step(rows, 1, 0.01).grad_norm > 0
+    assert not recorded
