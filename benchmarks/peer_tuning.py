@@ -27,7 +27,12 @@ def tune_peer(
     torch.manual_seed(settings.seed)
     if prompt is None:
         kind = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-        lora = peft.LoraConfig(task_type=kind, r=_LORA_RANK, lora_alpha=2 * _LORA_RANK)
+        lora = peft.LoraConfig(
+            task_type=kind,
+            r=_LORA_RANK,
+            lora_alpha=2 * _LORA_RANK,
+            fan_in_fan_out=model.config.model_type == "gpt2",
+        )
         peer = peft.get_peft_model(model, lora).eval()
     else:
         peer, _ = with_prompt(model, prompt)
@@ -43,6 +48,8 @@ def tune_peer(
         ).loss.backward()
         optimizer.step()
         schedule.step()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return {"seconds": time.perf_counter() - started, "score": _score(plan, peer, metric)}
 
 

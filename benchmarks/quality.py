@@ -5,9 +5,10 @@ Every run's result is stored as it ends, and a stored one is not run again witho
 
 import argparse
 import json
-import os
+import multiprocessing
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -19,6 +20,7 @@ import megatron_ptune
 from benchmarks.cases import T5, Case, print_row
 from benchmarks.peer_tuning import tune_peer
 from megatron_ptune.atomic import write_whole
+from megatron_ptune.parallel.layout import usable_cores
 
 RESULTS = Path(__file__).with_name("quality_results.json")
 
@@ -69,7 +71,7 @@ class Trial:
             score = json.loads(Path(folder, "test.json").read_text())[metric]
         clock = list(accumulate(line.get("step_seconds", 0) for line in lines))
         curve = [
-            (round(seconds), round(line["val_accuracy"], 3))
+            (round(seconds, 1), round(line["val_accuracy"], 3))
             for seconds, line in zip(clock, lines, strict=True)
             if "val_accuracy" in line
         ]
@@ -84,17 +86,19 @@ def trials(case: Case) -> Iterator[Trial]:
         yield Trial(case, _LORA, _LORA_RATE)
 
 
+def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
+    """`on` says which times can be compared."""
+    torch.set_num_threads(max(1, usable_cores() // jobs))
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return trial, trial.run() | {"on": f"{device}, {usable_cores()} cores, {jobs} at once"}
+
+
 def stored() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
 def store(trial: Trial, result: dict[str, Any]) -> None:
-    result |= {"seconds": round(result["seconds"]), "score": round(result["score"], 4)}
-    result["on"] = (
-        torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else f"{torch.get_num_threads()} of {os.cpu_count()} cores"
-    )
+    result |= {"seconds": round(result["seconds"], 1), "score": round(result["score"], 4)}
     results = sorted((stored() | {str(trial): result}).items())
     lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(own)}" for name, own in results)
     write_whole(RESULTS, f"{{\n{lines}\n}}\n".encode())
@@ -109,14 +113,21 @@ def print_case(case: Case, results: dict[str, Any]) -> None:
         return ", ".join(f"{scale * result['score']:.1f}" for result in of(method))
 
     best, times = max(of(_PEFT), key=lambda result: result["score"], default=None), ""
-    curves = [result["curve"] for method in _OURS for result in of(method) if result["curve"]]
-    if best and curves:
+    timed = [result for method in _OURS for result in of(method) if result["curve"]]
+    if best and timed and all(result["on"] == best["on"] for result in timed):
         reached = (
-            next((f"{s} s" for s, x in own if x >= best["score"]), "never") for own in curves
+            next((f"{s} s" for s, x in own["curve"] if x >= best["score"]), "never")
+            for own in timed
         )
         times = f"{', '.join(reached)}; PEFT {best['seconds']} s"
     name = f"{Path(case.backbone).name}, {case.data.name}"
     print_row(name, *map(scores, (*_OURS, _PEFT, _LORA)), times)
+
+
+def is_due(trial: Trial, options: argparse.Namespace) -> bool:
+    is_stale = options.rerun == ("ours" if trial.method in _OURS else "peft")
+    is_chosen = set(options.only) <= set(str(trial).split())
+    return is_chosen and (is_stale or str(trial) not in stored())
 
 
 def main() -> None:
@@ -124,14 +135,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help=f"holds {', '.join(_METRICS)}")
     parser.add_argument("--only", nargs="+", default=[], help="words that a run's name must have")
     parser.add_argument("--rerun", choices=["ours", "peft"], help="ignore that side's results")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     options = parser.parse_args()
     cases = [Case(backbone, options.data / name) for name in _METRICS for backbone in _PEFT_RATES]
-    for trial in (trial for case in cases for trial in trials(case)):
-        is_stale = options.rerun == ("ours" if trial.method in _OURS else "peft")
-        if set(options.only) <= set(str(trial).split()) and (
-            is_stale or str(trial) not in stored()
-        ):
-            store(trial, trial.run())
+    due = [trial for case in cases for trial in trials(case) if is_due(trial, options)]
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for done in as_completed(pool.submit(run_trial, trial, options.jobs) for trial in due):
+            store(*done.result())
     columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA", "Time to PEFT's best")
     print_row(*columns)
     print_row(*["---"] * len(columns))
