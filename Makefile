@@ -38,7 +38,7 @@ gpu-check:
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest tests/gpu --gpus=1
 	set -e; for size in 1B 7B; do HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.training \
-		--data examples/support-desk --backbone random:$$size --only bf16; done
+		--data examples/support-desk --backbone random:$$size --only bf16 --steps 30; done
 
 lint: install
 	$(BIN)/ruff check .

@@ -108,7 +108,8 @@ def race_in_bf16(case: Case, steps: int) -> None:
         if not abs(loss / expected - 1) < BF16_LOSS_TOLERANCE:
             raise SystemExit(f"{case}: our loss is {loss}, and PEFT's is {expected}.")
     seconds = ours.median_seconds, peft.median_seconds
-    print_row(case, *(f"{x:.3f}" for x in seconds), f"{seconds[1] / seconds[0]:.1f}×")
+    leads = seconds[1] / seconds[0], sum(peft.seconds) / sum(ours.seconds)
+    print_row(case, *(f"{1000 * x:.1f}" for x in seconds), *(f"{x:.1f}×" for x in leads))
 
 
 def _length_sorted(rows: Sequence[Row], size: int, count: int) -> list[Sequence[Row]]:
@@ -137,7 +138,7 @@ def main() -> None:
             if options.chart:
                 write_chart(options.chart, leads)
         if options.only == "bf16":
-            print_row("Case", "Ours, s", "PEFT, s", "Speed-up, both bf16")
+            print_row("Case", "Ours, ms", "PEFT, ms", "Speed-up", "With first steps and recording")
             for case in cases:
                 race_in_bf16(case, options.steps)
         is_standard = options.backbone is None
