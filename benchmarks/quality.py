@@ -1,4 +1,4 @@
-"""Test scores with default settings, beside PEFT's prompt tuning at three rates and LoRA.
+"""Test scores with default settings, beside PEFT's prompt tuning and LoRA at three rates each.
 
 Every run's result is stored as it ends, and a stored one is not run again without --rerun.
 """
@@ -28,8 +28,8 @@ _STEPS = 300
 _STEPS_PER_VALIDATION = 50
 _SEEDS = (1234, 1, 2)
 _METRICS = {"clinc-domain": "accuracy", "banking77": "accuracy", "e2e": "bleu"}
-_PEFT_RATES = {T5: (1.5, 5.0, 0.3), "distilbert/distilgpt2": (0.03, 0.1, 0.01)}
-_LORA_RATE = 2e-3
+_PEFT_RATES = {T5: (0.3, 1.5, 5.0), "distilbert/distilgpt2": (0.1, 0.3, 1.0)}
+_LORA_RATES = (0.005, 0.01, 0.02)
 _OURS = ("prompt-tuning", "deep-prompt-tuning")
 _PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
 
@@ -83,7 +83,7 @@ def trials(case: Case) -> Iterator[Trial]:
     yield from (Trial(case, method, seed) for method in _OURS for seed in seeds)
     yield from (Trial(case, _PEFT, rate) for rate in _PEFT_RATES[case.backbone])
     if _METRICS[case.data.name] == "accuracy":
-        yield Trial(case, _LORA, _LORA_RATE)
+        yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES)
 
 
 def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
@@ -142,7 +142,7 @@ def main() -> None:
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for done in as_completed(pool.submit(run_trial, trial, options.jobs) for trial in due):
             store(*done.result())
-    columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA", "Time to PEFT's best")
+    columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA, by rate", "Time to PEFT's best")
     print_row(*columns)
     print_row(*["---"] * len(columns))
     for case in cases:
