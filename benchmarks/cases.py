@@ -54,7 +54,8 @@ class Case:
         }
 
     def tuner(self, *overrides: str) -> tuple[Plan, Tuner]:
-        config, _ = read_config(self.config(), overrides)
+        """Its prompt starts as plain word vectors, as the peer's would."""
+        config, _ = read_config(self.config(), ["model.prompt_tuning.start_scale=1", *overrides])
         plan, trainer = plan_run(config, open_backbone(config)), config.trainer
         world = join_world(
             plan.backbone.layout, choose_device(trainer.accelerator), trainer.timeout

@@ -139,13 +139,19 @@ def settings_without_effect(config: Config, encoder_decoder: bool) -> Iterator[s
         ):
             if text and method != "text":
                 yield f"new_prompt_init_text has no effect on {task!r}, whose method is {method}."
+    if model.is_deep:
+        yield from unread(
+            "model.prompt_tuning", model.prompt_tuning, f"with {style}", "start_scale"
+        )
     if style != "p-tuning":
         yield from unread("model", model, f"with {style}", "p_tuning")
     else:
         keys = [key for key in _ENCODER_KEYS if key not in _KEYS_AN_ENCODER_READS[encoder]]
         yield from unread("model.p_tuning", model.p_tuning, f"with {encoder}", *keys)
-    if model.optim.name == "adafactor":
-        yield from unread("model.optim", model.optim, "with adafactor", "betas")
+    if model.optim.name in ("muon", "adafactor"):
+        yield from unread("model.optim", model.optim, f"with {model.optim.name}", "betas")
+    if model.optim.name not in (None, "muon"):
+        yield from unread("model.optim", model.optim, f"with {model.optim.name}", "momentum")
     if model.optim.sched.name == "WarmupPolicy":
         keys = ["min_lr", "constant_steps"]
         yield from unread("model.optim.sched", model.optim.sched, "at a constant rate", *keys)

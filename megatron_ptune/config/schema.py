@@ -180,6 +180,7 @@ class TokenizerConfig(Section):
 class PromptTuningConfig(Section):
     new_prompt_init_methods: list[StartMethod] = []
     new_prompt_init_text: list[str | None] = []
+    start_scale: Positive | None = None
 
     @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
     @classmethod
@@ -251,12 +252,19 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "fused_adam", "adafactor"] = "adamw"
+    name: Literal["muon", "adamw", "fused_adam", "adafactor"] | None = None
     lr: Positive | None = None
     module_lr: Positive | None = None
     weight_decay: NonNegative = 0.0
     betas: tuple[Share, Share] = (0.7, 0.9)
+    momentum: Share | None = None
     sched: ScheduleConfig = ScheduleConfig()
+
+    @model_validator(mode="after")
+    def _only_muon_has_momentum(self) -> Self:
+        if self.name is None and self.momentum is not None:
+            self.name = "muon"
+        return self
 
 
 class ModelConfig(Section):

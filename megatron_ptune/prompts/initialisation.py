@@ -68,8 +68,9 @@ class Starts:
             resized = {key: _cycled(array, length) for key, array in virtual_parts(old).items()}
             return own_parts(resized, self._stage)
         generator = torch.Generator().manual_seed(derive_seed(model.seed, "prompt", name))
+        scale = (model.starts_from_words and model.prompt_tuning.start_scale) or 1.0
         if method == "random":
-            scale = 1.0 if model.has_prompt_encoder else self.typical_entry
+            scale *= 1.0 if model.has_prompt_encoder else self.typical_entry
             drawn = torch.randn(length, self._stage.architecture.hidden_size, generator=generator)
             return own_parts({EMBEDDINGS: scale * drawn.numpy()}, self._stage)
         if method == "text":
@@ -81,7 +82,7 @@ class Starts:
         ids = _cycled(ids, length)
         if model.prompt_depths[name] == "layers":
             return self._activations(ids.astype(np.int32))
-        return {EMBEDDINGS: self._word_vectors(ids)} if self._world.is_first_stage else {}
+        return {EMBEDDINGS: scale * self._word_vectors(ids)} if self._world.is_first_stage else {}
 
     def _modules(
         self, model: ModelConfig, task: TaskConfig, old: Prompt, frame_width: int | None

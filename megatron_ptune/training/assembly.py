@@ -39,7 +39,7 @@ def assemble_tuner(
 
     starts = Starts(stage, plan.tokenizer)
     if model.prompt_depths:
-        settle_scales(config, starts.typical_entry, plan.frame_widths)
+        settle_scales(config, architecture, starts.typical_entry, plan.frame_widths)
     table = PromptTable(model, starts(model, _old_prompts(plan), plan.frame_widths), world)
     if encoder := encoder_to_continue(model, plan.restored):
         table.load_whole({f"encoder.{name}": x for name, x in encoder.weights.joined().items()})

@@ -13,13 +13,21 @@ from megatron_ptune.parallel.layout import Layout, micro_batch_size
 _EPOCHS = 3
 _WARMUP_SHARE = 0.05
 _MAX_WARMUP_STEPS = 50
-_TABLE_RATE = 0.5
-_DEEP_RATE = 0.1
+_TABLE_RATES = {"adam": 0.5, "muon": 0.8}
+_DEEP_RATES = {"adam": 0.1, "muon": 0.04}
+# Through few layers, vectors far larger than words' work best. Through many, they fail.
+_FEW_LAYERS = 12
+_MUON_RATE_IN_FEW_LAYERS = 10.0
+# A start as small as words would be lost within a few such steps, which also magnify rounding.
+_LARGE_START_SCALE = 40.0
+_TABLE_MOMENTUM = 0.9
+_DEEP_MOMENTUM = 0.8
 _HEAD_RATE = 0.01
 _PROJECTOR_RATE = 0.03
 _ENCODER_RATE = 4e-3
 # So low that nearly every gradient is scaled to it: one odd batch then cannot slow Adam for long.
 _CLIP = 0.01
+_MUON_CLIP = 1e-4  # a prompt may grow a hundredfold, and its gradient shrinks as much
 
 
 def settle_batches(model: ModelConfig, layout: Layout, mean_length: float) -> None:
@@ -55,7 +63,30 @@ def settle_encoder(model: ModelConfig, architecture: Architecture, layout: Layou
         )
 
 
-def settle_scales(config: Config, typical_entry: float, frame_widths: Mapping[str, int]) -> None:
+def settle_optimizer(model: ModelConfig, architecture: Architecture, *, has_speech: bool) -> None:
+    """Muon where it scores better, unless the config has values that were chosen for Adam."""
+    optim, tasks = model.optim, model.new_templates
+    has_network = model.has_prompt_encoder or has_speech or any(task.has_head for task in tasks)
+    if optim.name is None:
+        generates = all(task.objective == "generation" for task in tasks)
+        is_for_adam = optim.changed("lr", "betas", "weight_decay")
+        gains = generates and (model.is_deep or _takes_large_vectors(model, architecture))
+        optim.name = "muon" if gains and not (has_network or is_for_adam) else "adamw"
+    if optim.name == "muon" and has_network:
+        raise UserError(
+            "model.optim.name: muon trains prompts alone, and no encoder, head or projector. "
+            "Use adamw."
+        )
+    if optim.name == "muon" and optim.momentum is None:
+        optim.momentum = _DEEP_MOMENTUM if model.is_deep else _TABLE_MOMENTUM
+
+
+def settle_scales(
+    config: Config,
+    architecture: Architecture,
+    typical_entry: float,
+    frame_widths: Mapping[str, int],
+) -> None:
     """A step moves each entry by about the rate, so what a table holds sets its rate.
 
     An encoder's output and a deep prompt are trained in units of their usual size instead.
@@ -65,8 +96,11 @@ def settle_scales(config: Config, typical_entry: float, frame_widths: Mapping[st
         model.p_tuning.output_scale = model.p_tuning.output_scale or _rounded(typical_entry)
         rate, unit = _ENCODER_RATE, 1.0
     else:
-        rate, unit = (_DEEP_RATE, 1.0) if model.is_deep else (_TABLE_RATE, typical_entry)
+        rate, unit = _prompt_rate(model, architecture), 1.0 if model.is_deep else typical_entry
     optim.lr = optim.lr or _rounded(rate * unit)
+    if model.virtual_prompt_style == "prompt-tuning" and model.prompt_tuning.start_scale is None:
+        is_large = optim.name == "muon" and optim.lr > typical_entry
+        model.prompt_tuning.start_scale = _LARGE_START_SCALE if is_large else 1.0
     if frame_widths:
         frame_rate = _PROJECTOR_RATE * typical_entry / max(frame_widths.values()) ** 0.5
         optim.module_lr = optim.module_lr or _rounded(frame_rate)
@@ -76,12 +110,27 @@ def settle_scales(config: Config, typical_entry: float, frame_widths: Mapping[st
         notice("model.optim.module_lr has no effect without a head or speech.")
     if trainer.gradient_clip_val is None:
         # A module's gradient is far larger, and a low limit would sink the prompt's into rounding.
-        trainer.gradient_clip_val = 1.0 if optim.module_lr else _rounded(_CLIP / unit)
+        clip = _MUON_CLIP if optim.name == "muon" else _CLIP
+        trainer.gradient_clip_val = 1.0 if optim.module_lr else _rounded(clip / unit)
     if optim.sched.min_lr > optim.lr:
         raise UserError(
             f"model.optim.sched.min_lr is {optim.sched.min_lr}, above model.optim.lr {optim.lr}. "
             "Lower it."
         )
+
+
+def _prompt_rate(model: ModelConfig, architecture: Architecture) -> float:
+    kind = "muon" if model.optim.name == "muon" else "adam"
+    if kind == "muon" and _takes_large_vectors(model, architecture):
+        return _MUON_RATE_IN_FEW_LAYERS
+    return (_DEEP_RATES if model.is_deep else _TABLE_RATES)[kind]
+
+
+def _takes_large_vectors(model: ModelConfig, architecture: Architecture) -> bool:
+    """A decoder after an encoder only reads the prompt, so its layers count half."""
+    encoder = architecture.encoder_layers
+    depth = (encoder + architecture.layers) / 2 if encoder else architecture.layers
+    return model.virtual_prompt_style == "prompt-tuning" and depth <= _FEW_LAYERS
 
 
 def _rounded(value: float) -> float:

@@ -35,6 +35,7 @@ _CHOSEN = (
     "model.optim.module_lr",
     "model.optim.sched.warmup_steps",
     "model.p_tuning.output_scale",
+    "model.prompt_tuning.start_scale",
     "trainer.gradient_clip_val",
 )
 
@@ -44,6 +45,8 @@ def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]
     open_keys = [key for key in _CHOSEN if _get(config, key) is None]
     if checkpoint is None:
         return open_keys
+    optim = config.model.optim
+    optim.name = optim.name or checkpoint.config.model.optim.name
     earlier = {task.taskname: task for task in checkpoint.config.model.new_templates}
     for task in config.model.new_templates:
         # A chat template may write today's date.

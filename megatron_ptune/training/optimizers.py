@@ -9,6 +9,7 @@ from megatron_ptune.formats.prompt import MODULES
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.training.adafactor import Adafactor
+from megatron_ptune.training.muon import Muon
 
 
 def build_optimizer(
@@ -20,6 +21,9 @@ def build_optimizer(
         rate = optim.module_lr if name.rpartition(".")[2] in MODULES else None
         by_rate.setdefault((rate or optim.lr) / optim.lr, []).append(parameter)
     groups = [{"params": own, "relative_rate": rate} for rate, own in by_rate.items()]
+    if optim.name == "muon":
+        assert optim.momentum is not None
+        return Muon(groups, optim.lr, optim.momentum, optim.weight_decay)
     if optim.name == "adafactor":
         split_dims = {tensor: table.split_dim(name) for name, tensor in table.named_parameters()}
         return Adafactor(groups, split_dims, world.tensor, optim.lr, optim.weight_decay)

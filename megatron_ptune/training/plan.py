@@ -85,6 +85,7 @@ def plan_run(
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
     frame_widths = _frame_widths(model, training, validation + test)
     _check_nemo_path(model, architecture, restored, frame_widths)
+    defaults.settle_optimizer(model, architecture, has_speech=bool(frame_widths))
     answers.settle_choices(model, splits.with_held_out)
     answers.settle_starts(model, training)
     answers.settle_lengths(model, training or validation or test)

@@ -122,6 +122,8 @@ def test_a_broken_file_names_its_line(load, text, message):
         (["model.p_tuning.encoder_type=lstm"], "model.p_tuning"),
         (["model.virtual_prompt_style=p-tuning", "model.p_tuning.num_layers=3"], "num_layers"),
         (["model.optim.name=adafactor", "model.optim.betas=[0.5,0.9]"], "betas"),
+        (["model.optim.name=muon", "model.optim.betas=[0.5,0.9]"], "betas"),
+        (["model.optim.name=adamw", "model.optim.momentum=0.5"], "momentum"),
         (["model.hysteresis=2"], "hysteresis"),
         (["model.data.num_workers=2"], "num_workers"),
         (["model.data.add_sentinel_to_input=true"], "add_sentinel_to_input"),

@@ -40,6 +40,8 @@ METHODS = {
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "deep": DEEP,
+    "muon": {"model.optim.name": "muon"},
+    "deep-muon": DEEP | {"model.optim.name": "muon"},
     "speech": {"model.optim.module_lr": 1e-4},
     "ramp": {"model.rampup_batch_size": [1, 1, 5]},
     "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
@@ -96,6 +98,7 @@ CASES = [
     Case("gpt2", "speech", (2, 2, 1)),
     Case("flan-t5", "speech", (1, 1, 3)),
     Case("gpt2", "adafactor", (2, 2, 1)),
+    *(Case(x, method, (2, 2, 1)) for x in ("gpt2", "flan-t5") for method in ("muon", "deep-muon")),
     Case("gpt2", "lstm", (2, 2, 1)),
     Case("flan-t5", "no-prompts", (2, 2, 1)),
     Case("flan-t5", "tpmlp", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
@@ -120,7 +123,7 @@ def config_for(tiny, speech, tmp_path_factory):
         changes = COMMON | METHODS[case.method] | {f"model.{k}": v for k, v in settings.items()}
         changes["trainer.accelerator"] = accelerator
         backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
-        tasks = DEEP_TASKS if case.method == "deep" else [KIND_TASK, ECHO_TASK]
+        tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
         tasks = READING_TASKS if case.model in READERS else tasks
         config = make_config(root / accelerator / str(case), backbone, changes, tasks)
         return with_speech(config, speech) if case.method == "speech" else config

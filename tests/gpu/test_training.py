@@ -45,6 +45,7 @@ BF16 = {"trainer.precision": "bf16"}
 FLASH = BF16 | {"model.use_flash_attention": True}
 EAGER = {"model.cuda_graphs": False}
 FP16 = {"trainer.precision": 16, "model.native_amp_init_scale": 128}
+OPTIMISERS = ("muon", "fused_adam", "adafactor")
 CASES = {
     **{name: Case(name) for name in MODELS | READERS},
     **{f"eager-{name}": Case(name, {}, EAGER) for name in ("gpt2", "mistral", "flan-t5", "bert")},
@@ -52,7 +53,8 @@ CASES = {
     "deep-bert": Case("bert", DEEP),
     "speech": Case("gpt2"),
     **{kind: Case("gpt2", p_tuning(kind), tolerance=1e-3) for kind in ("tpmlp", "lstm")},
-    **{name: Case("gpt2", {"model.optim.name": name}) for name in ("fused_adam", "adafactor")},
+    **{name: Case("gpt2", {"model.optim.name": name}) for name in OPTIMISERS},
+    "deep-muon": Case("flan-t5", DEEP | {"model.optim.name": "muon"}),
     "microbatches": Case("flan-t5", on_gpu_alone={"model.micro_batch_size": 1}),
     "recompute": Case("mistral", on_gpu_alone={"model.activations_checkpoint_granularity": "full"}),
     "flash-mistral": Case("mistral", DEEP, FLASH, 0.05),
@@ -75,7 +77,7 @@ def assert_same_losses(config, expected, tolerance):
 @pytest.mark.parametrize("name", CASES)
 def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
     case, decoding = CASES[name], KIND_TASK | {"validation_metric": "token_f1"}
-    tasks = [decoding, DEEP_TASKS[1] if case.settings == DEEP else ECHO_TASK]
+    tasks = [decoding, DEEP_TASKS[1] if name.startswith(("deep", "flash-mistral")) else ECHO_TASK]
     tasks = READING_TASKS if case.model in READERS else tasks
     configs = []
     for device, own in (("cpu", {}), ("gpu", ON_GPU | case.on_gpu_alone)):

@@ -6,6 +6,8 @@ from tests.support.runs import ECHO_TASK, KIND_TASK, make_config, make_tuner, ve
 
 ENCODERS = ["tpmlp", "mlp", "lstm", "embedding"]
 
+UNSCALED = {"model.prompt_tuning.start_scale": 1}
+
 
 @pytest.fixture
 def table_for(tiny, tmp_path):
@@ -24,7 +26,7 @@ def p_tuning(encoder, **options):
 
 def test_a_text_start_is_its_word_vectors_cycled_or_cut(tiny, tmp_path):
     texts = ["Text:", "I saw the otter today. Kind: animal"]
-    changes = {"model.prompt_tuning.new_prompt_init_text": texts}
+    changes = {"model.prompt_tuning.new_prompt_init_text": texts} | UNSCALED
     plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK]))
     words = load_reference(tiny("gpt2")).get_input_embeddings().weight
     short, long = map(plan.tokenizer.encode, texts)
@@ -34,7 +36,9 @@ def test_a_text_start_is_its_word_vectors_cycled_or_cut(tiny, tmp_path):
 
 
 def test_sampled_starts_are_word_vectors_and_random_ones_are_not(tiny, table_for):
-    prompts = table_for({"model.prompt_tuning.new_prompt_init_methods": ["vocab", "random"]})
+    prompts = table_for(
+        {"model.prompt_tuning.new_prompt_init_methods": ["vocab", "random"]} | UNSCALED
+    )
     sampled, random = vectors_of(prompts).values()
     words = load_reference(tiny("gpt2")).get_input_embeddings().weight
     assert all((words == vector).all(dim=1).any() for vector in sampled)

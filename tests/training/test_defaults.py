@@ -1,18 +1,23 @@
 import shutil
 
 import pytest
+import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from megatron_ptune import train
+from megatron_ptune import UserError, train
+from tests.support.models import edit_config
 from tests.support.runs import (
     DEEP,
     ECHO_TASK,
     KIND_TASK,
+    READING_TASKS,
+    TPMLP,
     make_config,
     make_plan,
     make_tuner,
     run_folder,
+    vectors_of,
 )
 
 
@@ -23,6 +28,7 @@ def test_few_answers_start_a_prompt_and_many_do_not(tiny, tmp_path):
     assert starts["prompt_tuning"] == {
         "new_prompt_init_methods": ["text", "vocab"],
         "new_prompt_init_text": [" fruit tool Text: Kind:", None],
+        "start_scale": 40,
     }
 
 
@@ -54,3 +60,58 @@ def test_rate_clipping_and_output_follow_the_word_vectors(tiny, tmp_path, change
 
     ratios = [a / b for a, b in zip(chosen(large), chosen(tiny("qwen2")), strict=True)]
     assert ratios == pytest.approx(growth)
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({}, "muon"),
+        (DEEP, "muon"),
+        ({"model.optim": {"lr": 0.3, "momentum": 0.5}}, "muon"),
+        ({"model.virtual_prompt_style": "p-tuning"}, "adamw"),
+        ({"model.optim.lr": 0.3}, "adamw"),
+        ({"model.optim.betas": [0.9, 0.99]}, "adamw"),
+        ({"model.optim.weight_decay": 0.01}, "adamw"),
+        ({"model.optim.name": "adafactor"}, "adafactor"),
+    ],
+)
+def test_muon_is_the_default_unless_settings_are_adams(tiny, tmp_path, changes, name):
+    assert make_plan(make_config(tmp_path, tiny("gpt2"), changes)).config.model.optim.name == name
+
+
+def test_muon_is_refused_for_a_network(tiny, tmp_path):
+    muon = {"model.optim.name": "muon"}
+    for name, changes, tasks in (("gpt2", TPMLP, [KIND_TASK]), ("bert", {}, READING_TASKS)):
+        with pytest.raises(UserError, match="muon trains prompts alone"):
+            make_plan(make_config(tmp_path, tiny(name), changes | muon, tasks))
+
+
+def test_a_backbone_of_many_layers_keeps_adam_and_its_rate(tiny, tmp_path):
+    tall = shutil.copytree(tiny("qwen2"), tmp_path / "tall")
+    weights = load_file(tall / "model.safetensors")
+    first = {key: x for key, x in weights.items() if ".0." in key}
+    weights |= {k.replace(".0.", f".{n}."): x.clone() for k, x in first.items() for n in range(13)}
+    save_file(weights, tall / "model.safetensors")
+    edit_config(tall, num_hidden_layers=13, layer_types=None)
+    low, high = (
+        make_tuner(make_config(tmp_path, backbone))[0].config.model.optim
+        for backbone in (tall, tiny("qwen2"))
+    )
+    assert (low.name, high.name) == ("adamw", "muon")
+    assert low.lr / high.lr == pytest.approx(0.05, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("changes", "scale"),
+    [
+        ({}, 40),
+        ({"model.optim": {"name": "muon", "lr": 0.01}}, 1),
+        ({"model.prompt_tuning.start_scale": 3}, 3),
+    ],
+)
+def test_a_start_is_enlarged_only_for_a_high_rate(tiny, tmp_path, changes, scale):
+    found, words = (
+        vectors_of(make_tuner(make_config(tmp_path, tiny("gpt2"), own))[1].table)["kind"]
+        for own in (changes, {"model.optim.name": "adamw"})
+    )
+    torch.testing.assert_close(found, scale * words)

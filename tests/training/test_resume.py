@@ -217,6 +217,5 @@ def test_a_checkpoint_holds_what_trains_and_no_backbone(config_in):
     assert set(read_checkpoint(folder).shards.joined()) == {
         name
         for own in ("prompts.0.embeddings", "prompts.1.embeddings")
-        for key in ("step", "exp_avg", "exp_avg_sq")
-        for name in (f"parameters/{own}", f"optimizer/{own}/{key}")
+        for name in (f"parameters/{own}", f"optimizer/{own}/momentum")
     }
