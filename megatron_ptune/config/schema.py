@@ -261,7 +261,7 @@ class OptimizerConfig(Section):
     sched: ScheduleConfig = ScheduleConfig()
 
     @model_validator(mode="after")
-    def _only_muon_has_momentum(self) -> Self:
+    def _momentum_selects_muon(self) -> Self:
         if self.name is None and self.momentum is not None:
             self.name = "muon"
         return self

@@ -98,9 +98,9 @@ def settle_scales(
     else:
         rate, unit = _prompt_rate(model, architecture), 1.0 if model.is_deep else typical_entry
     optim.lr = optim.lr or _rounded(rate * unit)
-    if model.virtual_prompt_style == "prompt-tuning" and model.prompt_tuning.start_scale is None:
-        is_large = optim.name == "muon" and optim.lr > typical_entry
-        model.prompt_tuning.start_scale = _LARGE_START_SCALE if is_large else 1.0
+    outruns_words = optim.name == "muon" and optim.lr > typical_entry
+    if model.virtual_prompt_style == "prompt-tuning" and outruns_words:
+        model.prompt_tuning.start_scale = model.prompt_tuning.start_scale or _LARGE_START_SCALE
     if frame_widths:
         frame_rate = _PROJECTOR_RATE * typical_entry / max(frame_widths.values()) ** 0.5
         optim.module_lr = optim.module_lr or _rounded(frame_rate)

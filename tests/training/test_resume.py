@@ -66,6 +66,14 @@ def test_a_resumed_run_is_bit_exact(config_in, changes):
     assert read_status(broken) == {"status": "finished", "reason": "reached step 8", "step": 8}
 
 
+def test_a_run_keeps_its_optimiser_though_the_default_is_another(config_in):
+    adamw = {"model.optim.name": "adamw"}
+    train(config_in("unbroken", adamw))
+    train_until(config_in("broken", adamw), 3)
+    train(config_in("broken"))
+    assert results(config_in("broken")) == results(config_in("unbroken"))
+
+
 def test_a_finished_run_is_left_as_it_is(config_in):
     config = config_in("run")
     train(config)
