@@ -1,7 +1,7 @@
 """`ptune download`: the files that a run reads, and no others, into the hub's cache."""
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.schema import TokenizerConfig
+from megatron_ptune.config.data import TokenizerConfig
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder
 

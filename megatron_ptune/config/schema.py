@@ -1,270 +1,34 @@
-"""Every setting of a run, under NeMo's key names. docs/configuration.md explains each.
+"""A run's whole config, under NeMo's key names. docs/configuration.md explains each key.
 
 A default of None stands for a value that is worked out from the backbone, the data or the machine.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
+from megatron_ptune.config.data import DataConfig, TokenizerConfig
+from megatron_ptune.config.experiment import ExperimentConfig
 from megatron_ptune.config.inference import InferenceConfig, Metric
+from megatron_ptune.config.optimizer import OptimizerConfig
+from megatron_ptune.config.prompts import PromptTuningConfig, PTuningConfig, StartMethod
 from megatron_ptune.config.section import (
-    Count,
     Integer,
-    Limit,
     Name,
     Names,
-    NonNegative,
     Positive,
     Section,
     SettingError,
-    Share,
     Size,
     SplitRank,
 )
 from megatron_ptune.config.task import FIRST_MARKER, Depth, TaskConfig
-
-
-def _plain_precision(value: Any) -> str:
-    return str(value).removesuffix("-mixed").replace("32-true", "32")
-
-
-def _decimal_stays_decimal(value: Any) -> Any:
-    return float(value) if isinstance(value, str) and "." in value else value
-
-
-def _positive(value: int | float) -> int | float:
-    if value <= 0 or (isinstance(value, float) and value > 1):
-        raise ValueError("should be a whole number of steps, or a share of an epoch up to 1.0")
-    return value
-
-
-def _seconds(duration: Any) -> Any:
-    """Seconds from `DD:HH:MM:SS` or its end, such as `HH:MM:SS`, or from named units."""
-    units = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
-    try:
-        if isinstance(duration, str):
-            parts = duration.split(":")[::-1]
-            duration = dict(zip(list(units)[: len(parts)], parts, strict=True))
-        if isinstance(duration, dict):
-            return sum(units[unit] * float(amount) for unit, amount in duration.items())
-    except (KeyError, TypeError, ValueError):
-        raise ValueError("should be seconds, DD:HH:MM:SS, HH:MM:SS or as in {hours: 2}") from None
-    return duration
-
+from megatron_ptune.config.trainer import TrainerConfig
 
 _DEEP = "deep-prompt-tuning"
 
-FRAMING_KEYS = (
-    "add_bos",
-    "bos_after_prompt",
-    "add_eos",
-    "add_sentinel_to_input",
-    "add_eos_to_decoder_output",
-    "decoder_starts_with_pad",
-)
-"""The keys of `model.data` that choose the special tokens around a prompt."""
-
-Interval = Annotated[
-    int | float, BeforeValidator(_decimal_stays_decimal), AfterValidator(_positive)
-]
-Duration = Annotated[Positive, BeforeValidator(_seconds)]
-Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
-StartMethod = Literal["auto", "text", "vocab", "random", "task"]
 Style = Literal["prompt-tuning", "p-tuning", "deep-prompt-tuning", "no-prompts"]
-Accelerator = Literal["auto", "cpu", "gpu"]
 MatmulChoice = Literal["auto", "torch", "onednn", "onednn-packed"]
-
-
-class TrainerConfig(Section):
-    devices: Size | None = None
-    num_nodes: Size | None = None
-    accelerator: Accelerator = "auto"
-    precision: Precision | None = None
-    max_steps: Limit = None
-    max_epochs: Limit = None
-    val_check_interval: Interval = 1.0
-    log_every_n_steps: Size = 10
-    gradient_clip_val: NonNegative | None = None
-    max_time: Duration | None = None
-    max_skipped_steps: Size = 10
-    timeout: Duration = 1800.0
-
-
-class MonitorConfig(Section):
-    monitor: Literal[
-        "val_loss",
-        "val_accuracy",
-        "val_macro_f1",
-        "val_token_f1",
-        "val_bleu",
-        "val_rouge",
-        "val_entity_f1",
-        "val_mrr",
-    ] = "val_loss"
-    mode: Literal["min", "max"] | None = None
-
-    @field_validator("monitor", mode="before")
-    @classmethod
-    def _nemos_names(cls, name: Any) -> Any:
-        return {"val_bleu_score": "val_bleu", "val_rouge_1_score": "val_rouge"}.get(str(name), name)
-
-    @model_validator(mode="after")
-    def _natural_mode(self) -> Self:
-        self.mode = self.mode or ("min" if self.monitor == "val_loss" else "max")
-        return self
-
-
-class CheckpointConfig(MonitorConfig):
-    save_top_k: Annotated[Integer, Field(ge=-1)] = 2
-    save_best_model: bool = True
-    every_n_train_steps: Count = 100
-
-
-class EarlyStoppingConfig(MonitorConfig):
-    min_delta: NonNegative = 0.001
-    patience: Size = 10
-
-
-class WandbConfig(Section):
-    project: Name | None = None
-    name: Name | None = None
-    entity: Name | None = None
-    group: Name | None = None
-    tags: Names = []
-    offline: bool = False
-
-
-class ExperimentConfig(Section):
-    explicit_log_dir: Name | None = None
-    exp_dir: Name = "runs"
-    name: Name | None = None
-    resume_if_exists: bool = True
-    checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
-    create_early_stopping_callback: bool | None = None
-    early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
-    report_rows: Count = 256
-    create_tensorboard_logger: bool = False
-    create_wandb_logger: bool = False
-    wandb_logger_kwargs: WandbConfig = WandbConfig()
-
-    @model_validator(mode="after")
-    def _stops_early_if_told_how(self) -> Self:
-        if self.create_early_stopping_callback is None:
-            given = self.early_stopping_callback_params.model_fields_set - {"mode"}
-            self.create_early_stopping_callback = bool(given)
-        return self
-
-    @property
-    def early_stopping(self) -> EarlyStoppingConfig | None:
-        return self.early_stopping_callback_params if self.create_early_stopping_callback else None
-
-
-class TokenizerConfig(Section):
-    type: Name | None = None
-    model: Name | None = None
-    vocab_file: Name | None = None
-    merge_file: Name | None = None
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        given = self.changed("type", "model", "vocab_file", "merge_file")
-        if given not in ([], ["type"], ["model"], ["vocab_file", "merge_file"]):
-            raise ValueError(
-                f"has {' and '.join(given)}. Give one of: type (a hub name or folder), model "
-                "(a tokenizer.json or SentencePiece file), or vocab_file with merge_file"
-            )
-        return self
-
-
-class PromptTuningConfig(Section):
-    new_prompt_init_methods: list[StartMethod] = []
-    new_prompt_init_text: list[str | None] = []
-    start_scale: Positive | None = None
-
-    @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
-    @classmethod
-    def _one_or_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
-
-class PTuningConfig(Section):
-    encoder_type: Literal["tpmlp", "mlp", "lstm", "embedding"] = "tpmlp"
-    encoder_hidden: Size | None = None
-    num_layers: Size = 2
-    dropout: Share = 0.0
-    init_std: Positive = 0.023
-    output_scale: Positive | None = None
-
-    @model_validator(mode="after")
-    def _enough_layers(self) -> Self:
-        if self.encoder_type == "mlp" and self.num_layers < 2:
-            raise SettingError("num_layers", "should be 2 or more for an mlp")
-        if self.encoder_type == "lstm" and self.num_layers < 2 and self.dropout:
-            raise SettingError("dropout", "acts between LSTM layers. Set num_layers to 2 or more")
-        return self
-
-
-class DataConfig(Section):
-    train_ds: Names = []
-    validation_ds: Names = []
-    test_ds: Names = []
-    dataset_root: Name | None = None
-    train_manifest: Names = []
-    validation_manifest: Names = []
-    test_manifest: Names = []
-    train_audio_path: Names = []
-    validation_audio_path: Names = []
-    test_audio_path: Names = []
-    train_weights: list[Positive] = []
-    validation_share: Share = 0.0
-    skip_bad_rows: bool = False
-    index_mapping_dir: Name | None = None
-    memmap_workers: Size | None = None
-    num_workers: Count | None = None
-    persistent_workers: bool | None = None
-    pin_memory: bool | None = None
-    shuffle: bool = True
-    max_seq_length: Size | None = None
-    add_bos: bool | None = None
-    bos_after_prompt: bool = False
-    add_eos: bool = True
-    add_sentinel_to_input: bool | None = None
-    add_eos_to_decoder_output: bool = True
-    decoder_starts_with_pad: bool | None = None
-
-
-class ScheduleConfig(Section):
-    name: Literal["CosineAnnealing", "WarmupAnnealing", "WarmupPolicy"] = "WarmupAnnealing"
-    warmup_steps: Count | None = None
-    constant_steps: Count = 0
-    min_lr: NonNegative = 0.0
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _short_names(cls, name: Any) -> Any:
-        short = {
-            "cosine": "CosineAnnealing",
-            "linear": "WarmupAnnealing",
-            "constant": "WarmupPolicy",
-        }
-        return short.get(str(name), name)
-
-
-class OptimizerConfig(Section):
-    name: Literal["muon", "adamw", "fused_adam", "adafactor"] | None = None
-    lr: Positive | None = None
-    module_lr: Positive | None = None
-    weight_decay: NonNegative = 0.0
-    betas: tuple[Share, Share] = (0.7, 0.9)
-    momentum: Share | None = None
-    sched: ScheduleConfig = ScheduleConfig()
-
-    @model_validator(mode="after")
-    def _momentum_selects_muon(self) -> Self:
-        if self.name is None and self.momentum is not None:
-            self.name = "muon"
-        return self
 
 
 class ModelConfig(Section):

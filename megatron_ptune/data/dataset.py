@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ptune.config.schema import DataConfig, ModelConfig
+from megatron_ptune.config.data import DataConfig
+from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.console import notice
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.examples import Examples

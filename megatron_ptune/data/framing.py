@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from megatron_ptune.config.schema import DataConfig, ModelConfig
+from megatron_ptune.config.data import DataConfig
+from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.console import notice
 from megatron_ptune.data.chat import read_chat_format
 from megatron_ptune.data.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenizers
 
-from megatron_ptune.config.schema import TokenizerConfig
+from megatron_ptune.config.data import TokenizerConfig
 from megatron_ptune.data.tokenizer import SpecialTokens, Tokenizer
 from megatron_ptune.formats import vocabularies
 from megatron_ptune.formats.hub import ModelFolder

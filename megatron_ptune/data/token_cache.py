@@ -19,7 +19,7 @@ from pydantic import BaseModel
 import megatron_ptune
 from megatron_ptune.atomic import explained_write_errors, remove_partials, replacing
 from megatron_ptune.cache import alone, cache_folder
-from megatron_ptune.config.schema import DataConfig
+from megatron_ptune.config.data import DataConfig
 from megatron_ptune.console import notice, say
 from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
 from megatron_ptune.data.records import Problems

@@ -16,8 +16,9 @@ from megatron_ptune.config.loading import (
     load_settings,
     stored_settings,
 )
-from megatron_ptune.config.schema import Config, TrainerConfig
+from megatron_ptune.config.schema import Config
 from megatron_ptune.config.task import Depth
+from megatron_ptune.config.trainer import TrainerConfig
 from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.nemo.archive import NemoArchive, is_nemo

@@ -8,8 +8,9 @@ import numpy as np
 
 from megatron_ptune.atomic import explained_write_errors, refuse_to_replace, write_whole
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.config.data import FRAMING_KEYS
 from megatron_ptune.config.nemo import NEMO_TASK_KEYS
-from megatron_ptune.config.schema import FRAMING_KEYS, ModelConfig
+from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import frame_rows

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from megatron_ptune.backbones.families import describe
+from megatron_ptune.config.data import FRAMING_KEYS
 from megatron_ptune.config.loading import load_settings
 from megatron_ptune.config.nemo import NEMO_TASK_KEYS, use_nemos_template_defaults
-from megatron_ptune.config.schema import FRAMING_KEYS, Config
+from megatron_ptune.config.schema import Config
 from megatron_ptune.config.task import FIRST_MARKER
 from megatron_ptune.console import notice
 from megatron_ptune.data.framing import settle_row_format

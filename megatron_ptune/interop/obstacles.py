@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from megatron_ptune.config.schema import DataConfig
+from megatron_ptune.config.data import DataConfig
 from megatron_ptune.config.task import Depth, TaskConfig
 from megatron_ptune.config.template import Field, Text
 from megatron_ptune.formats.architecture import Architecture

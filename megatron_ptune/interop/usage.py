@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.config.schema import FRAMING_KEYS, ModelConfig
+from megatron_ptune.config.data import FRAMING_KEYS
+from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.framing import Framing
 from megatron_ptune.data.tokenizer import Tokenizer

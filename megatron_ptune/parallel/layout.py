@@ -7,7 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ptune.config.schema import ModelConfig, TrainerConfig
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.trainer import TrainerConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 

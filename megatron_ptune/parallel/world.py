@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ptune.config.schema import Accelerator
+from megatron_ptune.config.trainer import Accelerator
 from megatron_ptune.errors import UserError
 from megatron_ptune.parallel.layout import Layout, launched_ranks, local_ranks, usable_cores
 from megatron_ptune.parallel.megatron import parallel_state, run_megatron_on

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ptune.config.schema import PTuningConfig
+from megatron_ptune.config.prompts import PTuningConfig
 from megatron_ptune.parallel.megatron import megatron_config, tensor_parallel
 from megatron_ptune.parallel.world import Group
 

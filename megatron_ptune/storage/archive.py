@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from megatron_ptune.config.schema import Config, ModelConfig, PTuningConfig
+from megatron_ptune.config.prompts import PTuningConfig
+from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenizer import SpecialTokens
 from megatron_ptune.errors import UserError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from megatron_ptune.config.schema import FRAMING_KEYS
+from megatron_ptune.config.data import FRAMING_KEYS
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest
 from megatron_ptune.storage.archive import Archive, read_archive

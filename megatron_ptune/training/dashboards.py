@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from megatron_ptune.atomic import explained_write_errors, write_whole
-from megatron_ptune.config.schema import Config, ExperimentConfig
+from megatron_ptune.config.experiment import ExperimentConfig
+from megatron_ptune.config.schema import Config
 from megatron_ptune.errors import UserError
 from megatron_ptune.storage.run_folder import RunFolder
 

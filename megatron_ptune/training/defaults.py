@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-from megatron_ptune.config.schema import Config, ModelConfig, ScheduleConfig, TrainerConfig
+from megatron_ptune.config.optimizer import ScheduleConfig
+from megatron_ptune.config.schema import Config, ModelConfig
+from megatron_ptune.config.trainer import TrainerConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
-from megatron_ptune.config.schema import FRAMING_KEYS, Config
+from megatron_ptune.config.data import FRAMING_KEYS
+from megatron_ptune.config.schema import Config
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from megatron_ptune.config.schema import OptimizerConfig
+from megatron_ptune.config.optimizer import OptimizerConfig
 from megatron_ptune.formats.prompt import MODULES
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.table import PromptTable

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from megatron_ptune.config.schema import CheckpointConfig, EarlyStoppingConfig, MonitorConfig
+from megatron_ptune.config.experiment import CheckpointConfig, EarlyStoppingConfig, MonitorConfig
 
 Validations = Mapping[int, dict[str, Any]]
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from megatron_ptune.config.data import FRAMING_KEYS, TokenizerConfig
 from megatron_ptune.config.loading import backbone_override
-from megatron_ptune.config.schema import FRAMING_KEYS, Config, ModelConfig, TokenizerConfig
+from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError, suggest

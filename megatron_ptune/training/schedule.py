@@ -2,7 +2,7 @@
 
 import math
 
-from megatron_ptune.config.schema import OptimizerConfig
+from megatron_ptune.config.optimizer import OptimizerConfig
 
 
 def learning_rate(optim: OptimizerConfig, steps_done: int, total_steps: int) -> float:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.schema import DataConfig, TokenizerConfig
+from megatron_ptune.config.data import DataConfig, TokenizerConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import frame_rows

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
 from megatron_ptune import UserError
-from megatron_ptune.config.schema import TokenizerConfig
+from megatron_ptune.config.data import TokenizerConfig
 from megatron_ptune.data.tokenizer import SpecialTokens
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder

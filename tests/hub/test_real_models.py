@@ -5,7 +5,7 @@ import sentencepiece
 import transformers
 
 from megatron_ptune import train
-from megatron_ptune.config.schema import TokenizerConfig
+from megatron_ptune.config.data import TokenizerConfig
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder
 from tests.support.oracles import (

@@ -8,8 +8,8 @@ import transformers
 
 from megatron_ptune import UserError, load
 from megatron_ptune.backbones.blocks import Layer
+from megatron_ptune.config.data import TokenizerConfig
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.config.schema import TokenizerConfig
 from megatron_ptune.data.tokenizer_files import load_tokenizer
 from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.inference.sampling import Draw, filtered_probabilities, next_tokens

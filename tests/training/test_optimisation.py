@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from benchmarks.peer import padded_batch, with_prompt
-from megatron_ptune.config.schema import ModelConfig, OptimizerConfig
+from megatron_ptune.config.optimizer import OptimizerConfig
+from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.training.loss_scale import LossScale
 from megatron_ptune.training.schedule import learning_rate
 from tests.support.models import load_reference

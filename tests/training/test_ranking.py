@@ -1,7 +1,7 @@
 import pytest
 
 from megatron_ptune import train
-from megatron_ptune.config.schema import CheckpointConfig, EarlyStoppingConfig
+from megatron_ptune.config.experiment import CheckpointConfig, EarlyStoppingConfig
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint import read_checkpoint
 from megatron_ptune.training.ranking import has_stalled, steps_to_keep

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
 
-from megatron_ptune.config.schema import PTuningConfig
+from megatron_ptune.config.prompts import PTuningConfig
 from megatron_ptune.formats.nemo.archive import CONFIG, WEIGHTS, NemoArchive, rank_folder
 from megatron_ptune.formats.weights import read_pickled_tensors
 

@@ -1,0 +1,71 @@
+"""`model.tokenizer` and `model.data`: the rows, and how they become tokens."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from megatron_ptune.config.section import (
+    Count,
+    Name,
+    Names,
+    Positive,
+    Section,
+    Share,
+    Size,
+)
+
+FRAMING_KEYS = (
+    "add_bos",
+    "bos_after_prompt",
+    "add_eos",
+    "add_sentinel_to_input",
+    "add_eos_to_decoder_output",
+    "decoder_starts_with_pad",
+)
+"""The keys of `model.data` that choose the special tokens around a prompt."""
+
+
+class TokenizerConfig(Section):
+    type: Name | None = None
+    model: Name | None = None
+    vocab_file: Name | None = None
+    merge_file: Name | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = self.changed("type", "model", "vocab_file", "merge_file")
+        if given not in ([], ["type"], ["model"], ["vocab_file", "merge_file"]):
+            raise ValueError(
+                f"has {' and '.join(given)}. Give one of: type (a hub name or folder), model "
+                "(a tokenizer.json or SentencePiece file), or vocab_file with merge_file"
+            )
+        return self
+
+
+class DataConfig(Section):
+    train_ds: Names = []
+    validation_ds: Names = []
+    test_ds: Names = []
+    dataset_root: Name | None = None
+    train_manifest: Names = []
+    validation_manifest: Names = []
+    test_manifest: Names = []
+    train_audio_path: Names = []
+    validation_audio_path: Names = []
+    test_audio_path: Names = []
+    train_weights: list[Positive] = []
+    validation_share: Share = 0.0
+    skip_bad_rows: bool = False
+    index_mapping_dir: Name | None = None
+    memmap_workers: Size | None = None
+    num_workers: Count | None = None
+    persistent_workers: bool | None = None
+    pin_memory: bool | None = None
+    shuffle: bool = True
+    max_seq_length: Size | None = None
+    add_bos: bool | None = None
+    bos_after_prompt: bool = False
+    add_eos: bool = True
+    add_sentinel_to_input: bool | None = None
+    add_eos_to_decoder_output: bool = True
+    decoder_starts_with_pad: bool | None = None

@@ -1,0 +1,43 @@
+"""`model.prompt_tuning` and `model.p_tuning`: how prompts start, and their encoder."""
+
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from megatron_ptune.config.section import (
+    Positive,
+    Section,
+    SettingError,
+    Share,
+    Size,
+)
+
+StartMethod = Literal["auto", "text", "vocab", "random", "task"]
+
+
+class PromptTuningConfig(Section):
+    new_prompt_init_methods: list[StartMethod] = []
+    new_prompt_init_text: list[str | None] = []
+    start_scale: Positive | None = None
+
+    @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
+    @classmethod
+    def _one_or_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class PTuningConfig(Section):
+    encoder_type: Literal["tpmlp", "mlp", "lstm", "embedding"] = "tpmlp"
+    encoder_hidden: Size | None = None
+    num_layers: Size = 2
+    dropout: Share = 0.0
+    init_std: Positive = 0.023
+    output_scale: Positive | None = None
+
+    @model_validator(mode="after")
+    def _enough_layers(self) -> Self:
+        if self.encoder_type == "mlp" and self.num_layers < 2:
+            raise SettingError("num_layers", "should be 2 or more for an mlp")
+        if self.encoder_type == "lstm" and self.num_layers < 2 and self.dropout:
+            raise SettingError("dropout", "acts between LSTM layers. Set num_layers to 2 or more")
+        return self
