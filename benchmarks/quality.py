@@ -8,9 +8,9 @@ import json
 import multiprocessing
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +93,18 @@ def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
     return trial, trial.run() | {"on": f"{device}, {usable_cores()} cores, {jobs} at once"}
 
 
+def run_all(due: list[Trial], jobs: int) -> None:
+    """A trial is handed out only when a worker is free, so a failure or Ctrl-C starts no other."""
+    waiting = iter(due)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        running = {pool.submit(run_trial, trial, jobs) for trial in islice(waiting, jobs)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in done:
+                store(*future.result())
+            running |= {pool.submit(run_trial, trial, jobs) for trial in islice(waiting, len(done))}
+
+
 def stored() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
@@ -139,9 +151,7 @@ def main() -> None:
     options = parser.parse_args()
     cases = [Case(backbone, options.data / name) for name in _METRICS for backbone in _PEFT_RATES]
     due = [trial for case in cases for trial in trials(case) if is_due(trial, options)]
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for done in as_completed(pool.submit(run_trial, trial, options.jobs) for trial in due):
-            store(*done.result())
+    run_all(due, options.jobs)
     columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA, by rate", "Time to PEFT's best")
     print_row(*columns)
     print_row(*["---"] * len(columns))
