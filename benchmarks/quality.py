@@ -62,7 +62,8 @@ class Trial:
             "exp_manager.checkpoint_callback_params.save_best_model=false",  # the last, as PEFT's
         ]
         if (self.case.data.name, self.variant) == ("clinc-domain", _SEEDS[0]):
-            overrides.append(f"model.data.validation_ds={self.case.data / 'validation.jsonl'}")
+            # The curve is held against PEFT's test score. Nothing is chosen by it.
+            overrides.append(f"model.data.validation_ds={self.case.data / 'test.jsonl'}")
             overrides.append(f"trainer.val_check_interval={_STEPS_PER_VALIDATION}")
         with tempfile.TemporaryDirectory() as folder:
             overrides.append(f"exp_manager.explicit_log_dir={folder}")
