@@ -37,10 +37,10 @@ def assemble_tuner(
         model.activations_checkpoint_num_layers,
     )
 
-    starts = Starts(stage, plan.tokenizer)
+    starts, old = Starts(stage, plan.tokenizer), _old_prompts(plan)
     if model.prompt_depths:
-        settle_scales(config, architecture, starts.typical_entry, plan.frame_widths)
-    table = PromptTable(model, starts(model, _old_prompts(plan), plan.frame_widths), world)
+        settle_scales(config, architecture, starts.typical_entry, plan.frame_widths, old.values())
+    table = PromptTable(model, starts(model, old, plan.frame_widths), world)
     if encoder := encoder_to_continue(model, plan.restored):
         table.load_whole({f"encoder.{name}": x for name, x in encoder.weights.joined().items()})
 

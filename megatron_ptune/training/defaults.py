@@ -1,8 +1,10 @@
 """The rules for settings that the user left open. Each writes its choice into the config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
+
+import numpy as np
 
 from megatron_ptune.config.optimizer import ScheduleConfig
 from megatron_ptune.config.schema import Config, ModelConfig
@@ -10,6 +12,7 @@ from megatron_ptune.config.trainer import TrainerConfig
 from megatron_ptune.console import notice
 from megatron_ptune.errors import UserError
 from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt
 from megatron_ptune.parallel.layout import Layout, micro_batch_size
 
 _EPOCHS = 3
@@ -22,6 +25,8 @@ _FEW_LAYERS = 12
 _MUON_RATE_IN_FEW_LAYERS = 10.0
 # A start as small as words would be lost within a few such steps, which also magnify rounding.
 _LARGE_START_SCALE = 40.0
+# For a stored prompt that was never enlarged: higher rates wipe out what it has learned.
+_MUON_RATE_ON_SMALL_STORED = 0.2
 _TABLE_MOMENTUM = 0.9
 _DEEP_MOMENTUM = 0.8
 _HEAD_RATE = 0.01
@@ -88,6 +93,7 @@ def settle_scales(
     architecture: Architecture,
     typical_entry: float,
     frame_widths: Mapping[str, int],
+    stored_starts: Collection[Prompt],
 ) -> None:
     """A step moves each entry by about the rate, so what a table holds sets its rate.
 
@@ -97,6 +103,8 @@ def settle_scales(
     if model.has_prompt_encoder:
         model.p_tuning.output_scale = model.p_tuning.output_scale or _rounded(typical_entry)
         rate, unit = _ENCODER_RATE, 1.0
+    elif optim.name == "muon" and any(_is_small(x, typical_entry) for x in stored_starts):
+        rate, unit = _MUON_RATE_ON_SMALL_STORED, typical_entry
     else:
         rate, unit = _prompt_rate(model, architecture), 1.0 if model.is_deep else typical_entry
     optim.lr = optim.lr or _rounded(rate * unit)
@@ -119,6 +127,12 @@ def settle_scales(
             f"model.optim.sched.min_lr is {optim.sched.min_lr}, above model.optim.lr {optim.lr}. "
             "Lower it."
         )
+
+
+def _is_small(prompt: Prompt, typical_entry: float) -> bool:
+    """Whether it has vectors, of less than half the size of an enlarged start."""
+    vectors, limit = prompt.get(EMBEDDINGS, np.empty(0)), _LARGE_START_SCALE / 2 * typical_entry
+    return bool(vectors.size and np.square(vectors).mean() < limit**2)
 
 
 def _prompt_rate(model: ModelConfig, architecture: Architecture) -> float:

@@ -115,3 +115,14 @@ def test_a_start_is_enlarged_only_for_a_high_rate(tiny, tmp_path, changes, scale
         for own in (changes, {"model.optim.name": "adamw"})
     )
     torch.testing.assert_close(found, scale * words)
+
+
+@pytest.mark.parametrize(("optimizer", "share"), [("adamw", 0.02), ("muon", 1)])
+def test_a_stored_prompt_gets_the_high_rate_only_if_it_is_large(tiny, tmp_path, optimizer, share):
+    old = train(make_config(tmp_path / "old", tiny("gpt2"), {"model.optim.name": optimizer}))
+    going_on = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
+    stored, fresh = (
+        make_tuner(make_config(tmp_path, tiny("gpt2"), changes))[0].config.model.optim.lr
+        for changes in (going_on, {})
+    )
+    assert stored / fresh == pytest.approx(share, rel=0.05)
