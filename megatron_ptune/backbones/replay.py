@@ -58,10 +58,14 @@ class Replayer:
         self._graph: Graph | None = None
 
     def __call__(self, batch: Microbatch, prompts: Mapping[str, Tensor]) -> Tensor:
+        is_a_probe = not any(map(len, prompts.values()))  # it has no backward pass to record
+        tokens = sum(len(run.ids) for run in (batch.source, batch.text) if run is not None)
+        # Padded arrays are slow to build for long rows, whose tokens alone may rule a graph out.
+        if is_a_probe or self._is_too_large(tokens, pairs=0):
+            return self._stage(batch, None, prompts)
         arrays = arrays_of(batch)
         shapes = self._with_room_for({name: tuple(x.shape) for name, x in arrays.items()})
-        is_a_probe = not any(map(len, prompts.values()))  # it has no backward pass to record
-        if is_a_probe or self._work(shapes) > self._work_limit:
+        if self._is_too_large(count_tokens(shapes), count_pairs(shapes)):
             return self._stage(batch, None, prompts)
         if self._mould is None or shapes != self._mould.shapes:
             self._graph = None  # so that its memory can serve the next
@@ -87,7 +91,7 @@ class Replayer:
             return held
         return {name: tuple(map(max, shape, held[name])) for name, shape in roomy.items()}
 
-    def _work(self, shapes: Shapes) -> float:
+    def _is_too_large(self, tokens: int, pairs: int) -> bool:
         architecture = self._stage.architecture
-        attention = _WORK_PER_PAIR_AND_FEATURE * count_pairs(shapes) * architecture.hidden_size
-        return count_tokens(shapes) * architecture.layer_parameters(0) + attention
+        attention = _WORK_PER_PAIR_AND_FEATURE * pairs * architecture.hidden_size
+        return tokens * architecture.layer_parameters(0) + attention > self._work_limit
