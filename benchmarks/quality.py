@@ -29,7 +29,7 @@ _STEPS_PER_VALIDATION = 50
 _SEEDS = (1234, 1, 2)
 _METRICS = {"clinc-domain": "accuracy", "banking77": "accuracy", "e2e": "bleu"}
 _PEFT_RATES = {T5: (0.3, 1.5, 5.0), "distilbert/distilgpt2": (0.1, 0.3, 1.0)}
-_LORA_RATES = (0.005, 0.01, 0.02)
+_LORA_RATES = {"clinc-domain": (0.002, 0.005, 0.01), "banking77": (0.005, 0.01, 0.02)}
 _OURS = ("prompt-tuning", "deep-prompt-tuning")
 _PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
 
@@ -83,8 +83,7 @@ def trials(case: Case) -> Iterator[Trial]:
     seeds = _SEEDS if case.data.name == "clinc-domain" else _SEEDS[:1]
     yield from (Trial(case, method, seed) for method in _OURS for seed in seeds)
     yield from (Trial(case, _PEFT, rate) for rate in _PEFT_RATES[case.backbone])
-    if _METRICS[case.data.name] == "accuracy":
-        yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES)
+    yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES.get(case.data.name, ()))
 
 
 def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
