@@ -1,0 +1,24 @@
+import shutil
+import tarfile
+
+import pytest
+
+pytest.register_assert_rewrite("tests.release.pinned", "tests.release.questions")
+
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    """The release's backbones, data, configs, archives and unfinished runs. Do not change them."""
+    from tests.release.pinned import FIXTURES
+
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(FIXTURES / "files.tar.xz") as tar:
+        tar.extractall(folder, filter="data")
+    shutil.copytree(FIXTURES.parent / "nemo", folder / "nemo")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_unpacked(unpacked, monkeypatch):
+    """The configs' paths are relative."""
+    monkeypatch.chdir(unpacked)

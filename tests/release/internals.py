@@ -1,0 +1,28 @@
+"""All that these tests need from inside the package. When a module moves, only this changes."""
+
+from megatron_ptune.data.dataset import load_examples
+from megatron_ptune.data.sources import FileSource
+from megatron_ptune.storage.archive import read_archive
+
+
+def token_ids(model, data):
+    """For each row of a file, answer included: what the encoder reads, and what the decoder does.
+
+    The k-th virtual token is ~k, and a frame of speech is -2**31.
+    """
+    examples = load_examples([FileSource(data)], model._encoders, model._model.data, model.tasks)
+    return [
+        {"encoder": [] if row.source is None else row.source.tolist(), "decoder": row.text.tolist()}
+        for row in examples.rows
+    ]
+
+
+def read_arrays(archive):
+    """`TASK/NAME`, named as in docs/formats.md, and each encoder's whole `TASK/encoder/NAME`."""
+    arrays = {}
+    for name, task in read_archive(archive).tasks.items():
+        arrays |= {f"{name}/{key}": array for key, array in task.arrays.items()}
+        if task.encoder is not None:
+            weights = task.encoder.weights
+            arrays |= {f"{name}/encoder/{key}": array for key, array in weights.joined().items()}
+    return arrays

@@ -1,0 +1,61 @@
+"""The files that release 0.1.0 wrote, and how today's results are compared with them."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures/release"
+WRITTEN_IN = "/tmp/fixtures"
+TOLERANCE = 1e-4
+
+
+@cache
+def stored(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def cases_with(key):
+    """From a stored list, so that a lost file fails its tests and does not just remove them."""
+    return [name for name, keys in stored("cases").items() if key in keys]
+
+
+def pinned(name):
+    return stored(f"answers/{name}")
+
+
+def as_written(value):
+    """Plain JSON values, with the working directory called what it was for the release."""
+    here = json.dumps(str(Path.cwd()))[1:-1]
+    return json.loads(json.dumps(value).replace(here, WRITTEN_IN))
+
+
+def assert_alike(now, then, tolerance=TOLERANCE, place="result"):
+    """A mapping may have gained keys. Floats are close, and everything else is equal."""
+    if isinstance(then, dict):
+        assert isinstance(now, dict), f"{place} was a mapping and is {now!r}"
+        for key, value in then.items():
+            assert key in now, f"{place} has lost {key!r}"
+            assert_alike(now[key], value, tolerance, f"{place}.{key}")
+    elif isinstance(then, list):
+        assert isinstance(now, list), f"{place} was a list and is {now!r}"
+        assert len(now) == len(then), f"{place} was {then!r} and is {now!r}"
+        for index, value in enumerate(then):
+            assert_alike(now[index], value, tolerance, f"{place}[{index}]")
+    elif isinstance(then, float):
+        # An entry of these can be near zero, while its rounding is that of its neighbours.
+        is_entry = any(word in place for word in (".logprobs[", ".embedding["))
+        close = pytest.approx(then, rel=tolerance, abs=tolerance / 10 if is_entry else 0)
+        assert now == close, f"{place} was {then!r} and is {now!r}"
+    else:
+        assert now == then, f"{place} was {then!r} and is {now!r}"
+
+
+def assert_arrays_alike(now, then, tolerance=TOLERANCE):
+    assert sorted(now) == sorted(then)
+    for name, array in then.items():
+        limit = tolerance * np.abs(array).max(initial=0)
+        np.testing.assert_allclose(now[name], array, rtol=0, atol=limit, err_msg=name, strict=True)
