@@ -8,10 +8,10 @@ from typing import Any
 
 from megatron_ptune.backbones.backbone import open_backbone
 from megatron_ptune.parallel.world import choose_device, join_world
+from megatron_ptune.planning.run_plan import Plan, plan_run
 from megatron_ptune.training.assembly import assemble_tuner
 from megatron_ptune.training.job import read_config
-from megatron_ptune.training.plan import Plan, plan_run
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
 
 GPT2, T5, SMOL = "openai-community/gpt2", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M"
 
@@ -53,7 +53,7 @@ class Case:
             },
         }
 
-    def tuner(self, *overrides: str) -> tuple[Plan, Tuner]:
+    def tuner(self, *overrides: str) -> tuple[Plan, TrainStep]:
         """Its prompt starts as plain word vectors, as the peer's would."""
         config, _ = read_config(self.config(), ["model.prompt_tuning.start_scale=1", *overrides])
         plan, trainer = plan_run(config, open_backbone(config)), config.trainer

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.peer import load_model, padded_batch, with_prompt
 from megatron_ptune.data.rows import Row
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
 
 # Every optimiser runs, but none moves its prompt, so that losses and gradients stay comparable.
 _RATE = 0.0
@@ -43,7 +43,7 @@ class Contender:
 
 
 class Ours(Contender):
-    def __init__(self, tuner: Tuner) -> None:
+    def __init__(self, tuner: TrainStep) -> None:
         super().__init__()
         self._tuner, self.prompt = tuner, tuner.table.get_parameter("prompts.0.embeddings")
 

@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.cases import GPT2, Case, print_row
 from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.planning.run_plan import plan_run
 from megatron_ptune.training.job import read_config
-from megatron_ptune.training.plan import plan_run
 
 _POLL_SECONDS = 0.1
 _BATCHES_TIMED = 200

@@ -6,10 +6,10 @@ from functools import cache
 
 import torch
 
-from megatron_ptune.data.packing import common_length
+from megatron_ptune.batching.packing import common_length
 from megatron_ptune.data.rows import Row
-from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.kernels.linear import MATRICES, works
+from megatron_ptune.specs.architecture import Architecture
 
 # A product takes 2 operations a weight, forward and again backward. A query-key pair takes 4 a
 # feature forward, and twice that backward.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from benchmarks.peer import generate_answers, load_model, padded_batch, with_prompt
+from megatron_ptune.evaluation.metrics import METRICS
 from megatron_ptune.inference.requests import RequestMaker
-from megatron_ptune.objectives.metrics import METRICS
-from megatron_ptune.training.plan import Plan
+from megatron_ptune.planning.run_plan import Plan
 
 _LORA_RANK = 8
 _DECODED_AT_ONCE = 32

@@ -15,10 +15,10 @@ from benchmarks.limit import has_fast_bf16
 from benchmarks.peer import generate_answers, load_model, with_prompt
 from megatron_ptune.data.readers import read_records
 from megatron_ptune.data.records import Problems
-from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.inference.requests import RequestMaker
-from megatron_ptune.inference.sources import open_tuned
 from megatron_ptune.parallel.world import choose_device
+from megatron_ptune.planning.model_plan import open_tuned
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 
 class PeftPredictor:

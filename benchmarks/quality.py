@@ -19,8 +19,8 @@ import torch
 import megatron_ptune
 from benchmarks.cases import T5, Case, print_row
 from benchmarks.peer_tuning import tune_peer
-from megatron_ptune.atomic import write_whole
 from megatron_ptune.parallel.layout import usable_cores
+from megatron_ptune.utils.atomic import write_atomically
 
 RESULTS = Path(__file__).with_name("quality_results.json")
 
@@ -113,7 +113,7 @@ def store(trial: Trial, result: dict[str, Any]) -> None:
     result |= {"seconds": round(result["seconds"], 1), "score": round(result["score"], 4)}
     results = sorted((stored() | {str(trial): result}).items())
     lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(own)}" for name, own in results)
-    write_whole(RESULTS, f"{{\n{lines}\n}}\n".encode())
+    write_atomically(RESULTS, f"{{\n{lines}\n}}\n".encode())
 
 
 def print_case(case: Case, results: dict[str, Any]) -> None:

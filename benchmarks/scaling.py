@@ -17,8 +17,8 @@ import torch
 from benchmarks.cases import Case, print_row
 from benchmarks.contenders import Contender, Ours, Peft
 from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.planning.run_plan import plan_run
 from megatron_ptune.training.job import read_config
-from megatron_ptune.training.plan import plan_run
 
 _STEPS = 3
 _RANK_STEPS = 6

@@ -1,1 +1,1 @@
-../megatron_ptune/starter/container.sbatch
+../megatron_ptune/cli/starter/container.sbatch

@@ -1,1 +1,1 @@
-../megatron_ptune/starter/many_nodes.sbatch
+../megatron_ptune/cli/starter/many_nodes.sbatch

@@ -1,1 +1,1 @@
-../megatron_ptune/starter/one_node.sbatch
+../megatron_ptune/cli/starter/one_node.sbatch

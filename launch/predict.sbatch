@@ -1,1 +1,1 @@
-../megatron_ptune/starter/predict.sbatch
+../megatron_ptune/cli/starter/predict.sbatch

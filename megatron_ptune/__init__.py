@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
+from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError
 
 if TYPE_CHECKING:
-    from megatron_ptune.inference.model import TunedModel, load, prompt_embeds
+    from megatron_ptune.api import TunedModel, load, prompt_embeds
     from megatron_ptune.inference.requests import Generation
     from megatron_ptune.training.job import train
 
@@ -23,9 +23,9 @@ __all__ = [
 
 _HOMES = {
     "Generation": "inference.requests",
-    "TunedModel": "inference.model",
-    "load": "inference.model",
-    "prompt_embeds": "inference.model",
+    "TunedModel": "api",
+    "load": "api",
+    "prompt_embeds": "api",
     "train": "training.job",
 }
 

@@ -6,10 +6,10 @@ from functools import cached_property
 from megatron_ptune.backbones.families import describe
 from megatron_ptune.backbones.partition import check_split, partition_layers
 from megatron_ptune.config.schema import Config
-from megatron_ptune.formats.architecture import Architecture
-from megatron_ptune.formats.hub import ModelFolder
-from megatron_ptune.formats.nemo.archive import open_model
 from megatron_ptune.parallel.layout import Layout, plan_layout
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.nemo.nemo_file import open_model
+from megatron_ptune.specs.architecture import Architecture
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
 from megatron_ptune.backbones.positions import Rotation
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.formats.architecture import Architecture
-from megatron_ptune.kernels.cache import CacheSlots
+from megatron_ptune.batching.kv_cache import CacheSlots
 from megatron_ptune.kernels.elementwise import activate
+from megatron_ptune.specs.architecture import Architecture
 
 Attend = Callable[[Tensor, Tensor, float], Tensor]
 
@@ -47,7 +47,7 @@ class Sublayer(nn.Module):
         )
 
     def _inputs(self, states: Tensor, count: int | None = None) -> Tensor:
-        return self.runtime.fan_out(states if self._norms_after else self.norm(states), count)
+        return self.runtime.to_tp_region(states if self._norms_after else self.norm(states), count)
 
     def _added(self, states: Tensor, result: Tensor) -> Tensor:
         return self.norm(states + result) if self._norms_after else states + result
@@ -83,7 +83,7 @@ class SelfAttention(Attention):
         keys_values = self._keys_values(inputs)
         if context.kept is not None:
             inputs = inputs.index_select(0, context.kept)
-            states = runtime.own_share(runtime.all_shares(states).index_select(0, context.kept))
+            states = runtime.scatter_sp(runtime.gather_sp(states).index_select(0, context.kept))
         queries = self._queries(inputs)
         if context.rotate_queries and context.rotate_keys:
             keys, values = keys_values.unbind(1)

@@ -1,9 +1,9 @@
 """`ptune download`: the files that a run reads, and no others, into the hub's cache."""
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.data import TokenizerConfig
-from megatron_ptune.data.tokenizer_files import load_tokenizer
-from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 
 
 def download_backbone(name: str, revision: str | None) -> ModelFolder:

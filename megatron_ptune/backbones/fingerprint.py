@@ -11,8 +11,8 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from megatron_ptune.formats.weights import Region
 from megatron_ptune.parallel.world import Group
+from megatron_ptune.pretrained.weight_files import Region
 
 
 class Fingerprint:
@@ -31,7 +31,7 @@ class Fingerprint:
 
     def combined(self, ranks: Group) -> str:
         # Ranks that read the same region report it under the same key, so it counts once.
-        regions = {key: x for own in ranks.collect(self._sums) for key, x in own.items()}
+        regions = {key: x for own in ranks.all_gather_object(self._sums) for key, x in own.items()}
         totals: Counter[str] = Counter()
         for (name, _), value in regions.items():
             totals[name] += value

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.kernels.elementwise import rms_norm
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.parallel.megatron import tensor_parallel
+from megatron_ptune.parallel.megatron_core import tensor_parallel
+from megatron_ptune.specs.architecture import Architecture
 
 
 class FrozenLinear:
@@ -30,7 +30,7 @@ class FrozenLinear:
 
 
 class ColumnLinear(FrozenLinear, tensor_parallel.ColumnParallelLinear):
-    """Splits its outputs. Its input must come through `Runtime.fan_out`."""
+    """Splits its outputs. Its input must come through `Runtime.to_tp_region`."""
 
     split_dims: ClassVar = {"weight": 0, "bias": 0}
 
@@ -62,7 +62,7 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
             skip_bias_add=False,
             tp_group=runtime.world.tensor.handle,
         )
-        self.sequence_parallel = runtime.splits_tokens
+        self.sequence_parallel = runtime.sequence_parallel
         self._runtime = runtime
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from fractions import Fraction
 from functools import cache
 from itertools import accumulate, pairwise
 
-from megatron_ptune.errors import UserError, counted
-from megatron_ptune.formats.architecture import Architecture
 from megatron_ptune.parallel.layout import Layout, command_for
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.utils.errors import UserError, counted
 
 _SPLIT_RANK = "model.pipeline_model_parallel_split_rank"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.layers import Norm
-from megatron_ptune.formats.architecture import (
+from megatron_ptune.specs.architecture import (
     Architecture,
     LearnedPositions,
     RelativePositions,

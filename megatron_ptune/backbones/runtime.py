@@ -10,18 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.schema import Config, MatmulChoice
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.architecture import Architecture
-from megatron_ptune.kernels.flash import flash_works
+from megatron_ptune.kernels.flash_attention import flash_works
 from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
 from megatron_ptune.kernels.transformer_engine import (
-    EngineMatrix,
     Fp8Matrix,
+    TEMatrix,
     check_transformer_engine,
 )
 from megatron_ptune.parallel.layout import local_ranks
-from megatron_ptune.parallel.megatron import TransformerConfig, megatron_config, tensor_parallel
+from megatron_ptune.parallel.megatron_core import (
+    TransformerConfig,
+    megatron_config,
+    tensor_parallel,
+)
 from megatron_ptune.parallel.world import World
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.utils.errors import UserError
 
 _PRECISIONS = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 _MEMORY_SHARE_TO_PACK = 1 / 16
@@ -35,7 +39,7 @@ class Runtime:
     dtype: torch.dtype
     matrix: type[FrozenMatrix]
     flash: bool = False
-    splits_tokens: bool = False
+    sequence_parallel: bool = False
     """Sequence parallelism: between products, each TP rank holds its own share of the tokens."""
 
     @cached_property
@@ -43,16 +47,16 @@ class Runtime:
         return megatron_config(self.dtype)
 
     @property
-    def uses_engine(self) -> bool:
-        return issubclass(self.matrix, EngineMatrix)
+    def uses_te(self) -> bool:
+        return issubclass(self.matrix, TEMatrix)
 
-    def fan_out(self, states: Tensor, count: int | None = None) -> Tensor:
+    def to_tp_region(self, states: Tensor, count: int | None = None) -> Tensor:
         """Hand states to split projections, whose gradients are then summed over TP, once.
 
         Given the `count` of real tokens, any that only even out the ranks' shares are left out.
         """
         states, group = states.to(self.dtype), self.world.tensor
-        if self.splits_tokens:
+        if self.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(states, group=group.handle)[
                 :count
             ]
@@ -61,21 +65,21 @@ class Runtime:
         return tensor_parallel.copy_to_tensor_model_parallel_region(states, group.handle)
 
     def padded(self, tokens: Tensor) -> Tensor:
-        spare = -len(tokens) % self.world.tensor.size if self.splits_tokens else 0
+        spare = -len(tokens) % self.world.tensor.size if self.sequence_parallel else 0
         return F.pad(tokens, (0, 0, 0, spare)) if spare else tokens
 
     def share_size(self, count: int) -> int:
-        return math.ceil(count / self.world.tensor.size) if self.splits_tokens else count
+        return math.ceil(count / self.world.tensor.size) if self.sequence_parallel else count
 
-    def own_share(self, states: Tensor) -> Tensor:
-        if not self.splits_tokens:
+    def scatter_sp(self, states: Tensor) -> Tensor:
+        if not self.sequence_parallel:
             return states
         group = self.world.tensor.handle
         return tensor_parallel.scatter_to_sequence_parallel_region(self.padded(states), group)
 
-    def all_shares(self, states: Tensor) -> Tensor:
+    def gather_sp(self, states: Tensor) -> Tensor:
         """For work that every TP rank then does alike."""
-        if not self.splits_tokens:
+        if not self.sequence_parallel:
             return states
         return tensor_parallel.gather_from_sequence_parallel_region(
             states, tensor_parallel_output_grad=False, group=self.world.tensor.handle
@@ -90,9 +94,9 @@ def settle_runtime(
     Routines round differently, so a run keeps the one of its `earlier` part wherever it can.
     """
     dtype = dtype_of(config, world.device)
-    splits_tokens = config.model.sequence_parallel and world.tensor.size > 1
+    sequence_parallel = config.model.sequence_parallel and world.tensor.size > 1
     matrix = _matrix(config, architecture, world, earlier)
-    return Runtime(world, dtype, matrix, _flashes(config, architecture, world), splits_tokens)
+    return Runtime(world, dtype, matrix, _flashes(config, architecture, world), sequence_parallel)
 
 
 def _flashes(config: Config, architecture: Architecture, world: World) -> bool:
@@ -119,7 +123,7 @@ def _matrix(
     if model.matmul == "auto":
         # One rank races alone, so that the others do not disturb its timings.
         fastest = _fastest(architecture, world, dtype) if world.is_leader else "auto"
-        model.matmul = world.everyone.agree(fastest)
+        model.matmul = world.everyone.broadcast_object(fastest)
     if not works(MATRICES[model.matmul], device, dtype):
         raise UserError(
             f"model.matmul: {model.matmul} cannot multiply {dtype} on this {device.type}. "
@@ -127,7 +131,7 @@ def _matrix(
         )
     if model.transformer_engine or model.fp8:
         check_transformer_engine(device, fp8=model.fp8)
-        return Fp8Matrix if model.fp8 else EngineMatrix
+        return Fp8Matrix if model.fp8 else TEMatrix
     return MATRICES[model.matmul]
 
 

@@ -17,14 +17,14 @@ from megatron_ptune.backbones.positions import (
 )
 from megatron_ptune.backbones.recompute import Recompute, Step
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.data.packing import Microbatch, Queries, TokenRun
-from megatron_ptune.formats.architecture import Architecture, RelativePositions, RotaryPositions
-from megatron_ptune.formats.prompt import EMBEDDINGS, layer_name
-from megatron_ptune.kernels.attention import AttentionPlan, PackedAttention, Plan
-from megatron_ptune.kernels.cache import CacheSlots
-from megatron_ptune.kernels.flash import FlashAttention, can_flash
+from megatron_ptune.batching.kv_cache import CacheSlots
+from megatron_ptune.batching.packing import Microbatch, Queries, TokenRun
+from megatron_ptune.kernels.flash_attention import FlashAttention, can_flash
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
+from megatron_ptune.kernels.padded_attention import AttentionPlan, PackedAttention, Plan
+from megatron_ptune.specs.architecture import Architecture, RelativePositions, RotaryPositions
+from megatron_ptune.specs.prompt import EMBEDDINGS, layer_name
 
 _FOLDING_HANDICAP = 2
 
@@ -90,7 +90,7 @@ class Stage(nn.Module):
         bias = None if self.head_bias is None else self.head_bias.weight
         return VocabularyShard(self.head_matrix, self.architecture.vocab_size, group, bias)
 
-    def word_vectors(self, ids: Tensor) -> Tensor:
+    def embed_tokens(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""
         assert self.embedding is not None
         return self.embedding(ids).float()
@@ -134,23 +134,23 @@ class Stage(nn.Module):
         states = self._decode(states, source, batch, step)
         if self.head is not None:
             states = states if self.final_norm is None else self.final_norm(states)
-            return self.runtime.fan_out(
+            return self.runtime.to_tp_region(
                 states * self.architecture.head_scale, len(batch.output_places)
             )
         if self.layer_numbers.stop == self.architecture.layers:
-            return self.runtime.all_shares(states)[: len(batch.output_places)]
+            return self.runtime.gather_sp(states)[: len(batch.output_places)]
         return states if source is None else torch.cat([source, states])
 
     def _embed(
         self, run: TokenRun, prompts: Tensor | None, positions: PositionTable | None
     ) -> Tensor:
-        states = self.word_vectors(run.ids.clamp(min=0))
+        states = self.embed_tokens(run.ids.clamp(min=0))
         if prompts is not None and len(prompts):
             virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
             states = torch.where(run.ids[:, None] < 0, virtual, states)
         if positions is not None:
             states = positions(states, run.queries.positions)
-        return self.runtime.own_share(states)
+        return self.runtime.scatter_sp(states)
 
     def _encode(self, states: Tensor, batch: Microbatch, step: _MakeStep) -> Tensor:
         assert batch.source is not None
@@ -163,7 +163,7 @@ class Stage(nn.Module):
         self, states: Tensor, source: Tensor | None, batch: Microbatch, step: _MakeStep
     ) -> Tensor:
         if source is not None and batch.source is not None:
-            source = self.runtime.fan_out(source, len(batch.source.ids))
+            source = self.runtime.to_tp_region(source, len(batch.source.ids))
         context = cache(partial(self._decoder_context, batch, source))
         layers = []
         for layer in self._decoder_layers:

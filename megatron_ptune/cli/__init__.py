@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from megatron_ptune.cli.arguments import parse_arguments
-from megatron_ptune.console import printable
-from megatron_ptune.errors import RunInterruptedError
 from megatron_ptune.parallel.failures import Failure, report_failure
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
+from megatron_ptune.utils.errors import RunInterruptedError
+from megatron_ptune.utils.logs import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

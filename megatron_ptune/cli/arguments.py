@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from megatron_ptune.cli import commands, interchange, prompts
-from megatron_ptune.errors import UserError
+from megatron_ptune.utils.errors import UserError
 
 _FLAG = re.compile(r"--?[a-zA-Z]\S*")
 _ANY_OVERRIDE = re.compile(r"\+*[\w.\[\]]+=")

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import megatron_ptune
-from megatron_ptune.console import is_first_rank, notice, printable, say
-from megatron_ptune.errors import RunInterruptedError, UserError, counted
 from megatron_ptune.parallel.signals import handling_stop_signals
+from megatron_ptune.utils.errors import RunInterruptedError, UserError, counted
+from megatron_ptune.utils.logs import is_first_rank, notice, printable, say
 
 if TYPE_CHECKING:
-    from megatron_ptune.inference.model import TunedModel
-    from megatron_ptune.inference.sources import Source
+    from megatron_ptune.api import TunedModel
+    from megatron_ptune.planning.model_plan import Source
 
 
 def init(options: Namespace) -> None:
-    from megatron_ptune.starter import write_starter
+    from megatron_ptune.cli.starter import write_starter
 
     written = write_starter(Path(options.folder), slurm=options.slurm)
     config = shlex.quote(str(Path(options.folder, "config.yaml")))
@@ -41,14 +41,14 @@ def train(options: Namespace) -> None:
 
 
 def check(options: Namespace) -> None:
-    from megatron_ptune.training.preview import preview
+    from megatron_ptune.planning.preview import preview
 
     _result(printable(preview(options.config, _config_overrides(options), options.rows)))
 
 
 def predict(options: Namespace) -> None:
-    from megatron_ptune.inference.predictions import check_output
-    from megatron_ptune.inference.sources import open_tuned
+    from megatron_ptune.inference.prediction_files import check_output
+    from megatron_ptune.planning.model_plan import open_tuned
 
     overrides = all_overrides(options)
     if options.config is not None and not (options.words or options.output):
@@ -67,8 +67,8 @@ def predict(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
-    from megatron_ptune.inference.sources import open_tuned, open_untuned
-    from megatron_ptune.textfiles import with_nulls
+    from megatron_ptune.planning.model_plan import open_tuned, open_untuned
+    from megatron_ptune.utils.text_files import with_nulls
 
     files, overrides = list(options.words), all_overrides(options)
     if len(files) < (2 if options.config is None else 1):
@@ -85,7 +85,7 @@ def evaluate(options: Namespace) -> None:
 
 
 def generate(options: Namespace) -> None:
-    from megatron_ptune.inference.sources import open_bare, open_tuned
+    from megatron_ptune.planning.model_plan import open_bare, open_tuned
 
     inputs, overrides = list(options.words), all_overrides(options)
     names_an_archive = inputs and (inputs[0].endswith(".ptune") or os.path.lexists(inputs[0]))
@@ -124,15 +124,15 @@ def _run(source: "Source", options: Namespace, job: Callable[["TunedModel"], Non
 
             run_local_ranks(source.backbone.layout.world_size, options.arguments)
         else:
-            from megatron_ptune.inference.model import TunedModel
+            from megatron_ptune.api import TunedModel
 
             job(TunedModel(source))
 
 
 def _from_predict_config(options: Namespace) -> tuple[str, list[str], str, list[str]]:
     from megatron_ptune.config.inference import PredictConfig
-    from megatron_ptune.config.loading import as_override, backbone_override, load_settings
-    from megatron_ptune.inference.sources import backbones_own_layout
+    from megatron_ptune.config.yaml_io import as_override, backbone_override, load_settings
+    from megatron_ptune.planning.model_plan import backbones_own_layout
 
     config = load_settings(PredictConfig, options.config, options.overrides)
     if unread := config.without_effect():
@@ -151,7 +151,7 @@ def _typed_batches(model: "TunedModel") -> Iterator[list[str]]:
         lines = [sys.stdin.readline()] if sys.stdin.isatty() else sys.stdin.readlines()
         return [line.removeprefix("\ufeff").rstrip("\r\n") for line in lines if line]
 
-    while lines := everyone.agree(read() if is_first_rank() else []):
+    while lines := everyone.broadcast_object(read() if is_first_rank() else []):
         yield lines
 
 
@@ -172,7 +172,7 @@ def _config_overrides(options: Namespace) -> list[str]:
 
 
 def all_overrides(options: Namespace) -> list[str]:
-    from megatron_ptune.config.loading import backbone_override
+    from megatron_ptune.config.yaml_io import backbone_override
 
     return [*options.overrides, *backbone_override(options.backbone)]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from megatron_ptune.cli.commands import all_overrides
 from megatron_ptune.cli.prompts import free_output
-from megatron_ptune.console import say
-from megatron_ptune.errors import UserError
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import say
 
 
 def import_(options: Namespace) -> None:
@@ -22,8 +22,8 @@ def import_(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    from megatron_ptune.inference.sources import open_tuned
     from megatron_ptune.interop.exporting import Exporter
+    from megatron_ptune.planning.model_plan import open_tuned
 
     source, output = open_tuned(_source(options), all_overrides(options)), Path(options.output)
     assert source.tokenizer is not None

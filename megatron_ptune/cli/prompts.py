@@ -4,13 +4,13 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from megatron_ptune.atomic import refuse_to_replace
-from megatron_ptune.console import printable, say
-from megatron_ptune.errors import counted
+from megatron_ptune.utils.atomic import refuse_to_replace
+from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.logs import printable, say
 
 
 def list_prompts(options: Namespace) -> None:
-    from megatron_ptune.config.loading import to_yaml
+    from megatron_ptune.config.yaml_io import to_yaml
     from megatron_ptune.storage.archive import read_archive
     from megatron_ptune.storage.editing import describe_tasks
 

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megatron_ptune.config.nemo import accelerator_here
 from megatron_ptune.config.section import (
     Count,
     Integer,
@@ -17,6 +16,7 @@ from megatron_ptune.config.section import (
     Size,
     SplitRank,
 )
+from megatron_ptune.interop.nemo.training_config import accelerator_here
 
 Metric = Annotated[
     Literal["accuracy", "macro_f1", "token_f1", "bleu", "rouge", "entity_f1", "mrr"],

@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from megatron_ptune.config.data import DataConfig, TokenizerConfig
+from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
 from megatron_ptune.config.experiment import ExperimentConfig
 from megatron_ptune.config.inference import InferenceConfig, Metric
 from megatron_ptune.config.optimizer import OptimizerConfig
-from megatron_ptune.config.prompts import PromptTuningConfig, PTuningConfig, StartMethod
+from megatron_ptune.config.prompt_methods import PromptTuningConfig, PTuningConfig, StartMethod
 from megatron_ptune.config.section import (
     Integer,
     Name,
@@ -23,7 +23,7 @@ from megatron_ptune.config.section import (
     SplitRank,
 )
 from megatron_ptune.config.task import FIRST_MARKER, Depth, TaskConfig
-from megatron_ptune.config.trainer import TrainerConfig
+from megatron_ptune.config.trainer_section import TrainerConfig
 
 _DEEP = "deep-prompt-tuning"
 

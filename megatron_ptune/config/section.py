@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from megatron_ptune.errors import suggest
+from megatron_ptune.utils.errors import suggest
 
 
 class SettingError(ValueError):

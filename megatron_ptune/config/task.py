@@ -7,8 +7,8 @@ from pydantic import model_validator
 
 from megatron_ptune.config.inference import Metric
 from megatron_ptune.config.section import Count, Name, Names, Section, SettingError, Size
-from megatron_ptune.config.template import Field, Marker, Part, Text, fill_slots, parse_template
-from megatron_ptune.errors import counted, suggest
+from megatron_ptune.specs.template import Field, Marker, Part, Text, fill_slots, parse_template
+from megatron_ptune.utils.errors import counted, suggest
 
 _TURN_KEYS = ("before_system", "system", "before_user", "user")
 TEMPLATE_KEYS = ("prompt_template", *_TURN_KEYS, "chat_format", "document_template")

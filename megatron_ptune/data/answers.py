@@ -4,10 +4,10 @@ from collections import Counter
 
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.config.template import Text
-from megatron_ptune.console import notice
 from megatron_ptune.data.examples import Examples
-from megatron_ptune.errors import UserError
+from megatron_ptune.specs.template import Text
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
 
 _MOST_CHOICES = 1000
 _FEW_ANSWERS = 200

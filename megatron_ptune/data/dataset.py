@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ptune.config.data import DataConfig
+from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.console import notice
-from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.file_sources import FileSource, Split, check_weights, split_sources
+from megatron_ptune.data.preprocessing import Recipe
 from megatron_ptune.data.records import Problems
-from megatron_ptune.data.sources import FileSource, Split, check_weights, split_sources
+from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import open_tokenised
-from megatron_ptune.data.tokenising import Recipe
-from megatron_ptune.errors import UserError, counted
-from megatron_ptune.formats.audio import Recordings
-from megatron_ptune.seeds import derive_seed
+from megatron_ptune.speech.audio import Recordings
+from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import notice
+from megatron_ptune.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import Depth
-from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import frame_rows
 from megatron_ptune.data.marking import ClassEncoder, RankingEncoder, TagEncoder
-from megatron_ptune.data.tokenizer import Tokenizer
-from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 _ENCODERS = {
     "generation": RowEncoder,

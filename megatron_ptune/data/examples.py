@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ptune.data.records import Record
-from megatron_ptune.data.rows import Marks, Row
-from megatron_ptune.data.token_cache import TokenisedFile
-from megatron_ptune.formats.audio import Recording
+from megatron_ptune.data.rows import Labels, Row
+from megatron_ptune.data.token_cache import TokenizedFile
+from megatron_ptune.speech.audio import Recording
 
 Numbers = NDArray[np.int64]
 
@@ -33,7 +33,7 @@ class Examples(Sequence[Example]):
     """`numbers` chooses among the rows of all the files, counted through; by default, all."""
 
     def __init__(
-        self, files: Sequence[TokenisedFile], tasks: Sequence[str], numbers: Numbers | None = None
+        self, files: Sequence[TokenizedFile], tasks: Sequence[str], numbers: Numbers | None = None
     ) -> None:
         self._files, self._tasks = files, tasks
         self._starts = np.cumsum([0, *(len(file.index) for file in files)])
@@ -100,7 +100,7 @@ class Examples(Sequence[Example]):
         """Of the tokens, so it is the same for any file format, place or split into files."""
         return hashlib.sha256(self.column("token_hash").tobytes()).hexdigest()[:16]
 
-    def _read(self, file: TokenisedFile, entry: np.void) -> Example:
+    def _read(self, file: TokenizedFile, entry: np.void) -> Example:
         start, source, text = (int(entry[x]) for x in ("offset", "source_tokens", "text_tokens"))
         content = file.content[start : start + int(entry["size"])]
         ids = np.frombuffer(content, "<i4", source + text).astype(np.int32)
@@ -114,7 +114,7 @@ class Examples(Sequence[Example]):
             answer_start=text - int(entry["answer_tokens"]),
             truncated=bool(entry["truncated"]),
             recordings=tuple(Recording(*own) for own in sounds),
-            marks=marks and Marks(*map(tuple, marks)),
+            marks=marks and Labels(*map(tuple, marks)),
         )
         found = {recording.name: recording for recording in row.recordings}
         return Example(row, Record(row.origin, fields, found.__getitem__), file.path, answer)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from megatron_ptune.config.data import DataConfig
+from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.console import notice
-from megatron_ptune.data.chat import read_chat_format
-from megatron_ptune.data.tokenizer import Tokenizer
-from megatron_ptune.data.tokenizer_files import tokenizer_folder
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.architecture import Architecture, RelativePositions
-from megatron_ptune.formats.hub import ModelFolder
-from megatron_ptune.formats.nemo.archive import NemoArchive
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
+from megatron_ptune.specs.architecture import Architecture, RelativePositions
+from megatron_ptune.tokenization.chat_template import read_chat_format
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
 
 
 @dataclass(frozen=True)

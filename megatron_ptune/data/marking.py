@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from megatron_ptune.config.task import DOCUMENT, NEGATIVES, QUERY, Depth, TaskConfig
-from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import Framing
 from megatron_ptune.data.records import BadRowError, Record
-from megatron_ptune.data.rows import NO_TOKENS, Marks, Question, Row
-from megatron_ptune.data.tokenizer import Tokenizer
-from megatron_ptune.errors import counted
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.rows import NO_TOKENS, Labels, Row, TokenizedInput
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import counted
 
 
 class ClassEncoder(RowEncoder):
@@ -24,18 +24,18 @@ class ClassEncoder(RowEncoder):
 
     def encode_question(
         self, record: Record, room: int = 0, choices: Sequence[str] = ()
-    ) -> Question:
+    ) -> TokenizedInput:
         given = self._encode_input(record)
         if given.recordings:
             raise BadRowError("has speech, which needs a T5 or GPT backbone.")
         ids, truncated = self._fit(given, self._framing.source_closing)
         if max(ids) < 0:
             raise BadRowError("has no text. Fill in its fields.")
-        return Question(self._array(ids), NO_TOKENS, {}, truncated)
+        return TokenizedInput(self._array(ids), NO_TOKENS, {}, truncated)
 
-    def _row(self, record: Record, texts: Sequence[Question], labels: Sequence[str]) -> Row:
+    def _row(self, record: Record, texts: Sequence[TokenizedInput], labels: Sequence[str]) -> Row:
         ids = [text.source for text in texts if text.source is not None]
-        marks = Marks(tuple(map(len, ids)), texts[0].words, tuple(labels))
+        marks = Labels(tuple(map(len, ids)), texts[0].words, tuple(labels))
         truncated = any(text.truncated for text in texts)
         task = self._task.taskname
         return Row(
@@ -70,7 +70,7 @@ class TagEncoder(ClassEncoder):
 
     def encode_question(
         self, record: Record, room: int = 0, choices: Sequence[str] = ()
-    ) -> Question:
+    ) -> TokenizedInput:
         words = record.words(self._tracked_field)
         given = self._encode_input(Record(record.origin, {self._tracked_field: " ".join(words)}))
         if not given.field_ends:
@@ -81,7 +81,7 @@ class TagEncoder(ClassEncoder):
         starts = accumulate((len(word) + 1 for word in words[:-1]), initial=0)
         firsts = (min(bisect_right(given.field_ends, x), len(given.cuttable) - 1) for x in starts)
         places = tuple(shift + given.cuttable[first][1] for first in firsts)
-        return Question(self._array(ids), NO_TOKENS, {}, False, words=places)
+        return TokenizedInput(self._array(ids), NO_TOKENS, {}, False, words=places)
 
 
 class RankingEncoder(ClassEncoder):
@@ -111,7 +111,7 @@ class RankingEncoder(ClassEncoder):
 
     def encode_question(
         self, record: Record, room: int = 0, choices: Sequence[str] = ()
-    ) -> Question:
+    ) -> TokenizedInput:
         if record.has(DOCUMENT) and not record.has(self.input_fields[0]):
             return self._documents.encode_question(record)
         return super().encode_question(record)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from megatron_ptune.errors import UserError, counted, suggest
-from megatron_ptune.formats.audio import BadRecordingError, Recording, Recordings
-from megatron_ptune.textfiles import is_valid_unicode
+from megatron_ptune.speech.audio import BadRecordingError, Recording, Recordings
+from megatron_ptune.utils.errors import UserError, counted, suggest
+from megatron_ptune.utils.text_files import is_valid_unicode
 
 SPEECH = "SPEECH"
 

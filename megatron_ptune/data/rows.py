@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ptune.formats.audio import Recording
+from megatron_ptune.speech.audio import Recording
 
 TokenIds = NDArray[np.int32]
 """Vocabulary ids. A negative id, `~k`, stands for the k-th virtual token of the row's task."""
@@ -17,7 +17,7 @@ NO_TOKENS: TokenIds = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
-class Marks:
+class Labels:
     """What BERT's objectives know of a row. Its `source` is one text, or several in a row."""
 
     lengths: tuple[int, ...]
@@ -41,7 +41,7 @@ class Row:
     """Where the answer starts in `text`; its length if the task has no answer."""
     truncated: bool = False
     recordings: tuple[Recording, ...] = ()
-    marks: Marks | None = None
+    marks: Labels | None = None
 
     def __len__(self) -> int:
         return len(self.text[:-1]) + (0 if self.source is None else len(self.source))
@@ -68,7 +68,7 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class TokenizedInput:
     """A row up to its answer."""
 
     source: TokenIds | None
@@ -78,11 +78,11 @@ class Question:
     truncated: bool
     recordings: tuple[Recording, ...] = ()
     words: tuple[int, ...] = ()
-    """As in `Marks`."""
+    """As in `Labels`."""
 
     def __len__(self) -> int:
         lengths = [len(self.text), *map(len, self.choices.values())]
         return sum(lengths) + (0 if self.source is None else len(self.source))
 
-    def continued(self, ids: list[int]) -> "Question":
+    def continued(self, ids: list[int]) -> "TokenizedInput":
         return replace(self, text=np.append(self.text, np.array(ids, np.int32)))

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ptune.seeds import derive_seed
+from megatron_ptune.utils.seeds import derive_seed
 
 _TURNS_IN_A_ROUND = 100_000
 

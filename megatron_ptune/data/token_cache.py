@@ -17,16 +17,16 @@ import numpy as np
 from pydantic import BaseModel
 
 import megatron_ptune
-from megatron_ptune.atomic import explained_write_errors, remove_partials, replacing
-from megatron_ptune.cache import alone, cache_folder
-from megatron_ptune.config.data import DataConfig
-from megatron_ptune.console import notice, say
+from megatron_ptune.config.data_section import DataConfig
+from megatron_ptune.data.preprocessing import INDEX, Recipe, tokenise
 from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
 from megatron_ptune.data.records import Problems
-from megatron_ptune.data.tokenising import INDEX, Recipe, tokenise
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.audio import Stamp, stamp
-from megatron_ptune.textfiles import open_binary
+from megatron_ptune.speech.audio import Stamp, stamp
+from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, remove_partials
+from megatron_ptune.utils.cache import alone, cache_folder
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice, say
+from megatron_ptune.utils.text_files import open_binary
 
 _FOOTER_BYTES = 8
 _SECONDS_PER_LINE = 10
@@ -46,7 +46,7 @@ class Summary(BaseModel):
     audio_places: str
 
 
-class TokenisedFile:
+class TokenizedFile:
     def __init__(self, path: str, entry: BinaryIO) -> None:
         """Raises ValueError if the entry is not whole."""
         self.path = path
@@ -59,7 +59,7 @@ class TokenisedFile:
         self.index = np.frombuffer(content, INDEX, summary.rows, summary.content_bytes)
 
 
-def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile:
+def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenizedFile:
     digest = _content_digest(path)
     key = repr((digest, format_suffix(path), recipe.signature, _code_digest()))
     folder = cache_folder(data.index_mapping_dir)
@@ -79,16 +79,16 @@ def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenisedFile
         )
         with explained_write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
             write(file)
-            return TokenisedFile(path, file)
+            return TokenizedFile(path, file)
     with alone(entry.with_suffix(".lock")) as is_alone:
         if is_alone:
             remove_partials(entry)
         if found := _read(path, entry, recipe):  # whoever held the lock has made it
             return found
-        with replacing(entry) as new:
+        with atomic_write(entry) as new:
             write(new)
         with entry.open("rb") as made:
-            return TokenisedFile(path, made)
+            return TokenizedFile(path, made)
 
 
 def _can_write(folder: Path) -> bool:
@@ -99,9 +99,9 @@ def _can_write(folder: Path) -> bool:
     return False
 
 
-def _read(path: str, entry: Path, recipe: Recipe) -> TokenisedFile | None:
+def _read(path: str, entry: Path, recipe: Recipe) -> TokenizedFile | None:
     with suppress(OSError, ValueError), entry.open("rb") as file:
-        found = TokenisedFile(path, file)
+        found = TokenizedFile(path, file)
         audio, places = found.summary.audio_files, found.summary.audio_places
         is_same = all(stamp(name) == then for name, then in audio.items())
         return found if not audio or (is_same and places == recipe.recordings.signature) else None

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.families import open_weights, weight_map
-from megatron_ptune.data.rows import Question
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt
+from megatron_ptune.data.rows import TokenizedInput
+from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt
 
 
 class WordVectors:
@@ -18,7 +18,7 @@ class WordVectors:
         self._key = source.key_in(self._files)
         self._known: dict[int, Tensor] = {}
 
-    def embed(self, question: Question, prompt: Prompt) -> Tensor:
+    def embed(self, question: TokenizedInput, prompt: Prompt) -> Tensor:
         """Positions are not added: the engine does that."""
         ids = (question.text if question.source is None else question.source).tolist()
         for id_ in {id_ for id_ in ids if id_ >= 0} - self._known.keys():

@@ -14,22 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ptune.batching.kv_cache import KVCache
+from megatron_ptune.batching.packing import Microbatch, Packer, Placed, common_length
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.console import notice
-from megatron_ptune.data.packing import Microbatch, Packer, Placed, common_length
 from megatron_ptune.data.rows import FRAME, TokenIds
-from megatron_ptune.data.tokenizer import Tokenizer
-from megatron_ptune.errors import PtuneError
 from megatron_ptune.inference.requests import Generation, Request
 from megatron_ptune.inference.sampling import next_tokens
-from megatron_ptune.inference.sequences import Choosing, Sequence, Writing
-from megatron_ptune.kernels.attention import Indices
-from megatron_ptune.kernels.cache import KeyValuePool
+from megatron_ptune.inference.sequences import DecodeSequence, ScoreSequence, Sequence
 from megatron_ptune.kernels.loss import score_tokens
+from megatron_ptune.kernels.padded_attention import Indices
 from megatron_ptune.parallel.pipeline import run_pipeline
-from megatron_ptune.prompts.inputs import PromptedStage
 from megatron_ptune.prompts.parts import Parts
-from megatron_ptune.seeds import derive_seed
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import PtuneError
+from megatron_ptune.utils.logs import notice
+from megatron_ptune.utils.seeds import derive_seed
 
 _TOKENS_PER_STEP = 4096
 _BATCHES_HELD_BACK = 64  # finished rows wait for a slow one before them, but not without limit
@@ -37,8 +37,8 @@ _BATCHES_HELD_BACK = 64  # finished rows wait for a slow one before them, but no
 
 @dataclass(frozen=True)
 class _Work:
-    writing: list[Writing]
-    choosing: list[Choosing]
+    writing: list[DecodeSequence]
+    choosing: list[ScoreSequence]
     packed: Microbatch
 
 
@@ -84,8 +84,8 @@ class Engine:
             raise
 
     def _forget(self) -> None:
-        self.pool = KeyValuePool(self._places.deep_rows)
-        self.source_pool = KeyValuePool() if self._stage.architecture.has_encoder else None
+        self.pool = KVCache(self._places.deep_rows)
+        self.source_pool = KVCache() if self._stage.architecture.has_encoder else None
         self._first_questions: dict[str | None, tuple[TokenIds, Indices]] = {}
 
     @staticmethod
@@ -103,7 +103,7 @@ class Engine:
     ) -> Sequence:
         question = request.question
         if question.choices:
-            return Choosing(request, options)
+            return ScoreSequence(request, options)
         generator = None
         if options.samples:
             source = b"" if question.source is None else question.source.tobytes()
@@ -112,7 +112,7 @@ class Engine:
                 derive_seed(*unique) if options.seed is None else derive_seed(options.seed, content)
             )
             generator = torch.Generator(self._world.device).manual_seed(seed)
-        return Writing(request, options, self._tokenizer, generator)
+        return DecodeSequence(request, options, self._tokenizer, generator)
 
     def _step(self, running: list[Sequence], options: InferenceConfig) -> list[Sequence]:
         """Advance every sequence, and return those that go on."""
@@ -124,7 +124,9 @@ class Engine:
             lambda work, states: (states, self._decide(work, states, options)),
             backward=False,
         )
-        outcomes = self._world.pipeline.agree(outcomes, source=self._world.pipeline.size - 1)
+        outcomes = self._world.pipeline.broadcast_object(
+            outcomes, source=self._world.pipeline.size - 1
+        )
         for work, outcome in zip(works, outcomes, strict=True):
             if any(map(math.isnan, outcome.logprobs)):
                 raise PtuneError(
@@ -158,8 +160,8 @@ class Engine:
         for sequence in sequences:
             if sequence.placed is None:
                 self._pack_question(sequence, packer)
-        writing = [sequence for sequence in sequences if isinstance(sequence, Writing)]
-        choosing = [sequence for sequence in sequences if isinstance(sequence, Choosing)]
+        writing = [sequence for sequence in sequences if isinstance(sequence, DecodeSequence)]
+        choosing = [sequence for sequence in sequences if isinstance(sequence, ScoreSequence)]
         for sequence in (*writing, *choosing):
             sequence.pack(packer)
         packed = replace(packer.finish(), may_flash=options.enable_flash_decode is not False)

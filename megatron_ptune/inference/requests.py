@@ -10,12 +10,12 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import NEGATIVES, Depth, TaskConfig
 from megatron_ptune.data.answers import check_choices
 from megatron_ptune.data.encoders import row_encoders
-from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.framing import frame_rows
 from megatron_ptune.data.records import BadRowError, Problems, Record
-from megatron_ptune.data.rows import Question
-from megatron_ptune.data.tokenizer import Tokenizer
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.rows import TokenizedInput
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 FinishReason = Literal["eos", "stop", "length", "choice", "embedding", "too_long"]
 
@@ -52,7 +52,7 @@ class Request:
     task: str | None
     """None for a plain prompt."""
     origin: str
-    question: Question
+    question: TokenizedInput
     max_tokens: int
     end_tokens: frozenset[int]
     end_strings: list[str] = field(default_factory=list)
@@ -141,7 +141,7 @@ class RequestMaker:
         usual = template.tokens_to_generate or self._model.decoder_seq_length or _TOKENS_TO_GENERATE
         return options.tokens_to_generate or max(usual, options.min_tokens_to_generate)
 
-    def _limit(self, question: Question, wanted: int) -> int:
+    def _limit(self, question: TokenizedInput, wanted: int) -> int:
         if question.source is None:
             return min(wanted, self._framing.max_length - len(question.text))
         return min(wanted, self._model.decoder_seq_length or wanted)

@@ -10,7 +10,7 @@ from megatron_ptune.config.inference import InferenceConfig
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingState:
     """One row's part in a step."""
 
     seen: Sequence[int]
@@ -19,7 +19,7 @@ class Draw:
     """The row's own, so that its text does not depend on the other rows. None when greedy."""
 
 
-def next_tokens(logits: Tensor, draws: Sequence[Draw], options: InferenceConfig) -> Tensor:
+def next_tokens(logits: Tensor, draws: Sequence[SamplingState], options: InferenceConfig) -> Tensor:
     """`logits`, [rows, vocabulary], is overwritten."""
     penalty = options.repetition_penalty
     for row, draw in zip(logits, draws, strict=True):

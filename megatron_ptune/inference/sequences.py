@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
+from megatron_ptune.batching.packing import NO_KEYS, Packer, Placed, common_length
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.packing import NO_KEYS, Packer, Placed, common_length
 from megatron_ptune.data.rows import TokenIds
-from megatron_ptune.data.tokenizer import Tokenizer
 from megatron_ptune.inference.requests import FinishReason, Generation, Request
-from megatron_ptune.inference.sampling import Draw
-from megatron_ptune.kernels.attention import Indices
+from megatron_ptune.inference.sampling import SamplingState
+from megatron_ptune.kernels.padded_attention import Indices
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 
 class Sequence(ABC):
@@ -37,7 +37,7 @@ class Sequence(ABC):
         return whole
 
 
-class Writing(Sequence):
+class DecodeSequence(Sequence):
     def __init__(
         self,
         request: Request,
@@ -58,10 +58,10 @@ class Writing(Sequence):
             self.placed = self.extend(packer, np.array(self._tokens[-1:], np.int32), earlier)
         packer.add_outputs(self.placed, np.array([len(self.placed) - 1]))
 
-    def draw(self) -> Draw:
+    def draw(self) -> SamplingState:
         may_end = len(self._tokens) >= self._options.min_tokens_to_generate
         forbidden = () if may_end else self.request.end_tokens
-        return Draw(self._given + self._tokens, forbidden, self._generator)
+        return SamplingState(self._given + self._tokens, forbidden, self._generator)
 
     def accept(self, token: int, logprob: float) -> None:
         request = self.request
@@ -98,7 +98,7 @@ class Writing(Sequence):
         )
 
 
-class Choosing(Sequence):
+class ScoreSequence(Sequence):
     """Scores every choice whole, its end token included. Their common starts are computed once."""
 
     def pack(self, packer: Packer) -> None:

@@ -6,22 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ptune.atomic import explained_write_errors, refuse_to_replace, write_whole
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.config.data import FRAMING_KEYS
-from megatron_ptune.config.nemo import NEMO_TASK_KEYS
+from megatron_ptune.config.data_section import FRAMING_KEYS
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import frame_rows
-from megatron_ptune.data.tokenizer import Tokenizer
-from megatron_ptune.errors import UserError, suggest
-from megatron_ptune.formats.nemo.archive import NemoArchive
-from megatron_ptune.formats.peft import adapter_files
-from megatron_ptune.formats.prompt import EMBEDDINGS, PROJECTOR, Prompt, check_fits, depths_of
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.interop.formats.peft import adapter_files
+from megatron_ptune.interop.nemo.training_config import NEMO_TASK_KEYS
 from megatron_ptune.interop.obstacles import Format, obstacle
 from megatron_ptune.interop.usage import USAGE, describe_usage
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt, check_fits, depths_of
 from megatron_ptune.storage.tar import write_tar
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.atomic import explained_write_errors, refuse_to_replace, write_atomically
+from megatron_ptune.utils.errors import UserError, suggest
 
 
 class Exporter:
@@ -60,7 +60,7 @@ class Exporter:
             files = {output / name: content for name, content in (own | {USAGE: usage}).items()}
         _make_way(list(files), force)
         for path, content in files.items():
-            write_whole(path, content)
+            write_atomically(path, content)
         return list(files)
 
     def _chosen(self, target: Format, name: str | None) -> list[TaskConfig]:
@@ -102,7 +102,7 @@ class Exporter:
     def _nemo_files(self, tasks: Sequence[TaskConfig]) -> dict[str, bytes]:
         import torch
 
-        from megatron_ptune.formats.nemo.prompts import prompt_files
+        from megatron_ptune.interop.nemo.prompt_tables import prompt_files
 
         model, folder = self._model, self._backbone.folder
         data = model.data.model_dump(

@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.data import FRAMING_KEYS
-from megatron_ptune.config.loading import load_settings
-from megatron_ptune.config.nemo import NEMO_TASK_KEYS, use_nemos_template_defaults
+from megatron_ptune.config.data_section import FRAMING_KEYS
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.task import FIRST_MARKER
-from megatron_ptune.console import notice
+from megatron_ptune.config.yaml_io import load_settings
 from megatron_ptune.data.framing import settle_row_format
-from megatron_ptune.data.tokenizer_files import load_tokenizer
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats import peft
-from megatron_ptune.formats.nemo.archive import NemoArchive, is_nemo, open_model
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, check_fits, virtual_parts
+from megatron_ptune.interop.formats import peft
+from megatron_ptune.interop.nemo.training_config import NEMO_TASK_KEYS, use_nemos_template_defaults
 from megatron_ptune.interop.usage import USAGE, stored_usage
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo, open_model
+from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, check_fits, virtual_parts
 from megatron_ptune.storage.archive import (
     Archive,
     StoredEncoder,
@@ -31,6 +29,8 @@ from megatron_ptune.storage.archive import (
 )
 from megatron_ptune.storage.matching import record_backbone
 from megatron_ptune.storage.shards import Sharding, Shards
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
 
 _BACKBONE_KEY = "model.language_model_path"
 _NEMO_FRAMING = {"add_bos": False, "add_sentinel_to_input": True, "decoder_starts_with_pad": False}
@@ -71,7 +71,7 @@ def _import_adapter(folder: Path, overrides: Sequence[str], task: str | None) ->
 
 
 def _import_nemo(source: NemoArchive, overrides: Sequence[str], task: str | None) -> Archive:
-    from megatron_ptune.formats.nemo.prompts import read_prompts
+    from megatron_ptune.interop.nemo.prompt_tables import read_prompts
 
     theirs, (tables, encoder) = source.config, read_prompts(source)
     templates = {

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from megatron_ptune.config.data import DataConfig
+from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.config.task import Depth, TaskConfig
-from megatron_ptune.config.template import Field, Text
-from megatron_ptune.formats.architecture import Architecture
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.template import Field, Text
 
 Format = Literal["peft", "nemo", "npy"]
 FORMATS: tuple[Format, ...] = ("peft", "nemo", "npy")

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.config.data import FRAMING_KEYS
+from megatron_ptune.config.data_section import FRAMING_KEYS
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.framing import Framing
-from megatron_ptune.data.tokenizer import Tokenizer
-from megatron_ptune.errors import UserError
-from megatron_ptune.textfiles import read_json_object
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import read_json_object
 
 USAGE = "ptune.json"
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.parallel.megatron import tensor_parallel
+from megatron_ptune.parallel.megatron_core import tensor_parallel
 from megatron_ptune.parallel.world import Group
 
 LOGITS_PER_CHUNK = 2**23
@@ -36,7 +36,7 @@ class VocabularyShard:
         return logits
 
     def whole_logits(self, states: Tensor) -> Tensor:
-        return self.group.concatenate(self.logits(states), dim=1)[:, : self.vocab_size]
+        return self.group.all_gather(self.logits(states), dim=1)[:, : self.vocab_size]
 
     def chunks(self, labels: Tensor) -> list[slice]:
         logits = LOGITS_PER_CHUNK if labels.is_cpu else _GPU_LOGITS_PER_CHUNK
@@ -51,8 +51,8 @@ class VocabularyShard:
     def best_tokens(self, logits: Tensor) -> Tensor:
         """Each row's most likely token in the whole vocabulary; the lowest id on a tie."""
         scores, ids = logits.max(dim=1)
-        scores = self.group.concatenate(scores[None])
-        ids = self.group.concatenate(ids[None] + self.first_id)
+        scores = self.group.all_gather(scores[None])
+        ids = self.group.all_gather(ids[None] + self.first_id)
         return ids.gather(0, scores.argmax(dim=0, keepdim=True))[0]
 
 

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ptune.errors import UserError
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.parallel.megatron import TransformerConfig, engine_layers, megatron_config
+from megatron_ptune.parallel.megatron_core import TransformerConfig, megatron_config, te_layers
+from megatron_ptune.utils.errors import UserError
 
 _FP8_MULTIPLE = 16
 
 
 def check_transformer_engine(device: torch.device, *, fp8: bool) -> None:
-    if not engine_layers.HAVE_TE:
+    if not te_layers.HAVE_TE:
         raise UserError(
             "model.transformer_engine and model.fp8 need Transformer Engine. Use NVIDIA's PyTorch "
             "container or install the `transformer-engine` extra, or turn them off."
@@ -25,15 +25,15 @@ def check_transformer_engine(device: torch.device, *, fp8: bool) -> None:
             "Transformer Engine needs a GPU. Turn model.transformer_engine and fp8 off."
         )
     if fp8:
-        is_available, reason = engine_layers.te.pytorch.is_fp8_available(return_reason=True)
+        is_available, reason = te_layers.te.pytorch.is_fp8_available(return_reason=True)
         if not is_available:
             raise UserError(f"model.fp8: {reason} Turn it off.")
 
 
-class EngineMatrix(FrozenMatrix):
+class TEMatrix(FrozenMatrix):
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
-        self._linear = engine_layers.TELinear(
+        self._linear = te_layers.TELinear(
             *reversed(weight.shape),
             parallel_mode="duplicated",  # the weight is this rank's slice already
             config=_config(weight.dtype),
@@ -49,21 +49,21 @@ class EngineMatrix(FrozenMatrix):
         return outputs if bias is None else outputs + bias
 
 
-class Fp8Matrix(EngineMatrix):
+class Fp8Matrix(TEMatrix):
     """Each tensor is scaled by its own maximum, so there is no history to checkpoint."""
 
     def __call__(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
         if any(size % _FP8_MULTIPLE for size in self._weight.shape):
             return super().__call__(inputs, bias)
-        engine, padded = engine_layers.te, F.pad(inputs, (0, 0, 0, -len(inputs) % _FP8_MULTIPLE))
+        engine, padded = te_layers.te, F.pad(inputs, (0, 0, 0, -len(inputs) % _FP8_MULTIPLE))
         with engine.pytorch.autocast(recipe=engine.common.recipe.Float8CurrentScaling()):
             return super().__call__(padded, bias)[: len(inputs)]
 
 
-def engine_norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Callable[[Tensor], Tensor]:
+def te_norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Callable[[Tensor], Tensor]:
     kind = "RMSNorm" if bias is None else "LayerNorm"
     config = replace(_config(weight.dtype), normalization=kind)
-    norm = engine_layers.TENorm(config, len(weight), epsilon).requires_grad_(False)
+    norm = te_layers.TENorm(config, len(weight), epsilon).requires_grad_(False)
     norm.weight.data = weight
     if bias is not None:
         norm.bias.data = bias

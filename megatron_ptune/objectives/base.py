@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from megatron_ptune.data.packing import Microbatch
+from megatron_ptune.batching.packing import Microbatch
 from megatron_ptune.data.rows import Row
 from megatron_ptune.parallel.microbatches import configure_microbatches, deal_rows
 from megatron_ptune.parallel.pipeline import run_pipeline
-from megatron_ptune.prompts.inputs import PromptedStage
 from megatron_ptune.prompts.parts import Parts
+from megatron_ptune.prompts.prompted_stage import PromptedStage
 
 Result = TypeVar("Result")
 
@@ -86,7 +86,9 @@ class Objective(ABC):
             return states, dict(zip(work.members, read(work, states), strict=False))
 
         results = self._run(works, prompts, finish, backward=False)
-        everyones = self._world.everyone.collect(results if self._world.holds_results else [])
+        everyones = self._world.everyone.all_gather_object(
+            results if self._world.holds_results else []
+        )
         found = {index: x for own in everyones for result in own for index, x in result.items()}
         return [found[index] for index in range(len(found))]
 

@@ -8,7 +8,7 @@ from megatron_ptune.config.task import Depth
 from megatron_ptune.objectives.base import Objective
 from megatron_ptune.objectives.reading import ReadingObjective
 from megatron_ptune.objectives.text import TextObjective
-from megatron_ptune.prompts.inputs import PromptedStage
+from megatron_ptune.prompts.prompted_stage import PromptedStage
 
 
 def objective_for(stage: Stage, model: ModelConfig, depths: Mapping[str, Depth]) -> Objective:

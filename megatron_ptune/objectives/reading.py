@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.batching.packing import Microbatch, Packer
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.packing import Microbatch, Packer
-from megatron_ptune.data.rows import Marks, Row
-from megatron_ptune.formats.prompt import HEAD_BIAS, HEAD_WEIGHT
+from megatron_ptune.data.rows import Labels, Row
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.objectives.base import Objective, RowScore, Work
-from megatron_ptune.prompts.inputs import PromptedStage
 from megatron_ptune.prompts.parts import Parts
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.specs.prompt import HEAD_BIAS, HEAD_WEIGHT
 
 _SIMILARITY_SCALE = 20
 
@@ -86,7 +86,7 @@ class ReadingObjective(Objective):
         most, marks = self.tasks[row.task].num_hard_negatives, _marks(row)
         if most is None or row.source is None:
             return row
-        kept = Marks(marks.lengths[: 2 + most], (), marks.labels[: 1 + most])
+        kept = Labels(marks.lengths[: 2 + most], (), marks.labels[: 1 + most])
         return replace(row, source=row.source[: sum(kept.lengths)], marks=kept)
 
     def _outputs(self, works: list[Work], prompts: Parts) -> list[Tensor]:
@@ -139,7 +139,7 @@ class ReadingObjective(Objective):
         return RowScore(-scores.log_softmax(0)[0].item(), 1, prediction=best, rank=1 + len(ahead))
 
 
-def _marks(row: Row) -> Marks:
+def _marks(row: Row) -> Labels:
     assert row.marks is not None
     return row.marks
 

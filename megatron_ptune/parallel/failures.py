@@ -15,7 +15,7 @@ from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from megatron_ptune.errors import PtuneError, RunInterruptedError, UserError
+from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError
 
 if TYPE_CHECKING:
     from torch.distributed import Store

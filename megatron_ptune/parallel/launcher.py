@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from megatron_ptune.errors import PtuneError, RunInterruptedError
 from megatron_ptune.parallel.failures import FailureBoard
 from megatron_ptune.parallel.signals import STOP_SIGNALS, handling_stop_signals
+from megatron_ptune.utils.errors import PtuneError, RunInterruptedError
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.trainer import TrainerConfig
-from megatron_ptune.console import notice
-from megatron_ptune.errors import UserError
+from megatron_ptune.config.trainer_section import TrainerConfig
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
 
 _TOKENS_PER_MICROBATCH = 4096
 _LAYOUT_KEYS = {

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from megatron_ptune.parallel.megatron import num_microbatches_calculator as calculator
+from megatron_ptune.parallel.megatron_core import num_microbatches_calculator as calculator
 from megatron_ptune.parallel.world import World
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from megatron_ptune.parallel.megatron import ModelType, megatron_config, schedules
+from megatron_ptune.parallel.megatron_core import ModelType, megatron_config, schedules
 from megatron_ptune.parallel.world import World
 
 Batch = TypeVar("Batch")

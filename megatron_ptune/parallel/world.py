@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ptune.config.trainer import Accelerator
-from megatron_ptune.errors import UserError
+from megatron_ptune.config.trainer_section import Accelerator
 from megatron_ptune.parallel.layout import Layout, launched_ranks, local_ranks, usable_cores
-from megatron_ptune.parallel.megatron import parallel_state, run_megatron_on
+from megatron_ptune.parallel.megatron_core import parallel_state, run_megatron_on
+from megatron_ptune.utils.errors import UserError
 
 T = TypeVar("T")
 
@@ -27,12 +27,12 @@ class Group:
         self.rank = handle.rank()
         self.size = handle.size()
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
-    def concatenate(self, tensor: Tensor, dim: int = 0) -> Tensor:
+    def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
         """Join the equal slices that the ranks hold."""
         if self.size == 1:
             return tensor
@@ -41,25 +41,25 @@ class Group:
         dist.all_gather(slices, tensor, group=self.handle)
         return torch.cat(slices, dim)
 
-    def own_slice(self, whole: Tensor, dim: int | None) -> Tensor:
+    def shard(self, whole: Tensor, dim: int | None) -> Tensor:
         """This rank's equal slice along `dim`; all of it when the tensor is not split."""
         return whole if dim is None else whole.chunk(self.size, dim)[self.rank]
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
-    def gather(self, value: T) -> list[T]:
+    def gather_object(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
             dist.gather_object(value, values or None, group=self.handle, group_dst=0)
         return values
 
-    def agree(self, value: T, source: int = 0) -> T:
+    def broadcast_object(self, value: T, source: int = 0) -> T:
         """One rank's value, by default the first's."""
         values = [value]
         if self.size > 1:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.formats.prompt import (
+from megatron_ptune.parallel.world import World
+from megatron_ptune.specs.prompt import (
     EMBEDDINGS,
     HEAD_BIAS,
     HEAD_WEIGHT,
@@ -17,13 +18,12 @@ from megatron_ptune.formats.prompt import (
     split_dim,
     virtual_parts,
 )
-from megatron_ptune.parallel.world import World
 
 Parts = Mapping[str, Mapping[str, Tensor]]
 """For each task, this rank's slices of the arrays that its stage reads."""
 
 
-def own_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
+def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
     world = stage.runtime.world
     if EMBEDDINGS not in prompt and virtual_parts(prompt):
         # A prompt for a decoder alone still takes its rows of the stack in the encoder's layers.
@@ -36,7 +36,7 @@ def own_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
         return world.is_last_stage if name in (HEAD_WEIGHT, HEAD_BIAS) else world.is_first_stage
 
     return {
-        name: world.tensor.own_slice(torch.tensor(array), split_dim(name)).to(world.device)
+        name: world.tensor.shard(torch.tensor(array), split_dim(name)).to(world.device)
         for name, array in prompt.items()
         if is_here(name)
     }
@@ -47,11 +47,11 @@ def whole_prompts(parts: Parts, world: World) -> dict[str, Prompt]:
 
     def joined(name: str, own: Tensor) -> Tensor:
         dim = split_dim(name)
-        return own if dim is None else world.tensor.concatenate(own, dim)
+        return own if dim is None else world.tensor.all_gather(own, dim)
 
     here = {
         task: {name: joined(name, x.detach()).cpu().numpy().copy() for name, x in own.items()}
         for task, own in parts.items()
     }
-    stages = world.pipeline.collect(here)
+    stages = world.pipeline.all_gather_object(here)
     return {task: {k: x for stage in stages for k, x in stage[task].items()} for task in here}

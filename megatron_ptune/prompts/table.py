@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.formats.prompt import EMBEDDINGS, Prompt, layer_of, split_dim
 from megatron_ptune.parallel.world import World
-from megatron_ptune.prompts.encoders import build_encoder
 from megatron_ptune.prompts.parts import Parts, whole_prompts
-from megatron_ptune.seeds import derive_seed
+from megatron_ptune.prompts.prompt_encoders import build_encoder
+from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_of, split_dim
+from megatron_ptune.utils.seeds import derive_seed
 
 
 class PromptTable(nn.Module):
@@ -51,7 +51,7 @@ class PromptTable(nn.Module):
         for name, own in self.stored_tensors().items():
             if name in arrays:
                 whole = torch.tensor(arrays[name])
-                own.copy_(self._world.tensor.own_slice(whole, self.split_dim(name)))
+                own.copy_(self._world.tensor.shard(whole, self.split_dim(name)))
 
     def forward(self, step: int) -> Parts:
         """The prompts for a training step. Dropout depends on the seed and step alone."""

@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from megatron_ptune.atomic import sync_folder
 from megatron_ptune.config.schema import Config
-from megatron_ptune.data.tokenizer import SpecialTokens
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.prompt import Prompt
+from megatron_ptune.specs.prompt import Prompt
 from megatron_ptune.storage.archive import BackboneRecord
-from megatron_ptune.storage.bundle import explained_damage, sealed, verified
+from megatron_ptune.storage.manifest import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode, without_prefix
+from megatron_ptune.tokenization.tokenizer import SpecialTokens
+from megatron_ptune.utils.atomic import sync_folder
+from megatron_ptune.utils.errors import UserError
 
 
 class Progress(BaseModel):

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from itertools import count
 from pathlib import Path
 
-from megatron_ptune.atomic import explained_write_errors, sync_folder
-from megatron_ptune.console import notice
-from megatron_ptune.errors import UserError
-from megatron_ptune.storage.bundle import DamagedError
 from megatron_ptune.storage.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from megatron_ptune.storage.manifest import DamagedError
+from megatron_ptune.utils.atomic import explained_write_errors, sync_folder
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
 
 # A step is saved a second time when its validation ran only after a resume. For a moment the first
 # save is then `step_N.old`.

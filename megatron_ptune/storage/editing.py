@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from megatron_ptune.config.data import FRAMING_KEYS
-from megatron_ptune.console import notice
-from megatron_ptune.errors import UserError, suggest
+from megatron_ptune.config.data_section import FRAMING_KEYS
 from megatron_ptune.storage.archive import Archive, read_archive
+from megatron_ptune.utils.errors import UserError, suggest
+from megatron_ptune.utils.logs import notice
 
 
 def describe_tasks(archive: Archive) -> list[dict[str, Any]]:

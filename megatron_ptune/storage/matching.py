@@ -1,10 +1,10 @@
 """Whether the backbone that was loaded is the one that stored prompts were tuned on."""
 
-from megatron_ptune.console import notice
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.architecture import Architecture
-from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.storage.archive import BackboneRecord
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
 
 
 def record_backbone(

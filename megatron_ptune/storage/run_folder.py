@@ -11,15 +11,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from megatron_ptune.atomic import explained_write_errors, write_whole
-from megatron_ptune.config.loading import to_yaml
 from megatron_ptune.config.schema import Config
-from megatron_ptune.console import notice
-from megatron_ptune.errors import UserError
+from megatron_ptune.config.yaml_io import to_yaml
 from megatron_ptune.storage.archive import ARCHIVE_NAME
 from megatron_ptune.storage.checkpoint import Progress
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
-from megatron_ptune.textfiles import with_nulls
+from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
+from megatron_ptune.utils.text_files import with_nulls
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
@@ -102,11 +102,11 @@ class RunFolder:
         return target
 
     def write_config(self, config: Config) -> None:
-        write_whole(self._config, _CONFIG_HEADER + to_yaml(config).encode())
+        write_atomically(self._config, _CONFIG_HEADER + to_yaml(config).encode())
 
     def write_status(self, status: Status, reason: str, step: int) -> None:
         content = {"status": status, "reason": reason, "step": step}
-        write_whole(self._status, json.dumps(content).encode() + b"\n")
+        write_atomically(self._status, json.dumps(content).encode() + b"\n")
 
     def correct_status(self, failure: str) -> None:
         """After a failure that no rank could record, keep a script from waiting or requeueing."""
@@ -117,10 +117,10 @@ class RunFolder:
                     self.write_status("failed", failure, last["step"])
 
     def write_test_report(self, report: dict[str, Any]) -> None:
-        write_whole(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
+        write_atomically(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
 
     def write_report(self, page: bytes) -> None:
-        write_whole(self._report, page)
+        write_atomically(self._report, page)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         lines = []
@@ -146,7 +146,7 @@ class RunFolder:
             for line in self.read_metrics()
             if line["step"] in (progress.validations if "val_rows" in line else trained)
         )
-        write_whole(self._metrics, "".join(kept).encode())
+        write_atomically(self._metrics, "".join(kept).encode())
 
     def _check_files_are_ours(self) -> None:
         openings = {

@@ -9,8 +9,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from megatron_ptune.formats.nemo.archive import rank_folder
-from megatron_ptune.storage.bundle import Files
+from megatron_ptune.pretrained.nemo.nemo_file import rank_folder
+from megatron_ptune.storage.manifest import Files
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -5,9 +5,9 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_ptune.atomic import replacing
-from megatron_ptune.errors import UserError
-from megatron_ptune.storage.bundle import DamagedError, Files, points_outside
+from megatron_ptune.storage.manifest import DamagedError, Files, points_outside
+from megatron_ptune.utils.atomic import atomic_write
+from megatron_ptune.utils.errors import UserError
 
 MAX_BYTES = 2**31
 MAX_MEMBERS = 4096
@@ -15,7 +15,7 @@ MAX_MEMBERS = 4096
 
 def write_tar(path: Path, files: Mapping[str, bytes]) -> None:
     """The same files always give the same bytes: members have no date and no owner."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         with tarfile.open(fileobj=file, mode="w") as tar:
             for name, content in files.items():
                 member = tarfile.TarInfo(name)

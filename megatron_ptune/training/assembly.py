@@ -2,29 +2,29 @@
 
 import numpy as np
 
-from megatron_ptune.backbones.loading import load_stage
+from megatron_ptune.backbones.graph_runner import CudaGraphRunner, most_work, settle_graphs
 from megatron_ptune.backbones.recompute import Recompute
-from megatron_ptune.backbones.replay import Replayer, most_work, settle_graphs
 from megatron_ptune.backbones.runtime import settle_runtime
+from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.formats.prompt import EMBEDDINGS, HEAD_BIAS, HEAD_WEIGHT, Prompt, check_fits
 from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.parallel.microbatches import configure_microbatches
 from megatron_ptune.parallel.world import World
-from megatron_ptune.prompts.initialisation import Starts
+from megatron_ptune.planning.defaults import settle_scales
+from megatron_ptune.planning.restore import encoder_to_continue
+from megatron_ptune.planning.run_plan import Plan
+from megatron_ptune.prompts.initializer import PromptInitializer
 from megatron_ptune.prompts.table import PromptTable
+from megatron_ptune.specs.prompt import EMBEDDINGS, HEAD_BIAS, HEAD_WEIGHT, Prompt, check_fits
 from megatron_ptune.storage.archive import BackboneRecord, StoredTask
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.matching import check_backbone, record_backbone
-from megatron_ptune.training.defaults import settle_scales
-from megatron_ptune.training.plan import Plan
-from megatron_ptune.training.restore import encoder_to_continue
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
 
 
 def assemble_tuner(
     plan: Plan, world: World, resumed: Checkpoint | None = None
-) -> tuple[Tuner, BackboneRecord]:
+) -> tuple[TrainStep, BackboneRecord]:
     config, model, architecture = plan.config, plan.config.model, plan.backbone.architecture
     runtime = settle_runtime(config, architecture, world, resumed.config if resumed else None)
     stage, fingerprint = load_stage(plan.backbone, runtime)
@@ -37,9 +37,9 @@ def assemble_tuner(
         model.activations_checkpoint_num_layers,
     )
 
-    starts, old = Starts(stage, plan.tokenizer), _old_prompts(plan)
+    starts, old = PromptInitializer(stage, plan.tokenizer), _old_prompts(plan)
     if model.prompt_depths:
-        settle_scales(config, architecture, starts.typical_entry, plan.frame_widths, old.values())
+        settle_scales(config, architecture, starts.embedding_rms, plan.frame_widths, old.values())
     table = PromptTable(model, starts(model, old, plan.frame_widths), world)
     if encoder := encoder_to_continue(model, plan.restored):
         table.load_whole({f"encoder.{name}": x for name, x in encoder.weights.joined().items()})
@@ -48,8 +48,8 @@ def assemble_tuner(
     configure_microbatches(world, model.global_batch_size, model.micro_batch_size)
     objective = objective_for(stage, model, model.prompt_depths)
     if settle_graphs(model, runtime, has_speech=bool(plan.frame_widths)):
-        objective.model.replayer = Replayer(stage, most_work(runtime))
-    return Tuner(config, table, objective, world), backbone
+        objective.model.replayer = CudaGraphRunner(stage, most_work(runtime))
+    return TrainStep(config, table, objective, world), backbone
 
 
 def _old_prompts(plan: Plan) -> dict[str, Prompt]:

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from megatron_ptune.atomic import explained_write_errors, write_whole
 from megatron_ptune.config.experiment import ExperimentConfig
 from megatron_ptune.config.schema import Config
-from megatron_ptune.errors import UserError
 from megatron_ptune.storage.run_folder import RunFolder
+from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
+from megatron_ptune.utils.errors import UserError
 
 Log = Callable[[int, dict[str, float]], None]
 
@@ -68,7 +68,7 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Log]:
     if not id_file.exists():
         with explained_write_errors(folder.wandb):
             folder.wandb.mkdir(exist_ok=True)
-        write_whole(id_file, secrets.token_hex(8).encode())
+        write_atomically(id_file, secrets.token_hex(8).encode())
     try:
         run = wandb.init(
             dir=folder.path,

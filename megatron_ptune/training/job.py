@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_ptune.config.checks import check_batch_ramp, settle_tasks
-from megatron_ptune.config.loading import ConfigSource, load_settings
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.yaml_io import ConfigSource, load_settings
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
+from megatron_ptune.planning.ineffective import check_batch_ramp, settle_tasks
 
 if TYPE_CHECKING:
     from megatron_ptune.storage.archive import Archive
@@ -22,7 +22,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool 
     """
     adopt_slurm_rank()
     settings, restored = read_config(config, overrides)
-    from megatron_ptune.training.start import start_run
+    from megatron_ptune.training.launch import start_run
 
     return start_run(settings, restored, restart=restart)
 
@@ -32,7 +32,7 @@ def read_config(
 ) -> tuple[Config, "Archive | None"]:
     """The checked config, and the archive that its `model.restore_path` names."""
     config = load_settings(Config, source, overrides)
-    from megatron_ptune.training.restore import restore
+    from megatron_ptune.planning.restore import restore
 
     restored = restore(config)
     settle_tasks(config.model)

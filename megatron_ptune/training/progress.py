@@ -3,11 +3,11 @@
 from collections import deque
 from typing import Any
 
-from megatron_ptune.console import say
-from megatron_ptune.errors import counted
-from megatron_ptune.progress_bar import ProgressBar
-from megatron_ptune.training.plan import Plan
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.planning.run_plan import Plan
+from megatron_ptune.training.train_step import TrainStep
+from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.logs import say
+from megatron_ptune.utils.progress_bar import ProgressBar
 
 _STEPS_AVERAGED = 20
 
@@ -29,10 +29,10 @@ class TrainingProgress(ProgressBar):
         )
 
 
-def show_start(plan: Plan, tuner: Tuner, resumed_step: int | None) -> None:
+def show_start(plan: Plan, tuner: TrainStep, resumed_step: int | None) -> None:
     model, backbone = plan.config.model, plan.backbone
     runtime, stages = tuner.objective.stage.runtime, ""
-    products = "Transformer Engine" if runtime.uses_engine else model.matmul
+    products = "Transformer Engine" if runtime.uses_te else model.matmul
     kernels = [
         f"{products}{' FP8' if model.fp8 else ''} matmul",
         f"{'flash' if runtime.flash else 'padded'} attention",

@@ -3,30 +3,30 @@
 from contextlib import ExitStack, suppress
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
-from megatron_ptune.config.checks import settings_without_effect
 from megatron_ptune.config.schema import Config
-from megatron_ptune.console import notice, say
-from megatron_ptune.errors import RunInterruptedError, UserError
 from megatron_ptune.parallel.failures import first_failure
 from megatron_ptune.parallel.world import World, choose_device, join_world
+from megatron_ptune.planning.ineffective import settings_without_effect
+from megatron_ptune.planning.resume import check_same_run
+from megatron_ptune.planning.run_plan import plan_run
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.run_folder import RunFolder, Status
 from megatron_ptune.training.assembly import assemble_tuner
+from megatron_ptune.training.checkpointer import Checkpointer
 from megatron_ptune.training.dashboards import open_dashboards
-from megatron_ptune.training.identity import check_same_run
-from megatron_ptune.training.keeper import Keeper
-from megatron_ptune.training.loop import Loop
-from megatron_ptune.training.plan import plan_run
 from megatron_ptune.training.progress import show_start
 from megatron_ptune.training.stopping import StopRequests
+from megatron_ptune.training.trainer import Loop
+from megatron_ptune.utils.errors import RunInterruptedError, UserError
+from megatron_ptune.utils.logs import notice, say
 
 
 class Run:
     def __init__(self, config: Config, backbone: Backbone, restored: Archive | None) -> None:
         self._config, self._backbone, self._restored = config, backbone, restored
         self._folder = RunFolder(config.run_folder)
-        self._keeper: Keeper | None = None
+        self._keeper: Checkpointer | None = None
         # Until the folder is known to be this run's, not even a failure is written there.
         self._owns_folder = False
 
@@ -48,7 +48,7 @@ class Run:
     def _train(self, world: World, stop: StopRequests, restart: bool) -> None:
         config, folder = self._config, self._folder
         found = self._look_in_folder(restart) if world.is_leader else (None, False)
-        checkpoint, self._owns_folder = world.everyone.agree(found)
+        checkpoint, self._owns_folder = world.everyone.broadcast_object(found)
         if checkpoint is not None:
             checkpoint.state.backbone.pin(config.model)
             if config.model.language_model_revision not in (None, self._backbone.folder.revision):
@@ -57,7 +57,7 @@ class Run:
         if checkpoint is not None:
             check_same_run(checkpoint, config, plan.digests)
         tuner, backbone = assemble_tuner(plan, world, checkpoint)
-        keeper = Keeper(plan, tuner, backbone, world, folder)
+        keeper = Checkpointer(plan, tuner, backbone, world, folder)
         if checkpoint is not None:
             check_same_run(checkpoint, config, plan.digests, backbone.fingerprint)
             keeper.resume(checkpoint)
@@ -65,7 +65,7 @@ class Run:
         stop.defer()
         if world.is_leader:
             self._take_folder(keeper, resumes=checkpoint is not None)
-        self._keeper, self._owns_folder = keeper, world.everyone.agree(True)
+        self._keeper, self._owns_folder = keeper, world.everyone.broadcast_object(True)
         show_start(plan, tuner, keeper.progress.step if checkpoint else None)
         loop = Loop(plan, tuner, keeper, world, stop)
         with ExitStack() as held:
@@ -79,7 +79,7 @@ class Run:
         loop.report()
         if world.is_leader:
             self._write_status("finished", reason)
-        world.everyone.agree(None)  # no rank returns before the archive is there
+        world.everyone.broadcast_object(None)  # no rank returns before the archive is there
         say(f"{reason}; wrote {folder.archive} and report.html")
 
     def _look_in_folder(self, restart: bool) -> tuple[Checkpoint | None, bool]:
@@ -93,7 +93,7 @@ class Run:
             )
         return checkpoint, not folder.holds_a_run
 
-    def _take_folder(self, keeper: Keeper, *, resumes: bool) -> None:
+    def _take_folder(self, keeper: Checkpointer, *, resumes: bool) -> None:
         folder = self._folder
         folder.check_room(keeper.bytes_needed())
         if resumes:

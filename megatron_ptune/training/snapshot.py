@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from megatron_ptune.errors import PtuneError
 from megatron_ptune.parallel.world import World
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, without_prefix
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
+from megatron_ptune.utils.errors import PtuneError
 
 
 def check_finite(arrays: Arrays) -> Arrays:
@@ -20,7 +20,7 @@ def check_finite(arrays: Arrays) -> Arrays:
     return arrays
 
 
-def gather_shards(tuner: Tuner, world: World) -> Shards | None:
+def gather_shards(tuner: TrainStep, world: World) -> Shards | None:
     """The first replica's shards, on the leader, which alone writes. None on the other ranks."""
     arrays: Arrays = {}
     split_dims: dict[str, int] = {}
@@ -34,7 +34,7 @@ def gather_shards(tuner: Tuner, world: World) -> Shards | None:
         if (dim := tuner.table.split_dim(name)) is not None:
             split_dims |= {key: dim for key, x in own.items() if x.shape == parameter.shape}
     place = world.pipeline.rank, world.tensor.rank
-    ranks = world.everyone.gather((world.data.rank, place, check_finite(arrays), split_dims))
+    ranks = world.everyone.gather_object((world.data.rank, place, check_finite(arrays), split_dims))
     if not world.is_leader:
         return None
     first_replica = sorted((rank for rank in ranks if rank[0] == 0), key=lambda rank: rank[1])
@@ -46,7 +46,7 @@ def gather_shards(tuner: Tuner, world: World) -> Shards | None:
     return Shards(sharding, [arrays for _, _, arrays, _ in first_replica])
 
 
-def load_shards(tuner: Tuner, shards: Shards, world: World) -> None:
+def load_shards(tuner: TrainStep, shards: Shards, world: World) -> None:
     if tuner.optimizer is None:
         return
     whole = shards.joined()
@@ -57,7 +57,7 @@ def load_shards(tuner: Tuner, shards: Shards, world: World) -> None:
     for index, name in enumerate(in_order):
         shape, dim = whole[f"parameters/{name}"].shape, tuner.table.split_dim(name)
         state[index] = {
-            key: world.tensor.own_slice(torch.tensor(x), dim if x.shape == shape else None).clone()
+            key: world.tensor.shard(torch.tensor(x), dim if x.shape == shape else None).clone()
             for key, x in without_prefix(f"optimizer/{name}/", whole).items()
         }
     tuner.optimizer.load_state_dict(tuner.optimizer.state_dict() | {"state": state})

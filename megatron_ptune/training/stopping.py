@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from megatron_ptune.errors import RunInterruptedError
 from megatron_ptune.parallel.failures import has_launcher
+from megatron_ptune.utils.errors import RunInterruptedError
 
 # One Ctrl-C can arrive twice, from the terminal and from a launcher.
 _SECONDS_TO_INSIST = 2

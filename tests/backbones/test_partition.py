@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from megatron_ptune import UserError
 from megatron_ptune.backbones.families import describe
 from megatron_ptune.backbones.partition import Workload, check_split, partition_layers
-from megatron_ptune.formats.hub import ModelFolder
 from megatron_ptune.parallel.layout import Layout
+from megatron_ptune.pretrained.model_folder import ModelFolder
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from megatron_ptune.backbones import replay
+from megatron_ptune.backbones import graph_runner as replay
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,
@@ -27,7 +27,7 @@ def recorded(monkeypatch):
 
 def with_replayer(config, work_limit=math.inf):
     plan, tuner = make_tuner(config)
-    tuner.objective.model.replayer = replay.Replayer(tuner.objective.stage, work_limit)
+    tuner.objective.model.replayer = replay.CudaGraphRunner(tuner.objective.stage, work_limit)
     return list(plan.training.rows), tuner
 
 

@@ -3,9 +3,13 @@ from pathlib import Path
 import pytest
 
 from megatron_ptune import UserError
-from megatron_ptune.config.checks import check_batch_ramp, settings_without_effect, settle_tasks
-from megatron_ptune.config.loading import load_settings, to_yaml
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.yaml_io import load_settings, to_yaml
+from megatron_ptune.planning.ineffective import (
+    check_batch_ramp,
+    settings_without_effect,
+    settle_tasks,
+)
 
 SHORT = """\
 name: shop

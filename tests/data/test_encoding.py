@@ -3,13 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.data import DataConfig, TokenizerConfig
+from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.encoding import RowEncoder
 from megatron_ptune.data.framing import frame_rows
 from megatron_ptune.data.records import BadRowError, Record
-from megatron_ptune.data.tokenizer_files import load_tokenizer
-from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 from tests.support.runs import ECHO_TASK, KIND_TASK
 
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
 from megatron_ptune import UserError
-from megatron_ptune.config.data import TokenizerConfig
-from megatron_ptune.data.tokenizer import SpecialTokens
-from megatron_ptune.data.tokenizer_files import load_tokenizer
-from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+from megatron_ptune.tokenization.tokenizer import SpecialTokens
 from tests.support.tokenizers import CORPUS, byte_level_bpe, sentencepiece_model
 
 PIECES = [*CORPUS[7].split(), " ", "  ", "\n", "é", "漢", "42", "'s", "<", "s>", "</s>", "<unk>"]

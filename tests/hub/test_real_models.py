@@ -5,9 +5,9 @@ import sentencepiece
 import transformers
 
 from megatron_ptune import train
-from megatron_ptune.config.data import TokenizerConfig
-from megatron_ptune.data.tokenizer_files import load_tokenizer
-from megatron_ptune.formats.hub import ModelFolder
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 from tests.support.oracles import (
     assert_chat_equals_transformers,
     assert_greedy_equals_transformers,

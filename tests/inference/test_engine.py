@@ -8,11 +8,11 @@ import transformers
 
 from megatron_ptune import UserError, load
 from megatron_ptune.backbones.blocks import Layer
-from megatron_ptune.config.data import TokenizerConfig
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.tokenizer_files import load_tokenizer
-from megatron_ptune.formats.hub import ModelFolder
-from megatron_ptune.inference.sampling import Draw, filtered_probabilities, next_tokens
+from megatron_ptune.inference.sampling import SamplingState, filtered_probabilities, next_tokens
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 from tests.support.models import MODELS, load_reference
 from tests.support.oracles import assert_greedy_equals_transformers, reference_inputs
 from tests.support.runs import records
@@ -206,7 +206,7 @@ def test_temperature_top_k_and_top_p_equal_transformers():
 
 def test_samples_follow_the_distribution():
     logits = torch.tensor([[0.6, 0.3, 0.1, 0.0]]).log().repeat(4000, 1)
-    draw = Draw([], (), torch.Generator().manual_seed(0))
+    draw = SamplingState([], (), torch.Generator().manual_seed(0))
     counts = Counter(next_tokens(logits, [draw] * 4000, InferenceConfig(greedy=False)).tolist())
     assert [counts[id_] / 4000 for id_ in range(4)] == pytest.approx([0.6, 0.3, 0.1, 0], abs=0.03)
 

@@ -7,7 +7,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.config.task import METRICS_OF
-from megatron_ptune.objectives.metrics import METRICS
+from megatron_ptune.evaluation.metrics import METRICS
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
     ECHO_TASK,

@@ -7,7 +7,7 @@ from megatron_ptune import Generation, UserError, load
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.engine import Engine
-from megatron_ptune.inference.predictions import json_line, text_line
+from megatron_ptune.inference.prediction_files import json_line, text_line
 from tests.support.runs import records, write_rows
 
 ROWS = records(9, ["kind", "echo"])

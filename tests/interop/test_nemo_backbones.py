@@ -8,9 +8,9 @@ import torch
 
 from megatron_ptune import UserError, load
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
+from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.rows import Row
-from megatron_ptune.formats.nemo.archive import NemoArchive
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from tests.support.nemo import FIXTURES, Unpacked, expected
 
 BACKBONES = ["gpt_tp1", "gpt_tp2", "gpt_rope_tp2", "t5_absolute", "t5_relative"]

@@ -5,7 +5,7 @@ import yaml
 
 from megatron_ptune import UserError, load
 from megatron_ptune.config.inference import PredictConfig
-from megatron_ptune.inference.sources import backbones_own_layout
+from megatron_ptune.planning.model_plan import backbones_own_layout
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.training.job import read_config
 from tests.support.nemo import FIXTURES, Unpacked, expected

@@ -11,8 +11,8 @@ import torch
 from megatron_ptune import UserError, train
 from megatron_ptune.kernels import transformer_engine
 from megatron_ptune.parallel.failures import Failure
-from megatron_ptune.parallel.megatron import engine_layers
-from megatron_ptune.training.optimizers import apex_adam
+from megatron_ptune.parallel.megatron_core import te_layers
+from megatron_ptune.training.optim.factory import apex_adam
 from tests.support.runs import make_config
 
 
@@ -36,7 +36,7 @@ def test_the_linear_gets_every_argument_that_megatron_core_requires():
     def find(module, test):
         return next(node for node in ast.walk(ast.parse(getsource(module))) if test(node))
 
-    theirs = find(engine_layers, lambda node: getattr(node, "name", "") == "TELinear")
+    theirs = find(te_layers, lambda node: getattr(node, "name", "") == "TELinear")
     arguments = next(x for x in theirs.body if getattr(x, "name", "") == "__init__").args
     defaults = dict(zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
     required = {argument.arg for argument, default in defaults.items() if default is None}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 from megatron_ptune import load
-from megatron_ptune.kernels import flash
+from megatron_ptune.kernels import flash_attention as flash
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,

@@ -9,11 +9,11 @@ from torch.distributed._tools import fake_collectives  # noqa: F401 (collectives
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_ptune.backbones import replay
-from megatron_ptune.backbones.loading import load_stage
+from megatron_ptune.backbones import graph_runner as replay
+from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.prompts.table import PromptTable
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
 from tests.support.runs import DEEP, TPMLP, make_config, make_tuner
 
 COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
@@ -51,10 +51,10 @@ def test_a_step_stays_on_its_device_and_reads_nothing(
     stage, _ = load_stage(plan.backbone, replace(runtime, world=world, flash=form == "flash"))
     with torch.no_grad():
         table = PromptTable(model, real.table(step=1), world)
-    tuner = Tuner(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
+    tuner = TrainStep(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
     if form == "mould":
         monkeypatch.setattr(replay, "Graph", lambda function, _: function)
-        tuner.objective.model.replayer = replay.Replayer(stage, math.inf)
+        tuner.objective.model.replayer = replay.CudaGraphRunner(stage, math.inf)
     with OneDevice():
         totals = tuner.measure(plan.training.rows, step=1)
         tuner.optimizer.step()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.objectives.metrics import METRICS
+from megatron_ptune.evaluation.metrics import METRICS
 from megatron_ptune.storage.archive import read_archive
 from tests.support.oracles import assert_states_equal_transformers
 from tests.support.processes import exit_status

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.backbones import speech as whisper
-from megatron_ptune.backbones.speech_files import SpeechEncoderFiles
 from megatron_ptune.data.rows import FRAME
-from megatron_ptune.formats.audio import BadRecordingError, Recordings
+from megatron_ptune.speech import whisper
+from megatron_ptune.speech.audio import BadRecordingError, Recordings
+from megatron_ptune.speech.whisper_files import SpeechEncoderFiles
 from tests.support.models import load_reference
 from tests.support.processes import exit_status
 from tests.support.runs import (

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune.backbones import stage
-from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
+from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.kernels import loss as loss_kernel
 from megatron_ptune.kernels.linear import MATRICES, works
 from tests.support.models import VOCAB_SIZE, load_reference

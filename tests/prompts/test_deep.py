@@ -44,11 +44,13 @@ def t5_logits(model, layers, row):
     length = len(layers[0])
     blocks = [*model.encoder.block, *model.decoder.block]
 
-    def replacing(own):
+    def atomic_write(own):
         return lambda _, __, output: torch.cat([own.flatten(1)[None], output[:, length:]], dim=1)
 
     hooks = [
-        getattr(block.layer[0].SelfAttention, name).register_forward_hook(replacing(layer[:, side]))
+        getattr(block.layer[0].SelfAttention, name).register_forward_hook(
+            atomic_write(layer[:, side])
+        )
         for block, layer in zip(blocks, layers, strict=True)
         for side, name in enumerate("kv")
     ]

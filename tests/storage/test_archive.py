@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from megatron_ptune import UserError
 from megatron_ptune.storage.archive import read_archive, write_archive
-from megatron_ptune.storage.bundle import FORMAT_VERSIONS, sealed
 from megatron_ptune.storage.checkpoint import read_checkpoint
+from megatron_ptune.storage.manifest import FORMAT_VERSIONS, sealed
 from megatron_ptune.storage.tar import MAX_BYTES, read_tar, write_tar
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

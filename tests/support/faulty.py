@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from megatron_ptune.cli import main
 from megatron_ptune.training import stopping
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
 
 FAULT_STEP = 5
 
@@ -41,12 +41,12 @@ def killed_in_save():
 
 if __name__ == "__main__":
     fault, rank, *arguments = sys.argv[1:]
-    step = Tuner.step
+    step = TrainStep.step
 
     def faulty_step(self, rows, number, lr):
         if number == FAULT_STEP and os.environ["RANK"] == rank:
             globals()[fault]()
         return step(self, rows, number, lr)
 
-    Tuner.step = faulty_step
+    TrainStep.step = faulty_step
     main(arguments)

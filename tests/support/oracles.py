@@ -7,10 +7,10 @@ import transformers
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune import load
+from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.encoders import row_encoders
-from megatron_ptune.data.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.records import Record
-from megatron_ptune.inference.sources import open_tuned
+from megatron_ptune.planning.model_plan import open_tuned
 from tests.support.models import load_reference
 from tests.support.runs import (
     KIND_TASK,

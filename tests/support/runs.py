@@ -7,14 +7,14 @@ import torch
 from omegaconf import OmegaConf
 
 from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.formats.prompt import MODULES
 from megatron_ptune.parallel.world import choose_device, join_world
+from megatron_ptune.planning.run_plan import plan_run
+from megatron_ptune.specs.prompt import MODULES
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.storage.shards import encode
 from megatron_ptune.training.assembly import assemble_tuner
 from megatron_ptune.training.job import read_config
-from megatron_ptune.training.plan import plan_run
 from tests.support.tokenizers import FRAMES, WORDS
 
 KIND_TASK = {

@@ -12,13 +12,13 @@ import pytest
 
 from megatron_ptune import RunInterruptedError, load, train
 from megatron_ptune.parallel import failures
-from megatron_ptune.training.tuner import Tuner
+from megatron_ptune.training.train_step import TrainStep
 from tests.support.runs import make_tuner
 
 
 def train_until(config, last_step):
     """Train, and have the last rank signal itself in the middle of `last_step`."""
-    step = Tuner.step
+    step = TrainStep.step
     is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
 
     def signalled_step(self, rows, number, lr):
@@ -27,7 +27,7 @@ def train_until(config, last_step):
         return step(self, rows, number, lr)
 
     with (
-        patch.object(Tuner, "step", signalled_step),
+        patch.object(TrainStep, "step", signalled_step),
         patch.object(failures, "_board", lambda: None),  # it holds one failure for a whole world
         pytest.raises(RunInterruptedError, match=f"SIGUSR1 after step {last_step}"),
     ):

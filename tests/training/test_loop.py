@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_ptune import PtuneError, UserError, train
-from megatron_ptune.parallel.megatron import num_microbatches_calculator as calculator
-from megatron_ptune.training.validation import Validator
+from megatron_ptune.parallel.megatron_core import num_microbatches_calculator as calculator
+from megatron_ptune.training.validator import Validator
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,

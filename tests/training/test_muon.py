@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_ptune.training.muon import Muon
+from megatron_ptune.training.optim.muon import Muon
 
 
 def muon(parameters, weight_decay=0.0):

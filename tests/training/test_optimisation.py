@@ -7,8 +7,8 @@ import transformers
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune.config.optimizer import OptimizerConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.training.loss_scale import LossScale
-from megatron_ptune.training.schedule import learning_rate
+from megatron_ptune.training.optim.loss_scale import LossScale
+from megatron_ptune.training.optim.lr_schedule import learning_rate
 from tests.support.models import load_reference
 from tests.support.runs import held_weights, make_config, make_tuner, relative_error, vectors_of
 

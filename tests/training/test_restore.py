@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.inference.model import TunedModel
-from megatron_ptune.inference.sources import open_untuned
+from megatron_ptune.api import TunedModel
+from megatron_ptune.planning.model_plan import open_untuned
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
     ECHO_TASK,

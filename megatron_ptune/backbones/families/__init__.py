@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from megatron_ptune.backbones.families import bert, gpt2, llama, megatron, t5
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.formats.architecture import Architecture, WeightMap
-from megatron_ptune.formats.hub import ModelFolder
-from megatron_ptune.formats.nemo.archive import NemoArchive
-from megatron_ptune.textfiles import read_json_object
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.specs.architecture import Architecture, WeightMap
+from megatron_ptune.utils.text_files import read_json_object
 
 if TYPE_CHECKING:
-    from megatron_ptune.formats.weights import Weights
+    from megatron_ptune.pretrained.weight_files import Weights
 
 _FAMILIES = {
     "bert": bert,
@@ -43,8 +43,8 @@ def weight_map(architecture: Architecture) -> WeightMap:
 
 def open_weights(folder: ModelFolder, architecture: Architecture) -> "Weights":
     """Imported here, because describing a backbone must not wait for torch."""
-    from megatron_ptune.formats.nemo.backbone_weights import NemoWeights
-    from megatron_ptune.formats.weights import WeightFiles
+    from megatron_ptune.pretrained.nemo.nemo_weights import NemoWeights
+    from megatron_ptune.pretrained.weight_files import WeightFiles
 
     return (
         NemoWeights(folder, architecture)

@@ -1,7 +1,7 @@
 """BERT and RoBERTa, and the sentence encoders that are made from them."""
 
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.formats.architecture import Architecture, LearnedPositions, Source, WeightMap
+from megatron_ptune.specs.architecture import Architecture, LearnedPositions, Source, WeightMap
 
 _LAYER_NAMES = {
     "attention.query": ["attention.self.query"],

@@ -1,7 +1,7 @@
 """GPT-2 and its distillations."""
 
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.formats.architecture import Architecture, LearnedPositions, Source, WeightMap
+from megatron_ptune.specs.architecture import Architecture, LearnedPositions, Source, WeightMap
 
 
 def describe(settings: Settings) -> Architecture:

@@ -1,7 +1,7 @@
 """Llama-style decoders: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
 
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.formats.architecture import Architecture, RotaryPositions, Source, WeightMap
+from megatron_ptune.specs.architecture import Architecture, RotaryPositions, Source, WeightMap
 
 _LAYER_NAMES = {
     "attention.norm": ["input_layernorm"],

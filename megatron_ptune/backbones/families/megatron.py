@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.data.nemo_tokenizer import is_t5, nemo_tokenizer
-from megatron_ptune.formats.architecture import (
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
+from megatron_ptune.pretrained.nemo.nemo_tokenizer import is_t5, nemo_tokenizer
+from megatron_ptune.specs.architecture import (
     Activation,
     Architecture,
     LearnedPositions,
@@ -13,7 +14,6 @@ from megatron_ptune.formats.architecture import (
     Source,
     WeightMap,
 )
-from megatron_ptune.formats.nemo.archive import CONFIG, NemoArchive
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.architecture import Activation
+from megatron_ptune.specs.architecture import Activation
+from megatron_ptune.utils.errors import UserError
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

@@ -1,7 +1,7 @@
 """T5, T5 v1.1 and Flan-T5."""
 
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.formats.architecture import Architecture, RelativePositions, Source, WeightMap
+from megatron_ptune.specs.architecture import Architecture, RelativePositions, Source, WeightMap
 
 
 def describe(settings: Settings) -> Architecture:

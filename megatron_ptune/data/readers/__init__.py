@@ -3,15 +3,15 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from megatron_ptune.console import notice
 from megatron_ptune.data.readers.delimited import read_delimited
 from megatron_ptune.data.readers.entries import Entry, UnreadableError
 from megatron_ptune.data.readers.json_rows import read_json_array, read_json_lines
 from megatron_ptune.data.readers.parquet import is_parquet, read_parquet
 from megatron_ptune.data.records import BadRowError, Problems, Record
-from megatron_ptune.errors import UserError
-from megatron_ptune.formats.audio import Recordings
-from megatron_ptune.textfiles import TextFile
+from megatron_ptune.speech.audio import Recordings
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
+from megatron_ptune.utils.text_files import TextFile
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet")

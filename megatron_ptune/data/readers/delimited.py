@@ -14,8 +14,8 @@ from megatron_ptune.data.readers.entries import (
     too_large,
 )
 from megatron_ptune.data.records import BadRowError, Fields, as_fields, plain_name
-from megatron_ptune.errors import counted
-from megatron_ptune.textfiles import TextFile
+from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.text_files import TextFile
 
 _LINES_SEARCHED = 30
 _QUOTE_FIX = 'Put the value in quotes, and write "" for each quote in it.'

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_ptune.data.records import BadRowError, Fields
-from megatron_ptune.textfiles import TextFile
+from megatron_ptune.utils.text_files import TextFile
 
 MOST_CHARACTERS = 1_000_000
 MOST_NESTING = 100

@@ -15,7 +15,7 @@ from megatron_ptune.data.readers.entries import (
     too_large,
 )
 from megatron_ptune.data.records import BadRowError, Fields, Number, as_fields
-from megatron_ptune.textfiles import TextFile
+from megatron_ptune.utils.text_files import TextFile
 
 # Not strict, so that a tab typed into a string is a tab.
 _DECODER = json.JSONDecoder(

@@ -7,8 +7,8 @@ from typing import Any
 
 from megatron_ptune.data.readers.entries import MOST_CHARACTERS, Entry, too_large
 from megatron_ptune.data.records import Number, as_fields
-from megatron_ptune.errors import UserError
-from megatron_ptune.textfiles import open_binary
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import open_binary
 
 _ROWS_AT_ONCE = 256
 _MOST_BYTES_A_CHARACTER = 4

@@ -9,11 +9,11 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from megatron_ptune.console import printable
-from megatron_ptune.inference.evaluation import Scored
-from megatron_ptune.training.plan import Plan
+from megatron_ptune.evaluation.scoring import Scored
+from megatron_ptune.planning.run_plan import Plan
 from megatron_ptune.training.report.charts import line_chart
-from megatron_ptune.training.validation import Comparison
+from megatron_ptune.training.validator import Comparison
+from megatron_ptune.utils.logs import printable
 
 _SHOWN = 10
 _CHARACTERS_SHOWN = 400

@@ -1,0 +1,103 @@
+"""Training through a CUDA graph, for microbatches that a GPU computes faster than Python asks."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.batching.packing import Microbatch
+from megatron_ptune.batching.static_batch import (
+    Shapes,
+    StaticBatch,
+    arrays_of,
+    count_pairs,
+    count_tokens,
+)
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.kernels.cuda_graph import Graph
+from megatron_ptune.utils.errors import UserError
+
+_HEADROOM = 1.125
+# Work is counted in a layer's multiplications. With about this much for each of its processors, a
+# GPU takes as long over a layer as the host does to launch it, and a graph's padding is a loss.
+_HALF_PRECISION_WORK = 1.5e9
+_FLOAT32_WORK = _HALF_PRECISION_WORK / 8
+_WORK_PER_PAIR_AND_FEATURE = 8
+
+
+def settle_graphs(model: ModelConfig, runtime: Runtime, *, has_speech: bool) -> bool:
+    layout = runtime.world.layout
+    obstacles = {
+        "on a CPU": runtime.world.device.type != "cuda",
+        "with tensor or pipeline parallelism": layout.tensor * layout.pipeline > 1,
+        "with recomputed activations": model.activations_checkpoint_granularity is not None,
+        "with Transformer Engine": runtime.uses_te,
+        "with speech": has_speech,
+    }
+    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
+    if model.cuda_graphs and obstacle:
+        raise UserError(f"model.cuda_graphs cannot be used {obstacle}. Leave the setting out.")
+    if model.cuda_graphs is None:  # a graph's attention is padded, so asking for flash rules it out
+        return not (obstacle or model.use_flash_attention)
+    return model.cuda_graphs
+
+
+def most_work(runtime: Runtime) -> float:
+    processors = torch.cuda.get_device_properties(runtime.world.device).multi_processor_count
+    return processors * (_FLOAT32_WORK if runtime.dtype == torch.float32 else _HALF_PRECISION_WORK)
+
+
+class CudaGraphRunner:
+    """Stands in for a stage that holds the whole backbone, on prompts of unchanging shapes.
+
+    It keeps one graph, a little larger than the largest microbatch so far, and records another
+    when that is outgrown. A microbatch that would take it past `work_limit` goes to the stage.
+    """
+
+    def __init__(self, stage: Stage, work_limit: float) -> None:
+        self._stage, self._work_limit = stage, work_limit
+        self._mould: StaticBatch | None = None
+        self._graph: Graph | None = None
+
+    def __call__(self, batch: Microbatch, prompts: Mapping[str, Tensor]) -> Tensor:
+        is_a_probe = not any(map(len, prompts.values()))  # it has no backward pass to record
+        tokens = sum(len(run.ids) for run in (batch.source, batch.text) if run is not None)
+        # Padded arrays are slow to build for long rows, whose tokens alone may rule a graph out.
+        if is_a_probe or self._is_too_large(tokens, pairs=0):
+            return self._stage(batch, None, prompts)
+        arrays = arrays_of(batch)
+        shapes = self._with_room_for({name: tuple(x.shape) for name, x in arrays.items()})
+        if self._is_too_large(count_tokens(shapes), count_pairs(shapes)):
+            return self._stage(batch, None, prompts)
+        if self._mould is None or shapes != self._mould.shapes:
+            self._graph = None  # so that its memory can serve the next
+            self._mould = StaticBatch(shapes, batch.text.ids.device)
+        self._mould.fill(arrays)
+        joined = torch.cat([prompt.flatten() for prompt in prompts.values()])
+        if self._graph is None:
+            parts = {name: prompt.shape for name, prompt in prompts.items()}
+            self._graph = Graph(partial(self._run, self._mould, parts), joined)
+        return self._graph(joined)[: len(batch.output_places)]
+
+    def _run(self, mould: StaticBatch, parts: Mapping[str, torch.Size], joined: Tensor) -> Tensor:
+        flat = joined.split([shape.numel() for shape in parts.values()])
+        prompts = {name: x.view(parts[name]) for name, x in zip(parts, flat, strict=True)}
+        return self._stage(mould.microbatch(), None, prompts)
+
+    def _with_room_for(self, needed: Shapes) -> Shapes:
+        roomy = {name: tuple(math.ceil(_HEADROOM * n) for n in x) for name, x in needed.items()}
+        if self._mould is None:
+            return roomy
+        held = self._mould.shapes
+        if all(tuple(map(max, shape, held[name])) == held[name] for name, shape in needed.items()):
+            return held
+        return {name: tuple(map(max, shape, held[name])) for name, shape in roomy.items()}
+
+    def _is_too_large(self, tokens: int, pairs: int) -> bool:
+        architecture = self._stage.architecture
+        attention = _WORK_PER_PAIR_AND_FEATURE * pairs * architecture.hidden_size
+        return tokens * architecture.layer_parameters(0) + attention > self._work_limit

@@ -1,0 +1,1 @@
+"""From rows to microbatches: packing, static batches and the KV cache."""

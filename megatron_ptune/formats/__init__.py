@@ -1,1 +1,0 @@
-"""Other tools' files, read as plain tensors and settings."""

@@ -1,1 +1,0 @@
-"""NeMo 1.x archives: legacy Megatron backbones, and prompts."""

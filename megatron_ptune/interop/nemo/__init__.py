@@ -1,0 +1,1 @@
+"""NeMo 1.x's configs and prompt tables."""

@@ -1,0 +1,150 @@
+"""What NeMo's own YAML files have beyond our schema, and where its defaults differ from ours."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
+
+Settings = dict[str, Any]
+
+NEMO_TASK_KEYS = {
+    "taskname",
+    "prompt_template",
+    "total_virtual_tokens",
+    "virtual_token_splits",
+    "truncate_field",
+    "answer_field",
+    "answer_only_loss",
+}
+
+_MEANINGLESS = {
+    "trainer": (
+        "logger enable_checkpointing benchmark replace_sampler_ddp use_distributed_sampler "
+        "num_sanity_val_steps enable_model_summary enable_progress_bar"
+    ),
+    "exp_manager": "resume_ignore_no_checkpoint create_checkpoint_callback",
+    "exp_manager.checkpoint_callback_params": (
+        "save_nemo_on_train_end always_save_nemo filename model_parallel_size"
+    ),
+    "exp_manager.early_stopping_callback_params": "verbose strict",
+    "model": "save_nemo_on_validation_end megatron_amp_O2 precision target nemo_version",
+    "model.data": (
+        "train_cache_data_path validation_cache_data_path test_cache_data_path load_cache"
+    ),
+    "model.optim.sched": "monitor",
+}
+# Each would change the result at any value but this one. Then comes what to do instead.
+_FIXED = {
+    "trainer.accumulate_grad_batches": (1, "Raise model.global_batch_size"),
+    "trainer.resume_from_checkpoint": (None, "A run resumes by itself; or use model.restore_path"),
+    "trainer.check_val_every_n_epoch": (1, "Use trainer.val_check_interval"),
+    "trainer.limit_val_batches": (1.0, "Use a smaller validation file"),
+    "model.data.min_seq_length": (1, "No row is dropped: remove the short ones from the file"),
+    "model.data.ul2_prompt_token": (None, "Write the token at the start of the template"),
+    "model.optim.sched.reduce_on_plateau": (False, "Choose a schedule in sched.name"),
+    "model.optim.sched.last_epoch": (-1, "Leave it out"),
+}
+_OTHER_DEFAULTS = {
+    "model.data_parallel_size": "1, not the ranks that are left",
+    "model.data.add_bos": "the tokenizer's convention, not false",
+    "model.data.add_sentinel_to_input": "false on T5, not true",
+    "model.data.decoder_starts_with_pad": "T5's own start token, not BOS",
+}
+_LAST_FIELD = re.compile(r".*\{\w+\}.*\{(\w+)\} *", re.S)
+
+
+def adapt_nemo_settings(settings: Settings, origin: str) -> None:
+    """In place. A file is taken to be NeMo's if it has a key that only NeMo knows."""
+    model = settings.get("model")
+    if not isinstance(model, dict):
+        return
+    if old := model.pop("pretrained_language_model_path", None):
+        model["language_model_path"] = model.get("language_model_path") or old
+    dropped, is_nemos = [], False
+    for key in (f"{section}.{x}" for section, own in _MEANINGLESS.items() for x in own.split()):
+        dropped += [key for _ in _popped(settings, key)]
+    for key, (value, instead) in _FIXED.items():
+        for given in _popped(settings, key):
+            is_nemos = True
+            is_no_limit = (key, given) == ("model.data.min_seq_length", 0)
+            if not (given is None or is_no_limit or str(given).lower() == str(value).lower()):
+                raise UserError(f"{origin}: {key}: {given} is not supported. {instead}.")
+    for given in _popped(settings, "model.report_validation_metric"):
+        if str(given).lower() == "false":
+            model.pop("validation_metric", None)
+    if _section(settings, "model.p_tuning").get("encoder_type") == "biglstm":
+        raise UserError(
+            f"{origin}: model.p_tuning.encoder_type: biglstm is not supported. Use lstm."
+        )
+    if is_nemos := is_nemos or bool(dropped):
+        if model.get("existing_tasks") and not model.get("restore_path"):
+            dropped += [key for key in ["model.existing_tasks"] for _ in _popped(settings, key)]
+        _as_nemo_would(settings)
+    if dropped:
+        notice(f"These NeMo keys mean nothing here: {', '.join(dropped)}.")
+
+    backbone = Path(str(model.get("language_model_path"))).expanduser()
+    if backbone.suffix == ".nemo" or (backbone / "model_config.yaml").exists():
+        model["data_parallel_size"] = model.get("data_parallel_size") or "auto"
+        use_nemos_template_defaults(model)
+    elif is_nemos:
+        _name_other_defaults(settings)
+
+
+def use_nemos_template_defaults(model: Settings) -> None:
+    for task in _templates(model):
+        if task.get("answer_only_loss") is None:
+            task["answer_only_loss"] = False
+        # NeMo leaves an absent field empty. That is how it predicts one that is no answer_field.
+        last = _LAST_FIELD.fullmatch(str(task.get("prompt_template")))
+        if last and not task.get("answer_field") and last[1] != task.get("truncate_field"):
+            task["answer_field"] = last[1]
+
+
+def accelerator_here(asked_for: Any) -> Any:
+    """NeMo had no CPU path, so its files say `gpu` whether or not their author insists on one."""
+    return "auto" if asked_for == "gpu" else asked_for
+
+
+def _as_nemo_would(settings: Settings) -> None:
+    if isinstance(trainer := settings.get("trainer"), dict):
+        trainer["accelerator"] = accelerator_here(trainer.get("accelerator"))
+    model = settings["model"]
+    if model.get("virtual_prompt_style") == "p-tuning" and not model.get("p_tuning"):
+        model["p_tuning"] = {}
+    encoder = model.get("p_tuning")
+    is_used = model.get("virtual_prompt_style") == "p-tuning" and isinstance(encoder, dict)
+    if is_used and encoder.get("encoder_type") != "embedding":
+        encoder["output_scale"] = encoder.get("output_scale") or 1.0  # its rates presume that
+
+
+def _name_other_defaults(settings: Settings) -> None:
+    def is_omitted(key: str) -> bool:
+        section, _, name = key.rpartition(".")
+        return _section(settings, section).get(name) is None
+
+    omitted = [f"{key} is {ours}" for key, ours in _OTHER_DEFAULTS.items() if is_omitted(key)]
+    if any(task.get("answer_only_loss") is None for task in _templates(settings["model"])):
+        omitted.append("answer_only_loss is true, not false")
+    if omitted:
+        notice(f"With a hub backbone, omitted keys differ from NeMo's: {'; '.join(omitted)}.")
+
+
+def _templates(model: Settings) -> list[Settings]:
+    tasks = model.get("task_templates")
+    return [task for task in tasks if isinstance(task, dict)] if isinstance(tasks, list) else []
+
+
+def _section(settings: Any, path: str) -> Settings:
+    for name in path.split("."):
+        settings = settings.get(name) if isinstance(settings, dict) else None
+    return settings if isinstance(settings, dict) else {}
+
+
+def _popped(settings: Settings, key: str) -> Iterator[Any]:
+    path, _, name = key.rpartition(".")
+    if name in (section := _section(settings, path)):
+        yield section.pop(name)

@@ -1,0 +1,91 @@
+"""The one door to megatron-core: imported quietly, and adapted where it assumes a GPU."""
+
+import warnings
+from typing import Any
+
+import torch
+
+with warnings.catch_warnings():
+    # It warns about each optional NVIDIA library that is absent; we need none of them.
+    warnings.simplefilter("ignore")
+    from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
+    from megatron.core.enums import ModelType
+    from megatron.core.extensions import transformer_engine as te_layers
+    from megatron.core.pipeline_parallel import p2p_communication, schedules
+    from megatron.core.tensor_parallel import mappings
+    from megatron.core.transformer import multi_token_prediction  # noqa: F401 (the schedule's)
+    from megatron.core.transformer.transformer_config import TransformerConfig
+
+__all__ = [
+    "ModelType",
+    "TransformerConfig",
+    "te_layers",
+    "megatron_config",
+    "num_microbatches_calculator",
+    "parallel_state",
+    "run_megatron_on",
+    "schedules",
+    "tensor_parallel",
+]
+
+# Its default is deprecated, and warns. The setting had another name in release 0.16.
+_IS_RENAMED = "cuda_graph_modules" in TransformerConfig.__dataclass_fields__
+_NO_CUDA_GRAPHS: dict[str, Any] = {"cuda_graph_modules" if _IS_RENAMED else "cuda_graph_scope": []}
+
+
+def megatron_config(dtype: torch.dtype = torch.float32) -> TransformerConfig:
+    """Settings for megatron-core's layers and schedule, which take the layout from its groups."""
+    return TransformerConfig(
+        # Required, but read only by megatron-core's own transformer blocks.
+        num_layers=1,
+        hidden_size=1,
+        num_attention_heads=1,
+        params_dtype=dtype,
+        **_NO_CUDA_GRAPHS,
+        # Allocate on the default device and leave the values to us.
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        # Every packed microbatch has its own length; the dispatcher is a condition of that.
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",
+        pipeline_dtype=torch.float32,
+        # We divide by the global count of targets; the schedule must not divide again.
+        calculate_per_token_loss=True,
+    )
+
+
+def run_megatron_on(device: torch.device) -> None:
+    """Point the three modules that name CUDA directly at the CPU, or leave them as they came."""
+    for module in (schedules, p2p_communication, mappings):
+        module.torch = _TorchOnCpu() if device.type == "cpu" else torch
+
+
+class _CudaOnCpu:
+    @staticmethod
+    def current_device() -> str:
+        return "cpu"
+
+    @staticmethod
+    def is_available() -> bool:
+        return False
+
+    @staticmethod
+    def is_current_stream_capturing() -> bool:
+        return False
+
+    @staticmethod
+    def synchronize() -> None:
+        """CPU work is done when its call returns."""
+
+
+class _TorchOnCpu:
+    """Stands in for the name `torch` inside those modules; torch itself is never patched."""
+
+    cuda = _CudaOnCpu()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def zeros(*shape: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return torch.zeros(*shape, device="cpu", **options)

@@ -1,0 +1,1 @@
+"""Config in, frozen specs out. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""A pretrained model's files, behind one protocol: its settings, tokenizer and weights."""

@@ -1,0 +1,129 @@
+"""A model's files, in a local folder or on the Hugging Face hub."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import read_json_object
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+_ANY_REVISION = "To take the newest, set model.language_model_revision=main"
+
+
+class ModelFolder:
+    """Finds files by name. From the hub it fetches only those asked for, all at one revision."""
+
+    def __init__(
+        self, name: str, setting: str = "model.language_model_path", revision: str | None = None
+    ) -> None:
+        self.name = name
+        self.revision: str | None = None
+        """The commit, once a file has come from the hub."""
+        self._setting, self._asked_for = setting, revision
+        path = Path(name).expanduser()
+        self._local = path if path.is_dir() else None
+        if path.is_file():
+            raise self.error("this is a file. Name the folder that holds it")
+        if self._local is None and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+            raise self.error("no such folder. Check the path")
+        if self._local and revision:
+            raise self.error("a folder has no revisions. Leave the revision out")
+
+    @property
+    def is_local(self) -> bool:
+        return self._local is not None
+
+    @property
+    def lasting_name(self) -> str:
+        """A folder's full path, which holds from any directory."""
+        return str(Path(self.name).expanduser().absolute()) if self.is_local else self.name
+
+    def find(self, filename: str) -> Path | None:
+        if self._local is None:
+            return self._download(filename)
+        path = self._local / filename
+        return path if path.is_file() else None
+
+    def missing_weights(self) -> list[str]:
+        """The weight files that are not on this machine. Nothing is fetched to find out."""
+        for filename in WEIGHT_FILES:
+            if self._here(filename):
+                return []
+            if index := self._here(f"{filename}.index.json"):
+                shards = set(read_json_object(index).get("weight_map", {}).values())
+                return sorted(shard for shard in shards if not self._here(shard))
+        return [WEIGHT_FILES[0]]
+
+    def weight_files(self) -> list[str]:
+        """Those of one format. Of a sharded model, only the index is fetched to find out."""
+        for filename in WEIGHT_FILES:
+            if self.find(filename):
+                return [filename]
+            if index := self.settings(f"{filename}.index.json").get("weight_map"):
+                return sorted(set(index.values()))
+        raise self.error("has no model.safetensors or pytorch_model.bin, whole or in shards")
+
+    def require(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise self.error(f"has no {filename}. Name a complete Hugging Face checkpoint")
+        return path
+
+    def settings(self, filename: str) -> dict[str, Any]:
+        """The content of a JSON file, or nothing when the model does not have it."""
+        path = self.find(filename)
+        return {} if path is None else read_json_object(path)
+
+    def _here(self, filename: str) -> Path | None:
+        if self._local is not None:
+            return self.find(filename)
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _download(self, filename: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        if self.revision is not None:
+            cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+            if cached is not None:  # a path, or a mark that the file is known not to exist
+                return Path(cached) if isinstance(cached, str) else None
+        try:
+            revision = self.revision or self._asked_for
+            path = Path(hub.hf_hub_download(self.name, filename, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise self.error(
+                f"this model is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                "then set HF_TOKEN"
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise self.error(f"has no revision {revision}. {_ANY_REVISION}") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise self.error(
+                "neither a folder nor a model on the hub. Check the name; a private model needs "
+                "HF_TOKEN"
+            ) from None
+        except OSError as error:
+            cause = error.__cause__ or error
+            # Mirrors answer a plain 404, without the header that marks a missing file.
+            is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+            if self.revision is not None and (is_404 or hub.constants.HF_HUB_OFFLINE):
+                return None
+            detail = str(cause).strip().partition("\n")[0]
+            pinned = f" --revision {self._asked_for}" if self._asked_for else ""
+            raise self.error(
+                f"not a folder, and {filename} could not be fetched from the hub ({detail}). Check "
+                f"the name and the network. For a node without one, run `ptune download "
+                f"{self.name}{pinned}` elsewhere and set HF_HUB_OFFLINE=1"
+                + (f". {_ANY_REVISION}" if pinned else "")
+            ) from None
+        self.revision = self.revision or path.parent.name
+        return path
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self._setting}: {self.name}: {problem}.")

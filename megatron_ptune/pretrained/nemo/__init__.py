@@ -1,0 +1,1 @@
+"""NeMo 1.x's legacy Megatron backbones."""

@@ -1,0 +1,149 @@
+"""A `.nemo` file, plain or gzipped, or the folder that it unpacks to.
+
+Weights can be mapped into memory only from a file of their own, so a tar is unpacked into the
+cache: its small members at once, and its weights when they are first read.
+"""
+
+import hashlib
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
+from megatron_ptune.utils.cache import alone, cache_folder
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import TextFile, open_binary
+
+CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+
+_UNSUPPORTED = {
+    "adapter_metadata.json": "a NeMo 2 adapter (it has adapter_metadata.json)",
+    "context": "a NeMo 2 checkpoint",
+    "model_weights": "a distributed checkpoint (it has model_weights/)",
+}
+
+
+def is_nemo(name: str | Path) -> bool:
+    path = Path(name).expanduser()
+    marks = (CONFIG, "context/model.yaml", "adapter_metadata.json", "weights/adapter_metadata.json")
+    return path.suffix == ".nemo" or any((path / mark).exists() for mark in marks)
+
+
+def rank_folder(tensor: int, pipeline: int, rank: int) -> str:
+    """Ranks count through TP first."""
+    stage, tensor_rank = divmod(rank, tensor)
+    if pipeline > 1:
+        return f"tp_rank_{tensor_rank:02d}_pp_rank_{stage:03d}"
+    return f"mp_rank_{tensor_rank:02d}"
+
+
+class NemoArchive(ModelFolder):
+    def __init__(self, name: str, setting: str = "model.language_model_path") -> None:
+        self._path = root = Path(name).expanduser()
+        if not root.is_dir():
+            open_binary(root).close()
+            status = root.stat()
+            key = repr(
+                (str(root.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            )
+            root = cache_folder() / f"nemo-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+        self._root, self._setting, self.name = root, setting, name
+        self._unpack(weights=False)
+        super().__init__(str(root), setting)
+        self.name = name
+        self._refuse_other_kinds([str(path.relative_to(root)) for path in root.glob("*/*")])
+        self.config = self._read_config()
+
+    def artifact(self, cited: str) -> Path:
+        """A file that the config names: `nemo:NAME` is inside, and another may be."""
+        name = PurePosixPath(cited.removeprefix("nemo:")).name
+        path = self.find(name) or next(self._root.glob(f"*_{name}"), Path(cited))
+        if not path.is_file():
+            raise self.error(f"its tokenizer file {cited} is missing. Name one in model.tokenizer")
+        return path
+
+    def shards(self) -> list[list[Path]]:
+        """For each pipeline stage, each TP rank's weights."""
+        self._unpack(weights=True)
+        if (self._root / WEIGHTS).exists():
+            return [[self._root / WEIGHTS]]
+        tensor, pipeline = (self.size(f"{x}_model_parallel_size") for x in ("tensor", "pipeline"))
+        names = [f"{rank_folder(tensor, pipeline, n)}/{WEIGHTS}" for n in range(tensor * pipeline)]
+        if missing := [name for name in names if not self.find(name)]:
+            raise self.error(f"has no {missing[0]}, which its config calls for. Copy it again")
+        paths = [self._root / name for name in names]
+        return [paths[start : start + tensor] for start in range(0, len(paths), tensor)]
+
+    def size(self, key: str) -> int:
+        value = self.config.get(key)
+        return value if isinstance(value, int) and value > 0 else 1
+
+    def missing_weights(self) -> list[str]:
+        return [WEIGHTS] if self._path.is_dir() and not any(self._path.rglob(WEIGHTS)) else []
+
+    def _read_config(self) -> dict[str, Any]:
+        if (path := self.find(CONFIG)) is None:
+            raise self.error(f"has no {CONFIG}. Name an archive that NeMo 1.x saved")
+        with TextFile(path) as file:
+            try:
+                config = yaml.safe_load(file.read())
+            except yaml.YAMLError:
+                config = None
+        if not isinstance(config, dict):
+            raise self.error(f"its {CONFIG} is damaged. Copy it again")
+        return config
+
+    def _refuse_other_kinds(self, members: list[str]) -> None:
+        parts = {part for member in members for part in PurePosixPath(member).parts}
+        parts |= (
+            {"adapter_metadata.json"} if (self._root / "adapter_metadata.json").exists() else set()
+        )
+        for mark, kind in _UNSUPPORTED.items():
+            if mark in parts:
+                raise self.error(
+                    f"this is {kind}, which cannot be read yet. Convert the model to a Hugging "
+                    "Face checkpoint"
+                )
+
+    def _unpack(self, *, weights: bool) -> None:
+        done = self._root / (".weights" if weights else ".settings")
+        if self._path.is_dir() or done.exists():
+            return
+        with explained_write_errors(self._root):
+            self._root.mkdir(parents=True, exist_ok=True)
+        with alone(self._root / ".lock"), self._opened() as tar:
+            for member in () if done.exists() else tar:
+                name = PurePosixPath(member.name)
+                self._refuse_other_kinds([member.name])
+                if name.is_absolute() or ".." in name.parts:
+                    raise self.error(f"its member {member.name!r} points outside it. Do not use it")
+                source = tar.extractfile(member) if member.isreg() else None
+                if source is not None and (name.name == WEIGHTS) == weights:
+                    with explained_write_errors(self._root):
+                        (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+                    with atomic_write(self._root / name) as target:
+                        shutil.copyfileobj(source, target)
+            write_atomically(done, b"")
+
+    @contextmanager
+    def _opened(self) -> Iterator[tarfile.TarFile]:
+        try:
+            with tarfile.open(self._path) as tar:
+                yield tar
+        except (tarfile.TarError, EOFError, OSError, zlib.error):
+            raise self.error("it is cut short, or is no NeMo archive. Copy it again") from None
+
+
+def open_model(name: str, revision: str | None = None) -> ModelFolder:
+    if not is_nemo(name):
+        return ModelFolder(name, revision=revision)
+    if revision is not None:
+        raise UserError(f"{name} has no revisions. Leave model.language_model_revision out.")
+    return NemoArchive(name)

@@ -1,0 +1,75 @@
+"""The tokenizer that a NeMo backbone's config describes, with the tokens that NeMo adds to it."""
+
+from functools import lru_cache
+from typing import Any
+
+import tokenizers
+
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.pretrained import vocabularies
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.tokenization.tokenizer import SpecialTokens, Tokenizer
+
+_STOCK = {
+    "GPT2BPETokenizer": "openai-community/gpt2",
+    "BertWordPieceCase": "google-bert/bert-base-cased",
+    "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
+}
+_BERT_NAMES = {"bos": "[CLS]", "eos": "[SEP]", "pad": "[PAD]"}
+_USUAL_NAMES = {"bos": "<s>", "eos": "</s>", "pad": "<pad>"}
+
+
+def is_t5(config: dict[str, Any]) -> bool:
+    tokenizer, target = config.get("tokenizer") or {}, str(config.get("target"))
+    return "encoder" in config or "num_sentinel_tokens" in tokenizer or "T5" in target
+
+
+@lru_cache(maxsize=1)
+def nemo_tokenizer(archive: NemoArchive) -> Tokenizer:
+    settings, for_t5 = archive.config.get("tokenizer") or {}, is_t5(archive.config)
+    library = settings.get("library")
+    sentinels = [f"<extra_id_{n}>" for n in range(settings.get("num_sentinel_tokens") or 0)]
+    if library == "sentencepiece":
+        path = archive.artifact(settings.get("model") or "tokenizer.model")
+        backend, names = vocabularies.read_sentencepiece(path, 0), vocabularies.role_pieces(path)
+        added = []
+        if for_t5:
+            names = _USUAL_NAMES | names
+            added = ["<cls>", "<sep>", "<mask>", names["pad"], names["bos"], names["eos"]]
+        if settings.get("add_sentinel_tokens_in_reverse_order"):
+            sentinels.reverse()
+        added = (
+            sentinels + added if settings.get("add_sentinel_tokens_first") else added + sentinels
+        )
+    elif library in ("megatron", "huggingface"):
+        (backend, names), added = _named_tokenizer(archive, settings), sentinels
+    else:
+        raise archive.error(f"its tokenizer.library is {library!r}, which is not implemented")
+    if (archive.config.get("data") or {}).get("dataset_type") == "ul2":
+        added += [f"<extra_id_{mode}>" for mode in "rsx"]
+    tokens = [tokenizers.AddedToken(x, normalized=False) for x in (*added, *names.values())]
+    backend.add_special_tokens(tokens)
+    bos, eos, pad = (backend.token_to_id(names[x]) if x in names else None for x in _USUAL_NAMES)
+    return Tokenizer(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos=False))
+
+
+def _named_tokenizer(
+    archive: NemoArchive, settings: dict[str, Any]
+) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+
+    kind, vocab, merges = (settings.get(key) for key in ("type", "vocab_file", "merge_file"))
+    if vocab and merges:
+        files = archive.artifact(vocab), archive.artifact(merges)
+        names = dict.fromkeys(("bos", "eos"), "<|endoftext|>")
+        return vocabularies.read_byte_level_bpe(*files, {}), names
+    if vocab and "bert" in str(kind).lower():
+        lowers = "LowerCase" in str(kind) or "uncased" in str(kind)
+        return vocabularies.read_wordpiece(archive.artifact(vocab), lowers=lowers), _BERT_NAMES
+    folder = ModelFolder(_STOCK.get(str(kind), str(kind)), f"{archive.name}: tokenizer.type")
+    stock = load_tokenizer(TokenizerConfig(), folder)
+    spelt = {id_: name for name, id_ in stock.special_ids.items()}
+    ids = {role: getattr(stock.special, role) for role in _USUAL_NAMES}
+    names = {role: spelt[id_] for role, id_ in ids.items() if id_ is not None}
+    return tokenizers.Tokenizer.from_str(stock.definition), names

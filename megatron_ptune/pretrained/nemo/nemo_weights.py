@@ -1,0 +1,97 @@
+"""A legacy Megatron backbone's shards, shown as one checkpoint with a tensor for each projection.
+
+Keys lose their model's prefix, and layers are numbered through the pipeline's stages. A tensor is
+joined from its mapped shards when it is read.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.pretrained.weight_files import Region, read_pickled_tensors
+from megatron_ptune.specs.architecture import Architecture
+
+_PREFIX = re.compile(r"^((model|module|enc_dec_model|language_model)\.)+")
+_LAYER = re.compile(r"(\w+)(?:\.model)?\.layers\.(\d+)\.(.*)")
+_SPLIT_OUTPUTS = re.compile(r"word_embeddings|output_layer|tokens_head|query|key_value|h_to_4h")
+_SPLIT_INPUTS = re.compile(r"\.(dense|dense_4h_to_h)\.weight")
+_FUSED = {"query_key_value": ("query", "key", "value"), "key_value": ("key", "value")}
+
+
+class NemoWeights:
+    def __init__(self, archive: NemoArchive, architecture: Architecture) -> None:
+        self.name, self._architecture = archive.name, architecture
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._last: tuple[str, Tensor] | None = None
+        settings = archive.config | (archive.config.get("encoder") or {})
+        self._adds_one = settings.get("normalization") == "layernorm1p"
+        layers_before = Counter[str]()
+        for paths in archive.shards():
+            shards, counts = list(map(read_pickled_tensors, paths)), Counter[str]()
+            version = shards[0].get("checkpoint_version", settings.get("checkpoint_version"))
+            self._version = 0 if settings.get("megatron_legacy") else version
+            for key in (key for key, value in shards[0].items() if isinstance(value, Tensor)):
+                if not all(
+                    key in shard and shard[key].shape == shards[0][key].shape for shard in shards
+                ):
+                    raise archive.error(f"its ranks' files disagree about {key}. Copy it again")
+                name = _PREFIX.sub("", key).replace(".model.final", ".final")
+                if layer := _LAYER.fullmatch(name):
+                    stack, number = layer[1], int(layer[2])
+                    counts[stack] = max(counts[stack], number + 1)
+                    name = f"{stack}.layers.{layers_before[stack] + number}.{layer[3]}"
+                self._add(name, [shard[key] for shard in shards])
+            layers_before += counts
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._readers
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._whole(key).shape)
+
+    def read(self, key: str, region: Region) -> Tensor:
+        return self._whole(key)[region]
+
+    def _whole(self, key: str) -> Tensor:
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._readers[key]()
+        return self._last[1]
+
+    def _add(self, name: str, shards: list[Tensor]) -> None:
+        owner, module, kind = ["", *name.rsplit(".", 2)][-3:]
+        if module in _FUSED:
+            for index, part in enumerate(_FUSED[module]):
+                reader = partial(self._projection, shards, index, len(_FUSED[module]))
+                self._readers[f"{owner}.{part}.{kind}"] = reader
+        elif module == "dense_h_to_4h" and self._stacks_gates(shards):
+            for index, part in enumerate((module, f"{module}_2")):
+                halves = [shard.chunk(2)[index] for shard in shards]
+                self._readers[f"{owner}.{part}.{kind}"] = partial(_joined, halves, 0)
+        elif _SPLIT_INPUTS.search(name) or _SPLIT_OUTPUTS.search(module):
+            self._readers[name] = partial(_joined, shards, 1 if _SPLIT_INPUTS.search(name) else 0)
+        elif self._adds_one and module.endswith("layernorm") and kind == "weight":
+            self._readers[name] = lambda: shards[0].float() + 1
+        else:
+            self._readers[name] = lambda: shards[0]
+
+    def _stacks_gates(self, shards: list[Tensor]) -> bool:
+        return self._architecture.gated and sum(map(len, shards)) == 2 * self._architecture.ffn_size
+
+    def _projection(self, shards: list[Tensor], index: int, count: int) -> Tensor:
+        size = self._architecture.head_size
+        if self._version is None or self._version >= 2:
+            shape, dim = (-1, count, size), 1
+        else:
+            shape, dim = ((-1, size, count), 2) if self._version >= 1 else ((count, -1, size), 0)
+        if len(shards[0]) % (count * size):
+            return shards[0]  # its shape is then reported as wrong
+        return torch.cat([x.unflatten(0, shape).select(dim, index).flatten(0, 1) for x in shards])
+
+
+def _joined(shards: list[Tensor], dim: int) -> Tensor:
+    return shards[0] if len(shards) == 1 else torch.cat(shards, dim)

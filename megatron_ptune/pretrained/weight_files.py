@@ -1,0 +1,146 @@
+"""A checkpoint's tensors, read a slice at a time so that no process holds the whole model."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from megatron_ptune.pretrained.model_folder import WEIGHT_FILES, ModelFolder
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import notice
+
+Region = tuple[slice, ...]
+
+
+class Weights(Protocol):
+    name: str
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def shape(self, key: str) -> tuple[int, ...]: ...
+
+    def read(self, key: str, region: Region) -> Tensor: ...
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    if path.suffix != ".safetensors":
+        return read_pickled_tensors(path)
+    with _explained(path):
+        return load_file(path)
+
+
+def read_pickled_tensors(path: Path) -> dict[str, Any]:
+    """Weights-only, and mapped if the file allows. The keys of nested dicts are joined by dots."""
+    with _explained(path):
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return dict(_flattened("", content))
+
+
+def _flattened(name: str, content: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(content, Mapping):
+        for key, value in content.items():
+            yield from _flattened(f"{name}.{key}" if name else str(key), value)
+    else:
+        yield name, content.detach() if isinstance(content, Tensor) else content
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors, which could run code when loaded. "
+            "Use a copy that has only tensors, such as safetensors files."
+        ) from None
+    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path} cannot be read ({cause}). Fetch it again.") from None
+
+
+class WeightFiles:
+    """safetensors or PyTorch `.bin` files, whole or sharded. A shard is fetched when first read."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self.name = folder.name
+        self._folder = folder
+        self._open: dict[str, _File] = {}
+        self._filenames = self._list_tensors()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._filenames
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        shapes = self._file(self._filenames[key]).shapes
+        if key not in shapes:
+            raise UserError(
+                f"{self.name}: {self._filenames[key]} lacks {key}, which the index places there. "
+                "Fetch the model again."
+            )
+        return shapes[key]
+
+    def read(self, key: str, region: Region) -> Tensor:
+        return self._file(self._filenames[key]).read(key, region)
+
+    def _list_tensors(self) -> dict[str, str]:
+        for filename in WEIGHT_FILES:
+            if self._folder.find(filename):
+                return dict.fromkeys(self._file(filename).shapes, filename)
+            if index := self._folder.settings(f"{filename}.index.json").get("weight_map"):
+                return dict(index)
+        raise UserError(
+            f"{self.name} has no weights: no model.safetensors, pytorch_model.bin or index of "
+            "their shards. Name a complete Hugging Face checkpoint."
+        )
+
+    def _file(self, filename: str) -> "_File":
+        if filename not in self._open:
+            path = self._folder.require(filename)
+            reader = _SafetensorsFile if filename.endswith(".safetensors") else _PickleFile
+            with _explained(path):
+                self._open[filename] = reader(path)
+        return self._open[filename]
+
+
+class _File(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, key: str, region: Region) -> Tensor: ...
+
+
+class _SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            self.shapes = {key: tuple(file.get_slice(key).get_shape()) for key in keys}
+
+    def read(self, key: str, region: Region) -> Tensor:
+        # Mapped anew each time, so that the pages of earlier tensors leave this process.
+        with safe_open(self._path, "pt") as file:
+            return file.get_slice(key)[region]
+
+
+class _PickleFile:
+    def __init__(self, path: Path) -> None:
+        self._tensors = read_pickled_tensors(path)
+        if not zipfile.is_zipfile(path):
+            notice(
+                f"{path} predates PyTorch 1.6 and cannot be read in slices, so each rank holds it "
+                "whole while loading. Convert it to safetensors if memory is short."
+            )
+        self.shapes = {
+            key: tuple(value.shape)
+            for key, value in self._tensors.items()
+            if isinstance(value, Tensor)
+        }
+
+    def read(self, key: str, region: Region) -> Tensor:
+        return self._tensors[key][region]

@@ -1,0 +1,1 @@
+"""Small frozen values that describe a backbone, a task, a prompt and a request."""

@@ -1,0 +1,1 @@
+"""Recordings as an input: finding them, and the frozen encoder that embeds them."""

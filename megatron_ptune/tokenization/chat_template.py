@@ -1,0 +1,133 @@
+"""A backbone's chat template, reduced once to plain text with slots.
+
+The template is a Jinja program. Rendering it for stand-in messages shows what it puts around each
+turn, so rows need no Jinja, values cannot become special tokens, and an archive holds no program.
+"""
+
+import json
+import re
+from datetime import datetime
+from functools import partial
+from itertools import product
+from typing import NoReturn
+
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.specs.template import STRIP_METHODS, escape_braces
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import TextFile
+
+_ROLES = {"system": "system", "user": "user", "answer": "assistant"}
+# With the characters that a template might escape or change.
+_STAND_INS = {slot: f"\ufdd0{slot} <É> & \"'\\\n\n  {slot}\ufdd1" for slot in _ROLES}
+_PADDING = " \n"
+_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+
+
+def read_chat_format(task: TaskConfig, folder: ModelFolder, tokenizer: Tokenizer) -> str:
+    template = _ChatTemplate(folder, tokenizer, task.taskname)
+    slots = [slot for slot in _ROLES if slot != "system" or task.system is not None]
+    bare = template.render({slot: _STAND_INS[slot] for slot in slots})
+    found = re.fullmatch(
+        "(.*)".join(["", *(re.escape(_STAND_INS[s]) for s in slots), ""]), bare, re.S
+    )
+    if found is None or bare.count("\ufdd0") != len(slots):
+        raise template.refusal("changes, repeats or leaves out a turn's text")
+    *leads, tail = found.groups()
+    methods = _strip_methods(template, slots, bare)
+
+    special = sorted(tokenizer.special_ids, key=len, reverse=True)
+    end_of_turn = re.search("|".join(map(re.escape, special)) or "(?!)", tail)
+    texts = dict(zip(slots, map(escape_braces, leads), strict=True))
+    opening, texts[slots[0]] = template.split_bos(texts[slots[0]])
+    # The user's turn starts after the end of the one before it, if there is one.
+    ending = re.escape(escape_braces(end_of_turn[0])) if end_of_turn else "(?!)"
+    earlier_turn = re.match(rf".*{ending}\s*", texts["user"], re.S)
+    start = earlier_turn.end() if earlier_turn else 0
+    texts["user"] = f"{texts['user'][:start]}{{before_user}}{texts['user'][start:]}"
+    turns = (f"{texts[s]}{{{'.'.join(filter(None, (s, methods.get(s))))}}}" for s in slots)
+    tail = tail[: end_of_turn.end()] if end_of_turn else tail
+    return f"{opening}{{before_system}}{''.join(turns)}{escape_braces(tail)}"
+
+
+def _strip_methods(template: "_ChatTemplate", slots: list[str], bare: str) -> dict[str, str]:
+    """For each turn before the answer, what the template does to white space at its ends."""
+    padded = {slot: f"{_PADDING}{_STAND_INS[slot]}{_PADDING}" for slot in slots[:-1]}
+    rendered = template.render(padded | {"answer": _STAND_INS["answer"]})
+    for choice in product(STRIP_METHODS, repeat=len(padded)):
+        expected, methods = bare, dict(zip(padded, choice, strict=True))
+        for slot, method in methods.items():
+            text = getattr(padded[slot], method)() if method else padded[slot]
+            expected = expected.replace(_STAND_INS[slot], text)
+        if expected == rendered:
+            return methods
+    raise template.refusal("changes the white space in a turn")
+
+
+class _ChatTemplate:
+    """Rendered with the settings and names that transformers gives it."""
+
+    def __init__(self, folder: ModelFolder, tokenizer: Tokenizer, task: str) -> None:
+        self._name, self._task, self._tokenizer = folder.name, task, tokenizer
+        settings = folder.settings("special_tokens_map.json")
+        settings |= folder.settings("tokenizer_config.json")
+        source = settings.get("chat_template")
+        if path := folder.find("chat_template.jinja"):
+            with TextFile(path) as file:
+                source = file.read()
+        elif isinstance(source, list):
+            source = next((x["template"] for x in source if x["name"] == "default"), None)
+        if not isinstance(source, str):
+            raise UserError(
+                f"{folder.name} has no chat template, which the task {task!r} needs. Name a chat "
+                "model, or give the task a prompt_template."
+            )
+        self._source = _GENERATION_TAG.sub(
+            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source
+        )
+        names = {id_: name for name, id_ in tokenizer.special_ids.items()}
+        roles = {f"{r}_token": names.get(getattr(tokenizer.special, r)) for r in ("bos", "eos")}
+        named = {key: x for key, x in settings.items() if key.endswith("_token")}
+        self._tokens = {
+            key: token["content"] if isinstance(token, dict) else token
+            for key, token in (roles | named).items()
+            if isinstance(token, str | dict)
+        }
+        self._now = datetime.now()
+
+    def render(self, turns: dict[str, str]) -> str:
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def raise_exception(message: str) -> NoReturn:
+            raise TemplateError(message)
+
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        try:
+            return environment.from_string(self._source).render(
+                messages=[{"role": _ROLES[slot], "content": text} for slot, text in turns.items()],
+                tools=None,
+                documents=None,
+                add_generation_prompt=False,
+                raise_exception=raise_exception,
+                strftime_now=self._now.strftime,
+                **self._tokens,
+            )
+        except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise self.refusal(f"fails ({error})") from None
+
+    def split_bos(self, text: str) -> tuple[str, str]:
+        """Where the BOS is just the token that opens every turn, it stays in its turn."""
+        bos = escape_braces(self._tokens.get("bos_token", ""))
+        is_bos = "bos_token" in self._source or self._tokenizer.special.starts_with_bos
+        return (bos, text.removeprefix(bos)) if is_bos and text.startswith(bos) else ("", text)
+
+    def refusal(self, fault: str) -> UserError:
+        return UserError(
+            f"For the task {self._task!r}, the chat template of {self._name} {fault}. Move any "
+            "system text into user, or write the turns out in a prompt_template."
+        )

@@ -1,0 +1,1 @@
+"""Plumbing: atomic writes, the cache folder, errors, logging, progress, seeds and text files."""

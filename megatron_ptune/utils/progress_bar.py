@@ -1,0 +1,60 @@
+"""Showing how far a job is: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from megatron_ptune.utils.logs import is_first_rank, say
+
+_SECONDS_PER_LINE = 10
+
+
+class ProgressBar:
+    def __init__(self, unit: str, total: int) -> None:
+        self.total, self._unit = total, unit
+        self._bar = Progress(
+            TextColumn(unit),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}"),
+            console=Console(stderr=True, soft_wrap=True),
+            redirect_stdout=False,
+            disable=not (is_first_rank() and sys.stderr.isatty()),
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()
+
+    def show(self, done: int, detail: str, seconds_each: float, *, deserves_a_line: bool) -> None:
+        detail += f"  {timedelta(seconds=round((self.total - done) * seconds_each))} left"
+        if not self._bar.disable:
+            self._bar.update(self._task, completed=done, description=detail)
+        elif deserves_a_line or done == self.total:
+            say(f"{self._unit} {done}/{self.total}  {detail}")
+
+
+class RowProgress(ProgressBar):
+    """For a job that goes over every row `passes` times."""
+
+    def __init__(self, rows: int, passes: int = 1) -> None:
+        super().__init__("row", rows)
+        self._passes, self._visits = passes, 0
+        self._started = self._last_line = time.perf_counter()
+
+    def advance(self, rows: int) -> None:
+        self._visits += rows
+        now = time.perf_counter()
+        rate = self._visits / self._passes / (now - self._started)
+        if is_due := now - self._last_line > _SECONDS_PER_LINE:
+            self._last_line = now
+        done = self._visits // self._passes
+        self.show(done, f"{rate:,.1f} rows/s", 1 / rate, deserves_a_line=is_due)
