@@ -1,9 +1,11 @@
 """Prompt tuning and p-tuning of frozen T5 and GPT models, on megatron-core."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError
+from megatron_ptune.utils.logs import log_to_console
 
 if TYPE_CHECKING:
     from megatron_ptune.api import TunedModel, load, prompt_embeds
@@ -28,6 +30,8 @@ _HOMES = {
     "prompt_embeds": "api",
     "train": "training.job",
 }
+
+log_to_console(logging.getLogger(__name__))
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """`load`, and the object that it returns."""
 
 import io
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -41,8 +42,9 @@ from megatron_ptune.specs.prompt import PROJECTOR, check_fits
 from megatron_ptune.storage.matching import check_backbone, record_backbone
 from megatron_ptune.utils.atomic import atomic_write
 from megatron_ptune.utils.errors import UserError, suggest
-from megatron_ptune.utils.logs import notice
 from megatron_ptune.utils.progress_bar import RowProgress
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Input = str | Mapping[str, Any]
@@ -175,7 +177,7 @@ class TunedModel:
         job = PredictionJob(files, self.tasks, task, maker, self._model.data.test_audio_path)
         is_json = output.suffix.lower() == ".jsonl"
         if settings.compute_logprob and not is_json:
-            notice("compute_logprob has no effect unless the output ends in .jsonl.")
+            logger.warning("compute_logprob has no effect unless the output ends in .jsonl.")
         rows = job.check(added_fields(settings) if is_json else ())
         line = json_line if is_json else text_line
         world = self.answerer.world
@@ -231,15 +233,19 @@ class TunedModel:
             InferenceConfig, model.inference.model_dump() | options, "options"
         )
         for sentence in settings.without_effect():
-            notice(sentence)
+            logger.warning(sentence)
         read = {"max_batch_size", "add_BOS"}
         unread = settings.changed(*(key for key in InferenceConfig.model_fields if key not in read))
         if unread and not source.backbone.architecture.generates:
-            notice(f"These have no effect, since nothing is generated: {', '.join(unread)}.")
+            logger.warning(
+                f"These have no effect, since nothing is generated: {', '.join(unread)}."
+            )
         if source.prompts and settings.add_BOS not in (None, model.data.add_bos):
-            notice(f"add_BOS is {settings.add_BOS}, but the prompts were tuned the other way.")
+            logger.warning(
+                f"add_BOS is {settings.add_BOS}, but the prompts were tuned the other way."
+            )
         if settings.add_BOS is not None and any(task.is_chat for task in model.task_templates):
-            notice("add_BOS has no effect on a chat's own special tokens.")
+            logger.warning("add_BOS has no effect on a chat's own special tokens.")
         return settings, RequestMaker(
             model, settings, source.backbone, self._tokenizer, source.depths
         )

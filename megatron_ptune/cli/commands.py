@@ -1,6 +1,7 @@
 """What each command calls. Results go to standard output; imports wait until they are needed."""
 
 import json
+import logging
 import os
 import re
 import shlex
@@ -14,11 +15,13 @@ from typing import TYPE_CHECKING, Any
 import megatron_ptune
 from megatron_ptune.parallel.signals import handling_stop_signals
 from megatron_ptune.utils.errors import RunInterruptedError, UserError, counted
-from megatron_ptune.utils.logs import is_first_rank, notice, printable, say
+from megatron_ptune.utils.logs import is_first_rank, printable
 
 if TYPE_CHECKING:
     from megatron_ptune.api import TunedModel
     from megatron_ptune.planning.model_plan import Source
+
+logger = logging.getLogger(__name__)
 
 
 def init(options: Namespace) -> None:
@@ -26,7 +29,9 @@ def init(options: Namespace) -> None:
 
     written = write_starter(Path(options.folder), slurm=options.slurm)
     config = shlex.quote(str(Path(options.folder, "config.yaml")))
-    say(f"wrote {', '.join(path.name for path in written)}. Next:\n  ptune train --config {config}")
+    logger.info(
+        f"wrote {', '.join(path.name for path in written)}. Next:\n  ptune train --config {config}"
+    )
 
 
 def download(options: Namespace) -> None:
@@ -61,7 +66,7 @@ def predict(options: Namespace) -> None:
 
     def job(model: "TunedModel") -> None:
         rows = model.predict(files, output, task=options.task)
-        say(f"wrote {counted(rows, 'line')} to {output}")
+        logger.info(f"wrote {counted(rows, 'line')} to {output}")
 
     _run(open_tuned(archive, overrides), options, job)
 
@@ -136,7 +141,7 @@ def _from_predict_config(options: Namespace) -> tuple[str, list[str], str, list[
 
     config = load_settings(PredictConfig, options.config, options.overrides)
     if unread := config.without_effect():
-        notice(f"These have no effect here: {', '.join(unread)}.")
+        logger.warning(f"These have no effect here: {', '.join(unread)}.")
     overrides = [as_override(key, value) for key, value in config.overrides().items()]
     overrides += backbone_override(options.backbone)
     overrides += backbones_own_layout(config, overrides)

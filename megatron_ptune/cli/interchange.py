@@ -1,12 +1,14 @@
 """`ptune import` and `ptune export`."""
 
+import logging
 from argparse import Namespace
 from pathlib import Path
 
 from megatron_ptune.cli.commands import all_overrides
 from megatron_ptune.cli.prompts import free_output
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import say
+
+logger = logging.getLogger(__name__)
 
 
 def import_(options: Namespace) -> None:
@@ -16,9 +18,9 @@ def import_(options: Namespace) -> None:
     output = free_output(options)
     archive = import_prompts(_source(options), all_overrides(options), options.task)
     write_archive(output, archive)
-    say(f"wrote {output}, for {archive.backbone.name}")
+    logger.info(f"wrote {output}, for {archive.backbone.name}")
     for name, task in archive.tasks.items():
-        say(f"  {name}: {task.template.summary!r}")
+        logger.info(f"  {name}: {task.template.summary!r}")
 
 
 def export(options: Namespace) -> None:
@@ -31,7 +33,7 @@ def export(options: Namespace) -> None:
         raise UserError(f"The output {output} would replace the archive. Name another.")
     exporter = Exporter(source.config.model, source.backbone, source.tokenizer, source.prompts)
     written = exporter.write(options.format, output.expanduser(), options.task, force=options.force)
-    say(f"wrote {', '.join(map(str, written))}")
+    logger.info(f"wrote {', '.join(map(str, written))}")
 
 
 def _source(options: Namespace) -> str:

@@ -1,12 +1,15 @@
 """`ptune prompts list`, `merge` and `remove`."""
 
 import json
+import logging
 from argparse import Namespace
 from pathlib import Path
 
 from megatron_ptune.utils.atomic import refuse_to_replace
 from megatron_ptune.utils.errors import counted
-from megatron_ptune.utils.logs import printable, say
+from megatron_ptune.utils.logs import printable
+
+logger = logging.getLogger(__name__)
 
 
 def list_prompts(options: Namespace) -> None:
@@ -44,7 +47,7 @@ def merge_prompts(options: Namespace) -> None:
 
     archive = merge_archives(options.archives)
     write_archive(free_output(options), archive)
-    say(f"wrote {options.output} with {', '.join(archive.tasks)}")
+    logger.info(f"wrote {options.output} with {', '.join(archive.tasks)}")
 
 
 def remove_prompts(options: Namespace) -> None:
@@ -53,7 +56,7 @@ def remove_prompts(options: Namespace) -> None:
 
     archive = without_tasks(read_archive(options.archive), options.tasks)
     write_archive(free_output(options), archive)
-    say(f"wrote {options.output} with {', '.join(archive.tasks)}")
+    logger.info(f"wrote {options.output} with {', '.join(archive.tasks)}")
 
 
 def free_output(options: Namespace) -> Path:

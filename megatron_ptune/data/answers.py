@@ -1,5 +1,6 @@
 """Settings of a task that follow from its answers."""
 
+import logging
 from collections import Counter
 
 from megatron_ptune.config.schema import ModelConfig
@@ -7,7 +8,8 @@ from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.specs.template import Text
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _MOST_CHOICES = 1000
 _FEW_ANSWERS = 200
@@ -31,7 +33,7 @@ def settle_choices(model: ModelConfig, training: Examples) -> None:
         else:
             check_choices(task, own)
         if task.objective == "token-classification" and "O" not in task.choice_list:
-            notice(
+            logger.warning(
                 f"{task.taskname!r} has no tag O, so entity_f1 counts every word as part of an "
                 "entity. If some are outside, tag them O."
             )

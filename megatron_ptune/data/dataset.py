@@ -1,5 +1,6 @@
 """Reading labelled files into examples, before any weights are loaded."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import open_tokenised
 from megatron_ptune.speech.audio import Recordings
 from megatron_ptune.utils.errors import UserError, counted
-from megatron_ptune.utils.logs import notice
 from megatron_ptune.utils.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def load_examples(
             )
             summary = files[-1].summary
             for remark in summary.remarks:
-                notice(f"{path} {remark}")
+                logger.warning(f"{path} {remark}")
             problems.extend((f"{path}, {x}" for x in summary.first_problems), summary.bad_rows)
             left_out.update(summary.left_out)
             if not (summary.rows or summary.left_out or summary.bad_rows):
@@ -88,9 +90,9 @@ def load_examples(
     if not skips or any(not (file.summary.rows or file.summary.left_out) for file in files):
         problems.raise_if_any()
     if problems.count:
-        notice(f"Skipped {counted(problems.count, 'bad row')}:\n{problems}")
+        logger.warning(f"Skipped {counted(problems.count, 'bad row')}:\n{problems}")
     for task, count in left_out.items():
-        notice(f"Left out {counted(count, 'row')} of {task!r}, which is not a new task.")
+        logger.warning(f"Left out {counted(count, 'row')} of {task!r}, which is not a new task.")
     return Examples(files, list(encoders))
 
 
@@ -100,7 +102,7 @@ def _hold_out(
     """For each task without validation rows. Rows with the same input stay on the same side."""
     tasks = [task for task in model.new_tasks if not validation.is_of(task).any()]
     if not tasks:
-        notice("model.data.validation_share has no effect: every task has validation rows.")
+        logger.warning("model.data.validation_share has no effect: every task has validation rows.")
     # An odd multiplier reorders the hashes without merging any.
     keys = training.column("input_hash") * np.uint64(derive_seed(model.seed, "validation") | 1)
     is_held = np.zeros(len(training), bool)

@@ -1,6 +1,7 @@
 """Which files make up the training, validation and test rows."""
 
 import glob
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import Literal
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.readers import SUFFIXES, format_suffix
 from megatron_ptune.utils.errors import UserError, counted
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 Split = Literal["train_ds", "validation_ds", "test_ds"]
 
@@ -91,5 +93,7 @@ def _in_root(model: ModelConfig, split: Split) -> list[str]:
         raise UserError(f"model.data.dataset_root has {names}. Name one in model.data.{split}.")
     others = ", ".join(path.name for path in files if stem_of(path) not in _STEMS.values())
     if not found and others:
-        notice(f"{root} has no {stem}.jsonl. To use one of {others}, set model.data.{split}.")
+        logger.warning(
+            f"{root} has no {stem}.jsonl. To use one of {others}, set model.data.{split}."
+        )
     return [str(path) for path in found]

@@ -1,5 +1,6 @@
 """The special tokens that frame a row, from the config and the backbone's own convention."""
 
+import logging
 from dataclasses import dataclass
 
 from megatron_ptune.config.data_section import DataConfig
@@ -11,7 +12,8 @@ from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.tokenization.chat_template import read_chat_format
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,17 @@ def settle_row_format(
         and data.decoder_starts_with_pad is False
         and tokenizer.special.bos is None
     ):
-        notice("The tokenizer has no BOS, so the decoder starts with the backbone's own token.")
+        logger.warning(
+            "The tokenizer has no BOS, so the decoder starts with the backbone's own token."
+        )
         data.decoder_starts_with_pad = None
     data.max_seq_length = data.max_seq_length or positions
     if data.max_seq_length > positions and not isinstance(
         architecture.positions, RelativePositions
     ):
-        notice(f"max_seq_length is lowered to {positions}, the positions that the backbone has.")
+        logger.warning(
+            f"max_seq_length is lowered to {positions}, the positions that the backbone has."
+        )
         data.max_seq_length = positions
     if model.decoder_seq_length is not None and not architecture.has_encoder:
         raise UserError("model.decoder_seq_length is T5's. Use model.inference.tokens_to_generate.")

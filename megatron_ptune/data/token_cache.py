@@ -4,6 +4,7 @@ An entry is one file: the rows' content, their index, a JSON summary, and the su
 """
 
 import hashlib
+import logging
 import mmap
 import tempfile
 import time
@@ -25,8 +26,9 @@ from megatron_ptune.speech.audio import Stamp, stamp
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, remove_partials
 from megatron_ptune.utils.cache import alone, cache_folder
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice, say
 from megatron_ptune.utils.text_files import open_binary
+
+logger = logging.getLogger(__name__)
 
 _FOOTER_BYTES = 8
 _SECONDS_PER_LINE = 10
@@ -73,7 +75,7 @@ def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenizedFile
             raise UserError(f"{path} changed while it was being read. Run the command again.")
 
     if not _can_write(entry.parent):
-        notice(
+        logger.warning(
             f"{entry.parent} cannot be written, so {path} is tokenised for this start only. Set "
             "model.data.index_mapping_dir or PTUNE_CACHE to another folder."
         )
@@ -122,7 +124,7 @@ def _write(file: BinaryIO, path: str, recipe: Recipe, workers: int | None) -> No
         rows += len(chunk.index)
         if time.monotonic() > last_line + _SECONDS_PER_LINE:
             last_line = time.monotonic()
-            say(f"tokenising {path}: {rows:,} rows so far")
+            logger.info(f"tokenising {path}: {rows:,} rows so far")
     summary = (
         Summary(
             rows=rows,

@@ -4,6 +4,7 @@ Every rank of a replica runs the same schedule on the same requests, so that all
 is what the last stage drew. A step packs whole new questions with one token of each running answer.
 """
 
+import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -28,8 +29,9 @@ from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.prompts.prompted_stage import PromptedStage
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import PtuneError
-from megatron_ptune.utils.logs import notice
 from megatron_ptune.utils.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
 
 _TOKENS_PER_STEP = 4096
 _BATCHES_HELD_BACK = 64  # finished rows wait for a slow one before them, but not without limit
@@ -60,7 +62,9 @@ class Engine:
     ) -> Iterator[Generation]:
         """Results in input order; a ready one passes through. `entropy` stands in for a seed."""
         if options.enable_flash_decode and not self._stage.runtime.flash:
-            notice("enable_flash_decode has no effect: FlashAttention is off, or cannot run here.")
+            logger.warning(
+                "enable_flash_decode has no effect: FlashAttention is off, or cannot run here."
+            )
         numbered = enumerate(requests)
         unsent: deque[Sequence | Generation] = deque()
         running: list[Sequence] = []

@@ -1,5 +1,6 @@
 """Rows in and lines out, one for one, in flat memory."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from megatron_ptune.data.records import (
 )
 from megatron_ptune.inference.requests import Generation, Request, RequestMaker
 from megatron_ptune.utils.errors import UserError, counted
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _TOO_LONG_SHOWN = 5
 _UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
@@ -48,18 +50,22 @@ class PredictionJob:
             except TooLongError as problem:
                 counts["too long"] += 1
                 if counts["too long"] <= _TOO_LONG_SHOWN:
-                    notice(f"{record.origin}: {problem}")
+                    logger.warning(f"{record.origin}: {problem}")
             except BadRowError as problem:
                 problems.add(record.origin, problem)
         problems.raise_if_any()
         if clashes:
-            notice(
+            logger.warning(
                 f"The output may replace these fields of the rows: {', '.join(sorted(clashes))}."
             )
         if counts["cut"]:
-            notice(f"Cut to fit model.data.max_seq_length: {counted(counts['cut'], 'row')}.")
+            logger.warning(
+                f"Cut to fit model.data.max_seq_length: {counted(counts['cut'], 'row')}."
+            )
         if counts["too long"]:
-            notice(f"Too long, with an empty prediction: {counted(counts['too long'], 'row')}.")
+            logger.warning(
+                f"Too long, with an empty prediction: {counted(counts['too long'], 'row')}."
+            )
         return counts["rows"]
 
     def records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:

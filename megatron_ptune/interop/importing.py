@@ -1,5 +1,6 @@
 """A NeMo prompt archive or a PEFT adapter, as an archive of ours. No backbone weights are read."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,8 @@ from megatron_ptune.storage.archive import (
 from megatron_ptune.storage.matching import record_backbone
 from megatron_ptune.storage.shards import Sharding, Shards
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _BACKBONE_KEY = "model.language_model_path"
 _NEMO_FRAMING = {"add_bos": False, "add_sentinel_to_input": True, "decoder_starts_with_pad": False}
@@ -84,7 +86,7 @@ def _import_nemo(source: NemoArchive, overrides: Sequence[str], task: str | None
         lengths = {name: templates.get(name, {}).get("total_virtual_tokens") for name in names}
         tables |= {name: shared for name, length in lengths.items() if length == len(shared)}
     if promptless := [str(name) for name in templates if name not in tables]:
-        notice(
+        logger.warning(
             f"{source.name} has no prompt for these, which are left out: {', '.join(promptless)}."
         )
     data = theirs.get("data") or {}

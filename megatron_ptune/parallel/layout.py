@@ -1,5 +1,6 @@
 """How the ranks are arranged, and whether that fits the processes that were started."""
 
+import logging
 import math
 import os
 import shlex
@@ -10,7 +11,8 @@ from pathlib import Path
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.trainer_section import TrainerConfig
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _TOKENS_PER_MICROBATCH = 4096
 _LAYOUT_KEYS = {
@@ -58,7 +60,9 @@ def plan_layout(model: ModelConfig, trainer: TrainerConfig) -> Layout:
             "it on that many with srun or torchrun, or leave the setting out."
         )
     if launched_ranks() and devices not in (None, local_ranks()):
-        notice(f"trainer.devices={devices} has no effect: {local_ranks()} were started here.")
+        logger.warning(
+            f"trainer.devices={devices} has no effect: {local_ranks()} were started here."
+        )
     tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
     replicas, spare = divmod(world_size, tensor * pipeline)
     data = max(replicas, 1) if model.data_parallel_size == "auto" else model.data_parallel_size

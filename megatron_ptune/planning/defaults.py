@@ -1,5 +1,6 @@
 """The rules for settings that the user left open. Each writes its choice into the config."""
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -13,7 +14,8 @@ from megatron_ptune.parallel.layout import Layout, micro_batch_size
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _EPOCHS = 3
 _WARMUP_SHARE = 0.05
@@ -117,7 +119,7 @@ def settle_scales(
     elif any(task.has_head for task in model.new_templates):
         optim.module_lr = optim.module_lr or _HEAD_RATE
     elif optim.module_lr is not None:
-        notice("model.optim.module_lr has no effect without a head or speech.")
+        logger.warning("model.optim.module_lr has no effect without a head or speech.")
     if trainer.gradient_clip_val is None:
         # A module's gradient is far larger, and a low limit would sink the prompt's into rounding.
         clip = _MUON_CLIP if optim.name == "muon" else _CLIP

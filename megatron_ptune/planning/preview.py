@@ -1,5 +1,6 @@
 """`ptune check`: what a run would see and need, worked out without torch or any weights."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -19,7 +20,8 @@ from megatron_ptune.speech.whisper_files import SpeechEncoderFiles
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.training.job import read_config
 from megatron_ptune.utils.errors import UserError, counted
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _BINS = 8
 _BAR_WIDTH = 40
@@ -43,7 +45,7 @@ def preview(source: ConfigSource, overrides: Sequence[str], rows_shown: int) -> 
     trainer.num_nodes = None
     backbone = open_backbone(config)
     for sentence in settings_without_effect(config, backbone.architecture.has_encoder):
-        notice(sentence)
+        logger.warning(sentence)
     plan = plan_run(config, backbone, restored)
     sections = [_task(plan, task, rows_shown) for task in model.new_tasks] + [_run(plan)]
     return "\n\n".join("\n".join(lines) for lines in sections)

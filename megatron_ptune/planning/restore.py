@@ -1,5 +1,6 @@
 """`model.restore_path`: what a run takes over from the archive that it adds tasks to."""
 
+import logging
 from pathlib import Path
 
 from megatron_ptune.config.data_section import FRAMING_KEYS, TokenizerConfig
@@ -11,7 +12,8 @@ from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.prompt import depth_of
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder
 from megatron_ptune.utils.errors import UserError, suggest
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 
 def restore(config: Config) -> Archive | None:
@@ -82,7 +84,7 @@ def _settle_task_lists(model: ModelConfig, archive: Archive) -> None:
         if name in given:
             _settle_existing(given[name], archive.tasks[name].template)
     if dropped := [name for name in others if name not in model.existing_tasks]:
-        notice(f"Not in existing_tasks, so not in the new archive: {', '.join(dropped)}.")
+        logger.warning(f"Not in existing_tasks, so not in the new archive: {', '.join(dropped)}.")
 
     for name in (*model.existing_tasks, *model.new_tasks):
         if name not in given and name in archive.tasks:

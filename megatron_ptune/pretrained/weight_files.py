@@ -1,5 +1,6 @@
 """A checkpoint's tensors, read a slice at a time so that no process holds the whole model."""
 
+import logging
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from megatron_ptune.pretrained.model_folder import WEIGHT_FILES, ModelFolder
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 Region = tuple[slice, ...]
 
@@ -132,7 +134,7 @@ class _PickleFile:
     def __init__(self, path: Path) -> None:
         self._tensors = read_pickled_tensors(path)
         if not zipfile.is_zipfile(path):
-            notice(
+            logger.warning(
                 f"{path} predates PyTorch 1.6 and cannot be read in slices, so each rank holds it "
                 "whole while loading. Convert it to safetensors if memory is short."
             )

@@ -1,5 +1,6 @@
 """A run's `checkpoints/`. A `step_N` is always whole: it gets and loses that name by rename."""
 
+import logging
 import re
 import shutil
 from collections.abc import Collection
@@ -10,7 +11,8 @@ from megatron_ptune.storage.checkpoint import Checkpoint, read_checkpoint, write
 from megatron_ptune.storage.manifest import DamagedError
 from megatron_ptune.utils.atomic import explained_write_errors, sync_folder
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 # A step is saved a second time when its validation ran only after a resume. For a moment the first
 # save is then `step_N.old`.
@@ -32,7 +34,7 @@ class CheckpointStore:
             try:
                 return read_checkpoint(folder)
             except DamagedError as error:
-                notice(f"{error} Looking for an earlier checkpoint.")
+                logger.warning(f"{error} Looking for an earlier checkpoint.")
                 self._damaged.append(folder)
         if self._damaged:
             raise UserError(

@@ -1,6 +1,7 @@
 """Listing, merging and removing the tasks of archives. No prompt changes by a bit."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from megatron_ptune.config.data_section import FRAMING_KEYS
 from megatron_ptune.storage.archive import Archive, read_archive
 from megatron_ptune.utils.errors import UserError, suggest
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 
 def describe_tasks(archive: Archive) -> list[dict[str, Any]]:
@@ -43,7 +45,9 @@ def merge_archives(paths: Sequence[str]) -> Archive:
             )
         for key in ("inference", "decoder_seq_length"):
             if getattr(archive.config.model, key) != getattr(archives[0].config.model, key):
-                notice(f"The tasks of {path} now use the model.{key} of {paths[0]}, which differs.")
+                logger.warning(
+                    f"The tasks of {path} now use the model.{key} of {paths[0]}, which differs."
+                )
         for name, task in archive.tasks.items():
             if name in tasks:
                 raise UserError(

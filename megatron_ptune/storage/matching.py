@@ -1,10 +1,13 @@
 """Whether the backbone that was loaded is the one that stored prompts were tuned on."""
 
+import logging
+
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.storage.archive import BackboneRecord
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 
 def record_backbone(
@@ -34,4 +37,4 @@ def check_backbone(stored: BackboneRecord, loaded: BackboneRecord, *, insist: bo
             f"{difference} Give the original with --backbone PATH, or insist with "
             "model.allow_other_backbone=true."
         )
-    notice(difference)
+    logger.warning(difference)

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 import shutil
 import socket
@@ -18,8 +19,9 @@ from megatron_ptune.storage.checkpoint import Progress
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
 from megatron_ptune.utils.text_files import with_nulls
+
+logger = logging.getLogger(__name__)
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
@@ -64,7 +66,7 @@ class RunFolder:
                     "exp_manager.explicit_log_dir to another folder."
                 ) from None
             except OSError as error:
-                notice(
+                logger.warning(
                     f"{self.path} cannot be locked ({error.strerror}). Start only one run in it."
                 )
             with explained_write_errors(self.path):

@@ -1,13 +1,15 @@
 """What a run says about itself."""
 
+import logging
 from collections import deque
 from typing import Any
 
 from megatron_ptune.planning.run_plan import Plan
 from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.utils.errors import counted
-from megatron_ptune.utils.logs import say
 from megatron_ptune.utils.progress_bar import ProgressBar
+
+logger = logging.getLogger(__name__)
 
 _STEPS_AVERAGED = 20
 
@@ -44,25 +46,25 @@ def show_start(plan: Plan, tuner: TrainStep, resumed_step: int | None) -> None:
         kernels.append(f"{'Apex ' if kind.__module__.startswith('apex') else ''}{kind.__name__}")
     if len(backbone.stages) > 1:
         stages = f" ({'+'.join(str(len(layers)) for layers in backbone.stages)} layers)"
-    say(
+    logger.info(
         f"{backbone.folder.name} on {runtime.world.device.type}, {backbone.layout}{stages}, "
         f"precision {plan.config.trainer.precision}; {', '.join(kernels)}"
     )
     if plan.total_steps:
-        say(
+        logger.info(
             f"{model.method} of {', '.join(model.new_tasks)}: "
             f"{counted(len(plan.training), 'row')}, {counted(plan.total_steps, 'step')} "
             f"of {model.global_batch_size}, rate {model.optim.lr:g}"
         )
     if resumed_step is not None:
-        say(f"resuming after step {resumed_step}")
+        logger.info(f"resuming after step {resumed_step}")
 
 
 def show_scores(title: str, scores: dict[str, Any]) -> None:
-    say(f"{title}: {_describe(scores)}")
+    logger.info(f"{title}: {_describe(scores)}")
     if len(scores["tasks"]) > 1:
         for task, own in scores["tasks"].items():
-            say(f"  {task}: {_describe(own)}")
+            logger.info(f"  {task}: {_describe(own)}")
 
 
 def _describe(scores: dict[str, Any]) -> str:

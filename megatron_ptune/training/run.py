@@ -1,5 +1,6 @@
 """A run on one rank, from taking its folder to recording how it ended."""
 
+import logging
 from contextlib import ExitStack, suppress
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
@@ -19,7 +20,8 @@ from megatron_ptune.training.progress import show_start
 from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.trainer import Loop
 from megatron_ptune.utils.errors import RunInterruptedError, UserError
-from megatron_ptune.utils.logs import notice, say
+
+logger = logging.getLogger(__name__)
 
 
 class Run:
@@ -33,7 +35,7 @@ class Run:
     def execute(self, stop: StopRequests, *, restart: bool) -> None:
         config, trainer = self._config, self._config.trainer
         for sentence in settings_without_effect(config, self._backbone.architecture.has_encoder):
-            notice(sentence)
+            logger.warning(sentence)
         device = choose_device(trainer.accelerator)
         world = join_world(self._backbone.layout, device, trainer.timeout)
         with ExitStack() as held:
@@ -80,7 +82,7 @@ class Run:
         if world.is_leader:
             self._write_status("finished", reason)
         world.everyone.broadcast_object(None)  # no rank returns before the archive is there
-        say(f"{reason}; wrote {folder.archive} and report.html")
+        logger.info(f"{reason}; wrote {folder.archive} and report.html")
 
     def _look_in_folder(self, restart: bool) -> tuple[Checkpoint | None, bool]:
         """The checkpoint to resume from, and whether the folder is free of any earlier run."""
@@ -100,7 +102,7 @@ class Run:
             folder.checkpoints.set_damaged_aside()
             folder.rewind_metrics(keeper.progress)
         elif folder.holds_a_run:
-            notice(f"The folder's earlier run is now in {folder.set_run_aside()}.")
+            logger.warning(f"The folder's earlier run is now in {folder.set_run_aside()}.")
         self._owns_folder = True
         folder.write_config(self._config)
         folder.write_status("running", "", keeper.progress.step)

@@ -1,5 +1,6 @@
 """The loop: step, validate, save, until the run is done or asked to stop."""
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,8 @@ from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.train_step import StepResult, TrainStep
 from megatron_ptune.training.validator import Validator
 from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, counted
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 
 class Loop:
@@ -109,7 +111,7 @@ class Loop:
             raise PtuneError(
                 f"{fault} That makes {progress.skipped_in_a_row} steps in a row. {fix}"
             )
-        notice(fault)
+        logger.warning(fault)
 
     def _validate(self) -> None:
         scores = self._validator.validate(self._tuner.table.finished())

@@ -1,5 +1,6 @@
-"""Words for the person at the terminal: on standard error, from the first rank only."""
+"""The package's log records on the console: on standard error, from the first rank only."""
 
+import logging
 import os
 import re
 import sys
@@ -17,10 +18,31 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def say(message: str) -> None:
-    if is_first_rank():
-        print(printable(message), file=sys.stderr, flush=True)
+def log_to_console(logger: logging.Logger) -> None:
+    logger.addHandler(_ConsoleHandler(logger))
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
 
 
-def notice(message: str) -> None:
-    say(f"notice: {message}")
+class _ConsoleHandler(logging.Handler):
+    """It stays silent when the program's own logging writes to the console."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__()
+        self._logger = logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_first_rank() and not self._is_shown_elsewhere(record):
+            label = "notice: " if record.levelno >= logging.WARNING else ""
+            # Looked up each time, since a progress bar redirects it.
+            print(label + printable(self.format(record)), file=sys.stderr, flush=True)
+
+    def _is_shown_elsewhere(self, record: logging.LogRecord) -> bool:
+        handlers = list(self._logger.handlers)
+        if self._logger.propagate:
+            handlers += logging.root.handlers
+        return any(
+            getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
+            and record.levelno >= handler.level
+            for handler in handlers
+        )

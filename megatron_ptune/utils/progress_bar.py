@@ -1,5 +1,6 @@
 """Showing how far a job is: a bar on a terminal, and plain lines anywhere else."""
 
+import logging
 import sys
 import time
 from datetime import timedelta
@@ -8,7 +9,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from megatron_ptune.utils.logs import is_first_rank, say
+from megatron_ptune.utils.logs import is_first_rank
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_PER_LINE = 10
 
@@ -16,6 +19,7 @@ _SECONDS_PER_LINE = 10
 class ProgressBar:
     def __init__(self, unit: str, total: int) -> None:
         self.total, self._unit = total, unit
+        is_watched = is_first_rank() and sys.stderr.isatty()
         self._bar = Progress(
             TextColumn(unit),
             MofNCompleteColumn(),
@@ -23,7 +27,7 @@ class ProgressBar:
             TextColumn("{task.description}"),
             console=Console(stderr=True, soft_wrap=True),
             redirect_stdout=False,
-            disable=not (is_first_rank() and sys.stderr.isatty()),
+            disable=not (is_watched and logger.isEnabledFor(logging.INFO)),
         )
         self._task = self._bar.add_task("", total=total)
 
@@ -39,7 +43,7 @@ class ProgressBar:
         if not self._bar.disable:
             self._bar.update(self._task, completed=done, description=detail)
         elif deserves_a_line or done == self.total:
-            say(f"{self._unit} {done}/{self.total}  {detail}")
+            logger.info(f"{self._unit} {done}/{self.total}  {detail}")
 
 
 class RowProgress(ProgressBar):

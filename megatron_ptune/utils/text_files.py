@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import logging
 import math
 import re
 import zlib
@@ -12,7 +13,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 _GZIP = b"\x1f\x8b"
 # UTF-32's marks come first, because one of them starts as UTF-16's does.
@@ -57,7 +59,7 @@ class TextFile:
 
     def __init__(self, path: str | Path, remark: Callable[[str], None] | None = None) -> None:
         self._path, self._lines_read = path, 0
-        self._remark = remark or (lambda text: notice(f"{path} {text}"))
+        self._remark = remark or (lambda text: logger.warning(f"{path} {text}"))
         self._file = open_binary(path)
         self._is_unicode: bool | None = None
         try:

@@ -1,5 +1,6 @@
 """Reading a data file of any supported format, a row at a time and in bounded memory."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from megatron_ptune.speech.audio import Recordings
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import notice
 from megatron_ptune.utils.text_files import TextFile
+
+logger = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
@@ -64,7 +67,7 @@ def read_records(
 ) -> Iterator[Record]:
     def remark(text: str) -> None:
         if not quietly:
-            notice(f"{path} {text}")
+            logger.warning(f"{path} {text}")
 
     recordings = Recordings(Path(path).parent, shards)
     for place, fields in read_entries(path, names, remark):

@@ -1,12 +1,14 @@
 """What NeMo's own YAML files have beyond our schema, and where its defaults differ from ours."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
+
+logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
@@ -84,7 +86,7 @@ def adapt_nemo_settings(settings: Settings, origin: str) -> None:
             dropped += [key for key in ["model.existing_tasks"] for _ in _popped(settings, key)]
         _as_nemo_would(settings)
     if dropped:
-        notice(f"These NeMo keys mean nothing here: {', '.join(dropped)}.")
+        logger.warning(f"These NeMo keys mean nothing here: {', '.join(dropped)}.")
 
     backbone = Path(str(model.get("language_model_path"))).expanduser()
     if backbone.suffix == ".nemo" or (backbone / "model_config.yaml").exists():
@@ -130,7 +132,9 @@ def _name_other_defaults(settings: Settings) -> None:
     if any(task.get("answer_only_loss") is None for task in _templates(settings["model"])):
         omitted.append("answer_only_loss is true, not false")
     if omitted:
-        notice(f"With a hub backbone, omitted keys differ from NeMo's: {'; '.join(omitted)}.")
+        logger.warning(
+            f"With a hub backbone, omitted keys differ from NeMo's: {'; '.join(omitted)}."
+        )
 
 
 def _templates(model: Settings) -> list[Settings]:
