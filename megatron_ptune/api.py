@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.backbones.runtime import dtype_of, settle_runtime
+from megatron_ptune.backbones.kernel_choice import dtype_of, settle_runtime
 from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.schema import ModelConfig
@@ -37,9 +37,9 @@ from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.parallel.world import choose_device, join_world
 from megatron_ptune.planning.model_plan import Source, open_bare, open_tuned
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 from megatron_ptune.specs.prompt import PROJECTOR, check_fits
 from megatron_ptune.storage.matching import check_backbone, record_backbone
+from megatron_ptune.tokenization.choice import load_tokenizer
 from megatron_ptune.utils.atomic import atomic_write
 from megatron_ptune.utils.errors import UserError, suggest
 from megatron_ptune.utils.progress_bar import RowProgress
@@ -90,8 +90,10 @@ class TunedModel:
     def __init__(self, source: Source) -> None:
         self._source, self._model = source, source.config.model
         backbone = source.backbone
-        self._tokenizer = source.tokenizer or load_tokenizer(self._model.tokenizer, backbone.folder)
-        settle_row_format(self._model, backbone.folder, backbone.architecture, self._tokenizer)
+        self._tokenizer = source.tokenizer or load_tokenizer(
+            self._model.tokenizer, backbone.pretrained
+        )
+        settle_row_format(self._model, backbone.pretrained, backbone.architecture, self._tokenizer)
         self._encoders = row_encoders(
             self._model, self._tokenizer, backbone.architecture, source.depths
         )
@@ -112,7 +114,12 @@ class TunedModel:
             # Decoding's products have few rows, where packing wins, and no second copy is needed.
             config.model.matmul = "onednn-packed"
         runtime = settle_runtime(config, source.backbone.architecture, world)
-        stage, fingerprint = load_stage(source.backbone, runtime)
+        stage, fingerprint = load_stage(
+            source.backbone.pretrained,
+            source.backbone.architecture,
+            source.backbone.stages[world.pipeline.rank],
+            runtime,
+        )
         if source.tuned_on is not None:
             loaded = record_backbone(
                 source.backbone.folder, source.backbone.architecture, fingerprint

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
 from megatron_ptune.backbones.positions import Rotation
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.batching.kv_cache import CacheSlots
+from megatron_ptune.batching.kv_cache import SlotMapping
 from megatron_ptune.kernels.elementwise import activate
 from megatron_ptune.specs.architecture import Architecture
 
@@ -28,9 +28,9 @@ class Context:
     attend_to_source: Attend | None = None
     kept: Tensor | None = None
     """The tokens that go on past their keys and values; by default, all."""
-    among_earlier: Callable[[Tensor], Tensor] = lambda keys_values: keys_values
+    update_kv: Callable[[Tensor], Tensor] = lambda keys_values: keys_values
     """Joins the layer's new keys and values to those of the deep prompts and the cache."""
-    source_cache: CacheSlots | None = None
+    source_cache: SlotMapping | None = None
     attend_folded: Callable[[Tensor, float], Tensor] | None = None
     """Given when the decoder has so few tokens that folding is cheaper: see CrossAttention."""
 
@@ -58,6 +58,7 @@ class Attention(Sublayer):
         super().__init__(architecture, runtime)
         hidden, size = architecture.hidden_size, architecture.head_size
         width, key_width = architecture.heads * size, architecture.key_heads * size
+        self.layer = layer
         self.head_size, self.scale = size, architecture.attention_scale
         self.scale *= architecture.number_in_stack(layer) if architecture.scores_grow else 1
         self.query = ColumnLinear(hidden, width, architecture.input_bias, runtime)
@@ -90,7 +91,7 @@ class SelfAttention(Attention):
             queries = context.rotate_queries(self.query_norm(queries)).to(values.dtype)
             keys = context.rotate_keys(self.key_norm(keys)).to(values.dtype)
             keys_values = torch.stack([keys, values], dim=1)
-        keys_values = context.among_earlier(keys_values)
+        keys_values = context.update_kv(keys_values)
         return self._added(states, self.output(context.attend(queries, keys_values, self.scale)))
 
 
@@ -103,7 +104,7 @@ class CrossAttention(Attention):
             return self._added(states, self.output(self._folded(queries, context.attend_folded)))
         keys_values = None if source is None else self._keys_values(source)
         if context.source_cache is not None:
-            keys_values = context.source_cache.remember(self, keys_values)
+            keys_values = context.source_cache.update(self.layer, keys_values)
         assert keys_values is not None
         assert context.attend_to_source is not None
         attended = context.attend_to_source(queries, keys_values, self.scale)

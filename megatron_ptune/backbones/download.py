@@ -1,17 +1,17 @@
 """`ptune download`: the files that a run reads, and no others, into the hub's cache."""
 
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.pretrained.hugging_face import HuggingFaceModel
 from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 
 
 def download_backbone(name: str, revision: str | None) -> ModelFolder:
     """Reads the small files as a run would, so an unusable model fails before its weights come."""
     folder = ModelFolder(name, "MODEL", revision)
     if folder.settings("config.json").get("model_type") != "whisper":
-        describe(folder)
-        load_tokenizer(TokenizerConfig(), folder)
+        model = HuggingFaceModel(folder)
+        describe(model)
+        model.tokenizer()
         for filename in ("generation_config.json", "chat_template.jinja"):
             folder.find(filename)
     for filename in folder.weight_files():

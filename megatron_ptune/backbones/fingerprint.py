@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from megatron_ptune.parallel.world import Group
-from megatron_ptune.pretrained.weight_files import Region
+from megatron_ptune.pretrained.protocol import Region
 
 
 class Fingerprint:

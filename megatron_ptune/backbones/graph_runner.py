@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.batching.packing import Microbatch
+from megatron_ptune.batching.microbatch import Microbatch
 from megatron_ptune.batching.static_batch import (
     Shapes,
     StaticBatch,
@@ -17,9 +17,7 @@ from megatron_ptune.batching.static_batch import (
     count_pairs,
     count_tokens,
 )
-from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.kernels.cuda_graph import Graph
-from megatron_ptune.utils.errors import UserError
 
 _HEADROOM = 1.125
 # Work is counted in a layer's multiplications. With about this much for each of its processors, a
@@ -27,23 +25,6 @@ _HEADROOM = 1.125
 _HALF_PRECISION_WORK = 1.5e9
 _FLOAT32_WORK = _HALF_PRECISION_WORK / 8
 _WORK_PER_PAIR_AND_FEATURE = 8
-
-
-def settle_graphs(model: ModelConfig, runtime: Runtime, *, has_speech: bool) -> bool:
-    layout = runtime.world.layout
-    obstacles = {
-        "on a CPU": runtime.world.device.type != "cuda",
-        "with tensor or pipeline parallelism": layout.tensor * layout.pipeline > 1,
-        "with recomputed activations": model.activations_checkpoint_granularity is not None,
-        "with Transformer Engine": runtime.uses_te,
-        "with speech": has_speech,
-    }
-    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
-    if model.cuda_graphs and obstacle:
-        raise UserError(f"model.cuda_graphs cannot be used {obstacle}. Leave the setting out.")
-    if model.cuda_graphs is None:  # a graph's attention is padded, so asking for flash rules it out
-        return not (obstacle or model.use_flash_attention)
-    return model.cuda_graphs
 
 
 def most_work(runtime: Runtime) -> float:
@@ -81,7 +62,7 @@ class CudaGraphRunner:
         if self._graph is None:
             parts = {name: prompt.shape for name, prompt in prompts.items()}
             self._graph = Graph(partial(self._run, self._mould, parts), joined)
-        return self._graph(joined)[: len(batch.output_places)]
+        return self._graph(joined)[: len(batch.output_indices)]
 
     def _run(self, mould: StaticBatch, parts: Mapping[str, torch.Size], joined: Tensor) -> Tensor:
         flat = joined.split([shape.numel() for shape in parts.values()])

@@ -1,7 +1,7 @@
 """The part of a frozen backbone that one rank holds: some layers, and a slice of each."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 
 import torch
@@ -17,8 +17,8 @@ from megatron_ptune.backbones.positions import (
 )
 from megatron_ptune.backbones.recompute import Recompute, Step
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.batching.kv_cache import CacheSlots
-from megatron_ptune.batching.packing import Microbatch, Queries, TokenRun
+from megatron_ptune.batching.kv_cache import SlotMapping
+from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
 from megatron_ptune.kernels.flash_attention import FlashAttention, can_flash
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
@@ -28,7 +28,7 @@ from megatron_ptune.specs.prompt import EMBEDDINGS, layer_name
 
 _FOLDING_HANDICAP = 2
 
-_MakeStep = Callable[[int, Context, CacheSlots | None, Tensor | None], Step]
+_MakeStep = Callable[[int, Context, SlotMapping | None, Tensor | None], Step]
 
 
 class Stage(nn.Module):
@@ -41,14 +41,17 @@ class Stage(nn.Module):
     def __init__(self, architecture: Architecture, layers: range, runtime: Runtime) -> None:
         super().__init__()
         self.architecture, self.layer_numbers, self.runtime = architecture, layers, runtime
-        self.recompute = Recompute()
+        self.recompute = Recompute(**asdict(runtime.recompute))
         first_decoder = architecture.encoder_layers
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
         self._decoder_layers = range(max(layers.start, first_decoder), layers.stop)
         self._starts_decoder = first_decoder in layers
         self.layers = nn.ModuleDict({str(n): Layer(architecture, runtime, n) for n in layers})
 
-        is_last, ends_in_norms = layers.stop == architecture.layers, not architecture.norms_after
+        is_last, ends_in_norms = (
+            layers.stop == architecture.num_layers,
+            not architecture.norms_after,
+        )
         embeds = 0 in layers or self._starts_decoder
         self.embedding = VocabularyTable(architecture, runtime) if embeds else None
         self.encoder_norm = (
@@ -108,10 +111,10 @@ class Stage(nn.Module):
         """
 
         def step(
-            layer: int, context: Context, cache: CacheSlots | None, source: Tensor | None
+            layer: int, context: Context, cache: SlotMapping | None, source: Tensor | None
         ) -> Step:
-            joining = partial(_among_earlier, layer_name(layer), prompts, cache, seen)
-            own = replace(context, among_earlier=joining)
+            joining = partial(_update_kv, layer, prompts, cache, seen)
+            own = replace(context, update_kv=joining)
             return partial(self.layers[str(layer)], source=source, context=own)
 
         source, states = None, received
@@ -135,10 +138,10 @@ class Stage(nn.Module):
         if self.head is not None:
             states = states if self.final_norm is None else self.final_norm(states)
             return self.runtime.to_tp_region(
-                states * self.architecture.head_scale, len(batch.output_places)
+                states * self.architecture.head_scale, len(batch.output_indices)
             )
-        if self.layer_numbers.stop == self.architecture.layers:
-            return self.runtime.gather_sp(states)[: len(batch.output_places)]
+        if self.layer_numbers.stop == self.architecture.num_layers:
+            return self.runtime.gather_sp(states)[: len(batch.output_indices)]
         return states if source is None else torch.cat([source, states])
 
     def _embed(
@@ -168,7 +171,7 @@ class Stage(nn.Module):
         layers = []
         for layer in self._decoder_layers:
             # Past its keys and values, the last layer is needed only where there is an output.
-            own = context(self._bias_factor(layer), layer == self.architecture.layers - 1)
+            own = context(self._bias_factor(layer), layer == self.architecture.num_layers - 1)
             layers.append(step(layer, own, batch.text_cache, source))
         return self.recompute.run(layers, states, layers_before=len(self._encoder_layers))
 
@@ -183,16 +186,16 @@ class Stage(nn.Module):
     ) -> Context:
         queries = batch.output_queries if outputs_only else batch.text.queries
         context = self._context(batch, queries, bias_factor, in_encoder=False)
-        context.kept = batch.output_places if outputs_only else None
+        context.kept = batch.output_indices if outputs_only else None
         context.source_cache = batch.source_cache
-        if queries.cross is None:
+        if queries.cross_plan is None:
             return context
-        if source is not None and batch.source_cache is None and self._folds(queries.cross):
-            cross = PackedAttention(queries.cross, self.runtime.dtype, causal=False)
+        if source is not None and batch.source_cache is None and self._folds(queries.cross_plan):
+            cross = PackedAttention(queries.cross_plan, self.runtime.dtype, causal=False)
             padded = cross.pad_source(source)
             context.attend_folded = lambda wide, scale: cross.over_source(wide, padded, scale)
         else:
-            context.attend_to_source = self._attention(batch, queries.cross, causal=False)
+            context.attend_to_source = self._attention(batch, queries.cross_plan, causal=False)
         return context
 
     def _folds(self, cross: Plan) -> bool:
@@ -225,7 +228,7 @@ class Stage(nn.Module):
         causal = self.architecture.generates and not in_encoder
         bias = None if table is None else partial(table, factor=bias_factor)
         context = Context(
-            self._attention(batch, queries.own, causal=causal, bias=bias), len(run.ids)
+            self._attention(batch, queries.self_plan, causal=causal, bias=bias), len(run.ids)
         )
         if self._frequencies is not None:
             context.rotate_queries = Rotation(self._frequencies, queries.positions)
@@ -233,16 +236,17 @@ class Stage(nn.Module):
         return context
 
 
-def _among_earlier(
-    name: str,
+def _update_kv(
+    layer: int,
     prompts: Mapping[str, Tensor],
-    cache: CacheSlots | None,
+    cache: SlotMapping | None,
     seen: dict[str, Tensor] | None,
     keys_values: Tensor,
 ) -> Tensor:
+    name = layer_name(layer)
     if seen is not None:
         seen[name] = keys_values
+    if cache is not None:  # it holds the deep prompts too
+        return cache.update(layer, keys_values)
     deep = prompts[name].to(keys_values.dtype) if name in prompts else None
-    if cache is not None:
-        return cache.remember(name, keys_values, deep)
     return keys_values if deep is None else torch.cat([deep, keys_values])

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.backbones.families import open_weights, weight_map
+from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.backbones.fingerprint import Fingerprint
 from megatron_ptune.backbones.layers import FrozenLinear, Norm
 from megatron_ptune.backbones.runtime import Runtime
@@ -13,18 +12,20 @@ from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import te_norm
 from megatron_ptune.parallel.world import Group
-from megatron_ptune.pretrained.weight_files import Weights
-from megatron_ptune.specs.architecture import Source
+from megatron_ptune.pretrained.protocol import Pretrained, Weights
+from megatron_ptune.specs.architecture import Architecture, Source
 from megatron_ptune.utils.errors import UserError
 
 
-def load_stage(backbone: Backbone, runtime: Runtime) -> tuple[Stage, str]:
+def load_stage(
+    pretrained: Pretrained, architecture: Architecture, layers: range, runtime: Runtime
+) -> tuple[Stage, str]:
     """This rank's stage, and the fingerprint of the whole backbone."""
-    architecture, world = backbone.architecture, runtime.world
+    world = runtime.world
     with torch.device("meta"):
-        stage = Stage(architecture, backbone.stages[world.pipeline.rank], runtime)
+        stage = Stage(architecture, layers, runtime)
     stage.requires_grad_(False)
-    reader = _Reader(open_weights(backbone.folder, architecture), world.tensor)
+    reader = _Reader(pretrained.weights(architecture), world.tensor)
     sources_of = weight_map(architecture)
     # The loss takes the head's gradient itself, and FP8 is too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix

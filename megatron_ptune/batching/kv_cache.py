@@ -1,6 +1,6 @@
-"""Keys and values that outlive a step, kept a token to a slot.
+"""The KV cache: keys and values that outlive a step, a token to a slot.
 
-Attention names its keys by index, so a sequence's slots need not be neighbours, and sequences can
+Attention names its keys by slot, so a sequence's slots need not be neighbours, and sequences can
 share some.
 """
 
@@ -12,55 +12,54 @@ from torch import Tensor
 
 from megatron_ptune.kernels.padded_attention import Indices
 
+# Attention reads slot 0 as padding, and a masked NaN is still NaN. So that slot stays zero.
+_PADDING_SLOTS = 1
+
 
 class KVCache:
     """A slot is the same row in every layer's tensor. The tensors grow when slots run out."""
 
-    def __init__(self, reserved: int = 0) -> None:
-        """The first `reserved` slots are the deep prompts'."""
-        self.capacity = self._reserved = reserved
+    def __init__(self) -> None:
+        self.capacity = _PADDING_SLOTS
         self._free: list[int] = []
-        self._layers: dict[object, Tensor] = {}
+        self._layers: dict[int, Tensor] = {}
 
     @property
     def slots_in_use(self) -> int:
-        return self.capacity - self._reserved - len(self._free)
+        return self.capacity - _PADDING_SLOTS - len(self._free)
 
-    def take(self, count: int) -> Indices:
+    def allocate(self, count: int) -> Indices:
         if count > len(self._free):
             grown = max(self.capacity + count, self.capacity * 3 // 2)
             self._free[:0] = reversed(range(self.capacity, grown))
             self.capacity = grown
         return np.array([self._free.pop() for _ in range(count)], np.int64)
 
-    def release(self, slots: Indices) -> None:
+    def free(self, slots: Indices) -> None:
         self._free += slots[::-1].tolist()
 
-    def store(
-        self, layer: object, slots: Tensor, keys_values: Tensor, reserved: Tensor | None
-    ) -> Tensor:
-        held = self._layers.get(layer, keys_values[:0] if reserved is None else reserved)
+    def write(self, layer: int, slots: Tensor, keys_values: Tensor) -> None:
+        """`keys_values` is [tokens, 2, key heads, head size]."""
+        held = self._layers.get(layer, keys_values[:0])
         if len(held) < self.capacity:
-            # Zeros, because attention reads slot 0 as padding and a masked NaN is still NaN.
-            held = torch.cat([held, held.new_zeros(self.capacity - len(held), *held.shape[1:])])
-            self._layers[layer] = held
-        return held.index_copy_(0, slots, keys_values)
+            room = held.new_zeros(self.capacity - len(held), *held.shape[1:])
+            held = self._layers[layer] = torch.cat([held, room])
+        held.index_copy_(0, slots, keys_values)
 
-    def held(self, layer: object) -> Tensor:
+    def read(self, layer: int) -> Tensor:
+        """[slots, 2, key heads, head size]"""
         return self._layers[layer]
 
 
 @dataclass(frozen=True)
-class CacheSlots:
-    """Where the keys and values of a microbatch's tokens go."""
+class SlotMapping:
+    """Where the keys and values of a microbatch's new tokens go."""
 
-    pool: KVCache
+    cache: KVCache
     slots: Tensor
 
-    def remember(
-        self, layer: object, keys_values: Tensor | None, reserved: Tensor | None = None
-    ) -> Tensor:
+    def update(self, layer: int, keys_values: Tensor | None) -> Tensor:
         """Store the new tokens, if there are any, and give all that the layer holds."""
-        if keys_values is None:
-            return self.pool.held(layer)
-        return self.pool.store(layer, self.slots, keys_values, reserved)
+        if keys_values is not None:
+            self.cache.write(layer, self.slots, keys_values)
+        return self.cache.read(layer)

@@ -9,44 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ptune.batching.kv_cache import CacheSlots, KVCache
+from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
+from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
 from megatron_ptune.config.task import Depth, TaskConfig
 from megatron_ptune.data.rows import FRAME, Row, TokenIds
-from megatron_ptune.kernels.padded_attention import AttentionPlan, Indices, Plan, Segment
+from megatron_ptune.kernels.padded_attention import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.speech.audio import Recording
 
 NO_KEYS: Indices = np.empty(0, np.int64)
-
-
-@dataclass(frozen=True)
-class Queries:
-    """Tokens that a layer computes, and what they attend to."""
-
-    positions: Tensor
-    own: Plan
-    cross: Plan | None = None
-
-
-@dataclass(frozen=True)
-class TokenRun:
-    ids: Tensor
-    """Vocabulary ids; `~k` stands for row k of the stacked prompts."""
-    queries: Queries
-
-
-@dataclass(frozen=True)
-class Microbatch:
-    source: TokenRun | None
-    text: TokenRun
-    output_places: Tensor
-    """The tokens of `text` whose final state is wanted. A shared one may recur."""
-    output_queries: Queries
-    text_cache: CacheSlots | None = None
-    source_cache: CacheSlots | None = None
-    recordings: Sequence[tuple[str, Recording]] = ()
-    """With their tasks. Their frames follow the shallow prompts in the stack."""
-    may_flash: bool = True
 
 
 @dataclass(frozen=True)
@@ -130,6 +101,7 @@ class Packer:
         """Add any encoder's input. Gives the text's ids, and its start that needs no computing."""
         self._recordings += ((task or "", recording) for recording in recordings)
         text, prefix = self._locate(task, text)
+        prefix = prefix + (self._pool is not None)
         return text, Placed.cached(prefix, None if source is None else self._encode(task, source))
 
     def _locate(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
@@ -146,7 +118,7 @@ class Packer:
         self._source.add(ids[len(prefix) :], np.arange(len(prefix), len(ids)), keys, None)
         if self._source_pool is None:
             return places
-        self._source_slots.append(self._source_pool.take(len(places)))
+        self._source_slots.append(self._source_pool.allocate(len(places)))
         return self._source_slots[-1]
 
     def add_text(self, ids: TokenIds, after: Placed) -> Placed:
@@ -154,7 +126,7 @@ class Packer:
         places = self._text.next_places(len(ids))
         keys = places + self._prompts.deep_rows
         if self._pool is not None:
-            keys = self._pool.take(len(ids))
+            keys = self._pool.allocate(len(ids))
             self._text_slots.append(keys)
         whole = Placed(np.append(after.places, places), np.append(after.keys, keys), after.source)
         self._text.add(ids, np.arange(len(after), len(whole)), whole.keys, whole.source)
@@ -177,8 +149,8 @@ class Packer:
             self._recordings,
         )
 
-    def _cache_slots(self, pool: KVCache | None, slots: list[Indices]) -> CacheSlots | None:
-        return None if pool is None else CacheSlots(pool, _joined(slots, self._device))
+    def _cache_slots(self, pool: KVCache | None, slots: list[Indices]) -> SlotMapping | None:
+        return None if pool is None else SlotMapping(pool, _joined(slots, self._device))
 
 
 def pack_rows(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ptune.batching.packing import Microbatch, Queries, TokenRun
+from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
 from megatron_ptune.kernels.padded_attention import (
     AttentionPlan,
     Bucket,
@@ -29,12 +29,12 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 def arrays_of(batch: Microbatch) -> Arrays:
     """All that a stage reads of it, with each attention plan as one bundle."""
-    runs = {"text": batch.text, "outputs": TokenRun(batch.output_places, batch.output_queries)}
+    runs = {"text": batch.text, "outputs": TokenRun(batch.output_indices, batch.output_queries)}
     runs |= {} if batch.source is None else {"source": batch.source}
     arrays: dict[str, Indices | Tensor] = {}
     for name, run in runs.items():
         arrays |= {f"{name}.ids": run.ids, f"{name}.positions": run.queries.positions}
-        for kind, plan in (("own", run.queries.own), ("cross", run.queries.cross)):
+        for kind, plan in (("own", run.queries.self_plan), ("cross", run.queries.cross_plan)):
             if plan is not None:
                 arrays |= {f"{name}.{kind}.{key}": x for key, x in _plan_arrays(plan).items()}
     return arrays

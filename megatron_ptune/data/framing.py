@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.tokenization.chat_template import read_chat_format
@@ -38,13 +37,14 @@ class Framing:
 
 
 def settle_row_format(
-    model: ModelConfig, folder: ModelFolder, architecture: Architecture, tokenizer: Tokenizer
+    model: ModelConfig, pretrained: Pretrained, architecture: Architecture, tokenizer: Tokenizer
 ) -> None:
+    folder = pretrained.folder
     data, positions = model.data, architecture.max_positions
     if data.add_bos is None:
         data.add_bos = tokenizer.special.starts_with_bos
     if data.add_sentinel_to_input is None and architecture.has_encoder:
-        data.add_sentinel_to_input = isinstance(folder, NemoArchive)
+        data.add_sentinel_to_input = pretrained.ends_input_with_sentinel
     if (
         architecture.has_encoder
         and data.decoder_starts_with_pad is False

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.backbones.families import open_weights, weight_map
+from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.data.rows import TokenizedInput
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt
 
@@ -13,7 +13,7 @@ class WordVectors:
     """Reads the rows of the embedding table that are asked for, and no other weights."""
 
     def __init__(self, backbone: Backbone) -> None:
-        self._files = open_weights(backbone.folder, backbone.architecture)
+        self._files = backbone.pretrained.weights(backbone.architecture)
         (source,) = weight_map(backbone.architecture)["embedding.weight"]
         self._key = source.key_in(self._files)
         self._known: dict[int, Tensor] = {}

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import KVCache
-from megatron_ptune.batching.packing import Microbatch, Packer, Placed, common_length
+from megatron_ptune.batching.microbatch import Microbatch
+from megatron_ptune.batching.packing import Packer, Placed, common_length
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.data.rows import FRAME, TokenIds
 from megatron_ptune.inference.requests import Generation, Request
@@ -27,6 +28,7 @@ from megatron_ptune.kernels.padded_attention import Indices
 from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.specs.prompt import layer_name
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import PtuneError
 from megatron_ptune.utils.seeds import derive_seed
@@ -88,7 +90,11 @@ class Engine:
             raise
 
     def _forget(self) -> None:
-        self.pool = KVCache(self._places.deep_rows)
+        self.pool = KVCache()
+        slots = torch.tensor(self.pool.allocate(self._places.deep_rows), device=self._world.device)
+        for layer in self._stage.layer_numbers if len(slots) else ():
+            parts = [x[layer_name(layer)] for x in self._prompts.values() if layer_name(layer) in x]
+            self.pool.write(layer, slots, torch.cat(parts).to(self._stage.runtime.dtype))
         self.source_pool = KVCache() if self._stage.architecture.has_encoder else None
         self._first_questions: dict[str | None, tuple[TokenIds, Indices]] = {}
 
@@ -204,9 +210,9 @@ class Engine:
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.placed is not None
-        self.pool.release(sequence.own_slots)
+        self.pool.free(sequence.own_slots)
         if self.source_pool is not None and sequence.placed.source is not None:
-            self.source_pool.release(sequence.placed.source)
+            self.source_pool.free(sequence.placed.source)
 
 
 def _result(item: Sequence | Generation) -> Generation | None:

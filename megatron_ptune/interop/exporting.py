@@ -16,7 +16,6 @@ from megatron_ptune.interop.formats.peft import adapter_files
 from megatron_ptune.interop.nemo.training_config import NEMO_TASK_KEYS
 from megatron_ptune.interop.obstacles import Format, obstacle
 from megatron_ptune.interop.usage import USAGE, describe_usage
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt, check_fits, depths_of
 from megatron_ptune.storage.tar import write_tar
 from megatron_ptune.tokenization.tokenizer import Tokenizer
@@ -121,7 +120,7 @@ class Exporter:
         }
         for key in ("tensor_model_parallel_size", "pipeline_model_parallel_size"):
             # NeMo does not reshard: the prompts must be laid out as their backbone is.
-            config[key] = folder.size(key) if isinstance(folder, NemoArchive) else 1
+            config[key] = getattr(self._backbone.pretrained.saved_layout, key.split("_")[0])
         tables = {t.taskname: torch.tensor(self._prompts[t.taskname][EMBEDDINGS]) for t in tasks}
         return prompt_files(config, tables)
 

@@ -18,8 +18,8 @@ from megatron_ptune.data.framing import settle_row_format
 from megatron_ptune.interop.formats import peft
 from megatron_ptune.interop.nemo.training_config import NEMO_TASK_KEYS, use_nemos_template_defaults
 from megatron_ptune.interop.usage import USAGE, stored_usage
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo, open_model
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
+from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, check_fits, virtual_parts
 from megatron_ptune.storage.archive import (
     Archive,
@@ -30,6 +30,7 @@ from megatron_ptune.storage.archive import (
 )
 from megatron_ptune.storage.matching import record_backbone
 from megatron_ptune.storage.shards import Sharding, Shards
+from megatron_ptune.tokenization.choice import load_tokenizer
 from megatron_ptune.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def _import_adapter(folder: Path, overrides: Sequence[str], task: str | None) ->
     name, revision = config.model.language_model_path, config.model.language_model_revision
     if name == adapter.backbone and not Path(name).exists():
         revision = config.model.language_model_revision = revision or adapter.revision
-    prompt = adapter.prompt(describe(open_model(name, revision)))
+    prompt = adapter.prompt(describe(open_pretrained(name, revision)))
     return _archive(config, [prompt], f"{adapter.method} (from PEFT)", adapter.is_for_t5)
 
 
@@ -160,15 +161,16 @@ def _archive(
     encoder: StoredEncoder | None = None,
 ) -> Archive:
     model = config.model
-    folder = open_model(model.language_model_path, model.language_model_revision)
-    architecture, tokenizer = describe(folder), load_tokenizer(model.tokenizer, folder)
+    pretrained = open_pretrained(model.language_model_path, model.language_model_revision)
+    folder = pretrained.folder
+    architecture, tokenizer = describe(pretrained), load_tokenizer(model.tokenizer, pretrained)
     if for_t5 not in (None, architecture.has_encoder) or not architecture.generates:
         kind = "T5" if for_t5 else "a decoder"
         raise folder.error(f"the prompt is for {kind}. Give its own backbone with --backbone")
     if not architecture.has_encoder:
         model.decoder_seq_length = None
         model.data.add_sentinel_to_input = model.data.decoder_starts_with_pad = None
-    settle_row_format(model, folder, architecture, tokenizer)
+    settle_row_format(model, pretrained, architecture, tokenizer)
     if len(model.task_templates) != len(prompts):
         raise UserError(f"model.task_templates should have {len(prompts)}, one for each prompt.")
     tasks = {}
@@ -179,7 +181,7 @@ def _archive(
             template, TaskRecord(method=method, step=0), prompt, encoder
         )
     backbone = record_backbone(folder, architecture, fingerprint=None)
-    imported = Archive(config, backbone, tokenizer.definition, tokenizer.special, tasks)
+    imported = Archive(config, backbone, tokenizer.spec.definition, tokenizer.special, tasks)
     return replace(imported, config=imported.current_config())
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from megatron_ptune.batching.packing import Microbatch
+from megatron_ptune.batching.microbatch import Microbatch
 from megatron_ptune.data.rows import Row
 from megatron_ptune.parallel.microbatches import configure_microbatches, deal_rows
 from megatron_ptune.parallel.pipeline import run_pipeline

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ptune.batching.packing import Microbatch, Packer
+from megatron_ptune.batching.microbatch import Microbatch
+from megatron_ptune.batching.packing import Packer
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.rows import Labels, Row
 from megatron_ptune.kernels.transfer import to_device

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from megatron_ptune.batching.packing import Microbatch, pack_rows
+from megatron_ptune.batching.microbatch import Microbatch
+from megatron_ptune.batching.packing import pack_rows
 from megatron_ptune.data.rows import Row
 from megatron_ptune.kernels.loss import score_tokens, token_losses
 from megatron_ptune.kernels.transfer import to_device

@@ -5,11 +5,11 @@ import math
 import os
 import shlex
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.trainer_section import TrainerConfig
+from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,20 +20,6 @@ _LAYOUT_KEYS = {
     "pipeline": "model.pipeline_model_parallel_size",
     "data": "model.data_parallel_size",
 }
-
-
-@dataclass(frozen=True)
-class Layout:
-    tensor: int = 1
-    pipeline: int = 1
-    data: int = 1
-
-    @property
-    def world_size(self) -> int:
-        return self.tensor * self.pipeline * self.data
-
-    def __str__(self) -> str:
-        return f"TP×PP×DP = {self.tensor}×{self.pipeline}×{self.data}"
 
 
 def launched_ranks() -> int | None:

@@ -1,9 +1,13 @@
 """The one door to megatron-core: imported quietly, and adapted where it assumes a GPU."""
 
+import re
 import warnings
+from datetime import timedelta
 from typing import Any
 
 import torch
+
+from megatron_ptune.specs.layout import Layout
 
 with warnings.catch_warnings():
     # It warns about each optional NVIDIA library that is absent; we need none of them.
@@ -17,16 +21,18 @@ with warnings.catch_warnings():
     from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = [
+    "MegatronState",
     "ModelType",
     "TransformerConfig",
     "te_layers",
     "megatron_config",
     "num_microbatches_calculator",
     "parallel_state",
-    "run_megatron_on",
     "schedules",
     "tensor_parallel",
 ]
+
+_GLOBAL = re.compile("_[A-Z][A-Z_]+")
 
 # Its default is deprecated, and warns. The setting had another name in release 0.16.
 _IS_RENAMED = "cuda_graph_modules" in TransformerConfig.__dataclass_fields__
@@ -54,10 +60,30 @@ def megatron_config(dtype: torch.dtype = torch.float32) -> TransformerConfig:
     )
 
 
-def run_megatron_on(device: torch.device) -> None:
-    """Point the three modules that name CUDA directly at the CPU, or leave them as they came."""
-    for module in (schedules, p2p_communication, mappings):
-        module.torch = _TorchOnCpu() if device.type == "cpu" else torch
+class MegatronState:
+    """megatron-core's groups for one layout, on one kind of device.
+
+    It keeps them in module globals, which its schedule, layers and loss read. So that models with
+    different layouts can live in one process, each puts its own values back before it computes.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
+        parallel_state.destroy_model_parallel()  # earlier groups are only forgotten, and still work
+        parallel_state.initialize_model_parallel(
+            layout.tensor,
+            layout.pipeline,
+            distributed_timeout_minutes=timeout / timedelta(minutes=1),
+            create_gloo_process_groups=False,
+        )
+        self._globals = {
+            name: value for name, value in vars(parallel_state).items() if _GLOBAL.fullmatch(name)
+        }
+        self._torch = _TorchOnCpu() if device.type == "cpu" else torch
+
+    def activate(self) -> None:
+        vars(parallel_state).update(self._globals)
+        for module in (schedules, p2p_communication, mappings):  # these name CUDA directly
+            module.torch = self._torch
 
 
 class _CudaOnCpu:

@@ -38,6 +38,7 @@ def run_pipeline(
         # Stages exchange three dimensions. Within one we keep to two, which multiplies faster.
         return states if world.is_last_stage else states.unsqueeze(1), loss_function
 
+    world.activate()
     with torch.set_grad_enabled(backward):
         return schedules.get_forward_backward_func()(
             forward_step_func=step,

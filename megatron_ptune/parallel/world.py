@@ -4,7 +4,7 @@ import atexit
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ptune.config.trainer_section import Accelerator
-from megatron_ptune.parallel.layout import Layout, launched_ranks, local_ranks, usable_cores
-from megatron_ptune.parallel.megatron_core import parallel_state, run_megatron_on
+from megatron_ptune.parallel.layout import launched_ranks, local_ranks, usable_cores
+from megatron_ptune.parallel.megatron_core import MegatronState, parallel_state
+from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.errors import UserError
 
 T = TypeVar("T")
@@ -75,6 +76,11 @@ class World:
     tensor: Group
     pipeline: Group
     data: Group
+    megatron: MegatronState
+
+    def activate(self) -> None:
+        """Have megatron-core compute on this world's groups."""
+        self.megatron.activate()
 
     @property
     def is_leader(self) -> bool:
@@ -108,21 +114,20 @@ def choose_device(accelerator: Accelerator) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
-@lru_cache(maxsize=1)
 def join_world(layout: Layout, device: torch.device, timeout_seconds: float) -> World:
-    """Form megatron-core's groups. They last until another layout is asked for."""
+    """All ranks call it together. Worlds that were joined before go on working."""
+    world = _form_world(layout, device, timedelta(seconds=timeout_seconds))
+    world.activate()
+    return world
+
+
+@cache  # forming groups is slow, and they last as long as the process
+def _form_world(layout: Layout, device: torch.device, timeout: timedelta) -> World:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        _connect(device, timedelta(seconds=timeout_seconds))
-    run_megatron_on(device)
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        layout.tensor,
-        layout.pipeline,
-        distributed_timeout_minutes=timeout_seconds / 60,
-        create_gloo_process_groups=False,
-    )
+        _connect(device, timeout)
+    megatron = MegatronState(layout, device, timeout)
     assert dist.group.WORLD is not None
     return World(
         layout,
@@ -131,6 +136,7 @@ def join_world(layout: Layout, device: torch.device, timeout_seconds: float) -> 
         tensor=Group(parallel_state.get_tensor_model_parallel_group()),
         pipeline=Group(parallel_state.get_pipeline_model_parallel_group()),
         data=Group(parallel_state.get_data_parallel_group()),
+        megatron=megatron,
     )
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from megatron_ptune.config.optimizer import ScheduleConfig
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.trainer_section import TrainerConfig
-from megatron_ptune.parallel.layout import Layout, micro_batch_size
+from megatron_ptune.parallel.layout import micro_batch_size
 from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt
 from megatron_ptune.utils.errors import UserError
 
@@ -147,7 +148,7 @@ def _prompt_rate(model: ModelConfig, architecture: Architecture) -> float:
 def _takes_large_vectors(model: ModelConfig, architecture: Architecture) -> bool:
     """A decoder after an encoder only reads the prompt, so its layers count half."""
     encoder = architecture.encoder_layers
-    depth = (encoder + architecture.layers) / 2 if encoder else architecture.layers
+    depth = (encoder + architecture.num_layers) / 2 if encoder else architecture.num_layers
     return model.virtual_prompt_style == "prompt-tuning" and depth <= _FEW_LAYERS
 
 

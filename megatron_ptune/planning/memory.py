@@ -32,7 +32,7 @@ def estimate_memory(plan: Plan, product_bytes: int) -> list[StageMemory]:
 def _weights(plan: Plan, stage: int) -> int:
     architecture, layers = plan.backbone.architecture, plan.backbone.stages[stage]
     embeds = 0 in layers or architecture.encoder_layers in layers
-    is_last = layers.stop == architecture.layers and architecture.generates
+    is_last = layers.stop == architecture.num_layers and architecture.generates
     tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
     whole = sum(map(architecture.layer_parameters, layers))
     whole += tables * architecture.vocab_size * architecture.hidden_size
@@ -72,5 +72,7 @@ def _activations(plan: Plan, stage: int, product_bytes: int) -> int:
     in_flight = min(
         layout.pipeline - stage, math.ceil(model.global_batch_size / layout.data / rows)
     )
-    logits = _LOGIT_BYTES if layers.stop == architecture.layers and architecture.generates else 0
+    logits = (
+        _LOGIT_BYTES if layers.stop == architecture.num_layers and architecture.generates else 0
+    )
     return round(in_flight * kept + 2 * max(whole) + logits)

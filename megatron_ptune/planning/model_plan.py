@@ -23,6 +23,7 @@ from megatron_ptune.parallel.layout import launched_ranks
 from megatron_ptune.planning.ineffective import settle_tasks
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
 from megatron_ptune.specs.prompt import Prompt, depths_of
+from megatron_ptune.specs.vocabulary import TokenizerSpec
 from megatron_ptune.storage.archive import BackboneRecord, archive_path
 from megatron_ptune.storage.checkpoint import read_checkpoint
 from megatron_ptune.storage.manifest import MANIFEST
@@ -80,13 +81,13 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source
         )
         stored.model.task_templates = stored.model.new_templates
         stored.model.language_model_path = record.name
-        tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.state.special_tokens)
+        tokenizer = Tokenizer(TokenizerSpec(checkpoint.tokenizer, checkpoint.state.special_tokens))
     else:
         path = path if is_nemo(path) else archive_path(path)
         archive = read_any_archive(path, overrides)
         stored, record = archive.config, archive.backbone
         prompts = {name: t.prompt for name, t in archive.tasks.items() if t.arrays}
-        tokenizer = Tokenizer(archive.tokenizer, archive.special_tokens)
+        tokenizer = Tokenizer(TokenizerSpec(archive.tokenizer, archive.special_tokens))
 
     stored.trainer, stored.model.language_model_revision = TrainerConfig(), None
     stored.model.data.index_mapping_dir = stored.model.data.memmap_workers = None
@@ -142,7 +143,11 @@ def backbones_own_layout(config: PredictConfig, overrides: Sequence[str]) -> lis
         return []
     if not is_nemo(name := read_any_archive(path, overrides).backbone.name):
         return []
-    sizes |= {key: NemoArchive(name).size(key) for key in keys if sizes[key] == -1}
+    sizes |= {
+        key: getattr(NemoArchive(name).layout, key.split("_")[0])
+        for key in keys
+        if sizes[key] == -1
+    }
     fits = (launched_ranks() or config.trainer.devices or 1) % math.prod(sizes.values()) == 0
     return [f"model.{key}={size}" for key, size in sizes.items()] if fits else []
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.backbones.partition import Workload, partition_layers
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data import answers
 from megatron_ptune.data.dataset import load_splits
@@ -17,14 +16,16 @@ from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.inference.requests import RequestMaker
 from megatron_ptune.interop.obstacles import obstacle
 from megatron_ptune.planning import defaults
+from megatron_ptune.planning.partition import Workload, partition_layers
 from megatron_ptune.planning.restore import encoder_to_continue
 from megatron_ptune.planning.resume import digest_inputs, inherit_defaults
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import PROJECTOR, depths_of
+from megatron_ptune.specs.vocabulary import TokenizerSpec
 from megatron_ptune.speech.whisper_files import SpeechEncoderFiles
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint, Progress
+from megatron_ptune.tokenization.choice import load_tokenizer
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.training.dashboards import check_dashboards
 from megatron_ptune.utils.errors import UserError
@@ -70,10 +71,10 @@ def plan_run(
     check_dashboards(config.exp_manager)
     chosen = inherit_defaults(config, resumed)
     if restored is None:
-        tokenizer = load_tokenizer(model.tokenizer, backbone.folder)
+        tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
     else:
-        tokenizer = Tokenizer(restored.tokenizer, restored.special_tokens)
-    settle_row_format(model, backbone.folder, architecture, tokenizer)
+        tokenizer = Tokenizer(TokenizerSpec(restored.tokenizer, restored.special_tokens))
+    settle_row_format(model, backbone.pretrained, architecture, tokenizer)
     defaults.settle_encoder(model, architecture, backbone.layout)
     encoder_to_continue(model, restored)
     trains = model.virtual_prompt_style != "no-prompts"

@@ -8,9 +8,7 @@ import tokenizers
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained import vocabularies
 from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
-from megatron_ptune.pretrained.nemo.nemo_tokenizer import nemo_tokenizer
-from megatron_ptune.tokenization.tokenizer import SpecialTokens, Tokenizer
+from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
 from megatron_ptune.utils.errors import UserError
 
 _T5_SENTINELS = 100
@@ -21,9 +19,7 @@ _USUAL_NAMES = {
 }
 
 
-def load_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> Tokenizer:
-    if isinstance(backbone, NemoArchive) and choice == TokenizerConfig():
-        return nemo_tokenizer(backbone)
+def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerSpec:
     model_settings = backbone.settings("config.json")
     family = model_settings.get("model_type")
     sentinels = _T5_SENTINELS if family == "t5" else 0
@@ -58,7 +54,7 @@ def load_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> Tokenizer:
         starts_with_bos = family in ("llama", "mistral") and _is_sentencepiece(backend)
         starts_with_bos |= "bert" in str(family)
     starts_with_bos = bos is not None and bool(settings.get("add_bos_token", starts_with_bos))
-    return Tokenizer(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
+    return TokenizerSpec(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
 
 
 def tokenizer_folder(choice: TokenizerConfig, backbone: ModelFolder) -> ModelFolder:

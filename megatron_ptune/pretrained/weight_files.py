@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, read a slice at a time so that no process holds the whole model."""
+"""safetensors and PyTorch files, read without running code."""
 
 import logging
 import pickle
@@ -14,21 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_ptune.pretrained.model_folder import WEIGHT_FILES, ModelFolder
+from megatron_ptune.pretrained.protocol import Region
 from megatron_ptune.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-Region = tuple[slice, ...]
-
-
-class Weights(Protocol):
-    name: str
-
-    def __contains__(self, key: str) -> bool: ...
-
-    def shape(self, key: str) -> tuple[int, ...]: ...
-
-    def read(self, key: str, region: Region) -> Tensor: ...
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megatron_ptune.backbones.graph_runner import CudaGraphRunner
 from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.batching.packing import Microbatch, PromptPlaces
+from megatron_ptune.batching.microbatch import Microbatch
+from megatron_ptune.batching.packing import PromptPlaces
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import Depth
 from megatron_ptune.kernels.transfer import to_device

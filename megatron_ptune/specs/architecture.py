@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from megatron_ptune.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from megatron_ptune.pretrained.weight_files import Weights
+    from megatron_ptune.pretrained.protocol import Weights
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
 
@@ -78,7 +78,7 @@ class Architecture:
     decoder_start: int | None = None
 
     @property
-    def layers(self) -> int:
+    def num_layers(self) -> int:
         """Layers are numbered through the encoder and on through the decoder."""
         return self.encoder_layers + self.decoder_layers
 
@@ -89,7 +89,7 @@ class Architecture:
     @property
     def parameters(self) -> int:
         """In the layers and the head: those that are multiplied."""
-        layers = sum(map(self.layer_parameters, range(self.layers)))
+        layers = sum(map(self.layer_parameters, range(self.num_layers)))
         return layers + self.vocab_size * self.hidden_size * self.generates
 
     def number_in_stack(self, layer: int) -> int:

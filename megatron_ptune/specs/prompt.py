@@ -57,7 +57,7 @@ def check_fits(task: str, prompt: Prompt, architecture: Architecture) -> None:
     expected: dict[str, tuple[int, ...]] = {EMBEDDINGS: (architecture.hidden_size,)}
     if depth != "input":
         first = 0 if depth == "layers" else architecture.encoder_layers
-        names = map(layer_name, range(first, architecture.layers))
+        names = map(layer_name, range(first, architecture.num_layers))
         expected = dict.fromkeys(names, (2, architecture.key_heads, architecture.head_size))
     if {name: x.shape[1:] for name, x in virtual_parts(prompt).items()} != expected:
         raise UserError(

@@ -12,10 +12,10 @@ from megatron_ptune.config.prompt_methods import PTuningConfig
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.specs.prompt import EMBEDDINGS, HEAD_WEIGHT, PROJECTOR, Prompt, virtual_parts
+from megatron_ptune.specs.vocabulary import SpecialTokens
 from megatron_ptune.storage.manifest import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode
 from megatron_ptune.storage.tar import read_tar, write_tar
-from megatron_ptune.tokenization.tokenizer import SpecialTokens
 from megatron_ptune.utils.errors import UserError
 
 ARCHIVE_NAME = "prompts.ptune"

@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from megatron_ptune.config.schema import Config
 from megatron_ptune.specs.prompt import Prompt
+from megatron_ptune.specs.vocabulary import SpecialTokens
 from megatron_ptune.storage.archive import BackboneRecord
 from megatron_ptune.storage.manifest import explained_damage, sealed, verified
 from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode, without_prefix
-from megatron_ptune.tokenization.tokenizer import SpecialTokens
 from megatron_ptune.utils.atomic import sync_folder
 from megatron_ptune.utils.errors import UserError
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from megatron_ptune.pretrained.nemo.nemo_file import rank_folder
+from megatron_ptune.specs.layout import Layout
 from megatron_ptune.storage.manifest import Files
 
 Arrays = dict[str, NDArray[Any]]
@@ -22,7 +22,7 @@ class Sharding(BaseModel):
     """The arrays that are divided over TP. Each TP rank has a whole copy of the others."""
 
     def folder(self, rank: int) -> str:
-        return rank_folder(self.tensor, self.pipeline, rank)
+        return Layout(self.tensor, self.pipeline).rank_folder(rank)
 
 
 @dataclass(frozen=True)

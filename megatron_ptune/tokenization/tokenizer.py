@@ -10,28 +10,19 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
-
-@dataclass(frozen=True)
-class SpecialTokens:
-    bos: int | None
-    eos: int | None
-    pad: int | None
-    starts_with_bos: bool
-    """Whether the backbone was trained on texts that start with BOS."""
+from megatron_ptune.specs.vocabulary import TokenizerSpec
 
 
 class Tokenizer:
-    def __init__(self, definition: str, special: SpecialTokens) -> None:
-        """`definition` is the text of a tokenizer.json."""
-        self.definition = definition
-        self.special = special
-        settings = json.loads(definition)
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.spec = spec
+        self.special = spec.special
+        settings = json.loads(spec.definition)
         self.special_ids: dict[str, int] = {
             token["content"]: token["id"] for token in settings["added_tokens"] if token["special"]
         }
@@ -48,7 +39,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        content = f"{tokenizers.__version__} {self.special} {self.definition}"
+        content = f"{tokenizers.__version__} {self.special} {self.spec.definition}"
         return hashlib.sha256(content.encode()).hexdigest()
 
     def trust(self, text: str) -> str:

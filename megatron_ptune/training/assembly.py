@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from megatron_ptune.backbones.graph_runner import CudaGraphRunner, most_work, settle_graphs
-from megatron_ptune.backbones.recompute import Recompute
-from megatron_ptune.backbones.runtime import settle_runtime
+from megatron_ptune.backbones.graph_runner import CudaGraphRunner, most_work
+from megatron_ptune.backbones.kernel_choice import settle_graphs, settle_runtime
 from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.objectives.choice import objective_for
@@ -27,15 +26,12 @@ def assemble_tuner(
 ) -> tuple[TrainStep, BackboneRecord]:
     config, model, architecture = plan.config, plan.config.model, plan.backbone.architecture
     runtime = settle_runtime(config, architecture, world, resumed.config if resumed else None)
-    stage, fingerprint = load_stage(plan.backbone, runtime)
+    stage, fingerprint = load_stage(
+        plan.backbone.pretrained, architecture, plan.backbone.stages[world.pipeline.rank], runtime
+    )
     backbone = record_backbone(plan.backbone.folder, architecture, fingerprint)
     if plan.restored is not None:
         check_backbone(plan.restored.backbone, backbone, insist=model.allow_other_backbone)
-    stage.recompute = Recompute(
-        model.activations_checkpoint_granularity,
-        model.activations_checkpoint_method,
-        model.activations_checkpoint_num_layers,
-    )
 
     starts, old = PromptInitializer(stage, plan.tokenizer), _old_prompts(plan)
     if model.prompt_depths:

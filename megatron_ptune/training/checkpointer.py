@@ -63,7 +63,7 @@ class Checkpointer:
         stages = self._world.pipeline.size if self._plan.config.model.is_deep else 1
         checkpoint = _COPIES_IN_A_CHECKPOINT * own * self._world.tensor.size * stages
         to_come = max(1, self._rule.save_top_k + 2 - len(self._folder.checkpoints.steps()))
-        return (to_come + 1) * (checkpoint + len(self._plan.tokenizer.definition))
+        return (to_come + 1) * (checkpoint + len(self._plan.tokenizer.spec.definition))
 
     def log(self, line: dict[str, Any]) -> None:
         if self._world.is_leader:
@@ -102,7 +102,7 @@ class Checkpointer:
                 shards,
                 last_prompts,
                 self._best_prompts,
-                plan.tokenizer.definition,
+                plan.tokenizer.spec.definition,
             )
         )
         store.keep_only(steps_to_keep(store.steps(), self.progress.validations, self._rule))
@@ -138,7 +138,7 @@ class Checkpointer:
         tasks |= self._new_tasks(prompts, shards)
         tokenizer = plan.tokenizer
         archive = Archive(
-            plan.config, self._backbone, tokenizer.definition, tokenizer.special, tasks
+            plan.config, self._backbone, tokenizer.spec.definition, tokenizer.special, tasks
         )
         write_archive(self._folder.archive, archive)
         if model.nemo_path is not None and prompts:

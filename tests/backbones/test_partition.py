@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from megatron_ptune import UserError
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.backbones.partition import Workload, check_split, partition_layers
-from megatron_ptune.parallel.layout import Layout
-from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.planning.partition import Workload, check_split, partition_layers
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.specs.layout import Layout
 
 
 @pytest.fixture(scope="module")
 def t5(tiny):
-    return describe(ModelFolder(str(tiny("t5"))))
+    return describe(open_pretrained(str(tiny("t5"))))
 
 
 @given(encoder=st.integers(0, 9), decoder=st.integers(1, 9), data=st.data())

@@ -8,15 +8,15 @@ from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.framing import frame_rows
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.row_encoder import RowEncoder
-from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.tokenization.choice import load_tokenizer
 from tests.support.runs import ECHO_TASK, KIND_TASK
 
 
 @pytest.fixture(scope="module")
 def tokenizers(tiny):
     names = ("gpt2", "llama2", "t5")
-    return {n: load_tokenizer(TokenizerConfig(), ModelFolder(str(tiny(n)))) for n in names}
+    return {n: load_tokenizer(TokenizerConfig(), open_pretrained(str(tiny(n)))) for n in names}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,9 @@ def encode(tiny, tokenizers):
     def encode(name, task, fields, depth="input", **data):
         tokenizer = tokenizers[name]
         data = {"max_seq_length": 200, "add_bos": tokenizer.special.starts_with_bos} | data
-        framing = frame_rows(DataConfig(**data), tokenizer, describe(ModelFolder(str(tiny(name)))))
+        framing = frame_rows(
+            DataConfig(**data), tokenizer, describe(open_pretrained(str(tiny(name))))
+        )
         encoder = RowEncoder(TaskConfig(**task), tokenizer, framing, depth)
         return encoder.encode(Record("here", fields))
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, processors
 
 from megatron_ptune import UserError
 from megatron_ptune.config.data_section import TokenizerConfig
-from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
-from megatron_ptune.tokenization.tokenizer import SpecialTokens
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.specs.vocabulary import SpecialTokens
+from megatron_ptune.tokenization.choice import load_tokenizer
 from tests.support.tokenizers import CORPUS, byte_level_bpe, sentencepiece_model
 
 PIECES = [*CORPUS[7].split(), " ", "  ", "\n", "é", "漢", "42", "'s", "<", "s>", "</s>", "<unk>"]
@@ -20,7 +20,7 @@ TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
 
 
 def load(folder, **choice):
-    return load_tokenizer(TokenizerConfig(**choice), ModelFolder(str(folder)))
+    return load_tokenizer(TokenizerConfig(**choice), open_pretrained(str(folder)))
 
 
 @pytest.mark.parametrize(("name", "kind"), [("t5", "unigram"), ("llama2", "bpe")])

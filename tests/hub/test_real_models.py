@@ -7,7 +7,10 @@ import transformers
 from megatron_ptune import train
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
+from megatron_ptune.tokenization.choice import load_tokenizer
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 from tests.support.oracles import (
     assert_chat_equals_transformers,
     assert_greedy_equals_transformers,
@@ -40,7 +43,7 @@ def test_loss_and_prompt_gradient_equal_peft(tmp_path, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_tokens_equal_transformers_and_only_trusted_text_is_special(name):
-    ours = load_tokenizer(TokenizerConfig(), ModelFolder(name))
+    ours = load_tokenizer(TokenizerConfig(), open_pretrained(name))
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     assert ours.special.eos == theirs.eos_token_id
     for text in TEXTS:
@@ -59,7 +62,7 @@ def test_greedy_output_equals_transformers(tmp_path, name):
 def test_t5s_sentencepiece_model_alone():
     folder = ModelFolder("google/flan-t5-small")
     path = str(folder.require("spiece.model"))
-    ours = load_tokenizer(TokenizerConfig(model=path), folder)
+    ours = Tokenizer(read_tokenizer(TokenizerConfig(model=path), folder))
     theirs = sentencepiece.SentencePieceProcessor(path)
     for text in [*TEXTS, "  two  spaces </s> and ﬁ ligatures ", "数字 123"]:
         assert ours.encode(text) == theirs.encode(text)

@@ -11,8 +11,8 @@ from megatron_ptune.backbones.blocks import Layer
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.inference.sampling import SamplingState, filtered_probabilities, next_tokens
-from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.tokenization.choice import load_tokenizer
 from tests.support.models import MODELS, load_reference
 from tests.support.oracles import assert_greedy_equals_transformers, reference_inputs
 from tests.support.runs import records
@@ -27,7 +27,7 @@ def tokens(results):
 
 
 def tokenizer_of(folder):
-    return load_tokenizer(TokenizerConfig(), ModelFolder(str(folder)))
+    return load_tokenizer(TokenizerConfig(), open_pretrained(str(folder)))
 
 
 @pytest.mark.parametrize("name", MODELS)

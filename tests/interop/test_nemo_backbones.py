@@ -10,7 +10,7 @@ from megatron_ptune import UserError, load
 from megatron_ptune.backbones.families import describe
 from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.data.rows import Row
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.pretrained.opening import open_pretrained
 from tests.support.nemo import FIXTURES, Unpacked, expected
 
 BACKBONES = ["gpt_tp1", "gpt_tp2", "gpt_rope_tp2", "t5_absolute", "t5_relative"]
@@ -172,4 +172,4 @@ def test_which_gelu_gates(tmp_path, changes, activation):
     archive = Unpacked("t5_relative", tmp_path / "model")
     for stack in ("encoder", "decoder"):
         archive.config[stack] |= changes
-    assert describe(NemoArchive(str(archive.save()))).activation == activation
+    assert describe(open_pretrained(str(archive.save()))).activation == activation

@@ -48,7 +48,12 @@ def test_a_step_stays_on_its_device_and_reads_nothing(
     plan, real = make_tuner(make_config(tmp_path, tiny(name), changes))
     model, runtime = plan.config.model, real.objective.stage.runtime
     world = replace(runtime.world, device=torch.device("meta"))
-    stage, _ = load_stage(plan.backbone, replace(runtime, world=world, flash=form == "flash"))
+    stage, _ = load_stage(
+        plan.backbone.pretrained,
+        plan.backbone.architecture,
+        plan.backbone.stages[0],
+        replace(runtime, world=world, flash=form == "flash"),
+    )
     with torch.no_grad():
         table = PromptTable(model, real.table(step=1), world)
     tuner = TrainStep(plan.config, table, objective_for(stage, model, model.prompt_depths), world)

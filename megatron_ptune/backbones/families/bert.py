@@ -54,7 +54,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
         "decoder_positions.norm": ["embeddings.LayerNorm"],
     } | {
         f"layers.{layer}.{ours}": [f"encoder.layer.{layer}.{name}" for name in names]
-        for layer in range(architecture.layers)
+        for layer in range(architecture.num_layers)
         for ours, names in _LAYER_NAMES.items()
     }
 

@@ -45,7 +45,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
     }
     for kind in ("weight", "bias"):
         weights[f"final_norm.{kind}"] = [source(f"ln_f.{kind}")]
-        for layer in range(architecture.layers):
+        for layer in range(architecture.num_layers):
             ours, theirs = f"layers.{layer}", f"h.{layer}"
             query, key, value = (source(f"{theirs}.attn.c_attn.{kind}", (i, 3)) for i in range(3))
             weights |= {

@@ -84,7 +84,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
         "head.weight": [embedding if architecture.tied_head else Source("lm_head.weight")],
     } | {
         f"layers.{layer}.{ours}.{kind}": [source(f"layers.{layer}.{name}.{kind}") for name in names]
-        for layer in range(architecture.layers)
+        for layer in range(architecture.num_layers)
         for ours, names in _LAYER_NAMES.items()
         for kind in ("weight", "bias")
     }

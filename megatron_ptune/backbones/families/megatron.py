@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
-from megatron_ptune.pretrained.nemo.nemo_tokenizer import is_t5, nemo_tokenizer
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG
+from megatron_ptune.pretrained.nemo.nemo_tokenizer import is_t5
+from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import (
     Activation,
     Architecture,
@@ -14,6 +15,7 @@ from megatron_ptune.specs.architecture import (
     Source,
     WeightMap,
 )
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -24,14 +26,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def describe(archive: NemoArchive) -> Architecture:
+def describe(archive: Pretrained) -> Architecture:
     config = archive.config
     if "bert" in str(config.get("target")).lower() or "bert_binary_head" in config:
-        raise archive.error("this is a Megatron-BERT, which cannot be read yet")
+        raise archive.folder.error("this is a Megatron-BERT, which cannot be read yet")
     if "task_templates" in config or "peft" in config:
-        raise archive.error("this holds prompts. Give it as model.restore_path, or as ARCHIVE")
+        raise archive.folder.error(
+            "this holds prompts. Give it as model.restore_path, or as ARCHIVE"
+        )
     encoder, decoder = (
-        _describe_stack(archive, Settings(archive.name, config | (config.get(stack) or {}), CONFIG))
+        _describe_stack(
+            archive, Settings(archive.folder.name, config | (config.get(stack) or {}), CONFIG)
+        )
         for stack in ("encoder", "decoder")
     )
     if not is_t5(config):
@@ -39,10 +45,10 @@ def describe(archive: NemoArchive) -> Architecture:
     if unlike := [
         k for k, x in vars(encoder).items() if x != vars(decoder)[k] and k != "decoder_layers"
     ]:
-        raise archive.error(
+        raise archive.folder.error(
             f"its encoder and decoder differ in {unlike[0]}, which is not implemented"
         )
-    special = nemo_tokenizer(archive).special
+    special = archive.tokenizer().special
     return replace(
         decoder,
         encoder_layers=encoder.decoder_layers,
@@ -52,7 +58,7 @@ def describe(archive: NemoArchive) -> Architecture:
     )
 
 
-def _describe_stack(archive: NemoArchive, settings: Settings) -> Architecture:
+def _describe_stack(archive: Pretrained, settings: Settings) -> Architecture:
     settings.require(
         mcore_gpt=False,
         mcore_t5=False,
@@ -80,10 +86,8 @@ def _describe_stack(archive: NemoArchive, settings: Settings) -> Architecture:
         function = "gelu_tanh"
     normalises = settings.get("normalize_attention_scores", True)
     # The padding is kept: it takes part in NeMo's softmax, so the loss would change without it.
-    multiple = settings.size("make_vocab_size_divisible_by", 128) * archive.size(
-        "tensor_model_parallel_size"
-    )
-    padded = -(-nemo_tokenizer(archive).size // multiple) * multiple
+    multiple = settings.size("make_vocab_size_divisible_by", 128) * archive.saved_layout.tensor
+    padded = -(-Tokenizer(archive.tokenizer()).size // multiple) * multiple
     return Architecture(
         family="megatron",
         vocab_size=settings.size("override_vocab_size", padded),
@@ -139,7 +143,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
         "encoder_norm": ["encoder.final_layernorm"],
         "final_norm": [f"{last}.final_layernorm"],
     }
-    for layer in range(architecture.layers):
+    for layer in range(architecture.num_layers):
         crosses = is_t5 and layer >= encoder_layers
         theirs = (
             f"decoder.layers.{layer - encoder_layers}" if crosses else f"encoder.layers.{layer}"

@@ -54,7 +54,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
     }
     attention = {"query": ["q"], "key_value": ["k", "v"], "output": ["o"]}
     ffn = {"up": ["wi_0", "wi_1"] if architecture.gated else ["wi"], "down": ["wo"]}
-    for layer in range(architecture.layers):
+    for layer in range(architecture.num_layers):
         sublayers = [("attention", "SelfAttention", attention), ("ffn", "DenseReluDense", ffn)]
         block = f"encoder.block.{layer}"
         if layer >= architecture.encoder_layers:

@@ -11,7 +11,6 @@ from megatron_ptune.data.readers.parquet import is_parquet, read_parquet
 from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.speech.audio import Recordings
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import notice
 from megatron_ptune.utils.text_files import TextFile
 
 logger = logging.getLogger(__name__)

@@ -79,7 +79,7 @@ def adapter_files(
     if EMBEDDINGS in prompt:
         table = prompt[EMBEDDINGS]
     else:
-        layers = range(architecture.encoder_layers, architecture.layers)
+        layers = range(architecture.encoder_layers, architecture.num_layers)
         table = np.stack([prompt[layer_name(layer)] for layer in layers], axis=1)
         table = table.repeat(stride := _stride(architecture), axis=1).reshape(len(table), -1)
         settings = {

@@ -12,8 +12,9 @@ import yaml
 from torch import Tensor, nn
 
 from megatron_ptune.config.prompt_methods import PTuningConfig
-from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, WEIGHTS, NemoArchive, rank_folder
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, WEIGHTS, NemoArchive
 from megatron_ptune.pretrained.weight_files import read_pickled_tensors
+from megatron_ptune.specs.layout import Layout
 
 _TABLE = re.compile(r"(?:.*\.)?prompt_table\.(.+)\.prompt_embeddings\.weight")
 _ADAPTER_TABLE = re.compile(r".*ptuning_adapter\.inference_table(\.weight)?")
@@ -117,6 +118,6 @@ def prompt_files(config: dict[str, Any], tables: Mapping[str, Tensor]) -> dict[s
     tensor, pipeline = (config[f"{x}_model_parallel_size"] for x in ("tensor", "pipeline"))
     for rank in range(tensor * pipeline):
         torch.save(state if rank < tensor else {}, content := io.BytesIO())
-        folder = f"./{rank_folder(tensor, pipeline, rank)}" if tensor * pipeline > 1 else "."
+        folder = f"./{Layout(tensor, pipeline).rank_folder(rank)}" if tensor * pipeline > 1 else "."
         files[f"{folder}/{WEIGHTS}"] = content.getvalue()
     return files

@@ -16,9 +16,9 @@ from typing import Any
 import yaml
 
 from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
 from megatron_ptune.utils.cache import alone, cache_folder
-from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import TextFile, open_binary
 
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
@@ -34,14 +34,6 @@ def is_nemo(name: str | Path) -> bool:
     path = Path(name).expanduser()
     marks = (CONFIG, "context/model.yaml", "adapter_metadata.json", "weights/adapter_metadata.json")
     return path.suffix == ".nemo" or any((path / mark).exists() for mark in marks)
-
-
-def rank_folder(tensor: int, pipeline: int, rank: int) -> str:
-    """Ranks count through TP first."""
-    stage, tensor_rank = divmod(rank, tensor)
-    if pipeline > 1:
-        return f"tp_rank_{tensor_rank:02d}_pp_rank_{stage:03d}"
-    return f"mp_rank_{tensor_rank:02d}"
 
 
 class NemoArchive(ModelFolder):
@@ -60,6 +52,7 @@ class NemoArchive(ModelFolder):
         self.name = name
         self._refuse_other_kinds([str(path.relative_to(root)) for path in root.glob("*/*")])
         self.config = self._read_config()
+        self.layout = Layout(self._parallel_size("tensor"), self._parallel_size("pipeline"))
 
     def artifact(self, cited: str) -> Path:
         """A file that the config names: `nemo:NAME` is inside, and another may be."""
@@ -74,19 +67,19 @@ class NemoArchive(ModelFolder):
         self._unpack(weights=True)
         if (self._root / WEIGHTS).exists():
             return [[self._root / WEIGHTS]]
-        tensor, pipeline = (self.size(f"{x}_model_parallel_size") for x in ("tensor", "pipeline"))
-        names = [f"{rank_folder(tensor, pipeline, n)}/{WEIGHTS}" for n in range(tensor * pipeline)]
+        layout, tensor = self.layout, self.layout.tensor
+        names = [f"{layout.rank_folder(rank)}/{WEIGHTS}" for rank in range(layout.world_size)]
         if missing := [name for name in names if not self.find(name)]:
             raise self.error(f"has no {missing[0]}, which its config calls for. Copy it again")
         paths = [self._root / name for name in names]
         return [paths[start : start + tensor] for start in range(0, len(paths), tensor)]
 
-    def size(self, key: str) -> int:
-        value = self.config.get(key)
-        return value if isinstance(value, int) and value > 0 else 1
-
     def missing_weights(self) -> list[str]:
         return [WEIGHTS] if self._path.is_dir() and not any(self._path.rglob(WEIGHTS)) else []
+
+    def _parallel_size(self, kind: str) -> int:
+        value = self.config.get(f"{kind}_model_parallel_size")
+        return value if isinstance(value, int) and value > 0 else 1
 
     def _read_config(self) -> dict[str, Any]:
         if (path := self.find(CONFIG)) is None:
@@ -139,11 +132,3 @@ class NemoArchive(ModelFolder):
                 yield tar
         except (tarfile.TarError, EOFError, OSError, zlib.error):
             raise self.error("it is cut short, or is no NeMo archive. Copy it again") from None
-
-
-def open_model(name: str, revision: str | None = None) -> ModelFolder:
-    if not is_nemo(name):
-        return ModelFolder(name, revision=revision)
-    if revision is not None:
-        raise UserError(f"{name} has no revisions. Leave model.language_model_revision out.")
-    return NemoArchive(name)

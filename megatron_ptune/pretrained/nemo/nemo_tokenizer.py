@@ -1,6 +1,5 @@
 """The tokenizer that a NeMo backbone's config describes, with the tokens that NeMo adds to it."""
 
-from functools import lru_cache
 from typing import Any
 
 import tokenizers
@@ -9,7 +8,8 @@ from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained import vocabularies
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
-from megatron_ptune.tokenization.tokenizer import SpecialTokens, Tokenizer
+from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
+from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
 
 _STOCK = {
     "GPT2BPETokenizer": "openai-community/gpt2",
@@ -25,8 +25,7 @@ def is_t5(config: dict[str, Any]) -> bool:
     return "encoder" in config or "num_sentinel_tokens" in tokenizer or "T5" in target
 
 
-@lru_cache(maxsize=1)
-def nemo_tokenizer(archive: NemoArchive) -> Tokenizer:
+def nemo_tokenizer(archive: NemoArchive) -> TokenizerSpec:
     settings, for_t5 = archive.config.get("tokenizer") or {}, is_t5(archive.config)
     library = settings.get("library")
     sentinels = [f"<extra_id_{n}>" for n in range(settings.get("num_sentinel_tokens") or 0)]
@@ -51,14 +50,12 @@ def nemo_tokenizer(archive: NemoArchive) -> Tokenizer:
     tokens = [tokenizers.AddedToken(x, normalized=False) for x in (*added, *names.values())]
     backend.add_special_tokens(tokens)
     bos, eos, pad = (backend.token_to_id(names[x]) if x in names else None for x in _USUAL_NAMES)
-    return Tokenizer(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos=False))
+    return TokenizerSpec(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos=False))
 
 
 def _named_tokenizer(
     archive: NemoArchive, settings: dict[str, Any]
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    from megatron_ptune.pretrained.tokenizer_files import load_tokenizer
-
     kind, vocab, merges = (settings.get(key) for key in ("type", "vocab_file", "merge_file"))
     if vocab and merges:
         files = archive.artifact(vocab), archive.artifact(merges)
@@ -68,8 +65,8 @@ def _named_tokenizer(
         lowers = "LowerCase" in str(kind) or "uncased" in str(kind)
         return vocabularies.read_wordpiece(archive.artifact(vocab), lowers=lowers), _BERT_NAMES
     folder = ModelFolder(_STOCK.get(str(kind), str(kind)), f"{archive.name}: tokenizer.type")
-    stock = load_tokenizer(TokenizerConfig(), folder)
-    spelt = {id_: name for name, id_ in stock.special_ids.items()}
+    stock = read_tokenizer(TokenizerConfig(), folder)
+    backend = tokenizers.Tokenizer.from_str(stock.definition)
     ids = {role: getattr(stock.special, role) for role in _USUAL_NAMES}
-    names = {role: spelt[id_] for role, id_ in ids.items() if id_ is not None}
-    return tokenizers.Tokenizer.from_str(stock.definition), names
+    names = {role: str(backend.id_to_token(id_)) for role, id_ in ids.items() if id_ is not None}
+    return backend, names

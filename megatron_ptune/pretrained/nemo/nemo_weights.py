@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
-from megatron_ptune.pretrained.weight_files import Region, read_pickled_tensors
+from megatron_ptune.pretrained.protocol import Region
+from megatron_ptune.pretrained.weight_files import read_pickled_tensors
 from megatron_ptune.specs.architecture import Architecture
 
 _PREFIX = re.compile(r"^((model|module|enc_dec_model|language_model)\.)+")

@@ -5,8 +5,9 @@ from fractions import Fraction
 from functools import cache
 from itertools import accumulate, pairwise
 
-from megatron_ptune.parallel.layout import Layout, command_for
+from megatron_ptune.parallel.layout import command_for
 from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.errors import UserError, counted
 
 _SPLIT_RANK = "model.pipeline_model_parallel_split_rank"
@@ -16,7 +17,7 @@ def check_split(architecture: Architecture, layout: Layout, split_rank: int | No
     """Raise an error that gives the numbers, and a command that would work."""
     widths = (architecture.heads, architecture.key_heads, architecture.ffn_size)
     tensor = max(n for n in range(1, layout.tensor + 1) if not any(w % n for w in widths))
-    stages = min(layout.pipeline, architecture.layers)
+    stages = min(layout.pipeline, architecture.num_layers)
     split_ranks = _possible_split_ranks(architecture, stages)
     problems, changed, split_override = [], [], None
     if tensor != layout.tensor:
@@ -28,7 +29,7 @@ def check_split(architecture: Architecture, layout: Layout, split_rank: int | No
     if stages != layout.pipeline:
         changed.append("pipeline")
         problems.append(
-            f"The backbone's {counted(architecture.layers, 'layer')} cannot fill "
+            f"The backbone's {counted(architecture.num_layers, 'layer')} cannot fill "
             f"PP={layout.pipeline} stages."
         )
     if split_rank is not None and split_rank not in split_ranks:
@@ -64,7 +65,7 @@ def partition_layers(
 
     With a split rank, the stages before it hold exactly the encoder.
     """
-    loads = [[architecture.layer_parameters(layer) for layer in range(architecture.layers)]]
+    loads = [[architecture.layer_parameters(layer) for layer in range(architecture.num_layers)]]
     if workload is not None:
         loads.append(_work_by_layer(architecture, workload))
     if split_rank is None:

@@ -1,0 +1,40 @@
+"""What a stage computes on: flat runs of tokens, and who attends to whom."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from megatron_ptune.batching.kv_cache import SlotMapping
+from megatron_ptune.kernels.padded_attention import Plan
+from megatron_ptune.speech.audio import Recording
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Tokens that a layer computes, and what they attend to."""
+
+    positions: Tensor
+    self_plan: Plan
+    cross_plan: Plan | None = None
+
+
+@dataclass(frozen=True)
+class TokenRun:
+    ids: Tensor
+    """Vocabulary ids; `~k` stands for row k of the stacked prompts."""
+    queries: Queries
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    source: TokenRun | None
+    text: TokenRun
+    output_indices: Tensor
+    """The tokens of `text` whose final state is wanted. A shared one may recur."""
+    output_queries: Queries
+    text_cache: SlotMapping | None = None
+    source_cache: SlotMapping | None = None
+    recordings: Sequence[tuple[str, Recording]] = ()
+    """With their tasks. Their frames follow the shallow prompts in the stack."""
+    may_flash: bool = True

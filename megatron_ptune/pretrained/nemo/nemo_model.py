@@ -1,0 +1,37 @@
+"""A legacy Megatron GPT or T5 in a `.nemo` file."""
+
+from functools import cached_property
+
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
+from megatron_ptune.pretrained.nemo.nemo_tokenizer import nemo_tokenizer
+from megatron_ptune.pretrained.protocol import Weights
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.vocabulary import TokenizerSpec
+
+
+class NemoModel:
+    config_name = CONFIG
+    model_type: str | None = "nemo-megatron"
+    ends_input_with_sentinel = True
+
+    def __init__(self, archive: NemoArchive) -> None:
+        self._archive = archive
+        self.folder: ModelFolder = archive
+        self.config = archive.config
+        self.saved_layout = archive.layout
+
+    def tokenizer(self) -> TokenizerSpec:
+        return self._tokenizer
+
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset()
+
+    def weights(self, architecture: Architecture) -> Weights:
+        from megatron_ptune.pretrained.nemo.nemo_weights import NemoWeights  # it needs torch
+
+        return NemoWeights(self._archive, architecture)
+
+    @cached_property
+    def _tokenizer(self) -> TokenizerSpec:
+        return nemo_tokenizer(self._archive)

@@ -1,0 +1,47 @@
+"""What the rest of the package may know about a pretrained model's files."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.layout import Layout
+from megatron_ptune.specs.vocabulary import TokenizerSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Region = tuple[slice, ...]
+
+
+class Weights(Protocol):
+    """A checkpoint's tensors, read a slice at a time so that no process holds the whole model."""
+
+    name: str
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def shape(self, key: str) -> tuple[int, ...]: ...
+
+    def read(self, key: str, region: Region) -> "Tensor": ...
+
+
+class Pretrained(Protocol):
+    """One implementation for each kind of checkpoint. Only `weights` needs torch."""
+
+    folder: ModelFolder
+    config: dict[str, Any]
+    """The architecture's settings, as its authors' tool names them."""
+    config_name: str
+    """The file that they came from."""
+    model_type: str | None
+    """The family that reads `config`."""
+    saved_layout: Layout
+    ends_input_with_sentinel: bool
+    """Whether its tool closes T5's input with `<extra_id_0>` by default."""
+
+    def tokenizer(self) -> TokenizerSpec: ...
+
+    def end_tokens(self) -> frozenset[int]:
+        """Those that end an answer besides EOS. A chat model has one for the end of a turn."""
+
+    def weights(self, architecture: Architecture) -> Weights: ...
