@@ -50,7 +50,8 @@ class ModelFolder:
         for filename in WEIGHT_FILES:
             if self._here(filename):
                 return []
-            if index := self._here(f"{filename}.index.json"):
+            index = self._here(f"{filename}.index.json")
+            if index is not None:
                 shards = set(read_json_object(index).get("weight_map", {}).values())
                 return sorted(shard for shard in shards if not self._here(shard))
         return [WEIGHT_FILES[0]]
@@ -60,7 +61,8 @@ class ModelFolder:
         for filename in WEIGHT_FILES:
             if self.find(filename):
                 return [filename]
-            if index := self.settings(f"{filename}.index.json").get("weight_map"):
+            index = self.settings(f"{filename}.index.json").get("weight_map")
+            if index:
                 return sorted(set(index.values()))
         raise self.error("has no model.safetensors or pytorch_model.bin, whole or in shards")
 
@@ -78,13 +80,13 @@ class ModelFolder:
     def _here(self, filename: str) -> Path | None:
         if self._local is not None:
             return self.find(filename)
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache  # slow to import
 
         cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
     def _download(self, filename: str) -> Path | None:
-        import huggingface_hub as hub
+        import huggingface_hub as hub  # slow to import
         from huggingface_hub import errors
 
         if self.revision is not None:
@@ -114,16 +116,21 @@ class ModelFolder:
             is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
             if self.revision is not None and (is_404 or hub.constants.HF_HUB_OFFLINE):
                 return None
-            detail = str(cause).strip().partition("\n")[0]
-            pinned = f" --revision {self._asked_for}" if self._asked_for else ""
-            raise self.error(
-                f"not a folder, and {filename} could not be fetched from the hub ({detail}). Check "
-                f"the name and the network. For a node without one, run `ptune download "
-                f"{self.name}{pinned}` elsewhere and set HF_HUB_OFFLINE=1"
-                + (f". {_ANY_REVISION}" if pinned else "")
-            ) from None
+            raise self._unreachable(filename, cause) from None
         self.revision = self.revision or path.parent.name
         return path
+
+    def _unreachable(self, filename: str, cause: BaseException) -> UserError:
+        detail = str(cause).strip().partition("\n")[0]
+        command, hint = f"ptune download {self.name}", ""
+        if self._asked_for:
+            command += f" --revision {self._asked_for}"
+            hint = f". {_ANY_REVISION}"
+        return self.error(
+            f"not a folder, and {filename} could not be fetched from the hub ({detail}). Check the "
+            f"name and the network. For a node without one, run `{command}` elsewhere and set "
+            f"HF_HUB_OFFLINE=1{hint}"
+        )
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self._setting}: {self.name}: {problem}.")

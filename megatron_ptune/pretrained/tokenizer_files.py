@@ -37,8 +37,8 @@ def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerS
     _add_declared_tokens(backend, settings)
 
     # config.json's ids are those of the backbone's own vocabulary, and say nothing of another.
-    own_ids = model_settings if choice == TokenizerConfig() else {}
-    bos, eos, pad = (_find_special(role, backend, settings, own_ids) for role in _USUAL_NAMES)
+    model_ids = model_settings if choice == TokenizerConfig() else {}
+    bos, eos, pad = (_find_special(role, backend, settings, model_ids) for role in _USUAL_NAMES)
     backend.add_special_tokens(
         [
             tokenizers.AddedToken(backend.id_to_token(id_), normalized=False)
@@ -46,13 +46,7 @@ def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerS
             if id_ is not None and not _is_special(backend, id_)
         ]
     )
-    if backend.post_processor is not None:
-        backend.no_padding()
-        wrapped = backend.encode("a")
-        starts_with_bos = wrapped.ids[:1] == [bos] and wrapped.special_tokens_mask[0] == 1
-    else:
-        starts_with_bos = family in ("llama", "mistral") and _is_sentencepiece(backend)
-        starts_with_bos |= "bert" in str(family)
+    starts_with_bos = _adds_bos(backend, bos, family)
     starts_with_bos = bos is not None and bool(settings.get("add_bos_token", starts_with_bos))
     return TokenizerSpec(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
 
@@ -63,11 +57,14 @@ def tokenizer_folder(choice: TokenizerConfig, backbone: ModelFolder) -> ModelFol
 
 def _read_folder(folder: ModelFolder, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     for filename in ("tokenizer.json", "spiece.model", "tokenizer.model"):
-        if path := folder.find(filename):
+        path = folder.find(filename)
+        if path is not None:
             return _read_one_file(path, settings)
-    if vocab := folder.find("vocab.json"):
+    vocab = folder.find("vocab.json")
+    if vocab is not None:
         return vocabularies.read_byte_level_bpe(vocab, folder.require("merges.txt"), settings)
-    if vocab := folder.find("vocab.txt"):
+    vocab = folder.find("vocab.txt")
+    if vocab is not None:
         return _read_one_file(vocab, settings)
     raise UserError(
         f"{folder.name} has no tokenizer: no tokenizer.json, spiece.model, tokenizer.model, "
@@ -99,11 +96,11 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]
 
 
 def _find_special(
-    role: str, backend: tokenizers.Tokenizer, settings: dict[str, Any], own_ids: dict[str, Any]
+    role: str, backend: tokenizers.Tokenizer, settings: dict[str, Any], model_ids: dict[str, Any]
 ) -> int | None:
     named = settings.get(f"{role}_token")
     named = named.get("content") if isinstance(named, dict) else named
-    numbered = own_ids.get(f"{role}_token_id")
+    numbered = model_ids.get(f"{role}_token_id")
     candidates = [
         backend.token_to_id(named) if named else None,
         *(numbered if isinstance(numbered, list) else [numbered]),
@@ -111,6 +108,17 @@ def _find_special(
     ]
     size = backend.get_vocab_size()
     return next((id_ for id_ in candidates if id_ is not None and 0 <= id_ < size), None)
+
+
+def _adds_bos(backend: tokenizers.Tokenizer, bos: int | None, family: str | None) -> bool:
+    """A tokenizer.json says so in its post-processor. For a bare vocabulary, the family decides."""
+    if backend.post_processor is not None:
+        backend.no_padding()
+        encoding = backend.encode("a")
+        return bool(encoding.ids[:1] == [bos] and encoding.special_tokens_mask[0] == 1)
+    if family in ("llama", "mistral"):
+        return _is_sentencepiece(backend)
+    return "bert" in str(family)
 
 
 def _is_special(backend: tokenizers.Tokenizer, id_: int) -> bool:

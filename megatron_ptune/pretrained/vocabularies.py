@@ -45,6 +45,7 @@ def read_byte_level_bpe(vocab: Path, merges: Path, settings: dict[str, Any]) -> 
 
 def read_sentencepiece(path: Path, sentinels: int) -> Tokenizer:
     """A SentencePiece model, followed by T5's `<extra_id_i>` tokens in descending order."""
+    # Most models have a tokenizer.json, and should not wait for these imports.
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -85,15 +86,17 @@ def read_wordpiece(path: Path, *, lowers: bool, strips_accents: bool | None = No
         tokenizer = Tokenizer(models.WordPiece.from_file(str(path), unk_token="[UNK]"))
     except Exception as error:
         raise UserError(f"{path} is not a WordPiece vocabulary ({error}).") from None
-    special = [f"[{name}]" for name in ("PAD", "UNK", "CLS", "SEP", "MASK")]
-    if missing := [token for token in special[1:4] if tokenizer.token_to_id(token) is None]:
-        raise UserError(f"{path} has no {missing[0]}. Use the vocab.txt that came with the model.")
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    present = [token for token in special if tokenizer.token_to_id(token) is not None]
+    for token in ("[UNK]", "[CLS]", "[SEP]"):
+        if token not in present:
+            raise UserError(f"{path} has no {token}. Use the vocab.txt that came with the model.")
     tokenizer.normalizer = normalizers.BertNormalizer(
         lowercase=lowers, strip_accents=strips_accents
     )
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    tokenizer.add_special_tokens([x for x in special if tokenizer.token_to_id(x) is not None])
+    tokenizer.add_special_tokens(present)
     return tokenizer
 
 

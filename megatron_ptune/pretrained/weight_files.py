@@ -84,7 +84,8 @@ class WeightFiles:
         for filename in WEIGHT_FILES:
             if self._folder.find(filename):
                 return dict.fromkeys(self._file(filename).shapes, filename)
-            if index := self._folder.settings(f"{filename}.index.json").get("weight_map"):
+            index = self._folder.settings(f"{filename}.index.json").get("weight_map")
+            if index:
                 return dict(index)
         raise UserError(
             f"{self.name} has no weights: no model.safetensors, pytorch_model.bin or index of "

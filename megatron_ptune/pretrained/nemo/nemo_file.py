@@ -36,16 +36,19 @@ def is_nemo(name: str | Path) -> bool:
     return path.suffix == ".nemo" or any((path / mark).exists() for mark in marks)
 
 
+def _unpacking_folder(archive: Path) -> Path:
+    """In the cache, under a name that changes whenever the file does."""
+    open_binary(archive).close()  # for its message, if the file cannot be read
+    status = archive.stat()
+    identity = (str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+    return cache_folder() / f"nemo-{digest[:32]}"
+
+
 class NemoArchive(ModelFolder):
     def __init__(self, name: str, setting: str = "model.language_model_path") -> None:
-        self._path = root = Path(name).expanduser()
-        if not root.is_dir():
-            open_binary(root).close()
-            status = root.stat()
-            key = repr(
-                (str(root.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            )
-            root = cache_folder() / f"nemo-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+        self._path = Path(name).expanduser()
+        root = self._path if self._path.is_dir() else _unpacking_folder(self._path)
         self._root, self._setting, self.name = root, setting, name
         self._unpack(weights=False)
         super().__init__(str(root), setting)
@@ -69,8 +72,9 @@ class NemoArchive(ModelFolder):
             return [[self._root / WEIGHTS]]
         layout, tensor = self.layout, self.layout.tensor
         names = [f"{layout.rank_folder(rank)}/{WEIGHTS}" for rank in range(layout.world_size)]
-        if missing := [name for name in names if not self.find(name)]:
-            raise self.error(f"has no {missing[0]}, which its config calls for. Copy it again")
+        for name in names:
+            if not self.find(name):
+                raise self.error(f"has no {name}, which its config calls for. Copy it again")
         paths = [self._root / name for name in names]
         return [paths[start : start + tensor] for start in range(0, len(paths), tensor)]
 
@@ -82,7 +86,8 @@ class NemoArchive(ModelFolder):
         return value if isinstance(value, int) and value > 0 else 1
 
     def _read_config(self) -> dict[str, Any]:
-        if (path := self.find(CONFIG)) is None:
+        path = self.find(CONFIG)
+        if path is None:
             raise self.error(f"has no {CONFIG}. Name an archive that NeMo 1.x saved")
         with TextFile(path) as file:
             try:
@@ -95,9 +100,8 @@ class NemoArchive(ModelFolder):
 
     def _refuse_other_kinds(self, members: list[str]) -> None:
         parts = {part for member in members for part in PurePosixPath(member).parts}
-        parts |= (
-            {"adapter_metadata.json"} if (self._root / "adapter_metadata.json").exists() else set()
-        )
+        if (self._root / "adapter_metadata.json").exists():
+            parts.add("adapter_metadata.json")
         for mark, kind in _UNSUPPORTED.items():
             if mark in parts:
                 raise self.error(
@@ -112,7 +116,9 @@ class NemoArchive(ModelFolder):
         with explained_write_errors(self._root):
             self._root.mkdir(parents=True, exist_ok=True)
         with alone(self._root / ".lock"), self._opened() as tar:
-            for member in () if done.exists() else tar:
+            if done.exists():  # another process did it while this one waited for the lock
+                return
+            for member in tar:
                 name = PurePosixPath(member.name)
                 self._refuse_other_kinds([member.name])
                 if name.is_absolute() or ".." in name.parts:

@@ -26,31 +26,40 @@ def is_t5(config: dict[str, Any]) -> bool:
 
 
 def nemo_tokenizer(archive: NemoArchive) -> TokenizerSpec:
-    settings, for_t5 = archive.config.get("tokenizer") or {}, is_t5(archive.config)
+    settings = archive.config.get("tokenizer") or {}
     library = settings.get("library")
-    sentinels = [f"<extra_id_{n}>" for n in range(settings.get("num_sentinel_tokens") or 0)]
     if library == "sentencepiece":
         path = archive.artifact(settings.get("model") or "tokenizer.model")
-        backend, names = vocabularies.read_sentencepiece(path, 0), vocabularies.role_pieces(path)
-        added = []
-        if for_t5:
+        backend = vocabularies.read_sentencepiece(path, 0)
+        names, added = vocabularies.role_pieces(path), []
+        if is_t5(archive.config):
             names = _USUAL_NAMES | names
             added = ["<cls>", "<sep>", "<mask>", names["pad"], names["bos"], names["eos"]]
-        if settings.get("add_sentinel_tokens_in_reverse_order"):
-            sentinels.reverse()
-        added = (
-            sentinels + added if settings.get("add_sentinel_tokens_first") else added + sentinels
-        )
+        added = _with_sentinels(added, settings)
     elif library in ("megatron", "huggingface"):
-        (backend, names), added = _named_tokenizer(archive, settings), sentinels
+        backend, names = _named_tokenizer(archive, settings)
+        added = _sentinels(settings)
     else:
         raise archive.error(f"its tokenizer.library is {library!r}, which is not implemented")
     if (archive.config.get("data") or {}).get("dataset_type") == "ul2":
         added += [f"<extra_id_{mode}>" for mode in "rsx"]
-    tokens = [tokenizers.AddedToken(x, normalized=False) for x in (*added, *names.values())]
-    backend.add_special_tokens(tokens)
-    bos, eos, pad = (backend.token_to_id(names[x]) if x in names else None for x in _USUAL_NAMES)
-    return TokenizerSpec(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos=False))
+    added += names.values()
+    backend.add_special_tokens([tokenizers.AddedToken(token, normalized=False) for token in added])
+    ids = {role: backend.token_to_id(token) for role, token in names.items()}
+    special = SpecialTokens(ids.get("bos"), ids.get("eos"), ids.get("pad"), starts_with_bos=False)
+    return TokenizerSpec(backend.to_str(), special)
+
+
+def _sentinels(settings: dict[str, Any]) -> list[str]:
+    return [f"<extra_id_{number}>" for number in range(settings.get("num_sentinel_tokens") or 0)]
+
+
+def _with_sentinels(tokens: list[str], settings: dict[str, Any]) -> list[str]:
+    """In the order in which NeMo adds them to a SentencePiece model, which gives them their ids."""
+    sentinels = _sentinels(settings)
+    if settings.get("add_sentinel_tokens_in_reverse_order"):
+        sentinels.reverse()
+    return sentinels + tokens if settings.get("add_sentinel_tokens_first") else tokens + sentinels
 
 
 def _named_tokenizer(
