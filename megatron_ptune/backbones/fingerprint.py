@@ -22,18 +22,26 @@ class Fingerprint:
     def add(self, name: str, region: Region, values: Tensor) -> None:
         """`values` is that region of the checkpoint's tensor `name`."""
         bits = values.float().numpy().view(np.uint32)
-        rows = (bits if bits.ndim == 2 else bits[:, None]).sum(axis=1, dtype=np.uint64)
-        weights = 2 * np.arange(region[0].start, region[0].stop, dtype=np.uint64) + np.uint64(1)
-        self._sums[name, repr(region)] = int(rows @ weights)
+        if bits.ndim == 1:
+            bits = bits[:, None]
+        row_sums = bits.sum(axis=1, dtype=np.uint64)
+        row_numbers = np.arange(region[0].start, region[0].stop, dtype=np.uint64)
+        row_weights = 2 * row_numbers + np.uint64(1)
+        self._sums[name, repr(region)] = int(row_sums @ row_weights)
 
     def add_copy(self, name: str, of: str) -> None:
-        self._sums |= {(name, part): x for (own, part), x in self._sums.items() if own == of}
+        """Count the tensor `of` under `name` too, without reading it again."""
+        for (tensor, region), checksum in list(self._sums.items()):
+            if tensor == of:
+                self._sums[name, region] = checksum
 
     def combined(self, ranks: Group) -> str:
         # Ranks that read the same region report it under the same key, so it counts once.
-        regions = {key: x for own in ranks.all_gather_object(self._sums) for key, x in own.items()}
+        regions: dict[tuple[str, str], int] = {}
+        for sums in ranks.all_gather_object(self._sums):
+            regions |= sums
         totals: Counter[str] = Counter()
-        for (name, _), value in regions.items():
-            totals[name] += value
+        for (name, _), checksum in regions.items():
+            totals[name] += checksum
         lines = (f"{name} {total % 2**64}\n" for name, total in sorted(totals.items()))
         return hashlib.sha256("".join(lines).encode()).hexdigest()[:32]

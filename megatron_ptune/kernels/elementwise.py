@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_ptune.specs.architecture import Activation
 
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
 
 
@@ -19,8 +19,8 @@ def _gelu_tanh(inputs: Tensor) -> Tensor:
     if not inputs.is_cpu or inputs.dtype != torch.float32:
         return F.gelu(inputs, approximate="tanh")
     # (1 + tanh(u)) / 2 is sigmoid(2u), and the CPU's sigmoid is several times faster.
-    slope = inputs.new_tensor(_GELU_SLOPE)
-    gate = torch.addcmul(slope, inputs, inputs, value=_GELU_SLOPE * _GELU_CUBIC)
+    scale = inputs.new_tensor(_GELU_SCALE)
+    gate = torch.addcmul(scale, inputs, inputs, value=_GELU_SCALE * _GELU_CUBIC)
     return gate.mul_(inputs).sigmoid_().mul_(inputs)
 
 
@@ -45,11 +45,11 @@ def activate(inputs: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     return _Activate.apply(inputs, activation, gated)
 
 
-def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """With a frozen weight."""
-    if not states.is_cpu:
-        return F.rms_norm(states, weight.shape, weight, epsilon)
-    return _RmsNorm.apply(states, weight, epsilon)
+    if not hidden.is_cpu:
+        return F.rms_norm(hidden, weight.shape, weight, epsilon)
+    return _RmsNorm.apply(hidden, weight, epsilon)
 
 
 class _Activate(torch.autograd.Function):
@@ -72,23 +72,25 @@ class _Activate(torch.autograd.Function):
         if not ctx.gated:
             return derivative(gradient, inputs), None, None
         result = torch.empty_like(inputs)
-        (gate, linear), (to_gate, to_linear) = inputs.chunk(2, dim=1), result.chunk(2, dim=1)
-        torch.mul(gradient, function(gate), out=to_linear)
-        derivative(gradient * linear, gate, grad_input=to_gate)
+        gate, linear = inputs.chunk(2, dim=1)
+        gate_gradient, linear_gradient = result.chunk(2, dim=1)
+        torch.mul(gradient, function(gate), out=linear_gradient)
+        derivative(gradient * linear, gate, grad_input=gate_gradient)
         return result, None, None
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_()
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
         scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(states, weight, scale)
-        return (states * scale).mul_(weight)
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        states, weight, scale = ctx.saved_tensors
+        hidden, weight, scale = ctx.saved_tensors
         gradient = gradient * weight
-        along = torch.linalg.vecdot(gradient, states).unsqueeze(-1) * scale.square() / len(weight)
-        return gradient.addcmul_(states, along, value=-1).mul_(scale), None, None
+        # The norm ignores its input's length, so the gradient's part along the input drops out.
+        along = torch.linalg.vecdot(gradient, hidden).unsqueeze(-1) * scale.square() / len(weight)
+        return gradient.addcmul_(hidden, along, value=-1).mul_(scale), None, None

@@ -1,4 +1,4 @@
-"""Products with a frozen weight: no weight gradient, so no input is kept for one."""
+"""Matmuls with a frozen weight: no weight gradient, so no input is kept for one."""
 
 from functools import cached_property
 from time import thread_time
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# oneDNN's operators are private, and a close race would make the choice vary from run to run.
+# oneDNN's operators are private, and a near tie would make the choice vary from run to run.
 _REQUIRED_LEAD = 1.25
 
 
@@ -22,11 +22,11 @@ class FrozenMatrix:
 
     def __call__(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
         if torch.is_grad_enabled() and inputs.requires_grad:
-            return _FrozenProduct.apply(inputs, bias, self)
-        return self._product(inputs, self._weight, bias)
+            return _FrozenMatmul.apply(inputs, bias, self)
+        return self._matmul(inputs, self._weight, bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._product(gradient, self._transposed, None)
+        return self._matmul(gradient, self._transposed, None)
 
     def dense(self) -> Tensor:
         return self._weight.to_dense()
@@ -35,19 +35,19 @@ class FrozenMatrix:
     def _transposed(self) -> Tensor:
         return self._weight.T
 
-    def _product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(inputs, weight, bias)
 
 
 class OneDnnMatrix(FrozenMatrix):
     """On some CPUs, twice as fast as the default."""
 
-    def _product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 class PackedMatrix(OneDnnMatrix):
-    """Rearranged for oneDNN once instead of in every product. Training holds it twice."""
+    """Rearranged for oneDNN once instead of in every matmul. Training holds it twice."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, None))
@@ -60,7 +60,7 @@ class PackedMatrix(OneDnnMatrix):
 MATRICES = {"torch": FrozenMatrix, "onednn": OneDnnMatrix, "onednn-packed": PackedMatrix}
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, matrix: FrozenMatrix) -> Tensor:
         ctx.matrix = matrix
@@ -84,15 +84,16 @@ def works(kind: type[FrozenMatrix], device: torch.device, dtype: torch.dtype) ->
 
 
 def onednn_leads(dtype: torch.dtype) -> bool:
-    """A short race of a forward and a backward product.
+    """Times one forward and one backward matmul with oneDNN, and with PyTorch's default.
 
-    It is run on one thread and timed by that thread's own clock, so that whatever else the machine
+    They run on one thread and are timed by that thread's clock, so that whatever else the machine
     is doing cannot decide it.
     """
     inputs, weight = torch.ones(256, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
 
     def seconds(matrix: FrozenMatrix) -> float:
-        return min(repeat(lambda: matrix.backward(matrix(inputs)), timer=thread_time, number=1))
+        timings = repeat(lambda: matrix.backward(matrix(inputs)), timer=thread_time, number=1)
+        return min(timings)
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -28,15 +28,16 @@ class VocabularyShard:
     def first_id(self) -> int:
         return self.group.rank * self.matrix.outputs
 
-    def logits(self, states: Tensor) -> Tensor:
-        logits = self.matrix(states).float()
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.matrix(hidden).float()
         if self.bias is not None:
             logits += self.bias
-        logits[:, max(0, self.vocab_size - self.first_id) :] = -torch.inf
+        real_tokens = max(0, self.vocab_size - self.first_id)
+        logits[:, real_tokens:] = -torch.inf
         return logits
 
-    def whole_logits(self, states: Tensor) -> Tensor:
-        return self.group.all_gather(self.logits(states), dim=1)[:, : self.vocab_size]
+    def whole_logits(self, hidden: Tensor) -> Tensor:
+        return self.group.all_gather(self.logits(hidden), dim=1)[:, : self.vocab_size]
 
     def chunks(self, labels: Tensor) -> list[slice]:
         logits = LOGITS_PER_CHUNK if labels.is_cpu else _GPU_LOGITS_PER_CHUNK
@@ -56,16 +57,17 @@ class VocabularyShard:
         return ids.gather(0, scores.argmax(dim=0, keepdim=True))[0]
 
 
-def token_losses(head: VocabularyShard, states: Tensor, labels: Tensor) -> Tensor:
-    """Each target's cross-entropy. The gradient that reaches `states` is this shard's part."""
-    return _TokenLosses.apply(states, labels, head)
+def token_losses(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> Tensor:
+    """Each target's cross-entropy. The gradient that reaches `hidden` is this shard's part."""
+    return _TokenLosses.apply(hidden, labels, head)
 
 
-def score_tokens(head: VocabularyShard, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def score_tokens(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's cross-entropy and the most likely token in its place, without gradients."""
-    losses, best = states.new_empty(len(labels), dtype=torch.float32), torch.empty_like(labels)
+    losses = hidden.new_empty(len(labels), dtype=torch.float32)
+    best = torch.empty_like(labels)
     for chunk in head.chunks(labels):
-        logits = head.logits(states[chunk])
+        logits = head.logits(hidden[chunk])
         best[chunk] = head.best_tokens(logits)
         losses[chunk] = head.losses(logits, labels[chunk])
     return losses, best
@@ -75,20 +77,20 @@ class _TokenLosses(torch.autograd.Function):
     """Takes each chunk's gradient at once, so only [targets, hidden] is kept, not the softmax."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, labels: Tensor, head: VocabularyShard) -> Tensor:
-        losses = states.new_empty(len(labels), dtype=torch.float32)
-        slopes = torch.empty_like(states)
+    def forward(ctx: Any, hidden: Tensor, labels: Tensor, head: VocabularyShard) -> Tensor:
+        losses = hidden.new_empty(len(labels), dtype=torch.float32)
+        gradients = torch.empty_like(hidden)
         for chunk in head.chunks(labels):
-            logits = head.logits(states[chunk]).requires_grad_()
+            logits = head.logits(hidden[chunk]).requires_grad_()
             with torch.enable_grad():
                 loss = head.losses(logits, labels[chunk])
-            (logit_slopes,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
+            (logit_gradients,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
             losses[chunk] = loss
-            slopes[chunk] = head.matrix.backward(logit_slopes.to(states.dtype))
-        ctx.save_for_backward(slopes)
+            gradients[chunk] = head.matrix.backward(logit_gradients.to(hidden.dtype))
+        ctx.save_for_backward(gradients)
         return losses
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (slopes,) = ctx.saved_tensors
-        return (slopes * gradient[:, None]).to(slopes.dtype), None, None
+    def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None]:
+        (gradients,) = ctx.saved_tensors
+        return (gradients * loss_gradients[:, None]).to(gradients.dtype), None, None

@@ -55,8 +55,9 @@ class Fp8Matrix(TEMatrix):
     def __call__(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
         if any(size % _FP8_MULTIPLE for size in self._weight.shape):
             return super().__call__(inputs, bias)
-        engine, padded = te_layers.te, F.pad(inputs, (0, 0, 0, -len(inputs) % _FP8_MULTIPLE))
-        with engine.pytorch.autocast(recipe=engine.common.recipe.Float8CurrentScaling()):
+        padded = F.pad(inputs, (0, 0, 0, -len(inputs) % _FP8_MULTIPLE))
+        recipe = te_layers.te.common.recipe.Float8CurrentScaling()
+        with te_layers.te.pytorch.autocast(recipe=recipe):
             return super().__call__(padded, bias)[: len(inputs)]
 
 
@@ -67,7 +68,7 @@ def te_norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Callable[[Te
     norm.weight.data = weight
     if bias is not None:
         norm.bias.data = bias
-    return lambda states: norm(states)  # not a module, or its weights would count twice
+    return lambda hidden: norm(hidden)  # not a module, or its weights would count twice
 
 
 def _config(dtype: torch.dtype) -> TransformerConfig:

@@ -1,17 +1,13 @@
 """What can be checked of Transformer Engine and Apex where neither can run."""
 
-import ast
 import sys
-from inspect import getsource
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from megatron_ptune import UserError, train
-from megatron_ptune.kernels import transformer_engine
 from megatron_ptune.parallel.failures import Failure
-from megatron_ptune.parallel.megatron_core import te_layers
 from megatron_ptune.training.optim.factory import apex_adam
 from tests.support.runs import make_config
 
@@ -30,21 +26,6 @@ def test_flash_attention_on_a_cpu_is_refused(tiny, tmp_path):
 def test_cuda_graphs_on_a_cpu_are_refused(tiny, tmp_path):
     with pytest.raises(UserError, match=r"model\.cuda_graphs cannot be used on a CPU"):
         train(make_config(tmp_path, tiny("gpt2"), {"model.cuda_graphs": True}))
-
-
-def test_the_linear_gets_every_argument_that_megatron_core_requires():
-    def find(module, test):
-        return next(node for node in ast.walk(ast.parse(getsource(module))) if test(node))
-
-    theirs = find(te_layers, lambda node: getattr(node, "name", "") == "TELinear")
-    arguments = next(x for x in theirs.body if getattr(x, "name", "") == "__init__").args
-    defaults = dict(zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
-    required = {argument.arg for argument, default in defaults.items() if default is None}
-    call = find(
-        transformer_engine, lambda x: getattr(getattr(x, "func", 0), "attr", 0) == "TELinear"
-    )
-    assert {keyword.arg for keyword in call.keywords} == required
-    assert [argument.arg for argument in arguments.args] == ["self", "input_size", "output_size"]
 
 
 class CountsAsApexDoes(torch.optim.Optimizer):

@@ -10,6 +10,7 @@ FUNCTIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu_squared": lambda inputs: F.relu(inputs) ** 2,
     "silu": F.silu,
 }
 
