@@ -41,7 +41,7 @@ class CudaGraphRunner:
 
     def __init__(self, stage: Stage, work_limit: float) -> None:
         self._stage, self._work_limit = stage, work_limit
-        self._mould: StaticBatch | None = None
+        self._static_batch: StaticBatch | None = None
         self._graph: Graph | None = None
 
     def __call__(self, batch: Microbatch, prompts: Mapping[str, Tensor]) -> Tensor:
@@ -51,34 +51,51 @@ class CudaGraphRunner:
         if is_a_probe or self._is_too_large(tokens, pairs=0):
             return self._stage(batch, None, prompts)
         arrays = arrays_of(batch)
-        shapes = self._with_room_for({name: tuple(x.shape) for name, x in arrays.items()})
+        shapes = self._shapes_to_hold({name: tuple(array.shape) for name, array in arrays.items()})
         if self._is_too_large(count_tokens(shapes), count_pairs(shapes)):
             return self._stage(batch, None, prompts)
-        if self._mould is None or shapes != self._mould.shapes:
+
+        if self._static_batch is None or shapes != self._static_batch.shapes:
             self._graph = None  # so that its memory can serve the next
-            self._mould = StaticBatch(shapes, batch.text.ids.device)
-        self._mould.fill(arrays)
-        joined = torch.cat([prompt.flatten() for prompt in prompts.values()])
+            self._static_batch = StaticBatch(shapes, batch.text.ids.device)
+        self._static_batch.fill(arrays)
+        flat_prompts = torch.cat([prompt.flatten() for prompt in prompts.values()])
         if self._graph is None:
-            parts = {name: prompt.shape for name, prompt in prompts.items()}
-            self._graph = Graph(partial(self._run, self._mould, parts), joined)
-        return self._graph(joined)[: len(batch.output_indices)]
+            prompt_shapes = {name: prompt.shape for name, prompt in prompts.items()}
+            run_stage = partial(self._run_stage, self._static_batch, prompt_shapes)
+            self._graph = Graph(run_stage, flat_prompts)
+        return self._graph(flat_prompts)[: len(batch.output_indices)]
 
-    def _run(self, mould: StaticBatch, parts: Mapping[str, torch.Size], joined: Tensor) -> Tensor:
-        flat = joined.split([shape.numel() for shape in parts.values()])
-        prompts = {name: x.view(parts[name]) for name, x in zip(parts, flat, strict=True)}
-        return self._stage(mould.microbatch(), None, prompts)
+    def _run_stage(
+        self, batch: StaticBatch, prompt_shapes: Mapping[str, torch.Size], flat_prompts: Tensor
+    ) -> Tensor:
+        parts = flat_prompts.split([shape.numel() for shape in prompt_shapes.values()])
+        prompts = {
+            name: part.view(shape)
+            for (name, shape), part in zip(prompt_shapes.items(), parts, strict=True)
+        }
+        return self._stage(batch.microbatch(), None, prompts)
 
-    def _with_room_for(self, needed: Shapes) -> Shapes:
-        roomy = {name: tuple(math.ceil(_HEADROOM * n) for n in x) for name, x in needed.items()}
-        if self._mould is None:
+    def _shapes_to_hold(self, needed: Shapes) -> Shapes:
+        """The present shapes if they suffice. Otherwise larger ones, with room to spare."""
+        roomy = {name: _with_headroom(shape) for name, shape in needed.items()}
+        if self._static_batch is None:
             return roomy
-        held = self._mould.shapes
-        if all(tuple(map(max, shape, held[name])) == held[name] for name, shape in needed.items()):
+        held = self._static_batch.shapes
+        if all(_larger(shape, held[name]) == held[name] for name, shape in needed.items()):
             return held
-        return {name: tuple(map(max, shape, held[name])) for name, shape in roomy.items()}
+        return {name: _larger(shape, held[name]) for name, shape in roomy.items()}
 
     def _is_too_large(self, tokens: int, pairs: int) -> bool:
         architecture = self._stage.architecture
         attention = _WORK_PER_PAIR_AND_FEATURE * pairs * architecture.hidden_size
         return tokens * architecture.layer_parameters(0) + attention > self._work_limit
+
+
+def _with_headroom(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.ceil(_HEADROOM * size) for size in shape)
+
+
+def _larger(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    """In each dimension."""
+    return tuple(map(max, first, second))

@@ -14,7 +14,7 @@ from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.kernels.elementwise import rms_norm
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.parallel.megatron_core import tensor_parallel
-from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.architecture import Architecture, NormSpec
 
 
 class FrozenLinear:
@@ -47,7 +47,7 @@ class ColumnLinear(FrozenLinear, tensor_parallel.ColumnParallelLinear):
 
 
 class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
-    """Takes split inputs and sums the ranks' products."""
+    """Takes split inputs and sums the ranks' partial outputs."""
 
     split_dims: ClassVar = {"weight": 1}
 
@@ -90,23 +90,24 @@ class HeadBias(nn.Module):
 
     def __init__(self, head: VocabularyTable) -> None:
         super().__init__()
-        self.padding, self.weight = head.padding, nn.Parameter(torch.empty(len(head.weight)))
+        self.padding = head.padding
+        self.weight = nn.Parameter(torch.empty(len(head.weight)))
 
 
 class Norm(nn.Module):
-    """In float32, whatever the precision of the products."""
+    """In float32, whatever the precision of the matmuls."""
 
-    def __init__(self, architecture: Architecture, width: int | None = None) -> None:
+    def __init__(self, spec: NormSpec, width: int) -> None:
         super().__init__()
-        width = width or architecture.hidden_size
-        self.epsilon = architecture.norm_epsilon
+        self.epsilon = spec.epsilon
         self.weight = nn.Parameter(torch.empty(width))
-        self.bias = nn.Parameter(torch.empty(width)) if architecture.norm == "layer" else None
+        self.bias = nn.Parameter(torch.empty(width)) if spec.kind == "layer" else None
         self.fused: Callable[[Tensor], Tensor] | None = None
+        """Transformer Engine's norm, if the loader has put one on these weights."""
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:
         if self.fused is not None:
-            return self.fused(states.float())
+            return self.fused(hidden.float())
         if self.bias is None:
-            return rms_norm(states.float(), self.weight, self.epsilon)
-        return F.layer_norm(states.float(), self.weight.shape, self.weight, self.bias, self.epsilon)
+            return rms_norm(hidden.float(), self.weight, self.epsilon)
+        return F.layer_norm(hidden.float(), self.weight.shape, self.weight, self.bias, self.epsilon)

@@ -1,4 +1,4 @@
-"""Learned and rotary positions, and T5's bias by distance."""
+"""Learned and rotary positions, and T5's relative bias."""
 
 import math
 from typing import ClassVar
@@ -11,29 +11,30 @@ from megatron_ptune.specs.architecture import (
     Architecture,
     LearnedPositions,
     RelativePositions,
-    RotaryPositions,
+    RotarySpec,
 )
 
 
 class PositionTable(nn.Module):
     def __init__(self, architecture: Architecture, learned: LearnedPositions) -> None:
         super().__init__()
-        hidden, self._first = architecture.hidden_size, learned.first
-        self.table = nn.Embedding(learned.first + architecture.max_positions, hidden)
-        self.token_types = (
-            nn.Embedding(learned.token_types, hidden) if learned.token_types else None
-        )
-        self.norm = Norm(architecture) if learned.token_types else None
+        hidden_size = architecture.hidden_size
+        self._first = learned.first
+        self.table = nn.Embedding(learned.first + architecture.max_positions, hidden_size)
+        self.token_types = None
+        if learned.token_types:
+            self.token_types = nn.Embedding(learned.token_types, hidden_size)
+        self.norm = None if learned.norm is None else Norm(learned.norm, hidden_size)
 
-    def forward(self, states: Tensor, positions: Tensor) -> Tensor:
-        states = states + self.table(positions + self._first)
-        if self.token_types is None or self.norm is None:
-            return states
-        return self.norm(states + self.token_types.weight[0])
+    def forward(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        hidden = hidden + self.table(positions + self._first)
+        if self.token_types is not None:
+            hidden = hidden + self.token_types.weight[0]
+        return hidden if self.norm is None else self.norm(hidden)
 
 
-def rotary_frequencies(rotary: RotaryPositions, head_size: int) -> Tensor:
-    width = int(head_size * rotary.share)
+def rotary_frequencies(rotary: RotarySpec, head_size: int) -> Tensor:
+    width = int(head_size * rotary.fraction)
     frequencies = 1.0 / rotary.theta ** (torch.arange(0, width, 2, device="cpu") / width)
     if rotary.wavelengths is None:
         return frequencies / rotary.factor
@@ -43,7 +44,7 @@ def rotary_frequencies(rotary: RotaryPositions, head_size: int) -> Tensor:
 
 
 class Rotation:
-    """Turns each pair of a head's features, one from each half, by its token's position."""
+    """Rotates each pair of a head's features, one from each half, by its token's position."""
 
     def __init__(self, frequencies: Tensor, positions: Tensor) -> None:
         angles = positions[:, None, None] * frequencies
@@ -58,7 +59,7 @@ class Rotation:
         return torch.addcmul(heads * self._cos, swapped, self._sin)
 
 
-class DistanceBias(nn.Module):
+class RelativeBias(nn.Module):
     """A score for each head and bucket of distance: exact when near, logarithmic when far."""
 
     split_dims: ClassVar = {"weight": 0}
@@ -66,20 +67,27 @@ class DistanceBias(nn.Module):
     def __init__(self, relative: RelativePositions, heads: int, *, causal: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(heads, relative.buckets))
-        self._reach = relative.max_distance
+        self._max_distance = relative.max_distance
         self._causal = causal
 
-    def forward(self, offsets: Tensor, factor: int = 1) -> Tensor:
+    def forward(self, offsets: Tensor, factor: float) -> Tensor:
         """Key less query positions, [rows, queries, keys], to [rows, heads, queries, keys]."""
-        span = torch.arange(-self._reach, self._reach + 1, device=offsets.device)
-        by_offset = factor * self.weight[:, self._buckets(span)]
-        return by_offset[:, offsets.clamp(-self._reach, self._reach) + self._reach].transpose(0, 1)
+        limit = self._max_distance
+        every_offset = torch.arange(-limit, limit + 1, device=offsets.device)
+        by_offset = factor * self.weight[:, self._buckets(every_offset)]
+        return by_offset[:, offsets.clamp(-limit, limit) + limit].transpose(0, 1)
 
     def _buckets(self, offsets: Tensor) -> Tensor:
-        buckets = self.weight.shape[1] if self._causal else self.weight.shape[1] // 2
-        distances = (-offsets).clamp(min=0) if self._causal else offsets.abs()
-        exact = buckets // 2
-        share = torch.log(distances.clamp(min=exact) / exact) / math.log(self._reach / exact)
-        far = (exact + (share * (buckets - exact)).long()).clamp(max=buckets - 1)
-        own_side = torch.where(distances < exact, distances, far)
-        return own_side if self._causal else own_side + buckets * (offsets > 0)
+        count = self.weight.shape[1]
+        if self._causal:
+            return self._distance_buckets((-offsets).clamp(min=0), count)
+        # The second half of the buckets is for keys that come after their query.
+        half = count // 2
+        return self._distance_buckets(offsets.abs(), half) + half * (offsets > 0)
+
+    def _distance_buckets(self, distances: Tensor, count: int) -> Tensor:
+        exact = count // 2
+        log_distances = torch.log(distances.clamp(min=exact) / exact)
+        fraction = log_distances / math.log(self._max_distance / exact)
+        far = (exact + (fraction * (count - exact)).long()).clamp(max=count - 1)
+        return torch.where(distances < exact, distances, far)

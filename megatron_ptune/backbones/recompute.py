@@ -1,52 +1,45 @@
 """Trading time for memory: activations that are dropped, and made again in the backward pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatron_ptune.backbones.blocks import Attend
+from megatron_ptune.specs.execution import RecomputeSpec
 
-Step = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Recompute:
-    granularity: Literal["full", "selective"] | None = None
-    method: Literal["uniform", "block"] = "uniform"
-    layers: int = 1
-
-    def attention(self, attend: Attend) -> Attend:
-        return partial(_recomputed, attend) if self.granularity == "selective" else attend
-
-    def run(self, layers: Sequence[Step], states: Tensor, layers_before: int) -> Tensor:
-        """`uniform` keeps one input for each group of layers; `block` recomputes a stage's first.
-
-        `layers_before` is how many layers of this stage have already run.
-        """
-        if self.granularity != "full":
-            return _in_turn(layers, states)
-        if self.method == "uniform":
-            size, count = self.layers, len(layers)
-        else:
-            size, count = 1, min(len(layers), max(0, self.layers - layers_before))
-        for start in range(0, count, size):
-            states = _recomputed(partial(_in_turn, layers[start : start + size]), states)
-        return _in_turn(layers[count:], states)
+LayerCall = Callable[[Tensor], Tensor]
 
 
-def _in_turn(layers: Sequence[Step], states: Tensor) -> Tensor:
-    for layer in layers:
-        states = layer(states)
-    return states
+def run_layers(
+    layers: Sequence[LayerCall], hidden: Tensor, recompute: RecomputeSpec, layers_before: int
+) -> Tensor:
+    """`uniform` keeps one input for each group of layers; `block` recomputes a stage's first.
+
+    `layers_before` is how many layers of this stage have already run.
+    """
+    if recompute.granularity != "full":
+        return _in_turn(layers, hidden)
+    if recompute.method == "uniform":
+        group_size, count = recompute.layers, len(layers)
+    else:
+        group_size, count = 1, min(len(layers), max(0, recompute.layers - layers_before))
+    for start in range(0, count, group_size):
+        group = layers[start : start + group_size]
+        hidden = recomputed(partial(_in_turn, group), hidden)
+    return _in_turn(layers[count:], hidden)
 
 
-def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     if not torch.is_grad_enabled():
         return function(*inputs)
     # The backbone has no dropout, so there is no random state to replay.
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _in_turn(layers: Sequence[LayerCall], hidden: Tensor) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden)
+    return hidden

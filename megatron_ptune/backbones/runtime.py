@@ -10,9 +10,7 @@ from torch import Tensor
 
 from megatron_ptune.kernels.flash_attention import flash_works
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.kernels.transformer_engine import (
-    TEMatrix,
-)
+from megatron_ptune.kernels.transformer_engine import TEMatrix
 from megatron_ptune.parallel.megatron_core import (
     TransformerConfig,
     megatron_config,
@@ -25,14 +23,14 @@ from megatron_ptune.specs.execution import RecomputeSpec
 
 @dataclass(frozen=True)
 class Runtime:
-    """`dtype` is that of the matrix products alone."""
+    """`dtype` is that of the matmuls alone."""
 
     world: World
     dtype: torch.dtype
     matrix: type[FrozenMatrix]
     flash: bool = False
     sequence_parallel: bool = False
-    """Sequence parallelism: between products, each TP rank holds its own share of the tokens."""
+    """Between matmuls, each TP rank holds its own share of the tokens."""
     recompute: RecomputeSpec = field(default_factory=RecomputeSpec)
 
     @cached_property
@@ -43,43 +41,45 @@ class Runtime:
     def uses_te(self) -> bool:
         return issubclass(self.matrix, TEMatrix)
 
-    def to_tp_region(self, states: Tensor, count: int | None = None) -> Tensor:
-        """Hand states to split projections, whose gradients are then summed over TP, once.
+    def to_tp_region(self, hidden: Tensor, count: int | None = None) -> Tensor:
+        """Hand hidden states to split projections. Their gradients are summed over TP, once.
 
         Given the `count` of real tokens, any that only even out the ranks' shares are left out.
         """
-        states, group = states.to(self.dtype), self.world.tensor
+        hidden = hidden.to(self.dtype)
+        group = self.world.tensor
         if self.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(states, group=group.handle)[
-                :count
-            ]
+            whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group.handle)
+            return whole[:count]
         if group.size == 1:
-            return states
-        return tensor_parallel.copy_to_tensor_model_parallel_region(states, group.handle)
+            return hidden
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group.handle)
 
     def padded(self, tokens: Tensor) -> Tensor:
+        """With enough zero rows that sequence parallelism can give each rank an equal share."""
         spare = -len(tokens) % self.world.tensor.size if self.sequence_parallel else 0
         return F.pad(tokens, (0, 0, 0, spare)) if spare else tokens
 
     def share_size(self, count: int) -> int:
         return math.ceil(count / self.world.tensor.size) if self.sequence_parallel else count
 
-    def scatter_sp(self, states: Tensor) -> Tensor:
+    def scatter_sp(self, hidden: Tensor) -> Tensor:
         if not self.sequence_parallel:
-            return states
+            return hidden
         group = self.world.tensor.handle
-        return tensor_parallel.scatter_to_sequence_parallel_region(self.padded(states), group)
+        return tensor_parallel.scatter_to_sequence_parallel_region(self.padded(hidden), group)
 
-    def gather_sp(self, states: Tensor) -> Tensor:
+    def gather_sp(self, hidden: Tensor) -> Tensor:
         """For work that every TP rank then does alike."""
         if not self.sequence_parallel:
-            return states
+            return hidden
         return tensor_parallel.gather_from_sequence_parallel_region(
-            states, tensor_parallel_output_grad=False, group=self.world.tensor.handle
+            hidden, tensor_parallel_output_grad=False, group=self.world.tensor.handle
         )
 
 
 def flash_suits(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether FlashAttention runs on this backbone's heads, and agrees with the padded form."""
     heads = architecture.heads, architecture.key_heads, architecture.head_size
-    return flash_works(device, dtype, heads, architecture.window)
+    windows = {layer.mixer.window for layer in architecture.layers}
+    return all(flash_works(device, dtype, heads, window) for window in windows)

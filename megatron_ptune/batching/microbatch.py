@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import SlotMapping
-from megatron_ptune.kernels.padded_attention import Plan
+from megatron_ptune.kernels.padded_attention import AnyAttentionPlan
 from megatron_ptune.speech.audio import Recording
 
 
@@ -15,8 +15,8 @@ class Queries:
     """Tokens that a layer computes, and what they attend to."""
 
     positions: Tensor
-    self_plan: Plan
-    cross_plan: Plan | None = None
+    self_plan: AnyAttentionPlan
+    cross_plan: AnyAttentionPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Microbatch:
     source: TokenRun | None
     text: TokenRun
     output_indices: Tensor
-    """The tokens of `text` whose final state is wanted. A shared one may recur."""
+    """The tokens of `text` whose final hidden state is wanted. A shared one may recur."""
     output_queries: Queries
     text_cache: SlotMapping | None = None
     source_cache: SlotMapping | None = None

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
 from megatron_ptune.kernels.padded_attention import (
+    AnyAttentionPlan,
     AttentionPlan,
     Bucket,
     Indices,
     PaddedPlan,
-    Plan,
-    bundle_arrays,
+    bucket_arrays,
 )
 from megatron_ptune.kernels.transfer import to_device
 
@@ -28,25 +28,28 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def arrays_of(batch: Microbatch) -> Arrays:
-    """All that a stage reads of it, with each attention plan as one bundle."""
+    """All that a stage reads of it, with each attention plan as one bucket."""
     runs = {"text": batch.text, "outputs": TokenRun(batch.output_indices, batch.output_queries)}
-    runs |= {} if batch.source is None else {"source": batch.source}
+    if batch.source is not None:
+        runs["source"] = batch.source
     arrays: dict[str, Indices | Tensor] = {}
     for name, run in runs.items():
-        arrays |= {f"{name}.ids": run.ids, f"{name}.positions": run.queries.positions}
-        for kind, plan in (("own", run.queries.self_plan), ("cross", run.queries.cross_plan)):
-            if plan is not None:
-                arrays |= {f"{name}.{kind}.{key}": x for key, x in _plan_arrays(plan).items()}
+        arrays[f"{name}.ids"] = run.ids
+        arrays[f"{name}.positions"] = run.queries.positions
+        arrays |= _plan_arrays(f"{name}.self", run.queries.self_plan)
+        if run.queries.cross_plan is not None:
+            arrays |= _plan_arrays(f"{name}.cross", run.queries.cross_plan)
     return arrays
 
 
-def _plan_arrays(plan: Plan) -> dict[str, Indices]:
+def _plan_arrays(name: str, plan: AnyAttentionPlan) -> dict[str, Indices]:
     assert isinstance(plan, AttentionPlan)
+    arrays = bucket_arrays(plan.segments)
+    # A query's place depends on the static bucket's width, so it is kept as a row and a column.
     counts = [len(segment.queries) for segment in plan.segments]
-    return bundle_arrays(plan.segments) | {
-        "rows": np.repeat(np.arange(len(counts)), counts),
-        "columns": np.concatenate([np.arange(count) for count in counts]),
-    }
+    arrays["rows"] = np.repeat(np.arange(len(counts)), counts)
+    arrays["columns"] = np.concatenate([np.arange(count) for count in counts])
+    return {f"{name}.{field}": array for field, array in arrays.items()}
 
 
 def count_tokens(shapes: Shapes) -> int:
@@ -54,9 +57,9 @@ def count_tokens(shapes: Shapes) -> int:
 
 
 def count_pairs(shapes: Shapes) -> int:
-    """Of queries and keys, in the largest bundle."""
+    """Of queries and keys, in the largest bucket."""
     plans = [name.removesuffix(".keys") for name in shapes if name.endswith(".keys")]
-    return max(math.prod(shapes[f"{x}.queries"]) * shapes[f"{x}.keys"][1] for x in plans)
+    return max(math.prod(shapes[f"{plan}.queries"]) * shapes[f"{plan}.keys"][1] for plan in plans)
 
 
 class StaticBatch:
@@ -70,8 +73,10 @@ class StaticBatch:
         """What is still on the host goes over in one copy."""
         host = torch.zeros(len(self._buffer), dtype=torch.int64)
         for name, view in self._views(host).items():
-            if isinstance(array := arrays[name], np.ndarray):
-                view.numpy()[tuple(map(slice, array.shape))] = array
+            array = arrays[name]
+            if isinstance(array, np.ndarray):
+                corner = tuple(slice(size) for size in array.shape)
+                view.numpy()[corner] = array
         self._buffer.copy_(to_device(host.numpy(), self._buffer.device))
         for name, array in arrays.items():
             if isinstance(array, Tensor):
@@ -85,13 +90,13 @@ class StaticBatch:
 
     def _run(self, name: str) -> TokenRun:
         cross = self._plan(f"{name}.cross") if f"{name}.cross.keys" in self.shapes else None
-        queries = Queries(self._tensors[f"{name}.positions"], self._plan(f"{name}.own"), cross)
+        queries = Queries(self._tensors[f"{name}.positions"], self._plan(f"{name}.self"), cross)
         return TokenRun(self._tensors[f"{name}.ids"], queries)
 
     def _plan(self, name: str) -> PaddedPlan:
-        bundle = Bucket(*(self._tensors[f"{name}.{field.name}"] for field in fields(Bucket)))
+        bucket = Bucket(*(self._tensors[f"{name}.{field.name}"] for field in fields(Bucket)))
         rows, columns = self._tensors[f"{name}.rows"], self._tensors[f"{name}.columns"]
-        return PaddedPlan([bundle], rows * bundle.queries.shape[1] + columns)
+        return PaddedPlan([bucket], rows * bucket.queries.shape[1] + columns)
 
     def _views(self, buffer: Tensor) -> dict[str, Tensor]:
         parts = zip(self.shapes.items(), buffer.split(self._sizes), strict=True)

@@ -1,6 +1,6 @@
 """Attention with no padding and no mask, through PyTorch's variable-length FlashAttention.
 
-It needs a GPU and half precision, and takes no bias. `attention.PackedAttention` does the rest.
+It needs a GPU and half precision, and takes no bias. `PaddedAttention` does the rest.
 """
 
 from inspect import signature
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from megatron_ptune.kernels.padded_attention import AttentionPlan, PackedAttention, Segment
+from megatron_ptune.kernels.padded_attention import AttentionPlan, PaddedAttention, Segment
 from megatron_ptune.kernels.transfer import to_device
 
 _GROUPS_KEY_HEADS = "enable_gqa" in signature(varlen_attn).parameters  # from PyTorch 2.12
@@ -20,20 +20,24 @@ _TRIAL_TOLERANCE = 0.05
 
 def can_flash(plan: AttentionPlan, *, causal: bool) -> bool:
     """The kernel takes a causal segment's queries to be its last tokens."""
-    return not causal or all(
-        own.positions[0] == len(own.keys) - len(own.queries) for own in plan.segments
+    if not causal:
+        return True
+    return all(
+        segment.positions[0] == len(segment.keys) - len(segment.queries)
+        for segment in plan.segments
     )
 
 
 class FlashAttention:
-    """Called as `PackedAttention` is. A shared prefix's keys are gathered for each of its rows."""
+    """Called as `PaddedAttention` is. A shared prefix's keys are gathered for each of its rows."""
 
     def __init__(self, plan: AttentionPlan, *, causal: bool, window: int | None = None) -> None:
         segments, device = plan.segments, plan.device
-        counts = np.array([(0, 0), *((len(own.queries), len(own.keys)) for own in segments)])
-        self._bounds = [to_device(own.cumsum(dtype=np.int32), device) for own in counts.T]
-        self._longest = counts.max(axis=0).tolist()
-        self._keys = to_device(np.concatenate([own.keys for own in segments]), device)
+        query_counts = [len(segment.queries) for segment in segments]
+        key_counts = [len(segment.keys) for segment in segments]
+        self._bounds = [_bounds(query_counts, device), _bounds(key_counts, device)]
+        self._longest = [max(query_counts), max(key_counts)]
+        self._keys = to_device(np.concatenate([segment.keys for segment in segments]), device)
         self._window = (-1 if window is None else window - 1, 0 if causal else -1)
 
     def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
@@ -41,13 +45,20 @@ class FlashAttention:
             keys_values = keys_values.float()
         gathered = keys_values.index_select(0, self._keys).to(queries.dtype)
         group = queries.shape[1] // gathered.shape[2]
-        options: dict[str, Any] = {"enable_gqa": True} if _GROUPS_KEY_HEADS and group > 1 else {}
-        if group > 1 and not options:
+        options: dict[str, Any] = {}
+        if group > 1 and _GROUPS_KEY_HEADS:
+            options["enable_gqa"] = True
+        elif group > 1:
             gathered = gathered.repeat_interleave(group, dim=2)
         arguments: list[Any] = [queries, *gathered.unbind(1), *self._bounds, *self._longest]
         output = varlen_attn(*arguments, scale=scale, window_size=self._window, **options)
         assert isinstance(output, Tensor)
         return output.flatten(1)
+
+
+def _bounds(counts: list[int], device: torch.device) -> Tensor:
+    """Where each segment starts, and where the last one ends."""
+    return to_device(np.cumsum([0, *counts], dtype=np.int32), device)
 
 
 def flash_works(
@@ -61,10 +72,12 @@ def flash_works(
     places = np.arange(9)
     prefix = Segment(places[:4], places[:4], places[:4])
     rows = [
-        Segment(own, 4 + np.arange(len(own)), np.append(prefix.keys, own))
-        for own in (places[4:7], places[7:])
+        Segment(row, 4 + np.arange(len(row)), np.append(prefix.keys, row))
+        for row in (places[4:7], places[7:])
     ]
-    plan, window = AttentionPlan([prefix, *rows], device), window and 3
+    plan = AttentionPlan([prefix, *rows], device)
+    if window is not None:
+        window = 3  # short enough to hide some keys of these rows
     generator = torch.Generator().manual_seed(0)
     inputs = [
         torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
@@ -72,12 +85,12 @@ def flash_works(
     ]
 
     @torch.enable_grad()
-    def outcome(attend: FlashAttention | PackedAttention) -> Tensor:
+    def outcome(attend: FlashAttention | PaddedAttention) -> Tensor:
         output = attend(inputs[0], inputs[1], size**-0.5)
         gradients = torch.autograd.grad(output, inputs, output.detach())
         return torch.cat([x.flatten().float() for x in (output, *gradients)])
 
-    expected = outcome(PackedAttention(plan, dtype, causal=True, window=window))
+    expected = outcome(PaddedAttention(plan, dtype, causal=True, window=window))
     try:
         found = outcome(FlashAttention(plan, causal=True, window=window))
     except (RuntimeError, TypeError, ValueError):

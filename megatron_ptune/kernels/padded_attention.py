@@ -2,7 +2,7 @@
 
 A segment names some queries and the keys that they may see, by their places in the run. Segments
 may name the same keys, which is how rows attend to a prefix that is computed once. Rows are
-padded only here, and only to the longest of a bundle of similar segments.
+padded only here, and only to the longest of a bucket of similar segments.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +19,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from megatron_ptune.kernels.transfer import to_device
 
 Indices = NDArray[np.int64]
+ScoreBias = Callable[[Tensor], Tensor]
+"""From key less query positions, [rows, queries, keys], to [rows, heads, queries, keys]."""
 
-# Costs in query-key pairs: gathering a key is worth this many queries, and a bundle this many.
+# Costs in query-key pairs: gathering a key is worth this many queries, and a bucket this many.
 _KEY_COST = 32
-_CPU_BUNDLE_COST = 4096
-_GPU_BUNDLE_COST = 2**20
+_CPU_BUCKET_COST = 4096
+_GPU_BUCKET_COST = 2**20
 # All but cuDNN's, which takes up to a second to compile each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -47,7 +49,7 @@ class Bucket:
     last_key_positions: Tensor
 
 
-def bundle_arrays(segments: Sequence[Segment]) -> dict[str, Indices]:
+def bucket_arrays(segments: Sequence[Segment]) -> dict[str, Indices]:
     """The fields of a `Bucket`, on the host."""
     return {
         "queries": _pad([segment.queries for segment in segments]),
@@ -66,160 +68,146 @@ class AttentionPlan:
 
     @cached_property
     def padded(self) -> "PaddedPlan":
-        bundles, place = [], 0
+        buckets, place = [], 0
         places = np.empty(sum(len(segment.queries) for segment in self.segments), np.int64)
-        for members in _bundle_similar(self.segments, self.device):
-            arrays = bundle_arrays(members)
-            bundles.append(Bucket(**{k: to_device(x, self.device) for k, x in arrays.items()}))
+        for members in _group_by_size(self.segments, self.device):
+            arrays = bucket_arrays(members)
+            tensors = {name: to_device(array, self.device) for name, array in arrays.items()}
+            buckets.append(Bucket(**tensors))
             for segment in members:
                 places[segment.queries] = place + np.arange(len(segment.queries))
                 place += arrays["queries"].shape[1]
-        return PaddedPlan(bundles, to_device(places, self.device))
+        return PaddedPlan(buckets, to_device(places, self.device))
 
-    @property
+    @cached_property
     def most_queries(self) -> int:
         return max(len(segment.queries) for segment in self.segments)
 
 
 class PaddedPlan:
-    """A plan as tensors alone. `places` has each query's place in the flattened bundles."""
+    """A plan as tensors alone. `places` has each query's place in the flattened buckets."""
 
-    def __init__(self, bundles: list[Bucket], places: Tensor) -> None:
-        self.bundles, self.places = bundles, places
-        self.most_queries = max(bundle.queries.shape[1] for bundle in bundles)
-        self.queries = _Gather([bundle.queries for bundle in bundles])
+    def __init__(self, buckets: list[Bucket], places: Tensor) -> None:
+        self.buckets, self.places = buckets, places
+        self.most_queries = max(bucket.queries.shape[1] for bucket in buckets)
+        self.gather_queries = _Gather([bucket.queries for bucket in buckets])
+
+    @property
+    def padded(self) -> "PaddedPlan":
+        return self
 
     @cached_property
-    def keys(self) -> "_Gather":
-        return _Gather([bundle.keys for bundle in self.bundles])
+    def gather_keys(self) -> "_Gather":
+        return _Gather([bucket.keys for bucket in self.buckets])
 
     @cached_property
-    def keys_and_values(self) -> "_Gather":
-        """They alternate in one tensor."""
-        return _Gather([2 * bundle.keys + odd for bundle in self.bundles for odd in (0, 1)])
+    def gather_keys_values(self) -> "_Gather":
+        """Keys and values alternate, both in its input and in its result."""
+        return _Gather([2 * bucket.keys + odd for bucket in self.buckets for odd in (0, 1)])
+
+    def unpad(self, outputs: list[Tensor]) -> Tensor:
+        """From [segments, queries, ...] for each bucket, to the real queries in order."""
+        flat = [output.flatten(0, 1) for output in outputs]
+        joined = flat[0] if len(flat) == 1 else torch.cat(flat)
+        return joined.index_select(0, self.places)
 
 
-Plan = AttentionPlan | PaddedPlan
+AnyAttentionPlan = AttentionPlan | PaddedPlan
+"""Segments on the host, as packing makes them, or buckets on the device, as a graph needs them."""
 
 
 class _Gather:
-    """Every bundle's tokens in one pass, so that the backward pass also scatters only once."""
+    """Every bucket's tokens in one pass, so that the backward pass also scatters only once."""
 
-    def __init__(self, places: list[Tensor]) -> None:
-        self._shapes, self._sizes = [own.shape for own in places], [own.numel() for own in places]
-        self._places = torch.cat([own.flatten() for own in places])
+    def __init__(self, indices: list[Tensor]) -> None:
+        self._shapes = [index.shape for index in indices]
+        self._sizes = [index.numel() for index in indices]
+        self._indices = torch.cat([index.flatten() for index in indices])
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        """For each bundle, [segments, tokens, ...]."""
+        """For each bucket, [segments, tokens, ...]."""
         if tokens.requires_grad:  # converted first, so that gradients are added up in `dtype`
             tokens = tokens.to(dtype)
-        gathered = tokens.index_select(0, self._places).to(dtype)
+        gathered = tokens.index_select(0, self._indices).to(dtype)
         parts = gathered.split(self._sizes) if len(self._sizes) > 1 else [gathered]
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
-class PackedAttention:
-    """A plan with its masks, made once for all the layers that use it.
-
-    `bias` maps key positions less query positions, [..., queries, keys], to [..., heads, queries,
-    keys]. With a `window`, a query sees that many keys, itself included.
-    """
+class PaddedAttention:
+    """A plan with its masks, made once for all the layers that use it."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: AnyAttentionPlan,
         dtype: torch.dtype,
         *,
         causal: bool,
         window: int | None = None,
-        bias: Callable[[Tensor], Tensor] | None = None,
+        bias: ScoreBias | None = None,
     ) -> None:
-        self._plan = plan.padded if isinstance(plan, AttentionPlan) else plan
-        self._masks = []
+        self._plan = plan.padded
         # A CPU's half-precision attention is several times slower than its float32 one.
-        self._dtype = dtype = torch.float32 if self._plan.places.is_cpu else dtype
-        for bundle in self._plan.bundles:
-            key_positions = torch.arange(bundle.keys.shape[1], device=bundle.keys.device)
-            offsets = key_positions - bundle.positions[:, :, None]
-            # Padding queries are at position 0, so they too see a key and stay finite.
-            visible = (
-                offsets <= 0
-                if causal
-                else key_positions <= bundle.last_key_positions[:, None, None]
-            )
-            if window is not None:
-                visible &= offsets > -window
-            scores = 0.0 if bias is None else bias(offsets)
-            self._masks.append(
-                torch.where(visible[:, None], scores, -torch.inf).to(dtype).contiguous()
-            )
+        self._dtype = torch.float32 if self._plan.places.is_cpu else dtype
+        self._masks = [
+            build_mask(bucket, self._dtype, causal=causal, window=window, bias=bias)
+            for bucket in self._plan.buckets
+        ]
 
     @sdpa_kernel(_BACKENDS)
     def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
-        """[queries, heads, width] and [keys, 2, key heads, width] to [queries, heads × width]."""
-        gathered = [
-            x.transpose(1, 2)
-            for x in self._plan.keys_and_values(keys_values.flatten(0, 1), self._dtype)
-        ]
+        """[queries, heads, size] and [keys, 2, key heads, size] to [queries, heads × size]."""
+        gathered = self._plan.gather_keys_values(keys_values.flatten(0, 1), self._dtype)
+        gathered = [part.transpose(1, 2) for part in gathered]
         group = queries.shape[1] // keys_values.shape[2]
         if group > 1 and not queries.is_cpu:  # the fused kernel that takes a mask has no groups
-            gathered = [x.repeat_interleave(group, dim=1) for x in gathered]
-        outputs = [
-            F.scaled_dot_product_attention(
-                own.transpose(1, 2),
-                keys,
-                values,
-                mask,
-                scale=scale,
-                enable_gqa=keys.shape[1] != own.shape[2],
-            ).transpose(1, 2)
-            for own, keys, values, mask in zip(
-                self._plan.queries(queries, self._dtype),
-                gathered[::2],
-                gathered[1::2],
-                self._masks,
-                strict=True,
-            )
-        ]
-        return self._unpadded(outputs).flatten(1).to(queries.dtype)
-
-    def pad_source(self, source: Tensor) -> list[Tensor]:
-        """What `over_source` attends to, gathered once for all layers."""
-        return self._plan.keys(source, self._dtype)
-
-    def over_source(self, queries: Tensor, padded_source: list[Tensor], scale: float) -> Tensor:
-        """Attention whose keys and values are the source's states themselves, in every head.
-
-        Queries and the result are [queries, heads, hidden].
-        """
+            gathered = [part.repeat_interleave(group, dim=1) for part in gathered]
+        padded_queries = self._plan.gather_queries(queries, self._dtype)
+        buckets = zip(padded_queries, gathered[::2], gathered[1::2], self._masks, strict=True)
         outputs = []
-        for own, source, mask in zip(
-            self._plan.queries(queries, self._dtype), padded_source, self._masks, strict=True
-        ):
-            scores = torch.baddbmm(mask[:, 0], own.flatten(1, 2), source.mT, alpha=scale)
-            outputs.append((scores.softmax(dim=2) @ source).view_as(own))
-        return self._unpadded(outputs)
-
-    def _unpadded(self, outputs: list[Tensor]) -> Tensor:
-        flat = [output.flatten(0, 1) for output in outputs]
-        padded = flat[0] if len(flat) == 1 else torch.cat(flat)
-        return padded.index_select(0, self._plan.places)
+        for bucket_queries, keys, values, mask in buckets:
+            by_head = bucket_queries.transpose(1, 2)
+            is_grouped = keys.shape[1] != by_head.shape[1]
+            output = F.scaled_dot_product_attention(
+                by_head, keys, values, mask, scale=scale, enable_gqa=is_grouped
+            )
+            outputs.append(output.transpose(1, 2))
+        return self._plan.unpad(outputs).flatten(1).to(queries.dtype)
 
 
-def _bundle_similar(segments: list[Segment], device: torch.device) -> Iterator[list[Segment]]:
-    """Start a new bundle whenever padding the present one would cost more than that."""
-    bundle_cost = _CPU_BUNDLE_COST if device.type == "cpu" else _GPU_BUNDLE_COST
+def build_mask(
+    bucket: Bucket,
+    dtype: torch.dtype,
+    *,
+    causal: bool,
+    window: int | None = None,
+    bias: ScoreBias | None = None,
+) -> Tensor:
+    """What is added to the scores. With a `window`, a query sees that many keys, its own too."""
+    key_positions = torch.arange(bucket.keys.shape[1], device=bucket.keys.device)
+    offsets = key_positions - bucket.positions[:, :, None]
+    # Padding queries are at position 0, so they too see a key and stay finite.
+    visible = offsets <= 0 if causal else key_positions <= bucket.last_key_positions[:, None, None]
+    if window is not None:
+        visible &= offsets > -window
+    scores = 0.0 if bias is None else bias(offsets)
+    return torch.where(visible[:, None], scores, -torch.inf).to(dtype).contiguous()
+
+
+def _group_by_size(segments: list[Segment], device: torch.device) -> Iterator[list[Segment]]:
+    """Start a new bucket whenever padding the present one would cost more than that."""
+    bucket_cost = _CPU_BUCKET_COST if device.type == "cpu" else _GPU_BUCKET_COST
     members: list[Segment] = []
     most_queries = cost = 0
     for segment in sorted(segments, key=lambda segment: len(segment.keys)):
         queries, keys = len(segment.queries), len(segment.keys)
-        own_cost = keys * (queries + _KEY_COST)
+        segment_cost = keys * (queries + _KEY_COST)
         padded_cost = (len(members) + 1) * keys * (max(most_queries, queries) + _KEY_COST)
-        if members and padded_cost > cost + own_cost + bundle_cost:
+        if members and padded_cost > cost + segment_cost + bucket_cost:
             yield members
             members, most_queries, cost = [], 0, 0
         members.append(segment)
-        most_queries, cost = max(most_queries, queries), cost + own_cost
+        most_queries = max(most_queries, queries)
+        cost += segment_cost
     yield members
 
 

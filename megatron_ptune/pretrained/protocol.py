@@ -34,7 +34,7 @@ class Pretrained(Protocol):
     config_name: str
     """The file that they came from."""
     model_type: str | None
-    """The family that reads `config`."""
+    """The name of the family that reads `config`."""
     saved_layout: Layout
     ends_input_with_sentinel: bool
     """Whether its tool closes T5's input with `<extra_id_0>` by default."""

@@ -1,14 +1,16 @@
-"""The switches in which the supported families differ, and where their weights are kept."""
+"""What a backbone computes, layer by layer, whichever family it comes from."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
-
-from megatron_ptune.utils.errors import UserError
-
-if TYPE_CHECKING:
-    from megatron_ptune.pretrained.protocol import Weights
+from functools import cached_property
+from typing import Literal
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    kind: Literal["layer", "rms"]
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -18,108 +20,163 @@ class LearnedPositions:
     first: int = 0
     """RoBERTa's table starts with rows that no position has."""
     token_types: int = 0
-    """BERT also adds the vector of the first type, and then applies a norm."""
-
-
-@dataclass(frozen=True)
-class RotaryPositions:
-    theta: float
-    factor: float = 1.0
-    """How much positions are compressed."""
-    wavelengths: tuple[float, float] | None = None
-    """Llama 3 compresses waves longer than the second fully, and shorter than the first not."""
-    share: float = 1.0
-    """Of each head, the first part that is turned."""
+    """The rows of BERT's second table, of which the first is added too."""
+    norm: NormSpec | None = None
+    """Applied to the sum."""
 
 
 @dataclass(frozen=True)
 class RelativePositions:
-    """T5's learned bias on attention scores, by bucket of distance."""
+    """T5's learned bias on attention scores, by bucket of distance. Each stack has one table."""
 
     buckets: int
     max_distance: int
 
 
+@dataclass(frozen=True)
+class RotarySpec:
+    theta: float
+    factor: float = 1.0
+    """How much positions are compressed."""
+    wavelengths: tuple[float, float] | None = None
+    """Llama 3 compresses waves longer than the second fully, and shorter than the first not."""
+    fraction: float = 1.0
+    """How much of each head is rotated, from its start."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
-    family: str
-    vocab_size: int
-    hidden_size: int
-    ffn_size: int
+class AttentionSpec:
     heads: int
     key_heads: int
     head_size: int
-    encoder_layers: int = 0
-    decoder_layers: int
-    generates: bool = True
-    """False for BERT. Its one stack takes a decoder's place, but is not causal and has no head."""
-    max_positions: int
-    positions: LearnedPositions | RotaryPositions | RelativePositions
-    norm: Literal["layer", "rms"]
-    norm_epsilon: float
-    norms_after: bool = False
-    """Whether norms follow each residual sum. The stack then ends in no norm of its own."""
-    activation: Activation
-    gated: bool = False
+    scale: float
+    """Of the scores."""
+    causal: bool
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    rotary: RotarySpec | None = None
+    relative_bias_factor: float | None = None
+    """The multiple of the `RelativePositions` bias that is added to the scores."""
+    query_key_norm: NormSpec | None = None
+    """Over each head, before any rotation."""
     input_bias: bool = False
     """On queries, keys and values."""
     output_bias: bool = False
-    """On attention's output."""
-    ffn_bias: bool = False
-    attention_scale: float
-    scores_grow: bool = False
-    bias_grows: bool = False
-    """Whether scores, or their bias by distance, are multiplied by the layer's number."""
-    query_key_norm: bool = False
-    window: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.window is not None and not self.causal:
+            raise ValueError("a window is implemented only for causal attention")
+
+    @property
+    def head_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.key_heads, self.head_size
+
+    def parameters(self, hidden_size: int) -> int:
+        return 2 * (self.heads + self.key_heads) * self.head_size * hidden_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    size: int
+    activation: Activation
+    gated: bool = False
+    bias: bool = False
+
+    def parameters(self, hidden_size: int) -> int:
+        matrices = 3 if self.gated else 2
+        return matrices * self.size * hidden_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    mixer: AttentionSpec
+    """How tokens exchange information."""
+    cross_attention: AttentionSpec | None = None
+    """Over the encoder's output."""
+    mlp: MlpSpec
+    norm: NormSpec
+    """Each sublayer has one."""
+    residual: Literal["pre_norm", "post_norm"] = "pre_norm"
+    """`x + f(norm(x))`, or `norm(x + f(x))`."""
+
+    def __post_init__(self) -> None:
+        cross = self.cross_attention
+        if cross is None:
+            return
+        if cross.causal or cross.rotary or cross.relative_bias_factor or cross.query_key_norm:
+            raise ValueError("cross-attention is implemented without positions or query/key norm")
+
+    def parameters(self, hidden_size: int) -> int:
+        sublayers = (self.mixer, self.cross_attention, self.mlp)
+        return sum(part.parameters(hidden_size) for part in sublayers if part is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    family: str
+    """The model type under which its weight map is registered."""
+    kind: Literal["decoder", "encoder", "encoder_decoder"]
+    """An `encoder` such as BERT has one stack, which runs in a decoder's place, and no head."""
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    """Numbered through the encoder and on through the decoder."""
+    final_norm: NormSpec | None
+    """At the end of each stack."""
+    max_positions: int
+    positions: LearnedPositions | RelativePositions | None
+    """The position tables that a stack's layers share. Rotary positions need none."""
     tied_head: bool
     head_scale: float = 1.0
     head_bias: bool = False
     decoder_start: int | None = None
 
+    def __post_init__(self) -> None:
+        # Deep prompts and the KV cache have one shape for all layers.
+        if len({layer.mixer.head_shape for layer in self.layers}) != 1:
+            raise ValueError("all layers must have the same heads, key heads and head size")
+
+    @property
+    def heads(self) -> int:
+        return self.layers[0].mixer.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.layers[0].mixer.key_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.layers[0].mixer.head_size
+
     @property
     def num_layers(self) -> int:
-        """Layers are numbered through the encoder and on through the decoder."""
-        return self.encoder_layers + self.decoder_layers
+        return len(self.layers)
+
+    @cached_property
+    def encoder_layers(self) -> int:
+        """Those of an encoder that feeds a decoder."""
+        if not self.has_encoder:
+            return 0
+        return sum(layer.cross_attention is None for layer in self.layers)
+
+    @property
+    def decoder_layers(self) -> int:
+        return self.num_layers - self.encoder_layers
 
     @property
     def has_encoder(self) -> bool:
-        return self.encoder_layers > 0
+        return self.kind == "encoder_decoder"
+
+    @property
+    def generates(self) -> bool:
+        return self.kind != "encoder"
 
     @property
     def parameters(self) -> int:
-        """In the layers and the head: those that are multiplied."""
-        layers = sum(map(self.layer_parameters, range(self.num_layers)))
-        return layers + self.vocab_size * self.hidden_size * self.generates
-
-    def number_in_stack(self, layer: int) -> int:
-        """From 1, in the encoder and again in the decoder."""
-        return 1 + layer - (0 if layer < self.encoder_layers else self.encoder_layers)
+        """Those that take part in matmuls: the layers' and the head's."""
+        layers = sum(layer.parameters(self.hidden_size) for layer in self.layers)
+        head = self.vocab_size * self.hidden_size if self.generates else 0
+        return layers + head
 
     def layer_parameters(self, layer: int) -> int:
-        attention = 2 * (self.heads + self.key_heads) * self.head_size
-        crosses = self.has_encoder and layer >= self.encoder_layers
-        return self.hidden_size * (attention * (1 + crosses) + self.ffn_size * (2 + self.gated))
-
-
-class Source:
-    """A tensor of the checkpoint, under the first of `keys` that it has."""
-
-    def __init__(self, *keys: str, transposed: bool = False, part: tuple[int, int] = (0, 1)):
-        self.keys = keys
-        self.transposed = transposed
-        self.part = part
-        """Which of how many equal blocks of rows, when it holds several projections."""
-
-    def key_in(self, files: "Weights") -> str:
-        for key in self.keys:
-            if key in files:
-                return key
-        raise UserError(
-            f"{files.name} has no tensor {self.keys[0]}, which its config calls for. Name a whole "
-            "language model, with the config that came with it."
-        )
-
-
-WeightMap = dict[str, list[Source]]
-"""For each of our parameters, the tensors whose slices are stacked to make it."""
+        return self.layers[layer].parameters(self.hidden_size)

@@ -9,7 +9,7 @@ from torch.distributed._tools import fake_collectives  # noqa: F401 (collectives
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_ptune.backbones import graph_runner as replay
+from megatron_ptune.backbones import graph_runner
 from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.prompts.table import PromptTable
@@ -37,7 +37,7 @@ def test_the_mode_catches_both_faults():
             on_meta.sum().item()
 
 
-@pytest.mark.parametrize("form", ["padded", "flash", "mould"])
+@pytest.mark.parametrize("form", ["padded", "flash", "static"])
 @pytest.mark.parametrize(
     ("name", "changes"), [("gpt2", TPMLP), ("qwen3", DEEP), ("mistral", {}), ("flan-t5", DEEP)]
 )
@@ -57,9 +57,9 @@ def test_a_step_stays_on_its_device_and_reads_nothing(
     with torch.no_grad():
         table = PromptTable(model, real.table(step=1), world)
     tuner = TrainStep(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
-    if form == "mould":
-        monkeypatch.setattr(replay, "Graph", lambda function, _: function)
-        tuner.objective.model.replayer = replay.CudaGraphRunner(stage, math.inf)
+    if form == "static":
+        monkeypatch.setattr(graph_runner, "Graph", lambda function, _: function)
+        tuner.objective.model.replayer = graph_runner.CudaGraphRunner(stage, math.inf)
     with OneDevice():
         totals = tuner.measure(plan.training.rows, step=1)
         tuner.optimizer.step()

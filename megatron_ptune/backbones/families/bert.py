@@ -1,47 +1,64 @@
 """BERT and RoBERTa, and the sentence encoders that are made from them."""
 
+from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
 from megatron_ptune.backbones.families.settings import Settings
-from megatron_ptune.specs.architecture import Architecture, LearnedPositions, Source, WeightMap
+from megatron_ptune.pretrained.protocol import Pretrained
+from megatron_ptune.specs.architecture import (
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    LearnedPositions,
+    MlpSpec,
+    NormSpec,
+)
 
 _LAYER_NAMES = {
     "attention.query": ["attention.self.query"],
     "attention.key_value": ["attention.self.key", "attention.self.value"],
     "attention.output": ["attention.output.dense"],
     "attention.norm": ["attention.output.LayerNorm"],
-    "ffn.up": ["intermediate.dense"],
-    "ffn.down": ["output.dense"],
-    "ffn.norm": ["output.LayerNorm"],
+    "mlp.up": ["intermediate.dense"],
+    "mlp.down": ["output.dense"],
+    "mlp.norm": ["output.LayerNorm"],
 }
+_PREFIXES = ("", "bert.", "roberta.")
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
-def describe(settings: Settings) -> Architecture:
+def describe(pretrained: Pretrained) -> Architecture:
+    settings = Settings(pretrained)
     settings.require(
         position_embedding_type="absolute", is_decoder=False, add_cross_attention=False
     )
     family = settings.get("model_type")
     hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+    head_size = hidden_size // heads
+    attention = AttentionSpec(
+        heads=heads,
+        key_heads=heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        causal=False,
+        input_bias=True,
+        output_bias=True,
+    )
+    mlp = MlpSpec(
+        size=settings.size("intermediate_size"),
+        activation=settings.activation("hidden_act", settings.get("hidden_act", "gelu")),
+        bias=True,
+    )
+    norm = NormSpec("layer", settings.get("layer_norm_eps", 1e-12))
+    layer = LayerSpec(mixer=attention, mlp=mlp, norm=norm, residual="post_norm")
     first_position = 0 if family == "bert" else settings.get("pad_token_id", 1) + 1
     return Architecture(
         family=family,
+        kind="encoder",
         vocab_size=settings.size("vocab_size"),
         hidden_size=hidden_size,
-        ffn_size=settings.size("intermediate_size"),
-        heads=heads,
-        key_heads=heads,
-        head_size=hidden_size // heads,
-        decoder_layers=settings.size("num_hidden_layers"),
-        generates=False,
+        layers=(layer,) * settings.size("num_hidden_layers"),
+        final_norm=None,
         max_positions=settings.size("max_position_embeddings", 512) - first_position,
-        positions=LearnedPositions(first_position, settings.size("type_vocab_size", 2)),
-        norm="layer",
-        norm_epsilon=settings.get("layer_norm_eps", 1e-12),
-        norms_after=True,
-        activation=settings.activation("hidden_act", settings.get("hidden_act", "gelu")),
-        input_bias=True,
-        output_bias=True,
-        ffn_bias=True,
-        attention_scale=(hidden_size // heads) ** -0.5,
+        positions=LearnedPositions(first_position, settings.size("type_vocab_size", 2), norm),
         tied_head=True,
     )
 
@@ -52,18 +69,21 @@ def weight_map(architecture: Architecture) -> WeightMap:
         "decoder_positions.table": ["embeddings.position_embeddings"],
         "decoder_positions.token_types": ["embeddings.token_type_embeddings"],
         "decoder_positions.norm": ["embeddings.LayerNorm"],
-    } | {
-        f"layers.{layer}.{ours}": [f"encoder.layer.{layer}.{name}" for name in names]
-        for layer in range(architecture.num_layers)
-        for ours, names in _LAYER_NAMES.items()
     }
-
-    def source(name: str, kind: str) -> Source:
-        prefixes, kinds = ("", "bert.", "roberta."), (kind, _OLD_NAMES[kind])
-        return Source(*(f"{prefix}{name}.{own}" for own in kinds for prefix in prefixes))
-
+    for layer in range(architecture.num_layers):
+        for ours, names in _LAYER_NAMES.items():
+            modules[f"layers.{layer}.{ours}"] = [f"encoder.layer.{layer}.{name}" for name in names]
     return {
-        f"{ours}.{kind}": [source(name, kind) for name in names]
+        f"{ours}.{kind}": [_source(name, kind) for name in names]
         for ours, names in modules.items()
-        for kind in _OLD_NAMES
+        for kind in ("weight", "bias")
     }
+
+
+def _source(module: str, kind: str) -> TensorSource:
+    suffixes = (kind, _OLD_NAMES[kind])
+    keys = [f"{prefix}{module}.{suffix}" for suffix in suffixes for prefix in _PREFIXES]
+    return TensorSource(*keys)
+
+
+register(Family(describe, weight_map), "bert", "roberta", "xlm-roberta")

@@ -1,7 +1,8 @@
-"""Reading a backbone's config.json, and refusing by name what the blocks do not implement."""
+"""Reading a backbone's settings, and refusing by name what the blocks do not implement."""
 
 from typing import Any
 
+from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import Activation
 from megatron_ptune.utils.errors import UserError
 
@@ -16,9 +17,13 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Settings:
-    def __init__(self, backbone: str, values: dict[str, Any], file: str = "config.json") -> None:
-        self._file = f"{backbone}: {file}"
-        self.values = values
+    """A model's config. The keys of a `section` of it, if one is named, override the rest."""
+
+    def __init__(self, pretrained: Pretrained, section: str | None = None) -> None:
+        self._file = f"{pretrained.folder.name}: {pretrained.config_name}"
+        self.values = pretrained.config
+        if section is not None:
+            self.values = self.values | self.get(section, {})
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -39,8 +44,9 @@ class Settings:
         return _ACTIVATIONS[name]
 
     def choice(self, key: str, default: str, *others: str) -> str:
-        if (value := self.get(key, default)) not in (default, *others):
-            raise self.unsupported(key, value, f"Supported: {', '.join((default, *others))}.")
+        value, supported = self.get(key, default), (default, *others)
+        if value not in supported:
+            raise self.unsupported(key, value, f"Supported: {', '.join(supported)}.")
         return str(value)
 
     def require(self, **supported: Any) -> None:

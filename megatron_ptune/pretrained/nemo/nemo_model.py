@@ -4,7 +4,7 @@ from functools import cached_property
 
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
-from megatron_ptune.pretrained.nemo.nemo_tokenizer import nemo_tokenizer
+from megatron_ptune.pretrained.nemo.nemo_tokenizer import is_t5, nemo_tokenizer
 from megatron_ptune.pretrained.protocol import Weights
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.vocabulary import TokenizerSpec
@@ -12,13 +12,14 @@ from megatron_ptune.specs.vocabulary import TokenizerSpec
 
 class NemoModel:
     config_name = CONFIG
-    model_type: str | None = "nemo-megatron"
+    model_type: str | None = "megatron"
     ends_input_with_sentinel = True
 
     def __init__(self, archive: NemoArchive) -> None:
         self._archive = archive
         self.folder: ModelFolder = archive
-        self.config = archive.config
+        # No one key of NeMo's tells a T5 from a GPT.
+        self.config = archive.config | {"is_encoder_decoder": is_t5(archive.config)}
         self.saved_layout = archive.layout
 
     def tokenizer(self) -> TokenizerSpec:

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,21 +34,10 @@ class NemoWeights:
         self._adds_one = settings.get("normalization") == "layernorm1p"
         layers_before = Counter[str]()
         for paths in archive.shards():
-            shards, counts = list(map(read_pickled_tensors, paths)), Counter[str]()
+            shards = [read_pickled_tensors(path) for path in paths]
             version = shards[0].get("checkpoint_version", settings.get("checkpoint_version"))
             self._version = 0 if settings.get("megatron_legacy") else version
-            for key in (key for key, value in shards[0].items() if isinstance(value, Tensor)):
-                if not all(
-                    key in shard and shard[key].shape == shards[0][key].shape for shard in shards
-                ):
-                    raise archive.error(f"its ranks' files disagree about {key}. Copy it again")
-                name = _PREFIX.sub("", key).replace(".model.final", ".final")
-                if layer := _LAYER.fullmatch(name):
-                    stack, number = layer[1], int(layer[2])
-                    counts[stack] = max(counts[stack], number + 1)
-                    name = f"{stack}.layers.{layers_before[stack] + number}.{layer[3]}"
-                self._add(name, [shard[key] for shard in shards])
-            layers_before += counts
+            layers_before += self._add_stage(archive, shards, layers_before)
 
     def __contains__(self, key: str) -> bool:
         return key in self._readers
@@ -63,6 +53,25 @@ class NemoWeights:
             self._last = key, self._readers[key]()
         return self._last[1]
 
+    def _add_stage(
+        self, archive: NemoArchive, shards: list[dict[str, Any]], layers_before: Counter[str]
+    ) -> Counter[str]:
+        """Gives how many layers of each stack the stage has. It numbers them from zero."""
+        layer_counts = Counter[str]()
+        for key, value in shards[0].items():
+            if not isinstance(value, Tensor):
+                continue
+            if not all(key in shard and shard[key].shape == value.shape for shard in shards):
+                raise archive.error(f"its ranks' files disagree about {key}. Copy it again")
+            name = _PREFIX.sub("", key).replace(".model.final", ".final")
+            layer = _LAYER.fullmatch(name)
+            if layer is not None:
+                stack, number, rest = layer[1], int(layer[2]), layer[3]
+                layer_counts[stack] = max(layer_counts[stack], number + 1)
+                name = f"{stack}.layers.{layers_before[stack] + number}.{rest}"
+            self._add(name, [shard[key] for shard in shards])
+        return layer_counts
+
     def _add(self, name: str, shards: list[Tensor]) -> None:
         owner, module, kind = ["", *name.rsplit(".", 2)][-3:]
         if module in _FUSED:
@@ -73,25 +82,32 @@ class NemoWeights:
             for index, part in enumerate((module, f"{module}_2")):
                 halves = [shard.chunk(2)[index] for shard in shards]
                 self._readers[f"{owner}.{part}.{kind}"] = partial(_joined, halves, 0)
-        elif _SPLIT_INPUTS.search(name) or _SPLIT_OUTPUTS.search(module):
-            self._readers[name] = partial(_joined, shards, 1 if _SPLIT_INPUTS.search(name) else 0)
+        elif _SPLIT_INPUTS.search(name):
+            self._readers[name] = partial(_joined, shards, 1)
+        elif _SPLIT_OUTPUTS.search(module):
+            self._readers[name] = partial(_joined, shards, 0)
         elif self._adds_one and module.endswith("layernorm") and kind == "weight":
             self._readers[name] = lambda: shards[0].float() + 1
         else:
             self._readers[name] = lambda: shards[0]
 
     def _stacks_gates(self, shards: list[Tensor]) -> bool:
-        return self._architecture.gated and sum(map(len, shards)) == 2 * self._architecture.ffn_size
+        mlp = self._architecture.layers[0].mlp  # NeMo's layers all have the same
+        return mlp.gated and sum(map(len, shards)) == 2 * mlp.size
 
     def _projection(self, shards: list[Tensor], index: int, count: int) -> Tensor:
+        """One of `count` fused projections. The checkpoint's version says how they interleave."""
         size = self._architecture.head_size
         if self._version is None or self._version >= 2:
             shape, dim = (-1, count, size), 1
+        elif self._version >= 1:
+            shape, dim = (-1, size, count), 2
         else:
-            shape, dim = ((-1, size, count), 2) if self._version >= 1 else ((count, -1, size), 0)
+            shape, dim = (count, -1, size), 0
         if len(shards[0]) % (count * size):
             return shards[0]  # its shape is then reported as wrong
-        return torch.cat([x.unflatten(0, shape).select(dim, index).flatten(0, 1) for x in shards])
+        parts = [shard.unflatten(0, shape).select(dim, index) for shard in shards]
+        return torch.cat([part.flatten(0, 1) for part in parts])
 
 
 def _joined(shards: list[Tensor], dim: int) -> Tensor:

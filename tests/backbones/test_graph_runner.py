@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from megatron_ptune.backbones import graph_runner as replay
+from megatron_ptune.backbones import graph_runner
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,
@@ -21,13 +21,18 @@ from tests.support.runs import (
 @pytest.fixture
 def recorded(monkeypatch):
     functions = []
-    monkeypatch.setattr(replay, "Graph", lambda function, _: functions.append(function) or function)
+
+    def record(function, _example):
+        functions.append(function)
+        return function
+
+    monkeypatch.setattr(graph_runner, "Graph", record)
     return functions
 
 
 def with_replayer(config, work_limit=math.inf):
     plan, tuner = make_tuner(config)
-    tuner.objective.model.replayer = replay.CudaGraphRunner(tuner.objective.stage, work_limit)
+    tuner.objective.model.replayer = graph_runner.CudaGraphRunner(tuner.objective.stage, work_limit)
     return list(plan.training.rows), tuner
 
 
@@ -37,9 +42,9 @@ def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, dee
     tasks = READING_TASKS if name == "bert" else DEEP_TASKS if deep else [KIND_TASK, ECHO_TASK]
     config = make_config(tmp_path, tiny(name), DEEP if deep else {}, tasks)
     (rows, padded), (_, plain) = with_replayer(config), make_tuner(config)
-    for own in (rows[:3], rows, rows[4:8]):
+    for batch in (rows[:3], rows, rows[4:8]):
         (loss, gradient), (expected_loss, expected) = (
-            loss_and_gradient(tuner, own) for tuner in (padded, plain)
+            loss_and_gradient(tuner, batch) for tuner in (padded, plain)
         )
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradient, expected) < 1e-4
@@ -48,8 +53,8 @@ def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, dee
 
 def test_a_microbatch_past_the_limit_leaves_the_graph_as_it_is(tiny, tmp_path, recorded):
     rows, tuner = with_replayer(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
-    for own in (rows[:2], rows * 2, rows[:2]):
-        loss_and_gradient(tuner, own)
+    for batch in (rows[:2], rows * 2, rows[:2]):
+        loss_and_gradient(tuner, batch)
     assert len(recorded) == 1
 
 

@@ -37,8 +37,8 @@ def calls(monkeypatch):
         assert (query_bounds.dtype, key_bounds.dtype) == (torch.int32, torch.int32)
         assert longest == [query_bounds.diff().max(), key_bounds.diff().max()]
         outputs, (left, right) = [], window_size
-        for own, seen in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
-            q, k, v = queries[slice(*own)], keys[slice(*seen)], values[slice(*seen)]
+        for rows, seen in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
+            q, k, v = queries[slice(*rows)], keys[slice(*seen)], values[slice(*seen)]
             mask = causal_lower_right(len(q), len(k))._materialize() if right == 0 else None
             if left >= 0:
                 mask = mask.triu(len(k) - len(q) - left)
@@ -52,7 +52,9 @@ def calls(monkeypatch):
 
 
 def use_flash(stage):
+    """A CPU's runtime never asks for it."""
     stage.runtime = replace(stage.runtime, flash=True)
+    stage._encoder_backend.flash = stage._decoder_backend.flash = True
 
 
 @pytest.mark.parametrize(

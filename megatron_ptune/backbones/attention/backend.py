@@ -1,0 +1,187 @@
+"""The attention backend: `prepare` a microbatch once, then call `forward` in each layer.
+
+Queries are [tokens, heads, head size]. Keys and values travel as one tensor, [tokens, 2, key heads,
+head size], as their projection makes them and as the KV cache and deep prompts hold them.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.backbones.attention.dispatch import AttentionKernel, KernelDispatcher
+from megatron_ptune.backbones.positions import RelativeBias, Rotation, rotary_frequencies
+from megatron_ptune.backbones.recompute import recomputed
+from megatron_ptune.batching.microbatch import Microbatch, Queries
+from megatron_ptune.kernels.folded_attention import FoldedAttention
+from megatron_ptune.specs.architecture import Architecture, RotarySpec
+from megatron_ptune.specs.prompt import layer_name
+
+
+class AttentionBackend:
+    """What holds for every microbatch, in some layers of one stack: the encoder or the decoder.
+
+    With `recompute`, the kernels keep no activations, and run again in the backward pass.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        layers: range,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        relative_bias: RelativeBias | None = None,
+        flash: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        self.specs = {layer: architecture.layers[layer] for layer in layers}
+        self.is_encoder = layers.start < architecture.encoder_layers
+        self.last_layer = architecture.num_layers - 1
+        self.dtype = dtype
+        self.relative_bias = relative_bias
+        self.flash = flash
+        self.recompute = recompute
+        rotaries = {spec.mixer.rotary for spec in self.specs.values()}
+        self.frequencies = {
+            rotary: rotary_frequencies(rotary, architecture.head_size).to(device)
+            for rotary in rotaries
+            if rotary is not None
+        }
+
+    def prepare(
+        self,
+        batch: Microbatch,
+        prompts: Mapping[str, Tensor],
+        source: Tensor | None = None,
+        captured: dict[str, Tensor] | None = None,
+    ) -> "BatchAttention":
+        """`source` is the encoder's output. `captured` receives each layer's new keys and values.
+
+        `prompts` has the deep prompts by `layer_name`. Those of layers with a KV cache are not
+        read, since the cache holds them.
+        """
+        return BatchAttention(self, batch, prompts, source, captured)
+
+
+class BatchAttention:
+    """A stack's attention over one microbatch. A pipeline has several in flight at once.
+
+    Masks and rotations are all built here and none in a layer, because a layer that is recomputed
+    must do the same work both times.
+    """
+
+    def __init__(
+        self,
+        backend: AttentionBackend,
+        batch: Microbatch,
+        prompts: Mapping[str, Tensor],
+        source: Tensor | None,
+        captured: dict[str, Tensor] | None,
+    ) -> None:
+        run = batch.source if backend.is_encoder else batch.text
+        assert run is not None
+        self.num_tokens = len(run.ids)
+        self.source = source
+        """With a cache, it has only the rows that are new, and is None if there are none."""
+        self._backend, self._batch, self._run = backend, batch, run
+        self._prompts, self._captured = prompts, captured
+        self._cache = None if backend.is_encoder else batch.text_cache
+
+        flash = backend.flash and batch.may_flash
+        dispatcher = KernelDispatcher(backend.dtype, backend.relative_bias, flash=flash)
+        self._kernels: dict[int, AttentionKernel] = {}
+        self._cross_kernels: dict[int, AttentionKernel] = {}
+        self._folded_kernels: dict[int, FoldedAttention] = {}
+        for layer in backend.specs:
+            self._choose_kernels(layer, dispatcher)
+
+        self._rotations: dict[RotarySpec, Rotation] = {
+            rotary: Rotation(frequencies, run.queries.positions)
+            for rotary, frequencies in backend.frequencies.items()
+        }
+        self._output_rotation = self._build_output_rotation()
+
+    def query_indices(self, layer: int) -> Tensor | None:
+        """The tokens that have a query in this layer and go on from it; None for all of them.
+
+        Past its keys and values, the last layer is needed only where there is an output.
+        """
+        return self._batch.output_indices if layer == self._backend.last_layer else None
+
+    def rotate(self, layer: int, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the layer's rotary positions, if it has any."""
+        rotary = self._backend.specs[layer].mixer.rotary
+        if rotary is None:
+            return queries, keys
+        rotation = self._rotations[rotary]
+        if layer != self._backend.last_layer:
+            return rotation(queries), rotation(keys)
+        assert self._output_rotation is not None
+        return self._output_rotation(queries), rotation(keys)
+
+    def forward(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        """Self-attention, given the new tokens' keys and values. [queries, heads × head size]"""
+        name = layer_name(layer)
+        if self._captured is not None:
+            self._captured[name] = keys_values
+        if self._cache is not None:
+            keys_values = self._cache.update(layer, keys_values)
+        elif name in self._prompts:
+            deep_prompts = self._prompts[name].to(keys_values.dtype)
+            keys_values = torch.cat([deep_prompts, keys_values])
+        scale = self._backend.specs[layer].mixer.scale
+        return self._attend(self._kernels[layer], queries, keys_values, scale)
+
+    def is_folded(self, layer: int) -> bool:
+        """Whether its cross-attention is `forward_folded` rather than `forward_cross`."""
+        return layer in self._folded_kernels
+
+    def forward_cross(self, layer: int, queries: Tensor, keys_values: Tensor | None) -> Tensor:
+        """Cross-attention, given the keys and values of `source`."""
+        if self._batch.source_cache is not None:
+            keys_values = self._batch.source_cache.update(layer, keys_values)
+        assert keys_values is not None
+        kernel = self._cross_kernels[layer]
+        return self._attend(kernel, queries, keys_values, self._cross_scale(layer))
+
+    def forward_folded(self, layer: int, queries: Tensor, key_value_weights: Tensor) -> Tensor:
+        """Cross-attention, given the weights that would make the keys and values of `source`."""
+        return self._folded_kernels[layer](queries, key_value_weights, self._cross_scale(layer))
+
+    def _attend(
+        self, kernel: AttentionKernel, queries: Tensor, keys_values: Tensor, scale: float
+    ) -> Tensor:
+        if self._backend.recompute:
+            return recomputed(kernel, queries, keys_values, scale)
+        return kernel(queries, keys_values, scale)
+
+    def _cross_scale(self, layer: int) -> float:
+        spec = self._backend.specs[layer].cross_attention
+        assert spec is not None
+        return spec.scale
+
+    def _queries(self, layer: int) -> Queries:
+        is_last = layer == self._backend.last_layer
+        return self._batch.output_queries if is_last else self._run.queries
+
+    def _choose_kernels(self, layer: int, dispatcher: KernelDispatcher) -> None:
+        spec, queries = self._backend.specs[layer], self._queries(layer)
+        self._kernels[layer] = dispatcher.kernel(spec.mixer, queries.self_plan)
+        cross, plan = spec.cross_attention, queries.cross_plan
+        if cross is None:
+            return
+        assert plan is not None
+        # Folding makes no keys and values, so it has none to leave in a cache.
+        if self._batch.source_cache is None and dispatcher.should_fold(cross, plan):
+            assert self.source is not None
+            self._folded_kernels[layer] = dispatcher.folded_kernel(plan, self.source)
+        else:
+            self._cross_kernels[layer] = dispatcher.kernel(cross, plan)
+
+    def _build_output_rotation(self) -> Rotation | None:
+        spec = self._backend.specs.get(self._backend.last_layer)
+        if spec is None or spec.mixer.rotary is None:
+            return None
+        frequencies = self._backend.frequencies[spec.mixer.rotary]
+        return Rotation(frequencies, self._batch.output_queries.positions)

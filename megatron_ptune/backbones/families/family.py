@@ -1,0 +1,54 @@
+"""What a family provides, and the registry that finds it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron_ptune.pretrained.protocol import Pretrained, Weights
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.registry import Registry
+
+
+class TensorSource:
+    """A tensor of the checkpoint, under the first of `keys` that it has.
+
+    The backbone's fingerprint hashes `keys[0]`, so changing that one disowns stored prompts.
+    """
+
+    def __init__(self, *keys: str, transposed: bool = False, part: tuple[int, int] = (0, 1)):
+        self.keys = keys
+        self.transposed = transposed
+        self.part = part
+        """Which of how many equal blocks of rows, when it holds several projections."""
+
+    def key_in(self, weights: Weights) -> str:
+        for key in self.keys:
+            if key in weights:
+                return key
+        raise UserError(
+            f"{weights.name} has no tensor {self.keys[0]}, which its config calls for. Name a "
+            "whole language model, with the config that came with it."
+        )
+
+
+WeightMap = dict[str, list[TensorSource]]
+"""For each parameter of a `Stage`, the tensors whose slices are stacked to make it."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """Two functions, neither of which needs torch."""
+
+    describe: Callable[[Pretrained], Architecture]
+    """Reads the model's settings, and refuses by name those that the blocks do not implement."""
+    weight_map: Callable[[Architecture], WeightMap]
+    config_name: str = "config.json"
+    """The file whose settings `describe` understands."""
+
+
+FAMILIES = Registry[Family]("megatron_ptune.backbones.families")
+
+
+def register(family: Family, *model_types: str) -> None:
+    for model_type in model_types:
+        FAMILIES.register(model_type, family)

@@ -1,0 +1,222 @@
+"""NeMo 1.x's legacy Megatron GPT and T5. An absent key has NeMo's default."""
+
+import math
+from dataclasses import fields, replace
+from typing import Any
+
+from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
+from megatron_ptune.backbones.families.settings import Settings
+from megatron_ptune.pretrained.protocol import Pretrained
+from megatron_ptune.specs.architecture import (
+    Activation,
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    LearnedPositions,
+    MlpSpec,
+    NormSpec,
+    RelativePositions,
+    RotarySpec,
+)
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "geglu": "gelu",
+    "reglu": "relu",
+    "swiglu": "silu",
+    "squared-relu": "relu_squared",
+}
+_Positions = LearnedPositions | RelativePositions | RotarySpec
+
+
+def describe(pretrained: Pretrained) -> Architecture:
+    config, folder = pretrained.config, pretrained.folder
+    if "bert" in str(config.get("target")).lower() or "bert_binary_head" in config:
+        raise folder.error("this is a Megatron-BERT, which cannot be read yet")
+    if "task_templates" in config or "peft" in config:
+        raise folder.error("this holds prompts. Give it as model.restore_path, or as ARCHIVE")
+    decoder = _describe_stack(pretrained, "decoder")
+    if not config["is_encoder_decoder"]:
+        return decoder
+    encoder = _describe_stack(pretrained, "encoder")
+    difference = _first_difference(encoder, decoder)
+    if difference is not None:
+        raise folder.error(
+            f"its encoder and decoder differ in {difference}, which is not implemented"
+        )
+    special = pretrained.tokenizer().special
+    return replace(
+        decoder,
+        kind="encoder_decoder",
+        layers=(*map(_in_encoder, encoder.layers), *map(_in_decoder, decoder.layers)),
+        tied_head=config.get("share_decoder_tokens_head_embeddings", True),
+        head_bias=config.get("tokens_head_bias", True),
+        decoder_start=special.pad if special.bos is None else special.bos,
+    )
+
+
+def _in_encoder(layer: LayerSpec) -> LayerSpec:
+    return replace(layer, mixer=replace(layer.mixer, causal=False))
+
+
+def _in_decoder(layer: LayerSpec) -> LayerSpec:
+    cross_attention = replace(layer.mixer, causal=False, relative_bias_factor=None)
+    return replace(layer, cross_attention=cross_attention)
+
+
+def _first_difference(encoder: Architecture, decoder: Architecture) -> str | None:
+    """The stacks may differ only in depth."""
+    pairs: list[tuple[str, Any, Any]] = [("", encoder, decoder)]
+    for left, right in zip(encoder.layers, decoder.layers, strict=False):
+        pairs += [("attention ", left.mixer, right.mixer), ("MLP ", left.mlp, right.mlp)]
+        pairs.append(("", left, right))
+    for label, left, right in pairs:
+        for field in fields(left):
+            if field.name != "layers" and getattr(left, field.name) != getattr(right, field.name):
+                return label + field.name
+    return None
+
+
+def _describe_stack(pretrained: Pretrained, section: str) -> Architecture:
+    """One stack, as if it were a whole GPT."""
+    settings = Settings(pretrained, section)
+    settings.require(
+        mcore_gpt=False,
+        mcore_t5=False,
+        arch="transformer",
+        attention_type="multihead",
+        multi_query_attention=False,
+        headscale=False,
+        num_moe_experts=1,
+        relative_position_bias_self_attention_only=True,
+        share_token_embeddings=True,
+        seq_len_interpolation_factor=1,
+        virtual_pipeline_model_parallel_size=1,
+    )
+    normalization = settings.choice("normalization", "layernorm", "layernorm1p", "rmsnorm")
+    epsilon = float(settings.get("layernorm_epsilon", 1e-5))
+    norm = NormSpec("rms" if normalization == "rmsnorm" else "layer", epsilon)
+    is_pre_norm = settings.choice("transformer_block_type", "pre_ln", "post_ln") == "pre_ln"
+    positions = _positions(settings)
+    layers = [
+        LayerSpec(
+            mixer=_attention(settings, positions, number),
+            mlp=_mlp(settings),
+            norm=norm,
+            residual="pre_norm" if is_pre_norm else "post_norm",
+        )
+        for number in range(1, settings.size("num_layers") + 1)
+    ]
+    # The padding is kept: it takes part in NeMo's softmax, so the loss would change without it.
+    multiple = settings.size("make_vocab_size_divisible_by", 128) * pretrained.saved_layout.tensor
+    padded_size = math.ceil(Tokenizer(pretrained.tokenizer()).size / multiple) * multiple
+    return Architecture(
+        family="megatron",
+        kind="decoder",
+        vocab_size=settings.size("override_vocab_size", padded_size),
+        hidden_size=settings.size("hidden_size"),
+        layers=tuple(layers),
+        final_norm=norm if is_pre_norm else None,
+        max_positions=settings.size("max_position_embeddings", settings.get("encoder_seq_length")),
+        positions=None if isinstance(positions, RotarySpec) else positions,
+        tied_head=settings.get("share_embeddings_and_output_weights", True),
+    )
+
+
+def _attention(settings: Settings, positions: _Positions, number: int) -> AttentionSpec:
+    """Of the stack's layer `number`, counted from 1."""
+    heads = settings.size("num_attention_heads")
+    head_size = settings.size("kv_channels", settings.size("hidden_size") // heads)
+    # NeMo multiplies the scores and their bias by the layer's number. It divides the scores by
+    # that number first, but only when it normalises them.
+    factor = float(number) if settings.get("apply_query_key_layer_scaling", True) else 1.0
+    return AttentionSpec(
+        heads=heads,
+        key_heads=heads,
+        head_size=head_size,
+        scale=head_size**-0.5 if settings.get("normalize_attention_scores", True) else factor,
+        causal=True,
+        rotary=positions if isinstance(positions, RotarySpec) else None,
+        relative_bias_factor=factor if isinstance(positions, RelativePositions) else None,
+        input_bias=settings.get("bias", True),
+        output_bias=settings.get("bias", True),
+    )
+
+
+def _mlp(settings: Settings) -> MlpSpec:
+    name = settings.choice("activation", *_ACTIVATIONS, "fast-geglu", "fast-reglu", "fast-swiglu")
+    activation = _ACTIVATIONS[name.removeprefix("fast-")]
+    bias = settings.get("bias", True)
+    fuses_bias = settings.get("bias_activation_fusion", settings.get("bias_gelu_fusion", True))
+    # The kernel that fuses GELU with its bias uses the tanh form.
+    if settings.get("openai_gelu") or (activation == "gelu" and bias and fuses_bias):
+        activation = "gelu_tanh"
+    size = settings.size("ffn_hidden_size", 4 * settings.size("hidden_size"))
+    return MlpSpec(size=size, activation=activation, gated=name.endswith("glu"), bias=bias)
+
+
+def _positions(settings: Settings) -> _Positions:
+    alternative = "relative" if settings.get("is_encoder_decoder") else "rope"
+    match settings.choice("position_embedding_type", "learned_absolute", alternative):
+        case "rope":
+            theta = float(settings.get("rotary_base", 10_000))
+            return RotarySpec(theta, fraction=settings.get("rotary_percentage", 1))
+        case "relative":
+            return RelativePositions(
+                settings.size("relative_attention_num_buckets", 32),
+                settings.size("relative_attention_max_distance", 128),
+            )
+    return LearnedPositions()
+
+
+def weight_map(architecture: Architecture) -> WeightMap:
+    """In the names of `NemoWeights`. NeMo calls a GPT's one stack `encoder`."""
+    is_t5 = architecture.has_encoder
+    words = "encoder_embedding.word_embeddings" if is_t5 else "embedding.word_embeddings"
+    untied_head = "tokens_head" if is_t5 else "output_layer"
+    modules = {
+        "embedding": [words],
+        "head": [words if architecture.tied_head else untied_head],
+        "encoder_positions.table": ["encoder_embedding.position_embeddings"],
+        "decoder_positions.table": [f"{'decoder_' if is_t5 else ''}embedding.position_embeddings"],
+        "encoder_norm": ["encoder.final_layernorm"],
+        "final_norm": ["decoder.final_layernorm" if is_t5 else "encoder.final_layernorm"],
+    }
+    for number, layer in enumerate(architecture.layers):
+        if layer.cross_attention is None:
+            theirs = f"encoder.layers.{number}"
+        else:
+            theirs = f"decoder.layers.{number - architecture.encoder_layers}"
+        for ours, names in _layer_names(layer).items():
+            modules[f"layers.{number}.{ours}"] = [f"{theirs}.{name}" for name in names]
+    weights = {"head_bias.weight": [TensorSource("tokens_head.bias")]}
+    for stack in ("encoder", "decoder"):
+        key = f"{stack}_relative_position_embedding.relative_position_embedding.weight"
+        weights[f"{stack}_bias.weight"] = [TensorSource(key, transposed=True)]
+    for ours, names in modules.items():
+        for kind in ("weight", "bias"):
+            weights[f"{ours}.{kind}"] = [TensorSource(f"{name}.{kind}") for name in names]
+    return weights
+
+
+def _layer_names(layer: LayerSpec) -> dict[str, list[str]]:
+    cross_norm, mlp_norm = "post_inter_attention_layernorm", "post_attention_layernorm"
+    if layer.cross_attention is not None and layer.residual == "pre_norm":
+        cross_norm, mlp_norm = mlp_norm, cross_norm
+    up = "mlp.dense_h_to_4h"
+    names = {
+        "attention.norm": ["input_layernorm"],
+        "cross_attention.norm": [cross_norm],
+        "mlp.norm": [mlp_norm],
+        "mlp.up": [up, f"{up}_2"] if layer.mlp.gated else [up],
+        "mlp.down": ["mlp.dense_4h_to_h"],
+    }
+    for ours, theirs in (("attention", "self_attention"), ("cross_attention", "inter_attention")):
+        names[f"{ours}.query"] = [f"{theirs}.query"]
+        names[f"{ours}.key_value"] = [f"{theirs}.key", f"{theirs}.value"]
+        names[f"{ours}.output"] = [f"{theirs}.dense"]
+    return names
+
+
+register(Family(describe, weight_map, config_name="model_config.yaml"), "megatron")
