@@ -54,13 +54,17 @@ def _activations(plan: Plan, stage: int, product_bytes: int) -> int:
     state = _FLOAT32 * architecture.hidden_size / (layout.tensor if model.sequence_parallel else 1)
     head = product_bytes * architecture.head_size / layout.tensor
     queries, keys = 2 * architecture.heads * head, 2 * architecture.key_heads * head
-    inner = product_bytes * architecture.ffn_size * (1 + architecture.gated) / layout.tensor
-    own = 2 * state + queries + keys + inner
+    per_token = {}
+    for n in layers:
+        mlp = architecture.layers[n].mlp
+        inner = product_bytes * mlp.size * (1 + mlp.gated) / layout.tensor
+        per_token[n] = 2 * state + queries + keys + inner
     cross = text * (state + queries) + source * keys if architecture.has_encoder else 0
 
     inputs = [state * (source if n < architecture.encoder_layers else text) for n in layers]
     whole = [
-        source * own if n < architecture.encoder_layers else text * own + cross for n in layers
+        source * per_token[n] if n < architecture.encoder_layers else text * per_token[n] + cross
+        for n in layers
     ]
     kept = sum(whole)
     if model.activations_checkpoint_granularity == "full":

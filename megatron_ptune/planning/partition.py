@@ -1,5 +1,6 @@
 """Whether a backbone can be split over a layout, and which layers each stage gets."""
 
+import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
@@ -15,7 +16,8 @@ _SPLIT_RANK = "model.pipeline_model_parallel_split_rank"
 
 def check_split(architecture: Architecture, layout: Layout, split_rank: int | None) -> None:
     """Raise an error that gives the numbers, and a command that would work."""
-    widths = (architecture.heads, architecture.key_heads, architecture.ffn_size)
+    mlp_size = math.gcd(*(layer.mlp.size for layer in architecture.layers))
+    widths = (architecture.heads, architecture.key_heads, mlp_size)
     tensor = max(n for n in range(1, layout.tensor + 1) if not any(w % n for w in widths))
     stages = min(layout.pipeline, architecture.num_layers)
     split_ranks = _possible_split_ranks(architecture, stages)
