@@ -172,4 +172,5 @@ def test_which_gelu_gates(tmp_path, changes, activation):
     archive = Unpacked("t5_relative", tmp_path / "model")
     for stack in ("encoder", "decoder"):
         archive.config[stack] |= changes
-    assert describe(open_pretrained(str(archive.save()))).activation == activation
+    layers = describe(open_pretrained(str(archive.save()))).layers
+    assert {layer.mlp.activation for layer in layers} == {activation}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.peer import padded_batch, with_prompt
-from megatron_ptune.backbones import stage
+from megatron_ptune.backbones.attention import dispatch
 from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
 from megatron_ptune.kernels import loss as loss_kernel
 from megatron_ptune.kernels.linear import MATRICES, works
@@ -146,7 +146,7 @@ def test_every_matrix_routine_gives_the_same_gradient(tiny, tmp_path, name, matm
 
 @pytest.mark.parametrize("handicap", [0, 1000], ids=["folded", "unfolded"])
 def test_both_forms_of_cross_attention_equal_peft(tiny, tmp_path, monkeypatch, handicap):
-    monkeypatch.setattr(stage, "_FOLDING_HANDICAP", handicap)
+    monkeypatch.setattr(dispatch, "_FOLDING_HANDICAP", handicap)
     assert_loss_and_gradient_equal_peft(tmp_path, tiny("flan-t5"))
 
 
