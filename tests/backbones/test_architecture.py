@@ -1,0 +1,33 @@
+"""A description that the blocks would compute wrongly cannot be made."""
+
+from dataclasses import replace
+
+import pytest
+
+from megatron_ptune.backbones.families import describe
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.specs.architecture import RotarySpec
+
+
+@pytest.fixture(scope="module")
+def t5(tiny):
+    return describe(open_pretrained(str(tiny("t5"))))
+
+
+def test_layers_cannot_differ_in_their_heads(t5):
+    first, *others = t5.layers
+    grouped = replace(first, mixer=replace(first.mixer, key_heads=1))
+    with pytest.raises(ValueError, match="the same heads"):
+        replace(t5, layers=(grouped, *others))
+
+
+def test_a_window_needs_causal_attention(t5):
+    with pytest.raises(ValueError, match="only for causal"):
+        replace(t5.layers[0].mixer, window=4)
+
+
+def test_cross_attention_has_no_positions(t5):
+    layer = t5.layers[-1]
+    rotating = replace(layer.cross_attention, rotary=RotarySpec(10_000.0))
+    with pytest.raises(ValueError, match="without positions"):
+        replace(layer, cross_attention=rotating)
