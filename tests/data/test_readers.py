@@ -63,6 +63,7 @@ SAVINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-unmarked": lambda text: text.encode("utf-32-le"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "old-mac": lambda text: text.replace("\n", "\r").encode(),
     "blank-lines": lambda text: f"\n \n{text}\n\n".encode(),
@@ -173,6 +174,27 @@ def test_damage_gives_rows_or_a_message_and_never_a_crash(read, name, place, dam
 def test_an_ambiguous_or_broken_file_names_the_cause(read, name, content, message):
     with pytest.raises(UserError, match=message):
         read(name, content)
+
+
+def test_a_damaged_byte_spoils_only_its_row(tmp_path):
+    (tmp_path / "rows.csv").write_bytes(b"text,label\ncaf\xc3\xa9,a\nth\xe9,b\nna\xc3\xafve,c\n")
+    first, damaged, last = read_records(str(tmp_path / "rows.csv"), NAMES, Problems())
+    assert (first.text("text"), last.text("text")) == ("café", "naïve")
+    with pytest.raises(BadRowError, match="is not valid Unicode"):
+        damaged.text("text")
+
+
+def test_an_array_keeps_numbers_and_tabs_as_typed(read):
+    content = '[{"text": "a\tb", "label": 1e3, "more": NaN}, {"text": -0, "label": 0.0000001},]'
+    assert read("rows.json", content) == [("a\tb", "1e3"), ("-0", "0.0000001")]
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_the_longest_row_is_read_and_no_longer_one(read, end):
+    text = "a" * (MOST_CHARACTERS - len(",b"))
+    assert read("rows.csv", f"text,label\n{text},b{end}") == [(text, "b")]
+    with pytest.raises(UserError, match="line 2: the row is longer"):
+        read("rows.csv", f"text,label\n{text},bb{end}")
 
 
 def test_an_array_longer_than_the_window_is_read_whole(read):

@@ -43,12 +43,14 @@ def read_entries(
         if suffix == ".parquet" or is_parquet(path):
             yield from read_parquet(path)
             return
-        with TextFile(path, lambda _: None) as file:
-            opening = file.read(_OPENING_SIZE).lstrip("\ufeff \t\n")
         with TextFile(path, remark) as file:
-            if suffix in (".csv", ".tsv") or not (suffix in _JSON_SUFFIXES or opening[:1] in "{["):
+            opening = file.read(_OPENING_SIZE).lstrip("\ufeff \t\n")
+            file.rewind()
+            first, second = opening[:1], opening[1:].lstrip()[:1]
+            is_json = suffix in _JSON_SUFFIXES or first in ("{", "[", "")
+            if suffix in (".csv", ".tsv") or not is_json:
                 yield from read_delimited(file, names, remark, tabs_first=suffix != ".csv")
-            elif opening[:1] == "[" and opening[1:].lstrip()[:1] in "{]":
+            elif first == "[" and second in ("{", "]", ""):
                 yield from read_json_array(file)
             else:
                 yield from read_json_lines(file)
