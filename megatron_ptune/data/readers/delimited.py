@@ -37,20 +37,24 @@ def read_delimited(
 ) -> Iterator[Entry]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS + 1))
     lines = numbered_lines(file)
-    top = list(islice((line for line in lines if line[1].strip()), 1))
-    if not top:
+    first = next((line for line in lines if line[1].strip()), None)
+    if first is None:
         return
-    top += islice(lines, _LINES_SEARCHED - 1)
+    top = [first, *islice(lines, _LINES_SEARCHED - 1)]
     header = _find_header(top, names, "\t,;|" if tabs_first else ",;\t|")
-    if above := sum(bool(text.strip(',;| \t\n"')) for n, text in top if n < header.number):
-        remark(
-            f"has {counted(above, 'line')} above its header on line {header.number}: passed over."
-        )
-    rows = _Rows(deque(line for line in top if line[0] > header.number), lines, header)
-    for number, cells in rows:
+
+    above = [text for number, text in top if number < header.number]
+    if titles := [text for text in above if text.strip(',;| \t\n"')]:
+        passed = counted(len(titles), "line")
+        remark(f"has {passed} above its header on line {header.number}: passed over.")
+
+    below = deque((number, text) for number, text in top if number > header.number)
+    for number, cells in _Rows(below, lines, header):
         if isinstance(cells, BadRowError):
             yield f"line {number}", cells
-        elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header.names:
+            continue
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped) and stripped != header.names:  # joined files repeat their header
             yield f"line {number}", _fields(header, cells)
 
 
@@ -61,8 +65,9 @@ def _find_header(lines: list[Line], names: Collection[str], delimiters: str) -> 
     for number, line in lines:
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
-            candidates.append(_Header(number, delimiter, [x.strip() for x in cells], is_spaced))
+            columns = [cell.strip() for cell in cells]
+            is_spaced = delimiter in line and line.count(f"{delimiter} ") == line.count(delimiter)
+            candidates.append(_Header(number, delimiter, columns, is_spaced))
 
     def matches(header: _Header) -> int:
         return len(wanted.intersection(map(plain_name, header.names)))
@@ -74,18 +79,23 @@ def _find_header(lines: list[Line], names: Collection[str], delimiters: str) -> 
             f"line {number}: found {line.strip()[:80]!r} and no header. Start the table with a "
             f"line that names its columns: {', '.join(names)}."
         )
+    if len(best.names) != 1:
+        return best
     # A title such as `Text` names one field too, but has fewer columns than the header.
     rivals = [header for header in candidates if matches(header) == matches(best)]
-    return max(rivals, key=lambda x: sum(map(bool, x.names))) if len(best.names) == 1 else best
+    return max(rivals, key=lambda header: len([name for name in header.names if name]))
 
 
 def _fields(header: _Header, cells: list[str]) -> Fields | BadRowError:
     columns = len(header.names)
-    named = max(place for place, name in enumerate(header.names, 1) if name)
-    if len(cells) < named or any(map(str.strip, cells[columns:])):
-        fix = "Fill in the rest." if len(cells) < named else _QUOTE_FIX
+    # Spreadsheets add empty columns on the right, which a row need not have.
+    needed = max(place for place, name in enumerate(header.names, 1) if name)
+    is_short = len(cells) < needed
+    is_long = any(map(str.strip, cells[columns:]))
+    if is_short or is_long:
+        fix = "Fill in the rest." if is_short else _QUOTE_FIX
         found = counted(len(cells), "value")
-        return BadRowError(f"has {found} between {header.delimiter!r}, not {named}. {fix}")
+        return BadRowError(f"has {found} between {header.delimiter!r}, not {needed}. {fix}")
     pairs = zip_longest(header.names, cells[:columns], fillvalue="")
     return as_fields([(name, cell) for name, cell in pairs if name or cell])
 
@@ -115,7 +125,8 @@ class _Rows:
             except csv.Error:
                 cells = self._without_quoting()
             else:
-                if len(self._taken) > 1 and all(self._as_plain_tsv(x) for _, x in self._taken):
+                spans_lines = len(self._taken) > 1
+                if spans_lines and all(self._as_plain_tsv(text) for _, text in self._taken):
                     cells = BadRowError(
                         f"is one row or {len(self._taken)}, depending on whether quotes enclose "
                         f"a value. {_QUOTE_FIX}"
@@ -123,12 +134,12 @@ class _Rows:
             yield self._taken[0][0], cells
 
     def _next_line(self) -> str:
-        line = self._waiting.popleft() if self._waiting else next(self._rest)
-        self._taken.append(line)
-        self._size += len(line[1])
+        number, text = self._waiting.popleft() if self._waiting else next(self._rest)
+        self._taken.append((number, text))
+        self._size += len(text)
         if self._size > MOST_CHARACTERS + 1:
             raise too_large(f"line {self._taken[0][0]}")
-        return line[1]
+        return text
 
     def _without_quoting(self) -> list[str] | BadRowError:
         self._waiting.extendleft(reversed(self._taken[1:]))
@@ -137,8 +148,10 @@ class _Rows:
 
     def _as_plain_tsv(self, line: str) -> list[str] | None:
         """Many TSV files know no quoting: their quotes are text."""
+        if self._header.delimiter != "\t":
+            return None
         cells = line.removesuffix("\n").split("\t")
-        is_whole = self._header.delimiter == "\t" and len(cells) == len(self._header.names) > 1
+        is_whole = len(cells) > 1 and len(cells) == len(self._header.names)
         return cells if is_whole else None
 
 

@@ -25,7 +25,9 @@ def too_large(place: str) -> UnreadableError:
 
 def numbered_lines(file: TextFile) -> Iterator[tuple[int, str]]:
     """Without the byte-order marks that joining files leaves at the start of lines."""
-    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 2), ""), 1):
-        if len(line) - line.endswith("\n") > MOST_CHARACTERS:
+    number = 0
+    while line := file.readline(MOST_CHARACTERS + 1):
+        number += 1
+        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
             raise too_large(f"line {number}")
         yield number, line.lstrip("\ufeff")

@@ -71,10 +71,17 @@ def read_json_array(file: TextFile) -> Iterator[Entry]:
 
 
 class _Window:
-    """A place in a file, with at least the largest row's worth of what follows it."""
+    """A place in a file, with at least the largest row's worth of what follows it.
+
+    ijson cannot stand in for this: it respells numbers, refuses tabs in strings and NaN, gives no
+    line numbers, and holds a string of any length in memory.
+    """
 
     def __init__(self, file: TextFile) -> None:
-        self._file, self._text, self._place, self._has_ended = file, "", 0, False
+        self._file = file
+        self._text = ""
+        self._place = 0
+        self._has_ended = False
         self.line = 1
 
     def next_character(self) -> str:
@@ -82,7 +89,8 @@ class _Window:
         while True:
             if len(self._text) - self._place <= MOST_CHARACTERS and not self._has_ended:
                 more = self._file.read(2 * MOST_CHARACTERS)
-                self._text, self._place = self._text[self._place :] + more, 0
+                self._text = self._text[self._place :] + more
+                self._place = 0
                 self._has_ended = not more
             space = _SPACE.match(self._text, self._place)
             if space is None or not space[0]:
@@ -91,7 +99,8 @@ class _Window:
 
     def take(self, character: str) -> bool:
         found = self.next_character() == character
-        self._place += found
+        if found:
+            self._place += 1
         return found
 
     def take_value(self, place: str) -> tuple[Any, str]:
@@ -101,6 +110,7 @@ class _Window:
         except RecursionError:
             raise UnreadableError(f"{place}: {_TOO_DEEP}") from None
         except json.JSONDecodeError as error:
+            # A string that never closes is reported at its start, however far it runs.
             reach = len(self._text) if error.msg.startswith("Unterminated") else error.pos
             if reach - start > MOST_CHARACTERS:
                 raise too_large(place) from None
@@ -122,14 +132,19 @@ class _Window:
 def _checked(value: Any, text: str) -> Fields:
     if not isinstance(value, dict):
         raise BadRowError('is not a JSON object. Write each row as {"text": "..."}.')
-    if text.count("[") + text.count("{") > MOST_NESTING and _depth(value) > MOST_NESTING:
+    brackets = text.count("[") + text.count("{")  # far cheaper than walking every row
+    if brackets > MOST_NESTING and _depth(value) > MOST_NESTING:
         raise BadRowError(_TOO_DEEP)
     return value
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [x for x in level if isinstance(x, dict | list)]:
+def _depth(value: Fields) -> int:
+    depth = 0
+    containers: list[Any] = [value]
+    while containers:
         depth += 1
-        level = [item for x in level for item in (x.values() if isinstance(x, dict) else x)]
+        items: list[Any] = []
+        for container in containers:
+            items += container.values() if isinstance(container, dict) else container
+        containers = [item for item in items if isinstance(item, dict | list)]
     return depth

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from megatron_ptune.data.readers.entries import MOST_CHARACTERS, Entry, too_large
@@ -26,30 +25,35 @@ def read_parquet(path: str) -> Iterator[Entry]:
         raise UserError(
             f"{path} is Parquet, which needs the `parquet` extra: pip install pyarrow."
         ) from None
-    places = (f"row {number}" for number in count(1))
     try:
         with open_binary(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             _check_sizes(table.metadata)
-            for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-                rows = zip(*map(_values, batch.columns), strict=True)
-                for row, place in zip(rows, places, strict=False):
-                    if sum(len(x) for x in row if isinstance(x, str)) > MOST_CHARACTERS:
-                        raise too_large(place)
-                    yield place, as_fields(list(zip(batch.schema.names, row, strict=True)))
+            for number, pairs in enumerate(_rows(table), 1):
+                size = sum(len(value) for _, value in pairs if isinstance(value, str))
+                if size > MOST_CHARACTERS:
+                    raise too_large(f"row {number}")
+                yield f"row {number}", as_fields(pairs)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} cannot be read as Parquet ({cause}). Save it again.") from None
 
 
+def _rows(table: Any) -> Iterator[list[tuple[str, Any]]]:
+    for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+        names = batch.schema.names
+        columns = [_values(column) for column in batch.columns]
+        for row in zip(*columns, strict=True):
+            yield list(zip(names, row, strict=True))
+
+
 def _check_sizes(metadata: Any) -> None:
     """From the sizes that the file states, before anything is decompressed."""
     first = 1
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        if (
-            group.total_byte_size
-            > max(1, group.num_rows) * MOST_CHARACTERS * _MOST_BYTES_A_CHARACTER
-        ):
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        most_bytes = max(1, group.num_rows) * MOST_CHARACTERS * _MOST_BYTES_A_CHARACTER
+        if group.total_byte_size > most_bytes:
             raise too_large(f"row {first} or one after it")
         first += group.num_rows
 
