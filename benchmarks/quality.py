@@ -22,7 +22,7 @@ from benchmarks.peer_tuning import tune_peer
 from megatron_ptune.parallel.layout import usable_cores
 from megatron_ptune.utils.atomic import write_atomically
 
-RESULTS = Path(__file__).with_name("quality_results.json")
+RESULTS = Path(__file__).with_name("results") / "quality.json"
 
 _STEPS = 300
 _STEPS_PER_VALIDATION = 50
