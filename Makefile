@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/installed
 
 .PHONY: install demo lint gpu-check
 .PHONY: test test-distributed test-faults test-hub test-newest test-packaging test-slurm
-.PHONY: bench bench-predict bench-data bench-quality
+.PHONY: bench bench-predict bench-data bench-quality tables
 
 install: $(INSTALLED)
 
@@ -44,6 +44,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: install
 	$(BIN)/python -m benchmarks.training --data $(DATA) $(ARGS)
@@ -56,3 +57,7 @@ bench-data: install
 
 bench-quality: install
 	$(BIN)/python -m benchmarks.quality --data $(DATA) $(ARGS)
+
+# The docs' tables and chart, from benchmarks/results/.
+tables: install
+	$(BIN)/python -m benchmarks.tables

@@ -53,7 +53,7 @@ class Case:
             },
         }
 
-    def tuner(self, *overrides: str) -> tuple[Plan, TrainStep]:
+    def train_step(self, *overrides: str) -> tuple[Plan, TrainStep]:
         """Its prompt starts as plain word vectors, as the peer's would."""
         config, _ = read_config(self.config(), ["model.prompt_tuning.start_scale=1", *overrides])
         plan, trainer = plan_run(config, open_backbone(config)), config.trainer

@@ -43,9 +43,9 @@ class Contender:
 
 
 class Ours(Contender):
-    def __init__(self, tuner: TrainStep) -> None:
+    def __init__(self, train_step: TrainStep) -> None:
         super().__init__()
-        self._tuner, self.prompt = tuner, tuner.table.get_parameter("prompts.0.embeddings")
+        self._tuner, self.prompt = train_step, train_step.table.get_parameter("prompts.0.embeddings")
 
     def _step(self, rows: Sequence[Row]) -> float:
         return self._tuner.step(rows, len(self.seconds) + 1, _RATE).loss

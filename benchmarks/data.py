@@ -56,7 +56,7 @@ def late_batches(config: Path, rows: int, batch: int) -> tuple[float, float]:
     plan, times = plan_run(settings, open_backbone(settings)), []
     for step in range(_BATCHES_TIMED):
         started = time.perf_counter()
-        plan.batch(5 * rows // 2 + step * batch)
+        plan.data.batch(5 * rows // 2 + step * batch)
         times.append(time.perf_counter() - started)
     return times[0], median(times)
 

@@ -41,7 +41,7 @@ def tune_peer(
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, plan.total_steps)
     started = time.perf_counter()
     for step in range(plan.total_steps):
-        batch = padded_batch(plan.batch(step * settings.global_batch_size))
+        batch = padded_batch(plan.data.batch(step * settings.global_batch_size))
         optimizer.zero_grad()
         peer(
             **{key: x.to(peer.device) for key, x in batch.items()}, use_cache=False
@@ -56,6 +56,6 @@ def tune_peer(
 def _score(plan: Plan, peer: Any, metric: str) -> float:
     model = plan.config.model
     maker = RequestMaker(model, model.inference, plan.backbone, plan.tokenizer, model.prompt_depths)
-    requests = [maker.for_task(example.record, example.row.task) for example in plan.test]
+    requests = [maker.for_task(example.record, example.row.task) for example in plan.data.test]
     texts = generate_answers(peer, requests, plan.tokenizer, _DECODED_AT_ONCE)
-    return METRICS[metric](texts, [example.answer or "" for example in plan.test])[metric]
+    return METRICS[metric](texts, [example.answer or "" for example in plan.data.test])[metric]

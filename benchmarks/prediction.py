@@ -49,7 +49,7 @@ def race(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -
     with (case.data / "test.jsonl").open(encoding="utf-8") as file:
         data.write_text("".join(islice(file, rows)), encoding="utf-8")
     ours = megatron_ptune.load(archive, ["trainer.precision=32"])
-    peft = PeftPredictor(archive, case.batch, ours.answerer.world.device)
+    peft = PeftPredictor(archive, case.batch, ours.predictor.world.device)
 
     our_seconds, peft_seconds = [], []
     for _ in range(rounds):

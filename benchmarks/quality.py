@@ -49,8 +49,8 @@ class Trial:
         overrides = [f"trainer.max_steps={_STEPS}", f"model.data.test_ds={data / 'test.jsonl'}"]
         if self.method in _OURS:
             return self._run_ours(overrides, metric)
-        plan, tuner = self.case.tuner(*overrides)
-        (start,) = tuner.table.finished().values()  # PEFT gets our start, which only helps it
+        plan, train_step = self.case.train_step(*overrides)
+        (start,) = train_step.table.finished().values()  # PEFT gets our start, which only helps it
         prompt = torch.tensor(start["embeddings"]) if self.method == _PEFT else None
         return tune_peer(plan, prompt, self.variant, metric)
 

@@ -44,8 +44,8 @@ def _measure_memory(case: Case, side: str) -> tuple[int, float]:
     """The whole batch is one microbatch. A second copy of the weights counts as memory used."""
     contender: Contender
     if side == "ours":
-        plan, tuner = case.tuner(f"model.micro_batch_size={case.batch}")
-        contender = Ours(tuner)
+        plan, train_step = case.train_step(f"model.micro_batch_size={case.batch}")
+        contender = Ours(train_step)
     else:
         config, _ = read_config(case.config())
         plan = plan_run(config, open_backbone(config))
@@ -59,7 +59,7 @@ def _measure_memory(case: Case, side: str) -> tuple[int, float]:
         Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
     before = torch.cuda.memory_allocated() if on_gpu else _process_bytes("RssAnon")
     for step in range(_STEPS):
-        contender.timed_step(plan.batch(step * case.batch))
+        contender.timed_step(plan.data.batch(step * case.batch))
     if on_gpu:
         return torch.cuda.max_memory_allocated() - before, contender.median_seconds
     # Weights that are mapped from their file become resident when first read, and are not counted.

@@ -50,25 +50,25 @@ def standard_cases(data: Path) -> list[Case]:
 
 def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, float]:
     """Prints the case's row. Returns the speed-up, and that with PEFT's own matrix routine."""
-    plan, tuner = case.tuner()
-    ours = same_routine = Ours(tuner)
+    plan, train_step = case.train_step()
+    ours = same_routine = Ours(train_step)
     prompt = ours.prompt.detach()
     peer = partial(InPeerProcess, pool, case.backbone, prompt)
     peft = peer()
     if plan.config.model.matmul != "torch":
-        same_routine = Ours(case.tuner("model.matmul=torch")[1])
+        same_routine = Ours(case.train_step("model.matmul=torch")[1])
     errors: dict[Contender, list[float]] = {}
     if has_fast_bf16(prompt.device):
-        ours_best = Ours(case.tuner("trainer.precision=bf16")[1])
+        ours_best = Ours(case.train_step("trainer.precision=bf16")[1])
         peft_best = peer(dtype=torch.bfloat16, compiled=options.compile)
         errors = {ours_best: [], peer(autocast=True): []}
     else:
         ours_best, peft_best = ours, peer(compiled=options.compile)
 
-    sorted_batches = _length_sorted(plan.training.rows, case.batch, options.steps)
+    sorted_batches = _length_sorted(plan.data.training.rows, case.batch, options.steps)
     rates, peaks = [], []
     for step, sorted_rows in enumerate([sorted_batches[-1], *sorted_batches]):
-        rows = plan.batch(step * case.batch)
+        rows = plan.data.batch(step * case.batch)
         expected, direction = peft.timed_step(rows)
         for contender in dict.fromkeys((ours, same_routine)):
             loss, _ = contender.timed_step(rows)
@@ -100,11 +100,11 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
 
 def race_in_bf16(case: Case, steps: int) -> None:
     """Two copies of the backbone, where `race` holds five: a 7B one fits a single GPU."""
-    plan, tuner = case.tuner("trainer.precision=bf16")
-    ours = Ours(tuner)
+    plan, train_step = case.train_step("trainer.precision=bf16")
+    ours = Ours(train_step)
     peft = Peft(case.backbone, ours.prompt.detach(), torch.bfloat16)
     for step in range(steps + 1):
-        loss, expected = (x.timed_step(plan.batch(step * case.batch))[0] for x in (ours, peft))
+        loss, expected = (x.timed_step(plan.data.batch(step * case.batch))[0] for x in (ours, peft))
         if not abs(loss / expected - 1) < BF16_LOSS_TOLERANCE:
             raise SystemExit(f"{case}: our loss is {loss}, and PEFT's is {expected}.")
     seconds = ours.median_seconds, peft.median_seconds

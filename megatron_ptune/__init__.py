@@ -8,9 +8,8 @@ from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserErr
 from megatron_ptune.utils.logs import log_to_console
 
 if TYPE_CHECKING:
-    from megatron_ptune.api import TunedModel, load, prompt_embeds
-    from megatron_ptune.inference.requests import Generation
-    from megatron_ptune.training.job import train
+    from megatron_ptune.api import TunedModel, load, prompt_embeds, train
+    from megatron_ptune.specs.generation_result import Generation
 
 __all__ = [
     "Generation",
@@ -24,11 +23,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Generation": "inference.requests",
+    "Generation": "specs.generation_result",
     "TunedModel": "api",
     "load": "api",
     "prompt_embeds": "api",
-    "train": "training.job",
+    "train": "api",
 }
 
 log_to_console(logging.getLogger(__name__))

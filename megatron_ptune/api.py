@@ -1,53 +1,62 @@
-"""`load`, and the object that it returns."""
+"""`train`, `load`, and the model that `load` returns. docs/python.md is their reference.
 
-import io
+torch takes seconds to import, so it waits until the config and the data have been checked.
+"""
+
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron_ptune.backbones.kernel_choice import dtype_of, settle_runtime
-from megatron_ptune.backbones.weight_loading import load_stage
-from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.yaml_io import backbone_override, check_settings
-from megatron_ptune.data import answers
-from megatron_ptune.data.dataset import load_examples, load_split
-from megatron_ptune.data.encoders import row_encoders
+from megatron_ptune.config.yaml_io import ConfigSource, backbone_override
+from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
-from megatron_ptune.data.framing import settle_row_format
-from megatron_ptune.data.records import SPEECH, BadRowError, Problems, Record, task_of
-from megatron_ptune.evaluation.scoring import full_report, score_examples
-from megatron_ptune.inference.embeds import WordVectors
-from megatron_ptune.inference.prediction_files import (
-    PredictionJob,
-    added_fields,
-    check_output,
-    json_line,
-    text_line,
-)
-from megatron_ptune.inference.predictor import Predictor
-from megatron_ptune.inference.requests import Generation, Request, RequestMaker
-from megatron_ptune.interop.obstacles import INPUTS_ONLY
-from megatron_ptune.kernels.linear import PackedMatrix, works
-from megatron_ptune.parallel.layout import launched_ranks, micro_batch_size
+from megatron_ptune.data.loading import load_examples
+from megatron_ptune.data.records import BadRowError, Problems, Record, attachment_types
+from megatron_ptune.evaluation.scoring import score_examples
+from megatron_ptune.evaluation.summaries import full_report
+from megatron_ptune.inference.prediction_files import PredictionJob, check_output
+from megatron_ptune.inference.request_router import RequestRouter, check_task_is_known
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.interop.format import INPUTS_ONLY
+from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
+from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
-from megatron_ptune.parallel.world import choose_device, join_world
-from megatron_ptune.planning.model_plan import Source, open_bare, open_tuned
-from megatron_ptune.specs.prompt import PROJECTOR, check_fits
-from megatron_ptune.storage.matching import check_backbone, record_backbone
-from megatron_ptune.tokenization.choice import load_tokenizer
-from megatron_ptune.utils.atomic import atomic_write
-from megatron_ptune.utils.errors import UserError, suggest
+from megatron_ptune.planning.defaults import micro_batch_size
+from megatron_ptune.planning.from_answers import with_answer_length
+from megatron_ptune.planning.job import read_job
+from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
+from megatron_ptune.specs.generation_result import Generation
+from megatron_ptune.specs.hyperparameters import BatchSizes
+from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, check_fits
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.speech import looks_like_attachment
+from megatron_ptune.storage.matching import check_backbone
+from megatron_ptune.training.launch import launch
+from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.progress_bar import RowProgress
+
+if TYPE_CHECKING:
+    from megatron_ptune.inference.embeds import EmbeddingReader
+    from megatron_ptune.inference.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Input = str | Mapping[str, Any]
+
+
+def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool = False) -> Path:
+    """Tune the prompts that a YAML file or a mapping describes, and return the archive's path.
+
+    `overrides` are `key=value` strings. A run that is already in the folder is resumed, or with
+    `restart` set aside. A mistake in the config or the data raises UserError; a signal or the time
+    limit raises RunInterruptedError, after a checkpoint is saved.
+    """
+    adopt_slurm_rank()
+    return launch(read_job(config, overrides), restart=restart)
 
 
 def load(
@@ -63,11 +72,11 @@ def load(
     """
     adopt_slurm_rank()
     overrides = [*overrides, *backbone_override(backbone)]
-    source = open_bare(overrides) if archive is None else open_tuned(archive, overrides)
-    if launched_ranks() is None and source.backbone.layout.world_size > 1:
+    plan = open_bare(overrides) if archive is None else open_tuned(archive, overrides)
+    if needs_ranks_started(plan.placement.layout):
         raise UserError("load() cannot start ranks. Run your script with torchrun.")
-    model = TunedModel(source)
-    _ = model.answerer
+    model = TunedModel(plan)
+    _ = model.predictor
     return model
 
 
@@ -78,56 +87,39 @@ def prompt_embeds(
     task: str | None = None,
     backbone: PathLike | None = None,
 ) -> Any:
-    """As `TunedModel.prompt_embeds`, without loading more of the backbone than its word vectors."""
-    return TunedModel(open_tuned(archive, backbone_override(backbone))).prompt_embeds(
-        inputs, task=task
-    )
+    """As `TunedModel.prompt_embeds`, without loading more of the backbone than its embeddings."""
+    model = TunedModel(open_tuned(archive, backbone_override(backbone)))
+    return model.prompt_embeds(inputs, task=task)
 
 
 class TunedModel:
     """A frozen backbone with its tasks' prompts. `**options` are the keys of `model.inference`."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._model = source, source.config.model
-        backbone = source.backbone
-        self._tokenizer = source.tokenizer or load_tokenizer(
-            self._model.tokenizer, backbone.pretrained
-        )
-        settle_row_format(self._model, backbone.pretrained, backbone.architecture, self._tokenizer)
-        self._encoders = row_encoders(
-            self._model, self._tokenizer, backbone.architecture, source.depths
-        )
-        if any(task.choices == "auto" for task in self._model.task_templates):
-            answers.settle_choices(self._model, load_split(self._model, "train_ds", self._encoders))
+    def __init__(self, source: ModelPlan) -> None:
+        self._plan = source
 
     @property
     def tasks(self) -> list[str]:
-        return list(self._encoders)
+        return list(self._plan.tasks)
 
     @cached_property
-    def answerer(self) -> Predictor:
+    def predictor(self) -> "Predictor":
         """Internal. Loads the weights, which commands leave until the data has been checked."""
-        source, config = self._source, self._source.config
-        device = choose_device(config.trainer.accelerator)
-        world = join_world(source.backbone.layout, device, config.trainer.timeout)
-        if config.model.matmul == "auto" and works(PackedMatrix, device, dtype_of(config, device)):
-            # Decoding's products have few rows, where packing wins, and no second copy is needed.
-            config.model.matmul = "onednn-packed"
-        runtime = settle_runtime(config, source.backbone.architecture, world)
-        stage, fingerprint = load_stage(
-            source.backbone.pretrained,
-            source.backbone.architecture,
-            source.backbone.stages[world.pipeline.rank],
-            runtime,
+        from megatron_ptune.inference.model_loading import load_prompted_stage
+        from megatron_ptune.inference.predictor import Predictor
+
+        plan = self._plan
+        model, loaded = load_prompted_stage(
+            plan.backbone, plan.placement, plan.kernels, plan.external_encoder
         )
-        if source.tuned_on is not None:
-            loaded = record_backbone(
-                source.backbone.folder, source.backbone.architecture, fingerprint
-            )
-            check_backbone(source.tuned_on, loaded, insist=config.model.allow_other_backbone)
-        for task, prompt in source.prompts.items():
-            check_fits(task, prompt, source.backbone.architecture)
-        return Predictor(config.model, stage, self._tokenizer, source.prompts)
+        if plan.archive is not None:
+            check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
+        return Predictor(model, plan.tokenizer, plan.tasks.values(), plan.prompts)
+
+    @property
+    def answerer(self) -> "Predictor":
+        """The first release's name for `predictor`."""
+        return self.predictor
 
     def generate(
         self,
@@ -142,32 +134,26 @@ class TunedModel:
         An input is a row of fields, or the text of a task's only field. With `plain`, or on a bare
         backbone, it is a whole prompt, or a row of `prompt` and (for T5) `decoder_prompt`.
         """
-        settings, maker = self._prepare(options, task)
         if plain and task is not None:
             raise UserError("A plain prompt has no task. Give one or the other.")
-        requests = self._requests(inputs, task, plain, maker)
-        return [result for _, result in self.answerer.answer(requests, lambda r: r, settings)]
+        router = self._router({} if plain else self._plan.tasks, task, options)
+        requests = self._requests(inputs, router)
+        return [result for _, result in self.predictor.answer(requests, lambda x: x, router.limits)]
 
     def prompt_embeds(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
         """An input's float32 tensor [tokens, hidden], virtual tokens included; for several, a list.
 
         It is what vLLM takes as `prompt_embeds` and transformers as `inputs_embeds`.
         """
-        source, vectors = self._source, []
-        for request in self._requests(inputs, task, False, self._prepare({}, task)[1]):
-            if source.depths.get(request.task or "", "input") != "input":
+        plan, vectors = self._plan, []
+        for request in self._requests(inputs, self._router(plan.tasks, task, {})):
+            prompt = plan.prompts.get(request.task or "", {})
+            if prompt and EMBEDDINGS not in prompt:
                 raise UserError(f"prompt_embeds cannot give {request.task!r}: {INPUTS_ONLY}.")
-            if request.question.recordings:
+            if request.input.attachments:
                 raise UserError(f"{request.origin}: prompt_embeds takes text, not speech.")
-            prompt = source.prompts.get(request.task or "", {})
-            vectors.append(self._word_vectors.embed(request.question, prompt))
+            vectors.append(self._embedding_reader.embed(request.input, prompt))
         return vectors[0] if isinstance(inputs, str | Mapping) else vectors
-
-    @cached_property
-    def _word_vectors(self) -> WordVectors:
-        for task, prompt in self._source.prompts.items():
-            check_fits(task, prompt, self._source.backbone.architecture)
-        return WordVectors(self._source.backbone)
 
     def predict(
         self,
@@ -178,126 +164,100 @@ class TunedModel:
         **options: Any,
     ) -> int:
         """Write a line for each row of `data`, as JSON if `output` ends in .jsonl. Counts them."""
-        settings, maker = self._prepare(options, task)
-        files, output = _paths(data), Path(output).expanduser()
-        check_output(output, [*files, *filter(None, [self._source.path])])
-        job = PredictionJob(files, self.tasks, task, maker, self._model.data.test_audio_path)
-        is_json = output.suffix.lower() == ".jsonl"
-        if settings.compute_logprob and not is_json:
-            logger.warning("compute_logprob has no effect unless the output ends in .jsonl.")
-        rows = job.check(added_fields(settings) if is_json else ())
-        line = json_line if is_json else text_line
-        world = self.answerer.world
-        writing = atomic_write(output.resolve()) if world.is_leader else nullcontext(io.BytesIO())
-        with writing as file, RowProgress(rows) as progress:
-            records = job.records(problems := Problems(), quietly=True)
-            for record, result in self.answerer.answer(records, job.request_for, settings):
-                if world.is_leader:
-                    file.write(line(record, result))
-                progress.advance(1)
-            problems.raise_if_any()
-        return world.everyone.broadcast_object(rows)  # no rank returns before the file is there
+        router = self._router(self._plan.tasks, task, options)
+        sources, output = self._sources(data, task), Path(output).expanduser()
+        inputs: list[str | Path] = [source.pattern for source in sources]
+        check_output(output, [*inputs, *filter(None, [self._plan.path])])
+        job = PredictionJob(sources, output, router)
+        rows = job.check()
+        job.write(self.predictor, rows)
+        return rows
 
     def evaluate(
         self, data: PathLike | Sequence[PathLike], *, task: str | None = None, **options: Any
     ) -> dict[str, Any]:
         """`rows`, `loss` and every metric; and the same under `tasks` and under `files`."""
-        if not self.tasks:
+        plan, layout = self._plan, self._plan.placement.layout
+        if not plan.tasks:
             raise UserError("A bare backbone has no task to evaluate. Load an archive.")
-        self._check_task(task)
-        sources = [
-            FileSource(path, task, self._model.data.test_audio_path) for path in _paths(data)
-        ]
-        examples = load_examples(sources, self._encoders, self._model.data, self.tasks)
-        for name in (x for x in self.tasks if PROJECTOR not in self._source.prompts.get(x, {})):
-            if examples.of(name).total("frames"):
-                raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")
-        model = self._model.model_copy(deep=True)
-        answers.settle_lengths(model, examples)
-        settings, maker = self._prepare(options, task, model)
-        maker.check(examples)
-        layout = self._source.backbone.layout
-        size = settings.max_batch_size * layout.data
-        answerer = self.answerer
+        check_task_is_known(task, plan.tasks)
+        examples = self._labelled_rows(data, task)
+        tasks = {name: with_answer_length(x, examples.of(name)) for name, x in plan.tasks.items()}
+        router = self._router(tasks, task, options)
+        builders = {name: router.builder(name) for name in tasks}
+        for name, spec in tasks.items():
+            OBJECTIVES[spec.objective].check_scorable(builders[name].encoder, examples.of(name))
+
+        rows = router.limits.max_sequences * layout.data
+        batch = BatchSizes(rows, micro_batch_size(layout, rows, examples.mean_length()))
+        predictor = self.predictor
         with RowProgress(len(examples), passes=2) as progress:
             scored = score_examples(
-                answerer,
-                examples,
-                maker,
-                settings,
-                batch_sizes=(size, micro_batch_size(layout, size, examples.mean_length())),
-                generated_tasks=self.tasks,
-                after_batch=progress.advance,
+                predictor, examples, builders, router.limits, batch, progress.advance
             )
-        return full_report(scored, model.task_templates)
+        return full_report(scored, tasks.values())
 
-    def _prepare(
-        self, options: dict[str, Any], task: str | None, model: ModelConfig | None = None
-    ) -> tuple[InferenceConfig, RequestMaker]:
-        self._check_task(task)
-        source, model = self._source, model or self._model
-        settings = check_settings(
-            InferenceConfig, model.inference.model_dump() | options, "options"
-        )
-        for sentence in settings.without_effect():
+    @cached_property
+    def _embedding_reader(self) -> "EmbeddingReader":
+        from megatron_ptune.inference.embeds import EmbeddingReader
+
+        for task, prompt in self._plan.prompts.items():
+            check_fits(task, prompt, self._plan.backbone.architecture)
+        return EmbeddingReader(self._plan.backbone)
+
+    def _router(
+        self, tasks: Mapping[str, TaskSpec], task: str | None, options: Mapping[str, Any]
+    ) -> RequestRouter:
+        plan = self._plan
+        router = RequestRouter(tasks, plan.plain, plan.backbone, plan.tokenizer, options, task)
+        for sentence in router.options_without_effect():
             logger.warning(sentence)
-        read = {"max_batch_size", "add_BOS"}
-        unread = settings.changed(*(key for key in InferenceConfig.model_fields if key not in read))
-        if unread and not source.backbone.architecture.generates:
-            logger.warning(
-                f"These have no effect, since nothing is generated: {', '.join(unread)}."
-            )
-        if source.prompts and settings.add_BOS not in (None, model.data.add_bos):
-            logger.warning(
-                f"add_BOS is {settings.add_BOS}, but the prompts were tuned the other way."
-            )
-        if settings.add_BOS is not None and any(task.is_chat for task in model.task_templates):
-            logger.warning("add_BOS has no effect on a chat's own special tokens.")
-        return settings, RequestMaker(
-            model, settings, source.backbone, self._tokenizer, source.depths
-        )
+        return router
 
-    def _check_task(self, task: str | None) -> None:
-        if task is not None and task not in self.tasks:
-            hint = suggest(task, self.tasks) if self.tasks else "A bare backbone has none."
-            raise UserError(f"There is no task {task!r}. {hint}")
+    def _sources(self, data: PathLike | Sequence[PathLike], task: str | None) -> list[FileSource]:
+        """One for each file."""
+        patterns = [data] if isinstance(data, str | os.PathLike) else list(data)
+        if not patterns:
+            raise UserError("No data file was given.")
+        paths = [path for pattern in patterns for path in FileSource(os.fspath(pattern)).paths()]
+        return [FileSource(path, task, self._plan.audio_shards) for path in paths]
 
-    def _requests(
-        self, inputs: Input | Iterable[Input], task: str | None, plain: bool, maker: RequestMaker
-    ) -> list[Request]:
+    def _labelled_rows(self, data: PathLike | Sequence[PathLike], task: str | None) -> Examples:
+        plan = self._plan
+        encoders = {
+            name: row_encoder_for(spec, plan.tokenizer, plan.backbone.architecture)
+            for name, spec in plan.tasks.items()
+        }
+        examples = load_examples(self._sources(data, task), encoders, plan.tasks, plan.token_cache)
+        for name in plan.tasks:
+            if not self._takes_attachments(name) and examples.of(name).total("external_tokens"):
+                raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")
+        return examples
+
+    def _requests(self, inputs: Input | Iterable[Input], router: RequestRouter) -> list[Request]:
         problems, requests = Problems(), []
-        each = [inputs] if isinstance(inputs, str | Mapping) else inputs
-        for number, given in enumerate(each, 1):
+        for number, given in enumerate(
+            [inputs] if isinstance(inputs, str | Mapping) else inputs, 1
+        ):
             origin = f"input {number}"
             try:
-                requests.append(self._request(origin, given, task, plain, maker))
+                requests.append(router.request_for(Record(origin, self._fields_of(given, router))))
             except BadRowError as problem:
                 problems.add(origin, problem)
         problems.raise_if_any()
         return requests
 
-    def _request(
-        self, origin: str, given: Input, task: str | None, plain: bool, maker: RequestMaker
-    ) -> Request:
-        if not isinstance(given, str | Mapping):
+    def _fields_of(self, given: Input, router: RequestRouter) -> Mapping[str, Any]:
+        if isinstance(given, Mapping):
+            return given
+        if not isinstance(given, str):
             raise BadRowError(f"is a {type(given).__name__}. Give text, or a row of fields.")
-        if plain or not self.tasks:
-            return maker.plain(
-                Record(origin, {"prompt": given} if isinstance(given, str) else given)
-            )
-        task = task_of(Record(origin, {} if isinstance(given, str) else given), self.tasks, task)
-        if isinstance(given, str):
-            fields = self._encoders[task].input_fields
-            if len(fields) != 1:
-                raise BadRowError(f"is text, but {task!r} takes a row with: {', '.join(fields)}.")
-            hears = PROJECTOR in self._source.prompts.get(task, {})
-            is_speech = hears and given.lower().endswith((".wav", ".flac"))
-            given = {fields[0]: given, f"{fields[0]}_type": SPEECH if is_speech else None}
-        return maker.for_task(Record(origin, given), task)
+        task = router.task_of(Record("", {}))
+        names = router.builder(task).encoder.input_fields
+        if len(names) != 1:
+            raise BadRowError(f"is text, but {task!r} takes a row with: {', '.join(names)}.")
+        names_a_file = self._takes_attachments(task) and looks_like_attachment(given)
+        return {names[0]: given} | attachment_types(names if names_a_file else ())
 
-
-def _paths(data: PathLike | Sequence[PathLike]) -> list[str]:
-    paths = [data] if isinstance(data, str | os.PathLike) else list(data)
-    if not paths:
-        raise UserError("No data file was given.")
-    return [file for path in paths for file in FileSource(os.fspath(path)).paths()]
+    def _takes_attachments(self, task: str | None) -> bool:
+        return PROJECTOR in self._plan.prompts.get(task or "", {})

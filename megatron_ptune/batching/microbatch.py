@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import SlotMapping
 from megatron_ptune.kernels.padded_attention import AnyAttentionPlan
-from megatron_ptune.speech.audio import Recording
+from megatron_ptune.specs.external import Attachment
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,6 @@ class Microbatch:
     output_queries: Queries
     text_cache: SlotMapping | None = None
     source_cache: SlotMapping | None = None
-    recordings: Sequence[tuple[str, Recording]] = ()
-    """With their tasks. Their frames follow the shallow prompts in the stack."""
+    attachments: Sequence[tuple[str, Attachment]] = ()
+    """With their tasks. Their embeddings follow the shallow prompts in the stack."""
     may_flash: bool = True

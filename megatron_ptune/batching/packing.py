@@ -1,9 +1,8 @@
-"""From sequences to a microbatch: one flat run of tokens, with common starts kept once."""
+"""From sequences to a microbatch: one flat run of tokens, with shared prefixes kept once."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,84 +10,77 @@ from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
-from megatron_ptune.config.task import Depth, TaskConfig
-from megatron_ptune.data.rows import FRAME, Row, TokenIds
+from megatron_ptune.data.rows import EXTERNAL, InputSequence, TokenIds
 from megatron_ptune.kernels.padded_attention import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.transfer import to_device
-from megatron_ptune.speech.audio import Recording
+from megatron_ptune.specs.external import Attachment
+from megatron_ptune.specs.task_spec import TaskSpec
 
 NO_KEYS: Indices = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Placed:
+class PackedSequence:
     """A sequence of a microbatch, from its position 0."""
 
-    places: Indices
+    indices: Indices
     """Where each token is in the run; -1 for one that an earlier step computed."""
     keys: Indices
-    """Where attention finds each token: its place, or with a cache its slot."""
+    """Where attention finds each token: its index, or with a KV cache its slot."""
     source: Indices | None = None
     """The keys of the encoder's tokens that it attends to."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def start(self, length: int) -> "Placed":
-        return Placed(self.places[:length], self.keys[:length], self.source)
+    def prefix(self, length: int) -> "PackedSequence":
+        return PackedSequence(self.indices[:length], self.keys[:length], self.source)
 
     @staticmethod
-    def cached(keys: Indices = NO_KEYS, source: Indices | None = None) -> "Placed":
-        return Placed(np.full(len(keys), -1), keys, source)
+    def cached(keys: Indices = NO_KEYS, source: Indices | None = None) -> "PackedSequence":
+        return PackedSequence(np.full(len(keys), -1), keys, source)
+
+
+class PromptOffsets:
+    """Where each task's virtual tokens are, when shallow prompts are stacked and deep ones too."""
+
+    def __init__(self, tasks: Iterable[TaskSpec] = ()) -> None:
+        self.offsets: dict[str | None, int] = {}
+        self.deep_tasks: set[str | None] = set()
+        self.shallow_rows = 0
+        self.deep_rows = 0
+        """Without a KV cache, attention finds the deep prompts before all other keys."""
+        for task in tasks:
+            if task.depth == "input":
+                self.offsets[task.name] = self.shallow_rows
+                self.shallow_rows += task.template.virtual_tokens
+            elif task.depth is not None:
+                self.deep_tasks.add(task.name)
+                self.offsets[task.name] = self.deep_rows
+                self.deep_rows += task.template.virtual_tokens
 
 
 @dataclass(frozen=True)
-class PromptPlaces:
-    """Where each task's virtual tokens are, when shallow prompts are stacked and deep ones too."""
+class Caches:
+    """With these, each new token gets a slot, which whoever packed it must free."""
 
-    offsets: Mapping[str | None, int] = field(default_factory=dict)
-    deep: frozenset[str] = frozenset()
-    deep_rows: int = 0
-    """Attention finds the deep prompts before all other keys."""
-    shallow_rows: int = 0
-
-    @classmethod
-    def of(cls, tasks: Sequence[TaskConfig], depths: Mapping[str, Depth]) -> Self:
-        """Stacked in the order of `depths`."""
-        lengths = {task.taskname: task.total_virtual_tokens for task in tasks}
-        deep = frozenset(task for task, depth in depths.items() if depth != "input")
-        offsets: dict[str | None, int] = {}
-        rows = {False: 0, True: 0}
-        for task in depths:
-            offsets[task] = rows[task in deep]
-            rows[task in deep] += lengths[task]
-        return cls(offsets, deep, rows[True], rows[False])
-
-    def locate(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
-        """The ids, numbered for the stack, and the keys of a deep prompt that they start with."""
-        ids, is_virtual = ids.copy(), (ids < 0) & (ids != FRAME)
-        ids[is_virtual] -= self.offsets.get(task, 0)
-        return ids, (~ids[is_virtual]).astype(np.int64) if task in self.deep else NO_KEYS
-
-
-NO_PROMPTS = PromptPlaces()
+    text: KVCache
+    source: KVCache | None
+    """Cross-attention's, if there is an encoder."""
+    deep_prompts: Mapping[str | None, Indices]
+    """The slots of `text` that hold each task's."""
 
 
 class Packer:
-    """Builds one microbatch. With a `pool`, each new token gets a slot that the caller owns."""
+    """Builds one microbatch."""
 
     def __init__(
-        self,
-        device: torch.device,
-        prompts: PromptPlaces = NO_PROMPTS,
-        pool: KVCache | None = None,
-        source_pool: KVCache | None = None,
+        self, device: torch.device, prompts: PromptOffsets, caches: Caches | None = None
     ) -> None:
-        self._device, self._prompts = device, prompts
-        self._pool, self._source_pool = pool, source_pool
-        self._source, self._text, self._outputs = _Run(), _Run(), _Run()
+        self._device, self._prompts, self._caches = device, prompts, caches
+        self._source, self._text, self._outputs = _RunBuilder(), _RunBuilder(), _RunBuilder()
         self._source_slots, self._text_slots = [NO_KEYS], [NO_KEYS]
-        self._recordings: list[tuple[str, Recording]] = []
+        self._attachments: list[tuple[str, Attachment]] = []
         self._stacked_rows = prompts.shallow_rows
 
     def begin(
@@ -96,83 +88,101 @@ class Packer:
         task: str | None,
         source: TokenIds | None,
         text: TokenIds,
-        recordings: Sequence[Recording] = (),
-    ) -> tuple[TokenIds, Placed]:
-        """Add any encoder's input. Gives the text's ids, and its start that needs no computing."""
-        self._recordings += ((task or "", recording) for recording in recordings)
-        text, prefix = self._locate(task, text)
-        prefix = prefix + (self._pool is not None)
-        return text, Placed.cached(prefix, None if source is None else self._encode(task, source))
+        attachments: Sequence[Attachment] = (),
+    ) -> tuple[TokenIds, PackedSequence]:
+        """Add any encoder's input. Gives the text's ids, and any deep prompt at their start."""
+        self._attachments += ((task or "", attachment) for attachment in attachments)
+        text, deep_keys = self._renumber(task, text)
+        if self._caches is not None and task in self._caches.deep_prompts:
+            deep_keys = self._caches.deep_prompts[task]
+        source_keys = None if source is None else self._add_source(task, source)
+        return text, PackedSequence.cached(deep_keys, source_keys)
 
-    def _locate(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
-        ids, prefix = self._prompts.locate(task, ids)
-        frames = np.flatnonzero(ids == FRAME)
-        ids[frames] = ~(self._stacked_rows + np.arange(len(frames)))
-        self._stacked_rows += len(frames)
-        return ids, prefix
-
-    def _encode(self, task: str | None, ids: TokenIds) -> Indices:
-        ids, prefix = self._locate(task, ids)
-        places = self._source.next_places(len(ids) - len(prefix))
-        keys = np.append(prefix, places + self._prompts.deep_rows)
-        self._source.add(ids[len(prefix) :], np.arange(len(prefix), len(ids)), keys, None)
-        if self._source_pool is None:
-            return places
-        self._source_slots.append(self._source_pool.allocate(len(places)))
-        return self._source_slots[-1]
-
-    def add_text(self, ids: TokenIds, after: Placed) -> Placed:
+    def add_text(self, ids: TokenIds, after: PackedSequence) -> PackedSequence:
         """Add tokens that continue a sequence. Gives the longer sequence."""
-        places = self._text.next_places(len(ids))
-        keys = places + self._prompts.deep_rows
-        if self._pool is not None:
-            keys = self._pool.allocate(len(ids))
+        indices = self._text.next_indices(len(ids))
+        if self._caches is None:
+            keys = indices + self._prompts.deep_rows
+        else:
+            keys = self._caches.text.allocate(len(ids))
             self._text_slots.append(keys)
-        whole = Placed(np.append(after.places, places), np.append(after.keys, keys), after.source)
+        whole = PackedSequence(
+            np.append(after.indices, indices), np.append(after.keys, keys), after.source
+        )
         self._text.add(ids, np.arange(len(after), len(whole)), whole.keys, whole.source)
         return whole
 
-    def add_outputs(self, sequence: Placed, positions: Indices) -> None:
+    def add_outputs(self, sequence: PackedSequence, positions: Indices) -> None:
         """Ask for final states. Only these go through the rest of the last layer, and the head."""
-        self._outputs.add(sequence.places[positions], positions, sequence.keys, sequence.source)
+        self._outputs.add(sequence.indices[positions], positions, sequence.keys, sequence.source)
 
     def finish(self) -> Microbatch:
-        device = self._device
+        device, caches = self._device, self._caches
         outputs = self._outputs.finish(device)
         return Microbatch(
             self._source.finish(device) if self._source.length else None,
             self._text.finish(device),
             outputs.ids,
             outputs.queries,
-            self._cache_slots(self._pool, self._text_slots),
-            self._cache_slots(self._source_pool, self._source_slots),
-            self._recordings,
+            self._slot_mapping(None if caches is None else caches.text, self._text_slots),
+            self._slot_mapping(None if caches is None else caches.source, self._source_slots),
+            self._attachments,
         )
 
-    def _cache_slots(self, pool: KVCache | None, slots: list[Indices]) -> SlotMapping | None:
-        return None if pool is None else SlotMapping(pool, _joined(slots, self._device))
+    def _renumber(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
+        """The ids as rows of the stacked prompts, and the keys of any deep prompt among them."""
+        ids = ids.copy()
+        is_external = ids == EXTERNAL
+        is_virtual = (ids < 0) & ~is_external
+        ids[is_virtual] -= self._prompts.offsets.get(task, 0)
+        # External embeddings are stacked after the shallow prompts.
+        external_rows = self._stacked_rows + np.arange(is_external.sum())
+        ids[is_external] = ~external_rows
+        self._stacked_rows += len(external_rows)
+        if task not in self._prompts.deep_tasks:
+            return ids, NO_KEYS
+        return ids, (~ids[is_virtual]).astype(np.int64)
+
+    def _add_source(self, task: str | None, ids: TokenIds) -> Indices:
+        """Gives the keys by which cross-attention finds these tokens."""
+        ids, deep_keys = self._renumber(task, ids)
+        start = len(deep_keys)
+        indices = self._source.next_indices(len(ids) - start)
+        keys = np.append(deep_keys, indices + self._prompts.deep_rows)
+        self._source.add(ids[start:], np.arange(start, len(ids)), keys, None)
+        if self._caches is None or self._caches.source is None:
+            return indices
+        self._source_slots.append(self._caches.source.allocate(len(indices)))
+        return self._source_slots[-1]
+
+    def _slot_mapping(self, cache: KVCache | None, slots: list[Indices]) -> SlotMapping | None:
+        return None if cache is None else SlotMapping(cache, _joined(slots, self._device))
 
 
-def pack_rows(
-    rows: Sequence[Row], prompts: PromptPlaces, device: torch.device, *, share_prefix: bool = True
+def pack_sequences(
+    sequences: Sequence[InputSequence],
+    prompts: PromptOffsets,
+    device: torch.device,
+    *,
+    share_prefix: bool,
 ) -> Microbatch:
-    """The outputs are the rows' targets."""
+    """With `share_prefix`, what a task's sequences all start with is computed once."""
     packer = Packer(device, prompts)
-    begun = [packer.begin(row.task, row.source, row.text[:-1], row.recordings) for row in rows]
+    begun = [packer.begin(x.task, x.source, x.text, x.attachments) for x in sequences]
 
-    # After an encoder, no two rows' states are alike, even where their tokens are.
     by_task = defaultdict(list)
-    for row, own in zip(rows, begun, strict=True):
-        if share_prefix and row.source is None:
-            by_task[row.task].append(own)
-    shared = {}
-    for task, group in by_task.items():
-        (ids, start), length = group[0], common_length([ids for ids, _ in group])
-        shared[task] = packer.add_text(ids[len(start) : length], start)
+    if share_prefix:
+        for sequence, beginning in zip(sequences, begun, strict=True):
+            by_task[sequence.task].append(beginning)
+    prefixes = {}
+    for task, beginnings in by_task.items():
+        length = common_length([ids for ids, _ in beginnings])
+        ids, deep_prompt = beginnings[0]
+        prefixes[task] = packer.add_text(ids[len(deep_prompt) : length], deep_prompt)
 
-    for row, (ids, start) in zip(rows, begun, strict=True):
-        start = shared.get(row.task, start)
-        packer.add_outputs(packer.add_text(ids[len(start) :], start), row.target_positions)
+    for sequence, (ids, deep_prompt) in zip(sequences, begun, strict=True):
+        prefix = prefixes.get(sequence.task, deep_prompt)
+        packer.add_outputs(packer.add_text(ids[len(prefix) :], prefix), sequence.outputs)
     return packer.finish()
 
 
@@ -184,31 +194,31 @@ def common_length(sequences: Sequence[TokenIds]) -> int:
     return int(differs[0]) if len(differs) else shortest
 
 
-class _Run:
+class _RunBuilder:
     def __init__(self) -> None:
         self.length = 0
         self._ids: list[Indices | TokenIds] = []
-        self._own: list[Segment] = []
-        self._cross: list[Segment] = []
+        self._self_segments: list[Segment] = []
+        self._cross_segments: list[Segment] = []
 
-    def next_places(self, count: int) -> Indices:
+    def next_indices(self, count: int) -> Indices:
         return np.arange(self.length, self.length + count)
 
     def add(
         self, ids: Indices | TokenIds, positions: Indices, keys: Indices, source: Indices | None
     ) -> None:
-        places = self.next_places(len(ids))
+        indices = self.next_indices(len(ids))
         self.length += len(ids)
         self._ids.append(ids)
-        self._own.append(Segment(places, positions, keys))
+        self._self_segments.append(Segment(indices, positions, keys))
         if source is not None:
-            self._cross.append(Segment(places, positions, source))
+            self._cross_segments.append(Segment(indices, positions, source))
 
     def finish(self, device: torch.device) -> TokenRun:
         queries = Queries(
-            _joined([segment.positions for segment in self._own], device),
-            AttentionPlan(self._own, device),
-            AttentionPlan(self._cross, device) if self._cross else None,
+            _joined([segment.positions for segment in self._self_segments], device),
+            AttentionPlan(self._self_segments, device),
+            AttentionPlan(self._cross_segments, device) if self._cross_segments else None,
         )
         return TokenRun(_joined(self._ids, device), queries)
 

@@ -23,11 +23,11 @@ from megatron_ptune.kernels.padded_attention import (
 )
 from megatron_ptune.kernels.transfer import to_device
 
-Arrays = Mapping[str, Indices | Tensor]
+IndexArrays = Mapping[str, Indices | Tensor]
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def arrays_of(batch: Microbatch) -> Arrays:
+def arrays_of(batch: Microbatch) -> IndexArrays:
     """All that a stage reads of it, with each attention plan as one bucket."""
     runs = {"text": batch.text, "outputs": TokenRun(batch.output_indices, batch.output_queries)}
     if batch.source is not None:
@@ -69,7 +69,7 @@ class StaticBatch:
         self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
         self._tensors = self._views(self._buffer)
 
-    def fill(self, arrays: Arrays) -> None:
+    def fill(self, arrays: IndexArrays) -> None:
         """What is still on the host goes over in one copy."""
         host = torch.zeros(len(self._buffer), dtype=torch.int64)
         for name, view in self._views(host).items():

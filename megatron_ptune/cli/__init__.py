@@ -4,13 +4,17 @@ import io
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import NoReturn
 
 from megatron_ptune.cli.arguments import parse_arguments
+from megatron_ptune.cli.layout_commands import command_for
 from megatron_ptune.parallel.failures import Failure, report_failure
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
-from megatron_ptune.utils.errors import RunInterruptedError
+from megatron_ptune.specs.layout import LayoutError
+from megatron_ptune.utils.errors import RunInterruptedError, UserError
 from megatron_ptune.utils.logs import printable
 
 
@@ -20,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         adopt_slurm_rank()
         options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
-        options.command(options)
+        _run(options)
     except (Exception, KeyboardInterrupt) as error:
         if "RANK" not in os.environ:
             sys.exit(report_failure(error, _show))
@@ -31,6 +35,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         # An orderly exit would wait for collectives that the other ranks will never join.
         os._exit(exit_status)
     sys.exit(0)
+
+
+def _run(options: Namespace) -> None:
+    command = resolve_name(f"{__name__}.{options.command}")
+    try:
+        command(options)
+    except LayoutError as error:
+        raise UserError(error.describe(command_for)) from None
 
 
 def _show(failure: Failure) -> None:

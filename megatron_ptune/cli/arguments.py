@@ -1,12 +1,16 @@
-"""The commands and their flags."""
+"""The commands and their flags.
+
+A command is named as `module:function`, so that `--help` imports none of them.
+"""
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import NoReturn
 
-from megatron_ptune.cli import commands, interchange, prompts
+from megatron_ptune.interop import formats
 from megatron_ptune.utils.errors import UserError
 
 _FLAG = re.compile(r"--?[a-zA-Z]\S*")
@@ -19,13 +23,11 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ptune", description="Teach a frozen language model new tasks.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(
-        name: str, usage: str, summary: str, run: Callable[[argparse.Namespace], None] | None = None
-    ) -> argparse.ArgumentParser:
+    def add(name: str, usage: str, summary: str, function: str) -> argparse.ArgumentParser:
         command = subparsers.add_parser(
             name,
             usage=f"ptune {name} {usage} [options] [KEY=VALUE ...]",
@@ -34,34 +36,56 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
             allow_abbrev=False,
         )
         command.add_argument("--backbone", metavar="PATH", help="sets model.language_model_path")
-        command.set_defaults(command=run or getattr(commands, name), takes_words=True)
+        command.set_defaults(command=function, takes_words=True)
         return command
 
     init = subparsers.add_parser("init", help="write a starter config and example data")
     init.add_argument("folder", metavar="DIR")
     init.add_argument("--slurm", action="store_true", help="and batch scripts")
-    init.set_defaults(command=commands.init)
+    init.set_defaults(command="run_commands:init")
 
     download = subparsers.add_parser("download", help="fetch a backbone, for offline nodes")
     download.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub")
     download.add_argument("--revision", help="a branch, tag or commit")
-    download.set_defaults(command=commands.download)
+    download.set_defaults(command="run_commands:download")
 
-    train = add("train", "--config FILE", "tune the prompts that a config describes")
-    check = add("check", "--config FILE", "show what a run would see, without loading weights")
+    train = add(
+        "train", "--config FILE", "tune the prompts that a config describes", "run_commands:train"
+    )
+    check = add(
+        "check",
+        "--config FILE",
+        "show what a run would see, without loading weights",
+        "run_commands:check",
+    )
     for command in (train, check):
         command.add_argument("--config", metavar="FILE", help="a YAML config")
     check.add_argument("--rows", type=int, default=2, metavar="N", help="to show of each task")
     train.add_argument("--restart", action="store_true", help="set the folder's old run aside")
 
-    predict = add("predict", "ARCHIVE DATA... --output FILE", "answer every row of a file")
+    predict = add(
+        "predict",
+        "ARCHIVE DATA... --output FILE",
+        "answer every row of a file",
+        "inference_commands:predict",
+    )
     predict.add_argument("--output", metavar="FILE", help="text; JSON if it ends in .jsonl")
     predict.add_argument("--config", metavar="FILE", help="NeMo's inference keys instead")
 
-    evaluate = add("evaluate", "ARCHIVE DATA...", "score an archive or a checkpoint")
+    evaluate = add(
+        "evaluate",
+        "ARCHIVE DATA...",
+        "score an archive or a checkpoint",
+        "inference_commands:evaluate",
+    )
     evaluate.add_argument("--config", metavar="FILE", help="the untuned baseline, not an archive")
 
-    generate = add("generate", "ARCHIVE [INPUT...]", "answer arguments or standard input")
+    generate = add(
+        "generate",
+        "ARCHIVE [INPUT...]",
+        "answer arguments or standard input",
+        "inference_commands:generate",
+    )
     generate.add_argument("--plain", action="store_true", help="whole prompts, with no task")
     generate.add_argument("--json", action="store_true", help="with tokens and finish reason")
 
@@ -72,16 +96,24 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         command.add_argument("--config-name", metavar="NAME", help="as in NeMo, for --config")
 
     summary = "make an archive of a NeMo or PEFT prompt"
-    import_ = add("import", "PATH --output ARCHIVE", summary, interchange.import_)
+    import_ = add("import", "PATH --output ARCHIVE", summary, "interop_commands:import_")
     import_.add_argument("--task", metavar="NAME", help="a name for the task")
     summary = "write prompts for PEFT, NeMo or TensorRT-LLM"
-    export = add("export", "ARCHIVE --format FORMAT --output PATH", summary, interchange.export)
-    export.add_argument("--format", required=True, choices=["peft", "nemo", "npy"])
+    export = add(
+        "export", "ARCHIVE --format FORMAT --output PATH", summary, "interop_commands:export"
+    )
+    format_names = [module.name for module in iter_modules(formats.__path__)]
+    export.add_argument("--format", required=True, help=", ".join(format_names))
     export.add_argument("--task", metavar="NAME", help="only this task")
     for command in (import_, export):
         _add_output(command)
     _add_prompts_commands(subparsers.add_parser("prompts", help="manage an archive's tasks"))
+    _add_cache_command(subparsers.add_parser("cache", help="show or prune the token cache"))
+    return parser
 
+
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _build_parser()
     # argparse takes positionals in one run only, and overrides may stand anywhere.
     ours, literal = list(arguments), []
     if "--" in ours:
@@ -91,7 +123,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     if strays := [word for word in rest if _FLAG.fullmatch(word) or not takes_words]:
         parser.error(f"unrecognised arguments: {' '.join(strays)}")
     if "config_name" in options:
-        _settle_config(options, parser)
+        _choose_config(options, parser)
     # Beside a config, any key may be meant. Elsewhere `x=1` may be an input or a file's name.
     override = _ANY_OVERRIDE if getattr(options, "config", None) else _SECTION_OVERRIDE
     options.overrides = [word.lstrip("+") for word in rest if override.match(word)]
@@ -108,19 +140,31 @@ def _add_prompts_commands(parser: argparse.ArgumentParser) -> None:
     form = listing.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="as one JSON object")
     form.add_argument("--show-config", action="store_true", help="the archive's config instead")
-    listing.set_defaults(command=prompts.list_prompts)
+    listing.set_defaults(command="archive_commands:list_prompts")
 
     merge = subparsers.add_parser("merge", help="join archives that have the same backbone")
     merge.add_argument("archives", nargs="+", metavar="archive")
-    merge.set_defaults(command=prompts.merge_prompts)
+    merge.set_defaults(command="archive_commands:merge_prompts")
 
     remove = subparsers.add_parser("remove", help="write an archive without some tasks")
     remove.add_argument("archive")
     remove.add_argument("tasks", nargs="+", metavar="task")
-    remove.set_defaults(command=prompts.remove_prompts)
+    remove.set_defaults(command="archive_commands:remove_prompts")
 
     for writer in (merge, remove):
         _add_output(writer)
+
+
+def _add_cache_command(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["show", "prune"], default="show")
+    parser.add_argument("--dir", metavar="DIR", help="a model.data.index_mapping_dir instead")
+    parser.add_argument(
+        "--older-than",
+        type=float,
+        metavar="DAYS",
+        help="prune what has not been used for this long (30); 0 prunes everything",
+    )
+    parser.set_defaults(command="cache_command:cache")
 
 
 def _add_output(command: argparse.ArgumentParser) -> None:
@@ -128,11 +172,11 @@ def _add_output(command: argparse.ArgumentParser) -> None:
     command.add_argument("--force", action="store_true", help="replace the output if it exists")
 
 
-def _settle_config(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+def _choose_config(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     if options.config_name is not None and options.config is None:
         path = Path(options.config_path or "", options.config_name)
         options.config = str(path) if path.suffix in (".yaml", ".yml") else f"{path}.yaml"
     elif options.config_name or options.config_path:
         parser.error("give --config FILE, or else --config-name NAME with any --config-path")
-    elif options.config is None and options.command is not commands.predict:
+    elif options.config is None and options.command != "inference_commands:predict":
         parser.error("--config FILE is required")

@@ -14,16 +14,6 @@ from megatron_ptune.config.section import (
     Size,
 )
 
-FRAMING_KEYS = (
-    "add_bos",
-    "bos_after_prompt",
-    "add_eos",
-    "add_sentinel_to_input",
-    "add_eos_to_decoder_output",
-    "decoder_starts_with_pad",
-)
-"""The keys of `model.data` that choose the special tokens around a prompt."""
-
 
 class TokenizerConfig(Section):
     type: Name | None = None
@@ -42,27 +32,32 @@ class TokenizerConfig(Section):
         return self
 
 
-class DataConfig(Section):
-    train_ds: Names = []
-    validation_ds: Names = []
-    test_ds: Names = []
-    dataset_root: Name | None = None
-    train_manifest: Names = []
-    validation_manifest: Names = []
-    test_manifest: Names = []
-    train_audio_path: Names = []
-    validation_audio_path: Names = []
-    test_audio_path: Names = []
-    train_weights: list[Positive] = []
-    validation_share: Share = 0.0
-    skip_bad_rows: bool = False
+class DataAccessConfig(Section):
+    """The keys that inference reads too."""
+
+    max_seq_length: Size | None = None
+    test_audio_path: Names = ()
     index_mapping_dir: Name | None = None
     memmap_workers: Size | None = None
+
+
+class DataConfig(DataAccessConfig):
+    train_ds: Names = ()
+    validation_ds: Names = ()
+    test_ds: Names = ()
+    dataset_root: Name | None = None
+    train_manifest: Names = ()
+    validation_manifest: Names = ()
+    test_manifest: Names = ()
+    train_audio_path: Names = ()
+    validation_audio_path: Names = ()
+    train_weights: tuple[Positive, ...] = ()
+    validation_share: Share = 0.0
+    skip_bad_rows: bool = False
     num_workers: Count | None = None
     persistent_workers: bool | None = None
     pin_memory: bool | None = None
     shuffle: bool = True
-    max_seq_length: Size | None = None
     add_bos: bool | None = None
     bos_after_prompt: bool = False
     add_eos: bool = True

@@ -1,6 +1,6 @@
 """`exp_manager`: a run's folder, checkpoints, early stopping and dashboards."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -26,17 +26,20 @@ class MonitorConfig(Section):
         "val_entity_f1",
         "val_mrr",
     ] = "val_loss"
-    mode: Literal["min", "max"] | None = None
+    mode: Literal["min", "max"] = "min"
 
     @field_validator("monitor", mode="before")
     @classmethod
     def _nemos_names(cls, name: Any) -> Any:
         return {"val_bleu_score": "val_bleu", "val_rouge_1_score": "val_rouge"}.get(str(name), name)
 
-    @model_validator(mode="after")
-    def _natural_mode(self) -> Self:
-        self.mode = self.mode or ("min" if self.monitor == "val_loss" else "max")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _natural_mode(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict) or settings.get("mode"):
+            return settings
+        is_loss = settings.get("monitor") in (None, "val_loss")
+        return settings | {"mode": "min" if is_loss else "max"}
 
 
 class CheckpointConfig(MonitorConfig):
@@ -55,7 +58,7 @@ class WandbConfig(Section):
     name: Name | None = None
     entity: Name | None = None
     group: Name | None = None
-    tags: Names = []
+    tags: Names = ()
     offline: bool = False
 
 
@@ -65,19 +68,24 @@ class ExperimentConfig(Section):
     name: Name | None = None
     resume_if_exists: bool = True
     checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
-    create_early_stopping_callback: bool | None = None
+    create_early_stopping_callback: bool = False
     early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
     report_rows: Count = 256
     create_tensorboard_logger: bool = False
     create_wandb_logger: bool = False
     wandb_logger_kwargs: WandbConfig = WandbConfig()
 
-    @model_validator(mode="after")
-    def _stops_early_if_told_how(self) -> Self:
-        if self.create_early_stopping_callback is None:
-            given = self.early_stopping_callback_params.model_fields_set - {"mode"}
-            self.create_early_stopping_callback = bool(given)
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _stops_early_if_told_how(cls, settings: Any) -> Any:
+        switch = "create_early_stopping_callback"
+        if not isinstance(settings, dict) or settings.get(switch) is not None:
+            return settings
+        rule = settings.get("early_stopping_callback_params")
+        if not isinstance(rule, dict):
+            return settings
+        given = {key for key, value in rule.items() if value is not None}
+        return settings | {switch: bool(given - {"mode"})}
 
     @property
     def early_stopping(self) -> EarlyStoppingConfig | None:

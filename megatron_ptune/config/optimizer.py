@@ -1,8 +1,8 @@
 """`model.optim`: the optimiser and its schedule."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import field_validator
 
 from megatron_ptune.config.section import (
     Count,
@@ -12,9 +12,12 @@ from megatron_ptune.config.section import (
     Share,
 )
 
+OptimizerName = Literal["muon", "adamw", "fused_adam", "adafactor"]
+ScheduleName = Literal["CosineAnnealing", "WarmupAnnealing", "WarmupPolicy"]
+
 
 class ScheduleConfig(Section):
-    name: Literal["CosineAnnealing", "WarmupAnnealing", "WarmupPolicy"] = "WarmupAnnealing"
+    name: ScheduleName = "WarmupAnnealing"
     warmup_steps: Count | None = None
     constant_steps: Count = 0
     min_lr: NonNegative = 0.0
@@ -31,7 +34,7 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["muon", "adamw", "fused_adam", "adafactor"] | None = None
+    name: OptimizerName | None = None
     lr: Positive | None = None
     module_lr: Positive | None = None
     weight_decay: NonNegative = 0.0
@@ -39,8 +42,7 @@ class OptimizerConfig(Section):
     momentum: Share | None = None
     sched: ScheduleConfig = ScheduleConfig()
 
-    @model_validator(mode="after")
-    def _momentum_selects_muon(self) -> Self:
-        if self.name is None and self.momentum is not None:
-            self.name = "muon"
-        return self
+    @property
+    def named_optimizer(self) -> OptimizerName | None:
+        """Only Muon has a `momentum`, so giving one names it."""
+        return self.name or (None if self.momentum is None else "muon")

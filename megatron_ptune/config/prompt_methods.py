@@ -1,4 +1,4 @@
-"""`model.prompt_tuning` and `model.p_tuning`: how prompts start, and their encoder."""
+"""`model.prompt_tuning` and `model.p_tuning`: how prompts are initialised, and their encoder."""
 
 from typing import Any, Literal, Self
 
@@ -12,12 +12,13 @@ from megatron_ptune.config.section import (
     Size,
 )
 
-StartMethod = Literal["auto", "text", "vocab", "random", "task"]
+EncoderType = Literal["tpmlp", "mlp", "lstm", "embedding"]
+InitMethod = Literal["auto", "text", "vocab", "random", "task"]
 
 
 class PromptTuningConfig(Section):
-    new_prompt_init_methods: list[StartMethod] = []
-    new_prompt_init_text: list[str | None] = []
+    new_prompt_init_methods: tuple[InitMethod, ...] = ()
+    new_prompt_init_text: tuple[str | None, ...] = ()
     start_scale: Positive | None = None
 
     @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
@@ -27,7 +28,7 @@ class PromptTuningConfig(Section):
 
 
 class PTuningConfig(Section):
-    encoder_type: Literal["tpmlp", "mlp", "lstm", "embedding"] = "tpmlp"
+    encoder_type: EncoderType = "tpmlp"
     encoder_hidden: Size | None = None
     num_layers: Size = 2
     dropout: Share = 0.0

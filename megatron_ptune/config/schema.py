@@ -3,15 +3,15 @@
 A default of None stands for a value that is worked out from the backbone, the data or the machine.
 """
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import model_validator
 
-from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
+from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.config.experiment import ExperimentConfig
-from megatron_ptune.config.inference import InferenceConfig, Metric
+from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.optimizer import OptimizerConfig
-from megatron_ptune.config.prompt_methods import PromptTuningConfig, PTuningConfig, StartMethod
+from megatron_ptune.config.prompt_methods import PromptTuningConfig, PTuningConfig
 from megatron_ptune.config.section import (
     Integer,
     Name,
@@ -20,39 +20,24 @@ from megatron_ptune.config.section import (
     Section,
     SettingError,
     Size,
-    SplitRank,
 )
-from megatron_ptune.config.task import FIRST_MARKER, Depth, TaskConfig
+from megatron_ptune.config.task import Metric, TaskConfig
 from megatron_ptune.config.trainer_section import TrainerConfig
 
-_DEEP = "deep-prompt-tuning"
-
 Style = Literal["prompt-tuning", "p-tuning", "deep-prompt-tuning", "no-prompts"]
-MatmulChoice = Literal["auto", "torch", "onednn", "onednn-packed"]
 
 
-class ModelConfig(Section):
-    language_model_path: str = ""  # only restore_path can stand in for it
-    language_model_revision: Name | None = None
-    allow_other_backbone: bool = False
-    tokenizer: TokenizerConfig = TokenizerConfig()
-    speech_encoder: Name = "openai/whisper-tiny"
+class ModelConfig(BaseModelConfig):
     seed: Integer = 1234
 
     virtual_prompt_style: Style = "prompt-tuning"
-    task_templates: list[TaskConfig] = []
+    task_templates: tuple[TaskConfig, ...] = ()
     restore_path: Name | None = None
     nemo_path: Name | None = None
-    existing_tasks: Names = []
-    new_tasks: Names = []
+    existing_tasks: Names = ()
+    new_tasks: Names = ()
     prompt_tuning: PromptTuningConfig = PromptTuningConfig()
     p_tuning: PTuningConfig = PTuningConfig()
-
-    tensor_model_parallel_size: Size = 1
-    pipeline_model_parallel_size: Size = 1
-    pipeline_model_parallel_split_rank: SplitRank = None
-    data_parallel_size: Size | Literal["auto"] = 1
-    sequence_parallel: bool = False
 
     global_batch_size: Size = 16
     micro_batch_size: Size | None = None
@@ -61,14 +46,8 @@ class ModelConfig(Section):
     validation_micro_batch_size: Size | None = None
     validation_drop_last: bool = False
     validation_metric: Metric | None = None
-    decoder_seq_length: Size | None = None
 
-    share_prefix: bool = True
-    matmul: MatmulChoice = "auto"
-    use_flash_attention: bool | None = None
     cuda_graphs: bool | None = None
-    transformer_engine: bool = False
-    fp8: bool = False
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None
     activations_checkpoint_method: Literal["uniform", "block"] = "uniform"
     activations_checkpoint_num_layers: Size = 1
@@ -78,33 +57,6 @@ class ModelConfig(Section):
 
     data: DataConfig = DataConfig()
     optim: OptimizerConfig = OptimizerConfig()
-    inference: InferenceConfig = InferenceConfig()
-
-    @field_validator("tokenizer", mode="before")
-    @classmethod
-    def _name_alone(cls, tokenizer: Any) -> Any:
-        return {"type": tokenizer} if isinstance(tokenizer, str) else tokenizer
-
-    @model_validator(mode="before")
-    @classmethod
-    def _deep_prompts_need_no_marker(cls, model: Any) -> Any:
-        def marked(task: Any) -> Any:
-            template = task.get("prompt_template") if isinstance(task, dict) else None
-            if not isinstance(template, str) or "<|VIRTUAL_PROMPT_" in template:
-                return task
-            return task | {"prompt_template": FIRST_MARKER + template.lstrip(" ")}
-
-        if not isinstance(model, dict) or not isinstance(
-            tasks := model.get("task_templates"), list
-        ):
-            return model
-        style = model.get("virtual_prompt_style")
-        if style == "no-prompts":  # the baseline of a deep config
-            tasks = [
-                marked(x) if isinstance(x, dict) and x.get("total_virtual_tokens") else x
-                for x in tasks
-            ]
-        return model | {"task_templates": list(map(marked, tasks)) if style == _DEEP else tasks}
 
     @model_validator(mode="after")
     def _has_a_backbone(self) -> Self:
@@ -112,32 +64,38 @@ class ModelConfig(Section):
             raise SettingError("language_model_path", "is required: a hub name or a folder")
         return self
 
+    @model_validator(mode="after")
+    def _ramp_leads_to_the_batch_size(self) -> Self:
+        if self.rampup_batch_size is None:
+            return self
+        start, increment, _ = self.rampup_batch_size
+        climb = self.global_batch_size - start
+        if climb <= 0 or climb % increment:
+            raise SettingError(
+                "rampup_batch_size",
+                f"steps of {increment} from {start} do not lead up to global_batch_size "
+                f"{self.global_batch_size}. Change the start or the increment",
+            )
+        return self
+
     @property
     def new_templates(self) -> list[TaskConfig]:
         """In the order of `new_tasks`."""
         templates = {task.taskname: task for task in self.task_templates}
-        return [templates[name] for name in self.new_tasks if name in templates]
+        return [templates[name] for name in self.new_tasks]
+
+    @property
+    def trains(self) -> bool:
+        return self.virtual_prompt_style != "no-prompts"
 
     @property
     def is_deep(self) -> bool:
-        return self.virtual_prompt_style == _DEEP
+        return self.virtual_prompt_style == "deep-prompt-tuning"
 
     @property
-    def prompt_depths(self) -> dict[str, Depth]:
-        """For the tasks that get a prompt in this run."""
-        tasks = [] if self.virtual_prompt_style == "no-prompts" else self.new_tasks
-        return dict.fromkeys(tasks, "layers" if self.is_deep else "input")
-
-    @property
-    def starts_from_words(self) -> bool:
-        """Whether `prompt_tuning` says how the prompts start."""
-        return self.virtual_prompt_style in ("prompt-tuning", _DEEP)
-
-    def start_of(self, task: str) -> tuple[StartMethod, str | None]:
-        if not self.starts_from_words:
-            return "random", None
-        starts, number = self.prompt_tuning, self.new_tasks.index(task)
-        return starts.new_prompt_init_methods[number], starts.new_prompt_init_text[number]
+    def reads_prompt_tuning(self) -> bool:
+        """Whether that section says how the prompts are initialised."""
+        return self.virtual_prompt_style in ("prompt-tuning", "deep-prompt-tuning")
 
     @property
     def has_prompt_encoder(self) -> bool:

@@ -1,6 +1,8 @@
 """What every section of the config has in common."""
 
-from typing import Annotated, Any
+from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -16,18 +18,19 @@ class SettingError(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False, defer_build=True)
+    """What the user wrote, frozen. Planning turns it into specs."""
+
+    model_config = ConfigDict(
+        frozen=True, protected_namespaces=(), allow_inf_nan=False, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
-        for key in settings:
-            if key not in cls.model_fields:
-                raise SettingError(
-                    str(key), f"unknown or unsupported key. {suggest(str(key), cls.model_fields)}"
-                )
+        if cls.model_config.get("extra") != "allow":
+            check_keys(settings, cls.model_fields)
         # In YAML, null and an empty section both ask for the default.
         return {key: value for key, value in settings.items() if value is not None}
 
@@ -39,6 +42,25 @@ class Section(BaseModel):
             for key in keys
             if getattr(self, key) != fields[key].get_default(call_default_factory=True)
         ]
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values under some dotted keys. They are not checked."""
+        section = self
+        for dotted_key, value in values.items():
+            key, _, rest = dotted_key.partition(".")
+            if rest:
+                value = getattr(section, key).with_values({rest: value})
+            section = section.model_copy(update={key: value})
+        return section
+
+    def value_of(self, dotted_key: str) -> Any:
+        return reduce(getattr, dotted_key.split("."), self)
+
+
+def check_keys(given: Iterable[Any], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise SettingError(str(key), f"unknown or unsupported key. {suggest(str(key), known)}")
 
 
 def _as_list(value: Any) -> Any:
@@ -64,4 +86,4 @@ Share = Annotated[NonNegative, Field(lt=1)]
 Limit = Annotated[Size | None, BeforeValidator(lambda value: None if value == -1 else value)]
 SplitRank = Annotated[Limit, BeforeValidator(lambda value: None if value == 0 else value)]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), BeforeValidator(_spelt_out)]
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]

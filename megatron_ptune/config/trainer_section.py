@@ -49,11 +49,17 @@ Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precis
 Accelerator = Literal["auto", "cpu", "gpu"]
 
 
-class TrainerConfig(Section):
+class MachineConfig(Section):
+    """The keys that inference reads too."""
+
     devices: Size | None = None
-    num_nodes: Size | None = None
     accelerator: Accelerator = "auto"
     precision: Precision | None = None
+    timeout: Duration = 1800.0
+
+
+class TrainerConfig(MachineConfig):
+    num_nodes: Size | None = None
     max_steps: Limit = None
     max_epochs: Limit = None
     val_check_interval: Interval = 1.0
@@ -61,4 +67,3 @@ class TrainerConfig(Section):
     gradient_clip_val: NonNegative | None = None
     max_time: Duration | None = None
     max_skipped_steps: Size = 10
-    timeout: Duration = 1800.0

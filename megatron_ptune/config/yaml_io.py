@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
@@ -13,18 +13,16 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from megatron_ptune.config.schema import Config
 from megatron_ptune.config.section import Section, SettingError
-from megatron_ptune.config.task import TEMPLATE_KEYS
-from megatron_ptune.interop.nemo.training_config import adapt_nemo_settings
+from megatron_ptune.config.task import is_template_key
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import TextFile, is_valid_unicode
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
 
-# These hold the user's own words, in which `${price}` is a dollar sign and a field.
-_VERBATIM_KEYS = frozenset({*TEMPLATE_KEYS, "new_prompt_init_text", "choices", "end_strings"})
+# Like templates, these hold the user's words, in which `${price}` is a dollar sign and a field.
+_VERBATIM_KEYS = frozenset({"new_prompt_init_text", "choices", "end_strings"})
 # YAML 1.1 takes these for line ends. While it reads, code points that no text uses stand in.
 _UNICODE_LINE_ENDS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
 
@@ -34,9 +32,13 @@ def load_settings(
     source: ConfigSource,
     overrides: Sequence[str] = (),
     origin: str = "config",
+    adapt: Callable[[dict[str, Any], str], None] | None = None,
 ) -> SectionT:
-    """Read a YAML file or a mapping, apply overrides, resolve `${...}` and check the result."""
-    origin = origin if isinstance(source, Mapping) else os.fspath(source)
+    """Read a YAML file or a mapping, apply overrides, resolve `${...}` and check the result.
+
+    `adapt` may edit the plain settings before they are checked. It is also given their origin.
+    """
+    origin = origin_of(source, origin)
     if isinstance(source, DictConfig):
         settings = OmegaConf.to_container(source)
     else:
@@ -50,12 +52,19 @@ def load_settings(
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}.") from None
-    if schema is Config:
-        adapt_nemo_settings(cast(dict[str, Any], resolved), origin)
+    if adapt is not None:
+        adapt(cast(dict[str, Any], resolved), origin)
     return check_settings(schema, resolved, origin)
 
 
-def check_settings(schema: type[SectionT], settings: Any, origin: str) -> SectionT:
+def origin_of(source: ConfigSource, default: str = "config") -> str:
+    """What messages call it."""
+    return default if isinstance(source, Mapping) else os.fspath(source)
+
+
+def check_settings(
+    schema: type[SectionT], settings: Any, origin: str, within: str = ""
+) -> SectionT:
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
@@ -63,17 +72,18 @@ def check_settings(schema: type[SectionT], settings: Any, origin: str) -> Sectio
         problems: dict[str, str] = {}
         for details in error.errors():
             problems.setdefault(*_describe(details, settings))
-        lines = [f"{origin}: {key}: {problem}" for key, problem in problems.items()]
+        lines = [f"{origin}: {within}{key}: {problem}" for key, problem in problems.items()]
         raise UserError("\n".join(lines)) from None
 
 
-def to_yaml(section: Section) -> str:
-    return yaml.dump(stored_settings(section), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    """Text that loads back the same."""
+    return yaml.dump(as_literal(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def stored_settings(section: Section) -> dict[str, Any]:
-    """Plain values that load back the same, with nothing in them left to interpolate."""
-    return dict(_escape(section.model_dump(mode="json"), verbatim=False))
+def as_literal(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings in which `load_settings` finds nothing to interpolate."""
+    return dict(_escape(settings, verbatim=False))
 
 
 def as_override(key: str, value: Any) -> str:
@@ -163,7 +173,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, separator, text = override.lstrip("+").partition("=")  # Hydra's mark of a new key
     if not (key and separator):
         raise UserError(f"{override!r} is not an override. Write it as trainer.max_steps=300.")
-    if key.rpartition(".")[2] in TEMPLATE_KEYS and text != "null":
+    if is_template_key(key.rpartition(".")[2]) and text != "null":
         return key, text
     try:
         return key, yaml.load(text, _Loader)
@@ -178,7 +188,7 @@ def _escape(value: Any, key: str = "", *, verbatim: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_escape(item, key, verbatim=verbatim) for item in value]
     if isinstance(value, str):
-        is_verbatim = not _VERBATIM_KEYS.isdisjoint(key.split("."))
+        is_verbatim = any(x in _VERBATIM_KEYS or is_template_key(x) for x in key.split("."))
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if is_verbatim == verbatim else value
     return value if isinstance(value, int | float | None) else str(value)
 
@@ -201,5 +211,6 @@ def _describe(details: ErrorDetails, settings: Any) -> tuple[str, str]:
     elif details["type"] == "model_type":
         problem = f"should be a section with keys of its own, not {details['input']!r}"
     else:
-        problem = f"{details['msg'].removeprefix('Input ')}, not {details['input']!r}"
+        expected = details["msg"].removeprefix("Input ").replace("tuple", "list")
+        problem = f"{expected}, not {details['input']!r}"
     return key.lstrip("."), problem if problem[-1] in ".?" else f"{problem}."

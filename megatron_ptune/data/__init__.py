@@ -1,1 +1,1 @@
-"""From files to records, to tokens, to packed microbatches."""
+"""From files to records, and from records to tokenised rows."""

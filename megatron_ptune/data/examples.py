@@ -1,32 +1,17 @@
 """Rows of tokenised files, as sequences that read a row only when it is asked for."""
 
 import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ptune.data.records import Record
-from megatron_ptune.data.rows import Labels, Row
+from megatron_ptune.data.row_storage import Example, deserialize_row
+from megatron_ptune.data.rows import Row
 from megatron_ptune.data.token_cache import TokenizedFile
-from megatron_ptune.speech.audio import Recording
 
 Numbers = NDArray[np.int64]
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    row: Row
-    record: Record
-    """Only the fields that the row's input is made of."""
-    file: str
-    answer: str | None
-
-    def with_answer(self, field: str | None) -> Record:
-        return replace(self.record, fields={**self.record.fields, field or "": self.answer})
 
 
 class Examples(Sequence[Example]):
@@ -52,8 +37,12 @@ class Examples(Sequence[Example]):
         if isinstance(place, slice):
             return self.where(place)
         number = self._numbers[place]
-        own = int(self._starts.searchsorted(number, side="right")) - 1
-        return self._read(self._files[own], self._files[own].index[number - self._starts[own]])
+        file_number = int(self._starts.searchsorted(number, side="right")) - 1
+        file = self._files[file_number]
+        entry = file.index[number - self._starts[file_number]]
+        start = int(entry["offset"])
+        content = file.content[start : start + int(entry["size"])]
+        return deserialize_row(content, entry, self._tasks[entry["task"]], file.path)
 
     def __add__(self, other: "Examples") -> "Examples":
         numbers = np.concatenate([self._numbers, other._numbers + self._starts[-1]])
@@ -73,7 +62,7 @@ class Examples(Sequence[Example]):
         return self.where(self.is_of(task))
 
     def column(self, name: str) -> NDArray[Any]:
-        """A field of `tokenising.INDEX`, for every row."""
+        """A field of `row_storage.INDEX`, for every row."""
         columns = [file.index[name] for file in self._files] or [np.empty(0, np.uint64)]
         return (columns[0] if len(columns) == 1 else np.concatenate(columns))[self._numbers]
 
@@ -99,25 +88,6 @@ class Examples(Sequence[Example]):
     def digest(self) -> str:
         """Of the tokens, so it is the same for any file format, place or split into files."""
         return hashlib.sha256(self.column("token_hash").tobytes()).hexdigest()[:16]
-
-    def _read(self, file: TokenizedFile, entry: np.void) -> Example:
-        start, source, text = (int(entry[x]) for x in ("offset", "source_tokens", "text_tokens"))
-        content = file.content[start : start + int(entry["size"])]
-        ids = np.frombuffer(content, "<i4", source + text).astype(np.int32)
-        place, loss_start, answer, fields, sounds, marks = json.loads(content[ids.nbytes :])
-        row = Row(
-            task=self._tasks[entry["task"]],
-            origin=f"{file.path}, {place}",
-            source=ids[:source] if source else None,
-            text=ids[source:],
-            loss_start=loss_start,
-            answer_start=text - int(entry["answer_tokens"]),
-            truncated=bool(entry["truncated"]),
-            recordings=tuple(Recording(*own) for own in sounds),
-            marks=marks and Labels(*map(tuple, marks)),
-        )
-        found = {recording.name: recording for recording in row.recordings}
-        return Example(row, Record(row.origin, fields, found.__getitem__), file.path, answer)
 
 
 class _Rows(Sequence[Row]):

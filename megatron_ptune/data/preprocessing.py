@@ -1,7 +1,5 @@
 """Turning a whole file into packed tokens and their index, on several cores."""
 
-import hashlib
-import json
 import multiprocessing
 import os
 import signal
@@ -11,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 import numpy as np
@@ -20,31 +18,12 @@ from numpy.typing import NDArray
 from megatron_ptune.data.readers.entries import Entry
 from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
 from megatron_ptune.data.row_encoder import RowEncoder
-from megatron_ptune.parallel.layout import usable_cores
+from megatron_ptune.data.row_storage import INDEX, serialize_row
+from megatron_ptune.parallel.environment import usable_cores
 from megatron_ptune.parallel.signals import STOP_SIGNALS
-from megatron_ptune.speech.audio import Recordings, Stamp
+from megatron_ptune.specs.external import AttachmentFinder
+from megatron_ptune.utils.cache import FileStamp
 from megatron_ptune.utils.errors import PtuneError
-
-INDEX = np.dtype(
-    [
-        ("offset", "<u8"),
-        ("size", "<u4"),
-        ("task", "<u4"),
-        ("source_tokens", "<u4"),
-        ("text_tokens", "<u4"),
-        ("answer_tokens", "<u4"),
-        ("targets", "<u4"),
-        ("unknown_tokens", "<u4"),
-        ("frames", "<u4"),
-        ("truncated", "?"),
-        ("input_hash", "<u8"),  # of the fields' text, so it is the same for any backbone
-        ("answer_hash", "<u8"),
-        ("token_hash", "<u8"),
-    ]
-)
-"""All that planning a run needs to know about a row. `offset` and `size` place its content: the
-source's and the text's int32 tokens, then JSON of [place, loss start, answer, input fields,
-recordings, marks]."""
 
 Index = NDArray[np.void]
 
@@ -62,23 +41,25 @@ class Chunk:
     index: Index = field(default_factory=lambda: np.empty(0, INDEX))
     problems: Problems = field(default_factory=Problems)
     left_out: Counter[str] = field(default_factory=Counter)
-    audio_files: dict[str, Stamp] = field(default_factory=dict)
+    attached_files: dict[str, FileStamp] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preprocessor:
     """How a file's rows become tokens."""
 
     encoders: Mapping[str, RowEncoder]
     file_task: str | None
     wanted: Collection[str]
     """Rows of other known tasks are only counted."""
-    recordings: Recordings
+    finder: AttachmentFinder
 
     @property
     def signature(self) -> str:
-        encoders = [encoder.signature for encoder in self.encoders.values()]
-        return repr((encoders, self.file_task, sorted(self.wanted)))
+        wanted = [
+            encoder.signature for task, encoder in self.encoders.items() if task in self.wanted
+        ]
+        return repr((wanted, list(self.encoders), self.fields, self.file_task))
 
     @property
     def fields(self) -> list[str]:
@@ -91,33 +72,35 @@ class Recipe:
             try:
                 if isinstance(fields, BadRowError):
                     raise fields
-                record = Record(place, fields, self.recordings)
+                record = Record(place, fields, self.finder)
                 task = task_of(record, self.encoders, self.file_task)
                 if task in self.wanted:
-                    content, facts = _pack(record, self.encoders[task])
-                    index.append((len(chunk.content), len(content), numbers[task], *facts))
+                    content, columns = serialize_row(record, self.encoders[task])
+                    index.append((len(chunk.content), len(content), numbers[task], *columns))
                     chunk.content += content
                 else:
                     chunk.left_out[task] += 1
             except BadRowError as problem:
                 chunk.problems.add(place, problem)
         chunk.index = np.array(index, INDEX)
-        chunk.audio_files, self.recordings.consulted = self.recordings.consulted, {}
+        chunk.attached_files, self.finder.consulted = self.finder.consulted, {}
         return chunk
 
 
-def tokenise(entries: Iterator[Entry], recipe: Recipe, workers: int | None) -> Iterator[Chunk]:
+def preprocess(
+    entries: Iterator[Entry], preprocessor: Preprocessor, workers: int | None
+) -> Iterator[Chunk]:
     """In order, with only a few chunks in memory at once."""
     workers = workers or min(_MOST_WORKERS, usable_cores())
     batches = _batches(entries)
     first = list(islice(batches, _CHUNKS_WORTH_A_WORKER))
     batches = chain(first, batches)
     if workers == 1 or len(first) < _CHUNKS_WORTH_A_WORKER:
-        yield from map(recipe.apply, batches)
+        yield from map(preprocessor.apply, batches)
         return
     # Forked, because spawning would run the caller's script again.
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, context, _start_worker, (recipe, os.getpid())) as pool:
+    with ProcessPoolExecutor(workers, context, _start_worker, (preprocessor, os.getpid())) as pool:
         pending: deque[Future[Chunk]] = deque()
         try:
             for batch in batches:
@@ -132,39 +115,13 @@ def tokenise(entries: Iterator[Entry], recipe: Recipe, workers: int | None) -> I
             ) from None
 
 
-def _pack(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:
-    row, answer = encoder.encode(record), encoder.answer(record)
-    inputs = encoder.inputs(record)
-    ids = row.text if row.source is None else np.concatenate([row.source, row.text])
-    tokens, listed = ids.astype("<i4").tobytes(), ids.tolist()
-    source = len(ids) - len(row.text)
-    sounds, marks = [own.digest for own in row.recordings], row.marks and astuple(row.marks)
-    facts = (
-        source,
-        len(row.text),
-        len(row.text) - row.answer_start,
-        row.targets if row.marks else sum(id_ >= 0 for id_ in listed[source + row.loss_start :]),
-        listed.count(encoder.tokenizer.unknown_id),
-        sum(recording.frames for recording in row.recordings),
-        row.truncated,
-        _hash("\0".join([row.task, *encoder.identity(inputs, row)]).encode()),
-        _hash((answer or "").encode()),
-        _hash(f"{row.task} {source} {row.loss_start} {sounds} {marks}".encode() + tokens),
-    )
-    rest = [record.origin, row.loss_start, answer, inputs, [*map(astuple, row.recordings)], marks]
-    return tokens + json.dumps(rest).encode(), facts
-
-
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
-
-
 def _batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
     batch: list[Entry] = []
     size = 0
     for entry in entries:
         batch.append(entry)
-        if isinstance(fields := entry[1], dict):
+        _, fields = entry
+        if isinstance(fields, dict):
             size += sum(len(x) if isinstance(x, str) else len(str(x)) for x in fields.values())
         if len(batch) == _ROWS_A_CHUNK or size > _CHARACTERS_A_CHUNK:
             yield batch
@@ -173,12 +130,12 @@ def _batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
         yield batch
 
 
-_worker_recipe: Recipe
+_worker_preprocessor: Preprocessor
 
 
-def _start_worker(recipe: Recipe, parent: int) -> None:
-    global _worker_recipe
-    _worker_recipe = recipe
+def _start_worker(preprocessor: Preprocessor, parent: int) -> None:
+    global _worker_preprocessor
+    _worker_preprocessor = preprocessor
     for number in STOP_SIGNALS:  # the parent decides when to stop
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
@@ -192,4 +149,4 @@ def _end_with(parent: int) -> None:
 
 
 def _apply_in_worker(entries: list[Entry]) -> Chunk:
-    return _worker_recipe.apply(entries)
+    return _worker_preprocessor.apply(entries)

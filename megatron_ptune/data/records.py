@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from megatron_ptune.speech.audio import BadRecordingError, Recording, Recordings
+from megatron_ptune.specs.external import Attachment, BadAttachmentError
+from megatron_ptune.speech import attachment_finder
 from megatron_ptune.utils.errors import UserError, counted, suggest
 from megatron_ptune.utils.text_files import is_valid_unicode
 
-SPEECH = "SPEECH"
-
+_ATTACHMENT_TYPE = "SPEECH"
 _PROBLEMS_SHOWN = 5
 
 Fields = dict[str, Any]
@@ -46,7 +46,7 @@ class Record:
     origin: str
     """Where the user can find it: `training.jsonl, line 7`."""
     fields: Mapping[str, Any]
-    find_recording: Callable[[str], Recording] | None = None
+    find_attachment: Callable[[str], Attachment] | None = None
     """By default, a path from the working directory."""
 
     def has(self, name: str) -> bool:
@@ -60,20 +60,18 @@ class Record:
         return [_as_text(name, item) for item in (value if isinstance(value, list) else [value])]
 
     def words(self, name: str) -> list[str]:
-        return (
-            self.texts(name)
-            if isinstance(_as_list(self._value(name)), list)
-            else self.text(name).split()
-        )
+        if isinstance(_as_list(self._value(name)), list):
+            return self.texts(name)
+        return self.text(name).split()
 
-    def is_speech(self, name: str) -> bool:
+    def is_attachment(self, name: str) -> bool:
         kinds = (self.fields[key] for key in self._keys_for(f"{name}_type"))
-        return any(str(kind).strip().upper() == SPEECH for kind in kinds)
+        return any(str(kind).strip().upper() == _ATTACHMENT_TYPE for kind in kinds)
 
-    def recording(self, name: str) -> Recording:
+    def attachment(self, name: str) -> Attachment:
         try:
-            return (self.find_recording or Recordings())(self.text(name).strip())
-        except BadRecordingError as problem:
+            return (self.find_attachment or attachment_finder())(self.text(name).strip())
+        except BadAttachmentError as problem:
             raise BadRowError(f"the recording {problem}") from None
 
     def _value(self, name: str) -> Any:
@@ -90,6 +88,11 @@ class Record:
         if name in self.fields:
             return [name]
         return [key for key in self.fields if plain_name(str(key)) == plain_name(name)]
+
+
+def attachment_types(names: Iterable[str]) -> Fields:
+    """The fields that mark these ones as naming a file, and not holding text."""
+    return {f"{name}_type": _ATTACHMENT_TYPE for name in names}
 
 
 def _as_list(value: Any) -> Any:
@@ -125,7 +128,9 @@ def as_fields(pairs: Collection[tuple[str, Any]]) -> Fields:
         values: dict[str, Repeated] = {name: Repeated() for name in fields}
         for name, value in pairs:
             values[name].append(value)
-        fields |= {name: own for name, own in values.items() if own.count(own[0]) < len(own)}
+        for name, given in values.items():
+            if given.count(given[0]) < len(given):
+                fields[name] = given
     return fields
 
 
@@ -173,8 +178,10 @@ class Problems:
         self.count += count
 
     def __str__(self) -> str:
-        rest = self.count - len(self.shown)
-        return "\n".join(self.shown + [f"... and {counted(rest, 'more bad row')}."] * bool(rest))
+        lines = list(self.shown)
+        if self.count > len(lines):
+            lines.append(f"... and {counted(self.count - len(lines), 'more bad row')}.")
+        return "\n".join(lines)
 
     def raise_if_any(self) -> None:
         if self.count:

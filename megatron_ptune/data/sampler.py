@@ -34,7 +34,7 @@ class Sampler:
             return [self._row(sample, self.rows) for sample in samples]
         starts = [0, *accumulate(size for size, _ in self.blend)]
         turns = (self._turn(sample) for sample in samples)
-        return [starts[own] + self._row(turn, self.blend[own][0], own) for own, turn in turns]
+        return [starts[n] + self._row(turn, self.blend[n][0], n) for n, turn in turns]
 
     def count_steps(self, max_steps: int | None) -> int:
         """The length of a run that ends at `max_steps` or `max_epochs`, whichever comes first."""
@@ -51,21 +51,19 @@ class Sampler:
         if not self.shuffle:
             return place
         # Only each source's latest epoch is held.
-        if self._orders.get(source, (None,))[0] != epoch:
-            self._orders[source] = (
-                epoch,
-                _order(derive_seed(self.seed, "epoch", epoch, *source), rows),
-            )
+        if source not in self._orders or self._orders[source][0] != epoch:
+            seed = derive_seed(self.seed, "epoch", epoch, *source)
+            self._orders[source] = epoch, _order(seed, rows)
         return int(self._orders[source][1][place])
 
     def _turn(self, sample: int) -> tuple[int, int]:
         """The source of a sample, and how many samples that source has given before it."""
-        sources, turns, quotas = self._rota
+        sources, turns, quotas = self._round
         rounds, place = divmod(sample, len(sources))
         return int(sources[place]), rounds * quotas[sources[place]] + int(turns[place])
 
     @cached_property
-    def _rota(self) -> tuple[NDArray[np.int64], NDArray[np.int64], list[int]]:
+    def _round(self) -> tuple[NDArray[np.int64], NDArray[np.int64], list[int]]:
         """One round of turns, with each source's spread evenly, so that every batch is a blend."""
         total = sum(weight for _, weight in self.blend)
         quotas = [max(1, round(_TURNS_IN_A_ROUND * weight / total)) for _, weight in self.blend]

@@ -1,4 +1,4 @@
-"""Tokenised files on disk, named by a digest of all that went into them, and memory-mapped.
+"""Tokenised files on disk, named by a digest of all that decides their tokens, and memory-mapped.
 
 An entry is one file: the rows' content, their index, a JSON summary, and the summary's size.
 """
@@ -10,21 +10,27 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from pydantic import BaseModel
 
-import megatron_ptune
-from megatron_ptune.config.data_section import DataConfig
-from megatron_ptune.data.preprocessing import INDEX, Recipe, tokenise
+from megatron_ptune.data.preprocessing import Preprocessor, preprocess
 from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
 from megatron_ptune.data.records import Problems
-from megatron_ptune.speech.audio import Stamp, stamp
+from megatron_ptune.data.row_storage import INDEX
+from megatron_ptune.specs.external import AttachmentFinder
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, remove_partials
-from megatron_ptune.utils.cache import alone, cache_folder
+from megatron_ptune.utils.cache import (
+    FileStamp,
+    cache_key,
+    file_lock,
+    file_stamp,
+    mark_used,
+    source_digest,
+)
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import open_binary
 
@@ -32,6 +38,26 @@ logger = logging.getLogger(__name__)
 
 _FOOTER_BYTES = 8
 _SECONDS_PER_LINE = 10
+
+TOKENIZING_MODULES = (
+    "data.preprocessing",
+    "data.readers",
+    "data.readers.delimited",
+    "data.readers.entries",
+    "data.readers.json_rows",
+    "data.readers.parquet",
+    "data.records",
+    "data.row_storage",
+    "data.rows",
+    "data.template_filling",
+    "data.token_cache",
+    "specs.template",
+    "specs.template_syntax",
+    "speech.audio",
+    "tokenization.tokenizer",
+    "utils.text_files",
+)
+"""An edit to one of these, or to a task's row encoder, makes new entries. No other edit does."""
 
 
 class Summary(BaseModel):
@@ -43,9 +69,14 @@ class Summary(BaseModel):
     bad_rows: int
     left_out: dict[str, int]
     remarks: list[str]
-    audio_files: dict[str, Stamp]
-    """The size and time of each, which is all that is looked at to tell that it is the same."""
-    audio_places: str
+    attached_files: dict[str, FileStamp]
+    finder_signature: str
+
+    def has_current_attachments(self, finder: AttachmentFinder) -> bool:
+        if not self.attached_files:
+            return True
+        is_unchanged = all(file_stamp(name) == then for name, then in self.attached_files.items())
+        return is_unchanged and self.finder_signature == finder.signature
 
 
 class TokenizedFile:
@@ -61,36 +92,43 @@ class TokenizedFile:
         self.index = np.frombuffer(content, INDEX, summary.rows, summary.content_bytes)
 
 
-def open_tokenised(path: str, recipe: Recipe, data: DataConfig) -> TokenizedFile:
-    digest = _content_digest(path)
-    key = repr((digest, format_suffix(path), recipe.signature, _code_digest()))
-    folder = cache_folder(data.index_mapping_dir)
-    entry = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tokens"
-    if found := _read(path, entry, recipe):
-        return found
+@dataclass(frozen=True)
+class TokenCache:
+    folder: Path
+    workers: int | None = None
+    """The processes that tokenise a large file; by default, one for each core."""
 
-    def write(file: BinaryIO) -> None:
-        _write(file, path, recipe, data.memmap_workers)
-        if _content_digest(path) != digest:
-            raise UserError(f"{path} changed while it was being read. Run the command again.")
-
-    if not _can_write(entry.parent):
-        logger.warning(
-            f"{entry.parent} cannot be written, so {path} is tokenised for this start only. Set "
-            "model.data.index_mapping_dir or PTUNE_CACHE to another folder."
-        )
-        with explained_write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-            write(file)
-            return TokenizedFile(path, file)
-    with alone(entry.with_suffix(".lock")) as is_alone:
-        if is_alone:
-            remove_partials(entry)
-        if found := _read(path, entry, recipe):  # whoever held the lock has made it
+    def open(self, path: str, preprocessor: Preprocessor) -> TokenizedFile:
+        digest = _content_digest(path)
+        code = [source_digest(f"megatron_ptune.{module}") for module in TOKENIZING_MODULES]
+        key = cache_key(digest, format_suffix(path), preprocessor.signature, code)
+        entry = self.folder / f"{key}.tokens"
+        if found := _read(path, entry, preprocessor):
             return found
-        with atomic_write(entry) as new:
-            write(new)
-        with entry.open("rb") as made:
-            return TokenizedFile(path, made)
+
+        def write(file: BinaryIO) -> None:
+            _write(file, path, preprocessor, self.workers)
+            if _content_digest(path) != digest:
+                raise UserError(f"{path} changed while it was being read. Run the command again.")
+
+        if not _can_write(self.folder):
+            logger.warning(
+                f"{self.folder} cannot be written, so {path} is tokenised for this start only. Set "
+                "model.data.index_mapping_dir or PTUNE_CACHE to another folder."
+            )
+            scratch = Path(tempfile.gettempdir())
+            with explained_write_errors(scratch), tempfile.TemporaryFile() as file:
+                write(file)
+                return TokenizedFile(path, file)
+        with file_lock(entry.with_suffix(".lock")) as is_held:
+            if is_held:
+                remove_partials(entry)
+            if found := _read(path, entry, preprocessor):  # whoever held the lock has made it
+                return found
+            with atomic_write(entry) as new:
+                write(new)
+            with entry.open("rb") as made:
+                return TokenizedFile(path, made)
 
 
 def _can_write(folder: Path) -> bool:
@@ -101,48 +139,44 @@ def _can_write(folder: Path) -> bool:
     return False
 
 
-def _read(path: str, entry: Path, recipe: Recipe) -> TokenizedFile | None:
+def _read(path: str, entry: Path, preprocessor: Preprocessor) -> TokenizedFile | None:
     with suppress(OSError, ValueError), entry.open("rb") as file:
         found = TokenizedFile(path, file)
-        audio, places = found.summary.audio_files, found.summary.audio_places
-        is_same = all(stamp(name) == then for name, then in audio.items())
-        return found if not audio or (is_same and places == recipe.recordings.signature) else None
+        if found.summary.has_current_attachments(preprocessor.finder):
+            mark_used(entry)
+            return found
     return None
 
 
-def _write(file: BinaryIO, path: str, recipe: Recipe, workers: int | None) -> None:
+def _write(file: BinaryIO, path: str, preprocessor: Preprocessor, workers: int | None) -> None:
     problems, left_out, remarks = Problems(), Counter[str](), list[str]()
-    audio_files: dict[str, Stamp] = {}
+    attached_files: dict[str, FileStamp] = {}
     indexes, rows, last_line = [], 0, time.monotonic()
-    for chunk in tokenise(read_entries(path, recipe.fields, remarks.append), recipe, workers):
+    entries = read_entries(path, preprocessor.fields, remarks.append)
+    for chunk in preprocess(entries, preprocessor, workers):
         chunk.index["offset"] += file.tell()
         file.write(chunk.content)
         indexes.append(chunk.index)
         problems.extend(chunk.problems.shown, chunk.problems.count)
         left_out += chunk.left_out
-        audio_files |= chunk.audio_files
+        attached_files |= chunk.attached_files
         rows += len(chunk.index)
         if time.monotonic() > last_line + _SECONDS_PER_LINE:
             last_line = time.monotonic()
             logger.info(f"tokenising {path}: {rows:,} rows so far")
-    summary = (
-        Summary(
-            rows=rows,
-            content_bytes=file.tell(),
-            first_problems=[
-                text.encode(errors="backslashreplace").decode() for text in problems.shown
-            ],
-            bad_rows=problems.count,
-            left_out=left_out,
-            remarks=remarks,
-            audio_files=audio_files,
-            audio_places=recipe.recordings.signature,
-        )
-        .model_dump_json()
-        .encode()
+    summary = Summary(
+        rows=rows,
+        content_bytes=file.tell(),
+        first_problems=[text.encode(errors="backslashreplace").decode() for text in problems.shown],
+        bad_rows=problems.count,
+        left_out=left_out,
+        remarks=remarks,
+        attached_files=attached_files,
+        finder_signature=preprocessor.finder.signature,
     )
+    encoded = summary.model_dump_json().encode()
     file.writelines(index.tobytes() for index in indexes)
-    file.write(summary + len(summary).to_bytes(_FOOTER_BYTES))
+    file.write(encoded + len(encoded).to_bytes(_FOOTER_BYTES))
     file.flush()
 
 
@@ -150,10 +184,3 @@ def _content_digest(path: str) -> str:
     refuse_pipe(path)
     with open_binary(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@cache
-def _code_digest() -> str:
-    """Any other release makes entries of its own, so there is no version to remember to raise."""
-    sources = sorted(Path(megatron_ptune.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -37,13 +37,13 @@ def _token_f1(predictions: Texts, answers: Texts) -> dict[str, float]:
 
 
 def _bleu(predictions: Texts, answers: Texts) -> dict[str, float]:
-    from sacrebleu import BLEU
+    from sacrebleu import BLEU  # slow to import
 
     return {"bleu": BLEU(force=True).corpus_score(predictions, [answers]).score}
 
 
 def _rouge(predictions: Texts, answers: Texts) -> dict[str, float]:
-    from rouge_score import rouge_scorer, tokenizers
+    from rouge_score import rouge_scorer, tokenizers  # slow to import
 
     kinds = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_L": "rougeL"}
     # Left to choose its own tokenizer, the scorer logs that, which sets up the root logger.
@@ -55,20 +55,17 @@ def _rouge(predictions: Texts, answers: Texts) -> dict[str, float]:
 
 def _entity_f1(predictions: Texts, answers: Texts) -> dict[str, float]:
     """CoNLL's: an entity counts only with its type and both its ends right."""
-    predicted, true = (
-        {
-            (number, *entity)
-            for number, tags in enumerate(rows)
-            for entity in _entities(tags.split())
-        }
-        for rows in (predictions, answers)
-    )
+    predicted, true = _all_entities(predictions), _all_entities(answers)
     hits = len(predicted & true)
     return {
         "entity_f1": 2 * hits / max(1, len(predicted) + len(true)),
         "entity_precision": hits / max(1, len(predicted)),
         "entity_recall": hits / max(1, len(true)),
     }
+
+
+def _all_entities(rows: Texts) -> set[tuple[int, str, int, int]]:
+    return {(number, *x) for number, tags in enumerate(rows) for x in _entities(tags.split())}
 
 
 def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:

@@ -1,1 +1,1 @@
-"""Using tuned prompts: the engine, and generate, predict and evaluate on top of it."""
+"""Answering requests: the engine and its parts, and batch prediction on top of it."""

@@ -9,7 +9,7 @@ from megatron_ptune.data.rows import TokenizedInput
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt
 
 
-class WordVectors:
+class EmbeddingReader:
     """Reads the rows of the embedding table that are asked for, and no other weights."""
 
     def __init__(self, backbone: Backbone) -> None:
@@ -18,11 +18,11 @@ class WordVectors:
         self._key = source.key_in(self._files)
         self._known: dict[int, Tensor] = {}
 
-    def embed(self, question: TokenizedInput, prompt: Prompt) -> Tensor:
+    def embed(self, given: TokenizedInput, prompt: Prompt) -> Tensor:
         """Positions are not added: the engine does that."""
-        ids = (question.text if question.source is None else question.source).tolist()
+        ids = (given.text if given.source is None else given.source).tolist()
         for id_ in {id_ for id_ in ids if id_ >= 0} - self._known.keys():
             row = self._files.read(self._key, (slice(id_, id_ + 1), slice(None)))
             self._known[id_] = row[0].to(torch.float32, copy=True)
-        vectors = (self._known[x] if x >= 0 else torch.tensor(prompt[EMBEDDINGS][~x]) for x in ids)
-        return torch.stack(list(vectors))
+        vectors = [self._known[x] if x >= 0 else torch.tensor(prompt[EMBEDDINGS][~x]) for x in ids]
+        return torch.stack(vectors)

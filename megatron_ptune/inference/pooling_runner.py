@@ -1,73 +1,59 @@
-"""What stands in for the engine when the backbone is a BERT: one pass, and no cache."""
+"""One step of a backbone that only reads, such as BERT: one pass, and no KV cache."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.rows import NO_TOKENS, Labels, Row
-from megatron_ptune.inference.requests import Generation, Request
-from megatron_ptune.objectives.reading import ReadingObjective
+from megatron_ptune.data.encoder_rows import labelled_row
+from megatron_ptune.data.rows import Row
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.inference.sequences import SequenceState
+from megatron_ptune.objectives.batch_runner import BatchRunner, PackedRows
+from megatron_ptune.objectives.pooling import PoolingObjective
 from megatron_ptune.parallel.pipeline import run_pipeline
-from megatron_ptune.prompts.parts import Parts
+from megatron_ptune.prompts.prompt_registry import PromptRegistry
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.specs.engine_limits import EngineLimits
+from megatron_ptune.specs.generation_result import Generation
 
 
-class Reader:
-    def __init__(self, objective: ReadingObjective, prompts: Parts) -> None:
-        self._objective, self._prompts = objective, prompts
+class PoolingRunner:
+    def __init__(self, model: PromptedStage, registry: PromptRegistry) -> None:
+        self._model, self._registry = model, registry
 
-    def run(
-        self, requests: Iterable[Request | Generation], options: InferenceConfig, entropy: int
-    ) -> Iterator[Generation]:
-        """As `Engine.run`."""
-        remaining = iter(requests)
-        while batch := list(islice(remaining, options.max_batch_size)):
-            results = iter(self._answer([x for x in batch if isinstance(x, Request)]))
-            yield from (next(results) if isinstance(x, Request) else x for x in batch)
+    def start(self, request_id: Hashable, request: Request, seed: int) -> SequenceState:
+        return SequenceState(request_id, request)
 
-    def _answer(self, requests: list[Request]) -> list[Generation]:
-        if not requests:
-            return []
-        objective, rows = self._objective, list(map(_as_row, requests))
-        world = objective.model.world
+    def release(self, sequence: SequenceState) -> None:
+        """It holds nothing between steps."""
 
-        def finish(_: object, states: Tensor) -> tuple[Tensor, list[Generation]]:
-            outputs = objective.read(rows, states, self._prompts)
-            return states, list(map(self._result, rows, outputs))
+    def forget(self, task: str) -> None:
+        """Nor anything of a task."""
+
+    def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> None:
+        rows = dict(enumerate(_as_row(sequence.request) for sequence in sequences))
+        tasks, prompts = self._registry.select(row.task for row in rows.values())
+        runner, world = BatchRunner(self._model, tasks), self._model.world
+
+        def finish(packed: PackedRows, states: Tensor) -> tuple[Tensor, dict[int, Generation]]:
+            results: dict[int, Generation] = {}
+            for objective, outputs in runner.outputs(packed, states, prompts):
+                assert isinstance(objective, PoolingObjective)
+                results.update(zip(outputs.indices, objective.predict(outputs), strict=True))
+            return states, results
 
         results = run_pipeline(
             world,
-            [objective.pack(rows)],
-            lambda packed, received: objective.model(packed, received, self._prompts),
+            [runner.pack(rows)],
+            lambda packed, received: self._model(packed.microbatch, received, prompts),
             finish,
             backward=False,
         )
-        return world.pipeline.broadcast_object(results, source=world.pipeline.size - 1)[0]
-
-    def _result(self, row: Row, output: Tensor) -> Generation:
-        task, cut = self._objective.tasks[row.task], row.truncated
-        if task.objective == "retrieval":
-            return Generation("", [], "embedding", truncated=cut, embedding=output[0].tolist())
-        chances = None
-        if task.objective == "classification":
-            chances = dict(zip(task.choice_list, output[0].softmax(0).tolist(), strict=True))
-        labels = self._objective.labels_of(row.task, output)
-        return Generation(labels, [], "choice", probabilities=chances, truncated=cut)
+        (by_index,) = world.pipeline.broadcast_object(results, source=world.pipeline.size - 1)
+        for index, sequence in enumerate(sequences):
+            sequence.result = by_index[index]
 
 
 def _as_row(request: Request) -> Row:
-    question = request.question
     assert request.task is not None
-    assert question.source is not None
-    marks = Labels((len(question.source),), question.words, ())
-    return Row(
-        request.task,
-        request.origin,
-        question.source,
-        NO_TOKENS,
-        0,
-        0,
-        question.truncated,
-        marks=marks,
-    )
+    return labelled_row(request.task, request.origin, [request.input], ())

@@ -2,88 +2,92 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.readers import read_records
-from megatron_ptune.data.records import (
-    BadRowError,
-    Problems,
-    Record,
-    TooLongError,
-    task_of,
-    to_json,
-)
-from megatron_ptune.inference.requests import Generation, Request, RequestMaker
+from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.loading import read_records
+from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError, to_json
+from megatron_ptune.inference.request_router import RequestRouter
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.specs.generation_result import Generation
+from megatron_ptune.utils.atomic import atomic_write
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.progress_bar import RowProgress
+
+if TYPE_CHECKING:
+    from megatron_ptune.inference.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
 _TOO_LONG_SHOWN = 5
 _UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
+_ADDED_FIELDS = ("prediction", "finish_reason", "probabilities", "embedding", "truncated")
 
 
 class PredictionJob:
-    def __init__(
-        self,
-        files: Sequence[str],
-        tasks: Sequence[str],
-        task: str | None,
-        requests: RequestMaker,
-        shards: Sequence[str],
-    ) -> None:
-        """`task`, if given, is that of every row. With no `tasks`, rows are plain prompts."""
-        self._files, self._tasks, self._task, self._requests = files, tasks, task, requests
-        self._shards = shards
+    def __init__(self, sources: Sequence[FileSource], output: Path, router: RequestRouter) -> None:
+        self._sources, self._output, self._router = sources, output, router
+        self._is_json = output.suffix.lower() == ".jsonl"
 
-    def check(self, output_fields: Sequence[str]) -> int:
+    def check(self) -> int:
         """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
-        problems, counts = Problems(), Counter[str]()
-        clashes: set[str] = set()
-        for record in self.records(problems):
-            counts["rows"] += 1
-            clashes |= record.fields.keys() & output_fields
+        added_fields = set(_ADDED_FIELDS) if self._is_json else set()
+        if self._router.wants_logprobs:
+            if self._is_json:
+                added_fields |= {"tokens", "logprobs"}
+            else:
+                logger.warning("compute_logprob has no effect unless the output ends in .jsonl.")
+        problems, clashes = Problems(), set[str]()
+        rows = cut = too_long = 0
+        for record in self._records(problems):
+            rows += 1
+            clashes |= record.fields.keys() & added_fields
             try:
-                counts["cut"] += self._request(record).question.truncated
+                cut += self._router.request_for(record).input.truncated
             except TooLongError as problem:
-                counts["too long"] += 1
-                if counts["too long"] <= _TOO_LONG_SHOWN:
+                too_long += 1
+                if too_long <= _TOO_LONG_SHOWN:
                     logger.warning(f"{record.origin}: {problem}")
             except BadRowError as problem:
                 problems.add(record.origin, problem)
         problems.raise_if_any()
         if clashes:
-            logger.warning(
-                f"The output may replace these fields of the rows: {', '.join(sorted(clashes))}."
-            )
-        if counts["cut"]:
-            logger.warning(
-                f"Cut to fit model.data.max_seq_length: {counted(counts['cut'], 'row')}."
-            )
-        if counts["too long"]:
-            logger.warning(
-                f"Too long, with an empty prediction: {counted(counts['too long'], 'row')}."
-            )
-        return counts["rows"]
+            names = ", ".join(sorted(clashes))
+            logger.warning(f"The output may replace these fields of the rows: {names}.")
+        if cut:
+            logger.warning(f"Cut to fit model.data.max_seq_length: {counted(cut, 'row')}.")
+        if too_long:
+            logger.warning(f"Too long, with an empty prediction: {counted(too_long, 'row')}.")
+        return rows
 
-    def records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:
-        for file in self._files:
-            yield from read_records(
-                file, self._requests.input_fields, problems, quietly=quietly, shards=self._shards
-            )
+    def write(self, predictor: "Predictor", rows: int) -> None:
+        """All ranks answer, and the leader writes."""
+        line, problems = json_line if self._is_json else text_line, Problems()
+        records = self._records(problems, quietly=True)
+        with ExitStack() as stack:
+            file = None
+            if predictor.world.is_leader:
+                file = stack.enter_context(atomic_write(self._output.resolve()))
+            progress = stack.enter_context(RowProgress(rows))
+            for record, result in predictor.answer(records, self._request_for, self._router.limits):
+                if file is not None:
+                    file.write(line(record, result))
+                progress.advance(1)
+            problems.raise_if_any()
+        predictor.world.everyone.wait_for_first()  # no rank returns before the file is there
 
-    def request_for(self, record: Record) -> Request | Generation:
+    def _records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:
+        for source in self._sources:
+            yield from read_records(source, self._router.input_fields, problems, quietly=quietly)
+
+    def _request_for(self, record: Record) -> Request | Generation:
         try:
-            return self._request(record)
+            return self._router.request_for(record)
         except TooLongError:
             return Generation("", [], "too_long")
-
-    def _request(self, record: Record) -> Request:
-        if not self._tasks:
-            return self._requests.plain(record)
-        return self._requests.for_task(record, task_of(record, self._tasks, self._task))
 
 
 def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
@@ -97,12 +101,6 @@ def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
 
 def text_line(_: Record, generation: Generation) -> bytes:
     return generation.one_line().encode() + b"\n"
-
-
-def added_fields(options: InferenceConfig) -> list[str]:
-    """Those that `json_line` may write."""
-    scores = ["tokens", "logprobs"] if options.compute_logprob else []
-    return ["prediction", "finish_reason", "probabilities", "embedding", "truncated", *scores]
 
 
 def json_line(record: Record, generation: Generation) -> bytes:

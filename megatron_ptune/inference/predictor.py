@@ -1,69 +1,126 @@
 """A loaded backbone with finished prompts: it answers and scores rows over all replicas."""
 
+import logging
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, tee
 from typing import TypeVar
 
-from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.engine import Engine
-from megatron_ptune.inference.pooling_runner import Reader
-from megatron_ptune.inference.requests import Generation, Request
-from megatron_ptune.objectives.base import RowScore
-from megatron_ptune.objectives.choice import objective_for
-from megatron_ptune.objectives.reading import ReadingObjective
-from megatron_ptune.prompts.parts import local_parts
-from megatron_ptune.specs.prompt import Prompt, depths_of
+from megatron_ptune.inference.model_runner import ModelRunner
+from megatron_ptune.inference.pooling_runner import PoolingRunner
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.objectives.batch_runner import BatchRunner
+from megatron_ptune.objectives.objective import RowScore
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
+from megatron_ptune.prompts.prompt_registry import PromptRegistry
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.specs.engine_limits import EngineLimits
+from megatron_ptune.specs.generation_result import Generation
+from megatron_ptune.specs.prompt import Prompt
+from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 
-Item = TypeVar("Item")
+logger = logging.getLogger(__name__)
+
+_Item = TypeVar("_Item")
 
 # Replicas exchange their results after this many batches each, which keeps memory flat.
 _BATCHES_PER_EXCHANGE = 16
+# Finished rows wait for a slow one before them, but not without limit.
+_BATCHES_HELD_BACK = 64
 
 
 class Predictor:
     """Every rank calls each method with the same arguments, and gets the same results."""
 
     def __init__(
-        self, model: ModelConfig, stage: Stage, tokenizer: Tokenizer, prompts: Mapping[str, Prompt]
+        self,
+        model: PromptedStage,
+        tokenizer: Tokenizer,
+        tasks: Iterable[TaskSpec],
+        prompts: Mapping[str, Prompt],
     ) -> None:
-        self.world = stage.runtime.world
-        self._prompts = {task: local_parts(prompt, stage) for task, prompt in prompts.items()}
-        self._objective = objective = objective_for(stage, model, depths_of(prompts))
-        self.engine: Engine | Reader
-        if isinstance(objective, ReadingObjective):
-            self.engine = Reader(objective, self._prompts)
+        self.model, self.world = model, model.world
+        self._registry = PromptRegistry(model.stage)
+        self.runner: ModelRunner | PoolingRunner
+        if model.stage.architecture.generates:
+            self.runner = ModelRunner(model, self._registry, tokenizer)
         else:
-            self.engine = Engine(objective.model, tokenizer, self._prompts)
+            self.runner = PoolingRunner(model, self._registry)
+        for task in tasks:
+            self.add_task(task, prompts.get(task.name))
+
+    def add_task(self, task: TaskSpec, prompt: Prompt | None) -> None:
+        self._registry.add(task, prompt)
+
+    def remove_task(self, name: str) -> None:
+        self.runner.forget(name)
+        self._registry.remove(name)
+
+    def new_engine(self, limits: EngineLimits) -> Engine:
+        """This replica's."""
+        if limits.flash_decode and not self.model.stage.runtime.flash:
+            logger.warning(
+                "enable_flash_decode has no effect: FlashAttention is off, or cannot run here."
+            )
+        entropy = self.world.everyone.broadcast_object(secrets.randbits(63))
+        return Engine(self.runner, limits, entropy + self.world.data.rank)
 
     def score(self, rows: Sequence[Row], micro_rows: int) -> list[RowScore]:
-        return self._objective.score(rows, self._prompts, micro_rows)
+        tasks, prompts = self._registry.select(row.task for row in rows)
+        with reconfigured_microbatches(self.world, len(rows), micro_rows):
+            return BatchRunner(self.model, tasks).score(rows, prompts)
 
     def answer(
         self,
-        items: Iterable[Item],
-        request_for: Callable[[Item], Request | Generation],
-        options: InferenceConfig,
-    ) -> Iterator[tuple[Item, Generation]]:
+        items: Iterable[_Item],
+        request_for: Callable[[_Item], Request | Generation],
+        limits: EngineLimits,
+    ) -> Iterator[tuple[_Item, Generation]]:
         """Each item with its answer, in order. Items are read only as they are needed."""
-        world, replicas = self.world, self.world.data
+        engine, replicas = self.new_engine(limits), self.world.data
         if replicas.size == 1:
-            entropy = world.everyone.broadcast_object(secrets.randbits(63))
             asked, told = tee(items)
-            answers = self.engine.run(map(request_for, asked), options, entropy)
-            yield from ((item, answer) for answer, item in zip(answers, told, strict=True))
+            for answer, item in zip(
+                answer_in_order(engine, map(request_for, asked)), told, strict=True
+            ):
+                yield item, answer
             return
-        remaining, size = (
-            iter(items),
-            _BATCHES_PER_EXCHANGE * options.max_batch_size * replicas.size,
-        )
-        while window := list(islice(remaining, size)):
-            entropy = world.everyone.broadcast_object(secrets.randbits(63)) + replicas.rank
-            own = map(request_for, window[replicas.rank :: replicas.size])
-            by_replica = replicas.all_gather_object(list(self.engine.run(own, options, entropy)))
+        remaining = iter(items)
+        window_size = _BATCHES_PER_EXCHANGE * limits.max_sequences * replicas.size
+        while window := list(islice(remaining, window_size)):
+            requests = map(request_for, window[replicas.rank :: replicas.size])
+            by_replica = replicas.all_gather_object(list(answer_in_order(engine, requests)))
             for number, item in enumerate(window):
                 yield item, by_replica[number % replicas.size][number // replicas.size]
+
+
+def answer_in_order(
+    engine: Engine, requests: Iterable[Request | Generation]
+) -> Iterator[Generation]:
+    """Batch prediction. An answer that is given in place of a request passes through."""
+    batch_size, numbered = engine.limits.max_sequences, enumerate(requests)
+    unsent: deque[int] = deque()
+    results: dict[Hashable, Generation] = {}
+    try:
+        while True:
+            room = min(
+                batch_size - engine.num_unfinished, _BATCHES_HELD_BACK * batch_size - len(unsent)
+            )
+            for number, request in islice(numbered, room):
+                unsent.append(number)
+                if isinstance(request, Generation):
+                    results[number] = request
+                else:
+                    engine.add_request(number, request)
+            if not unsent:
+                return
+            results |= {x.request_id: x.result for x in engine.step() if x.result is not None}
+            while unsent and unsent[0] in results:
+                yield results.pop(unsent.popleft())
+    finally:
+        for number in unsent:
+            engine.abort(number)

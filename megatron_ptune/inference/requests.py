@@ -1,50 +1,21 @@
-"""What the engine is asked, and what it answers."""
+"""From a record and a call's options to what the engine is asked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import NEGATIVES, Depth, TaskConfig
-from megatron_ptune.data.answers import check_choices
-from megatron_ptune.data.encoders import row_encoders
-from megatron_ptune.data.examples import Examples
-from megatron_ptune.data.framing import frame_rows
-from megatron_ptune.data.records import BadRowError, Problems, Record
-from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.config.yaml_io import check_settings
+from megatron_ptune.data.boundary_tokens import boundary_tokens
+from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.rows import TokenizedInput
+from megatron_ptune.objectives.objective import row_encoder_for
+from megatron_ptune.specs.sampling_params import SamplingParams
+from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 
-FinishReason = Literal["eos", "stop", "length", "choice", "embedding", "too_long"]
-
 _TOKENS_TO_GENERATE = 30
-_PLAIN = TaskConfig(taskname="plain", prompt_template="{prompt}", answer_only_loss=False)
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The answer to one input."""
-
-    text: str
-    tokens: list[int]
-    """The generated ids, the end token included."""
-    finish_reason: FinishReason
-    logprobs: list[float] | None = None
-    """With `compute_logprob`, each token's log-probability before penalties and temperature."""
-    probabilities: dict[str, float] | None = None
-    """For a task with choices, the probability of each. They add up to one."""
-    truncated: bool = False
-    """Whether the input was cut to fit."""
-    embedding: list[float] | None = None
-    """For a retrieval task, the query's or the document's. Its length is one."""
-
-    def one_line(self) -> str:
-        """The text, or the embedding's numbers, for a file that has a line for each input."""
-        return " ".join(
-            map("{:.7g}".format, self.embedding) if self.embedding else self.text.splitlines()
-        )
 
 
 @dataclass(frozen=True)
@@ -52,96 +23,76 @@ class Request:
     task: str | None
     """None for a plain prompt."""
     origin: str
-    question: TokenizedInput
-    max_tokens: int
-    end_tokens: frozenset[int]
-    end_strings: list[str] = field(default_factory=list)
+    input: TokenizedInput
+    params: SamplingParams
     tail: str = ""
     """Text that the template puts after the answer. The model writes it, and we take it off."""
 
 
-class RequestMaker:
-    """`depths` has the tasks that have a prompt; the others' markers are left out."""
+class RequestBuilder:
+    """For one task. `options` are a call's, and override the task's own decoding defaults."""
 
     def __init__(
-        self,
-        model: ModelConfig,
-        options: InferenceConfig,
-        backbone: Backbone,
-        tokenizer: Tokenizer,
-        depths: Mapping[str, Depth],
+        self, task: TaskSpec, options: Mapping[str, Any], backbone: Backbone, tokenizer: Tokenizer
     ) -> None:
-        self._model, self._options, self._tokenizer = model, options, tokenizer
-        data = model.data
-        if options.add_BOS is not None:
-            data = data.model_copy(update={"add_bos": options.add_BOS})
-        self._generates = backbone.architecture.generates
-        self._framing = framing = frame_rows(data, tokenizer, backbone.architecture)
-        self._templates = {task.taskname: task for task in model.task_templates}
-        framed = model.model_copy(update={"data": data})
-        self._encoders = row_encoders(framed, tokenizer, backbone.architecture, depths)
-        self._plain = RowEncoder(_PLAIN, tokenizer, framing, None)
-        self._end_tokens = backbone.end_tokens | self._plain.end_tokens
+        self.options = merged_options(task, options)
+        if self.options.add_BOS is not None:
+            task = replace(task, row_format=replace(task.row_format, add_bos=self.options.add_BOS))
+        self._task, self._tokenizer, self._architecture = task, tokenizer, backbone.architecture
+        self.encoder = row_encoder_for(task, tokenizer, self._architecture)
+        self._tail = tokenizer.decode(tokenizer.encode(self.encoder.answer_tail))
+        self._params = self._sampling_params(backbone.end_tokens | self.encoder.end_tokens)
 
-    @property
-    def input_fields(self) -> list[str]:
-        encoders = self._encoders.values() or [self._plain]
-        return list(dict.fromkeys(name for encoder in encoders for name in encoder.input_fields))
+    def for_row(self, record: Record) -> Request:
+        encoded = self.encoder.encode_input(record, self._params.max_tokens)
+        return Request(self._task.name, record.origin, encoded, self._limited(encoded), self._tail)
 
-    def for_task(self, record: Record, task: str) -> Request:
-        template, encoder = self._templates[task], self._encoders[task]
-        wanted = self._wanted_tokens(template)
-        question = encoder.encode_question(record, wanted, template.choice_list)
-        ends = self._end_tokens | encoder.end_tokens
-        tail_text = self._tokenizer.decode(self._tokenizer.encode(encoder.answer_tail))
-        # Without an EOS to learn, the tail is the only sign that the answer is over.
-        end_strings = [tail_text] if tail_text and not self._framing.answer_closing else []
-        end_strings += self._options.end_strings
-        limit = self._limit(question, wanted)
-        return Request(task, record.origin, question, limit, ends, end_strings, tail_text)
-
-    def check(self, examples: Examples) -> None:
-        """That they can be scored. One that fits with its answer may not with a longer choice."""
-        problems = Problems()
-        for task in (name for name, x in self._templates.items() if x.objective == "retrieval"):
-            for example in examples.of(task):
-                if not example.record.fields[NEGATIVES]:
-                    fix = "Give some to every validation and test row."
-                    problems.add(example.row.origin, BadRowError(f"has no {NEGATIVES}. {fix}"))
-        for task in (name for name, template in self._templates.items() if template.choices):
-            if self._templates[task].has_head:
-                check_choices(self._templates[task], examples.of(task))
-                continue
-            for example in examples.of(task):
-                try:
-                    self.for_task(example.record, task)
-                except BadRowError as problem:
-                    problems.add(example.row.origin, problem)
-        problems.raise_if_any()
-
-    def plain(self, record: Record) -> Request:
+    def for_plain_prompt(self, record: Record) -> Request:
         """A plain prompt is its author's template, so the special tokens in it work."""
-        if not self._generates:
+        if not self._architecture.generates:
             raise BadRowError("is a plain prompt, but the backbone does not generate. Give a task.")
-        trusted = Record(record.origin, {"prompt": self._tokenizer.trust(record.text("prompt"))})
-        wanted = self._wanted_tokens(_PLAIN)
-        question = self._plain.encode_question(trusted, wanted, [])
+        tokenizer = self._tokenizer
+        trusted = Record(record.origin, {"prompt": tokenizer.trust(record.text("prompt"))})
+        encoded = self.encoder.encode_input(trusted, self._params.max_tokens)
         if record.has("decoder_prompt"):
-            if question.source is None:
+            if encoded.source is None:
                 raise BadRowError("has a decoder_prompt, but the backbone has no encoder.")
-            start = self._tokenizer.trust(record.text("decoder_prompt"))
-            question = question.continued(self._tokenizer.encode(start))
-        limit = self._limit(question, wanted)
-        return Request(
-            None, record.origin, question, limit, self._end_tokens, self._options.end_strings
+            start = tokenizer.trust(record.text("decoder_prompt"))
+            encoded = encoded.continued(tokenizer.encode(start))
+        return Request(None, record.origin, encoded, self._limited(encoded))
+
+    def _sampling_params(self, stop_tokens: frozenset[int]) -> SamplingParams:
+        task, options = self._task, self.options
+        usual = task.tokens_to_generate or task.decoder_seq_length or _TOKENS_TO_GENERATE
+        stop_strings = options.end_strings
+        boundaries = boundary_tokens(task.row_format, self._tokenizer, self._architecture)
+        if self._tail and not boundaries.answer_closing:
+            # Without an EOS to learn, the tail is the only sign that the answer is over.
+            stop_strings = (self._tail, *stop_strings)
+        return SamplingParams(
+            max_tokens=options.tokens_to_generate or max(usual, options.min_tokens_to_generate),
+            min_tokens=options.min_tokens_to_generate,
+            temperature=(options.temperature or 1.0) if options.samples else 0.0,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            repetition_penalty=options.repetition_penalty,
+            seed=options.seed,
+            stop_tokens=stop_tokens,
+            stop_strings=stop_strings,
+            logprobs=options.compute_logprob,
         )
 
-    def _wanted_tokens(self, template: TaskConfig) -> int:
-        options = self._options
-        usual = template.tokens_to_generate or self._model.decoder_seq_length or _TOKENS_TO_GENERATE
-        return options.tokens_to_generate or max(usual, options.min_tokens_to_generate)
+    def _limited(self, encoded: TokenizedInput) -> SamplingParams:
+        """To the room that is left for the answer."""
+        wanted = self._params.max_tokens
+        if encoded.source is None:
+            room = self._task.row_format.max_seq_length - len(encoded.text)
+        else:
+            room = self._task.decoder_seq_length or wanted
+        return self._params if wanted <= room else replace(self._params, max_tokens=room)
 
-    def _limit(self, question: TokenizedInput, wanted: int) -> int:
-        if question.source is None:
-            return min(wanted, self._framing.max_length - len(question.text))
-        return min(wanted, self._model.decoder_seq_length or wanted)
+
+def merged_options(task: TaskSpec, options: Mapping[str, Any]) -> InferenceConfig:
+    if not options:
+        return task.decoding
+    return check_settings(InferenceConfig, {**task.decoding.model_dump(), **options}, "options")

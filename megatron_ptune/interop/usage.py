@@ -1,40 +1,53 @@
 """`ptune.json`, which goes with every export: how to build an input, and when to stop."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.config.data_section import FRAMING_KEYS
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.framing import Framing
-from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.data.boundary_tokens import boundary_tokens
+from megatron_ptune.interop.format import Export
+from megatron_ptune.objectives.objective import row_encoder_for
+from megatron_ptune.specs.task_spec import RowFormat, TaskSpec
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
 
 USAGE = "ptune.json"
 
-_ONLY_FOR_TRAINING = {"train_ds", "validation_ds", "test_ds", "init_from_task"}
+
+def shared_row_format(specs: Sequence[TaskSpec], fix: str = "Choose one with --task") -> RowFormat:
+    """Other tools have one for all of a file's tasks."""
+    longest = max(spec.row_format.max_seq_length for spec in specs)
+    first, *others = (replace(spec.row_format, max_seq_length=longest) for spec in specs)
+    if any(other != first for other in others):
+        names = ", ".join(spec.name for spec in specs)
+        raise UserError(
+            f"The tasks {names} differ in the special tokens around their rows, which one export "
+            f"cannot say. {fix}."
+        )
+    return first
 
 
-def describe_usage(
-    model: ModelConfig,
-    tasks: list[TaskConfig],
-    framing: Framing,
-    tokenizer: Tokenizer,
-    end_tokens: frozenset[int],
-) -> bytes:
+def describe_usage(export: Export) -> bytes:
+    tokenizer, architecture = export.tokenizer, export.backbone.architecture
+    specs = [task.spec for task in export.tasks]
+    row_format = shared_row_format(specs)
+    boundaries = boundary_tokens(row_format, tokenizer, architecture)
+    encoders = [row_encoder_for(spec, tokenizer, architecture) for spec in specs]
+    end_tokens = sorted(export.backbone.end_tokens.union(*(x.end_tokens for x in encoders)))
+    end_strings = [text for spec in specs for text in spec.decoding.end_strings]
     usage = {
-        "backbone": model.language_model_path,
-        "tasks": [task.model_dump(exclude=_ONLY_FOR_TRAINING, exclude_none=True) for task in tasks],
-        "lengths": [task.total_virtual_tokens for task in tasks],
-        "data": model.data.model_dump(include={*FRAMING_KEYS, "max_seq_length"}),
-        "input_opening_ids": framing.opening,
-        "input_closing_ids": framing.source_closing,
-        "decoder_opening_ids": framing.decoder_opening,
-        "stop_token_ids": sorted(end_tokens),
-        "stop_tokens": [tokenizer.spell([id_]) for id_ in sorted(end_tokens)],
-        "stop_strings": model.inference.end_strings,
+        "backbone": export.backbone.folder.name,
+        "tasks": [{k: x for k, x in spec.settings().items() if x is not None} for spec in specs],
+        "lengths": [spec.template.virtual_tokens for spec in specs],
+        "data": asdict(row_format),
+        "input_opening_ids": boundaries.opening,
+        "input_closing_ids": boundaries.source_closing,
+        "decoder_opening_ids": boundaries.decoder_opening,
+        "stop_token_ids": end_tokens,
+        "stop_tokens": [tokenizer.spell([id_]) for id_ in end_tokens],
+        "stop_strings": list(dict.fromkeys(end_strings)),
     }
     return json.dumps(usage, indent=1).encode() + b"\n"
 

@@ -1,1 +1,1 @@
-"""What is learned. An objective owns its loss, normaliser and scores."""
+"""What is learned. Each file in `builtin/` is one objective, and registers itself."""

@@ -7,6 +7,7 @@ and, unlike a collective, needs nothing from a rank that is dead or busy.
 import json
 import os
 import re
+import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,11 +49,8 @@ class Failure:
             return cls(str(error), error.exit_status, rank)
         if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
             return cls(f"Out of memory{where}. {_MEMORY_ADVICE}", PtuneError.exit_status, rank)
-        if (
-            rank is not None
-            and isinstance(error, RuntimeError)
-            and _LOST_CONTACT.search(str(error))
-        ):
+        lost_contact = isinstance(error, RuntimeError) and _LOST_CONTACT.search(str(error))
+        if rank is not None and lost_contact:
             detail = re.sub(r"^\[.*?\] *", "", str(error)).split(". ")[0].splitlines()[0]
             message = (
                 f"Rank {rank} lost contact with another rank, which has died or was silent for "
@@ -125,8 +123,6 @@ def report_failure(error: BaseException, show: Callable[[Failure], None]) -> int
 def _board() -> FailureBoard | None:
     if not has_launcher():
         return None
-    import socket
-
     from torch.distributed import TCPStore
 
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -44,9 +44,9 @@ def run_local_ranks(count: int, arguments: Sequence[str]) -> None:
 
     try:
         for rank in map(str, range(count)):
-            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            variables = environment | {"RANK": rank, "LOCAL_RANK": rank}
             # In sessions of their own, the ranks get a terminal's Ctrl-C once, through us.
-            ranks.append(subprocess.Popen(command, env=own, start_new_session=True))
+            ranks.append(subprocess.Popen(command, env=variables, start_new_session=True))
         with handling_stop_signals(forward):
             ended = _wait_for_first_fault(ranks)
     finally:

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -24,11 +26,12 @@ __all__ = [
     "MegatronState",
     "ModelType",
     "TransformerConfig",
-    "te_layers",
+    "calculator_restored",
     "megatron_config",
     "num_microbatches_calculator",
     "parallel_state",
     "schedules",
+    "te_layers",
     "tensor_parallel",
 ]
 
@@ -58,6 +61,16 @@ def megatron_config(dtype: torch.dtype = torch.float32) -> TransformerConfig:
         # We divide by the global count of targets; the schedule must not divide again.
         calculate_per_token_loss=True,
     )
+
+
+@contextmanager
+def calculator_restored() -> Iterator[None]:
+    """The microbatch calculator is a module global too, with no way to read or set it whole."""
+    earlier = num_microbatches_calculator._GLOBAL_NUM_MICROBATCHES_CALCULATOR
+    try:
+        yield
+    finally:
+        num_microbatches_calculator._GLOBAL_NUM_MICROBATCHES_CALCULATOR = earlier
 
 
 class MegatronState:

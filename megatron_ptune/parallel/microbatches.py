@@ -1,10 +1,15 @@
-"""Dividing a global batch among replicas and microbatches, through megatron-core's calculator."""
+"""Dividing a global batch among replicas and microbatches, as megatron-core's calculator says.
+
+The calculator alone holds how many microbatches there are, and how large. The trainer sets it,
+and whatever scores batches of another size sets it for a while and then restores it.
+"""
 
 import heapq
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from megatron_ptune.parallel.megatron_core import calculator_restored
 from megatron_ptune.parallel.megatron_core import num_microbatches_calculator as calculator
 from megatron_ptune.parallel.world import World
 
@@ -18,42 +23,38 @@ def configure_microbatches(world: World, global_rows: int, micro_rows: int) -> N
     replicas = world.data.size
     count = math.ceil(global_rows / (replicas * micro_rows))
     micro_rows = math.ceil(global_rows / (replicas * count))
-    _set_calculator(world, count * micro_rows * replicas, micro_rows)
+    calculator.reconfigure_num_microbatches_calculator(
+        rank=world.everyone.rank,
+        rampup_batch_size=None,
+        global_batch_size=count * micro_rows * replicas,
+        micro_batch_size=micro_rows,
+        data_parallel_size=replicas,
+    )
 
 
 @contextmanager
-def calculator_restored(world: World) -> Iterator[None]:
-    """Put back the calculator's training sizes after validation has changed them."""
-    sizes = calculator.get_current_global_batch_size(), calculator.get_micro_batch_size()
-    try:
+def reconfigured_microbatches(world: World, global_rows: int, micro_rows: int) -> Iterator[None]:
+    with calculator_restored():
+        configure_microbatches(world, global_rows, micro_rows)
         yield
-    finally:
-        _set_calculator(world, *sizes)
 
 
-def deal_rows(world: World, lengths: Sequence[int]) -> list[list[int]]:
+def assign_rows(world: World, lengths: Sequence[int]) -> list[list[int]]:
     """The indices of the rows in each of this replica's microbatches; some may be empty.
 
     The longest row goes first, to the lightest microbatch with room, which evens out the tokens.
     """
+    count = calculator.get_num_microbatches() * world.data.size
     capacity = calculator.get_micro_batch_size()
-    hands: list[list[int]] = [
-        [] for _ in range(calculator.get_num_microbatches() * world.data.size)
-    ]
-    open_hands = [(0, number) for number in range(len(hands))]
+    if math.ceil(len(lengths) / count) != capacity:
+        raise RuntimeError(
+            f"the calculator is set for {count} microbatches of {capacity}, not {len(lengths)} rows"
+        )
+    microbatches: list[list[int]] = [[] for _ in range(count)]
+    with_room = [(0, number) for number in range(count)]
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        tokens, number = heapq.heappop(open_hands)
-        hands[number].append(row)
-        if len(hands[number]) < capacity:
-            heapq.heappush(open_hands, (tokens + lengths[row], number))
-    return hands[world.data.rank :: world.data.size]
-
-
-def _set_calculator(world: World, global_rows: int, micro_rows: int) -> None:
-    calculator.reconfigure_num_microbatches_calculator(
-        rank=world.everyone.rank,
-        rampup_batch_size=None,
-        global_batch_size=global_rows,
-        micro_batch_size=micro_rows,
-        data_parallel_size=world.data.size,
-    )
+        tokens, number = heapq.heappop(with_room)
+        microbatches[number].append(row)
+        if len(microbatches[number]) < capacity:
+            heapq.heappush(with_room, (tokens + lengths[row], number))
+    return microbatches[world.data.rank :: world.data.size]

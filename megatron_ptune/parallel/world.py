@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ptune.config.trainer_section import Accelerator
-from megatron_ptune.parallel.layout import launched_ranks, local_ranks, usable_cores
+from megatron_ptune.parallel.environment import launched_ranks, local_ranks, usable_cores
 from megatron_ptune.parallel.megatron_core import MegatronState, parallel_state
+from megatron_ptune.specs.execution import Placement
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.errors import UserError
 
@@ -67,6 +68,10 @@ class Group:
             dist.broadcast_object_list(values, group=self.handle, group_src=source)
         return values[0]
 
+    def wait_for_first(self) -> None:
+        """Return once the first rank has come here."""
+        self.broadcast_object(None)
+
 
 @dataclass(frozen=True)
 class World:
@@ -114,9 +119,10 @@ def choose_device(accelerator: Accelerator) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def join_world(layout: Layout, device: torch.device, timeout_seconds: float) -> World:
+def join_world(placement: Placement) -> World:
     """All ranks call it together. Worlds that were joined before go on working."""
-    world = _form_world(layout, device, timedelta(seconds=timeout_seconds))
+    device = choose_device(placement.accelerator)
+    world = _form_world(placement.layout, device, timedelta(seconds=placement.timeout_seconds))
     world.activate()
     return world
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_ptune.planning.run_plan import Plan
+from megatron_ptune.planning.run_plan import RunPlan
 
 _FLOAT32 = 4
 _LOGIT_BYTES = 3 * _FLOAT32 * 2**23  # one chunk of the loss, with its softmax and gradient
@@ -20,63 +20,58 @@ class StageMemory:
     activations: int
 
 
-def estimate_memory(plan: Plan, product_bytes: int) -> list[StageMemory]:
-    """`product_bytes` is the size of a number in the backbone's products."""
-    stages = range(len(plan.backbone.stages))
+def estimate_memory(plan: RunPlan, matmul_bytes: int) -> list[StageMemory]:
+    """`matmul_bytes` is the size of a number in the backbone's matmuls."""
+    stages = range(len(plan.placement.stages))
     return [
-        StageMemory(_weights(plan, n) * product_bytes, _activations(plan, n, product_bytes))
+        StageMemory(_weights(plan, n) * matmul_bytes, _activations(plan, n, matmul_bytes))
         for n in stages
     ]
 
 
-def _weights(plan: Plan, stage: int) -> int:
-    architecture, layers = plan.backbone.architecture, plan.backbone.stages[stage]
+def _weights(plan: RunPlan, stage: int) -> int:
+    architecture, layers = plan.backbone.architecture, plan.placement.stages[stage]
     embeds = 0 in layers or architecture.encoder_layers in layers
     is_last = layers.stop == architecture.num_layers and architecture.generates
     tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
     whole = sum(map(architecture.layer_parameters, layers))
     whole += tables * architecture.vocab_size * architecture.hidden_size
-    return whole // plan.backbone.layout.tensor
+    return whole // plan.placement.layout.tensor
 
 
-def _activations(plan: Plan, stage: int, product_bytes: int) -> int:
+def _activations(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     """What the backward pass needs of every microbatch in flight, when its rows are long ones."""
-    model, layout = plan.config.model, plan.backbone.layout
-    architecture, layers = plan.backbone.architecture, plan.backbone.stages[stage]
-    examples = plan.training or plan.validation or plan.test
-    assert model.micro_batch_size is not None
-    rows = min(model.micro_batch_size, math.ceil(model.global_batch_size / layout.data))
-    source, text = (
-        rows * float(np.percentile(examples.column(name), _LONG_ROW_PERCENTILE))
-        for name in ("source_tokens", "text_tokens")
-    )
-    text = text if architecture.generates else source
-    state = _FLOAT32 * architecture.hidden_size / (layout.tensor if model.sequence_parallel else 1)
-    head = product_bytes * architecture.head_size / layout.tensor
-    queries, keys = 2 * architecture.heads * head, 2 * architecture.key_heads * head
-    per_token = {}
-    for n in layers:
-        mlp = architecture.layers[n].mlp
-        inner = product_bytes * mlp.size * (1 + mlp.gated) / layout.tensor
-        per_token[n] = 2 * state + queries + keys + inner
-    cross = text * (state + queries) + source * keys if architecture.has_encoder else 0
+    architecture, layout, batch = plan.backbone.architecture, plan.placement.layout, plan.loop.batch
+    layers, recompute = plan.placement.stages[stage], plan.kernels.recompute
+    replica_rows = batch.global_size / layout.data
+    rows = min(batch.micro_size, math.ceil(replica_rows))
+    inputs, whole = zip(*(_layer_bytes(plan, n, rows, matmul_bytes) for n in layers), strict=True)
+    count = recompute.layers
+    if recompute.granularity != "full":
+        kept = sum(whole)
+    elif recompute.method == "uniform":
+        kept = sum(inputs[::count]) + max(whole) * min(count, len(whole))
+    else:
+        kept = sum(inputs[:count]) + sum(whole[count:])
+    in_flight = min(layout.pipeline - stage, math.ceil(replica_rows / rows))
+    has_head = layers.stop == architecture.num_layers and architecture.generates
+    return round(in_flight * kept + 2 * max(whole) + (_LOGIT_BYTES if has_head else 0))
 
-    inputs = [state * (source if n < architecture.encoder_layers else text) for n in layers]
-    whole = [
-        source * per_token[n] if n < architecture.encoder_layers else text * per_token[n] + cross
-        for n in layers
-    ]
-    kept = sum(whole)
-    if model.activations_checkpoint_granularity == "full":
-        count = model.activations_checkpoint_num_layers
-        if model.activations_checkpoint_method == "uniform":
-            kept = sum(inputs[::count]) + max(whole) * min(count, len(whole))
-        else:
-            kept = sum(inputs[:count]) + sum(whole[count:])
-    in_flight = min(
-        layout.pipeline - stage, math.ceil(model.global_batch_size / layout.data / rows)
-    )
-    logits = (
-        _LOGIT_BYTES if layers.stop == architecture.num_layers and architecture.generates else 0
-    )
-    return round(in_flight * kept + 2 * max(whole) + logits)
+
+def _layer_bytes(plan: RunPlan, layer: int, rows: int, matmul_bytes: int) -> tuple[float, float]:
+    """For a microbatch: the layer's input, and all that it keeps for the backward pass."""
+    architecture, tensor = plan.backbone.architecture, plan.placement.layout.tensor
+    examples = plan.data.training or plan.data.validation or plan.data.test
+    source = rows * float(np.percentile(examples.column("source_tokens"), _LONG_ROW_PERCENTILE))
+    text = rows * float(np.percentile(examples.column("text_tokens"), _LONG_ROW_PERCENTILE))
+    reads_source = layer < architecture.encoder_layers or not architecture.generates
+    tokens, spec = source if reads_source else text, architecture.layers[layer]
+
+    state = _FLOAT32 * architecture.hidden_size / (tensor if plan.kernels.sequence_parallel else 1)
+    head = matmul_bytes * architecture.head_size / tensor
+    queries, keys = 2 * architecture.heads * head, 2 * architecture.key_heads * head
+    inner = matmul_bytes * spec.mlp.size * (1 + spec.mlp.gated) / tensor
+    kept = tokens * (2 * state + queries + keys + inner)
+    if spec.cross_attention is not None:
+        kept += text * (state + queries) + source * keys
+    return tokens * state, kept

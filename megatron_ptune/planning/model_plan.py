@@ -1,167 +1,248 @@
 """What inference starts from: an archive, a checkpoint, an untuned config or a bare backbone."""
 
-import math
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from megatron_ptune.backbones.backbone import Backbone, open_backbone
-from megatron_ptune.config.inference import PredictConfig
-from megatron_ptune.config.schema import Config
-from megatron_ptune.config.task import Depth
-from megatron_ptune.config.trainer_section import TrainerConfig
-from megatron_ptune.config.yaml_io import (
-    ConfigSource,
-    backbone_override,
-    load_settings,
-    stored_settings,
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.config.data_section import DataConfig
+from megatron_ptune.config.load_schema import (
+    LoadConfig,
+    LoadModelConfig,
+    check_load_overrides,
+    full_override,
 )
-from megatron_ptune.interop.importing import read_any_archive
-from megatron_ptune.parallel.layout import launched_ranks
-from megatron_ptune.planning.ineffective import settle_tasks
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
-from megatron_ptune.specs.prompt import Prompt, depths_of
-from megatron_ptune.specs.vocabulary import TokenizerSpec
-from megatron_ptune.storage.archive import BackboneRecord, archive_path
-from megatron_ptune.storage.checkpoint import read_checkpoint
-from megatron_ptune.storage.manifest import MANIFEST
+from megatron_ptune.config.schema import Config, ModelConfig
+from megatron_ptune.config.yaml_io import ConfigSource, as_literal, backbone_override, load_settings
+from megatron_ptune.data.token_cache import TokenCache
+from megatron_ptune.interop.nemo.training_config import adapt_nemo_settings
+from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
+from megatron_ptune.planning.config_reading import read_config
+from megatron_ptune.planning.from_answers import with_choices
+from megatron_ptune.planning.importing import read_any_archive
+from megatron_ptune.planning.placement import kernel_request, place_backbone
+from megatron_ptune.planning.restore import stored_template
+from megatron_ptune.planning.splits import load_sources, split_sources, token_cache_for
+from megatron_ptune.planning.task_lists import complete_task_lists
+from megatron_ptune.planning.task_specs import (
+    TaskDefaults,
+    check_choices_are_listed,
+    check_tokenizer_is_stored,
+    resolve_task,
+    resolve_task_defaults,
+)
+from megatron_ptune.planning.task_templates import complete_templates
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.specs.execution import KernelRequest, Placement
+from megatron_ptune.specs.external import ExternalEncoder
+from megatron_ptune.specs.layout import Layout
+from megatron_ptune.specs.prompt import Prompt
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.specs.template import Template
+from megatron_ptune.speech import open_encoder
+from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive
+from megatron_ptune.storage.checkpoint import is_checkpoint, read_checkpoint
 from megatron_ptune.tokenization.tokenizer import Tokenizer
-from megatron_ptune.utils.errors import UserError
-
-# These describe the machine that tuned the prompts, not the prompts.
-_MACHINE_KEYS = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "pipeline_model_parallel_split_rank",
-    "data_parallel_size",
-    "sequence_parallel",
-    "matmul",
-    "use_flash_attention",
-    "transformer_engine",
-    "fp8",
-    "allow_other_backbone",
-)
-_INFERENCE_KEY = re.compile(
-    r"trainer\.(devices|accelerator|precision|timeout)"
-    rf"|model\.({'|'.join(_MACHINE_KEYS)}|language_model_\w+|speech_encoder|share_prefix|decoder_seq_length)"
-    r"|model\.(inference(\..*)?|tokenizer(\..*)?)"
-    r"|model\.data\.(max_seq_length|index_mapping_dir|memmap_workers|test_audio_path)"
-    r"|model\.task_templates(\.\d+|\[\d+\])\.(choices|tokens_to_generate|truncate_field)"
-)
+from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
+from megatron_ptune.utils.errors import UserError, counted
 
 
-@dataclass(frozen=True)
-class Source:
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
     """Its layout has been checked, and neither torch nor any weights are loaded yet."""
 
-    config: Config
     backbone: Backbone
-    prompts: dict[str, Prompt] = field(default_factory=dict)
-    tuned_on: BackboneRecord | None = None
-    tokenizer: Tokenizer | None = None
-    """None when it is the backbone's, or the one that the config names."""
+    placement: Placement
+    kernels: KernelRequest
+    tokenizer: Tokenizer
+    tasks: Mapping[str, TaskSpec]
+    plain: TaskSpec
+    """For whole prompts, which have no task."""
+    external_encoder: ExternalEncoder
+    token_cache: TokenCache
+    audio_shards: Sequence[str]
+    allow_other_backbone: bool
+    archive: Archive | None = None
     path: Path | None = None
 
-    @property
-    def depths(self) -> dict[str, Depth]:
-        return depths_of(self.prompts)
+    @cached_property
+    def prompts(self) -> dict[str, Prompt]:
+        return {} if self.archive is None else self.archive.prompts
 
 
-def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> Source:
+def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelPlan:
     """An archive, a finished run's folder, or a checkpoint with its prompts as they were then."""
     path = Path(path).expanduser()
-    if (path / MANIFEST).exists():
-        checkpoint = read_checkpoint(path)
-        stored, record, prompts = (
-            checkpoint.config,
-            checkpoint.state.backbone,
-            checkpoint.last_prompts,
-        )
-        stored.model.task_templates = stored.model.new_templates
-        stored.model.language_model_path = record.name
-        tokenizer = Tokenizer(TokenizerSpec(checkpoint.tokenizer, checkpoint.state.special_tokens))
-    else:
-        path = path if is_nemo(path) else archive_path(path)
-        archive = read_any_archive(path, overrides)
-        stored, record = archive.config, archive.backbone
-        prompts = {name: t.prompt for name, t in archive.tasks.items() if t.arrays}
-        tokenizer = Tokenizer(TokenizerSpec(archive.tokenizer, archive.special_tokens))
-
-    stored.trainer, stored.model.language_model_revision = TrainerConfig(), None
-    stored.model.data.index_mapping_dir = stored.model.data.memmap_workers = None
-    stored.model.data.test_audio_path = []
-    settings = stored_settings(stored)
-    settings["model"] |= dict.fromkeys(_MACHINE_KEYS)
-    config = load_settings(Config, settings, _for_inference(overrides))
-    if config.model.tokenizer != stored.model.tokenizer:
-        raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
-    if any(task.choices == "auto" for task in config.model.task_templates):
-        raise UserError("choices: auto reads the training answers. At inference, list the choices.")
-    for task, own in zip(config.model.task_templates, stored.model.task_templates, strict=True):
-        if task.has_head and task.choices != own.choices:
-            raise UserError(f"The choices of {task.taskname!r} are its head's, and cannot change.")
-    record.pin(config.model)
-    return Source(config, open_backbone(config), prompts, record, tokenizer, path)
-
-
-def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> Source:
-    """A training config's tasks with no virtual tokens: the baseline that tuning has to beat."""
-    config = load_settings(Config, source, [*map(_full_key, overrides)])
+    archive = _read_tuned(path, overrides)
+    overrides = check_load_overrides(overrides)
+    # Overrides apply on top of each task's own defaults, which most tasks share.
+    stored = [task.spec for task in archive.tasks.values()]
+    distinct = dict.fromkeys(map(TaskDefaults.of, stored))
+    configs = {each: _load_config(archive, each, overrides) for each in distinct}
+    config = next(iter(configs.values()))
     model = config.model
-    if model.restore_path is not None:
-        archive = read_any_archive(
-            model.restore_path, backbone_override(model.language_model_path or None)
-        )
-        model.language_model_path = model.language_model_path or archive.backbone.name
-        given = {task.taskname: task for task in model.task_templates}
-        model.new_tasks = model.new_tasks or [name for name in given if name not in archive.tasks]
-        stored = {name: task.template for name, task in archive.tasks.items()}
-        given = {name: x for name, x in given.items() if name in model.new_tasks}
-        model.task_templates = list((stored | given).values())
-    # A trained head has no untuned form, which is an error only if there is no other task.
-    if others := [task for task in model.task_templates if not task.has_head]:
-        heads = {task.taskname for task in model.task_templates if task.has_head}
-        model.task_templates = others
-        model.new_tasks = [name for name in model.new_tasks if name not in heads]
-    model.virtual_prompt_style = "no-prompts"
-    settle_tasks(model)
-    return Source(config, open_backbone(config))
+    check_tokenizer_is_stored(model.tokenizer, archive)
+    templates = complete_templates(model.task_templates, "config")
+    if len(templates) != len(stored):
+        raise UserError(f"model.task_templates: the archive has {counted(len(stored), 'task')}.")
+    for template, spec in zip(templates, stored, strict=True):
+        check_choices_are_listed(template)
+        if OBJECTIVES[spec.objective].has_head and template.listed_choices != spec.choices:
+            raise UserError(f"The choices of {spec.name!r} are its head's, and cannot change.")
 
-
-def open_bare(overrides: Sequence[str]) -> Source:
-    config = load_settings(Config, {"model": {}}, _for_inference(overrides))
-    return Source(config, open_backbone(config))
-
-
-def backbones_own_layout(config: PredictConfig, overrides: Sequence[str]) -> list[str]:
-    """A size of -1 is the one that a .nemo backbone was saved at, if there are ranks for that."""
-    keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
-    sizes, path = {key: getattr(config, key) or 1 for key in keys}, config.virtual_prompt_model_file
-    if -1 not in sizes.values() or Path(path, MANIFEST).exists():
-        return []
-    if not is_nemo(name := read_any_archive(path, overrides).backbone.name):
-        return []
-    sizes |= {
-        key: getattr(NemoArchive(name).layout, key.split("_")[0])
-        for key in keys
-        if sizes[key] == -1
+    model = model.with_values({"language_model_revision": _revision(archive, model)})
+    backbone, placement = place_backbone(model, config.trainer)
+    tokenizer = Tokenizer(archive.tokenizer)
+    resolved = {
+        each: _overridden(each, x.model, backbone, tokenizer) for each, x in configs.items()
     }
-    fits = (launched_ranks() or config.trainer.devices or 1) % math.prod(sizes.values()) == 0
-    return [f"model.{key}={size}" for key, size in sizes.items()] if fits else []
+    tasks = [
+        resolve_task(
+            template,
+            resolved[TaskDefaults.of(spec)],
+            spec.depth,
+            backbone,
+            tokenizer,
+            model.tokenizer,
+        )
+        for template, spec in zip(templates, stored, strict=True)
+    ]
+    plan = _plan(config, backbone, placement, tokenizer, tasks, TaskDefaults.of(tasks[0]))
+    is_a_run = (path / ARCHIVE_NAME).is_file()
+    return replace(plan, archive=archive, path=path / ARCHIVE_NAME if is_a_run else path)
 
 
-def _full_key(override: str) -> str:
-    return f"model.{override}" if override.startswith("inference.") else override
+def saved_layout(path: Path, overrides: Sequence[str]) -> Layout:
+    """The one that the backbone of some stored prompts was saved at."""
+    archive = _read_tuned(path, overrides)
+    first = TaskDefaults.of(next(iter(archive.tasks.values())).spec)
+    model = _load_config(archive, first, check_load_overrides(overrides)).model
+    return open_pretrained(model.language_model_path, _revision(archive, model)).saved_layout
 
 
-def _for_inference(overrides: Sequence[str]) -> list[str]:
-    full = [_full_key(override) for override in overrides]
-    for key, is_set, _ in (override.partition("=") for override in full):
-        if is_set and not _INFERENCE_KEY.fullmatch(key):
-            raise UserError(
-                f"{key} is not a setting of inference. Those are inference.*, the layout, "
-                "trainer.precision, and the others in docs/inference.md."
-            )
-    return full
+def _revision(archive: Archive, model: LoadModelConfig) -> str | None:
+    return archive.backbone.revision_for(model.language_model_path, model.language_model_revision)
+
+
+def _read_tuned(path: Path, overrides: Sequence[str]) -> Archive:
+    return (
+        read_checkpoint(path).archive if is_checkpoint(path) else read_any_archive(path, overrides)
+    )
+
+
+def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> ModelPlan:
+    """A training config's tasks with no virtual tokens: the baseline that tuning has to beat."""
+    config = read_config(source, [full_override(override) for override in overrides])
+    model = complete_task_lists(_without_prompts(config.model))
+    backbone, placement = place_backbone(model, config.trainer, config.trainer.num_nodes)
+    tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
+    task_defaults = resolve_task_defaults(model, model.data, backbone, tokenizer)
+    tasks = {
+        x.taskname: resolve_task(x, task_defaults, None, backbone, tokenizer, model.tokenizer)
+        for x in model.task_templates
+    }
+    if any(template.choices == "auto" for template in model.new_templates):
+        encoders = {
+            n: row_encoder_for(x, tokenizer, backbone.architecture) for n, x in tasks.items()
+        }
+        training = load_sources(model, split_sources(model, "train_ds"), encoders)
+        for template in model.new_templates:
+            name, is_auto = template.taskname, template.choices == "auto"
+            tasks[name] = with_choices(tasks[name], training.of(name), auto=is_auto)
+    config = config.with_values({"model": model})
+    return _plan(config, backbone, placement, tokenizer, tasks.values(), task_defaults)
+
+
+def open_bare(overrides: Sequence[str]) -> ModelPlan:
+    overrides = check_load_overrides(overrides)
+    config = load_settings(LoadConfig, {"model": {}}, overrides, adapt=adapt_nemo_settings)
+    model = config.model
+    if not model.language_model_path:
+        raise UserError("model.language_model_path is required: a hub name or a folder.")
+    backbone, placement = place_backbone(model, config.trainer)
+    tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
+    data = DataConfig(max_seq_length=model.data.max_seq_length)
+    task_defaults = resolve_task_defaults(model, data, backbone, tokenizer)
+    return _plan(config, backbone, placement, tokenizer, [], task_defaults)
+
+
+def _load_config(archive: Archive, task_defaults: TaskDefaults, overrides: list[str]) -> LoadConfig:
+    model = {
+        "language_model_path": archive.backbone.name,
+        "speech_encoder": archive.speech_encoder,
+        "task_templates": [task.spec.settings() for task in archive.tasks.values()],
+        "inference": task_defaults.decoding.model_dump(),
+        "decoder_seq_length": task_defaults.decoder_seq_length,
+        "data": {"max_seq_length": task_defaults.row_format.max_seq_length},
+    }
+    return load_settings(
+        LoadConfig, as_literal({"model": model}), overrides, adapt=adapt_nemo_settings
+    )
+
+
+def _overridden(
+    stored: TaskDefaults, model: LoadModelConfig, backbone: Backbone, tokenizer: Tokenizer
+) -> TaskDefaults:
+    values = asdict(stored.row_format) | {"max_seq_length": model.data.max_seq_length}
+    data = DataConfig.model_validate(values)
+    return resolve_task_defaults(model, data, backbone, tokenizer)
+
+
+def _without_prompts(model: ModelConfig) -> ModelConfig:
+    templates, new_tasks = list(model.task_templates), model.new_tasks
+    if model.restore_path is not None:
+        backbone = model.language_model_path
+        archive = read_any_archive(model.restore_path, backbone_override(backbone or None))
+        model = model.with_values({"language_model_path": backbone or archive.backbone.name})
+        new_tasks = new_tasks or tuple(
+            x.taskname for x in templates if x.taskname not in archive.tasks
+        )
+        by_name = {name: stored_template(task) for name, task in archive.tasks.items()}
+        by_name |= {task.taskname: task for task in templates if task.taskname in new_tasks}
+        templates = list(by_name.values())
+    # A trained head has no untuned form, which is an error only if there is no other task.
+    heads = {task.taskname for task in templates if OBJECTIVES[task.objective].has_head}
+    if len(heads) < len(templates):
+        templates = [task for task in templates if task.taskname not in heads]
+        new_tasks = tuple(name for name in new_tasks if name not in heads)
+    return model.with_values(
+        {
+            "virtual_prompt_style": "no-prompts",
+            "task_templates": tuple(templates),
+            "new_tasks": new_tasks,
+        }
+    )
+
+
+def _plan(
+    config: Config | LoadConfig,
+    backbone: Backbone,
+    placement: Placement,
+    tokenizer: Tokenizer,
+    tasks: Iterable[TaskSpec],
+    plain_defaults: TaskDefaults,
+) -> ModelPlan:
+    model, token_cache = config.model, token_cache_for(config.model.data)
+    plain = TaskSpec(
+        name="plain",
+        objective="generation",
+        template=Template(prompt_template="{prompt}", answer_only_loss=False),
+        row_format=plain_defaults.row_format,
+        depth=None,
+        decoding=plain_defaults.decoding,
+        decoder_seq_length=plain_defaults.decoder_seq_length,
+    )
+    return ModelPlan(
+        backbone=backbone,
+        placement=placement,
+        kernels=kernel_request(model, config.trainer),
+        tokenizer=tokenizer,
+        tasks={task.name: task for task in tasks},
+        plain=plain,
+        external_encoder=open_encoder(model.speech_encoder, token_cache.folder),
+        token_cache=token_cache,
+        audio_shards=model.data.test_audio_path,
+        allow_other_backbone=model.allow_other_backbone,
+    )

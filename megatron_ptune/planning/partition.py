@@ -1,51 +1,11 @@
-"""Whether a backbone can be split over a layout, and which layers each stage gets."""
+"""Which layers each pipeline stage gets."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from itertools import accumulate, pairwise
 
-from megatron_ptune.parallel.layout import command_for
 from megatron_ptune.specs.architecture import Architecture
-from megatron_ptune.specs.layout import Layout
-from megatron_ptune.utils.errors import UserError, counted
-
-_SPLIT_RANK = "model.pipeline_model_parallel_split_rank"
-
-
-def check_split(architecture: Architecture, layout: Layout, split_rank: int | None) -> None:
-    """Raise an error that gives the numbers, and a command that would work."""
-    mlp_size = math.gcd(*(layer.mlp.size for layer in architecture.layers))
-    widths = (architecture.heads, architecture.key_heads, mlp_size)
-    tensor = max(n for n in range(1, layout.tensor + 1) if not any(w % n for w in widths))
-    stages = min(layout.pipeline, architecture.num_layers)
-    split_ranks = _possible_split_ranks(architecture, stages)
-    problems, changed, split_override = [], [], None
-    if tensor != layout.tensor:
-        changed.append("tensor")
-        problems.append(
-            f"The backbone's {widths[0]} attention heads, {widths[1]} key/value heads and "
-            f"{widths[2]} feed-forward units do not all divide by TP={layout.tensor}."
-        )
-    if stages != layout.pipeline:
-        changed.append("pipeline")
-        problems.append(
-            f"The backbone's {counted(architecture.num_layers, 'layer')} cannot fill "
-            f"PP={layout.pipeline} stages."
-        )
-    if split_rank is not None and split_rank not in split_ranks:
-        nearest = min(split_ranks, key=lambda rank: abs(rank - split_rank), default="null")
-        split_override = f"{_SPLIT_RANK}={nearest}"
-        problems.append(
-            f"{_SPLIT_RANK}={split_rank} does not divide {counted(stages, 'stage')} between "
-            f"{architecture.encoder_layers} encoder and {architecture.decoder_layers} decoder "
-            "layers."
-        )
-    if problems:
-        working = replace(layout, tensor=tensor, pipeline=stages)
-        command = command_for(working, *changed, also=split_override)
-        raise UserError(f"{' '.join(problems)} This would work:\n  {command}")
 
 
 @dataclass(frozen=True)
@@ -89,11 +49,6 @@ def _work_by_layer(architecture: Architecture, workload: Workload) -> list[int]:
     work[-1] -= (layer - key_value) * (workload.text - workload.targets)
     work[-1] += architecture.vocab_size * hidden * workload.targets * architecture.generates
     return work
-
-
-def _possible_split_ranks(architecture: Architecture, stages: int) -> range:
-    fewest = max(1, stages - architecture.decoder_layers)
-    return range(fewest, min(architecture.encoder_layers, stages - 1) + 1)
 
 
 def _balance(loads: list[list[int]], stages: int) -> tuple[int, ...]:

@@ -2,22 +2,26 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
-from megatron_ptune.config.data_section import FRAMING_KEYS, TokenizerConfig
 from megatron_ptune.config.schema import Config, ModelConfig
-from megatron_ptune.config.task import SHAPING_KEYS, TaskConfig
+from megatron_ptune.config.task import TaskConfig, is_template_key
 from megatron_ptune.config.yaml_io import backbone_override
-from megatron_ptune.interop.importing import read_any_archive
+from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.planning.importing import read_any_archive
+from megatron_ptune.planning.task_specs import check_tokenizer_is_stored, prompt_depth
 from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.specs.prompt import depth_of
-from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder
+from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS
+from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder, StoredTask
 from megatron_ptune.utils.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
+_TOKEN_KEYS = ("objective", "virtual_token_splits", "answer_field", "truncate_field")
+"""With the templates, what decides the tokens that a prompt is tuned among."""
 
-def restore(config: Config) -> Archive | None:
-    """Read the archive, and fill in the settings that default to its own."""
+
+def read_restored(config: Config) -> Archive | None:
     model = config.model
     if model.restore_path is None:
         for task in model.task_templates:
@@ -27,86 +31,123 @@ def restore(config: Config) -> Archive | None:
             raise UserError("model.existing_tasks needs model.restore_path, which holds them.")
         return None
     path, folder = (Path(p).expanduser().resolve() for p in (model.restore_path, config.run_folder))
-    if folder == path or path == folder / ARCHIVE_NAME:
+    if path in (folder, folder / ARCHIVE_NAME):
         raise UserError(
             "model.restore_path is in the run's own folder, where this run would replace it. Set "
             "exp_manager.explicit_log_dir to another folder."
         )
-    archive = read_any_archive(
+    return read_any_archive(
         model.restore_path, backbone_override(model.language_model_path or None)
     )
-    model.language_model_path = model.language_model_path or archive.backbone.name
-    archive.backbone.pin(model)
-    _settle_task_lists(model, archive)
-    _settle_framing(model, archive)
-    return archive
 
 
-def encoder_to_continue(model: ModelConfig, archive: Archive | None) -> StoredEncoder | None:
+def restored_model(model: ModelConfig, archive: Archive) -> ModelConfig:
+    """With the archive's values for the settings that the user left open."""
+    backbone = model.language_model_path or archive.backbone.name
+    revision = archive.backbone.revision_for(backbone, model.language_model_revision)
+    model = model.with_values(_task_lists(model, archive))
+    return model.with_values(
+        {
+            "language_model_path": backbone,
+            "language_model_revision": revision,
+            "speech_encoder": _speech_encoder(model, archive),
+            **_task_defaults(model, archive),
+        }
+    )
+
+
+def stored_template(task: StoredTask) -> TaskConfig:
+    template = TaskConfig.model_validate(task.settings())
+    return template.with_values({**task.spec.options, "init_from_task": None})
+
+
+def encoder_to_continue(
+    model: ModelConfig, archive: Archive | None, hidden_size: int
+) -> StoredEncoder | None:
     """The stored encoder that p-tuning starts from, if a new task starts from an old one."""
-    starts = {t.taskname: t for t in model.new_templates if t.init_from_task is not None}
-    if archive is None or not starts or not model.has_prompt_encoder:
+    if archive is None or not model.has_prompt_encoder:
         return None
-    encoders = set()
-    for name, task in starts.items():
-        old = archive.tasks[task.init_from_task or name]
-        shape = ("encoder_type", "encoder_hidden", "num_layers")
-        fits = old.encoder is not None and all(
-            getattr(old.encoder.settings, key) == getattr(model.p_tuning, key) for key in shape
-        )
-        encoders.add(old.encoder)
-        if not fits or len(encoders) > 1:
+    wanted = model.p_tuning.encoder_type, hidden_size, model.p_tuning.num_layers
+    chosen = None
+    for task in model.new_templates:
+        if task.init_from_task is None:
+            continue
+        stored = archive.tasks[task.init_from_task].encoder
+        shape = stored and (stored.spec.kind, stored.spec.hidden_size, stored.spec.layers)
+        if shape != wanted or chosen not in (None, stored):
             raise UserError(
-                f"{name!r} cannot start from {task.init_from_task!r} under p-tuning, which needs "
-                "the run's one encoder to be the one that it was tuned with. Give model.p_tuning "
-                "as it was then, or use prompt-tuning, which starts from any prompt."
+                f"{task.taskname!r} cannot start from {task.init_from_task!r} under p-tuning, "
+                "which needs the run's one encoder to be the one that it was tuned with. Give "
+                "model.p_tuning as it was then, or use prompt-tuning, which starts from any prompt."
             )
-    (encoder,) = encoders
-    assert encoder is not None
-    model.p_tuning.output_scale = model.p_tuning.output_scale or encoder.settings.output_scale
-    return encoder
+        chosen = stored
+    return chosen
 
 
-def _settle_task_lists(model: ModelConfig, archive: Archive) -> None:
-    given = {task.taskname: task for task in model.task_templates}
-    model.new_tasks = model.new_tasks or [name for name in given if name not in archive.tasks]
-    if not model.new_tasks:
+def _task_lists(model: ModelConfig, archive: Archive) -> dict[str, Any]:
+    given = [task.taskname for task in model.task_templates]
+    new_tasks = model.new_tasks or tuple(name for name in given if name not in archive.tasks)
+    if not new_tasks:
         raise UserError(
             f"There is no new task: the archive has {', '.join(archive.tasks)} already. Add a "
             "template, or name a task in model.new_tasks to go on tuning it."
         )
-    others = [name for name in archive.tasks if name not in model.new_tasks]
-    model.existing_tasks = model.existing_tasks or others
-    for name in model.existing_tasks:
-        if name in model.new_tasks:
+    others = tuple(name for name in archive.tasks if name not in new_tasks)
+    existing = model.existing_tasks or others
+    for name in existing:
+        if name in new_tasks:
             raise UserError(f"{name!r} is in both model.existing_tasks and new_tasks. Choose one.")
         _check_stored(name, archive, "model.existing_tasks")
-        if name in given:
-            _settle_existing(given[name], archive.tasks[name].template)
-    if dropped := [name for name in others if name not in model.existing_tasks]:
+    if dropped := [name for name in others if name not in existing]:
         logger.warning(f"Not in existing_tasks, so not in the new archive: {', '.join(dropped)}.")
 
-    for name in (*model.existing_tasks, *model.new_tasks):
-        if name not in given and name in archive.tasks:
-            stored = archive.tasks[name].template
-            model.task_templates.append(stored.model_copy(update={"init_from_task": None}))
-    for task in model.new_templates:
-        if task.init_from_task is None and task.taskname in archive.tasks:
-            task.init_from_task = task.taskname
-        if task.init_from_task is not None:
-            _check_stored(task.init_from_task, archive, f"init_from_task of {task.taskname!r}")
-            _check_start(task.init_from_task, archive, model)
+    only_stored = [x for x in (*existing, *new_tasks) if x in archive.tasks and x not in given]
+    templates = []
+    for task in (*model.task_templates, *(stored_template(archive.tasks[x]) for x in only_stored)):
+        if task.taskname in existing:
+            templates.append(_existing(task, stored_template(archive.tasks[task.taskname])))
+        elif task.taskname in new_tasks:
+            templates.append(_new(task, archive, model))
+        else:
+            templates.append(task)
+    return {"task_templates": tuple(templates), "existing_tasks": existing, "new_tasks": new_tasks}
 
 
-def _check_start(name: str, archive: Archive, model: ModelConfig) -> None:
-    old = archive.tasks[name]
-    if not old.arrays:
-        raise UserError(f"The archive's {name!r} has no prompt to start from.")
-    if model.prompt_depths and depth_of(old.prompt) not in model.prompt_depths.values():
+def _existing(given: TaskConfig, stored: TaskConfig) -> TaskConfig:
+    """What shaped the prompt must be as it was. What only inference reads may change."""
+    given = given.with_values({"chat_format": given.chat_format or stored.chat_format})
+    now, then = dict(given), dict(stored)
+    for key in (*filter(is_template_key, then), *_TOKEN_KEYS):
+        if now.get(key) != then[key]:
+            shown = list(then[key]) if isinstance(then[key], tuple) else then[key]
+            raise UserError(
+                f"The existing task {given.taskname!r} was tuned with {key} {shown!r}. Leave its "
+                "template out, or put it in model.new_tasks to tune it again."
+            )
+    has_head = OBJECTIVES[given.objective].has_head
+    return given.with_values(
+        {
+            "tokens_to_generate": given.tokens_to_generate or stored.tokens_to_generate,
+            "choices": stored.choices if has_head else given.listed_choices or stored.choices,
+        }
+    )
+
+
+def _new(task: TaskConfig, archive: Archive, model: ModelConfig) -> TaskConfig:
+    """A stored task that is tuned again starts from itself."""
+    source = task.init_from_task or (task.taskname if task.taskname in archive.tasks else None)
+    if source is None:
+        return task
+    _check_stored(source, archive, f"init_from_task of {task.taskname!r}")
+    stored = archive.tasks[source]
+    if stored.spec.depth is None:
+        raise UserError(f"The archive's {source!r} has no prompt to start from.")
+    if model.trains and stored.spec.depth != prompt_depth(model):
         raise UserError(
-            f"The archive's {name!r} was made by {old.record.method}, and lacks what "
+            f"The archive's {source!r} was made by {stored.tuning.method}, and lacks what "
             f"{model.method} starts from. Change model.virtual_prompt_style, or start a new task."
         )
+    return task.with_values({"init_from_task": source})
 
 
 def _check_stored(name: str, archive: Archive, setting: str) -> None:
@@ -114,41 +155,37 @@ def _check_stored(name: str, archive: Archive, setting: str) -> None:
         raise UserError(f"{setting}: the archive has no {name!r}. {suggest(name, archive.tasks)}")
 
 
-def _settle_existing(given: TaskConfig, stored: TaskConfig) -> None:
-    """What shaped the prompt must be as it was. What only inference reads may change."""
-    given.chat_format = given.chat_format or stored.chat_format
-    for key in SHAPING_KEYS:
-        if getattr(given, key) != getattr(stored, key):
-            raise UserError(
-                f"The existing task {given.taskname!r} was tuned with {key} "
-                f"{getattr(stored, key)!r}. Leave its template out, or put it in model.new_tasks "
-                "to tune it again."
-            )
-    given.tokens_to_generate = given.tokens_to_generate or stored.tokens_to_generate
-    given.choices = stored.choices if given.has_head else given.choice_list or stored.choices
-
-
-def _settle_framing(model: ModelConfig, archive: Archive) -> None:
-    """Old prompts work only with the tokens that they were tuned between."""
-    stored = archive.config.model
-    if model.tokenizer not in (TokenizerConfig(), stored.tokenizer):
-        raise UserError("model.tokenizer: the archive brings its own. Leave the setting out.")
-    if not model.changed("inference"):
-        model.inference = stored.inference
+def _speech_encoder(model: ModelConfig, archive: Archive) -> str:
     if not model.changed("speech_encoder"):
-        model.speech_encoder = stored.speech_encoder
-    elif (
-        archive.has_speech
-        and stored.speech_encoder != ModelFolder(model.speech_encoder).lasting_name
-    ):
+        return archive.speech_encoder
+    given = model.speech_encoder
+    if archive.has_speech and archive.speech_encoder != ModelFolder(given).lasting_name:
         raise UserError("model.speech_encoder: the archive has its own. Leave the setting out.")
-    model.decoder_seq_length = model.decoder_seq_length or stored.decoder_seq_length
-    model.data.max_seq_length = model.data.max_seq_length or stored.data.max_seq_length
-    for key in FRAMING_KEYS:
-        value = getattr(stored.data, key)
-        if key in model.data.model_fields_set and value not in (None, getattr(model.data, key)):
-            raise UserError(
-                f"model.data.{key}: the archive's prompts were tuned with {value}. Leave the "
-                "setting out."
-            )
-        setattr(model.data, key, value)
+    return given
+
+
+def _task_defaults(model: ModelConfig, archive: Archive) -> dict[str, Any]:
+    """New tasks are like the stored one that they start from, or else like the archive's first."""
+    check_tokenizer_is_stored(model.tokenizer, archive)
+    new_templates = [task for task in model.task_templates if task.taskname in model.new_tasks]
+    sources = [archive.tasks[x.init_from_task].spec for x in new_templates if x.init_from_task]
+    like = sources[0] if sources else next(iter(archive.tasks.values())).spec
+    values: dict[str, Any] = {
+        "inference": model.inference if model.changed("inference") else like.decoding,
+        "decoder_seq_length": model.decoder_seq_length or like.decoder_seq_length,
+        "data.max_seq_length": model.data.max_seq_length or like.row_format.max_seq_length,
+    }
+    for key in SPECIAL_TOKEN_KEYS:
+        is_given = key in model.data.model_fields_set
+        value = getattr(model.data if is_given else like.row_format, key)
+        # A prompt works only between the special tokens that it was tuned with.
+        for source in sources:
+            stored = getattr(source.row_format, key)
+            if stored != value and not (is_given and stored is None):
+                fix = "Leave the setting out" if is_given else "Tune it in a run of its own"
+                raise UserError(
+                    f"model.data.{key}: the prompt of {source.name!r} was tuned with {stored}. "
+                    f"{fix}."
+                )
+        values[f"data.{key}"] = getattr(like.row_format, key) if sources else value
+    return values

@@ -1,18 +1,22 @@
 """What makes a run this run: a checkpoint is resumed only if none of it has changed."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from megatron_ptune.config.data_section import FRAMING_KEYS
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.run_folder import FolderTakenError
+from megatron_ptune.storage.stored_schema import BackboneRecord, RunIdentity
+from megatron_ptune.utils.nested import flattened
 
-_SETTINGS = (
+_IDENTITY_KEYS = (
     "model.seed",
     "model.speech_encoder",
     "model.virtual_prompt_style",
@@ -25,13 +29,13 @@ _SETTINGS = (
     "model.optim",
     "model.data.shuffle",
     "model.data.train_weights",
-    *(f"model.data.{key}" for key in FRAMING_KEYS),
+    *(f"model.data.{key}" for key in SPECIAL_TOKEN_KEYS),
     "trainer.gradient_clip_val",
     "exp_manager.checkpoint_callback_params.monitor",
     "exp_manager.checkpoint_callback_params.mode",
 )
 # Their rules read the precision and the run's length, which may change: the first choice stands.
-_CHOSEN = (
+_CHOSEN_ONCE = (
     "model.optim.lr",
     "model.optim.module_lr",
     "model.optim.sched.warmup_steps",
@@ -39,93 +43,99 @@ _CHOSEN = (
     "model.prompt_tuning.start_scale",
     "trainer.gradient_clip_val",
 )
+_INIT_METHODS = "model.prompt_tuning.new_prompt_init_methods"
+_INIT_TEXTS = "model.prompt_tuning.new_prompt_init_text"
 
 
-def inherit_defaults(config: Config, checkpoint: Checkpoint | None) -> list[str]:
-    """Take over what the run chose for itself before. Returns the keys that it chooses."""
-    open_keys = [key for key in _CHOSEN if _get(config, key) is None]
-    if checkpoint is None:
-        return open_keys
-    optim = config.model.optim
-    optim.name = optim.name or checkpoint.config.model.optim.name
-    earlier = {task.taskname: task for task in checkpoint.config.model.new_templates}
+def chosen_keys(config: Config, resumed: Checkpoint | None) -> list[str]:
+    """The settings that the run chooses for itself, or has chosen before."""
+    earlier = [] if resumed is None else resumed.state.identity.chosen
+    return sorted({*earlier, *(key for key in _CHOSEN_ONCE if config.value_of(key) is None)})
+
+
+def with_earlier_choices(config: Config, checkpoint: Checkpoint) -> Config:
+    """What the user leaves open is as the run chose it before."""
+    identity, model = checkpoint.state.identity, config.model
+    before: Mapping[str, Any] = identity.settings
+    values = {
+        key: before[key]
+        for key in _CHOSEN_ONCE
+        if key in identity.chosen and config.value_of(key) is None
+    }
+    values["model.optim.name"] = model.optim.named_optimizer or before["model.optim.name"]
+    values["model.language_model_revision"] = checkpoint.archive.backbone.revision_for(
+        model.language_model_path, model.language_model_revision
+    )
+    values["model.task_templates"] = tuple(
+        _with_earlier_chat_format(task, checkpoint.archive) for task in model.task_templates
+    )
+    has_same_tasks = list(model.new_tasks) == before["model.new_tasks"]
+    if model.reads_prompt_tuning and has_same_tasks and before[_INIT_METHODS]:
+        methods, texts = list(config.value_of(_INIT_METHODS)), list(config.value_of(_INIT_TEXTS))
+        for number, method in enumerate(methods):
+            if method == "auto":
+                methods[number] = before[_INIT_METHODS][number]
+                texts[number] = before[_INIT_TEXTS][number]
+        values |= {_INIT_METHODS: tuple(methods), _INIT_TEXTS: tuple(texts)}
+    return config.with_values(values)
+
+
+def identity_settings(config: Config) -> dict[str, Any]:
+    everything = config.model_dump(mode="json")
+    settings = {key: reduce(dict.__getitem__, key.split("."), everything) for key in _IDENTITY_KEYS}
     for task in config.model.new_templates:
-        # A chat template may write today's date.
-        old = earlier.get(task.taskname, task)
-        if task.is_chat and (task.system is None) == (old.system is None):
-            task.chat_format = task.chat_format or old.chat_format
-    model, before = config.model, checkpoint.config.model
-    if model.starts_from_words and before.starts_from_words and model.new_tasks == before.new_tasks:
-        methods, texts = (
-            getattr(model.prompt_tuning, f"new_prompt_init_{x}") for x in ("methods", "text")
-        )
-        for number in (number for number, method in enumerate(methods) if method == "auto"):
-            methods[number], texts[number] = before.start_of(model.new_tasks[number])
-    for key in set(open_keys) & set(checkpoint.state.chosen):
-        section, _, name = key.rpartition(".")
-        setattr(_get(config, section), name, _get(checkpoint.config, key))
-    return sorted({*open_keys, *checkpoint.state.chosen})
+        may_change = {"train_ds", "validation_ds", "test_ds", "total_virtual_tokens"}
+        settings[repr(task.taskname)] = task.model_dump(mode="json", exclude=may_change)
+    return flattened(settings)
 
 
 def digest_inputs(
-    training: Examples, validation: Examples, archive: Archive | None
+    training: Examples, validation: Examples, restored: Archive | None
 ) -> dict[str, str]:
     """By content, so that files may move."""
     digests = {
         "the training data": f"{len(training):,} rows, {training.digest()}",
         "the validation data": f"{len(validation):,} rows, {validation.digest()}",
     }
-    if archive is not None:
-        arrays = (a for task in archive.tasks.values() for _, a in sorted(task.arrays.items()))
-        digests["the restored archive"] = _digest(array.tobytes() for array in arrays)
+    if restored is not None:
+        digest = hashlib.sha256()
+        for task in restored.tasks.values():
+            for _, array in sorted(task.arrays.items()):
+                digest.update(array.tobytes())
+        digests["the restored archive"] = digest.hexdigest()[:16]
     return digests
 
 
-def check_same_run(
-    checkpoint: Checkpoint, config: Config, digests: dict[str, str], fingerprint: str | None = None
-) -> None:
-    """Without a fingerprint, this checks what can be known before the weights are loaded."""
-    before, now = _settings(checkpoint.config), _settings(config)
-    if fingerprint is None:
-        now |= {key: before[key] for key in _CHOSEN if now[key] is None}
-    if fingerprint is not None:
-        before["the backbone's fingerprint"] = checkpoint.state.backbone.fingerprint
-        now["the backbone's fingerprint"] = fingerprint
+def check_plan_resumes(checkpoint: Checkpoint, plan: RunPlan) -> None:
+    """As far as can be known before the weights are loaded."""
+    settings = identity_settings(plan.config)
+    known = {k: x for k, x in settings.items() if x is not None or k not in _CHOSEN_ONCE}
+    before = checkpoint.state.identity
     # A changed template changes the rows too, and is the more useful thing to name.
-    differences = _differences(before, now) or _differences(checkpoint.state.digests, digests)
-    if differences:
-        if checkpoint.config.model.language_model_path != config.model.language_model_path:
-            key = "model.language_model_path"
-            differences += _differences(
-                {key: _get(checkpoint.config, key)}, {key: _get(config, key)}
-            )
-        raise FolderTakenError(
-            f"{config.run_folder} holds another run, now at step {checkpoint.state.progress.step}:"
-            + "".join(f"\n  {difference}" for difference in differences)
-            + "\nUndo the change to resume it, choose another exp_manager.explicit_log_dir, or add "
-            "--restart to set it aside."
-        )
+    differences = _differences(before.settings, known) or _differences(before.digests, plan.digests)
+    _refuse_if_any(differences, checkpoint, plan)
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json")
-    chosen = {key: reduce(dict.__getitem__, key.split("."), values) for key in _SETTINGS}
-    for task in config.model.new_templates:
-        chosen[f"{task.taskname!r}"] = task.model_dump(
-            exclude={"train_ds", "validation_ds", "test_ds", "total_virtual_tokens"}
-        )
-    return dict(_flattened("", chosen))
+def check_run_resumes(
+    checkpoint: Checkpoint, plan: RunPlan, identity: RunIdentity, backbone: BackboneRecord
+) -> None:
+    key = "the backbone's fingerprint"
+    before = checkpoint.state.identity.settings | {key: checkpoint.archive.backbone.fingerprint}
+    now = identity.settings | {key: backbone.fingerprint}
+    _refuse_if_any(_differences(before, now), checkpoint, plan)
 
 
-def _flattened(prefix: str, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flattened(f"{prefix}{key}.", value)
-        else:
-            yield prefix + key, value
+def _with_earlier_chat_format(task: TaskConfig, archive: Archive) -> TaskConfig:
+    """A chat template may write today's date."""
+    if not task.is_chat or task.chat_format or task.taskname not in archive.tasks:
+        return task
+    earlier = archive.tasks[task.taskname].spec.template
+    has_same_turns = (task.system is None) == (earlier.system is None)
+    return task.with_values({"chat_format": earlier.chat_format}) if has_same_turns else task
 
 
-def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A setting that the checkpoint's release did not have is no difference."""
     return [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in now.items()
@@ -133,12 +143,16 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
 
 
-def _get(config: Config, key: str) -> Any:
-    return reduce(getattr, key.split("."), config)
-
-
-def _digest(chunks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()[:16]
+def _refuse_if_any(differences: list[str], checkpoint: Checkpoint, plan: RunPlan) -> None:
+    if not differences:
+        return
+    key = "model.language_model_path"
+    moved = _differences(
+        {key: checkpoint.archive.backbone.name}, {key: plan.backbone.folder.lasting_name}
+    )
+    listed = "".join(f"\n  {difference}" for difference in differences + moved)
+    raise FolderTakenError(
+        f"{plan.config.run_folder} holds another run, now at step "
+        f"{checkpoint.state.progress.step}:{listed}\nUndo the change to resume it, choose another "
+        "exp_manager.explicit_log_dir, or add --restart to set it aside."
+    )

@@ -56,6 +56,16 @@ class ModelFolder:
                 return sorted(shard for shard in shards if not self._here(shard))
         return [WEIGHT_FILES[0]]
 
+    def whereabouts(self) -> str:
+        """A sentence on which of its files are on this machine."""
+        missing = self.missing_weights()
+        if not missing:
+            return f"{self.name}; its files are all local"
+        if self.is_local:
+            raise self.error(f"has no {missing[0]}. Name a complete checkpoint")
+        fetched = ", ".join(missing)
+        return f"{self.name}; its files are not all local: `ptune download` fetches {fetched}"
+
     def weight_files(self) -> list[str]:
         """Those of one format. Of a sharded model, only the index is fetched to find out."""
         for filename in WEIGHT_FILES:

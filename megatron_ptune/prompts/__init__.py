@@ -1,1 +1,1 @@
-"""What trains: each task's virtual tokens and the encoders that make them."""
+"""What trains: each task's virtual tokens, the encoders that make them, and a rank's parts."""

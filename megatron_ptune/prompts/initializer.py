@@ -1,130 +1,104 @@
-"""Where each task's trainable values start. It depends on the seed and the task's name alone."""
+"""Each task's first trainable values. They depend on the seed and the task's name alone."""
 
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
-from megatron_ptune.batching.packing import Packer
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.rows import TokenIds
+from megatron_ptune.batching.packing import PromptOffsets, pack_sequences
+from megatron_ptune.data.rows import InputSequence, TokenIds
 from megatron_ptune.parallel.pipeline import run_pipeline
-from megatron_ptune.prompts.parts import Parts, local_parts
-from megatron_ptune.specs.prompt import (
-    EMBEDDINGS,
-    HEAD_BIAS,
-    HEAD_WEIGHT,
-    MODULES,
-    PROJECTOR,
-    Prompt,
-    virtual_parts,
-)
+from megatron_ptune.prompts.parts import local_parts
+from megatron_ptune.specs.hyperparameters import Hyperparameters, PromptInit
+from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt, virtual_parts
+from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.seeds import derive_seed
 
 # Vocabularies list frequent pieces first, and those have the best-trained vectors.
 _COMMON_TOKENS = 5000
-_PROJECTED_SIZE = 0.25
+# A projector first gives vectors of this share of the embedding RMS.
+_PROJECTED_RMS = 0.25
 
 
 class PromptInitializer:
-    """Every rank makes one, and calls it, at the same time."""
+    """Every rank makes one, and calls its methods, at the same time."""
 
-    def __init__(self, stage: Stage, tokenizer: Tokenizer) -> None:
-        self._stage, self._world, self._tokenizer = stage, stage.runtime.world, tokenizer
+    def __init__(self, stage: Stage, tokenizer: Tokenizer, seed: int) -> None:
+        self._stage, self._world = stage, stage.runtime.world
+        self._tokenizer, self._seed = tokenizer, seed
         count = min(_COMMON_TOKENS, stage.architecture.vocab_size, tokenizer.size)
         self._common_ids = np.setdiff1d(np.arange(count), [*tokenizer.special_ids.values()])
-        entry = 0.0
+        rms = 0.0
         if self._world.is_first_stage:
-            entry = float(self._word_vectors(self._common_ids).double().square().mean().sqrt())
-        self.embedding_rms = self._world.everyone.broadcast_object(entry)
-        """The root mean square of a word vector: near 0.1 for GPT-2, and 10 or more for T5."""
+            rms = float(self._embed(self._common_ids).double().square().mean().sqrt())
+        self.embedding_rms = self._world.everyone.broadcast_object(rms)
+        """The root mean square of an embedding: near 0.1 for GPT-2, and 10 or more for T5."""
 
-    def __call__(
-        self, model: ModelConfig, old: Mapping[str, Prompt], frame_widths: Mapping[str, int]
-    ) -> Parts:
-        """`old` has what is stored for the tasks that have an `init_from_task`.
-
-        `frame_widths` has the tasks that have speech.
-        """
-        return {
-            task.taskname: self._start(model, task, old.get(task.taskname))
-            | self._modules(
-                model, task, old.get(task.taskname, {}), frame_widths.get(task.taskname)
-            )
-            for task in model.new_templates
-            if task.taskname in model.prompt_depths
-        }
-
-    def _start(self, model: ModelConfig, task: TaskConfig, old: Prompt | None) -> dict[str, Tensor]:
-        name, length = task.taskname, task.total_virtual_tokens
-        method, text = model.start_of(name)
-        goes_on = method == "task" or not model.starts_from_words
-        if old is not None and goes_on and all(map(len, virtual_parts(old).values())):
-            resized = {key: _cycled(array, length) for key, array in virtual_parts(old).items()}
+    def virtual_tokens(
+        self, task: TaskSpec, init: PromptInit, stored: Prompt, hyperparameters: Hyperparameters
+    ) -> dict[str, Tensor]:
+        """This rank's parts. `stored` is what the method `task` goes on from."""
+        length, scale = task.template.virtual_tokens, hyperparameters.init_scale
+        virtual = virtual_parts(stored)
+        if init.method == "task" and all(map(len, virtual.values())):  # a probe has none
+            resized = {name: _resized(x, length) for name, x in virtual.items()}
             return local_parts(resized, self._stage)
-        generator = torch.Generator().manual_seed(derive_seed(model.seed, "prompt", name))
-        scale = (model.starts_from_words and model.prompt_tuning.start_scale) or 1.0
-        if method == "random":
-            scale *= 1.0 if model.has_prompt_encoder else self.embedding_rms
+        generator = self._generator("prompt", task.name)
+        if init.method == "random":
+            # An encoder's inputs have unit size, and its output is scaled instead.
+            scale *= self.embedding_rms if hyperparameters.encoder is None else 1.0
             drawn = torch.randn(length, self._stage.architecture.hidden_size, generator=generator)
             return local_parts({EMBEDDINGS: scale * drawn.numpy()}, self._stage)
-        if method == "text":
-            ids = np.array(self._tokenizer.encode(text or ""))
-            if not len(ids) or ids.max() >= self._stage.architecture.vocab_size:
-                raise UserError(f"new_prompt_init_text of {name!r} has no known token. Reword it.")
+        if init.method == "text":
+            ids = self._ids_of(init.text or "", task.name)
         else:
             ids = self._common_ids[torch.randperm(len(self._common_ids), generator=generator)]
-        ids = _cycled(ids, length)
-        if model.prompt_depths[name] == "layers":
-            return self._activations(ids.astype(np.int32))
-        return {EMBEDDINGS: scale * self._word_vectors(ids)} if self._world.is_first_stage else {}
+        ids = _resized(ids, length)
+        if task.depth == "layers":
+            return self._keys_and_values(ids.astype(np.int32))
+        return {EMBEDDINGS: scale * self._embed(ids)} if self._world.is_first_stage else {}
 
-    def _modules(
-        self, model: ModelConfig, task: TaskConfig, old: Prompt, frame_width: int | None
-    ) -> dict[str, Tensor]:
-        """A head starts at zero, and a projector gives vectors a little smaller than words'."""
-        hidden, classes = self._stage.architecture.hidden_size, len(task.choice_list)
-        fresh: Prompt = {}
-        if task.has_head:
-            fresh[HEAD_WEIGHT] = np.zeros((classes, hidden), np.float32)
-            fresh[HEAD_BIAS] = np.zeros(classes, np.float32)
-        if frame_width is not None:
-            generator = torch.Generator().manual_seed(
-                derive_seed(model.seed, PROJECTOR, task.taskname)
-            )
-            scale = _PROJECTED_SIZE * self.embedding_rms / frame_width**0.5
-            fresh[PROJECTOR] = scale * torch.randn(hidden, frame_width, generator=generator).numpy()
-        return local_parts(
-            fresh | {name: old[name] for name in MODULES if name in old}, self._stage
-        )
+    def projector(self, task: str, width: int) -> NDArray[np.float32]:
+        shape = self._stage.architecture.hidden_size, width
+        drawn = torch.randn(shape, generator=self._generator(PROJECTOR, task))
+        return _PROJECTED_RMS * self.embedding_rms / width**0.5 * drawn.numpy()
 
-    def _word_vectors(self, ids: np.ndarray) -> Tensor:
+    def _generator(self, purpose: str, task: str) -> torch.Generator:
+        return torch.Generator().manual_seed(derive_seed(self._seed, purpose, task))
+
+    def _ids_of(self, text: str, task: str) -> NDArray[np.int64]:
+        ids = np.array(self._tokenizer.encode(text))
+        if not len(ids) or ids.max() >= self._stage.architecture.vocab_size:
+            raise UserError(f"new_prompt_init_text of {task!r} has no known token. Reword it.")
+        return ids
+
+    def _embed(self, ids: NDArray[Any]) -> Tensor:
         return self._stage.embed_tokens(torch.tensor(ids, device=self._world.device))
 
-    def _activations(self, ids: TokenIds) -> dict[str, Tensor]:
-        """The keys and values that real tokens have in this stage's layers."""
-        stage, packer = self._stage, Packer(self._world.device)
-        decoder_start, source, text = stage.architecture.decoder_start, None, ids
+    def _keys_and_values(self, ids: TokenIds) -> dict[str, Tensor]:
+        """Those that real tokens have in this stage's layers."""
+        stage, decoder_start = self._stage, self._stage.architecture.decoder_start
+        source, text = None, ids
         if decoder_start is not None:
             source, text = ids, np.insert(ids[:-1], 0, decoder_start)
-        text, start = packer.begin(None, source, text)
-        packer.add_outputs(packer.add_text(text, start), np.array([0]))
-        seen: dict[str, Tensor] = {}
+        sequence = InputSequence("", source, text, outputs=np.array([0]))
+        batch = pack_sequences([sequence], PromptOffsets(), self._world.device, share_prefix=False)
+        recorded: dict[str, Tensor] = {}
         run_pipeline(
             self._world,
-            [packer.finish()],
-            lambda batch, received: stage(batch, received, {}, seen),
+            [batch],
+            lambda batch, received: stage(batch, received, {}, recorded),
             lambda _, states: (states, None),
             backward=False,
         )
-        return {name: keys_values.float() for name, keys_values in seen.items()}
+        return {name: keys_values.float() for name, keys_values in recorded.items()}
 
 
-def _cycled(rows: np.ndarray, length: int) -> np.ndarray:
-    """Or cut."""
+def _resized(rows: NDArray[Any], length: int) -> NDArray[Any]:
+    """Cut to that length, or repeated up to it."""
     return rows[np.arange(length) % max(1, len(rows))]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
@@ -24,14 +25,15 @@ Parts = Mapping[str, Mapping[str, Tensor]]
 
 
 def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
-    world = stage.runtime.world
-    if EMBEDDINGS not in prompt and virtual_parts(prompt):
+    world, virtual = stage.runtime.world, virtual_parts(prompt)
+    if virtual and EMBEDDINGS not in virtual:
         # A prompt for a decoder alone still takes its rows of the stack in the encoder's layers.
-        unread = np.zeros_like(next(iter(virtual_parts(prompt).values())))
+        unread = np.zeros_like(next(iter(virtual.values())))
         prompt = dict.fromkeys(map(layer_name, stage.layer_numbers), unread) | prompt
 
     def is_here(name: str) -> bool:
-        if (layer := layer_of(name)) is not None:
+        layer = layer_of(name)
+        if layer is not None:
             return layer in stage.layer_numbers
         return world.is_last_stage if name in (HEAD_WEIGHT, HEAD_BIAS) else world.is_first_stage
 
@@ -45,13 +47,14 @@ def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
 def whole_prompts(parts: Parts, world: World) -> dict[str, Prompt]:
     """A copy of every task's prompt, on every rank. All ranks must ask together."""
 
-    def joined(name: str, own: Tensor) -> Tensor:
+    def joined(name: str, part: Tensor) -> NDArray[np.float32]:
         dim = split_dim(name)
-        return own if dim is None else world.tensor.all_gather(own, dim)
+        whole = part.detach() if dim is None else world.tensor.all_gather(part.detach(), dim)
+        return whole.cpu().numpy().copy()
 
-    here = {
-        task: {name: joined(name, x.detach()).cpu().numpy().copy() for name, x in own.items()}
-        for task, own in parts.items()
-    }
-    stages = world.pipeline.all_gather_object(here)
-    return {task: {k: x for stage in stages for k, x in stage[task].items()} for task in here}
+    here = {task: {name: joined(name, x) for name, x in parts[task].items()} for task in parts}
+    prompts: dict[str, Prompt] = {task: {} for task in parts}
+    for stage in world.pipeline.all_gather_object(here):
+        for task, arrays in stage.items():
+            prompts[task] |= arrays
+    return prompts

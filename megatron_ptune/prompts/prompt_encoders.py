@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_ptune.config.prompt_methods import PTuningConfig
 from megatron_ptune.parallel.megatron_core import megatron_config, tensor_parallel
 from megatron_ptune.parallel.world import Group
+from megatron_ptune.specs.hyperparameters import EncoderSpec
 
 
 class TensorParallelMLP(nn.Module):
@@ -21,9 +21,10 @@ class TensorParallelMLP(nn.Module):
 
     split_dims: ClassVar = {"first.weight": 0, "first.bias": 0, "second.weight": 1}
 
-    def __init__(self, hidden: int, inner: int, config: PTuningConfig, group: Group) -> None:
+    def __init__(self, hidden: int, spec: EncoderSpec, group: Group) -> None:
         super().__init__()
-        self._inner, self._dropout, self._group = inner, config.dropout, group
+        inner = spec.hidden_size
+        self._inner, self._dropout, self._group = inner, spec.dropout, group
         shared = {"config": megatron_config(), "init_method": None, "tp_group": group.handle}
         self.first = tensor_parallel.ColumnParallelLinear(
             hidden, inner, disable_grad_reduce=True, **shared
@@ -36,7 +37,7 @@ class TensorParallelMLP(nn.Module):
             self.first.weight.copy_(group.shard(torch.randn(inner, hidden), 0))
             self.second.weight.copy_(group.shard(torch.randn(hidden, inner), 1))
             for linear in (self.first, self.second):
-                linear.weight.mul_(config.init_std)
+                linear.weight.mul_(spec.init_std)
                 linear.bias.zero_()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -47,20 +48,21 @@ class TensorParallelMLP(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, hidden: int, inner: int, config: PTuningConfig) -> None:
+    def __init__(self, hidden: int, spec: EncoderSpec) -> None:
         super().__init__()
-        widths = [hidden, *[inner] * (config.num_layers - 1), hidden]
-        self.mlp_head = _perceptron(widths, config.dropout)
+        widths = [hidden, *[spec.hidden_size] * (spec.layers - 1), hidden]
+        self.mlp_head = _perceptron(widths, spec.dropout)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.mlp_head(inputs)
 
 
 class LSTM(nn.Module):
-    def __init__(self, hidden: int, inner: int, config: PTuningConfig) -> None:
+    def __init__(self, hidden: int, spec: EncoderSpec) -> None:
         super().__init__()
+        inner = spec.hidden_size
         self.lstm_head = nn.LSTM(
-            hidden, inner, config.num_layers, dropout=config.dropout, bidirectional=True
+            hidden, inner, spec.layers, dropout=spec.dropout, bidirectional=True
         )
         self.mlp_head = _perceptron([2 * inner, 2 * inner, hidden], dropout=0.0)
 
@@ -68,12 +70,10 @@ class LSTM(nn.Module):
         return self.mlp_head(self.lstm_head(inputs)[0])
 
 
-def build_encoder(config: PTuningConfig, hidden: int, group: Group) -> nn.Module:
-    inner = config.encoder_hidden
-    assert inner is not None
-    if config.encoder_type == "tpmlp":
-        return TensorParallelMLP(hidden, inner, config, group)
-    return (MLP if config.encoder_type == "mlp" else LSTM)(hidden, inner, config)
+def build_encoder(spec: EncoderSpec, hidden: int, group: Group) -> nn.Module:
+    if spec.kind == "tpmlp":
+        return TensorParallelMLP(hidden, spec, group)
+    return (MLP if spec.kind == "mlp" else LSTM)(hidden, spec)
 
 
 def _perceptron(widths: list[int], dropout: float) -> nn.Sequential:

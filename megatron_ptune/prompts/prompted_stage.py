@@ -1,6 +1,7 @@
-"""From the tasks' parts to what a stage reads for one microbatch."""
+"""A stage that takes its tasks' prompts, and embeds its rows' attachments."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -9,48 +10,53 @@ from torch import Tensor
 from megatron_ptune.backbones.graph_runner import CudaGraphRunner
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.batching.microbatch import Microbatch
-from megatron_ptune.batching.packing import PromptPlaces
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.task import Depth
 from megatron_ptune.kernels.transfer import to_device
+from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.parts import Parts
-from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, layer_of
-from megatron_ptune.speech.audio import Recording
-from megatron_ptune.speech.whisper import SpeechEncoder
-from megatron_ptune.speech.whisper_files import SpeechEncoderFiles
-from megatron_ptune.utils.cache import cache_folder
+from megatron_ptune.specs.external import Attachment, ExternalEncoder
+from megatron_ptune.specs.prompt import EMBEDDINGS, MODULES, PROJECTOR
 from megatron_ptune.utils.errors import UserError
 
 
+@dataclass(frozen=True)
 class PromptedStage:
-    """A stage, and the places of the tasks' prompts. `depths` has the tasks that have one."""
+    stage: Stage
+    external_encoder: ExternalEncoder
+    share_prefix: bool
+    graph_runner: CudaGraphRunner | None = None
 
-    def __init__(self, stage: Stage, model: ModelConfig, depths: Mapping[str, Depth]) -> None:
-        self.stage, self.world = stage, stage.runtime.world
-        self.places = PromptPlaces.of(model.task_templates, depths)
-        self.shares_prefix = model.share_prefix and stage.architecture.generates
-        self.replayer: CudaGraphRunner | None = None
-        files, cache = SpeechEncoderFiles(model.speech_encoder), model.data.index_mapping_dir
-        self._speech = SpeechEncoder(files, self.world.device, cache_folder(cache))
+    @property
+    def world(self) -> World:
+        return self.stage.runtime.world
+
+    @property
+    def can_share_prefix(self) -> bool:
+        """An encoder sees its whole input, so there no two rows' states are alike."""
+        architecture = self.stage.architecture
+        return self.share_prefix and architecture.generates and not architecture.has_encoder
 
     def __call__(self, batch: Microbatch, received: Tensor | None, parts: Parts) -> Tensor:
-        rows: dict[str, list[Tensor]] = {}
-        for own in parts.values():
-            for name in (name for name in own if name == EMBEDDINGS or layer_of(name) is not None):
-                rows.setdefault(name, []).append(own[name])
-        for task, recording in batch.recordings if self.world.is_first_stage else ():
-            rows.setdefault(EMBEDDINGS, []).append(self._projected(task, recording, parts))
-        stacked = {name: own[0] if len(own) == 1 else torch.cat(own) for name, own in rows.items()}
-        if self.replayer is not None and torch.is_grad_enabled():
-            return self.replayer(batch, stacked)
+        """`parts` has the tasks of the batch's `PromptOffsets`, in their order."""
+        rows = defaultdict(list)
+        for task_parts in parts.values():
+            for name, part in task_parts.items():
+                if name not in MODULES:
+                    rows[name].append(part)
+        if self.world.is_first_stage:
+            for task, attachment in batch.attachments:
+                rows[EMBEDDINGS].append(self._projected(task, attachment, parts))
+        stacked = {name: x[0] if len(x) == 1 else torch.cat(x) for name, x in rows.items()}
+        if self.graph_runner is not None and torch.is_grad_enabled():
+            return self.graph_runner(batch, stacked)
         return self.stage(batch, received, stacked)
 
-    def _projected(self, task: str, recording: Recording, parts: Parts) -> Tensor:
-        frames = to_device(self._speech.frames(recording), self.world.device)
+    def _projected(self, task: str, attachment: Attachment, parts: Parts) -> Tensor:
+        device = self.world.device
+        embeddings = to_device(self.external_encoder.embed(attachment, device), device)
         projector = parts.get(task, {}).get(PROJECTOR)
-        if projector is None or projector.shape[1] != frames.shape[1]:
+        if projector is None or projector.shape[1] != embeddings.shape[1]:
             raise UserError(
-                f"{recording.name} is speech, but the task {task!r} was not tuned on speech from "
+                f"{attachment.name} is speech, but the task {task!r} was not tuned on speech from "
                 "this model.speech_encoder."
             )
-        return F.linear(F.layer_norm(frames, frames.shape[1:]), projector)
+        return F.linear(F.layer_norm(embeddings, embeddings.shape[1:]), projector)

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.parts import Parts, whole_prompts
 from megatron_ptune.prompts.prompt_encoders import build_encoder
+from megatron_ptune.specs.hyperparameters import EncoderSpec
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_of, split_dim
 from megatron_ptune.utils.seeds import derive_seed
 
@@ -22,18 +22,19 @@ class PromptTable(nn.Module):
     A stage may have nothing to train.
     """
 
-    def __init__(self, model: ModelConfig, starts: Parts, world: World) -> None:
+    def __init__(
+        self, initial: Parts, encoder: EncoderSpec | None, seed: int, world: World
+    ) -> None:
         super().__init__()
-        self._tasks, self._seed, self._world = list(starts), model.seed, world
-        self.prompts = nn.ModuleList(map(_TaskParameters, starts.values()))
+        self._tasks, self._seed, self._world = list(initial), seed, world
+        self.prompts = nn.ModuleList(map(_TaskParameters, initial.values()))
         self.encoder: nn.Module = nn.Identity()
         self._output_scale = 1.0
-        if model.has_prompt_encoder and world.is_first_stage:
-            assert model.p_tuning.output_scale is not None
-            self._output_scale = model.p_tuning.output_scale
-            hidden = starts[self._tasks[0]][EMBEDDINGS].shape[1]
+        if encoder is not None and world.is_first_stage:
+            self._output_scale = encoder.output_scale
+            hidden = initial[self._tasks[0]][EMBEDDINGS].shape[1]
             with self._seeded("encoder"):
-                self.encoder = build_encoder(model.p_tuning, hidden, world.tensor)
+                self.encoder = build_encoder(encoder, hidden, world.tensor)
         self.to(world.device)
 
     def split_dim(self, name: str) -> int | None:
@@ -48,10 +49,10 @@ class PromptTable(nn.Module):
     @torch.no_grad()
     def load_whole(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Set those of the arrays that this rank holds, taking its slice of each."""
-        for name, own in self.stored_tensors().items():
+        for name, tensor in self.stored_tensors().items():
             if name in arrays:
                 whole = torch.tensor(arrays[name])
-                own.copy_(self._world.tensor.shard(whole, self.split_dim(name)))
+                tensor.copy_(self._world.tensor.shard(whole, self.split_dim(name)))
 
     def forward(self, step: int) -> Parts:
         """The prompts for a training step. Dropout depends on the seed and step alone."""
@@ -67,9 +68,9 @@ class PromptTable(nn.Module):
 
     def _encode(self) -> Parts:
         parts = {task: prompt() for task, prompt in zip(self._tasks, self.prompts, strict=True)}
-        for own in parts.values():
-            if EMBEDDINGS in own:
-                own[EMBEDDINGS] = self._output_scale * self.encoder(own[EMBEDDINGS])
+        for arrays in parts.values():
+            if EMBEDDINGS in arrays:
+                arrays[EMBEDDINGS] = self._output_scale * self.encoder(arrays[EMBEDDINGS])
         return parts
 
     @contextmanager
@@ -87,19 +88,19 @@ class PromptTable(nn.Module):
 class _TaskParameters(nn.Module):
     """Keys and values differ in size from head to head, a hundredfold in some backbones.
 
-    Each head's are therefore trained in units of their size at the start, so that one rate suits
-    them all.
+    Each head's are therefore trained in units of their initial size, so that one learning rate
+    suits them all.
     """
 
-    def __init__(self, starts: Mapping[str, Tensor]) -> None:
+    def __init__(self, initial: Mapping[str, Tensor]) -> None:
         super().__init__()
-        for name, start in starts.items():
+        for name, values in initial.items():
             if layer_of(name) is not None:
-                unit = start.square().mean(dim=(0, 3), keepdim=True).sqrt()
+                unit = values.square().mean(dim=(0, 3), keepdim=True).sqrt()
                 unit = torch.where(unit > 0, unit, 1)
                 self.register_buffer(f"{name}_unit", unit)
-                start = start / unit
-            self.register_parameter(name, nn.Parameter(start.clone()))
+                values = values / unit
+            self.register_parameter(name, nn.Parameter(values.clone()))
 
     def forward(self) -> dict[str, Tensor]:
         return {

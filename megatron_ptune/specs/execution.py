@@ -1,7 +1,20 @@
-"""How a backbone is asked to compute. None of it changes a result beyond rounding."""
+"""Where and how a backbone computes. None of it changes a result beyond rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from megatron_ptune.config.model_section import MatmulName
+from megatron_ptune.config.trainer_section import Accelerator, Precision
+from megatron_ptune.specs.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    layout: Layout
+    stages: tuple[range, ...]
+    """The layers of each pipeline stage."""
+    accelerator: Accelerator
+    timeout_seconds: float
 
 
 @dataclass(frozen=True)
@@ -12,3 +25,26 @@ class RecomputeSpec:
     """None keeps every activation."""
     method: Literal["uniform", "block"] = "uniform"
     layers: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelRequest:
+    """What the user asked for. None and "auto" leave the choice to the device."""
+
+    precision: Precision | None
+    matmul: Literal["auto", MatmulName]
+    flash_attention: bool | None
+    transformer_engine: bool
+    fp8: bool
+    sequence_parallel: bool
+    share_prefix: bool
+    cuda_graphs: bool | None = False
+    recompute: RecomputeSpec = field(default_factory=RecomputeSpec)
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The choices that round differently, which a resumed run therefore keeps."""
+
+    precision: Precision
+    matmul: MatmulName

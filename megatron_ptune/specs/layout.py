@@ -1,6 +1,9 @@
 """How the ranks are arranged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from megatron_ptune.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -22,3 +25,26 @@ class Layout:
 
     def __str__(self) -> str:
         return f"TP×PP×DP = {self.tensor}×{self.pipeline}×{self.data}"
+
+
+@dataclass(frozen=True)
+class LayoutFix:
+    ranks: int
+    overrides: tuple[str, ...] = ()
+
+
+class LayoutError(UserError):
+    """A layout that does not fit the ranks or the backbone, and some that would."""
+
+    def __init__(self, problem: str, fix: LayoutFix, alternative: LayoutFix | None = None) -> None:
+        super().__init__(problem, fix, alternative)
+        self._problem, self._fix, self._alternative = problem, fix, alternative
+
+    def describe(self, spell: Callable[[LayoutFix], str]) -> str:
+        message = f"{self._problem} This would work:\n  {spell(self._fix)}"
+        if self._alternative is not None:
+            message += f"\nor, on {self._alternative.ranks} ranks:\n  {spell(self._alternative)}"
+        return message
+
+    def __str__(self) -> str:
+        return self.describe(lambda fix: " ".join([*fix.overrides, f"trainer.devices={fix.ranks}"]))

@@ -1,15 +1,17 @@
 """A task's prompt: named float32 arrays, whole, whatever layout made them. See docs/formats.md."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from megatron_ptune.config.task import Depth
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.utils.errors import UserError
 
 Prompt = dict[str, NDArray[Any]]
+
+Depth = Literal["input", "layers", "decoder"]
+"""Where virtual tokens act: as input vectors, or as keys and values in all or decoder layers."""
 
 EMBEDDINGS = "embeddings"
 """A shallow prompt's input vectors: [virtual tokens, hidden]."""
@@ -18,7 +20,7 @@ HEAD_WEIGHT, HEAD_BIAS = "head_weight", "head_bias"
 """A classifier on BERT's states: [classes, hidden] and [classes]."""
 
 PROJECTOR = "projector"
-"""From a frame of speech to an input vector: [hidden, width of a frame]."""
+"""From an external embedding to an input vector: [hidden, the external encoder's width]."""
 
 MODULES = (HEAD_WEIGHT, HEAD_BIAS, PROJECTOR)
 
@@ -40,11 +42,9 @@ def split_dim(name: str) -> int | None:
 
 
 def depth_of(names: Collection[str]) -> Depth:
-    return "input" if EMBEDDINGS in names else "layers" if layer_name(0) in names else "decoder"
-
-
-def depths_of(prompts: Mapping[str, Prompt]) -> dict[str, Depth]:
-    return {task: depth_of(prompt) for task, prompt in prompts.items()}
+    if EMBEDDINGS in names:
+        return "input"
+    return "layers" if layer_name(0) in names else "decoder"
 
 
 def virtual_parts(prompt: Prompt) -> Prompt:

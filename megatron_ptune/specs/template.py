@@ -1,96 +1,77 @@
-"""The grammar of `prompt_template`: text, `{field}` and `<|VIRTUAL_PROMPT_i|>`."""
+"""A task's template: the text that a row's fields and the virtual tokens are placed in."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Self
 
+from megatron_ptune.config.section import SettingError
+from megatron_ptune.config.task import TURN_KEYS, TaskConfig
+from megatron_ptune.specs.template_syntax import Field, Marker, Part, fill_slots, parse_template
 
-@dataclass(frozen=True)
-class Text:
-    text: str
+FIRST_MARKER = "<|VIRTUAL_PROMPT_0|>"
 
-
-@dataclass(frozen=True)
-class Field:
-    name: str
+_BARE_CHAT = "{before_system}{system}{before_user}{user}{answer}"
 
 
-@dataclass(frozen=True)
-class Marker:
-    index: int
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    """Either a `prompt_template`, or a chat's turns. The fields are named as in the config."""
+
+    prompt_template: str | None = None
+    system: str | None = None
+    user: str | None = None
+    before_system: str | None = None
+    before_user: str | None = None
+    chat_format: str | None = None
+    """The backbone's chat template, reduced to text with a slot for each turn."""
+    virtual_token_splits: tuple[int, ...] = ()
+    answer_field: str | None = None
+    answer_only_loss: bool = True
+    truncate_field: str | None = None
+
+    @classmethod
+    def of(cls, task: TaskConfig) -> Self:
+        return cls(**{key.name: getattr(task, key.name) for key in fields(cls)})
+
+    @property
+    def is_chat(self) -> bool:
+        return self.user is not None
+
+    @property
+    def virtual_tokens(self) -> int:
+        return sum(self.virtual_token_splits)
+
+    @property
+    def parts(self) -> list[Part]:
+        """Raises SettingError."""
+        if not self.is_chat:
+            return self.parsed("prompt_template")
+        slots = {key: self.parsed(key) for key in TURN_KEYS}
+        slots["answer"] = [Field(self.answer_field or "")]
+        try:
+            return fill_slots(self.chat_format or _BARE_CHAT, slots)
+        except ValueError as error:
+            raise SettingError("chat_format", str(error)) from None
+
+    @property
+    def summary(self) -> str:
+        """What the user wrote, on one line."""
+        turns = {key: getattr(self, key) for key in TURN_KEYS}
+        written = [f"{key}: {text}" for key, text in turns.items() if text]
+        return self.prompt_template or " | ".join(written)
+
+    @property
+    def starts_with_its_only_marker(self) -> bool:
+        """A chat's BOS does not count."""
+        parts = self.parsed("before_system" if self.is_chat else "prompt_template")
+        return parts[:1] == [Marker(0)] and len(self.virtual_token_splits) == 1
+
+    def parsed(self, key: str) -> list[Part]:
+        text = getattr(self, key) or ""
+        return parse_setting(key, text if self.is_chat else text.strip(" "))
 
 
-@dataclass(frozen=True)
-class Edge:
-    """Where a chat's turn starts or ends, and whether the white space just inside is dropped."""
-
-    opens: bool
-    strips: bool
-
-
-Part = Text | Field | Marker | Edge
-
-STRIP_METHODS = {
-    "": (False, False),
-    "lstrip": (True, False),
-    "rstrip": (False, True),
-    "strip": (True, True),
-}
-
-_SYNTAX = re.compile(
-    r"<\|VIRTUAL_PROMPT_(?P<marker>[0-9]+)\|>"
-    r"|(?P<escaped>\{\{|\}\})"
-    r"|\{ *(?P<field>\w(?:[\w ./-]*\w)?) *\}"
-    r"|(?P<brace>[{}])"
-    r"|(?P<misspelt>(?i:<\|? ?virtual[_ ]prompt)[^>]*>?)"
-)
-
-
-def parse_template(template: str) -> list[Part]:
-    """Split a template into its parts. Raises ValueError."""
-    parts: list[Part] = []
-    end = 0
-    for match in _SYNTAX.finditer(template):
-        _add_text(parts, template[end : match.start()])
-        end = match.end()
-        if match["marker"]:
-            parts.append(Marker(int(match["marker"])))
-        elif match["field"]:
-            parts.append(Field(match["field"]))
-        elif match["escaped"]:
-            _add_text(parts, match[0][0])
-        elif match["brace"]:
-            raise ValueError(
-                f"the {match[0]!r} at character {match.start() + 1} is not part of a {{field}}. "
-                f"For a literal brace, write {match[0] * 2}"
-            )
-        else:
-            raise ValueError(f"{match[0]!r} is not a marker. Write it as <|VIRTUAL_PROMPT_0|>")
-    _add_text(parts, template[end:])
-    return parts
-
-
-def fill_slots(chat_format: str, slots: Mapping[str, list[Part]]) -> list[Part]:
-    """A chat format's fields are slots for other templates: `{user}`, or `{user.strip}`."""
-    parts: list[Part] = []
-    for part in parse_template(chat_format):
-        if not isinstance(part, Field):
-            parts.append(part)
-            continue
-        name, _, method = part.name.partition(".")
-        if name not in slots or method not in STRIP_METHODS:
-            raise ValueError(f"{{{part.name}}} is none of: {', '.join(slots)}")
-        start, end = STRIP_METHODS[method]
-        parts += [Edge(True, start), *slots[name], Edge(False, end)] if method else slots[name]
-    return parts
-
-
-def escape_braces(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
-def _add_text(parts: list[Part], text: str) -> None:
-    if parts and isinstance(parts[-1], Text):
-        parts[-1] = Text(parts[-1].text + text)
-    elif text:
-        parts.append(Text(text))
+def parse_setting(key: str, text: str) -> list[Part]:
+    try:
+        return parse_template(text)
+    except ValueError as error:
+        raise SettingError(key, str(error)) from None

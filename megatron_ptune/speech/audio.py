@@ -7,13 +7,14 @@ import math
 import re
 import tarfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ptune.specs.external import Attachment, BadAttachmentError
+from megatron_ptune.utils.cache import FileStamp, file_stamp
 from megatron_ptune.utils.errors import UserError
 
 SAMPLE_RATE = 16_000
@@ -24,33 +25,19 @@ SAMPLES_PER_FRAME = 1280
 _MOST_BYTES = 200 << 20
 _RANGE = re.compile(r"(?:\{|_OP_|[(\[<])(\d+)\.\.(\d+)(?:\}|_CL_|[)\]>])")
 
-Stamp = tuple[int, int] | None
 _Place = tuple[str, int, int]
 """A file, an offset in it and a size."""
 
 
-class BadRecordingError(Exception):
-    """What is wrong with a recording, and the fix. It starts with the recording's name."""
+def read_samples(recording: Attachment) -> NDArray[np.float32]:
+    """Mono, at 16 kHz."""
+    import soxr  # of the `speech` extra
 
-
-@dataclass(frozen=True, slots=True)
-class Recording:
-    name: str
-    path: str
-    offset: int
-    size: int
-    digest: str
-    frames: int
-
-    def samples(self) -> NDArray[np.float32]:
-        """Mono, at 16 kHz."""
-        import soxr
-
-        content = _read(self.name, self.path, self.offset, self.size)
-        if _digest(content) != self.digest:
-            raise BadRecordingError(f"{self.name} has changed since the start. Start again.")
-        sound, rate = _decode(self.name, content)
-        return sound if rate == SAMPLE_RATE else soxr.resample(sound, rate, SAMPLE_RATE)
+    content = _read(recording.name, recording.path, recording.offset, recording.size)
+    if _digest(content) != recording.digest:
+        raise BadAttachmentError(f"{recording.name} has changed since the start. Start again.")
+    sound, rate = _decode(recording.name, content)
+    return sound if rate == SAMPLE_RATE else soxr.resample(sound, rate, SAMPLE_RATE)
 
 
 class Recordings:
@@ -58,26 +45,25 @@ class Recordings:
 
     def __init__(self, folder: Path = Path(), shards: Sequence[str] = ()) -> None:
         self._folder, self._patterns = folder, shards
-        self.consulted: dict[str, Stamp] = {}
-        """Every file that an answer has depended on, present or not."""
+        self.consulted: dict[str, FileStamp] = {}
 
     @property
     def signature(self) -> str:
         return repr((str(self._folder.absolute()), str(Path.cwd()), self._shards))
 
-    def __call__(self, name: str) -> Recording:
+    def __call__(self, name: str) -> Attachment:
         path, offset, size = self._in_shards(name) if self._patterns else self._loose(name)
         label = f"{name} in {path}" if self._patterns else path
         content = _read(label, path, offset, size)
         sound, rate = _decode(label, content)
         frames = math.ceil(len(sound) * SAMPLE_RATE / rate / SAMPLES_PER_FRAME)
-        return Recording(name, str(Path(path).absolute()), offset, size, _digest(content), frames)
+        return Attachment(name, str(Path(path).absolute()), offset, size, _digest(content), frames)
 
     def _loose(self, name: str) -> _Place:
         for path in dict.fromkeys(str(x / Path(name).expanduser()) for x in (self._folder, Path())):
-            if found := self.consulted.setdefault(path, stamp(path)):
+            if found := self.consulted.setdefault(path, file_stamp(path)):
                 return path, 0, found[0]
-        raise BadRecordingError(
+        raise BadAttachmentError(
             f"{name} is not in {self._folder.absolute()} or the working directory. For tar shards, "
             "set model.data.train_audio_path, validation_audio_path or test_audio_path."
         )
@@ -94,7 +80,7 @@ class Recordings:
         ]
         if len(places) != 1:
             fault = f"is in {places[0][0]} and {places[1][0]}" if places else "is in no shard"
-            raise BadRecordingError(f"{name} {fault}. It should be in one of {self._patterns[0]}.")
+            raise BadAttachmentError(f"{name} {fault}. It should be in one of {self._patterns[0]}.")
         return places[0]
 
     @cached_property
@@ -102,8 +88,8 @@ class Recordings:
         return list(dict.fromkeys(path for pattern in self._patterns for path in expand(pattern)))
 
     @cached_property
-    def _stamps(self) -> dict[str, Stamp]:
-        return {path: stamp(path) for path in self._shards}
+    def _stamps(self) -> dict[str, FileStamp]:
+        return {path: file_stamp(path) for path in self._shards}
 
     @cached_property
     def _members(self) -> dict[str, list[tuple[tuple[str, ...], _Place]]]:
@@ -132,16 +118,8 @@ def expand(pattern: str) -> Iterator[str]:
         return
     first, last = sorted((int(found[1]), int(found[2])))
     for number in range(first, last + 1):
-        own = str(number).zfill(len(found[1]))
-        yield from expand(f"{pattern[: found.start()]}{own}{pattern[found.end() :]}")
-
-
-def stamp(path: str) -> Stamp:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_ctime_ns
+        digits = str(number).zfill(len(found[1]))
+        yield from expand(f"{pattern[: found.start()]}{digits}{pattern[found.end() :]}")
 
 
 def _digest(content: bytes) -> str:
@@ -153,13 +131,13 @@ def _read(label: str, path: str, offset: int, size: int) -> bytes:
         fault = (
             f"is larger than {_MOST_BYTES >> 20} MiB. Cut it" if size else "is empty. Copy it again"
         )
-        raise BadRecordingError(f"{label} {fault}.")
+        raise BadAttachmentError(f"{label} {fault}.")
     try:
         with Path(path).open("rb") as file:
             file.seek(offset)
             return file.read(size)
     except OSError as error:
-        raise BadRecordingError(f"{label} cannot be read: {error.strerror}.") from None
+        raise BadAttachmentError(f"{label} cannot be read: {error.strerror}.") from None
 
 
 def _decode(label: str, content: bytes) -> tuple[NDArray[np.float32], int]:
@@ -172,14 +150,14 @@ def _decode(label: str, content: bytes) -> tuple[NDArray[np.float32], int]:
             rate = file.samplerate
             sound = file.read(MOST_SECONDS * rate + 1, "float32", always_2d=True).mean(axis=1)
     except soundfile.SoundFileError:
-        raise BadRecordingError(f"{label} is no whole WAV or FLAC file. Copy it again.") from None
+        raise BadAttachmentError(f"{label} is no whole WAV or FLAC file. Copy it again.") from None
     # libsndfile plays what is left of a cut WAV. Streaming writers leave the size at its highest.
     stated = int.from_bytes(content[4:8], "little") if content.startswith(b"RIFF") else 0
     if len(content) < stated < 2**31 - 2**16 or not np.isfinite(sound).all():
-        raise BadRecordingError(f"{label} is cut short or corrupt. Copy it again.")
+        raise BadAttachmentError(f"{label} is cut short or corrupt. Copy it again.")
     if not 0 < len(sound) <= MOST_SECONDS * rate:
         fault = (
             f"is longer than {MOST_SECONDS} s. Cut it" if len(sound) else "is empty. Leave it out"
         )
-        raise BadRecordingError(f"{label} {fault}.")
+        raise BadAttachmentError(f"{label} {fault}.")
     return sound, rate

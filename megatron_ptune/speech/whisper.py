@@ -1,47 +1,62 @@
 """A frozen Whisper encoder, run once for each recording. Its frames then come from the cache."""
 
-import hashlib
 import math
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from megatron_ptune.speech.audio import (
-    SAMPLE_RATE,
-    SAMPLES_PER_FRAME,
-    BadRecordingError,
-    Recording,
-)
-from megatron_ptune.speech.whisper_files import SpeechEncoderFiles
+from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.specs.external import Attachment, BadAttachmentError
+from megatron_ptune.speech.audio import SAMPLE_RATE, SAMPLES_PER_FRAME, read_samples
 from megatron_ptune.utils.atomic import atomic_write
+from megatron_ptune.utils.cache import cache_key, file_stamp, mark_used, source_digest
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import read_json_object
+
+if TYPE_CHECKING:
+    import torch
 
 # Whisper pads every recording to 30 s. A multiple of this costs far less for short ones.
 WINDOW_SECONDS = 3
 
-_CODE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+_FRAMES_STACKED = 4
 
 
-class SpeechEncoder:
-    def __init__(self, files: SpeechEncoderFiles, device: torch.device, cache: Path) -> None:
-        self._files, self._device, self._cache = files, device, cache
+class WhisperEncoder:
+    """Planning asks for its width, so torch and transformers are imported only to embed."""
 
-    def frames(self, recording: Recording) -> NDArray[np.float32]:
-        """[frames, width], each four of Whisper's side by side."""
-        made_of = (self._files.signature, _CODE, recording.digest)
-        key = hashlib.sha256(repr(made_of).encode()).hexdigest()
-        path = self._cache / "speech" / key[:2] / f"{key[2:32]}.npy"
+    def __init__(self, name: str, cache: Path) -> None:
+        self._name, self._cache = name, cache
+
+    @cached_property
+    def width(self) -> int:
+        settings = read_json_object(self._folder.require("config.json"))
+        if settings.get("model_type") != "whisper":
+            raise self._folder.error("is no Whisper model. Name one, such as openai/whisper-tiny")
+        return _FRAMES_STACKED * int(settings["d_model"])
+
+    @property
+    def lasting_name(self) -> str:
+        return self._folder.lasting_name
+
+    def whereabouts(self) -> str:
+        return self._folder.whereabouts()
+
+    def embed(self, attachment: Attachment, device: "torch.device") -> NDArray[np.float32]:
+        """Each position holds four of Whisper's frames side by side."""
+        key = cache_key(self._signature, attachment.digest)
+        path = self._cache / "speech" / key[:2] / f"{key[2:]}.npy"
         with suppress(OSError, ValueError, EOFError):
-            return np.load(path)
+            frames = np.load(path)
+            mark_used(path)
+            return frames
         try:
-            frames = self.encode(recording.samples(), recording.frames)
-        except BadRecordingError as problem:
+            frames = self.encode(read_samples(attachment), attachment.positions, device)
+        except BadAttachmentError as problem:
             raise UserError(str(problem)) from None
         with suppress(OSError, UserError):  # without a cache it is only slower
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,29 +64,51 @@ class SpeechEncoder:
                 np.save(file, frames)
         return frames
 
-    @torch.no_grad()
-    def encode(self, samples: NDArray[np.float32], count: int) -> NDArray[np.float32]:
-        extractor, encoder = self._whisper
+    def encode(
+        self, samples: NDArray[np.float32], positions: int, device: "torch.device"
+    ) -> NDArray[np.float32]:
+        import torch.nn.functional as F
+
+        extractor, encoder = self._model
+        encoder.to(device)
         window = WINDOW_SECONDS * SAMPLE_RATE
-        length = window * math.ceil(count * SAMPLES_PER_FRAME / window)
+        length = window * math.ceil(positions * SAMPLES_PER_FRAME / window)
         mel = extractor(samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt")
         # The encoder's own forward insists on the whole 30 s.
-        states = F.gelu(
-            encoder.conv2(F.gelu(encoder.conv1(mel.input_features.to(self._device))))
-        ).mT
+        states = F.gelu(encoder.conv1(mel.input_features.to(device)))
+        states = F.gelu(encoder.conv2(states)).mT
         states = states + encoder.embed_positions.weight[: states.shape[1]]
         for layer in encoder.layers:
             states = layer(states, None)
-        frames = encoder.layer_norm(states).flatten()[: count * self._files.width]
-        return frames.view(count, -1).cpu().numpy()
+        frames = encoder.layer_norm(states).flatten()[: positions * self.width]
+        return frames.view(positions, -1).cpu().numpy()
 
     @cached_property
-    def _whisper(self) -> tuple[Any, Any]:
+    def _folder(self) -> ModelFolder:
+        return ModelFolder(self._name, "model.speech_encoder")
+
+    @cached_property
+    def _fetched(self) -> Path:
+        config = self._folder.require("config.json")
+        for filename in self._folder.weight_files():
+            self._folder.require(filename)
+        return config.parent
+
+    @cached_property
+    def _signature(self) -> str:
+        """It changes when the weights or this module do."""
+        folder, path = self._folder, self._fetched
+        files = folder.weight_files() if folder.is_local else []
+        stamps = [file_stamp(str(path / name)) for name in files]
+        return repr((folder.lasting_name, folder.revision, stamps, source_digest(__name__)))
+
+    @cached_property
+    def _model(self) -> tuple[Any, Any]:
         try:
             import transformers
         except ImportError:
             raise UserError("Speech needs the `speech` extra: pip install '.[speech]'.") from None
         transformers.logging.disable_progress_bar()
-        model = transformers.WhisperModel.from_pretrained(self._files.fetch(), dtype=torch.float32)
+        model = transformers.WhisperModel.from_pretrained(self._fetched, dtype="float32")
         extractor = transformers.WhisperFeatureExtractor(model.config.num_mel_bins)
-        return extractor, model.encoder.to(self._device).eval()
+        return extractor, model.encoder.eval().requires_grad_(False)

@@ -1,61 +1,68 @@
 """`prompts.ptune`: finished prompts, with all that is needed to use them. See docs/formats.md."""
 
+import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
-from megatron_ptune.config.prompt_methods import PTuningConfig
-from megatron_ptune.config.schema import Config, ModelConfig
-from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.specs.prompt import EMBEDDINGS, HEAD_WEIGHT, PROJECTOR, Prompt, virtual_parts
-from megatron_ptune.specs.vocabulary import SpecialTokens
-from megatron_ptune.storage.manifest import explained_damage, sealed, verified
-from megatron_ptune.storage.shards import Arrays, Sharding, Shards, decode, encode
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.specs.hyperparameters import EncoderSpec
+from megatron_ptune.specs.prompt import (
+    EMBEDDINGS,
+    HEAD_WEIGHT,
+    MODULES,
+    PROJECTOR,
+    Prompt,
+    depth_of,
+    layer_of,
+    virtual_parts,
+)
+from megatron_ptune.specs.task_spec import RowFormat, TaskSpec
+from megatron_ptune.specs.template import Template
+from megatron_ptune.specs.template_syntax import Marker
+from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
+from megatron_ptune.storage.manifest import (
+    Files,
+    UnknownNameError,
+    explained_damage,
+    sealed,
+    verified,
+)
+from megatron_ptune.storage.migrations import migrated
+from megatron_ptune.storage.shards import Arrays, Shards, decode_arrays, encode_arrays
+from megatron_ptune.storage.stored_schema import (
+    BackboneRecord,
+    Contents,
+    EncoderRecord,
+    RowFormatRecord,
+    TaskRecord,
+    TemplateRecord,
+    TokenizerRecord,
+    TuningRecord,
+)
 from megatron_ptune.storage.tar import read_tar, write_tar
 from megatron_ptune.utils.errors import UserError
 
 ARCHIVE_NAME = "prompts.ptune"
 
 
-class BackboneRecord(BaseModel):
-    name: str
-    revision: str | None
-    fingerprint: str | None
-    """None for imported prompts, whose files do not say which weights they were tuned on."""
-    hidden_size: int
-    config: dict[str, Any] = {}
-    """The content of its config.json."""
-
-    def pin(self, model: ModelConfig) -> None:
-        """A model on the hub may have changed. Ask for it as it was, unless told otherwise."""
-        if model.language_model_path == self.name:
-            model.language_model_revision = model.language_model_revision or self.revision
-
-
-class TaskRecord(BaseModel):
-    """How a task's prompt came to be."""
-
-    method: str
-    step: int
-    validation: dict[str, float | None] = {}
-
-
 @dataclass(frozen=True, eq=False)
 class StoredEncoder:
     """A p-tuning encoder after its run's last step. Tasks that were tuned together share one."""
 
-    settings: PTuningConfig
+    spec: EncoderSpec
     weights: Shards
 
 
 @dataclass(frozen=True)
 class StoredTask:
-    template: TaskConfig
-    record: TaskRecord
+    spec: TaskSpec
+    tuning: TuningRecord
     arrays: Arrays = field(default_factory=dict)
     """The finished prompt; and with an encoder `inputs`, the task's inputs to it."""
     encoder: StoredEncoder | None = None
@@ -64,68 +71,29 @@ class StoredTask:
     def prompt(self) -> Prompt:
         return {name: array for name, array in self.arrays.items() if name != "inputs"}
 
+    def settings(self) -> dict[str, Any]:
+        """As the entry of `model.task_templates` that it was tuned with."""
+        inputs = {"init_from_task", "train_ds", "validation_ds", "test_ds"}
+        return self.spec.settings() | self.tuning.model_dump(mode="json", include=inputs)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Archive:
-    config: Config
-    """That of the run which wrote the archive. Its templates are replaced by those of `tasks`."""
     backbone: BackboneRecord
-    tokenizer: str
-    special_tokens: SpecialTokens
+    tokenizer: TokenizerSpec
+    tokenizer_source: Mapping[str, str]
+    speech_encoder: str
     tasks: dict[str, StoredTask]
+    provenance: Mapping[str, Any]
+    """The config of the run that wrote it, for people to read. It is never validated."""
+
+    @property
+    def prompts(self) -> dict[str, Prompt]:
+        return {name: task.prompt for name, task in self.tasks.items() if task.arrays}
 
     @property
     def has_speech(self) -> bool:
         return any(PROJECTOR in task.arrays for task in self.tasks.values())
-
-    def current_config(self) -> Config:
-        config = self.config.model_copy(deep=True)
-        model = config.model
-        model.task_templates = [task.template for task in self.tasks.values()]
-        model.existing_tasks, model.new_tasks = list(self.tasks), []
-        model.language_model_path, model.restore_path = self.backbone.name, None
-        return config
-
-
-class _TaskEntry(TaskRecord):
-    encoder: int | None
-
-
-class _EncoderEntry(BaseModel):
-    settings: PTuningConfig
-    sharding: Sharding
-
-
-class _Contents(BaseModel):
-    backbone: BackboneRecord
-    special_tokens: SpecialTokens
-    tasks: list[_TaskEntry]
-    """In the order of the config's templates."""
-    encoders: list[_EncoderEntry]
-
-
-def write_archive(path: Path, archive: Archive) -> None:
-    tasks = list(archive.tasks.values())
-    encoders = list(dict.fromkeys(task.encoder for task in tasks if task.encoder))
-    numbers: dict[Any, int] = {encoder: number for number, encoder in enumerate(encoders)}
-    contents = _Contents(
-        backbone=archive.backbone,
-        special_tokens=archive.special_tokens,
-        tasks=[_TaskEntry(**t.record.model_dump(), encoder=numbers.get(t.encoder)) for t in tasks],
-        encoders=[
-            _EncoderEntry(settings=e.settings, sharding=e.weights.sharding) for e in encoders
-        ],
-    )
-    files = {
-        "config.json": archive.current_config().model_dump_json(indent=1).encode(),
-        "contents.json": contents.model_dump_json(indent=1).encode(),
-        "tokenizer.json": archive.tokenizer.encode(),
-    }
-    for number, task in enumerate(tasks):
-        files[f"prompts/{number}.safetensors"] = encode(task.arrays)
-    for number, encoder in enumerate(encoders):
-        files |= encoder.weights.to_files(f"encoders/{number}/")
-    write_tar(path, sealed("archive", files))
 
 
 def archive_path(path: str | os.PathLike[str]) -> Path:
@@ -134,43 +102,135 @@ def archive_path(path: str | os.PathLike[str]) -> Path:
     return path / ARCHIVE_NAME if path.is_dir() else path
 
 
+def write_archive(path: Path, archive: Archive) -> None:
+    write_tar(path, sealed("archive", archive_to_files(archive)))
+
+
 def read_archive(path: str | os.PathLike[str]) -> Archive:
     if Path(path).suffix == ".nemo":
         raise UserError(f"{path} is NeMo's. Make an archive of it first, with `ptune import`.")
     path = archive_path(path)
-    files = verified("archive", path, read_tar(path).get)
+    version, files = verified("archive", path, read_tar(path).get)
     with explained_damage(path):
-        config = Config.model_validate_json(files["config.json"])
-        contents = _Contents.model_validate_json(files["contents.json"])
-        encoders = [
-            StoredEncoder(e.settings, Shards.from_files(e.sharding, files, f"encoders/{number}/"))
-            for number, e in enumerate(contents.encoders)
-        ]
-        tasks = {}
-        templates = config.model.task_templates
-        for number, (template, entry) in enumerate(zip(templates, contents.tasks, strict=True)):
-            task = StoredTask(
-                template,
-                TaskRecord(**entry.model_dump(exclude={"encoder"})),
-                decode(files[f"prompts/{number}.safetensors"]),
-                None if entry.encoder is None else encoders[entry.encoder],
-            )
-            _check_prompt(task, contents.backbone.hidden_size)
-            tasks[template.taskname] = task
-        tokenizer = files["tokenizer.json"].decode()
-    return Archive(config, contents.backbone, tokenizer, contents.special_tokens, tasks)
+        return archive_from_files(migrated("archive", version, files))
+
+
+def archive_to_files(archive: Archive) -> Files:
+    tasks = list(archive.tasks.values())
+    encoders = list(dict.fromkeys(task.encoder for task in tasks if task.encoder))
+    special = asdict(archive.tokenizer.special)
+    contents = Contents(
+        backbone=archive.backbone,
+        tokenizer=TokenizerRecord(**special, source=dict(archive.tokenizer_source)),
+        speech_encoder=archive.speech_encoder,
+        tasks=[_task_record(task, encoders) for task in tasks],
+        encoders=[EncoderRecord(**asdict(x.spec), sharding=x.weights.sharding) for x in encoders],
+    )
+    files = {
+        "contents.json": contents.model_dump_json(indent=1).encode(),
+        "provenance.json": json.dumps(archive.provenance, indent=1).encode(),
+        "tokenizer.json": archive.tokenizer.definition.encode(),
+    }
+    for number, task in enumerate(tasks):
+        files[f"prompts/{number}.safetensors"] = encode_arrays(task.arrays)
+    for number, encoder in enumerate(encoders):
+        files |= encoder.weights.to_files(f"encoders/{number}/")
+    return files
+
+
+def archive_from_files(files: Files) -> Archive:
+    """For use inside `explained_damage`."""
+    contents = Contents.model_validate_json(files["contents.json"])
+    encoders = [
+        StoredEncoder(
+            EncoderSpec(**record.model_dump(exclude={"sharding"})),
+            Shards.from_files(record.sharding, files, f"encoders/{number}/"),
+        )
+        for number, record in enumerate(contents.encoders)
+    ]
+    tasks = {}
+    for number, record in enumerate(contents.tasks):
+        arrays = decode_arrays(files[f"prompts/{number}.safetensors"])
+        encoder = None if record.encoder is None else encoders[record.encoder]
+        tasks[record.name] = StoredTask(_task_spec(record, arrays), record.tuning, arrays, encoder)
+        _check_prompt(tasks[record.name], contents.backbone.hidden_size)
+    if not tasks:
+        raise ValueError("it has no task")
+    special = SpecialTokens(**contents.tokenizer.model_dump(exclude={"source"}))
+    return Archive(
+        backbone=contents.backbone,
+        tokenizer=TokenizerSpec(files["tokenizer.json"].decode(), special),
+        tokenizer_source=contents.tokenizer.source,
+        speech_encoder=contents.speech_encoder,
+        tasks=tasks,
+        provenance=dict(json.loads(files["provenance.json"])),
+    )
+
+
+def _task_record(task: StoredTask, encoders: list[StoredEncoder]) -> TaskRecord:
+    spec = task.spec
+    return TaskRecord(
+        name=spec.name,
+        objective=spec.objective,
+        template=TemplateRecord(**asdict(spec.template)),
+        options=dict(spec.options),
+        row_format=RowFormatRecord(**asdict(spec.row_format)),
+        choices=spec.choices,
+        validation_metric=spec.validation_metric,
+        decoding=spec.decoding.model_dump(mode="json"),
+        tokens_to_generate=spec.tokens_to_generate,
+        decoder_seq_length=spec.decoder_seq_length,
+        tuning=task.tuning,
+        encoder=None if task.encoder is None else encoders.index(task.encoder),
+    )
+
+
+def _task_spec(record: TaskRecord, arrays: Arrays) -> TaskSpec:
+    _require_known("the objective", [record.objective], OBJECTIVES)
+    objective = OBJECTIVES[record.objective]
+    _require_known("the option", record.options, objective.options.model_fields)
+    _require_known("the option", record.decoding, InferenceConfig.model_fields)
+    _require_known("the metric", [record.validation_metric], (None, *objective.metrics))
+    named_arrays = [name for name in arrays if layer_of(name) is None]
+    _require_known("the array", named_arrays, (EMBEDDINGS, "inputs", *MODULES))
+    return TaskSpec(
+        name=record.name,
+        objective=record.objective,
+        template=Template(**record.template.model_dump()),
+        options=objective.options.model_validate(record.options).model_dump(),
+        row_format=RowFormat(**record.row_format.model_dump()),
+        depth=depth_of(arrays) if arrays else None,
+        choices=record.choices,
+        validation_metric=record.validation_metric,
+        decoding=InferenceConfig.model_validate(record.decoding),
+        tokens_to_generate=record.tokens_to_generate,
+        decoder_seq_length=record.decoder_seq_length,
+    )
+
+
+def _require_known(kind: str, names: Iterable[str | None], known: Collection[str | None]) -> None:
+    for name in names:
+        if name not in known:
+            raise UnknownNameError(f"{kind} {name!r}")
 
 
 def _check_prompt(task: StoredTask, hidden_size: int) -> None:
-    if task.record.method == "no-prompts":
+    spec, arrays = task.spec, task.arrays
+    markers = [part for part in spec.template.parts if isinstance(part, Marker)]
+    if sorted(x.index for x in markers) != list(range(len(spec.template.virtual_token_splits))):
+        raise ValueError(f"the template of {spec.name!r} does not fit its virtual tokens")
+    if task.tuning.method == "no-prompts":
         return
-    length, parts = task.template.total_virtual_tokens, virtual_parts(task.arrays)
-    classes = len(task.template.choice_list)
+    length, parts = spec.template.virtual_tokens, virtual_parts(arrays)
+    shapes = {}
+    if EMBEDDINGS in parts:
+        shapes[EMBEDDINGS] = (length, hidden_size)
+    if OBJECTIVES[spec.objective].has_head:
+        shapes[HEAD_WEIGHT] = (len(spec.choices), hidden_size)
     is_sound = (
         {len(array) for array in parts.values()} == {length}
-        and (EMBEDDINGS not in parts or parts[EMBEDDINGS].shape == (length, hidden_size))
-        and (not task.template.has_head or task.arrays[HEAD_WEIGHT].shape == (classes, hidden_size))
-        and all(x.dtype == np.float32 and np.isfinite(x).all() for x in task.arrays.values())
+        and all(arrays[name].shape == shape for name, shape in shapes.items())
+        and all(x.dtype == np.float32 and np.isfinite(x).all() for x in arrays.values())
     )
     if not is_sound:
-        raise ValueError(f"the prompt of {task.template.taskname!r} is misshapen or not finite")
+        raise ValueError(f"the prompt of {spec.name!r} is misshapen or not finite")

@@ -15,12 +15,25 @@ from megatron_ptune.utils.errors import UserError
 Kind = Literal["archive", "checkpoint"]
 Files = dict[str, bytes]
 
-FORMAT_VERSIONS: dict[Kind, int] = {"archive": 1, "checkpoint": 1}
+FORMAT_VERSIONS: dict[Kind, int] = {"archive": 2, "checkpoint": 2}
 MANIFEST = "manifest.json"
+
+_TRIPPED_OVER = (
+    AttributeError,
+    LookupError,
+    RecursionError,
+    SafetensorError,
+    TypeError,
+    ValueError,
+)
 
 
 class DamagedError(UserError):
     """Stored files that are not what was written."""
+
+
+class UnknownNameError(Exception):
+    """A field or a value that this release does not know, in files that are whole."""
 
 
 def sealed(kind: Kind, files: Mapping[str, bytes]) -> Files:
@@ -33,17 +46,20 @@ def sealed(kind: Kind, files: Mapping[str, bytes]) -> Files:
     return {MANIFEST: json.dumps(manifest, indent=1).encode(), **files}
 
 
-def verified(kind: Kind, path: Path, read: Callable[[str], bytes | None]) -> Files:
-    """The files that the manifest lists. `read` gives a file's content, or None if it is absent."""
+def verified(kind: Kind, path: Path, read: Callable[[str], bytes | None]) -> tuple[int, Files]:
+    """The format version, and the files that the manifest lists.
+
+    `read` gives a file's content, or None if it is absent.
+    """
     with explained_damage(path):
         manifest = json.loads(read(MANIFEST) or "{}")
         if manifest.get("format") != f"megatron-ptune {kind}":
             raise DamagedError(f"{path} is not a megatron-ptune {kind}: it has no such manifest.")
-        if manifest["format_version"] > FORMAT_VERSIONS[kind]:
-            raise UserError(
-                f"{path} has format version {manifest['format_version']}, and this release reads "
-                f"up to {FORMAT_VERSIONS[kind]}. Upgrade megatron-ptune."
-            )
+        version, newest = manifest["format_version"], FORMAT_VERSIONS[kind]
+        if version > newest:
+            raise _newer(path, f"format version {version}, and this one reads up to {newest}")
+        if version not in range(1, newest + 1):
+            raise ValueError(f"there is no format version {version}")
         files = {}
         for name, checksum in manifest["sha256"].items():
             content = None if points_outside(name) else read(name)
@@ -51,7 +67,7 @@ def verified(kind: Kind, path: Path, read: Callable[[str], bytes | None]) -> Fil
                 fault = "is missing" if content is None else "fails its checksum"
                 raise DamagedError(f"{path} is damaged: {name} {fault}.")
             files[name] = content
-    return files
+    return version, files
 
 
 def points_outside(name: str) -> bool:
@@ -60,19 +76,27 @@ def points_outside(name: str) -> bool:
 
 @contextmanager
 def explained_damage(path: Path) -> Iterator[None]:
-    """For code that takes stored content apart, and would trip over content of another shape."""
+    """For code that takes stored content apart, and would trip over content of another shape.
+
+    Damage does not invent names, and it would have failed a checksum. So they come from a later
+    release, and passing over them could change a result.
+    """
     try:
         yield
+    except UnknownNameError as error:
+        raise _newer(path, f"{error}, which this one does not know") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise DamagedError(f"{path} is damaged: {place}: {first['msg']}.") from None
-    except (
-        AttributeError,
-        LookupError,
-        RecursionError,
-        SafetensorError,
-        TypeError,
-        ValueError,
-    ) as error:
+        for problem in error.errors():
+            place = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                raise _newer(path, f"{place}, which this one does not know") from None
+            if problem["type"] == "literal_error":
+                unknown = f"{place}: {problem['input']!r}, which this one does not know"
+                raise _newer(path, unknown) from None
+        raise DamagedError(f"{path} is damaged: {place}: {problem['msg']}.") from None
+    except _TRIPPED_OVER as error:
         raise DamagedError(f"{path} is damaged ({type(error).__name__}: {error}).") from None
+
+
+def _newer(path: Path, evidence: str) -> UserError:
+    return UserError(f"{path} is from a newer release: it has {evidence}. Upgrade megatron-ptune.")

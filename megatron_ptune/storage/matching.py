@@ -2,22 +2,20 @@
 
 import logging
 
-from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.specs.architecture import Architecture
-from megatron_ptune.storage.archive import BackboneRecord
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.storage.stored_schema import BackboneRecord
 from megatron_ptune.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
-def record_backbone(
-    folder: ModelFolder, architecture: Architecture, fingerprint: str | None
-) -> BackboneRecord:
+def record_backbone(backbone: Backbone, fingerprint: str | None) -> BackboneRecord:
+    folder = backbone.folder
     return BackboneRecord(
         name=folder.lasting_name,
         revision=folder.revision,
         fingerprint=fingerprint,
-        hidden_size=architecture.hidden_size,
+        hidden_size=backbone.architecture.hidden_size,
         config=folder.settings("config.json"),
     )
 

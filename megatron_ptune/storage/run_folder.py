@@ -6,17 +6,16 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from megatron_ptune.config.schema import Config
 from megatron_ptune.config.yaml_io import to_yaml
 from megatron_ptune.storage.archive import ARCHIVE_NAME
-from megatron_ptune.storage.checkpoint import Progress
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
+from megatron_ptune.storage.stored_schema import Progress
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import with_nulls
@@ -103,7 +102,7 @@ class RunFolder:
                 path.rename(target / path.name)
         return target
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Mapping[str, Any]) -> None:
         write_atomically(self._config, _CONFIG_HEADER + to_yaml(config).encode())
 
     def write_status(self, status: Status, reason: str, step: int) -> None:
@@ -126,14 +125,15 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         lines = []
-        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+        content = self._metrics.read_bytes() if self._metrics.exists() else b""
+        for text in content.splitlines():
             with suppress(ValueError):  # cut short by the end of an earlier attempt
                 lines.append(json.loads(text))
         return lines
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: Mapping[str, Any]) -> None:
         with explained_write_errors(self._metrics), self._metrics.open("a") as file:
-            file.write(json.dumps(with_nulls(line)) + "\n")
+            file.write(json.dumps(with_nulls(dict(line))) + "\n")
 
     def sync_metrics(self) -> None:
         """Before a checkpoint, so that the lines of its steps are as safe as it is."""

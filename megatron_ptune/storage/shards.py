@@ -1,28 +1,18 @@
 """Named arrays as the model-parallel ranks hold them, and joined again for any other layout."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import BaseModel
 
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.storage.manifest import Files
+from megatron_ptune.storage.stored_schema import Sharding
 
 Arrays = dict[str, NDArray[Any]]
-
-
-class Sharding(BaseModel):
-    tensor: int
-    pipeline: int
-    split_dims: dict[str, int]
-    """The arrays that are divided over TP. Each TP rank has a whole copy of the others."""
-
-    def folder(self, rank: int) -> str:
-        return Layout(self.tensor, self.pipeline).rank_folder(rank)
 
 
 @dataclass(frozen=True)
@@ -37,9 +27,8 @@ class Shards:
             stage = self.ranks[start : start + self.sharding.tensor]
             for name, array in stage[0].items():
                 dim = self.sharding.split_dims.get(name)
-                whole[name] = (
-                    array if dim is None else np.concatenate([r[name] for r in stage], dim)
-                )
+                slices = [rank[name] for rank in stage]
+                whole[name] = array if dim is None else np.concatenate(slices, dim)
         return whole
 
     def within(self, prefix: str) -> Self:
@@ -51,24 +40,27 @@ class Shards:
         )
 
     def to_files(self, prefix: str = "") -> Files:
-        return {
-            f"{prefix}{self.sharding.folder(rank)}/state.safetensors": encode(arrays)
-            for rank, arrays in enumerate(self.ranks)
-        }
+        names = _file_names(self.sharding, prefix)
+        return dict(zip(names, map(encode_arrays, self.ranks), strict=True))
 
     @classmethod
     def from_files(cls, sharding: Sharding, files: Files, prefix: str = "") -> Self:
-        ranks = range(sharding.tensor * sharding.pipeline)
-        names = (f"{prefix}{sharding.folder(rank)}/state.safetensors" for rank in ranks)
-        return cls(sharding, [decode(files[name]) for name in names])
+        names = _file_names(sharding, prefix)
+        return cls(sharding, [decode_arrays(files[name]) for name in names])
 
 
-def encode(arrays: Arrays) -> bytes:
+def _file_names(sharding: Sharding, prefix: str) -> Iterator[str]:
+    layout = Layout(sharding.tensor, sharding.pipeline)
+    for rank in range(layout.world_size):
+        yield f"{prefix}{layout.rank_folder(rank)}/state.safetensors"
+
+
+def encode_arrays(arrays: Arrays) -> bytes:
     # safetensors writes an array's memory as it lies, whatever its strides.
     return safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
 
 
-def decode(content: bytes) -> Arrays:
+def decode_arrays(content: bytes) -> Arrays:
     return safetensors.numpy.load(content)
 
 

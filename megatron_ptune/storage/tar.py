@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_ptune.storage.manifest import DamagedError, Files, points_outside
-from megatron_ptune.utils.atomic import atomic_write
+from megatron_ptune.utils.atomic import write_atomically
 from megatron_ptune.utils.errors import UserError
 
 MAX_BYTES = 2**31
@@ -14,14 +14,20 @@ MAX_MEMBERS = 4096
 
 
 def write_tar(path: Path, files: Mapping[str, bytes]) -> None:
+    content = tar_bytes(files)
+    _check_size(path, len(content), len(files))
+    write_atomically(path, content)
+
+
+def tar_bytes(files: Mapping[str, bytes]) -> bytes:
     """The same files always give the same bytes: members have no date and no owner."""
-    with atomic_write(path) as file:
-        with tarfile.open(fileobj=file, mode="w") as tar:
-            for name, content in files.items():
-                member = tarfile.TarInfo(name)
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
-        _check_size(path, file.tell(), len(files))
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
 
 
 def read_tar(path: Path) -> Files:

@@ -11,9 +11,11 @@ from functools import partial
 from itertools import product
 from typing import NoReturn
 
-from megatron_ptune.config.task import TaskConfig
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
 from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.specs.template import STRIP_METHODS, escape_braces
+from megatron_ptune.specs.template_syntax import STRIP_METHODS, escape_braces
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import TextFile
@@ -25,13 +27,12 @@ _PADDING = " \n"
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
-def read_chat_format(task: TaskConfig, folder: ModelFolder, tokenizer: Tokenizer) -> str:
-    template = _ChatTemplate(folder, tokenizer, task.taskname)
-    slots = [slot for slot in _ROLES if slot != "system" or task.system is not None]
+def read_chat_format(task: str, has_system: bool, folder: ModelFolder, tokenizer: Tokenizer) -> str:
+    template = _ChatTemplate(folder, tokenizer, task)
+    slots = [slot for slot in _ROLES if slot != "system" or has_system]
     bare = template.render({slot: _STAND_INS[slot] for slot in slots})
-    found = re.fullmatch(
-        "(.*)".join(["", *(re.escape(_STAND_INS[s]) for s in slots), ""]), bare, re.S
-    )
+    stand_ins = [re.escape(_STAND_INS[slot]) for slot in slots]
+    found = re.fullmatch("(.*)".join(["", *stand_ins, ""]), bare, re.S)
     if found is None or bare.count("\ufdd0") != len(slots):
         raise template.refusal("changes, repeats or leaves out a turn's text")
     *leads, tail = found.groups()
@@ -46,7 +47,10 @@ def read_chat_format(task: TaskConfig, folder: ModelFolder, tokenizer: Tokenizer
     earlier_turn = re.match(rf".*{ending}\s*", texts["user"], re.S)
     start = earlier_turn.end() if earlier_turn else 0
     texts["user"] = f"{texts['user'][:start]}{{before_user}}{texts['user'][start:]}"
-    turns = (f"{texts[s]}{{{'.'.join(filter(None, (s, methods.get(s))))}}}" for s in slots)
+    turns = []
+    for slot in slots:
+        method = methods.get(slot)
+        turns += [texts[slot], f"{{{slot}.{method}}}" if method else f"{{{slot}}}"]
     tail = tail[: end_of_turn.end()] if end_of_turn else tail
     return f"{opening}{{before_system}}{''.join(turns)}{escape_braces(tail)}"
 
@@ -97,9 +101,6 @@ class _ChatTemplate:
         self._now = datetime.now()
 
     def render(self, turns: dict[str, str]) -> str:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         def raise_exception(message: str) -> NoReturn:
             raise TemplateError(message)
 

@@ -1,1 +1,1 @@
-"""The loop and what it drives: optimiser, schedule, validation and logs."""
+"""The trainer, and what it is given: a step, a checkpointer, a validator and loggers."""

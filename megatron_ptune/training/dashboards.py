@@ -2,69 +2,50 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from megatron_ptune.config.experiment import ExperimentConfig
-from megatron_ptune.config.schema import Config
+from megatron_ptune.config.experiment import WandbConfig
 from megatron_ptune.storage.run_folder import RunFolder
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
 from megatron_ptune.utils.errors import UserError
-
-Log = Callable[[int, dict[str, float]], None]
-
-
-def check_dashboards(manager: ExperimentConfig) -> None:
-    for package in ("tensorboard", "wandb"):
-        if getattr(manager, f"create_{package}_logger") and find_spec(package) is None:
-            raise UserError(
-                f"exp_manager.create_{package}_logger needs the `{package}` extra: pip install "
-                f"{package}. Or turn it off; metrics.jsonl is written either way."
-            )
+from megatron_ptune.utils.nested import flattened
 
 
-@contextmanager
-def open_dashboards(
-    config: Config, folder: RunFolder, steps_done: int
-) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Gives a function that takes a line of metrics.jsonl."""
-    manager, logs = config.exp_manager, []
-    with ExitStack() as held:
-        if manager.create_tensorboard_logger:
-            logs.append(held.enter_context(_tensorboard(folder, steps_done)))
-        if manager.create_wandb_logger:
-            logs.append(held.enter_context(_wandb(config, folder)))
+@dataclass(frozen=True)
+class DashboardLogger:
+    write: Callable[[int, dict[str, float]], None]
 
-        def log(line: Mapping[str, Any]) -> None:
-            numbers = {key: x for key, x in line.items() if isinstance(x, int | float)}
-            for task, scores in line.get("tasks", {}).items():
-                numbers |= {f"tasks/{task}/{key}": x for key, x in scores.items()}
-            step = int(numbers.pop("step"))
-            for own in logs:
-                own(step, numbers)
-
-        yield log
+    def log(self, line: Mapping[str, Any]) -> None:
+        numbers = {
+            key: x
+            for key, x in flattened(line, separator="/").items()
+            if isinstance(x, int | float)
+        }
+        self.write(int(numbers.pop("step")), numbers)
 
 
 @contextmanager
-def _tensorboard(folder: RunFolder, steps_done: int) -> Iterator[Log]:
+def tensorboard_logger(folder: RunFolder, steps_done: int) -> Iterator[DashboardLogger]:
     from torch.utils.tensorboard import SummaryWriter
 
-    def log(step: int, numbers: dict[str, float]) -> None:
+    def write(step: int, numbers: dict[str, float]) -> None:
         for name, value in numbers.items():
             writer.add_scalar(name, value, step)
 
     # Purging hides the steps that an earlier attempt took after its last checkpoint.
     with SummaryWriter(folder.tensorboard, purge_step=steps_done + 1, flush_secs=10) as writer:
-        yield log
+        yield DashboardLogger(write)
 
 
 @contextmanager
-def _wandb(config: Config, folder: RunFolder) -> Iterator[Log]:
+def wandb_logger(
+    options: WandbConfig, run_name: str, settings: Mapping[str, Any], folder: RunFolder
+) -> Iterator[DashboardLogger]:
     import wandb
 
-    options, id_file = config.exp_manager.wandb_logger_kwargs, folder.wandb / "run_id"
+    id_file = folder.wandb / "run_id"
     if not id_file.exists():
         with explained_write_errors(folder.wandb):
             folder.wandb.mkdir(exist_ok=True)
@@ -75,10 +56,10 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Log]:
             id=id_file.read_text(),
             resume=None if options.offline else "allow",
             mode="offline" if options.offline else None,
-            config=config.model_dump(mode="json"),
+            config=dict(settings),
             settings=wandb.Settings(console="off", quiet=True),
-            name=options.name or config.name,
-            **options.model_dump(exclude={"offline", "name"}),
+            name=options.name or run_name,
+            **options.model_dump(mode="json", exclude={"offline", "name"}),
         )
     except wandb.Error as error:
         raise UserError(
@@ -88,4 +69,4 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Log]:
     with run:
         # Its own step counter cannot go back to a checkpoint.
         run.define_metric("*", step_metric="step")
-        yield lambda step, numbers: run.log(numbers | {"step": step})
+        yield DashboardLogger(lambda step, numbers: run.log(numbers | {"step": step}))

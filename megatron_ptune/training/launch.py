@@ -1,35 +1,34 @@
-"""Starting a run whose config is sound: in this process, or in ranks that it starts."""
+"""Starting a job: in this process, or in ranks that it starts."""
 
 import tempfile
 from pathlib import Path
 
-from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.config.schema import Config
-from megatron_ptune.config.yaml_io import to_yaml
-from megatron_ptune.parallel.layout import launched_ranks
+from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.signals import handling_stop_signals
-from megatron_ptune.storage.archive import Archive
+from megatron_ptune.planning.job import Job
+from megatron_ptune.planning.planner import open_job
 from megatron_ptune.storage.run_folder import FolderTakenError, RunFolder
 from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError
 from megatron_ptune.utils.logs import is_first_rank
 
 
-def start_run(settings: Config, restored: Archive | None, *, restart: bool) -> Path:
-    stop, folder = StopRequests(settings.trainer.max_time), RunFolder(settings.run_folder)
+def launch(job: Job, *, restart: bool) -> Path:
+    """Returns the archive's path."""
+    stop, folder = StopRequests(job.max_seconds), RunFolder(job.run_folder)
     # A mistake that reaches us from started ranks has been recorded, or left alone, by them.
     recorded: tuple[type[PtuneError], ...] = (RunInterruptedError, FolderTakenError)
     try:
         with handling_stop_signals(stop.receive):
-            backbone = open_backbone(settings)
+            backbone, placement = open_job(job)
             # These imports take seconds, so they wait until the checks have passed.
-            if launched_ranks() is None and backbone.layout.world_size > 1:
+            if needs_ranks_started(placement.layout):
                 recorded += (UserError,)
-                _train_in_local_ranks(settings, restart)
+                _train_in_local_ranks(job, placement.layout.world_size, restart)
             else:
-                from megatron_ptune.training.run import Run
+                from megatron_ptune.training.run import run_job
 
-                Run(settings, backbone, restored).execute(stop, restart=restart)
+                run_job(job, backbone, placement, stop, restart=restart or not job.may_resume)
     except PtuneError as error:
         if is_first_rank() and not isinstance(error, recorded):
             folder.correct_status(str(error))
@@ -37,12 +36,12 @@ def start_run(settings: Config, restored: Archive | None, *, restart: bool) -> P
     return folder.archive
 
 
-def _train_in_local_ranks(config: Config, restart: bool) -> None:
+def _train_in_local_ranks(job: Job, ranks: int, restart: bool) -> None:
     from megatron_ptune.parallel.launcher import run_local_ranks
 
-    assert config.trainer.devices is not None
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
-        file.write(to_yaml(config))
+        file.write(job.config_for_ranks)
         file.flush()
-        arguments = ["train", "--config", file.name, *(["--restart"] if restart else [])]
-        run_local_ranks(config.trainer.devices, arguments)
+        run_local_ranks(
+            ranks, ["train", "--config", file.name, *(["--restart"] if restart else [])]
+        )

@@ -16,9 +16,11 @@ def best_steps(
     """
     ranked = []
     for step, scores in validations.items():
-        own = scores if task is None else scores["tasks"].get(task, {})
-        if (cost := _cost(own, monitor if monitor.monitor in own else MonitorConfig())) is not None:
-            ranked.append((cost, own["val_loss"], step))
+        if task is not None:
+            scores = scores["tasks"].get(task, {})
+        cost = _cost(scores, monitor if monitor.monitor in scores else MonitorConfig())
+        if cost is not None:
+            ranked.append((cost, scores["val_loss"], step))
     return [step for _, _, step in sorted(ranked)]
 
 

@@ -1,10 +1,11 @@
-"""A tuner's tensors: out to the shards of a checkpoint, and back in on any layout."""
+"""What trains and its optimiser's state: out to shards, and back in on any layout."""
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from megatron_ptune.parallel.world import World
-from megatron_ptune.storage.shards import Arrays, Sharding, Shards, without_prefix
+from megatron_ptune.storage.shards import Arrays, Shards, without_prefix
+from megatron_ptune.storage.stored_schema import Sharding
 from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.utils.errors import PtuneError
 
@@ -20,44 +21,55 @@ def check_finite(arrays: Arrays) -> Arrays:
     return arrays
 
 
-def gather_shards(tuner: TrainStep, world: World) -> Shards | None:
+def gather_shards(train_step: TrainStep) -> Shards | None:
     """The first replica's shards, on the leader, which alone writes. None on the other ranks."""
-    arrays: Arrays = {}
-    split_dims: dict[str, int] = {}
-    held = tuner.table.stored_tensors() if world.data.rank == 0 else {}
-    for name, parameter in held.items():
-        assert tuner.optimizer is not None
-        state = tuner.optimizer.state.get(parameter, {})
-        own = {f"optimizer/{name}/{key}": value for key, value in state.items()}
-        own[f"parameters/{name}"] = parameter
-        arrays |= {key: x.detach().cpu().numpy() for key, x in own.items()}
-        if (dim := tuner.table.split_dim(name)) is not None:
-            split_dims |= {key: dim for key, x in own.items() if x.shape == parameter.shape}
+    world = train_step.world
     place = world.pipeline.rank, world.tensor.rank
-    ranks = world.everyone.gather_object((world.data.rank, place, check_finite(arrays), split_dims))
+    shard = (place, *_local_shard(train_step)) if world.data.rank == 0 else None
+    gathered = world.everyone.gather_object(shard)
     if not world.is_leader:
         return None
-    first_replica = sorted((rank for rank in ranks if rank[0] == 0), key=lambda rank: rank[1])
+    ranks, split_dims = [], dict[str, int]()
+    for _, arrays, dims in sorted(filter(None, gathered), key=lambda shard: shard[0]):
+        ranks.append(arrays)
+        split_dims |= dims
     sharding = Sharding(
-        tensor=world.tensor.size,
-        pipeline=world.pipeline.size,
-        split_dims={name: dim for *_, own_dims in first_replica for name, dim in own_dims.items()},
+        tensor=world.tensor.size, pipeline=world.pipeline.size, split_dims=split_dims
     )
-    return Shards(sharding, [arrays for _, _, arrays, _ in first_replica])
+    return Shards(sharding, ranks)
 
 
-def load_shards(tuner: TrainStep, shards: Shards, world: World) -> None:
-    if tuner.optimizer is None:
+def load_shards(train_step: TrainStep, shards: Shards) -> None:
+    table, optimizer = train_step.table, train_step.optimizer
+    if optimizer is None:
         return
     whole = shards.joined()
-    tuner.table.load_whole(without_prefix("parameters/", whole))
-    state = {}
-    names = {parameter: name for name, parameter in tuner.table.named_parameters()}
-    in_order = (names[own] for group in tuner.optimizer.param_groups for own in group["params"])
+    table.load_whole(without_prefix("parameters/", whole))
+    names = {parameter: name for name, parameter in table.named_parameters()}
+    in_order = [names[x] for group in optimizer.param_groups for x in group["params"]]
+    state: dict[int, dict[str, Tensor]] = {}
     for index, name in enumerate(in_order):
-        shape, dim = whole[f"parameters/{name}"].shape, tuner.table.split_dim(name)
-        state[index] = {
-            key: world.tensor.shard(torch.tensor(x), dim if x.shape == shape else None).clone()
-            for key, x in without_prefix(f"optimizer/{name}/", whole).items()
-        }
-    tuner.optimizer.load_state_dict(tuner.optimizer.state_dict() | {"state": state})
+        state[index] = {}
+        for key, array in without_prefix(f"optimizer/{name}/", whole).items():
+            # State of another shape than its parameter, such as a count, is whole on each rank.
+            is_alike = array.shape == whole[f"parameters/{name}"].shape
+            dim = table.split_dim(name) if is_alike else None
+            state[index][key] = train_step.world.tensor.shard(torch.tensor(array), dim).clone()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _local_shard(train_step: TrainStep) -> tuple[Arrays, dict[str, int]]:
+    """This rank's arrays, and the dimension along which any of them is split."""
+    arrays: Arrays = {}
+    split_dims: dict[str, int] = {}
+    for name, parameter in train_step.table.stored_tensors().items():
+        assert train_step.optimizer is not None
+        state = train_step.optimizer.state.get(parameter, {})
+        tensors = {f"optimizer/{name}/{key}": value for key, value in state.items()}
+        tensors[f"parameters/{name}"] = parameter
+        dim = train_step.table.split_dim(name)
+        for key, tensor in tensors.items():
+            arrays[key] = tensor.detach().cpu().numpy()
+            if dim is not None and tensor.shape == parameter.shape:
+                split_dims[key] = dim
+    return check_finite(arrays), split_dims

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_ptune.config.schema import Config
 from megatron_ptune.data.rows import Row
-from megatron_ptune.objectives.base import Objective
-from megatron_ptune.parallel.world import World
+from megatron_ptune.objectives.batch_runner import BatchRunner
 from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.prompts.table import PromptTable
+from megatron_ptune.specs.hyperparameters import OptimizerSpec
 from megatron_ptune.specs.prompt import split_dim
 from megatron_ptune.training.optim.factory import build_optimizer
 from megatron_ptune.training.optim.loss_scale import LossScale
@@ -25,7 +24,8 @@ class StepResult:
     loss: float
     grad_norm: float
     """Before clipping."""
-    loss_scale: float
+    loss_scale: float | None
+    """Only float16 has one."""
     a_rank_wants_to_stop: bool
 
     @property
@@ -35,78 +35,96 @@ class StepResult:
     @property
     def scale_was_too_high(self) -> bool:
         """Overflow of this kind is how the loss scale finds its level, and is no fault."""
-        return math.isfinite(self.loss) and not self.applied and self.loss_scale > 1
+        return math.isfinite(self.loss) and not self.applied and (self.loss_scale or 1) > 1
 
 
 class TrainStep:
-    def __init__(
-        self, config: Config, table: PromptTable, objective: Objective, world: World
-    ) -> None:
-        self.table, self.objective = table, objective
-        self._config, self._world = config, world
-        self.wants_to_stop: Callable[[], bool] = lambda: False
-        self._scales_loss = config.trainer.precision == "16"
-        self.loss_scale = LossScale(config.model.native_amp_init_scale if self._scales_loss else 1)
-        trains = bool(list(table.parameters()))
-        self.optimizer = build_optimizer(config.model.optim, table, world) if trains else None
+    """Without a `spec` nothing trains, and the table is empty."""
 
-    def step(self, rows: Sequence[Row], step: int, lr: float) -> StepResult:
+    def __init__(
+        self,
+        table: PromptTable,
+        runner: BatchRunner,
+        spec: OptimizerSpec | None,
+        loss_scale: LossScale | None,
+    ) -> None:
+        self.table, self.runner, self.loss_scale = table, runner, loss_scale
+        self.world = runner.model.world
+        self.peak_lr, self._clip_norm = (0.0, 0.0) if spec is None else (spec.lr, spec.clip_norm)
+        self.optimizer = None
+        """None on a stage that has nothing to train."""
+        if spec is not None and list(table.parameters()):
+            self.optimizer = build_optimizer(spec, table, self.world)
+
+    def run(
+        self,
+        rows: Sequence[Row],
+        step: int,
+        lr: float,
+        wants_to_stop: Callable[[], bool] = lambda: False,
+    ) -> StepResult:
         """Update the prompts, unless the loss or the gradient is not finite on some rank."""
-        loss, square, stops = self.measure(rows, step).tolist()  # a step's one wait for the device
-        result = StepResult(loss, math.sqrt(square), self.loss_scale.value, stops > 0)
-        if self._scales_loss:
-            self.loss_scale.update(self._config.model, overflowed=not result.applied)
+        # A step's one wait for the device.
+        loss, squared_norm, stops = self.measure(rows, step, wants_to_stop).tolist()
+        scale = None if self.loss_scale is None else self.loss_scale.value
+        result = StepResult(loss, math.sqrt(squared_norm), scale, stops > 0)
+        if self.loss_scale is not None:
+            self.loss_scale.update(overflowed=not result.applied)
         if result.applied and self.optimizer is not None:
-            limit = self._config.trainer.gradient_clip_val
-            if limit and limit < result.grad_norm:
-                for parameter in self.table.parameters():
-                    assert parameter.grad is not None
-                    parameter.grad *= limit / result.grad_norm
+            self._clip(result.grad_norm)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr * group["relative_rate"]
             self.optimizer.step()
         return result
 
-    def measure(self, rows: Sequence[Row], step: int) -> Tensor:
-        """Over all ranks: the loss, the gradient's squared norm, and how many want to stop."""
-        loss, square = self._backward(rows, step), self._own_square()
-        stops = torch.full_like(square, self.wants_to_stop())
-        return self._world.everyone.all_reduce_(torch.stack([loss, square, stops]))
+    def measure(self, rows: Sequence[Row], step: int, wants_to_stop: Callable[[], bool]) -> Tensor:
+        """In one all-reduce: the loss, the gradient's squared norm, and how many want to stop."""
+        loss = self._backward(rows, step).double()
+        squared_norm = self._local_squared_norm()
+        stops = torch.full_like(squared_norm, wants_to_stop())
+        return self.world.everyone.all_reduce_(torch.stack([loss, squared_norm, stops]))
 
     def _backward(self, rows: Sequence[Row], step: int) -> Tensor:
-        """The encoder runs once: its output gathers every microbatch's gradient first."""
-        scale, micro_rows = self.loss_scale.value, self._config.model.micro_batch_size
-        assert micro_rows is not None
+        """A prompt encoder runs once: detached copies of its output first gather the gradient."""
+        scale = 1.0 if self.loss_scale is None else self.loss_scale.value
         self.table.zero_grad()
         prompts = self.table(step)
-        gathering = {
-            task: {name: x.detach().requires_grad_() for name, x in own.items()}
-            for task, own in prompts.items()
+        detached = {
+            task: {name: part.detach().requires_grad_() for name, part in parts.items()}
+            for task, parts in prompts.items()
         }
-        loss = self.objective.backward(rows, gathering, micro_rows, scale)
-        if outputs := [x for own in prompts.values() for x in own.values()]:
-            torch.autograd.backward(outputs, self._over_ranks(gathering, 1 / scale))
-        return loss.double()
+        loss = self.runner.backward(rows, detached, scale)
+        outputs = [part for parts in prompts.values() for part in parts.values()]
+        if outputs:
+            torch.autograd.backward(outputs, self._reduced_gradients(detached, 1 / scale))
+        return loss
 
-    def _over_ranks(self, gathering: Parts, factor: float) -> list[Tensor]:
-        world = self._world
-        named = [item for own in gathering.values() for item in own.items()]
-        parts = [torch.zeros_like(x) if x.grad is None else x.grad for _, x in named]
-        total = world.data.all_reduce_(torch.cat([part.flatten() for part in parts])) * factor
+    def _reduced_gradients(self, detached: Parts, factor: float) -> list[Tensor]:
+        world = self.world
+        named = [item for parts in detached.values() for item in parts.items()]
+        local = [torch.zeros_like(part) if part.grad is None else part.grad for _, part in named]
+        total = world.data.all_reduce_(torch.cat([x.flatten() for x in local])) * factor
+        flat_gradients = total.split([x.numel() for x in local])
         gradients = []
-        for (name, x), own in zip(named, total.split([x.numel() for x in parts]), strict=True):
+        for (name, part), gradient in zip(named, flat_gradients, strict=True):
             if split_dim(name) is None:
                 # TP ranks hold the same gradient but for rounding; the mean keeps copies equal.
-                world.tensor.all_reduce_(own).div_(world.tensor.size)
-            gradients.append(own.view_as(x))
+                world.tensor.all_reduce_(gradient).div_(world.tensor.size)
+            gradients.append(gradient.view_as(part))
         return gradients
 
-    def _own_square(self) -> Tensor:
+    def _local_squared_norm(self) -> Tensor:
         """This rank's part of the squared gradient norm: every entry is counted on one rank."""
-        world = self._world
+        world = self.world
         total = torch.zeros((), dtype=torch.float64, device=world.device)
         for name, parameter in self.table.named_parameters():
             is_a_copy = world.tensor.rank > 0 and self.table.split_dim(name) is None
             if world.data.rank == 0 and not is_a_copy:
                 total += torch.linalg.vector_norm(parameter.grad, dtype=torch.float64) ** 2
         return total
+
+    def _clip(self, grad_norm: float) -> None:
+        if 0 < self._clip_norm < grad_norm:
+            for parameter in self.table.parameters():
+                assert parameter.grad is not None
+                parameter.grad *= self._clip_norm / grad_norm

@@ -1,10 +1,17 @@
 """The folder for what can be made again: tokenised rows, frames of speech and unpacked archives."""
 
-import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+
+from filelock import FileLock
+
+FileStamp = tuple[int, int] | None
+"""A file's size and time, which is all that is looked at to tell that it is the same."""
 
 
 def cache_folder(chosen: str | None = None) -> Path:
@@ -12,12 +19,40 @@ def cache_folder(chosen: str | None = None) -> Path:
     return Path(chosen or os.environ.get("PTUNE_CACHE") or usual).expanduser()
 
 
+def cache_key(*made_of: object) -> str:
+    return hashlib.sha256(repr(made_of).encode()).hexdigest()[:32]
+
+
+def file_stamp(path: str) -> FileStamp:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_ctime_ns
+
+
+@cache
+def source_digest(module: str) -> str:
+    """For keys that follow the code, so that there is no version to remember to raise."""
+    spec = find_spec(module)
+    assert spec is not None
+    assert spec.origin is not None
+    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()
+
+
+def mark_used(entry: Path) -> None:
+    """`ptune cache prune` goes by this time. Many file systems keep no time of reading."""
+    with suppress(OSError):
+        os.utime(entry)
+
+
 @contextmanager
-def alone(lock: Path) -> Iterator[bool]:
+def file_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
     """Whether the lock is held. It only saves work: without it, equal files replace each other."""
-    with ExitStack() as held:
-        is_held = False
-        with suppress(OSError):
-            fcntl.flock(held.enter_context(lock.open("ab")), fcntl.LOCK_EX)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, blocking=wait, fallback_to_soft=False))
             is_held = True
+        except (OSError, NotImplementedError):  # taken, or the file system has no locks
+            is_held = False
         yield is_held

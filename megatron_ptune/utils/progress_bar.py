@@ -58,7 +58,8 @@ class RowProgress(ProgressBar):
         self._visits += rows
         now = time.perf_counter()
         rate = self._visits / self._passes / (now - self._started)
-        if is_due := now - self._last_line > _SECONDS_PER_LINE:
+        is_due = now - self._last_line > _SECONDS_PER_LINE
+        if is_due:
             self._last_line = now
         done = self._visits // self._passes
         self.show(done, f"{rate:,.1f} rows/s", 1 / rate, deserves_a_line=is_due)

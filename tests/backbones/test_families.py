@@ -10,7 +10,7 @@ from tests.support.oracles import (
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
 )
-from tests.support.runs import make_config, make_plan, make_tuner
+from tests.support.runs import make_config, make_plan, make_train_step
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_a_bin_file_cannot_run_code(copy_of, tmp_path):
     (folder / "model.safetensors").unlink()
     torch.save({"wte.weight": MakesAFile()}, folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="holds more than tensors"):
-        make_tuner(make_config(tmp_path, folder))
+        make_train_step(make_config(tmp_path, folder))
     assert not (tmp_path / "made").exists()
 
 
@@ -89,7 +89,7 @@ def test_weights_that_do_not_fit_the_config_are_named(copy_of, tmp_path):
     folder = copy_of("gpt2")
     edit_config(folder, n_inner=32)
     with pytest.raises(UserError, match=r"c_fc.weight has the shape \[24, 96\].*\[24, 32\]"):
-        make_tuner(make_config(tmp_path, folder))
+        make_train_step(make_config(tmp_path, folder))
 
 
 def test_a_missing_head_is_not_replaced_by_the_embedding(copy_of, tmp_path):
@@ -98,16 +98,16 @@ def test_a_missing_head_is_not_replaced_by_the_embedding(copy_of, tmp_path):
     del weights["lm_head.weight"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(UserError, match=r"no tensor lm_head\.weight"):
-        make_tuner(make_config(tmp_path, folder))
+        make_train_step(make_config(tmp_path, folder))
 
 
 def test_a_cut_weight_file_is_named(copy_of, tmp_path):
     path = copy_of("gpt2") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
-        make_tuner(make_config(tmp_path, path.parent))
+        make_train_step(make_config(tmp_path, path.parent))
 
 
 def test_a_tied_head_shares_the_embeddings_memory(tiny, tmp_path):
-    stage = make_tuner(make_config(tmp_path, tiny("gpt2")))[1].objective.stage
+    stage = make_train_step(make_config(tmp_path, tiny("gpt2")))[1].runner.model.stage
     assert stage.head_matrix.dense().data_ptr() == stage.embedding.weight.data_ptr()

@@ -13,7 +13,7 @@ from tests.support.runs import (
     READING_TASKS,
     loss_and_gradient,
     make_config,
-    make_tuner,
+    make_train_step,
     relative_error,
 )
 
@@ -31,9 +31,9 @@ def recorded(monkeypatch):
 
 
 def with_replayer(config, work_limit=math.inf):
-    plan, tuner = make_tuner(config)
-    tuner.objective.model.replayer = graph_runner.CudaGraphRunner(tuner.objective.stage, work_limit)
-    return list(plan.training.rows), tuner
+    plan, train_step = make_train_step(config)
+    train_step.runner.model.replayer = graph_runner.CudaGraphRunner(train_step.runner.model.stage, work_limit)
+    return list(plan.data.training.rows), train_step
 
 
 @pytest.mark.parametrize("deep", [False, True])
@@ -41,10 +41,10 @@ def with_replayer(config, work_limit=math.inf):
 def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, deep):
     tasks = READING_TASKS if name == "bert" else DEEP_TASKS if deep else [KIND_TASK, ECHO_TASK]
     config = make_config(tmp_path, tiny(name), DEEP if deep else {}, tasks)
-    (rows, padded), (_, plain) = with_replayer(config), make_tuner(config)
+    (rows, padded), (_, plain) = with_replayer(config), make_train_step(config)
     for batch in (rows[:3], rows, rows[4:8]):
         (loss, gradient), (expected_loss, expected) = (
-            loss_and_gradient(tuner, batch) for tuner in (padded, plain)
+            loss_and_gradient(train_step, batch) for train_step in (padded, plain)
         )
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradient, expected) < 1e-4
@@ -52,14 +52,14 @@ def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, dee
 
 
 def test_a_microbatch_past_the_limit_leaves_the_graph_as_it_is(tiny, tmp_path, recorded):
-    rows, tuner = with_replayer(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
+    rows, train_step = with_replayer(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
     for batch in (rows[:2], rows * 2, rows[:2]):
-        loss_and_gradient(tuner, batch)
+        loss_and_gradient(train_step, batch)
     assert len(recorded) == 1
 
 
 def test_a_linear_probe_records_nothing(tiny, tmp_path, recorded):
     probe = READING_TASKS[0] | {"prompt_template": "{text}", "total_virtual_tokens": 0}
-    rows, tuner = with_replayer(make_config(tmp_path, tiny("bert"), tasks=[probe]))
-    assert tuner.step(rows, 1, 0.01).grad_norm > 0
+    rows, train_step = with_replayer(make_config(tmp_path, tiny("bert"), tasks=[probe]))
+    assert train_step.step(rows, 1, 0.01).grad_norm > 0
     assert not recorded

@@ -45,7 +45,7 @@ def chat_model(tiny, tmp_path):
 
 
 def spelt(plan, number=0):
-    row = plan.training[number].row
+    row = plan.data.training[number].row
     return "".join("*" if id_ < 0 else plan.tokenizer.spell([id_]) for id_ in row.text.tolist())
 
 
@@ -76,7 +76,7 @@ def test_a_value_cannot_end_its_turn_and_a_long_one_is_cut(chat_model, tmp_path)
     config = make_config(tmp_path, chat_model(TEMPLATES["default-system"]), tasks=[task])
     write_rows(tmp_path / "train.jsonl", [{"text": "<close>" * 50, "word": "w", "label": "a"}])
     plan = make_plan(config)
-    row = plan.training[0].row
+    row = plan.data.training[0].row
     assert (len(row.text), row.truncated) == (96, True)
     assert row.text.tolist().count(plan.tokenizer.special_ids["<close>"]) == 3
     assert spelt(plan).endswith(" w<close>\n<open>assistant\na<close>")

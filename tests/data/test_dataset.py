@@ -15,7 +15,7 @@ def rows_of(tiny, tmp_path):
         config = make_config(tmp_path, tiny("gpt2"), {"model.data": data}, tasks=tasks)
         Path(config["model"]["data"]["train_ds"][0]).write_bytes(content)
         plan = make_plan(config)
-        return [plan.tokenizer.decode(row.text[4:].tolist()) for row in plan.training.rows]
+        return [plan.tokenizer.decode(row.text[4:].tolist()) for row in plan.data.training.rows]
 
     return rows_of
 
@@ -135,7 +135,7 @@ def test_a_path_a_list_and_a_glob_give_the_same_rows(plan_with, tmp_path):
     (tmp_path / "part-1.csv").write_text("text,label\n0,a\n1,a\n")
     sources = ["whole[1].jsonl", ["part-1.csv", "part-2.jsonl"], "part-*"]
     plans = [plan_with(train_ds=source) for source in sources]
-    assert [texts(plan.training) for plan in plans] == [["0", "1", "2", "3"]] * 3
+    assert [texts(plan.data.training) for plan in plans] == [["0", "1", "2", "3"]] * 3
     assert plans[0].digests == plans[1].digests == plans[2].digests
     with pytest.raises(UserError, match=r"prt-\* matches no file"):
         plan_with(train_ds="prt-*")
@@ -146,7 +146,7 @@ def test_dataset_root(plan_with, tmp_path, capsys):
     numbered(tmp_path / "dev.jsonl", [2])
     (tmp_path / "test.csv").write_text("text,label\n3,a\n")
     plan = plan_with(dataset_root=".")
-    assert [texts(x) for x in (plan.training, plan.validation, plan.test)] == [
+    assert [texts(x) for x in (plan.data.training, plan.data.validation, plan.data.test)] == [
         ["0", "1"],
         [],
         ["3"],
@@ -163,7 +163,7 @@ def test_weights_are_the_entries_shares_of_the_samples(plan_with, tmp_path):
     numbered(tmp_path / "big-2.jsonl", range(50, 100))
     numbered(tmp_path / "small.jsonl", [100, 101])
     plan = plan_with(train_ds=["big-*", "small.jsonl"], train_weights=[1, 3])
-    files = [row.origin[:3] for samples in (0, 16) for row in plan.batch(samples)[:4]]
+    files = [row.origin[:3] for samples in (0, 16) for row in plan.data.batch(samples)[:4]]
     assert sorted(files) == ["big"] * 2 + ["sma"] * 6
     with pytest.raises(UserError, match=r"has 1 value.* big-\*, small\.jsonl"):
         plan_with(train_ds=["big-*", "small.jsonl"], train_weights=[1])
@@ -172,15 +172,15 @@ def test_weights_are_the_entries_shares_of_the_samples(plan_with, tmp_path):
 def test_a_validation_share_keeps_equal_inputs_together_whatever_the_template(plan_with, tmp_path):
     numbered(tmp_path / "rows.jsonl", [*range(50), *range(50)])
     plan = plan_with(train_ds="rows.jsonl", validation_share=0.2)
-    assert (len(plan.training), len(plan.validation)) == (80, 20)
-    assert not set(texts(plan.training)) & set(texts(plan.validation))
+    assert (len(plan.data.training), len(plan.data.validation)) == (80, 20)
+    assert not set(texts(plan.data.training)) & set(texts(plan.data.validation))
     reworded = KIND_TASK | {"prompt_template": "{text}<|VIRTUAL_PROMPT_0|> is {label}"}
     other = plan_with([reworded], train_ds="rows.jsonl", validation_share=0.2)
-    assert texts(other.validation) == texts(plan.validation)
+    assert texts(other.validation) == texts(plan.data.validation)
 
 
 def test_a_validation_file_wins_over_the_share(plan_with, tmp_path, capsys):
     numbered(tmp_path / "rows.jsonl", range(5))
     plan = plan_with(train_ds="rows.jsonl", validation_ds="rows.jsonl", validation_share=0.2)
-    assert len(plan.training) == len(plan.validation) == 5
+    assert len(plan.data.training) == len(plan.data.validation) == 5
     assert "validation_share has no effect" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from tests.support.runs import (
     KIND_TASK,
     TPMLP,
     make_config,
-    make_tuner,
+    make_train_step,
     read_metrics,
     results,
     run_folder,
@@ -86,7 +86,7 @@ def test_an_archives_sharded_encoder_goes_on_in_one_process(config_for):
     assert kind.encoder.weights.ranks[1]["first.weight"].shape == (6, 24)
     config = config_for("restoring", *RUNS[0])
     config["model"] |= {"restore_path": str(archive), "new_tasks": ["kind"]}
-    restored = vectors_of(make_tuner(config)[1].table)["kind"]
+    restored = vectors_of(make_train_step(config)[1].table)["kind"]
     np.testing.assert_allclose(restored, kind.arrays["embeddings"], atol=1e-5)
 
 

@@ -19,7 +19,7 @@ from tests.support.runs import (
     READING_TASKS,
     loss_and_gradient,
     make_config,
-    make_tuner,
+    make_train_step,
     read_metrics,
     relative_error,
 )
@@ -92,13 +92,13 @@ def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
 def test_a_graph_gives_eager_gradients_as_microbatches_grow_and_shrink(
     tiny, tmp_path, name, changes
 ):
-    plan, graphed = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU))
-    _, eager = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU | EAGER))
-    assert graphed.objective.model.replayer is not None
+    plan, graphed = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU))
+    _, eager = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU | EAGER))
+    assert graphed.runner.model.replayer is not None
     for count, micro_rows in ((1, 1), (4, 2), (11, 11), (7, 3), (1, 1)):
-        rows = plan.batch(count) * 3
+        rows = plan.data.batch(count) * 3
         (loss, gradient), (expected_loss, expected) = (
-            loss_and_gradient(tuner, rows[:count], micro_rows) for tuner in (graphed, eager)
+            loss_and_gradient(train_step, rows[:count], micro_rows) for train_step in (graphed, eager)
         )
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradient, expected) < 1e-4
@@ -122,13 +122,13 @@ def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
     ("name", "changes"), [("gpt2", {}), ("mistral", FLASH), ("flan-t5", DEEP), ("flan-t5", EAGER)]
 )
 def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, name, changes):
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes | ON_GPU))
-    tuner.step(plan.batch(0), 1, 0.01)
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU))
+    train_step.step(plan.data.batch(0), 1, 0.01)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            tuner.step(plan.batch(0), 2, 0.01)
+            train_step.step(plan.data.batch(0), 2, 0.01)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{x.filename}:{x.lineno}" for x in caught if "called a synchron" in str(x.message)]

@@ -86,5 +86,5 @@ def test_a_chats_tokens_equal_apply_chat_template(tmp_path, system):
 def test_berts_tokens_and_states_equal_transformers(tmp_path, name):
     plan = assert_states_equal_transformers(tmp_path, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    for example in plan.training:
+    for example in plan.data.training:
         assert example.row.source.tolist() == tokenizer.encode(example.record.text("text"))

@@ -94,8 +94,8 @@ def test_a_tasks_prefix_is_computed_once_and_slots_are_given_back(tuned, layer_i
     with_sharing, without = list(layer_inputs.values())[::4]
     assert with_sharing[0] == without[0]
     assert all(ours <= plain - 4 for ours, plain in zip(with_sharing[1:], without[1:], strict=True))
-    assert shared.answerer.engine.pool.slots_in_use == with_sharing[0]
-    assert apart.answerer.engine.pool.slots_in_use == 0
+    assert shared.predictor.engine.pool.slots_in_use == with_sharing[0]
+    assert apart.predictor.engine.pool.slots_in_use == 0
 
 
 def test_a_waiting_row_joins_when_one_leaves_and_is_encoded_once(tuned, layer_inputs):
@@ -109,7 +109,7 @@ def test_a_waiting_row_joins_when_one_leaves_and_is_encoded_once(tuned, layer_in
     encoder, *_, decoder = layer_inputs.values()
     assert decoder == [2] * 6
     assert len(encoder) == 3
-    assert model.answerer.engine.source_pool.slots_in_use == 0
+    assert model.predictor.engine.source_pool.slots_in_use == 0
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])

@@ -88,7 +88,7 @@ def test_the_output_cannot_replace_the_input_or_a_folder(model, tmp_path):
 def test_rows_are_read_only_as_they_are_needed(model):
     _, maker = model._prepare({}, None)
     numbers, request = count(), maker.for_task(Record("", ROWS[0]), "kind")
-    answers = model.answerer.answer(numbers, lambda _: request, InferenceConfig(max_batch_size=4))
+    answers = model.predictor.answer(numbers, lambda _: request, InferenceConfig(max_batch_size=4))
     assert [next(answers)[0] for _ in range(10)] == list(range(10))
     answers.close()
     assert next(numbers) <= 14

@@ -22,7 +22,7 @@ def real_ids(nemo, side):
 
 
 def logit_error(path, name):
-    nemo, stage = expected(name), load(backbone=path).answerer.engine._stage
+    nemo, stage = expected(name), load(backbone=path).predictor.engine._stage
     side = "decoder_" if "decoder_input_ids" in nemo else ""
     sources = real_ids(nemo, "") if side else [None, None]
     rows = [

@@ -9,7 +9,7 @@ from megatron_ptune.interop.importing import import_prompts
 from megatron_ptune.storage.archive import read_archive
 from tests.support.nemo import FIXTURES, Unpacked, expected
 from tests.support.processes import exit_status
-from tests.support.runs import KIND_TASK, make_config, make_tuner, vectors_of, write_rows
+from tests.support.runs import KIND_TASK, make_config, make_train_step, vectors_of, write_rows
 
 PROMPTS = [f"prompt_{x}" for x in ("tpmlp", "mlp", "lstm", "embedding", "tpmlp_tp2", "t5_mlp")]
 KEY = "prompt_table.sentiment.prompt_embeddings.weight"
@@ -82,7 +82,7 @@ def test_p_tuning_goes_on_from_nemos_encoder(tmp_path, kind):
         "model.p_tuning": unpacked(name, tmp_path).config["p_tuning"] | settings,
     }
     config = make_config(tmp_path, FIXTURES / "gpt_tp1.nemo", changes, [task])
-    start = vectors_of(make_tuner(config)[1].table)["kind"]
+    start = vectors_of(make_train_step(config)[1].table)["kind"]
     torch.testing.assert_close(start, expected(name)["table"])
     assert list(read_archive(train(config)).tasks) == ["sentiment", "kind"]
 

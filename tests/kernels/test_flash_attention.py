@@ -17,7 +17,7 @@ from tests.support.runs import (
     KIND_TASK,
     loss_and_gradient,
     make_config,
-    make_tuner,
+    make_train_step,
     records,
     relative_error,
 )
@@ -67,10 +67,10 @@ def use_flash(stage):
     ],
 )
 def test_training_equals_the_padded_form(tiny, tmp_path, calls, name, changes, tasks, window):
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes, tasks))
-    loss, gradient = loss_and_gradient(tuner, plan.training.rows)
-    use_flash(tuner.objective.stage)
-    flash_loss, flash_gradient = loss_and_gradient(tuner, plan.training.rows)
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes, tasks))
+    loss, gradient = loss_and_gradient(train_step, plan.data.training.rows)
+    use_flash(train_step.runner.model.stage)
+    flash_loss, flash_gradient = loss_and_gradient(train_step, plan.data.training.rows)
     assert set(calls) == {window}
     assert flash_loss == pytest.approx(loss, rel=1e-5)
     assert relative_error(flash_gradient, gradient) < 1e-4
@@ -79,7 +79,7 @@ def test_training_equals_the_padded_form(tiny, tmp_path, calls, name, changes, t
 @pytest.mark.parametrize("name", ["mistral", "deep-t5"])
 def test_decoding_equals_the_padded_form(tuned, calls, name):
     model = load(tuned(name), ["model.task_templates.0.choices=[fruit, animal, tool]"])
-    use_flash(model.answerer.engine._stage)
+    use_flash(model.predictor.engine._stage)
     rows = records(7, ["kind", "echo"])
     options = {"max_batch_size": 3, "compute_logprob": True}
     padded = model.generate(rows, enable_flash_decode=False, **options)

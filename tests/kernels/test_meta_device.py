@@ -14,7 +14,7 @@ from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.objectives.choice import objective_for
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.training.train_step import TrainStep
-from tests.support.runs import DEEP, TPMLP, make_config, make_tuner
+from tests.support.runs import DEEP, TPMLP, make_config, make_train_step
 
 COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 
@@ -45,8 +45,8 @@ def test_a_step_stays_on_its_device_and_reads_nothing(
     tiny, tmp_path, name, changes, form, monkeypatch
 ):
     changes = changes | {"trainer.precision": "bf16", "model.micro_batch_size": 4}
-    plan, real = make_tuner(make_config(tmp_path, tiny(name), changes))
-    model, runtime = plan.config.model, real.objective.stage.runtime
+    plan, real = make_train_step(make_config(tmp_path, tiny(name), changes))
+    model, runtime = plan.config.model, real.runner.model.stage.runtime
     world = replace(runtime.world, device=torch.device("meta"))
     stage, _ = load_stage(
         plan.backbone.pretrained,
@@ -56,12 +56,12 @@ def test_a_step_stays_on_its_device_and_reads_nothing(
     )
     with torch.no_grad():
         table = PromptTable(model, real.table(step=1), world)
-    tuner = TrainStep(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
+    train_step = TrainStep(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
     if form == "static":
         monkeypatch.setattr(graph_runner, "Graph", lambda function, _: function)
-        tuner.objective.model.replayer = graph_runner.CudaGraphRunner(stage, math.inf)
+        train_step.runner.model.replayer = graph_runner.CudaGraphRunner(stage, math.inf)
     with OneDevice():
-        totals = tuner.measure(plan.training.rows, step=1)
-        tuner.optimizer.step()
+        totals = train_step.measure(plan.data.training.rows, step=1)
+        train_step.optimizer.step()
     assert totals.is_meta
     assert all(parameter.grad.is_meta for parameter in table.parameters())

@@ -19,7 +19,7 @@ from tests.support.runs import (
     READING_TASKS,
     make_config,
     make_plan,
-    make_tuner,
+    make_train_step,
     read_metrics,
     records,
     relative_error,
@@ -69,13 +69,13 @@ def reference_states(model, ids, prompt):
 @pytest.mark.parametrize(("name", "changes"), [("bert", {}), ("bert", DEEP), ("roberta", {})])
 def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, micro_rows):
     changes = changes | {"model.micro_batch_size": micro_rows}
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes, READING_TASKS))
-    rows, model = plan.training.rows, transformers.AutoModel.from_pretrained(tiny(name)).eval()
-    tuner.step(rows, 1, plan.config.model.optim.lr)  # so that the heads are not zero
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes, READING_TASKS))
+    rows, model = plan.data.training.rows, transformers.AutoModel.from_pretrained(tiny(name)).eval()
+    train_step.step(rows, 1, plan.config.model.optim.lr)  # so that the heads are not zero
     prompts, ours = (
         {
             t: {k: x.detach().requires_grad_() for k, x in own.items()}
-            for t, own in tuner.table(1).items()
+            for t, own in train_step.table(1).items()
         }
         for _ in range(2)
     )
@@ -98,7 +98,7 @@ def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, m
         losses.append(F.cross_entropy(20 * documents @ own[0], torch.tensor(number)))
     expected = torch.stack(losses).mean()
     expected.backward()
-    assert tuner.objective.backward(rows, ours, micro_rows).item() == pytest.approx(
+    assert train_step.objective.backward(rows, ours, micro_rows).item() == pytest.approx(
         expected.item(), rel=1e-5
     )
     for task, own in ours.items():
@@ -217,7 +217,7 @@ def test_a_probe_goes_on_as_a_prompt_with_its_classes_in_another_order(tiny, tmp
     )
     changes = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
     task = CLASSES | {"choices": ["tool", "stone", "fruit", "animal"]}
-    start = make_tuner(make_config(tmp_path, tiny("bert"), changes, [task]))[1].table.finished()[
+    start = make_train_step(make_config(tmp_path, tiny("bert"), changes, [task]))[1].table.finished()[
         "kind"
     ]
     assert len(start["embeddings"]) == 4

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.data.rows import FRAME
+from megatron_ptune.data.rows import EXTERNAL
 from megatron_ptune.speech import whisper
-from megatron_ptune.speech.audio import BadRecordingError, Recordings
-from megatron_ptune.speech.whisper_files import SpeechEncoderFiles
+from megatron_ptune.speech.audio import BadAttachmentError, Recordings
+from megatron_ptune.speech.whisper_files import WhisperFiles
 from tests.support.models import load_reference
 from tests.support.processes import exit_status
 from tests.support.runs import (
@@ -21,7 +21,7 @@ from tests.support.runs import (
     KIND_TASK,
     make_config,
     make_plan,
-    make_tuner,
+    make_train_step,
     read_metrics,
     relative_error,
     write_config,
@@ -34,8 +34,8 @@ TASKS = [KIND_TASK, ECHO_TASK]
 
 @pytest.fixture
 def encoder(speech, tmp_path):
-    return whisper.SpeechEncoder(
-        SpeechEncoderFiles(str(speech / "whisper")), torch.device("cpu"), tmp_path
+    return whisper.Whisper(
+        WhisperFiles(str(speech / "whisper")), torch.device("cpu"), tmp_path
     )
 
 
@@ -77,23 +77,23 @@ def test_any_rate_and_channels_give_the_same_sound(tmp_path, options):
 def test_loss_and_gradient_equal_transformers_given_the_frames(
     tiny, speech, encoder, tmp_path, name
 ):
-    plan, tuner = make_tuner(with_speech(make_config(tmp_path, tiny(name), tasks=TASKS), speech))
+    plan, train_step = make_train_step(with_speech(make_config(tmp_path, tiny(name), tasks=TASKS), speech))
     model, losses = load_reference(tiny(name)), []
     prompts = {
         task: {key: torch.tensor(x, requires_grad=True) for key, x in own.items()}
-        for task, own in tuner.table.finished().items()
+        for task, own in train_step.table.finished().items()
     }
     assert [set(own) for own in prompts.values()] == [{"embeddings", "projector"}, {"embeddings"}]
     words = model.get_input_embeddings().weight
-    for row in plan.training.rows:
+    for row in plan.data.training.rows:
         own, frames = prompts[row.task], iter(())
-        for recording in row.recordings:
+        for recording in row.attachments:
             frames = iter(
                 F.layer_norm(torch.tensor(encoder.frames(recording)), [32]) @ own["projector"].T
             )
         ids = (row.text[:-1] if row.source is None else row.source).tolist()
         vectors = [
-            next(frames) if x == FRAME else words[x] if x >= 0 else own["embeddings"][~x]
+            next(frames) if x == EXTERNAL else words[x] if x >= 0 else own["embeddings"][~x]
             for x in ids
         ]
         text = torch.tensor(row.text).long()
@@ -104,11 +104,11 @@ def test_loss_and_gradient_equal_transformers_given_the_frames(
         )
     expected = torch.cat(losses).mean()
     expected.backward()
-    assert tuner.measure(plan.training.rows, 1)[0].item() == pytest.approx(
+    assert train_step.measure(plan.data.training.rows, 1)[0].item() == pytest.approx(
         expected.item(), rel=1e-5
     )
     assert (
-        relative_error(tuner.table.prompts[0].projector.grad, prompts["kind"]["projector"].grad)
+        relative_error(train_step.table.prompts[0].projector.grad, prompts["kind"]["projector"].grad)
         < 1e-4
     )
 
@@ -139,8 +139,8 @@ def test_an_archive_answers_speech_and_text_alone_as_in_a_batch(
 
 
 def test_the_encoder_runs_once_for_a_file_and_again_when_it_changes(loose, tmp_path):
-    encode = whisper.SpeechEncoder.encode
-    with patch.object(whisper.SpeechEncoder, "encode", autospec=True, side_effect=encode) as calls:
+    encode = whisper.Whisper.encode
+    with patch.object(whisper.Whisper, "encode", autospec=True, side_effect=encode) as calls:
         for pitch, count in ((411, 1), (411, 1), (412, 2)):
             (tmp_path / "clip.wav").write_bytes(tone(pitch))
             train(loose, restart=True)
@@ -196,7 +196,7 @@ def test_shards_are_named_by_a_pattern(tiny, speech, tmp_path, capsys, shards, f
 def test_a_member_of_another_folder_does_not_stand_in(speech):
     find = Recordings(shards=[str(speech / "*.tar")])
     assert find("0.wav").digest == find("/data/clips/0.wav").digest
-    with pytest.raises(BadRecordingError, match="is in no shard"):
+    with pytest.raises(BadAttachmentError, match="is in no shard"):
         find("other/0.wav")
 
 

@@ -19,7 +19,7 @@ from tests.support.runs import (
     KIND_TASK,
     loss_and_gradient,
     make_config,
-    make_tuner,
+    make_train_step,
     records,
     relative_error,
 )
@@ -65,26 +65,26 @@ def t5_logits(model, layers, row):
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen3"])
 def test_a_prompt_starts_as_the_keys_and_values_of_its_text(tiny, tmp_path, name):
     changes = DEEP | {"model.prompt_tuning.new_prompt_init_text": START}
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes))
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes))
     ids = torch.tensor([(plan.tokenizer.encode(START) * 2)[:4]])
     cache = load_reference(tiny(name))(ids, use_cache=True).past_key_values
-    for ours, theirs in zip(layers_of(tuner.table.finished()["kind"]), cache.layers, strict=True):
+    for ours, theirs in zip(layers_of(train_step.table.finished()["kind"]), cache.layers, strict=True):
         expected = torch.cat([theirs.keys, theirs.values]).permute(2, 0, 1, 3)
         assert relative_error(ours, expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen3"])
 def test_loss_and_gradient_equal_pefts_prefix_tuning(tiny, tmp_path, name):
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), DEEP))
-    loss, gradient = loss_and_gradient(tuner, plan.training.rows, micro_rows=4)
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), DEEP))
+    loss, gradient = loss_and_gradient(train_step, plan.data.training.rows, micro_rows=4)
 
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     peer = peft.get_peft_model(load_reference(tiny(name)), config).eval()
     prefix = peer.prompt_encoder["default"].embedding.weight
-    layers = torch.stack(layers_of(tuner.table.finished()["kind"]), dim=1)
+    layers = torch.stack(layers_of(train_step.table.finished()["kind"]), dim=1)
     with torch.no_grad():
         prefix.copy_(layers.flatten(1))
-    expected = peer(**padded_batch(plan.training.rows)).loss
+    expected = peer(**padded_batch(plan.data.training.rows)).loss
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     by_layer = prefix.grad.view_as(layers).transpose(0, 1).flatten(0, 1)
@@ -92,15 +92,15 @@ def test_loss_and_gradient_equal_pefts_prefix_tuning(tiny, tmp_path, name):
 
 
 def test_t5_has_keys_and_values_in_its_encoder_and_its_decoder(tiny, tmp_path):
-    plan, tuner = make_tuner(make_config(tmp_path, tiny("flan-t5"), DEEP, DEEP_TASKS))
-    loss, gradient = loss_and_gradient(tuner, plan.training.rows, micro_rows=4)
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("flan-t5"), DEEP, DEEP_TASKS))
+    loss, gradient = loss_and_gradient(train_step, plan.data.training.rows, micro_rows=4)
 
     model, losses = load_reference(tiny("flan-t5")), []
     prompts = {
         task: [layer.requires_grad_() for layer in layers_of(prompt)]
-        for task, prompt in tuner.table.finished().items()
+        for task, prompt in train_step.table.finished().items()
     }
-    for row in plan.training.rows:
+    for row in plan.data.training.rows:
         logits = t5_logits(model, prompts[row.task], row)[row.answer_start - 1 :]
         answer = torch.tensor(row.text[row.answer_start :]).long()
         losses.append(torch.nn.functional.cross_entropy(logits, answer, reduction="none"))
@@ -114,12 +114,12 @@ def test_t5_has_keys_and_values_in_its_encoder_and_its_decoder(tiny, tmp_path):
 
 def test_the_whole_text_can_be_learned_from_its_second_token(tiny, tmp_path):
     task = KIND_TASK | {"answer_only_loss": False}
-    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), DEEP, [task]))
-    row = plan.training.rows[0]
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), DEEP, [task]))
+    row = plan.data.training.rows[0]
     ids = torch.tensor(row.text[None, 4:]).long()
-    cache = cache_of(layers_of(tuner.table.finished()["kind"]))
+    cache = cache_of(layers_of(train_step.table.finished()["kind"]))
     expected = load_reference(tiny("gpt2"))(ids, labels=ids, past_key_values=cache).loss
-    assert loss_and_gradient(tuner, [row])[0] == pytest.approx(expected.item(), rel=1e-5)
+    assert loss_and_gradient(train_step, [row])[0] == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["llama2", "flan-t5"])
@@ -129,7 +129,7 @@ def test_generation_is_greedy_in_transformers_eyes(tiny, tmp_path, name):
     rows = records(11, ["kind", "echo"])
     results = load(archive).generate(rows, tokens_to_generate=6, max_batch_size=3)
     tasks = read_archive(archive).tasks
-    for row, result in zip(make_tuner(config)[0].training.rows, results, strict=True):
+    for row, result in zip(make_train_step(config)[0].training.rows, results, strict=True):
         layers = layers_of(tasks[row.task].prompt)
         text = np.append(row.text[: row.answer_start], result.tokens)
         if row.source is None:
@@ -158,9 +158,9 @@ def test_deep_and_shallow_tasks_share_an_archive_and_a_batch(tiny, tmp_path, nam
 def test_a_deep_task_goes_on_from_a_deep_one_only(tiny, tmp_path):
     old = train(make_config(tmp_path / "old", tiny("t5"), DEEP))
     changes = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
-    _, tuner = make_tuner(make_config(tmp_path, tiny("t5"), DEEP | changes))
+    _, train_step = make_train_step(make_config(tmp_path, tiny("t5"), DEEP | changes))
     stored = read_archive(old).tasks["kind"].prompt
-    torch.testing.assert_close(layers_of(tuner.table.finished()["kind"]), layers_of(stored))
+    torch.testing.assert_close(layers_of(train_step.table.finished()["kind"]), layers_of(stored))
     with pytest.raises(UserError, match="made by deep-prompt-tuning, and lacks what prompt-tuning"):
         train(make_config(tmp_path, tiny("t5"), changes))
 

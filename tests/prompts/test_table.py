@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.models import HIDDEN_SIZE, load_reference
-from tests.support.runs import ECHO_TASK, KIND_TASK, make_config, make_tuner, vectors_of
+from tests.support.runs import ECHO_TASK, KIND_TASK, make_config, make_train_step, vectors_of
 
 ENCODERS = ["tpmlp", "mlp", "lstm", "embedding"]
 
@@ -12,7 +12,7 @@ UNSCALED = {"model.prompt_tuning.start_scale": 1}
 @pytest.fixture
 def table_for(tiny, tmp_path):
     def table_for(changes, tasks=(KIND_TASK, ECHO_TASK)):
-        return make_tuner(make_config(tmp_path, tiny("gpt2"), changes, tasks))[1].table
+        return make_train_step(make_config(tmp_path, tiny("gpt2"), changes, tasks))[1].table
 
     return table_for
 
@@ -27,12 +27,12 @@ def p_tuning(encoder, **options):
 def test_a_text_start_is_its_word_vectors_cycled_or_cut(tiny, tmp_path):
     texts = ["Text:", "I saw the otter today. Kind: animal"]
     changes = {"model.prompt_tuning.new_prompt_init_text": texts} | UNSCALED
-    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK]))
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK]))
     words = load_reference(tiny("gpt2")).get_input_embeddings().weight
     short, long = map(plan.tokenizer.encode, texts)
     assert len(short) < 4 < len(long) - 1
-    assert torch.equal(vectors_of(tuner.table)["kind"], words[(short * 4)[:4]])
-    assert torch.equal(vectors_of(tuner.table)["echo"], words[long[:5]])
+    assert torch.equal(vectors_of(train_step.table)["kind"], words[(short * 4)[:4]])
+    assert torch.equal(vectors_of(train_step.table)["echo"], words[long[:5]])
 
 
 def test_sampled_starts_are_word_vectors_and_random_ones_are_not(tiny, table_for):

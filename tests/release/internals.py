@@ -1,7 +1,5 @@
 """All that these tests need from inside the package. When a module moves, only this changes."""
 
-from megatron_ptune.data.dataset import load_examples
-from megatron_ptune.data.sources import FileSource
 from megatron_ptune.storage.archive import read_archive
 
 
@@ -10,10 +8,9 @@ def token_ids(model, data):
 
     The k-th virtual token is ~k, and a frame of speech is -2**31.
     """
-    examples = load_examples([FileSource(data)], model._encoders, model._model.data, model.tasks)
     return [
         {"encoder": [] if row.source is None else row.source.tolist(), "decoder": row.text.tolist()}
-        for row in examples.rows
+        for row in model._labelled_rows(data, None).rows
     ]
 
 

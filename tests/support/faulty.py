@@ -41,12 +41,12 @@ def killed_in_save():
 
 if __name__ == "__main__":
     fault, rank, *arguments = sys.argv[1:]
-    step = TrainStep.step
+    step = TrainStep.run
 
-    def faulty_step(self, rows, number, lr):
+    def faulty_step(self, rows, number, *rest):
         if number == FAULT_STEP and os.environ["RANK"] == rank:
             globals()[fault]()
-        return step(self, rows, number, lr)
+        return step(self, rows, number, *rest)
 
-    TrainStep.step = faulty_step
+    TrainStep.run = faulty_step
     main(arguments)

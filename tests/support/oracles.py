@@ -7,9 +7,8 @@ import transformers
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune import load
-from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
-from megatron_ptune.data.encoders import row_encoders
 from megatron_ptune.data.records import Record
+from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.planning.model_plan import open_tuned
 from tests.support.models import load_reference
 from tests.support.runs import (
@@ -18,7 +17,7 @@ from tests.support.runs import (
     loss_and_gradient,
     make_config,
     make_plan,
-    make_tuner,
+    make_train_step,
     records,
     relative_error,
     vectors_of,
@@ -32,12 +31,12 @@ def assert_logits_equal_transformers(folder, backbone, reference=None):
     """At every position of rows that are packed together."""
     changes = {"model.virtual_prompt_style": "no-prompts"}
     task = KIND_TASK | {"answer_only_loss": False}
-    plan, tuner = make_tuner(make_config(folder, backbone, changes, [task]))
-    rows, stage = [x.row for x in plan.validation], tuner.objective.stage
+    plan, train_step = make_train_step(make_config(folder, backbone, changes, [task]))
+    rows, stage = [x.row for x in plan.data.validation], train_step.runner.model.stage
     model = load_reference(reference or backbone)
     expected = []
     with torch.no_grad():
-        states = stage(pack_rows(rows, NO_PROMPTS, torch.device("cpu")), None, {})
+        states = stage(train_step.runner.pack(dict(enumerate(rows))).microbatch, None, {})
         ours = stage.vocabulary.logits(states)
         for row in rows:
             text = torch.tensor(row.text[None, :-1], dtype=torch.int64)
@@ -52,11 +51,11 @@ def assert_logits_equal_transformers(folder, backbone, reference=None):
 def assert_loss_and_gradient_equal_peft(folder, backbone):
     # PEFT can put virtual tokens only at the very start, so there is no BOS before them.
     changes = {"model.data.add_bos": False, "model.matmul": "auto"}
-    plan, tuner = make_tuner(make_config(folder, backbone, changes))
-    rows = plan.training.rows
-    loss, gradient = loss_and_gradient(tuner, rows)
+    plan, train_step = make_train_step(make_config(folder, backbone, changes))
+    rows = plan.data.training.rows
+    loss, gradient = loss_and_gradient(train_step, rows)
 
-    peer, prompt = with_prompt(load_reference(backbone), vectors_of(tuner.table)["kind"])
+    peer, prompt = with_prompt(load_reference(backbone), vectors_of(train_step.table)["kind"])
     # On t5-small, PEFT's own float32 gradient is 2e-4 from its float64 one.
     expected = peer.double()(**padded_batch(rows)).loss
     expected.backward()
@@ -66,13 +65,13 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
 
 def reference_inputs(archive, rows):
     """transformers' model for an archive, and each row's input vectors with its task's prompt."""
-    source = open_tuned(archive, [])
-    settings, model = source.config.model, load_reference(source.backbone.folder.name)
-    encoders = row_encoders(settings, source.tokenizer, source.backbone.architecture, source.depths)
+    plan = open_tuned(archive, [])
+    model, architecture = load_reference(plan.backbone.folder.name), plan.backbone.architecture
     words, inputs = model.get_input_embeddings().weight.detach(), []
     for row in rows:
-        prompt = torch.tensor(source.prompts[row["taskname"]]["embeddings"])
-        labelled = encoders[row["taskname"]].encode(Record("", row))
+        prompt = torch.tensor(plan.prompts[row["taskname"]]["embeddings"])
+        encoder = row_encoder_for(plan.tasks[row["taskname"]], plan.tokenizer, architecture)
+        labelled = encoder.encode(Record("", row))
         ids = labelled.text[: labelled.answer_start] if labelled.source is None else labelled.source
         inputs.append(torch.stack([words[i] if i >= 0 else prompt[~i] for i in ids.tolist()])[None])
     return model, inputs
@@ -109,7 +108,7 @@ def assert_chat_equals_transformers(folder, backbone, task):
     config = make_config(folder, backbone, {"model.data.max_seq_length": 96}, tasks=[task])
     write_rows(folder / "train.jsonl", rows)
     plan, theirs = make_plan(config), transformers.AutoTokenizer.from_pretrained(backbone)
-    for fields, row in zip(rows, plan.training.rows, strict=True):
+    for fields, row in zip(rows, plan.data.training.rows, strict=True):
         turns = {role: task[role] for role in ("system", "user") if task.get(role) is not None}
         messages = [
             {"role": role, "content": re.sub(r"<\|VIRTUAL_PROMPT_\d\|>", "", text).format(**fields)}
@@ -119,7 +118,7 @@ def assert_chat_equals_transformers(folder, backbone, task):
         ours = row.text[row.text >= 0].tolist()
         assert ours == expected[: len(ours)]
         assert not theirs.decode(expected[len(ours) :]).strip()
-        *answer, end = row.text[row.loss_start :].tolist()
+        *answer, end = row.text[row.target_positions + 1].tolist()
         assert theirs.decode(answer).strip() == fields["label"]
         assert end in plan.tokenizer.special_ids.values()
     return plan
@@ -128,10 +127,12 @@ def assert_chat_equals_transformers(folder, backbone, task):
 def assert_states_equal_transformers(folder, backbone):
     """BERT's last hidden states, at every position of rows that are packed together."""
     task = READING_TASKS[0] | {"total_virtual_tokens": 0}
-    plan, tuner = make_tuner(make_config(folder, backbone, tasks=[task]))
-    rows, model = plan.training.rows, transformers.AutoModel.from_pretrained(backbone).eval()
+    plan, train_step = make_train_step(make_config(folder, backbone, tasks=[task]))
+    rows, model = plan.data.training.rows, transformers.AutoModel.from_pretrained(backbone).eval()
     with torch.no_grad():
-        ours = tuner.objective.stage(tuner.objective.pack(rows), None, {})
+        ours = train_step.runner.model.stage(
+            train_step.runner.pack(dict(enumerate(rows))).microbatch, None, {}
+        )
         theirs = [model(torch.tensor(row.source[None]).long())[0][0] for row in rows]
     assert relative_error(ours, torch.cat(theirs)) < TOLERANCE
     return plan

@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 from omegaconf import OmegaConf
 
-from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.parallel.world import choose_device, join_world
-from megatron_ptune.planning.run_plan import plan_run
+from megatron_ptune.parallel.microbatches import configure_microbatches, reconfigured_microbatches
+from megatron_ptune.parallel.world import join_world
+from megatron_ptune.planning.job import read_job
+from megatron_ptune.planning.planner import open_job, plan_run
 from megatron_ptune.specs.prompt import MODULES
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
-from megatron_ptune.storage.shards import encode
-from megatron_ptune.training.assembly import assemble_tuner
-from megatron_ptune.training.job import read_config
+from megatron_ptune.storage.shards import encode_arrays
+from megatron_ptune.training.build import build_train_step
 from tests.support.tokenizers import FRAMES, WORDS
 
 KIND_TASK = {
@@ -71,7 +71,7 @@ KEEP = "exp_manager.checkpoint_callback_params"
 
 
 def records(count, tasks=("kind",), skip=0):
-    words = [(word, kind) for kind, own in WORDS.items() for word in own]
+    words = [(word, kind) for kind, members in WORDS.items() for word in members]
     rows = []
     for index in range(skip, skip + count):
         word, kind = words[index * 7 % len(words)]
@@ -136,7 +136,7 @@ def results(config):
     """All that a run computed: its metrics less timings and paths, and its stored prompts."""
     lines = [line | {"step_seconds": None, "skipped_rows": None} for line in read_metrics(config)]
     tasks = read_archive(run_folder(config)).tasks
-    return lines, {name: encode(task.arrays) for name, task in tasks.items()}
+    return lines, {name: encode_arrays(task.arrays) for name, task in tasks.items()}
 
 
 def read_status(config):
@@ -154,27 +154,28 @@ def contents(folder):
 
 
 def make_plan(config):
-    settings, restored = read_config(config)
-    return plan_run(settings, open_backbone(settings), restored)
+    job = read_job(config)
+    return plan_run(job, *open_job(job))
 
 
-def make_tuner(config):
+def make_train_step(config):
+    """With the microbatch calculator set for a whole batch, as the trainer would set it."""
     plan = make_plan(config)
-    trainer = plan.config.trainer
-    world = join_world(plan.backbone.layout, choose_device(trainer.accelerator), trainer.timeout)
-    return plan, assemble_tuner(plan, world)[0]
+    world, batch = join_world(plan.placement), plan.loop.batch
+    configure_microbatches(world, batch.global_size, batch.micro_size)
+    return plan, build_train_step(plan, world)[0]
 
 
-def loss_and_gradient(tuner, rows, micro_rows=None):
+def loss_and_gradient(train_step, rows, micro_rows=None):
     """The gradient of all tasks' vectors, or keys and values, one after another."""
-    parts = {
-        task: {name: x.detach().requires_grad_() for name, x in own.items()}
-        for task, own in tuner.table(step=1).items()
+    prompts = {
+        task: {name: part.detach().requires_grad_() for name, part in parts.items()}
+        for task, parts in train_step.table(step=1).items()
     }
-    loss = tuner.objective.backward(rows, parts, micro_rows or len(rows))
-    return loss.item(), torch.cat(
-        [x.grad for own in parts.values() for k, x in own.items() if k not in MODULES]
-    )
+    with reconfigured_microbatches(train_step.world, len(rows), micro_rows or len(rows)):
+        loss = train_step.runner.backward(rows, prompts)
+    gradients = [x.grad for parts in prompts.values() for k, x in parts.items() if k not in MODULES]
+    return loss.item(), torch.cat(gradients)
 
 
 def vectors_of(table):

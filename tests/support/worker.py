@@ -13,21 +13,21 @@ import pytest
 from megatron_ptune import RunInterruptedError, load, train
 from megatron_ptune.parallel import failures
 from megatron_ptune.training.train_step import TrainStep
-from tests.support.runs import make_tuner
+from tests.support.runs import make_train_step
 
 
 def train_until(config, last_step):
     """Train, and have the last rank signal itself in the middle of `last_step`."""
-    step = TrainStep.step
+    step = TrainStep.run
     is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
 
-    def signalled_step(self, rows, number, lr):
+    def signalled_step(self, rows, number, *rest):
         if number == last_step and is_last_rank:
             os.kill(os.getpid(), signal.SIGUSR1)
-        return step(self, rows, number, lr)
+        return step(self, rows, number, *rest)
 
     with (
-        patch.object(TrainStep, "step", signalled_step),
+        patch.object(TrainStep, "run", signalled_step),
         patch.object(failures, "_board", lambda: None),  # it holds one failure for a whole world
         pytest.raises(RunInterruptedError, match=f"SIGUSR1 after step {last_step}"),
     ):
@@ -45,7 +45,7 @@ if __name__ == "__main__":
         if last_step := job.pop("stop_after", None):
             train_until(job, last_step)
         elif record := job.pop("weigh", None):
-            stage = make_tuner(job)[1].objective.stage
+            stage = make_train_step(job)[1].runner.model.stage
             layers = (m.matrix for m in stage.layers.modules() if hasattr(m, "matrix"))
             count = sum(matrix.dense().numel() for matrix in layers)
             Path(f"{record}.{os.environ['RANK']}").write_text(str(count))

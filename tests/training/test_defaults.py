@@ -15,7 +15,7 @@ from tests.support.runs import (
     TPMLP,
     make_config,
     make_plan,
-    make_tuner,
+    make_train_step,
     run_folder,
     vectors_of,
 )
@@ -54,7 +54,7 @@ def test_rate_clipping_and_output_follow_the_word_vectors(tiny, tmp_path, change
     save_file(weights, large / "model.safetensors")
 
     def chosen(backbone):
-        config = make_tuner(make_config(tmp_path, backbone, changes))[0].config
+        config = make_train_step(make_config(tmp_path, backbone, changes))[0].config
         model = config.model
         return model.optim.lr, config.trainer.gradient_clip_val, model.p_tuning.output_scale or 1
 
@@ -94,7 +94,7 @@ def test_a_backbone_of_many_layers_keeps_adam_and_its_rate(tiny, tmp_path):
     save_file(weights, tall / "model.safetensors")
     edit_config(tall, num_hidden_layers=13, layer_types=None)
     low, high = (
-        make_tuner(make_config(tmp_path, backbone))[0].config.model.optim
+        make_train_step(make_config(tmp_path, backbone))[0].config.model.optim
         for backbone in (tall, tiny("qwen2"))
     )
     assert (low.name, high.name) == ("adamw", "muon")
@@ -111,7 +111,7 @@ def test_a_backbone_of_many_layers_keeps_adam_and_its_rate(tiny, tmp_path):
 )
 def test_a_start_is_enlarged_only_for_a_high_rate(tiny, tmp_path, changes, scale):
     found, words = (
-        vectors_of(make_tuner(make_config(tmp_path, tiny("gpt2"), own))[1].table)["kind"]
+        vectors_of(make_train_step(make_config(tmp_path, tiny("gpt2"), own))[1].table)["kind"]
         for own in (changes, {"model.optim.name": "adamw"})
     )
     torch.testing.assert_close(found, scale * words)
@@ -122,7 +122,7 @@ def test_a_stored_prompt_gets_the_high_rate_only_if_it_is_large(tiny, tmp_path, 
     old = train(make_config(tmp_path / "old", tiny("gpt2"), {"model.optim.name": optimizer}))
     going_on = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
     stored, fresh = (
-        make_tuner(make_config(tmp_path, tiny("gpt2"), changes))[0].config.model.optim.lr
+        make_train_step(make_config(tmp_path, tiny("gpt2"), changes))[0].config.model.optim.lr
         for changes in (going_on, {})
     )
     assert stored / fresh == pytest.approx(share, rel=0.05)

@@ -11,7 +11,7 @@ from tests.support.runs import (
     KIND_TASK,
     make_config,
     make_plan,
-    make_tuner,
+    make_train_step,
     read_metrics,
     run_folder,
 )
@@ -90,12 +90,12 @@ def test_validation_counts_each_row_once_and_restores_the_calculator(tiny, tmp_p
         "model.validation_global_batch_size": size,
         "model.validation_micro_batch_size": micro,
     }
-    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
-    rows = [example.row for example in plan.validation]
-    scores = Validator(plan, tuner.objective.stage, lambda: None).validate(tuner.table.finished())
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes))
+    rows = [example.row for example in plan.data.validation]
+    scores = Validator(plan, train_step.runner.model.stage, lambda: None).validate(train_step.table.finished())
     assert (calculator.get_micro_batch_size(), calculator.get_num_microbatches()) == (2, 2)
     assert scores["val_rows"] == 5
-    assert scores["val_loss"] == pytest.approx(tuner.step(rows, 1, lr=0.1).loss, rel=1e-5)
+    assert scores["val_loss"] == pytest.approx(train_step.step(rows, 1, lr=0.1).loss, rel=1e-5)
 
 
 def test_validation_drop_last(run, tiny, tmp_path):

@@ -10,7 +10,7 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.training.optim.loss_scale import LossScale
 from megatron_ptune.training.optim.lr_schedule import learning_rate
 from tests.support.models import load_reference
-from tests.support.runs import held_weights, make_config, make_tuner, relative_error, vectors_of
+from tests.support.runs import held_weights, make_config, make_train_step, relative_error, vectors_of
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
@@ -20,19 +20,19 @@ def test_steps_equal_peft_with_adamw_and_clipping(tiny, tmp_path, name):
         "model.micro_batch_size": 3,
         "model.optim": {"weight_decay": 0.1, "betas": [0.8, 0.9]},
     }
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes))
-    peer, prompt = with_prompt(load_reference(tiny(name)), vectors_of(tuner.table)["kind"])
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes))
+    peer, prompt = with_prompt(load_reference(tiny(name)), vectors_of(train_step.table)["kind"])
     optimizer = torch.optim.AdamW([prompt], lr=0.02, betas=(0.8, 0.9), weight_decay=0.1)
     for step in range(4):
-        rows = plan.training.rows[step : 2 * step + 4]
-        result = tuner.step(rows, step + 1, lr=0.02)
+        rows = plan.data.training.rows[step : 2 * step + 4]
+        result = train_step.step(rows, step + 1, lr=0.02)
         optimizer.zero_grad()
         peer(**padded_batch(rows)).loss.backward()
         norm = torch.nn.utils.clip_grad_norm_([prompt], 0.01)
         optimizer.step()
         assert result.grad_norm == pytest.approx(norm.item(), rel=1e-4)
         assert result.grad_norm > 0.01
-    assert relative_error(vectors_of(tuner.table)["kind"], prompt) < 1e-4
+    assert relative_error(vectors_of(train_step.table)["kind"], prompt) < 1e-4
 
 
 def test_adafactor_equals_transformers(tiny, tmp_path):
@@ -40,8 +40,8 @@ def test_adafactor_equals_transformers(tiny, tmp_path):
         "model.virtual_prompt_style": "p-tuning",
         "model.optim": {"name": "adafactor", "lr": 0.01, "weight_decay": 0.1},
     }
-    _, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
-    ours = list(tuner.table.parameters())
+    _, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes))
+    ours = list(train_step.table.parameters())
     theirs = copy.deepcopy(ours)
     reference = transformers.Adafactor(
         theirs, lr=0.01, weight_decay=0.1, relative_step=False, scale_parameter=False
@@ -51,7 +51,7 @@ def test_adafactor_equals_transformers(tiny, tmp_path):
         for own, other in zip(ours, theirs, strict=True):
             own.grad = 3**step * torch.randn(own.shape, generator=generator)
             other.grad = own.grad.clone()
-        tuner.optimizer.step()
+        train_step.optimizer.step()
         reference.step()
     torch.testing.assert_close(ours, theirs)
 
@@ -80,25 +80,25 @@ def test_the_loss_scale_falls_on_overflow_and_grows_back():
 
 def test_an_overflowing_float16_step_is_skipped_and_a_later_one_is_unscaled(tiny, tmp_path):
     changes = {"trainer.precision": 16, "model.native_amp_init_scale": 2.0**24}
-    plan, tuner = make_tuner(make_config(tmp_path, tiny("gpt2"), changes))
-    start = vectors_of(tuner.table)["kind"]
-    while (result := tuner.step(plan.training.rows, 1, lr=0.1)).scale_was_too_high:
-        assert torch.equal(vectors_of(tuner.table)["kind"], start)
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes))
+    start = vectors_of(train_step.table)["kind"]
+    while (result := train_step.step(plan.data.training.rows, 1, lr=0.1)).scale_was_too_high:
+        assert torch.equal(vectors_of(train_step.table)["kind"], start)
     assert result.applied
     assert 1 < result.loss_scale < 2**24
-    _, exact = make_tuner(make_config(tmp_path, tiny("gpt2")))
-    expected = exact.step(plan.training.rows, 1, lr=0.1)
+    _, exact = make_train_step(make_config(tmp_path, tiny("gpt2")))
+    expected = exact.step(plan.data.training.rows, 1, lr=0.1)
     assert result.grad_norm == pytest.approx(expected.grad_norm, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
 def test_training_changes_nothing_but_the_prompts(tiny, tmp_path, name):
     changes = {"model.optim.weight_decay": 0.1}
-    plan, tuner = make_tuner(make_config(tmp_path, tiny(name), changes))
-    weights = held_weights(tuner.objective.stage)
-    before, prompt = copy.deepcopy(weights), vectors_of(tuner.table)["kind"]
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes))
+    weights = held_weights(train_step.runner.model.stage)
+    before, prompt = copy.deepcopy(weights), vectors_of(train_step.table)["kind"]
     for step in (1, 2):
-        tuner.step(plan.training.rows, step, lr=0.1)
+        train_step.step(plan.data.training.rows, step, lr=0.1)
     assert all(map(torch.equal, weights, before))
     assert all(weight.grad is None for weight in weights)
-    assert not torch.equal(vectors_of(tuner.table)["kind"], prompt)
+    assert not torch.equal(vectors_of(train_step.table)["kind"], prompt)

@@ -13,7 +13,7 @@ from tests.support.runs import (
     KIND_TASK,
     TPMLP,
     make_config,
-    make_tuner,
+    make_train_step,
     read_metrics,
     vectors_of,
 )
@@ -61,14 +61,14 @@ def test_rows_of_an_existing_task_are_counted_and_left_out(restoring, capsys):
 
 
 def test_a_new_task_can_start_from_an_old_prompt_of_another_length(old, restoring):
-    _, tuner = make_tuner(restoring([FROM_KIND]))
-    assert torch.equal(vectors_of(tuner.table)["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]])
+    _, train_step = make_train_step(restoring([FROM_KIND]))
+    assert torch.equal(vectors_of(train_step.table)["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]])
 
 
 @pytest.mark.parametrize("changes", [{}, TPMLP], ids=["as a table", "with its encoder"])
 def test_an_old_task_can_be_tuned_further(old, restoring, changes):
-    _, tuner = make_tuner(restoring([KIND_TASK], changes | {"model.new_tasks": ["kind"]}))
-    assert torch.equal(vectors_of(tuner.table)["kind"], embeddings(old, "kind"))
+    _, train_step = make_train_step(restoring([KIND_TASK], changes | {"model.new_tasks": ["kind"]}))
+    assert torch.equal(vectors_of(train_step.table)["kind"], embeddings(old, "kind"))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +142,6 @@ def test_an_old_task_can_start_afresh_and_has_a_baseline(tiny, tmp_path):
     fresh = {"model.prompt_tuning.new_prompt_init_methods": "random"}
     again = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
     configs = [make_config(tmp_path, tiny("gpt2"), changes) for changes in (fresh, fresh | again)]
-    assert torch.equal(*(vectors_of(make_tuner(config)[1].table)["kind"] for config in configs))
+    assert torch.equal(*(vectors_of(make_train_step(config)[1].table)["kind"] for config in configs))
     del configs[1]["model"]["task_templates"]
     assert TunedModel(open_untuned(configs[1], [])).tasks == ["kind"]

@@ -1,19 +1,14 @@
 """Reading a data file of any supported format, a row at a time and in bounded memory."""
 
-import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from megatron_ptune.data.readers.delimited import read_delimited
 from megatron_ptune.data.readers.entries import Entry, UnreadableError
 from megatron_ptune.data.readers.json_rows import read_json_array, read_json_lines
 from megatron_ptune.data.readers.parquet import is_parquet, read_parquet
-from megatron_ptune.data.records import BadRowError, Problems, Record
-from megatron_ptune.speech.audio import Recordings
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import TextFile
-
-logger = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
@@ -56,24 +51,3 @@ def read_entries(
                 yield from read_json_lines(file)
     except UnreadableError as error:
         raise UserError(f"{path}, {error}") from None
-
-
-def read_records(
-    path: str,
-    names: Collection[str],
-    problems: Problems,
-    *,
-    quietly: bool = False,
-    shards: Sequence[str] = (),
-) -> Iterator[Record]:
-    def remark(text: str) -> None:
-        if not quietly:
-            logger.warning(f"{path} {text}")
-
-    recordings = Recordings(Path(path).parent, shards)
-    for place, fields in read_entries(path, names, remark):
-        if isinstance(fields, BadRowError):
-            problems.add(f"{path}, {place}", fields)
-        else:
-            yield Record(f"{path}, {place}", fields, recordings)
-            recordings.consulted.clear()

@@ -6,12 +6,16 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.interop.format import FORMATS, Export, ForeignPrompts, Format, plain_template
+from megatron_ptune.interop.usage import USAGE, describe_usage, stored_usage
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_name
+from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
 
-CONFIG = "adapter_config.json"
+_CONFIG = "adapter_config.json"
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = "prompt_embeddings"
@@ -22,9 +26,60 @@ _METHODS = {
 }
 
 
-class Adapter:
+class PeftFormat(Format):
+    listed_at = 0
+
+    def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
+        template, row_format = task.template, task.row_format
+        if architecture.family == "megatron":
+            return "PEFT cannot load a .nemo backbone"
+        if task.depth == "layers" and architecture.has_encoder:
+            return "PEFT's prefixes reach only T5's decoder, and this one is in the encoder too"
+        if not template.starts_with_its_only_marker:
+            return "PEFT puts virtual tokens only at the very start. Keep one marker, there"
+        if task.depth != "input":
+            return None
+        if template.is_chat and not (template.chat_format or "").startswith("{before_system}"):
+            return "PEFT puts virtual tokens before the chat's BOS. Use deep-prompt-tuning"
+        if row_format.add_bos and not (row_format.bos_after_prompt or template.is_chat):
+            return "PEFT puts virtual tokens before BOS. Tune with model.data.bos_after_prompt=true"
+        return None
+
+    def files(self, export: Export, output: Path) -> dict[Path, bytes]:
+        if len(export.tasks) > 1:
+            names = ", ".join(task.spec.name for task in export.tasks)
+            raise UserError(f"A PEFT adapter holds one task. Choose with --task: {names}.")
+        files = _adapter_files(export.tasks[0].prompt, export.backbone)
+        files[USAGE] = describe_usage(export)
+        return {output / name: content for name, content in files.items()}
+
+    def recognises(self, path: Path) -> bool:
+        return (_folder_of(path) / _CONFIG).is_file()
+
+    def read(self, path: Path) -> ForeignPrompts:
+        folder = _folder_of(path)
+        adapter = _Adapter(folder)
+        settings = stored_usage(folder / USAGE) or {
+            "task_templates": [plain_template("adapter", adapter.length)],
+            "data": {"bos_after_prompt": True},
+        }
+        return ForeignPrompts(
+            origin=folder,
+            settings=settings | {"language_model_path": adapter.backbone},
+            revision=adapter.revision,
+            method=f"{adapter.method} (from PEFT)",
+            is_for_t5=adapter.is_for_t5,
+            prompts=lambda architecture: [adapter.prompt(architecture)],
+        )
+
+
+def _folder_of(path: Path) -> Path:
+    return path.parent if path.name.startswith("adapter_") and path.is_file() else path
+
+
+class _Adapter:
     def __init__(self, folder: Path) -> None:
-        self._folder, settings = folder, read_json_object(folder / CONFIG)
+        self._folder, settings = folder, read_json_object(folder / _CONFIG)
         kind, task = settings.get("peft_type"), settings.get("task_type")
         if kind not in _METHODS or task not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
             raise UserError(
@@ -39,10 +94,11 @@ class Adapter:
         self.length = settings.get("num_virtual_tokens")
 
     def prompt(self, architecture: Architecture) -> Prompt:
-        from megatron_ptune.pretrained.weight_files import read_tensors
+        from megatron_ptune.pretrained.weight_files import read_tensors  # it needs torch
 
         path = next(filter(Path.is_file, (self._folder / name for name in _WEIGHTS)), None)
-        if path is None or _KEY not in (tensors := read_tensors(path)):
+        tensors = {} if path is None else read_tensors(path)
+        if _KEY not in tensors:
             raise UserError(f"{self._folder} has no {_WEIGHTS[0]} with {_KEY}. Copy it again.")
         # For T5 it may hold twice as many rows, of which PEFT reads the first half.
         table = tensors[_KEY].float().numpy()[: self.length]
@@ -68,9 +124,8 @@ def _stride(architecture: Architecture) -> int:
     return 2 if architecture.has_encoder else 1
 
 
-def adapter_files(
-    prompt: Prompt, architecture: Architecture, backbone: str, revision: str | None
-) -> dict[str, bytes]:
+def _adapter_files(prompt: Prompt, backbone: Backbone) -> dict[str, bytes]:
+    architecture = backbone.architecture
     settings: dict[str, object] = {
         "peft_type": "PROMPT_TUNING",
         "num_transformer_submodules": 1,
@@ -81,7 +136,8 @@ def adapter_files(
     else:
         layers = range(architecture.encoder_layers, architecture.num_layers)
         table = np.stack([prompt[layer_name(layer)] for layer in layers], axis=1)
-        table = table.repeat(stride := _stride(architecture), axis=1).reshape(len(table), -1)
+        stride = _stride(architecture)
+        table = table.repeat(stride, axis=1).reshape(len(table), -1)
         settings = {
             "peft_type": "PREFIX_TUNING",
             "token_dim": architecture.key_heads * architecture.head_size,
@@ -91,10 +147,13 @@ def adapter_files(
         }
     settings |= {
         "task_type": "SEQ_2_SEQ_LM" if architecture.has_encoder else "CAUSAL_LM",
-        "base_model_name_or_path": backbone,
-        "revision": revision,
+        "base_model_name_or_path": backbone.folder.lasting_name,
+        "revision": backbone.folder.revision,
         "num_virtual_tokens": len(table),
         "inference_mode": True,
     }
     weights = safetensors.numpy.save({_KEY: np.ascontiguousarray(table)}, {"format": "pt"})
-    return {CONFIG: json.dumps(settings, indent=1).encode(), _WEIGHTS[0]: weights}
+    return {_CONFIG: json.dumps(settings, indent=1).encode(), _WEIGHTS[0]: weights}
+
+
+FORMATS.register("peft", PeftFormat())

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import yaml
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from megatron_ptune.config.prompt_methods import PTuningConfig
 from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, WEIGHTS, NemoArchive
 from megatron_ptune.pretrained.weight_files import read_pickled_tensors
+from megatron_ptune.specs.hyperparameters import EncoderSpec
 from megatron_ptune.specs.layout import Layout
 
 _TABLE = re.compile(r"(?:.*\.)?prompt_table\.(.+)\.prompt_embeddings\.weight")
@@ -30,32 +31,33 @@ class NemoEncoder:
     weights: dict[str, Tensor]
 
     @property
-    def settings(self) -> PTuningConfig:
-        """From the weights, since a config may leave them out."""
-        weights, layers = self.weights, 2
+    def spec(self) -> EncoderSpec | None:
+        """From the weights, since a config may leave them out. None for a bare table."""
+        weights = self.weights
         if "first.weight" in weights:
-            kind, inner = "tpmlp", len(weights["first.weight"])
-        elif "lstm_head.weight_hh_l0" in weights:
-            kind, inner = "lstm", weights["lstm_head.weight_hh_l0"].shape[1]
+            return EncoderSpec(kind="tpmlp", hidden_size=len(weights["first.weight"]), layers=2)
+        if "lstm_head.weight_hh_l0" in weights:
             layers = sum(name.startswith("lstm_head.weight_hh") for name in weights) // 2
-        elif weights:
-            kind, inner, layers = "mlp", len(weights["mlp_head.0.weight"]), len(weights) // 2
-        else:
-            return PTuningConfig(encoder_type="embedding")
-        settings = {"encoder_type": kind, "encoder_hidden": inner, "num_layers": layers}
-        return PTuningConfig.model_validate(settings | {"output_scale": 1.0})
+            hidden_size = weights["lstm_head.weight_hh_l0"].shape[1]
+            return EncoderSpec(kind="lstm", hidden_size=hidden_size, layers=layers)
+        if not weights:
+            return None
+        hidden_size = len(weights["mlp_head.0.weight"])
+        return EncoderSpec(kind="mlp", hidden_size=hidden_size, layers=len(weights) // 2)
 
     @torch.no_grad()
     def output(self) -> Tensor:
-        settings, weights, states = self.settings, self.weights, self.inputs
+        spec, weights, states = self.spec, self.weights, self.inputs
+        if spec is None:
+            return states
 
         def linear(name: str, inputs: Tensor) -> Tensor:
             return F.linear(inputs, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-        if settings.encoder_type == "tpmlp":
+        if spec.kind == "tpmlp":
             return linear("second", F.gelu(linear("first", states), approximate="tanh"))
-        if settings.encoder_type == "lstm":
-            sizes = states.shape[1], settings.encoder_hidden or 0, settings.num_layers
+        if spec.kind == "lstm":
+            sizes = states.shape[1], spec.hidden_size, spec.layers
             lstm = nn.LSTM(*sizes, bidirectional=True)
             lstm.load_state_dict({name: weights[f"lstm_head.{name}"] for name in lstm.state_dict()})
             states = lstm(states)[0]
@@ -96,8 +98,11 @@ def _whole(name: str, shards: list[Tensor]) -> Tensor:
     return (torch.cat(shards, _SPLIT_DIMS[name]) if name in _SPLIT_DIMS else shards[0]).float()
 
 
-def prompt_files(config: dict[str, Any], tables: Mapping[str, Tensor]) -> dict[str, bytes]:
+def prompt_files(
+    config: dict[str, Any], arrays: Mapping[str, NDArray[Any]], layout: Layout
+) -> dict[str, bytes]:
     """One task is laid out for release 1.17 and later. Only 1.10 to 1.16 keep several apart."""
+    tables = {task: torch.tensor(array) for task, array in arrays.items()}
     state: dict[str, dict[str, Tensor]] = {"prompt_table": {}}
     for task, table in tables.items():
         state["prompt_table"][f"prompt_table.{task}.prompt_embeddings.weight"] = table
@@ -115,9 +120,9 @@ def prompt_files(config: dict[str, Any], tables: Mapping[str, Tensor]) -> dict[s
         tasks = {"existing_tasks": list(tables), "new_tasks": []}
         config = config | tasks | {"virtual_prompt_style": "inference"}
     files = {f"./{CONFIG}": yaml.safe_dump(config, sort_keys=False).encode()}
-    tensor, pipeline = (config[f"{x}_model_parallel_size"] for x in ("tensor", "pipeline"))
-    for rank in range(tensor * pipeline):
-        torch.save(state if rank < tensor else {}, content := io.BytesIO())
-        folder = f"./{Layout(tensor, pipeline).rank_folder(rank)}" if tensor * pipeline > 1 else "."
+    for rank in range(layout.world_size):
+        content = io.BytesIO()
+        torch.save(state if rank < layout.tensor else {}, content)
+        folder = f"./{layout.rank_folder(rank)}" if layout.world_size > 1 else "."
         files[f"{folder}/{WEIGHTS}"] = content.getvalue()
     return files

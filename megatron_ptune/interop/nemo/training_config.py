@@ -2,17 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from megatron_ptune.pretrained.nemo.nemo_file import is_nemo
 from megatron_ptune.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-Settings = dict[str, Any]
+_Settings = dict[str, Any]
 
-NEMO_TASK_KEYS = {
+NEMO_TASK_KEYS = (
     "taskname",
     "prompt_template",
     "total_virtual_tokens",
@@ -20,7 +19,7 @@ NEMO_TASK_KEYS = {
     "truncate_field",
     "answer_field",
     "answer_only_loss",
-}
+)
 
 _MEANINGLESS = {
     "trainer": (
@@ -58,45 +57,37 @@ _OTHER_DEFAULTS = {
 _LAST_FIELD = re.compile(r".*\{\w+\}.*\{(\w+)\} *", re.S)
 
 
-def adapt_nemo_settings(settings: Settings, origin: str) -> None:
+def adapt_nemo_settings(settings: _Settings, origin: str) -> None:
     """In place. A file is taken to be NeMo's if it has a key that only NeMo knows."""
     model = settings.get("model")
     if not isinstance(model, dict):
         return
     if old := model.pop("pretrained_language_model_path", None):
         model["language_model_path"] = model.get("language_model_path") or old
-    dropped, is_nemos = [], False
-    for key in (f"{section}.{x}" for section, own in _MEANINGLESS.items() for x in own.split()):
-        dropped += [key for _ in _popped(settings, key)]
-    for key, (value, instead) in _FIXED.items():
-        for given in _popped(settings, key):
-            is_nemos = True
-            is_no_limit = (key, given) == ("model.data.min_seq_length", 0)
-            if not (given is None or is_no_limit or str(given).lower() == str(value).lower()):
-                raise UserError(f"{origin}: {key}: {given} is not supported. {instead}.")
-    for given in _popped(settings, "model.report_validation_metric"):
-        if str(given).lower() == "false":
-            model.pop("validation_metric", None)
+    dropped = _drop_meaningless(settings)
+    is_nemos = _drop_fixed(settings, origin) or bool(dropped)
+    if str(model.pop("report_validation_metric", None)).lower() == "false":
+        model.pop("validation_metric", None)
     if _section(settings, "model.p_tuning").get("encoder_type") == "biglstm":
         raise UserError(
             f"{origin}: model.p_tuning.encoder_type: biglstm is not supported. Use lstm."
         )
-    if is_nemos := is_nemos or bool(dropped):
+    if is_nemos:
         if model.get("existing_tasks") and not model.get("restore_path"):
-            dropped += [key for key in ["model.existing_tasks"] for _ in _popped(settings, key)]
+            del model["existing_tasks"]
+            dropped.append("model.existing_tasks")
         _as_nemo_would(settings)
     if dropped:
         logger.warning(f"These NeMo keys mean nothing here: {', '.join(dropped)}.")
 
-    backbone = Path(str(model.get("language_model_path"))).expanduser()
-    if backbone.suffix == ".nemo" or (backbone / "model_config.yaml").exists():
+    if is_nemo(str(model.get("language_model_path"))):
         model["data_parallel_size"] = model.get("data_parallel_size") or "auto"
         use_nemos_template_defaults(model)
     elif is_nemos:
         _name_other_defaults(settings)
 
 
-def use_nemos_template_defaults(model: Settings) -> None:
+def use_nemos_template_defaults(model: _Settings) -> None:
     for task in _templates(model):
         if task.get("answer_only_loss") is None:
             task["answer_only_loss"] = False
@@ -111,7 +102,7 @@ def accelerator_here(asked_for: Any) -> Any:
     return "auto" if asked_for == "gpu" else asked_for
 
 
-def _as_nemo_would(settings: Settings) -> None:
+def _as_nemo_would(settings: _Settings) -> None:
     if isinstance(trainer := settings.get("trainer"), dict):
         trainer["accelerator"] = accelerator_here(trainer.get("accelerator"))
     model = settings["model"]
@@ -123,7 +114,7 @@ def _as_nemo_would(settings: Settings) -> None:
         encoder["output_scale"] = encoder.get("output_scale") or 1.0  # its rates presume that
 
 
-def _name_other_defaults(settings: Settings) -> None:
+def _name_other_defaults(settings: _Settings) -> None:
     def is_omitted(key: str) -> bool:
         section, _, name = key.rpartition(".")
         return _section(settings, section).get(name) is None
@@ -137,18 +128,36 @@ def _name_other_defaults(settings: Settings) -> None:
         )
 
 
-def _templates(model: Settings) -> list[Settings]:
+def _templates(model: _Settings) -> list[_Settings]:
     tasks = model.get("task_templates")
     return [task for task in tasks if isinstance(task, dict)] if isinstance(tasks, list) else []
 
 
-def _section(settings: Any, path: str) -> Settings:
+def _section(settings: Any, path: str) -> _Settings:
     for name in path.split("."):
         settings = settings.get(name) if isinstance(settings, dict) else None
     return settings if isinstance(settings, dict) else {}
 
 
-def _popped(settings: Settings, key: str) -> Iterator[Any]:
-    path, _, name = key.rpartition(".")
-    if name in (section := _section(settings, path)):
-        yield section.pop(name)
+def _drop_meaningless(settings: _Settings) -> list[str]:
+    dropped = []
+    for path, names in _MEANINGLESS.items():
+        section = _section(settings, path)
+        for name in filter(section.__contains__, names.split()):
+            del section[name]
+            dropped.append(f"{path}.{name}")
+    return dropped
+
+
+def _drop_fixed(settings: _Settings, origin: str) -> bool:
+    """Whether there was any."""
+    found = False
+    for key, (value, instead) in _FIXED.items():
+        path, _, name = key.rpartition(".")
+        section = _section(settings, path)
+        found |= name in section
+        given = section.pop(name, None)
+        is_no_limit = (key, given) == ("model.data.min_seq_length", 0)
+        if not (given is None or is_no_limit or str(given).lower() == str(value).lower()):
+            raise UserError(f"{origin}: {key}: {given} is not supported. {instead}.")
+    return found

@@ -4,7 +4,6 @@ Weights can be mapped into memory only from a file of their own, so a tar is unp
 cache: its small members at once, and its weights when they are first read.
 """
 
-import hashlib
 import shutil
 import tarfile
 import zlib
@@ -18,7 +17,7 @@ import yaml
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
-from megatron_ptune.utils.cache import alone, cache_folder
+from megatron_ptune.utils.cache import cache_folder, cache_key, file_lock, mark_used
 from megatron_ptune.utils.text_files import TextFile, open_binary
 
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
@@ -40,9 +39,8 @@ def _unpacking_folder(archive: Path) -> Path:
     """In the cache, under a name that changes whenever the file does."""
     open_binary(archive).close()  # for its message, if the file cannot be read
     status = archive.stat()
-    identity = (str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
-    return cache_folder() / f"nemo-{digest[:32]}"
+    key = cache_key(str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cache_folder() / f"nemo-{key}"
 
 
 class NemoArchive(ModelFolder):
@@ -51,6 +49,8 @@ class NemoArchive(ModelFolder):
         root = self._path if self._path.is_dir() else _unpacking_folder(self._path)
         self._root, self._setting, self.name = root, setting, name
         self._unpack(weights=False)
+        if root != self._path:
+            mark_used(root)
         super().__init__(str(root), setting)
         self.name = name
         self._refuse_other_kinds([str(path.relative_to(root)) for path in root.glob("*/*")])
@@ -115,7 +115,7 @@ class NemoArchive(ModelFolder):
             return
         with explained_write_errors(self._root):
             self._root.mkdir(parents=True, exist_ok=True)
-        with alone(self._root / ".lock"), self._opened() as tar:
+        with file_lock(self._root / ".lock"), self._opened() as tar:
             if done.exists():  # another process did it while this one waited for the lock
                 return
             for member in tar:

@@ -31,18 +31,21 @@ class Adafactor(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for settings, parameter in ((x, own) for x in self.param_groups for own in x["params"]):
-            if not parameter.numel():  # a linear probe's prompt
-                continue
-            split_dim = self._split_dims[parameter]
-            assert parameter.grad is not None
-            update = parameter.grad * self._inverse_scale(parameter, split_dim)
-            mean_square = update.square().mean()
-            if split_dim is not None:
-                mean_square = self._group.all_reduce_(mean_square) / self._group.size
-            update /= mean_square.sqrt().clamp(min=1)
-            parameter.mul_(1 - settings["lr"] * settings["weight_decay"])
-            parameter.sub_(update, alpha=settings["lr"])
+        for settings in self.param_groups:
+            for parameter in settings["params"]:
+                if parameter.numel():  # a linear probe's prompt is empty
+                    self._update(parameter, settings["lr"], settings["weight_decay"])
+
+    def _update(self, parameter: nn.Parameter, lr: float, weight_decay: float) -> None:
+        split_dim = self._split_dims[parameter]
+        assert parameter.grad is not None
+        update = parameter.grad * self._inverse_scale(parameter, split_dim)
+        mean_square = update.square().mean()
+        if split_dim is not None:
+            mean_square = self._group.all_reduce_(mean_square) / self._group.size
+        update /= mean_square.sqrt().clamp(min=1)
+        parameter.mul_(1 - lr * weight_decay)
+        parameter.sub_(update, alpha=lr)
 
     def _inverse_scale(self, parameter: nn.Parameter, split_dim: int | None) -> Tensor:
         """One over the root of the running mean of squared gradients, after updating it."""

@@ -1,37 +1,37 @@
 """The optimiser that the config names. All AdamWs keep the same state, so they can take turns."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 
-from megatron_ptune.config.optimizer import OptimizerConfig
 from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.table import PromptTable
+from megatron_ptune.specs.hyperparameters import OptimizerSpec
 from megatron_ptune.specs.prompt import MODULES
 from megatron_ptune.training.optim.adafactor import Adafactor
 from megatron_ptune.training.optim.muon import Muon
 
 
-def build_optimizer(
-    optim: OptimizerConfig, table: PromptTable, world: World
-) -> torch.optim.Optimizer:
-    assert optim.lr is not None
-    by_rate: dict[float, list[torch.nn.Parameter]] = {}
+def build_optimizer(spec: OptimizerSpec, table: PromptTable, world: World) -> torch.optim.Optimizer:
+    by_rate = defaultdict(list)
     for name, parameter in table.named_parameters():
-        rate = optim.module_lr if name.rpartition(".")[2] in MODULES else None
-        by_rate.setdefault((rate or optim.lr) / optim.lr, []).append(parameter)
-    groups = [{"params": own, "relative_rate": rate} for rate, own in by_rate.items()]
-    if optim.name == "muon":
-        assert optim.momentum is not None
-        return Muon(groups, optim.lr, optim.momentum, optim.weight_decay)
-    if optim.name == "adafactor":
+        is_a_module = name.rpartition(".")[2] in MODULES
+        by_rate[spec.module_lr / spec.lr if is_a_module else 1.0].append(parameter)
+    groups = [{"params": members, "relative_rate": rate} for rate, members in by_rate.items()]
+    if spec.name == "muon":
+        return Muon(groups, spec.lr, spec.momentum, spec.weight_decay)
+    if spec.name == "adafactor":
         split_dims = {tensor: table.split_dim(name) for name, tensor in table.named_parameters()}
-        return Adafactor(groups, split_dims, world.tensor, optim.lr, optim.weight_decay)
-    settings: dict[str, Any] = optim.model_dump(include={"lr", "betas", "weight_decay"})
+        return Adafactor(groups, split_dims, world.tensor, spec.lr, spec.weight_decay)
+    settings: dict[str, Any] = {
+        "lr": spec.lr,
+        "betas": spec.betas,
+        "weight_decay": spec.weight_decay,
+    }
     on_gpu = world.device.type == "cuda"
-    if optim.name == "fused_adam" and on_gpu and (apex := apex_adam(groups, settings)):
-        return apex
-    return torch.optim.AdamW(groups, fused=on_gpu or None, **settings)
+    apex = apex_adam(groups, settings) if spec.name == "fused_adam" and on_gpu else None
+    return apex or torch.optim.AdamW(groups, fused=on_gpu or None, **settings)
 
 
 def apex_adam(parameters: Any, settings: dict[str, Any]) -> torch.optim.Optimizer | None:

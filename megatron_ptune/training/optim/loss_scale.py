@@ -1,24 +1,33 @@
 """Loss scaling, which keeps float16 gradients from rounding to zero."""
 
-from dataclasses import dataclass
+from megatron_ptune.specs.hyperparameters import LossScaleSpec
+from megatron_ptune.storage.stored_schema import LossScaleRecord
 
-from megatron_ptune.config.schema import ModelConfig
 
-
-@dataclass
 class LossScale:
     """Halved after `hysteresis` overflows, and doubled after an interval without any."""
 
-    value: float = 1.0
-    clean_steps: int = 0
-    overflows: int = 0
+    def __init__(self, spec: LossScaleSpec) -> None:
+        self._spec = spec
+        self.value, self._clean_steps, self._overflows = spec.initial, 0, 0
 
-    def update(self, model: ModelConfig, *, overflowed: bool) -> None:
+    def update(self, *, overflowed: bool) -> None:
         if overflowed:
-            self.clean_steps, self.overflows = 0, self.overflows + 1
-            if self.overflows >= model.hysteresis:
+            self._clean_steps = 0
+            self._overflows += 1
+            if self._overflows >= self._spec.hysteresis:
                 self.value = max(1.0, self.value / 2)
             return
-        self.clean_steps += 1
-        if self.clean_steps >= model.native_amp_growth_interval:
-            self.value, self.clean_steps, self.overflows = 2 * self.value, 0, 0
+        self._clean_steps += 1
+        if self._clean_steps >= self._spec.growth_interval:
+            self.value *= 2
+            self._clean_steps = self._overflows = 0
+
+    def record(self) -> LossScaleRecord:
+        return LossScaleRecord(
+            value=self.value, clean_steps=self._clean_steps, overflows=self._overflows
+        )
+
+    def restore(self, record: LossScaleRecord) -> None:
+        self.value = record.value
+        self._clean_steps, self._overflows = record.clean_steps, record.overflows

@@ -27,7 +27,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for settings in self.param_groups:
-            by_shape = defaultdict(list)  # all of a deep prompt's layers in one product
+            by_shape = defaultdict(list)  # all of a deep prompt's layers in one matmul
             for parameter in settings["params"]:
                 by_shape[parameter.shape].append(parameter)
             for parameters in by_shape.values():
@@ -36,8 +36,9 @@ class Muon(torch.optim.Optimizer):
                 torch._foreach_sub_(parameters, updates.unbind(), alpha=settings["lr"])
 
     def _updates(self, parameters: list[Any], momentum: float) -> Tensor:
-        for parameter in (x for x in parameters if not self.state[x]):
-            self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
         held = [self.state[parameter]["momentum"] for parameter in parameters]
         gradients, means = torch.stack([x.grad for x in parameters]), torch.stack(held)
         # A task with no row in the batch rests, or fading momentum would move it at full speed.

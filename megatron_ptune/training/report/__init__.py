@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from megatron_ptune.evaluation.scoring import Scored
-from megatron_ptune.planning.run_plan import Plan
+from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.training.report.charts import line_chart
 from megatron_ptune.training.validator import Comparison
 from megatron_ptune.utils.logs import printable
@@ -22,8 +22,17 @@ _NOT_SCORES = ("step", "tasks", "val_rows", "val_rouge")
 Line = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class RunFacts:
+    """What the plan does not know."""
+
+    device: str
+    precision: str
+    lr: float
+
+
 def render_report(
-    plan: Plan, device: str, lines: Sequence[Line], comparisons: Mapping[str, Comparison]
+    plan: RunPlan, ran: RunFacts, lines: Sequence[Line], comparisons: Mapping[str, Comparison]
 ) -> bytes:
     """`lines` are those of metrics.jsonl."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -31,8 +40,8 @@ def render_report(
     template = environment.from_string((files(__name__) / "page.html").read_text("utf-8"))
     steps = [line for line in lines if "train_loss" in line]
     page = template.render(
-        config=plan.config,
-        facts=_facts(plan, device, steps),
+        name=plan.output.name,
+        facts=_facts(plan, ran, steps),
         charts=_charts(steps, [line for line in lines if "val_rows" in line]),
         tasks={task: _TaskView.of(comparison) for task, comparison in comparisons.items()},
     )
@@ -66,19 +75,18 @@ class _TaskView:
         )
 
 
-def _facts(plan: Plan, device: str, steps: Sequence[Line]) -> dict[str, str]:
-    model = plan.config.model
+def _facts(plan: RunPlan, ran: RunFacts, steps: Sequence[Line]) -> dict[str, str]:
     facts = {
         "Backbone": plan.backbone.folder.name,
-        "Method": model.method,
-        "Ran on": f"{device}, {plan.backbone.layout}, precision {plan.config.trainer.precision}",
+        "Method": plan.prompts.method,
+        "Ran on": f"{ran.device}, {plan.placement.layout}, precision {ran.precision}",
     }
     if steps:
         seconds = sum(line["step_seconds"] for line in steps)
         rows, tokens = steps[-1]["consumed_samples"], sum(line["tokens"] for line in steps)
         facts["Training"] = (
-            f"{len(steps):,} steps of {model.global_batch_size} out of {len(plan.training):,} "
-            f"rows, at a rate of {model.optim.lr:g}, in {seconds:,.0f} s"
+            f"{len(steps):,} steps of {plan.loop.batch.global_size} out of "
+            f"{len(plan.data.training):,} rows, at a rate of {ran.lr:g}, in {seconds:,.0f} s"
         )
         facts["Speed"] = (
             f"{rows / seconds:,.1f} rows/s, {tokens / seconds:,.0f} tokens/s; "
@@ -97,7 +105,7 @@ def _charts(steps: Sequence[Line], validations: Sequence[Line]) -> dict[str, str
     for key in dict.fromkeys(key for line in validations for key in line):
         if key not in _NOT_SCORES:
             curves.setdefault(_title(key), {})["validation"] = points(validations, key)
-    return {title: line_chart(own, steps[-1]["step"]) for title, own in curves.items()}
+    return {title: line_chart(named, steps[-1]["step"]) for title, named in curves.items()}
 
 
 def _title(key: str) -> str:

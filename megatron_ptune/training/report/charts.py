@@ -46,7 +46,7 @@ def line_chart(curves: Mapping[str, Points], last_step: int) -> Markup:
 def _averaged(points: Points) -> Points:
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [(fmean(x for x, _ in own), fmean(y for _, y in own)) for own in groups]
+    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
 
 def _ticks(highest: float) -> list[float]:

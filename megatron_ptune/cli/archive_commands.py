@@ -1,0 +1,58 @@
+"""`ptune prompts list`, `merge` and `remove`."""
+
+import json
+import logging
+from argparse import Namespace
+from typing import Any
+
+from megatron_ptune.cli.output import free_output, print_result
+from megatron_ptune.config.yaml_io import to_yaml
+from megatron_ptune.storage.archive import Archive, read_archive, write_archive
+from megatron_ptune.storage.archive_editing import (
+    describe_config,
+    describe_tasks,
+    merge_archives,
+    without_tasks,
+)
+from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.logs import printable
+
+logger = logging.getLogger(__name__)
+
+
+def list_prompts(options: Namespace) -> None:
+    archive = read_archive(options.archive)
+    backbone, tasks = archive.backbone, describe_tasks(archive)
+    if options.show_config:
+        print_result(to_yaml(describe_config(archive)).removesuffix("\n"))
+    elif options.json:
+        listing = {"backbone": backbone.model_dump(exclude={"config"}), "tasks": tasks}
+        print_result(json.dumps(listing, indent=1))
+    else:
+        print_result(printable(f"backbone: {backbone.name} ({backbone.fingerprint or 'imported'})"))
+        for task in tasks:
+            print_result(printable(_summary(task)))
+            print_result(f"  {task['template']!r}")
+
+
+def merge_prompts(options: Namespace) -> None:
+    _write(merge_archives(options.archives), options)
+
+
+def remove_prompts(options: Namespace) -> None:
+    _write(without_tasks(read_archive(options.archive), options.tasks), options)
+
+
+def _summary(task: dict[str, Any]) -> str:
+    facts = [
+        task["method"],
+        counted(task["virtual_tokens"], "virtual token"),
+        f"step {task['step']}",
+    ]
+    facts += [f"{key} {x:.4g}" for key, x in task["validation"].items() if x is not None]
+    return f"{task['task']}: {', '.join(facts)}"
+
+
+def _write(archive: Archive, options: Namespace) -> None:
+    write_archive(free_output(options), archive)
+    logger.info(f"wrote {options.output} with {', '.join(archive.tasks)}")

@@ -1,0 +1,147 @@
+"""`ptune generate`, `predict` and `evaluate`."""
+
+import json
+import logging
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from megatron_ptune.api import TunedModel
+from megatron_ptune.cli.output import print_result
+from megatron_ptune.config.yaml_io import as_override, backbone_override, load_settings
+from megatron_ptune.data.readers.json_rows import parse_row
+from megatron_ptune.data.records import BadRowError
+from megatron_ptune.inference.prediction_files import check_output
+from megatron_ptune.interop.nemo.predict_config import PredictConfig
+from megatron_ptune.parallel.environment import needs_ranks_started
+from megatron_ptune.parallel.signals import handling_stop_signals
+from megatron_ptune.planning.model_plan import (
+    ModelPlan,
+    open_bare,
+    open_tuned,
+    open_untuned,
+    saved_layout,
+)
+from megatron_ptune.utils.errors import RunInterruptedError, UserError, counted
+from megatron_ptune.utils.logs import is_first_rank, printable
+from megatron_ptune.utils.text_files import with_nulls
+
+logger = logging.getLogger(__name__)
+
+
+def generate(options: Namespace) -> None:
+    inputs, overrides = list(options.words), _overrides(options)
+    names_an_archive = inputs and (inputs[0].endswith(".ptune") or os.path.lexists(inputs[0]))
+    if options.backbone is not None and not names_an_archive:
+        plan = open_bare(overrides)
+    elif inputs:
+        plan = open_tuned(inputs.pop(0), overrides)
+    else:
+        raise UserError("Give an ARCHIVE, or --backbone for plain prompts.")
+
+    def job(model: TunedModel) -> None:
+        for batch in [inputs] if inputs else _typed_batches(model):
+            rows = [_row_or_text(text) for text in batch if text.strip()]
+            results = iter(model.generate(rows, task=options.task, plain=options.plain))
+            for text in batch:
+                if not text.strip():
+                    print_result("")  # so that the lines in and out stay aligned
+                elif options.json:
+                    print_result(json.dumps(asdict(next(results))))
+                else:
+                    print_result(printable(next(results).one_line()))
+
+    _run(plan, options, job)
+
+
+def predict(options: Namespace) -> None:
+    if options.config is not None and not (options.words or options.output):
+        config = load_settings(PredictConfig, options.config, options.overrides)
+        archive, files, output = (
+            config.virtual_prompt_model_file,
+            config.files,
+            config.pred_file_path,
+        )
+        overrides = _overrides_of(config, options.backbone)
+        check_output(Path(output).expanduser(), [options.config])
+    elif options.config is None and len(options.words) > 1 and options.output:
+        archive, files, output = options.words[0], options.words[1:], options.output
+        overrides = _overrides(options)
+    else:
+        raise UserError("Give ARCHIVE DATA --output FILE, or else --config FILE.")
+
+    def job(model: TunedModel) -> None:
+        rows = model.predict(files, output, task=options.task)
+        logger.info(f"wrote {counted(rows, 'line')} to {output}")
+
+    _run(open_tuned(archive, overrides), options, job)
+
+
+def evaluate(options: Namespace) -> None:
+    files, overrides = list(options.words), _overrides(options)
+    if len(files) < (2 if options.config is None else 1):
+        raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
+    if options.config is None:
+        plan = open_tuned(files.pop(0), overrides)
+    else:
+        plan = open_untuned(options.config, overrides)
+
+    def job(model: TunedModel) -> None:
+        print_result(json.dumps(with_nulls(model.evaluate(files, task=options.task))))
+
+    _run(plan, options, job)
+
+
+def _overrides(options: Namespace) -> list[str]:
+    return [*options.overrides, *backbone_override(options.backbone)]
+
+
+def _overrides_of(config: PredictConfig, backbone: str | None) -> list[str]:
+    if unread := config.without_effect():
+        logger.warning(f"These have no effect here: {', '.join(unread)}.")
+    overrides = [as_override(key, value) for key, value in config.overrides().items()]
+    overrides += backbone_override(backbone)
+    if config.wants_saved_layout:
+        saved = saved_layout(Path(config.virtual_prompt_model_file).expanduser(), overrides)
+        overrides += [as_override(*item) for item in config.layout_overrides(saved).items()]
+    return overrides
+
+
+def _run(plan: ModelPlan, options: Namespace, job: Callable[[TunedModel], None]) -> None:
+    """Do the job here, or start the ranks that `trainer.devices` asks for on the same command."""
+
+    def stop(*_: object) -> None:
+        raise RunInterruptedError("Stopped by a signal. No output file was changed.")
+
+    layout = plan.placement.layout
+    with handling_stop_signals(stop):
+        if needs_ranks_started(layout):
+            from megatron_ptune.parallel.launcher import run_local_ranks  # it needs torch
+
+            run_local_ranks(layout.world_size, options.arguments)
+        else:
+            job(TunedModel(plan))
+
+
+def _typed_batches(model: TunedModel) -> Iterator[list[str]]:
+    """Standard input, which the first rank reads: a line at a time from a person, else at once."""
+    everyone = model.predictor.world.everyone
+
+    def read() -> list[str]:
+        lines = [sys.stdin.readline()] if sys.stdin.isatty() else sys.stdin.readlines()
+        return [line.removeprefix("\ufeff").rstrip("\r\n") for line in lines if line]
+
+    while lines := everyone.broadcast_object(read() if is_first_rank() else []):
+        yield lines
+
+
+def _row_or_text(text: str) -> Any:
+    try:
+        return parse_row(text) if re.match(r'\s*\{\s*"', text) else text
+    except BadRowError as problem:
+        raise UserError(f"{text[:60]!r} {problem}") from None

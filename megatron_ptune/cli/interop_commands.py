@@ -1,0 +1,55 @@
+"""`ptune import` and `ptune export`."""
+
+import logging
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_ptune.cli.output import free_output
+from megatron_ptune.config.yaml_io import backbone_override
+from megatron_ptune.interop.exporting import export_prompts
+from megatron_ptune.interop.format import FORMATS, Export
+from megatron_ptune.planning.importing import import_prompts
+from megatron_ptune.planning.model_plan import open_tuned
+from megatron_ptune.storage.archive import write_archive
+from megatron_ptune.utils.errors import UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+
+def import_(options: Namespace) -> None:
+    output = free_output(options)
+    archive = import_prompts(*_source_and_overrides(options), options.task)
+    write_archive(output, archive)
+    logger.info(f"wrote {output}, for {archive.backbone.name}")
+    for name, task in archive.tasks.items():
+        logger.info(f"  {name}: {task.spec.template.summary!r}")
+
+
+def export(options: Namespace) -> None:
+    if options.format not in FORMATS:
+        raise UserError(
+            f"--format: there is no {options.format!r}. {suggest(options.format, FORMATS)}"
+        )
+    plan, output = open_tuned(*_source_and_overrides(options)), Path(options.output).expanduser()
+    assert plan.archive is not None
+    if plan.path is not None and output.resolve() == plan.path.resolve():
+        raise UserError(f"The output {options.output} would replace the archive. Name another.")
+    if options.task not in (None, *plan.tasks):
+        hint = suggest(options.task, plan.tasks)
+        raise UserError(f"The archive has no task {options.task!r}. {hint}")
+    names = list(plan.tasks) if options.task is None else [options.task]
+    chosen = Export(
+        tasks=[replace(plan.archive.tasks[name], spec=plan.tasks[name]) for name in names],
+        backbone=plan.backbone,
+        tokenizer=plan.tokenizer,
+        provenance=plan.archive.provenance,
+    )
+    written = export_prompts(options.format, chosen, output, force=options.force)
+    logger.info(f"wrote {', '.join(map(str, written))}")
+
+
+def _source_and_overrides(options: Namespace) -> tuple[str, list[str]]:
+    if len(options.words) != 1:
+        raise UserError("Give one file or folder to read, and --output.")
+    return options.words[0], [*options.overrides, *backbone_override(options.backbone)]

@@ -1,0 +1,43 @@
+"""`ptune init`, `download`, `check` and `train`."""
+
+import logging
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from megatron_ptune import api
+from megatron_ptune.backbones.download import download_backbone
+from megatron_ptune.cli.output import print_result
+from megatron_ptune.cli.starter import write_starter
+from megatron_ptune.config.yaml_io import backbone_override
+from megatron_ptune.planning.preview import preview
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import printable
+
+logger = logging.getLogger(__name__)
+
+
+def init(options: Namespace) -> None:
+    written = write_starter(Path(options.folder), slurm=options.slurm)
+    config = shlex.quote(str(Path(options.folder, "config.yaml")))
+    names = ", ".join(path.name for path in written)
+    logger.info(f"wrote {names}. Next:\n  ptune train --config {config}")
+
+
+def download(options: Namespace) -> None:
+    folder = download_backbone(options.model, options.revision)
+    print_result(str(folder.require("config.json").parent))
+
+
+def check(options: Namespace) -> None:
+    print_result(printable(preview(options.config, _overrides(options), options.rows)))
+
+
+def train(options: Namespace) -> None:
+    api.train(options.config, _overrides(options), restart=options.restart)
+
+
+def _overrides(options: Namespace) -> list[str]:
+    if options.words:
+        raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
+    return [*options.overrides, *backbone_override(options.backbone)]

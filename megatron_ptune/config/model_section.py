@@ -1,0 +1,39 @@
+"""The keys of `model` that training and inference share: backbone, layout and kernels."""
+
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.section import Name, Section, Size, SplitRank
+
+MatmulName = Literal["torch", "onednn", "onednn-packed"]
+
+
+class BaseModelConfig(Section):
+    language_model_path: str = ""  # an archive can stand in for it
+    language_model_revision: Name | None = None
+    allow_other_backbone: bool = False
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    speech_encoder: Name = "openai/whisper-tiny"
+
+    tensor_model_parallel_size: Size = 1
+    pipeline_model_parallel_size: Size = 1
+    pipeline_model_parallel_split_rank: SplitRank = None
+    data_parallel_size: Size | Literal["auto"] = 1
+    sequence_parallel: bool = False
+
+    share_prefix: bool = True
+    matmul: Literal["auto", MatmulName] = "auto"
+    use_flash_attention: bool | None = None
+    transformer_engine: bool = False
+    fp8: bool = False
+
+    decoder_seq_length: Size | None = None
+    inference: InferenceConfig = InferenceConfig()
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _name_alone(cls, tokenizer: Any) -> Any:
+        return {"type": tokenizer} if isinstance(tokenizer, str) else tokenizer

@@ -1,0 +1,101 @@
+"""A labelled row as the token cache holds it: some bytes, and an entry of the index."""
+
+import hashlib
+import json
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from megatron_ptune.data.records import Record
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.rows import Labels, Row
+from megatron_ptune.specs.external import Attachment
+
+INDEX = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("size", "<u4"),
+        ("task", "<u4"),
+        ("source_tokens", "<u4"),
+        ("text_tokens", "<u4"),
+        ("answer_tokens", "<u4"),
+        ("targets", "<u4"),
+        ("unknown_tokens", "<u4"),
+        ("external_tokens", "<u4"),
+        ("truncated", "?"),
+        ("input_hash", "<u8"),  # of the fields' text, so it is the same for any backbone
+        ("answer_hash", "<u8"),
+        ("token_hash", "<u8"),
+    ]
+)
+"""All that planning a run needs to know about a row. `offset` and `size` place its bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    row: Row
+    record: Record
+    """Only the fields that the row's input is made of."""
+    file: str
+    answer: str | None
+
+    def with_answer(self, answer_field: str | None) -> Record:
+        return replace(self.record, fields={**self.record.fields, answer_field or "": self.answer})
+
+
+def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:
+    """The int32 tokens with the rest as JSON; and the index's columns after `task`."""
+    row, answer, inputs = encoder.encode(record), encoder.answer(record), encoder.inputs(record)
+    ids = row.text if row.source is None else np.concatenate([row.source, row.text])
+    tokens = ids.astype("<i4").tobytes()
+    source_tokens = len(ids) - len(row.text)
+    labels = None if row.labels is None else astuple(row.labels)
+    columns = (
+        source_tokens,
+        len(row.text),
+        len(row.text) - row.answer_start,
+        row.num_targets,
+        ids.tolist().count(encoder.tokenizer.unknown_id),
+        sum(attachment.positions for attachment in row.attachments),
+        row.truncated,
+        _hash("\0".join([row.task, *encoder.identity(inputs, row)]).encode()),
+        _hash((answer or "").encode()),
+        _hash(_what_is_learned(row, source_tokens, labels).encode() + tokens),
+    )
+    attachments = [astuple(attachment) for attachment in row.attachments]
+    rest = [record.origin, row.target_spans, answer, inputs, attachments, labels]
+    return tokens + json.dumps(rest).encode(), columns
+
+
+def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Example:
+    source_tokens, text_tokens = int(entry["source_tokens"]), int(entry["text_tokens"])
+    ids = np.frombuffer(content, "<i4", source_tokens + text_tokens).astype(np.int32)
+    place, spans, answer, inputs, attachments, labels = json.loads(content[ids.nbytes :])
+    row = Row(
+        task=task,
+        origin=f"{file}, {place}",
+        source=ids[:source_tokens] if source_tokens else None,
+        text=ids[source_tokens:],
+        target_spans=tuple((start, stop) for start, stop in spans),
+        answer_start=text_tokens - int(entry["answer_tokens"]),
+        truncated=bool(entry["truncated"]),
+        attachments=tuple(Attachment(*values) for values in attachments),
+        labels=None if labels is None else Labels(*map(tuple, labels)),
+    )
+    found = {attachment.name: attachment for attachment in row.attachments}
+    return Example(row, Record(row.origin, inputs, found.__getitem__), file, answer)
+
+
+def _what_is_learned(row: Row, source_tokens: int, labels: tuple[Any, ...] | None) -> str:
+    """Checkpoints hold a digest of this text. If it changed, their runs could not resume."""
+    bounds = [bound for span in row.target_spans for bound in span]
+    if bounds[-1:] == [len(row.text)]:
+        bounds.pop()
+    targets = " ".join(map(str, bounds or [0]))
+    digests = [attachment.digest for attachment in row.attachments]
+    return f"{row.task} {source_tokens} {targets} {digests} {labels}"
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

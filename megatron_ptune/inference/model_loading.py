@@ -1,0 +1,25 @@
+"""Joining the ranks and loading a backbone's weights, for inference."""
+
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.backbones.kernel_choice import build_runtime, choose_for_inference
+from megatron_ptune.backbones.weight_loading import load_stage
+from megatron_ptune.parallel.world import join_world
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.specs.execution import KernelRequest, Placement
+from megatron_ptune.specs.external import ExternalEncoder
+from megatron_ptune.storage.matching import record_backbone
+from megatron_ptune.storage.stored_schema import BackboneRecord
+
+
+def load_prompted_stage(
+    backbone: Backbone, placement: Placement, request: KernelRequest, encoder: ExternalEncoder
+) -> tuple[PromptedStage, BackboneRecord]:
+    world, architecture = join_world(placement), backbone.architecture
+    runtime = build_runtime(
+        request, choose_for_inference(request, world.device), architecture, world
+    )
+    layers = placement.stages[world.pipeline.rank]
+    stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
+    return PromptedStage(stage, encoder, request.share_prefix), record_backbone(
+        backbone, fingerprint
+    )

@@ -1,0 +1,85 @@
+"""A tag for each word: a linear head on the final state of the word's first token."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from megatron_ptune.data.encoder_rows import TextEncoder, labelled_row
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.rows import Row, TokenizedInput
+from megatron_ptune.objectives.builtin.classification import ClassificationObjective
+from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.utils.errors import counted
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_ptune.objectives.outputs import Outputs
+
+
+class TagEncoder(TextEncoder):
+    """Words and tags are lists, or texts with spaces between them."""
+
+    def inputs(self, record: Record) -> dict[str, Any]:
+        (name,) = self.input_fields
+        return {name: record.words(name)}
+
+    def answer(self, record: Record) -> str:
+        tags = record.words(self.task.template.answer_field or "")
+        if any(tag.split() != [tag] for tag in tags):
+            raise BadRowError("has a tag that is empty or has a space in it. Rename that tag.")
+        return " ".join(tags)
+
+    def encode(self, record: Record) -> Row:
+        text, tags = self.encode_input(record), self.answer(record).split()
+        if len(tags) != len(text.word_positions):
+            counts = f"{counted(len(text.word_positions), 'word')} and {counted(len(tags), 'tag')}"
+            raise BadRowError(f"has {counts}. Give one for each word.")
+        return labelled_row(self.task.name, record.origin, [text], tags)
+
+    def encode_input(self, record: Record, room: int = 0) -> TokenizedInput:
+        (name,) = self.input_fields
+        words = record.words(name)
+        filled = self._filler.fill(Record(record.origin, {name: " ".join(words)}), name)
+        if not filled.tracked:
+            raise BadRowError(f"has no word in {name!r}. Fill it in.")
+        ids, _ = self._fit(replace(filled, tracked=[]), self.boundaries.source_closing)
+        shift = len(self._input_prefix) + len(self._opening(filled))
+        positions = []
+        for word_start in accumulate((len(word) + 1 for word in words[:-1]), initial=0):
+            # A word that the tokenizer drops is read at the next token, or at the last.
+            token = min(bisect_right(filled.tracked_ends, word_start), len(filled.tracked) - 1)
+            positions.append(shift + filled.tracked[token][1])
+        return TokenizedInput(source=self._array(ids), word_positions=tuple(positions))
+
+
+class TokenClassificationObjective(ClassificationObjective):
+    metrics = ("entity_f1", "accuracy")
+    row_encoder = TagEncoder
+    unused_keys = ("truncate_field",)
+    answers_are_words = False
+
+    def labels_in(self, answer: str) -> list[str]:
+        return answer.split()
+
+    def warnings(self, task: TaskSpec) -> list[str]:
+        if "O" in task.choices:
+            return []
+        return [
+            f"{task.name!r} has no tag O, so entity_f1 counts every word as part of an entity. If "
+            "some are outside, tag them O."
+        ]
+
+    def _takes_fields(self, count: int) -> bool:
+        return count == 1
+
+    def _features(self, outputs: "Outputs") -> list["Tensor"]:
+        return outputs.by_row()
+
+    def _probabilities(self, task: TaskSpec, logits: "Tensor") -> None:
+        return None
+
+
+OBJECTIVES.register("token-classification", TokenClassificationObjective())

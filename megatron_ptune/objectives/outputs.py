@@ -1,0 +1,55 @@
+"""What an objective is given on the last stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.data.rows import Row
+from megatron_ptune.kernels.loss import score_tokens, token_losses
+from megatron_ptune.kernels.transfer import to_device
+from megatron_ptune.prompts.parts import Parts
+from megatron_ptune.specs.task_spec import TaskSpec
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The final states of those rows of a microbatch that have one objective."""
+
+    indices: Sequence[int]
+    """The rows' places in the global batch."""
+    rows: Sequence[Row]
+    states: Tensor
+    """[outputs, hidden], sequence after sequence."""
+    counts: Sequence[Sequence[int]]
+    """For each row, the outputs of each of its sequences."""
+    tasks: Mapping[str, TaskSpec]
+    prompts: Parts
+    stage: Stage
+
+    def by_row(self) -> list[Tensor]:
+        return list(self.states.split([sum(counts) for counts in self.counts]))
+
+    def mean_pooled(self) -> list[Tensor]:
+        """For each row, [sequences, hidden]."""
+        return [
+            torch.stack([sequence.mean(dim=0) for sequence in states.split(list(counts))])
+            for states, counts in zip(self.by_row(), self.counts, strict=True)
+        ]
+
+    def token_losses(self, labels: NDArray[np.int64]) -> Tensor:
+        """The cross-entropy of each output under the backbone's own head."""
+        return token_losses(self.stage.vocabulary, self.states, self.to_device(labels))
+
+    def score_tokens(self, labels: NDArray[np.int64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The same without gradients, and the most likely token at each output."""
+        losses, best = score_tokens(self.stage.vocabulary, self.states, self.to_device(labels))
+        return losses.cpu().numpy(), best.cpu().numpy()
+
+    def to_device(self, array: NDArray[Any]) -> Tensor:
+        return to_device(array, self.states.device)

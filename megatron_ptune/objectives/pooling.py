@@ -1,0 +1,44 @@
+"""What the objectives of a backbone like BERT share: one pass gives the answer."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from megatron_ptune.config.section import SettingError
+from megatron_ptune.config.task import TURN_KEYS, TaskConfig
+from megatron_ptune.data.encoder_rows import TextEncoder, labels_of, texts_of
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.rows import InputSequence, Row
+from megatron_ptune.objectives.objective import Objective
+from megatron_ptune.specs.generation_result import Generation
+
+if TYPE_CHECKING:
+    from megatron_ptune.objectives.outputs import Outputs
+
+
+class PoolingObjective(Objective):
+    generates = False
+    row_encoder: ClassVar[type[RowEncoder]] = TextEncoder
+    unused_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys of a task that mean nothing to it, beyond those of generation."""
+
+    def complete(self, task: TaskConfig) -> TaskConfig:
+        unused = (*TURN_KEYS, "tokens_to_generate", *self.unused_keys, "answer_only_loss")
+        if keys := task.changed(*unused):
+            raise SettingError(keys[0], f"is not for the objective {task.objective}. Leave it out")
+        return task.with_values({"validation_metric": task.validation_metric or self.metrics[0]})
+
+    def sequences(self, row: Row) -> list[InputSequence]:
+        """The outputs are the words' first tokens, or else all real tokens."""
+        words = labels_of(row).word_positions
+        return [
+            InputSequence(
+                row.task, None, ids, np.array(words) if words else np.flatnonzero(ids >= 0)
+            )
+            for ids in texts_of(row)
+        ]
+
+    @abstractmethod
+    def predict(self, outputs: "Outputs") -> list[Generation]:
+        """For rows of one text, without labels."""

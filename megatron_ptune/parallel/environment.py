@@ -1,0 +1,22 @@
+"""What a launcher has told this process about its job."""
+
+import os
+
+from megatron_ptune.specs.layout import Layout
+
+
+def launched_ranks() -> int | None:
+    """The world size, when a launcher started this process as a rank."""
+    return int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ else None
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def needs_ranks_started(layout: Layout) -> bool:
+    return launched_ranks() is None and layout.world_size > 1

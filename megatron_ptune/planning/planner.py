@@ -1,0 +1,235 @@
+"""From a job to a run's plan: reading the tokenizer and the data, and applying the defaults."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_ptune.backbones.backbone import Backbone, open_backbone
+from megatron_ptune.config.schema import Config, ModelConfig
+from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.sampler import Sampler
+from megatron_ptune.objectives.objective import row_encoder_for
+from megatron_ptune.planning import defaults
+from megatron_ptune.planning.ineffective import settings_without_effect
+from megatron_ptune.planning.job import Job
+from megatron_ptune.planning.partition import Workload, partition_layers
+from megatron_ptune.planning.placement import kernel_request, place_backbone
+from megatron_ptune.planning.prompt_planning import plan_prompts
+from megatron_ptune.planning.resume import chosen_keys, digest_inputs, with_earlier_choices
+from megatron_ptune.planning.run_checks import (
+    check_dashboards,
+    check_monitors,
+    check_nemo_path,
+    check_scorable,
+    without_ragged_batch,
+)
+from megatron_ptune.planning.run_plan import LoopSpec, OutputSpec, PromptPlan, RunData, RunPlan
+from megatron_ptune.planning.run_record import with_planned_values
+from megatron_ptune.planning.splits import Splits, load_splits, token_cache_for
+from megatron_ptune.planning.task_specs import (
+    TaskDefaults,
+    prompt_depth,
+    resolve_task,
+    resolve_task_defaults,
+)
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.execution import KernelRequest, Placement, RecomputeSpec
+from megatron_ptune.specs.hyperparameters import BatchSizes, LossScaleSpec
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.speech import open_encoder
+from megatron_ptune.storage.archive import Archive, StoredTask
+from megatron_ptune.storage.checkpoint import Checkpoint
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
+from megatron_ptune.utils.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def open_job(job: Job) -> tuple[Backbone, Placement]:
+    trainer = job.config.trainer
+    return place_backbone(job.config.model, trainer, trainer.num_nodes)
+
+
+def plan_run(
+    job: Job, backbone: Backbone, placement: Placement, resumed: Checkpoint | None = None
+) -> RunPlan:
+    """Raises every error that can be raised before the weights are loaded."""
+    for sentence in settings_without_effect(job.config, backbone.architecture):
+        logger.warning(sentence)
+    config, restored = job.config, job.restored
+    chosen = chosen_keys(config, resumed)
+    if resumed is not None:
+        config = with_earlier_choices(config, resumed)
+        revision = config.model.language_model_revision
+        if revision not in (None, backbone.folder.revision):
+            backbone = open_backbone(config.model.language_model_path, revision)
+    model, layout = config.model, placement.layout
+    output = _output_spec(config)
+
+    if restored is None:
+        tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
+    else:
+        tokenizer = Tokenizer(restored.tokenizer)
+    tasks = _known_tasks(model, restored, backbone, tokenizer)
+    encoders = {
+        x.name: row_encoder_for(x, tokenizer, backbone.architecture) for x in tasks.values()
+    }
+    splits = load_splits(model, encoders)
+    training, scored = splits.training, splits.validation + splits.test
+    if not (model.trains or scored):
+        raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
+
+    external_encoder = open_encoder(model.speech_encoder, token_cache_for(model.data).folder)
+    prompts = plan_prompts(model, restored, backbone, layout, tasks, splits, external_encoder)
+    existing = _existing_tasks(model, restored, tasks)
+    check_nemo_path(model, backbone.architecture, prompts, existing)
+    check_scorable(prompts.tasks.values(), scored, tokenizer, backbone.architecture)
+
+    batch, validation_batch = defaults.batch_sizes(
+        model, layout, (training or scored).mean_length()
+    )
+    validation = without_ragged_batch(model, splits.validation, validation_batch.global_size)
+    check_monitors(config.exp_manager, prompts.tasks.values(), validation)
+    data = RunData(
+        training=training, validation=validation, test=splits.test, sampler=_sampler(config, splits)
+    )
+    loop = _loop_spec(config, batch, data.sampler)
+    plan = RunPlan(
+        backbone=backbone,
+        placement=_balanced(placement, model, backbone.architecture, prompts, training),
+        kernels=_training_kernels(config),
+        tokenizer=tokenizer,
+        tokenizer_source=_tokenizer_source(model, restored),
+        external_encoder=external_encoder,
+        restored_backbone=None if restored is None else restored.backbone,
+        allow_other_backbone=model.allow_other_backbone,
+        existing_tasks=existing,
+        data=data,
+        prompts=prompts,
+        loop=loop,
+        loss_scale=_loss_scale_spec(model),
+        validation_batch=validation_batch,
+        output=output,
+        digests=digest_inputs(training, validation, restored),
+        chosen=chosen,
+        config=config,
+    )
+    return replace(plan, config=with_planned_values(plan))
+
+
+def _known_tasks(
+    model: ModelConfig, restored: Archive | None, backbone: Backbone, tokenizer: Tokenizer
+) -> dict[str, TaskSpec]:
+    """Every task that has a template. An existing one keeps its own row format and decoding."""
+    run_defaults = resolve_task_defaults(model, model.data, backbone, tokenizer)
+    tasks = {}
+    for task in model.task_templates:
+        task_defaults, depth = run_defaults, prompt_depth(model)
+        if restored is not None and task.taskname in model.existing_tasks:
+            stored = restored.tasks[task.taskname].spec
+            task_defaults, depth = TaskDefaults.of(stored), stored.depth
+        tasks[task.taskname] = resolve_task(
+            task, task_defaults, depth, backbone, tokenizer, model.tokenizer
+        )
+    return tasks
+
+
+def _existing_tasks(
+    model: ModelConfig, restored: Archive | None, tasks: Mapping[str, TaskSpec]
+) -> dict[str, StoredTask]:
+    if restored is None:
+        return {}
+    names = [name for name in tasks if name in model.existing_tasks]
+    return {name: replace(restored.tasks[name], spec=tasks[name]) for name in names}
+
+
+def _tokenizer_source(model: ModelConfig, restored: Archive | None) -> Mapping[str, str]:
+    if restored is not None:
+        return restored.tokenizer_source
+    return model.tokenizer.model_dump(exclude_none=True)
+
+
+def _sampler(config: Config, splits: Splits) -> Sampler:
+    model = config.model
+    return Sampler(
+        rows=len(splits.training),
+        seed=model.seed,
+        batch_size=model.global_batch_size,
+        ramp=model.rampup_batch_size,
+        shuffle=model.data.shuffle,
+        max_epochs=defaults.max_epochs(config.trainer),
+        blend=splits.blend,
+    )
+
+
+def _loop_spec(config: Config, batch: BatchSizes, sampler: Sampler) -> LoopSpec:
+    trainer, manager = config.trainer, config.exp_manager
+    total_steps = sampler.count_steps(trainer.max_steps) if config.model.trains else 0
+    return LoopSpec(
+        batch=batch,
+        schedule=defaults.schedule(config.model.optim.sched, total_steps),
+        validation_interval=trainer.val_check_interval,
+        checkpoint_interval=manager.checkpoint_callback_params.every_n_train_steps,
+        max_skipped_steps=trainer.max_skipped_steps,
+        early_stopping=manager.early_stopping,
+    )
+
+
+def _loss_scale_spec(model: ModelConfig) -> LossScaleSpec:
+    return LossScaleSpec(
+        initial=model.native_amp_init_scale,
+        growth_interval=model.native_amp_growth_interval,
+        hysteresis=model.hysteresis,
+    )
+
+
+def _training_kernels(config: Config) -> KernelRequest:
+    model = config.model
+    recompute = RecomputeSpec(
+        model.activations_checkpoint_granularity,
+        model.activations_checkpoint_method,
+        model.activations_checkpoint_num_layers,
+    )
+    request = kernel_request(model, config.trainer)
+    return replace(request, cuda_graphs=model.cuda_graphs, recompute=recompute)
+
+
+def _output_spec(config: Config) -> OutputSpec:
+    manager, nemo_path = config.exp_manager, config.model.nemo_path
+    check_dashboards(manager)
+    return OutputSpec(
+        name=config.name,
+        checkpoints=manager.checkpoint_callback_params,
+        steps_per_line=config.trainer.log_every_n_steps,
+        report_rows=manager.report_rows,
+        tensorboard=manager.create_tensorboard_logger,
+        wandb=manager.wandb_logger_kwargs if manager.create_wandb_logger else None,
+        nemo_path=Path(nemo_path).expanduser() if nemo_path and config.model.trains else None,
+    )
+
+
+def _balanced(
+    placement: Placement,
+    model: ModelConfig,
+    architecture: Architecture,
+    prompts: PromptPlan,
+    training: Examples,
+) -> Placement:
+    """With stages that even out the work on these rows, and not only the weights."""
+    if not training:
+        return placement
+    source, targets = training.total("source_tokens"), training.total("targets")
+    if architecture.generates:
+        text = training.total("text_tokens") - len(training)
+        tuned = [task for task in prompts.tasks.values() if task.depth is not None]
+        virtual = sum(x.template.virtual_tokens * len(training.of(x.name)) for x in tuned)
+        if model.is_deep or not source:  # they are not computed, or mostly once for all rows
+            source, text = max(0, source - virtual), text - virtual
+        workload = Workload(source, max(text, targets), targets)
+    else:  # its one stack takes a decoder's place, and every token is read at the end
+        workload = Workload(0, source, source)
+    split_rank = model.pipeline_model_parallel_split_rank
+    stages = partition_layers(architecture, placement.layout.pipeline, split_rank, workload)
+    return replace(placement, stages=tuple(stages))

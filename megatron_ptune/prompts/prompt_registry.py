@@ -1,0 +1,37 @@
+"""The finished prompts that a loaded backbone serves. They can come and go while it runs."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.prompts.parts import Parts, local_parts
+from megatron_ptune.specs.prompt import Prompt, check_fits
+from megatron_ptune.specs.task_spec import TaskSpec
+
+
+class PromptRegistry:
+    """All ranks make the same changes."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self.tasks: dict[str, TaskSpec] = {}
+        self.parts: dict[str, dict[str, Tensor]] = {}
+        """Of the tasks that have a prompt."""
+
+    def add(self, task: TaskSpec, prompt: Prompt | None) -> None:
+        if task.name in self.tasks:
+            raise ValueError(f"the task {task.name!r} is there already")
+        if prompt is not None:
+            check_fits(task.name, prompt, self._stage.architecture)
+            self.parts[task.name] = local_parts(prompt, self._stage)
+        self.tasks[task.name] = task
+
+    def remove(self, name: str) -> None:
+        del self.tasks[name]
+        self.parts.pop(name, None)
+
+    def select(self, names: Iterable[str]) -> tuple[dict[str, TaskSpec], Parts]:
+        """Some tasks, and in the same order the parts of those that have a prompt."""
+        tasks = {name: self.tasks[name] for name in names}
+        return tasks, {name: self.parts[name] for name in tasks if name in self.parts}

@@ -1,0 +1,25 @@
+"""How much the engine does at once. It changes no answer."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from megatron_ptune.config.inference import InferenceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineLimits:
+    max_sequences: int = 32
+    max_step_tokens: int = 4096
+    """No further sequence joins a step that has this many tokens."""
+    pipeline_split_tokens: int = 512
+    """A step with this many tokens goes through a pipeline in parts, so that stages overlap."""
+    flash_decode: bool | None = None
+    """None uses FlashAttention wherever it can run."""
+
+    @classmethod
+    def of(cls, options: InferenceConfig) -> Self:
+        return cls(
+            max_sequences=options.max_batch_size,
+            pipeline_split_tokens=options.inference_batch_times_seqlen_threshold,
+            flash_decode=options.enable_flash_decode,
+        )

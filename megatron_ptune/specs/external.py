@@ -1,0 +1,60 @@
+"""Inputs that are not text. A frozen encoder embeds them, and a task's projector trains on that.
+
+Speech is the one kind so far. Nothing outside `speech/` knows more of it than these types.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ptune.utils.cache import FileStamp
+
+if TYPE_CHECKING:
+    import torch
+
+
+class BadAttachmentError(Exception):
+    """What is wrong with an attachment, and the fix. It starts with the attachment's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """Some bytes of a file, which a row's field names."""
+
+    name: str
+    path: str
+    offset: int
+    size: int
+    digest: str
+    positions: int
+    """How many of the row's positions its embeddings fill."""
+
+
+class AttachmentFinder(Protocol):
+    consulted: dict[str, FileStamp]
+    """Every file that an answer has depended on, present or not."""
+
+    @property
+    def signature(self) -> str:
+        """Finders with the same signature look in the same places."""
+
+    def __call__(self, name: str) -> Attachment: ...
+
+
+class ExternalEncoder(Protocol):
+    """Nothing is looked for or loaded until it is first used."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that holds from any directory."""
+
+    def whereabouts(self) -> str:
+        """A sentence on which of its files are on this machine."""
+
+    def embed(self, attachment: Attachment, device: "torch.device") -> NDArray[np.float32]:
+        """[positions, width]"""

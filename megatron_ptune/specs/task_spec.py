@@ -1,0 +1,62 @@
+"""A task, with every default resolved: all that its rows and its answers depend on."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.specs.prompt import Depth
+from megatron_ptune.specs.template import Template
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowFormat:
+    """A row's length, and the special tokens around it. The fields are keys of `model.data`."""
+
+    max_seq_length: int
+    add_bos: bool
+    bos_after_prompt: bool = False
+    add_eos: bool = True
+    add_sentinel_to_input: bool | None = None
+    """None on a backbone that has no encoder."""
+    add_eos_to_decoder_output: bool = True
+    decoder_starts_with_pad: bool | None = None
+    """False means BOS, and None the backbone's own start token."""
+
+
+SPECIAL_TOKEN_KEYS = tuple(key.name for key in fields(RowFormat) if key.name != "max_seq_length")
+"""A prompt works only between the special tokens that it was tuned with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    name: str
+    objective: str
+    template: Template
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the objective."""
+    row_format: RowFormat
+    depth: Depth | None
+    """None without a prompt. The template's markers are then left out."""
+    choices: tuple[str, ...] = ()
+    """The answers or classes that there are, if the answer is not free text."""
+    validation_metric: str | None = None
+    decoding: InferenceConfig
+    """The defaults that a call's options override."""
+    tokens_to_generate: int | None = None
+    decoder_seq_length: int | None = None
+    """A limit on T5's answer that no option raises."""
+
+    def settings(self) -> dict[str, Any]:
+        """As an entry of `model.task_templates`."""
+        return {
+            "taskname": self.name,
+            "objective": self.objective,
+            **asdict(self.template),
+            "total_virtual_tokens": self.template.virtual_tokens,
+            "virtual_token_splits": list(self.template.virtual_token_splits),
+            "validation_metric": self.validation_metric,
+            "tokens_to_generate": self.tokens_to_generate,
+            "choices": list(self.choices) or None,
+            **self.options,
+        }

@@ -1,0 +1,88 @@
+"""Describing, merging and removing the tasks of archives. No task changes by a bit."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron_ptune.objectives.objective import with_every_option
+from megatron_ptune.storage.archive import Archive, read_archive
+from megatron_ptune.storage.stored_schema import BackboneRecord
+from megatron_ptune.utils.errors import UserError, suggest
+
+
+def describe_tasks(archive: Archive) -> list[dict[str, Any]]:
+    return [
+        {
+            "task": name,
+            "virtual_tokens": task.spec.template.virtual_tokens if task.arrays else 0,
+            **task.tuning.model_dump(include={"method", "step", "validation"}),
+            "template": task.spec.template.summary,
+        }
+        for name, task in archive.tasks.items()
+    ]
+
+
+def describe_config(archive: Archive) -> dict[str, Any]:
+    """The config that wrote the archive, with the tasks and the backbone that it has now."""
+    now = {
+        "language_model_path": archive.backbone.name,
+        "restore_path": None,
+        "task_templates": [with_every_option(task.settings()) for task in archive.tasks.values()],
+        "existing_tasks": list(archive.tasks),
+        "new_tasks": [],
+    }
+    return {**archive.provenance, "model": {**archive.provenance.get("model", {}), **now}}
+
+
+def merge_archives(paths: Sequence[str]) -> Archive:
+    """The tasks of them all. Each keeps its own row format and decoding defaults."""
+    archives = [read_archive(path) for path in paths]
+    # Imported prompts have no fingerprint, and are taken to be for the others' weights.
+    backbone = next((x.backbone for x in archives if x.backbone.fingerprint), archives[0].backbone)
+    expected = _conditions(archives[0], backbone)
+    tasks, homes = {}, dict[str, str]()
+    for path, archive in zip(paths, archives, strict=True):
+        unlike = [key for key, x in _conditions(archive, backbone).items() if x != expected[key]]
+        if unlike:
+            raise UserError(
+                f"{paths[0]} and {path} differ in {' and '.join(unlike)}, so their prompts cannot "
+                "share an archive. Keep them apart, or tune one of them again."
+            )
+        for name, task in archive.tasks.items():
+            if name in tasks:
+                raise UserError(
+                    f"Both {homes[name]} and {path} have the task {name!r}. Take it out of one "
+                    "with `ptune prompts remove`."
+                )
+            tasks[name], homes[name] = task, path
+    encoders = sorted({archive.speech_encoder for archive in archives if archive.has_speech})
+    if len(encoders) > 1:
+        raise UserError(f"The archives have speech from {' and '.join(encoders)}. Keep them apart.")
+    first = archives[0]
+    return replace(
+        first,
+        backbone=backbone,
+        speech_encoder=encoders[0] if encoders else first.speech_encoder,
+        tasks=tasks,
+    )
+
+
+def without_tasks(archive: Archive, names: Sequence[str]) -> Archive:
+    for name in names:
+        if name not in archive.tasks:
+            raise UserError(f"The archive has no task {name!r}. {suggest(name, archive.tasks)}")
+    kept = {name: task for name, task in archive.tasks.items() if name not in names}
+    if not kept:
+        raise UserError("That would leave the archive with no task. Delete the file instead.")
+    return replace(archive, tasks=kept)
+
+
+def _conditions(archive: Archive, backbone: BackboneRecord) -> dict[str, Any]:
+    """What all tasks of an archive share, and mean nothing without."""
+    fingerprint = archive.backbone.fingerprint or backbone.fingerprint
+    return {
+        "the backbone's weights": (fingerprint, archive.backbone.hidden_size),
+        "the vocabulary": json.loads(archive.tokenizer.definition)["model"]["vocab"],
+        "the special tokens": archive.tokenizer.special,
+    }

@@ -1,0 +1,157 @@
+"""The JSON of format version 2. docs/formats.md explains it.
+
+Files hold these records and nothing of the config's schema, so either can change alone. A change
+here that an older file does not fit needs a new version, and a step in `migrations.py`.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+
+class StoredRecord(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class BackboneRecord(StoredRecord):
+    name: str
+    revision: str | None
+    fingerprint: str | None
+    """None for imported prompts, whose files do not say which weights they were tuned on."""
+    hidden_size: int
+    config: dict[str, Any] = {}
+    """The content of its config.json."""
+
+    def revision_for(self, name: str, asked_for: str | None) -> str | None:
+        """A model on the hub may have changed. Ask for it as it was, unless told otherwise."""
+        return asked_for or (self.revision if name == self.name else None)
+
+
+class TokenizerRecord(StoredRecord):
+    bos: int | None
+    eos: int | None
+    pad: int | None
+    starts_with_bos: bool
+    source: dict[str, str]
+    """The keys of `model.tokenizer` that chose it; none for the backbone's own."""
+
+
+class TemplateRecord(StoredRecord):
+    prompt_template: str | None
+    system: str | None
+    user: str | None
+    before_system: str | None
+    before_user: str | None
+    chat_format: str | None
+    virtual_token_splits: tuple[int, ...]
+    answer_field: str | None
+    answer_only_loss: bool
+    truncate_field: str | None
+
+
+class RowFormatRecord(StoredRecord):
+    max_seq_length: int
+    add_bos: bool
+    bos_after_prompt: bool
+    add_eos: bool
+    add_sentinel_to_input: bool | None
+    add_eos_to_decoder_output: bool
+    decoder_starts_with_pad: bool | None
+
+
+class TuningRecord(StoredRecord):
+    """How a task's prompt came to be."""
+
+    method: str
+    step: int
+    validation: dict[str, float | None] = {}
+    init_from_task: str | None = None
+    train_ds: tuple[str, ...] = ()
+    """This and the next two are the task's own files, which tuning it further reads by default."""
+    validation_ds: tuple[str, ...] = ()
+    test_ds: tuple[str, ...] = ()
+
+
+class TaskRecord(StoredRecord):
+    name: str
+    objective: str
+    template: TemplateRecord
+    options: dict[str, JsonValue]
+    row_format: RowFormatRecord
+    choices: tuple[str, ...]
+    validation_metric: str | None
+    decoding: dict[str, JsonValue]
+    """Under the names of `generate`'s options."""
+    tokens_to_generate: int | None
+    decoder_seq_length: int | None
+    tuning: TuningRecord
+    encoder: int | None
+
+
+class Sharding(StoredRecord):
+    tensor: int
+    pipeline: int
+    split_dims: dict[str, int]
+    """The arrays that are divided over TP. Each TP rank has a whole copy of the others."""
+
+
+class EncoderRecord(StoredRecord):
+    kind: Literal["tpmlp", "mlp", "lstm"]
+    hidden_size: int
+    layers: int
+    dropout: float
+    init_std: float
+    output_scale: float
+    sharding: Sharding
+
+
+class Contents(StoredRecord):
+    """contents.json"""
+
+    backbone: BackboneRecord
+    tokenizer: TokenizerRecord
+    speech_encoder: str
+    tasks: list[TaskRecord]
+    encoders: list[EncoderRecord]
+
+
+class Progress(StoredRecord):
+    """How far a run has come. With the seed, `step` and `consumed_samples` are its random state."""
+
+    model_config = ConfigDict(frozen=False)
+
+    step: int = 0
+    consumed_samples: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    validation_is_due: bool = False
+    validations: dict[int, dict[str, Any]] = {}
+    """The scores so far, by step, as in metrics.jsonl: a loss that was not finite is None."""
+
+
+class RunIdentity(StoredRecord):
+    """What makes a run this run: a checkpoint is resumed only if none of it has changed."""
+
+    settings: dict[str, JsonValue]
+    """Under the config's dotted keys, and a task's as `'name'.key`."""
+    chosen: list[str]
+    """Those of them whose values the run chose for itself."""
+    digests: dict[str, str]
+    """Of the inputs that the config only names: the rows, and the archive that was restored."""
+
+
+class LossScaleRecord(StoredRecord):
+    value: float
+    clean_steps: int
+    overflows: int
+
+
+class RunState(StoredRecord):
+    """A checkpoint's state.json"""
+
+    progress: Progress
+    identity: RunIdentity
+    precision: Literal["32", "bf16", "16"]
+    matmul: Literal["torch", "onednn", "onednn-packed"]
+    loss_scale: LossScaleRecord
+    sharding: Sharding

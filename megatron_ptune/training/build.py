@@ -1,0 +1,95 @@
+"""From a plan to a step that can run: the ranks load their weights and initialise the prompts."""
+
+from megatron_ptune.backbones.graph_runner import CudaGraphRunner, most_work
+from megatron_ptune.backbones.kernel_choice import (
+    build_runtime,
+    choose_for_training,
+    uses_cuda_graphs,
+)
+from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.backbones.weight_loading import load_stage
+from megatron_ptune.objectives.batch_runner import BatchRunner
+from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.parallel.world import World
+from megatron_ptune.planning.run_plan import PromptPlan, RunPlan
+from megatron_ptune.planning.run_record import RunRecord, record_run
+from megatron_ptune.planning.scales import choose_hyperparameters
+from megatron_ptune.prompts.initializer import PromptInitializer
+from megatron_ptune.prompts.parts import local_parts
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.prompts.table import PromptTable
+from megatron_ptune.specs.execution import KernelChoice
+from megatron_ptune.specs.hyperparameters import Hyperparameters
+from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.storage.matching import check_backbone, record_backbone
+from megatron_ptune.training.optim.loss_scale import LossScale
+from megatron_ptune.training.train_step import TrainStep
+
+
+def build_train_step(
+    plan: RunPlan, world: World, earlier: KernelChoice | None = None
+) -> tuple[TrainStep, RunRecord]:
+    """`earlier` is what the run chose before it was stopped."""
+    backbone, architecture, prompts = plan.backbone, plan.backbone.architecture, plan.prompts
+    kernels = choose_for_training(plan.kernels, architecture, world, earlier)
+    runtime = build_runtime(plan.kernels, kernels, architecture, world)
+    layers = plan.placement.stages[world.pipeline.rank]
+    stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
+    loaded = record_backbone(backbone, fingerprint)
+    if plan.restored_backbone is not None:
+        check_backbone(plan.restored_backbone, loaded, insist=plan.allow_other_backbone)
+
+    initializer = PromptInitializer(stage, plan.tokenizer, prompts.seed)
+    hyperparameters = choose_hyperparameters(plan, initializer.embedding_rms)
+    table = _build_table(prompts, hyperparameters, initializer, stage)
+
+    graph_runner = None
+    if uses_cuda_graphs(plan.kernels, runtime, has_attachments=bool(prompts.external_widths)):
+        graph_runner = CudaGraphRunner(stage, most_work(runtime))
+    model = PromptedStage(stage, plan.external_encoder, plan.kernels.share_prefix, graph_runner)
+    train_step = TrainStep(
+        table,
+        BatchRunner(model, prompts.tasks),
+        None if hyperparameters is None else hyperparameters.optimizer,
+        LossScale(plan.loss_scale) if kernels.precision == "16" else None,
+    )
+    return train_step, record_run(plan, hyperparameters, kernels, loaded)
+
+
+def _build_table(
+    prompts: PromptPlan,
+    hyperparameters: Hyperparameters | None,
+    initializer: PromptInitializer,
+    stage: Stage,
+) -> PromptTable:
+    world = stage.runtime.world
+    if hyperparameters is None:
+        return PromptTable({}, None, prompts.seed, world)
+    initial = {}
+    for name, task in prompts.tasks.items():
+        stored = prompts.stored_starts.get(name)
+        vectors = {} if stored is None else stored.prompt
+        if stored is not None and hyperparameters.encoder is not None:
+            vectors = {EMBEDDINGS: stored.arrays["inputs"]}
+        virtual = initializer.virtual_tokens(task, prompts.inits[name], vectors, hyperparameters)
+        modules = _initial_modules(task, prompts, initializer, stage.architecture.hidden_size)
+        initial[name] = virtual | local_parts(modules, stage)
+    table = PromptTable(initial, hyperparameters.encoder, prompts.seed, world)
+    if prompts.stored_encoder is not None:
+        weights = prompts.stored_encoder.weights.joined()
+        table.load_whole({f"encoder.{name}": array for name, array in weights.items()})
+    return table
+
+
+def _initial_modules(
+    task: TaskSpec, prompts: PromptPlan, initializer: PromptInitializer, hidden_size: int
+) -> Prompt:
+    stored = prompts.stored_starts.get(task.name)
+    source = None if stored is None else (stored.spec, stored.prompt)
+    modules = OBJECTIVES[task.objective].initial_modules(task, hidden_size, source)
+    if stored is not None and PROJECTOR in stored.arrays:
+        modules[PROJECTOR] = stored.arrays[PROJECTOR]
+    elif task.name in prompts.external_widths:
+        modules[PROJECTOR] = initializer.projector(task.name, prompts.external_widths[task.name])
+    return modules

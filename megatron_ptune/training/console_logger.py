@@ -1,0 +1,84 @@
+"""What a run says about itself."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.specs.execution import KernelChoice
+from megatron_ptune.training.train_step import TrainStep
+from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.progress_bar import ProgressBar
+
+logger = logging.getLogger(__name__)
+
+_STEPS_AVERAGED = 20
+
+
+class ConsoleLogger(ProgressBar):
+    def __init__(self, total_steps: int, steps_per_line: int) -> None:
+        super().__init__("step", total_steps)
+        self._steps_per_line = steps_per_line
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        step = line["step"]
+        if "train_loss" not in line:
+            show_scores(f"validation at step {step}", line)
+            return
+        self._recent.append((line["tokens"], line["step_seconds"]))
+        tokens, seconds = (sum(column) for column in zip(*self._recent, strict=True))
+        self.show(
+            step,
+            f"loss {line['train_loss']:.4f}  {tokens / seconds:,.0f} tokens/s",
+            seconds / len(self._recent),
+            deserves_a_line=step % self._steps_per_line == 0,
+        )
+
+
+def show_start(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> None:
+    placement, loop, prompts = plan.placement, plan.loop, plan.prompts
+    layout = str(placement.layout)
+    if len(placement.stages) > 1:
+        layout += f" ({'+'.join(str(len(layers)) for layers in placement.stages)} layers)"
+    logger.info(
+        f"{plan.backbone.folder.name} on {train_step.world.device.type}, {layout}, "
+        f"precision {kernels.precision}; {', '.join(_routines(plan, kernels, train_step))}"
+    )
+    if loop.schedule.total_steps:
+        logger.info(
+            f"{prompts.method} of {', '.join(prompts.tasks)}: "
+            f"{counted(len(plan.data.training), 'row')}, "
+            f"{counted(loop.schedule.total_steps, 'step')} of {loop.batch.global_size}, "
+            f"rate {train_step.peak_lr:g}"
+        )
+
+
+def show_scores(title: str, scores: Mapping[str, Any]) -> None:
+    logger.info(f"{title}: {_describe(scores)}")
+    if len(scores["tasks"]) > 1:
+        for task, task_scores in scores["tasks"].items():
+            logger.info(f"  {task}: {_describe(task_scores)}")
+
+
+def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> Iterator[str]:
+    model = train_step.runner.model
+    matmul = "Transformer Engine" if model.stage.runtime.uses_te else kernels.matmul
+    yield f"{matmul}{' FP8' if plan.kernels.fp8 else ''} matmul"
+    yield f"{'flash' if model.stage.runtime.flash else 'padded'} attention"
+    if model.graph_runner is not None:
+        yield "CUDA graphs"
+    if train_step.optimizer is not None:
+        kind = type(train_step.optimizer)
+        yield f"{'Apex ' if kind.__module__.startswith('apex') else ''}{kind.__name__}"
+
+
+def _describe(scores: Mapping[str, Any]) -> str:
+    values = {key.removeprefix("val_"): x for key, x in scores.items() if not isinstance(x, dict)}
+    rows = values.pop("rows")
+    values.pop("step", None)
+    shown = (
+        f"{key} {x:.1%}" if key == "accuracy" else f"{key} {x:.4f}" for key, x in values.items()
+    )
+    return f"{', '.join(shown)} on {counted(rows, 'row')}"

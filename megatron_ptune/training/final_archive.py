@@ -1,0 +1,44 @@
+"""What a finished run leaves: its archive, and any export for NeMo."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from megatron_ptune.interop.exporting import export_prompts
+from megatron_ptune.interop.format import Export
+from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.planning.run_record import RunRecord
+from megatron_ptune.specs.prompt import EMBEDDINGS
+from megatron_ptune.storage.archive import StoredEncoder, StoredTask, write_archive
+from megatron_ptune.storage.shards import Shards
+
+
+def write_final_archive(
+    path: Path, plan: RunPlan, record: RunRecord, tasks: Mapping[str, StoredTask], shards: Shards
+) -> None:
+    """On the leader. `tasks` are the new ones."""
+    if record.encoder is not None:
+        encoder = StoredEncoder(record.encoder, shards.within("parameters/encoder."))
+        tasks = {
+            name: _with_encoder(
+                task, encoder, shards.ranks[0][f"parameters/prompts.{n}.{EMBEDDINGS}"]
+            )
+            for n, (name, task) in enumerate(tasks.items())
+        }
+    archive = replace(record.archive, tasks={**plan.existing_tasks, **tasks})
+    write_archive(path, archive)
+    if plan.output.nemo_path is not None:
+        export = Export(
+            tasks=[task for task in archive.tasks.values() if task.arrays],
+            backbone=plan.backbone,
+            tokenizer=plan.tokenizer,
+            provenance=archive.provenance,
+        )
+        export_prompts("nemo", export, plan.output.nemo_path, force=True)
+
+
+def _with_encoder(task: StoredTask, encoder: StoredEncoder, inputs: NDArray[Any]) -> StoredTask:
+    return replace(task, arrays=task.arrays | {"inputs": inputs}, encoder=encoder)

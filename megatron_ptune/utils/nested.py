@@ -1,0 +1,15 @@
+"""Nested mappings of plain values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:
+    """Under keys that are joined by `separator`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}{separator}", separator)
+        else:
+            flat[prefix + key] = value
+    return flat
