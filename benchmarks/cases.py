@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.parallel.world import choose_device, join_world
-from megatron_ptune.planning.run_plan import Plan, plan_run
-from megatron_ptune.training.assembly import assemble_tuner
-from megatron_ptune.training.job import read_config
+import torch
+
+from megatron_ptune.parallel.world import join_world
+from megatron_ptune.planning.job import read_job
+from megatron_ptune.planning.planner import open_job, plan_run
+from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.specs.execution import KernelChoice
+from megatron_ptune.training.build import build_train_step
 from megatron_ptune.training.train_step import TrainStep
 
 GPT2, T5, SMOL = "openai-community/gpt2", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M"
@@ -53,14 +56,24 @@ class Case:
             },
         }
 
-    def train_step(self, *overrides: str) -> tuple[Plan, TrainStep]:
-        """Its prompt starts as plain word vectors, as the peer's would."""
-        config, _ = read_config(self.config(), ["model.prompt_tuning.start_scale=1", *overrides])
-        plan, trainer = plan_run(config, open_backbone(config)), config.trainer
-        world = join_world(
-            plan.backbone.layout, choose_device(trainer.accelerator), trainer.timeout
-        )
-        return plan, assemble_tuner(plan, world)[0]
+    def plan(self, *overrides: str) -> RunPlan:
+        """Its prompt starts as plain embeddings, as the peer's would."""
+        job = read_job(self.config(), ["model.prompt_tuning.start_scale=1", *overrides])
+        return plan_run(job, *open_job(job))
+
+    def train_step(self, *overrides: str) -> tuple[RunPlan, TrainStep, KernelChoice]:
+        plan = self.plan(*overrides)
+        train_step, run = build_train_step(plan, join_world(plan.placement))
+        return plan, train_step, run.kernels
+
+    def labels(self) -> dict[str, Any]:
+        """As a results file names it."""
+        return {
+            "backbone": Path(self.backbone).name,
+            "data": self.data.name,
+            "batch": self.batch,
+            "virtual_tokens": self.virtual_tokens,
+        }
 
 
 def case_parser(description: str | None) -> argparse.ArgumentParser:
@@ -76,6 +89,7 @@ def case_parser(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--virtual-tokens", type=int, default=20)
+    parser.add_argument("--record", action="store_true", help="write benchmarks/results/")
     return parser
 
 
@@ -89,6 +103,10 @@ def chosen_cases(options: argparse.Namespace, standard: list[Case], scratch: Pat
         size = backbone.removeprefix("random:")
         backbone = str(write_random_backbone(scratch / f"random-{size}", size, options.data))
     return [Case(backbone, options.data, options.batch, options.virtual_tokens)]
+
+
+def gpu_name() -> str:
+    return f"1 {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
 
 
 def print_row(*cells: object) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.cases import Case
 from benchmarks.peer import load_model, padded_batch, with_prompt
 from megatron_ptune.data.rows import Row
-from megatron_ptune.training.train_step import TrainStep
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
 
 # Every optimiser runs, but none moves its prompt, so that losses and gradients stay comparable.
 _RATE = 0.0
@@ -43,12 +44,15 @@ class Contender:
 
 
 class Ours(Contender):
-    def __init__(self, train_step: TrainStep) -> None:
+    def __init__(self, case: Case, *overrides: str) -> None:
         super().__init__()
-        self._tuner, self.prompt = train_step, train_step.table.get_parameter("prompts.0.embeddings")
+        self.plan, self._train_step, self.kernels = case.train_step(*overrides)
+        self.prompt = self._train_step.table.get_parameter("prompts.0.embeddings")
 
     def _step(self, rows: Sequence[Row]) -> float:
-        return self._tuner.step(rows, len(self.seconds) + 1, _RATE).loss
+        train_step, micro_rows = self._train_step, self.plan.loop.batch.micro_size
+        with reconfigured_microbatches(train_step.world, len(rows), micro_rows):
+            return train_step.run(rows, len(self.seconds) + 1, _RATE).loss
 
 
 class Peft(Contender):

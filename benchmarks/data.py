@@ -15,9 +15,9 @@ from statistics import median
 import psutil
 
 from benchmarks.cases import GPT2, Case, print_row
-from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.planning.run_plan import plan_run
-from megatron_ptune.training.job import read_config
+from benchmarks.recording import record
+from megatron_ptune.planning.job import read_job
+from megatron_ptune.planning.planner import open_job, plan_run
 
 _POLL_SECONDS = 0.1
 _BATCHES_TIMED = 200
@@ -42,8 +42,8 @@ def check(config: Path) -> tuple[float, int]:
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                for own in (p.memory_info() for p in (process, *process.children())):
-                    peak = max(peak, own.rss - own.shared)
+                for usage in (p.memory_info() for p in (process, *process.children())):
+                    peak = max(peak, usage.rss - usage.shared)
             time.sleep(_POLL_SECONDS)
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed.")
@@ -52,8 +52,8 @@ def check(config: Path) -> tuple[float, int]:
 
 def late_batches(config: Path, rows: int, batch: int) -> tuple[float, float]:
     """Seconds for the first batch of a run that resumes in its third epoch, and for each after."""
-    settings, _ = read_config(config)
-    plan, times = plan_run(settings, open_backbone(settings)), []
+    job = read_job(config)
+    plan, times = plan_run(job, *open_job(job)), []
     for step in range(_BATCHES_TIMED):
         started = time.perf_counter()
         plan.data.batch(5 * rows // 2 + step * batch)
@@ -66,10 +66,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a folder with training.jsonl")
     parser.add_argument("--backbone", default=GPT2)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--record", action="store_true", help="write benchmarks/results/")
     options = parser.parse_args()
     columns = ("Rows", "First start", "Second start", "Cache", "Resuming", "A batch")
     print_row(*columns)
     print_row(*["---"] * len(columns))
+    results = []
     for count in options.rows:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
@@ -79,12 +81,24 @@ def main() -> None:
             config.write_text(json.dumps(case.config()))
             starts = [check(config) for _ in range(2)]
             size = sum(path.stat().st_size for path in (folder / "cache").iterdir())
+            late = late_batches(config, count, case.batch)
             print_row(
                 f"{count:,}",
                 *(f"{seconds:.1f} s, {peak / 1e6:.0f} MB" for seconds, peak in starts),
                 f"{size / 1e6:.0f} MB",
-                *(f"{1000 * x:.1f} ms" for x in late_batches(config, count, case.batch)),
+                *(f"{1000 * x:.1f} ms" for x in late),
             )
+            results.append(
+                {
+                    "rows": count,
+                    "start_seconds": [round(seconds, 1) for seconds, _ in starts],
+                    "start_mb": [round(peak / 1e6) for _, peak in starts],
+                    "cache_mb": round(size / 1e6),
+                    "batch_ms": [round(1000 * seconds, 1) for seconds in late],
+                }
+            )
+    if options.record:
+        record("data", "make bench-data DATA=FOLDER", results)
 
 
 if __name__ == "__main__":

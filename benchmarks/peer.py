@@ -65,8 +65,8 @@ def generate_answers(
     if not has_encoder:
         peer.get_base_model().register_forward_pre_hook(_with_positions, with_kwargs=True)
     for batch in (requests[start : start + size] for start in range(0, len(requests), size)):
-        questions = [request.question for request in batch]
-        ids = [_real_tokens(q.text if q.source is None else q.source) for q in questions]
+        inputs = [request.input for request in batch]
+        ids = [_real_tokens(x.text if x.source is None else x.source) for x in inputs]
         padded, mask = (
             pad_sequence(x, True, padding_side="right" if has_encoder else "left").to(peer.device)
             for x in (ids, list(map(torch.ones_like, ids)))
@@ -74,7 +74,7 @@ def generate_answers(
         outputs = peer.generate(
             input_ids=padded,
             attention_mask=mask,
-            max_new_tokens=max(request.max_tokens for request in batch),
+            max_new_tokens=max(request.params.max_tokens for request in batch),
             do_sample=False,
             pad_token_id=tokenizer.special.eos,
         )

@@ -7,15 +7,15 @@ import torch
 
 from benchmarks.peer import generate_answers, load_model, padded_batch, with_prompt
 from megatron_ptune.evaluation.metrics import METRICS
-from megatron_ptune.inference.requests import RequestMaker
-from megatron_ptune.planning.run_plan import Plan
+from megatron_ptune.inference.requests import RequestBuilder
+from megatron_ptune.planning.run_plan import RunPlan
 
 _LORA_RANK = 8
 _DECODED_AT_ONCE = 32
 
 
 def tune_peer(
-    plan: Plan, prompt: torch.Tensor | None, rate: float, metric: str
+    plan: RunPlan, prompt: torch.Tensor | None, rate: float, metric: str
 ) -> dict[str, float]:
     """Prompt tuning from `prompt`; without one, LoRA on PEFT's default modules.
 
@@ -23,8 +23,8 @@ def tune_peer(
     """
     import peft
 
-    model, settings = load_model(plan.backbone.folder.name), plan.config.model
-    torch.manual_seed(settings.seed)
+    model, steps = load_model(plan.backbone.folder.name), plan.loop.schedule.total_steps
+    torch.manual_seed(plan.prompts.seed)
     if prompt is None:
         kind = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
         lora = peft.LoraConfig(
@@ -38,10 +38,10 @@ def tune_peer(
         peer, _ = with_prompt(model, prompt)
     peer.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], rate)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, plan.total_steps)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     started = time.perf_counter()
-    for step in range(plan.total_steps):
-        batch = padded_batch(plan.data.batch(step * settings.global_batch_size))
+    for step in range(steps):
+        batch = padded_batch(plan.data.batch(step * plan.loop.batch.global_size))
         optimizer.zero_grad()
         peer(
             **{key: x.to(peer.device) for key, x in batch.items()}, use_cache=False
@@ -53,9 +53,9 @@ def tune_peer(
     return {"seconds": time.perf_counter() - started, "score": _score(plan, peer, metric)}
 
 
-def _score(plan: Plan, peer: Any, metric: str) -> float:
-    model = plan.config.model
-    maker = RequestMaker(model, model.inference, plan.backbone, plan.tokenizer, model.prompt_depths)
-    requests = [maker.for_task(example.record, example.row.task) for example in plan.data.test]
+def _score(plan: RunPlan, peer: Any, metric: str) -> float:
+    (task,) = plan.prompts.tasks.values()
+    builder = RequestBuilder(task, {}, plan.backbone, plan.tokenizer)
+    requests = [builder.for_row(example.record) for example in plan.data.test]
     texts = generate_answers(peer, requests, plan.tokenizer, _DECODED_AT_ONCE)
     return METRICS[metric](texts, [example.answer or "" for example in plan.data.test])[metric]

@@ -6,41 +6,41 @@ import time
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
 import megatron_ptune
-from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, print_row
+from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, gpu_name, print_row
 from benchmarks.limit import has_fast_bf16
 from benchmarks.peer import generate_answers, load_model, with_prompt
-from megatron_ptune.data.readers import read_records
+from benchmarks.recording import record
+from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.loading import read_records
 from megatron_ptune.data.records import Problems
-from megatron_ptune.inference.requests import RequestMaker
+from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.parallel.world import choose_device
 from megatron_ptune.planning.model_plan import open_tuned
-from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 
 class PeftPredictor:
     def __init__(self, archive: Path, batch: int, device: torch.device) -> None:
-        source = open_tuned(archive, [])
-        model, (self._task,) = source.config.model, source.prompts
-        assert source.tokenizer is not None
-        self._tokenizer: Tokenizer = source.tokenizer
-        self._maker = RequestMaker(
-            model, model.inference, source.backbone, self._tokenizer, source.depths
-        )
-        prompt = torch.tensor(source.prompts[self._task]["embeddings"])
-        self._model, _ = with_prompt(load_model(model.language_model_path).to(device), prompt)
-        self._batch = batch
+        plan = open_tuned(archive, [])
+        (task,) = plan.tasks.values()
+        self._tokenizer, self._batch = plan.tokenizer, batch
+        self._builder = RequestBuilder(task, {}, plan.backbone, plan.tokenizer)
+        prompt = torch.tensor(plan.prompts[task.name]["embeddings"])
+        self._model, _ = with_prompt(load_model(plan.backbone.folder.name).to(device), prompt)
 
     def predict(self, data: Path) -> list[str]:
-        records = read_records(str(data), self._maker.input_fields, Problems())
-        requests = [self._maker.for_task(record, self._task) for record in records]
+        records = read_records(
+            FileSource(str(data)), self._builder.encoder.input_fields, Problems()
+        )
+        requests = list(map(self._builder.for_row, records))
         return generate_answers(self._model, requests, self._tokenizer, self._batch)
 
 
-def race(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -> None:
+def compare(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -> dict[str, Any]:
     # A prompt has to be tuned, or no answer would end.
     overrides = [f"exp_manager.explicit_log_dir={scratch}/run", f"trainer.max_steps={tuning_steps}"]
     overrides += ["trainer.precision=bf16"] if has_fast_bf16(choose_device("auto")) else []
@@ -64,6 +64,12 @@ def race(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int) -
     same = sum(text == other for text, other in zip(texts, expected, strict=True))
     lead = f"{our_rate / peft_rate:.1f}×"
     print_row(case, f"{our_rate:.1f}", f"{peft_rate:.1f}", lead, f"{same} of {count}")
+    return case.labels() | {
+        "rows": count,
+        "same_answers": same,
+        "ours_rows_per_second": round(our_rate, 2),
+        "peft_rows_per_second": round(peft_rate, 2),
+    }
 
 
 def main() -> None:
@@ -76,8 +82,13 @@ def main() -> None:
     print_row("Case", "Ours, rows/s", "PEFT, rows/s", "Speed-up", "Same output")
     print_row(*["---"] * 5)
     with tempfile.TemporaryDirectory() as scratch:
-        for case in chosen_cases(options, standard, Path(scratch)):
-            race(case, Path(scratch), options.rows, options.tuning_steps, options.rounds)
+        results = [
+            compare(case, Path(scratch), options.rows, options.tuning_steps, options.rounds)
+            for case in chosen_cases(options, standard, Path(scratch))
+        ]
+    if options.record:
+        flags = f"--rows {options.rows} --tuning-steps {options.tuning_steps}"
+        record("prediction", f'make bench-predict DATA=FOLDER ARGS="{flags}"', results, gpu_name())
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import torch
 import megatron_ptune
 from benchmarks.cases import T5, Case, print_row
 from benchmarks.peer_tuning import tune_peer
-from megatron_ptune.parallel.layout import usable_cores
+from megatron_ptune.parallel.environment import usable_cores
 from megatron_ptune.utils.atomic import write_atomically
 
 RESULTS = Path(__file__).with_name("results") / "quality.json"
@@ -49,7 +49,7 @@ class Trial:
         overrides = [f"trainer.max_steps={_STEPS}", f"model.data.test_ds={data / 'test.jsonl'}"]
         if self.method in _OURS:
             return self._run_ours(overrides, metric)
-        plan, train_step = self.case.train_step(*overrides)
+        plan, train_step, _ = self.case.train_step(*overrides)
         (start,) = train_step.table.finished().values()  # PEFT gets our start, which only helps it
         prompt = torch.tensor(start["embeddings"]) if self.method == _PEFT else None
         return tune_peer(plan, prompt, self.variant, metric)
@@ -112,7 +112,7 @@ def stored() -> dict[str, Any]:
 def store(trial: Trial, result: dict[str, Any]) -> None:
     result |= {"seconds": round(result["seconds"], 1), "score": round(result["score"], 4)}
     results = sorted((stored() | {str(trial): result}).items())
-    lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(own)}" for name, own in results)
+    lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(run)}" for name, run in results)
     write_atomically(RESULTS, f"{{\n{lines}\n}}\n".encode())
 
 
@@ -128,8 +128,8 @@ def print_case(case: Case, results: dict[str, Any]) -> None:
     timed = [result for method in _OURS for result in of(method) if result["curve"]]
     if best and timed and all(result["on"] == best["on"] for result in timed):
         reached = (
-            next((f"{s} s" for s, x in own["curve"] if x >= best["score"]), "never")
-            for own in timed
+            next((f"{s} s" for s, x in run["curve"] if x >= best["score"]), "never")
+            for run in timed
         )
         times = f"{', '.join(reached)}; PEFT {best['seconds']} s"
     name = f"{Path(case.backbone).name}, {case.data.name}"

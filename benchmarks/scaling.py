@@ -11,14 +11,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
 from benchmarks.cases import Case, print_row
 from benchmarks.contenders import Contender, Ours, Peft
-from megatron_ptune.backbones.backbone import open_backbone
-from megatron_ptune.planning.run_plan import plan_run
-from megatron_ptune.training.job import read_config
 
 _STEPS = 3
 _RANK_STEPS = 6
@@ -29,26 +27,28 @@ _LAYOUTS = {
 }
 
 
-def report_memory(large: Case, small: Case) -> None:
+def report_memory(large: Case, small: Case) -> list[dict[str, Any]]:
     print()
     print_row("Case", "Peak above the weights, MB", "Step, s")
     print_row(*["---"] * 3)
     tenfold = replace(small, batch=10 * small.batch)
+    results: dict[Case, dict[str, Any]] = {}
     for case, side in ((large, "PEFT"), (large, "ours"), (small, "ours"), (tenfold, "ours")):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             peak, seconds = pool.apply(_measure_memory, (case, side))
         print_row(f"{case}: {side}", f"{peak / 1e6:,.0f}", f"{seconds:.2f}")
+        results.setdefault(case, case.labels())[f"{side.lower()}_mb"] = round(peak / 1e6)
+    return list(results.values())
 
 
 def _measure_memory(case: Case, side: str) -> tuple[int, float]:
     """The whole batch is one microbatch. A second copy of the weights counts as memory used."""
     contender: Contender
     if side == "ours":
-        plan, train_step = case.train_step(f"model.micro_batch_size={case.batch}")
-        contender = Ours(train_step)
+        contender = Ours(case, f"model.micro_batch_size={case.batch}")
+        plan = contender.plan
     else:
-        config, _ = read_config(case.config())
-        plan = plan_run(config, open_backbone(config))
+        plan = case.plan()
         prompt = torch.ones(case.virtual_tokens, plan.backbone.architecture.hidden_size)
         contender = Peft(case.backbone, prompt.cuda() if torch.cuda.is_available() else prompt)
     on_gpu = contender.prompt.is_cuda
@@ -71,14 +71,19 @@ def _process_bytes(key: str) -> int:
     return 1024 * int(kilobytes)
 
 
-def report_ranks(cases: Sequence[Case], scratch: Path) -> None:
+def report_ranks(cases: Sequence[Case], scratch: Path) -> list[dict[str, Any]]:
     print()
     print_row("Case", "One process on one core, s", *_LAYOUTS)
     print_row(*["---"] * (2 + len(_LAYOUTS)))
+    results = []
     for case in cases:
         alone = _step_seconds(case, scratch)
-        split = [_step_seconds(case, scratch, "trainer.devices=2", x) for x in _LAYOUTS.values()]
-        print_row(case, f"{alone:.2f}", *(f"{s:.2f} ({alone / s:.1f}×)" for s in split))
+        split = {
+            n: _step_seconds(case, scratch, "trainer.devices=2", x) for n, x in _LAYOUTS.items()
+        }
+        print_row(case, f"{alone:.2f}", *(f"{s:.2f} ({alone / s:.1f}×)" for s in split.values()))
+        results.append(case.labels() | {"seconds": {"1 rank": alone, **split}})
+    return results
 
 
 def _step_seconds(case: Case, scratch: Path, *overrides: str) -> float:
@@ -106,4 +111,4 @@ def _step_seconds(case: Case, scratch: Path, *overrides: str) -> float:
     if result.returncode:
         raise SystemExit(result.stderr)
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return float(median(json.loads(line)["step_seconds"] for line in lines[1:]))
+    return round(float(median(json.loads(line)["step_seconds"] for line in lines[1:])), 3)

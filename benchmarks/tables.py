@@ -74,32 +74,26 @@ def _speedup(case: Json) -> float:
     return _ratio(case["peft_seconds"], case["ours_seconds"], digits=2)
 
 
-def _sorted_speedup(case: Json) -> float:
-    if "peft_sorted_seconds" in case:
-        return _ratio(case["peft_sorted_seconds"], case["ours_seconds"], digits=2)
-    return case["peft_sorted_speedup"]
-
-
 def speed() -> str:
-    cases = read("speed")["cases"]
-    has_sorted_times = all("peft_sorted_seconds" in case for case in cases)
-    columns = [*_CASE, "Virtual tokens", "Ours, s", "PEFT, s", "Speed-up"]
-    if has_sorted_times:
-        columns += ["PEFT sorted, s", "Speed-up"]
     rows = []
-    for case in cases:
-        row = [*_case_cells(case), case["virtual_tokens"]]
-        row += [f"{case['ours_seconds']:.2f}", f"{case['peft_seconds']:.2f}"]
-        row.append(f"{_speedup(case):.1f}×")
-        if has_sorted_times:
-            row += [f"{case['peft_sorted_seconds']:.2f}", f"{_sorted_speedup(case):.1f}×"]
+    for case in read("speed")["cases"]:
+        ours = case["ours_seconds"]
+        row = [*_case_cells(case), case["virtual_tokens"], f"{ours:.2f}"]
+        for peft in (case["peft_seconds"], case["peft_sorted_seconds"]):
+            row += [f"{peft:.2f}", f"{_ratio(peft, ours, digits=2):.1f}×"]
         rows.append([*row, f"{case['share_of_peak']:.0%}"])
-    return table("speed", [*columns, "Share of peak"], rows)
+    columns = [*_CASE, "Virtual tokens", "Ours, s", "PEFT, s", "Speed-up"]
+    return table("speed", [*columns, "PEFT sorted, s", "Speed-up", "Share of peak"], rows)
 
 
-def speed_sorted() -> str:
-    spans = _span_by_backbone(read("speed")["cases"], _sorted_speedup)
-    return f"Against PEFT with length-sorted batches, the speed-up is {spans}."
+def data() -> str:
+    rows = []
+    for case in read("data")["cases"]:
+        starts = zip(case["start_seconds"], case["start_mb"], strict=True)
+        row = [f"{case['rows']:,}", *(f"{seconds:.1f} s, {mb} MB" for seconds, mb in starts)]
+        rows.append([*row, f"{case['cache_mb']} MB", *(f"{ms:.1f} ms" for ms in case["batch_ms"])])
+    columns = ["Rows", "First start", "Second start", "Cache"]
+    return table("data", [*columns, "First batch after resuming", "Later batches"], rows)
 
 
 def bf16_error() -> str:
@@ -286,6 +280,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "bert-classification": bert_classification,
     "bert-retrieval": bert_retrieval,
     "bf16-error": bf16_error,
+    "data": data,
     "gpu": gpu,
     "headline": headline,
     "memory": memory,
@@ -295,7 +290,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "scores": scores,
     "speech": speech,
     "speed": speed,
-    "speed-sorted": speed_sorted,
     "starter": starter,
     "time-to-score": time_to_score,
 }

@@ -6,17 +6,18 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 from multiprocessing.pool import Pool
-from operator import truediv
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
 from benchmarks import scaling
-from benchmarks.cases import GPT2, SMOL, T5, Case, case_parser, chosen_cases, print_row
+from benchmarks.cases import GPT2, SMOL, T5, Case, case_parser, chosen_cases, gpu_name, print_row
 from benchmarks.chart import write_chart
 from benchmarks.contenders import Contender, InPeerProcess, Ours, Peft
 from benchmarks.limit import has_fast_bf16, needed_flops, peak_flops
+from benchmarks.recording import record
 from megatron_ptune.data.rows import Row
 
 LOSS_TOLERANCE = 1e-4
@@ -48,18 +49,17 @@ def standard_cases(data: Path) -> list[Case]:
     ]
 
 
-def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, float]:
-    """Prints the case's row. Returns the speed-up, and that with PEFT's own matrix routine."""
-    plan, train_step = case.train_step()
-    ours = same_routine = Ours(train_step)
-    prompt = ours.prompt.detach()
+def compare(case: Case, options: argparse.Namespace, pool: Pool) -> dict[str, Any]:
+    """Prints the case's row, and returns its figures."""
+    ours = same_routine = Ours(case)
+    plan, prompt = ours.plan, ours.prompt.detach()
     peer = partial(InPeerProcess, pool, case.backbone, prompt)
     peft = peer()
-    if plan.config.model.matmul != "torch":
-        same_routine = Ours(case.train_step("model.matmul=torch")[1])
+    if ours.kernels.matmul != "torch":
+        same_routine = Ours(case, "model.matmul=torch")
     errors: dict[Contender, list[float]] = {}
     if has_fast_bf16(prompt.device):
-        ours_best = Ours(case.train_step("trainer.precision=bf16")[1])
+        ours_best = Ours(case, "trainer.precision=bf16")
         peft_best = peer(dtype=torch.bfloat16, compiled=options.compile)
         errors = {ours_best: [], peer(autocast=True): []}
     else:
@@ -76,32 +76,39 @@ def race(case: Case, options: argparse.Namespace, pool: Pool) -> tuple[float, fl
                 raise SystemExit(f"{case}: our loss is {loss}, and PEFT's is {expected}.")
         rates.append(needed_flops(plan.backbone.architecture, rows) / ours.seconds[-1])
         peaks.append(peak_flops(prompt.device))
-        for half, own_errors in errors.items():
-            own_errors.append(float((half.timed_step(rows)[1] - direction).norm()))
+        for half, so_far in errors.items():
+            so_far.append(float((half.timed_step(rows)[1] - direction).norm()))
         peft_best.timed_step(sorted_rows)
 
-    def lead(own: Contender, other: Contender) -> float:
-        """Step by step, because a shared machine's speed drifts."""
-        return median(map(truediv, other.seconds[1:], own.seconds[1:]))
+    def speedup(faster: Contender, other: Contender) -> float:
+        return other.median_seconds / faster.median_seconds
 
-    leads = lead(ours, peft), lead(same_routine, peft)
+    share_of_peak = median(rates[1:]) / median(peaks)
     print_row(
         case,
-        f"{ours.median_seconds:.2f} ({plan.config.model.matmul})",
+        f"{ours.median_seconds:.2f} ({ours.kernels.matmul})",
         f"{peft.median_seconds:.2f}",
-        *(f"{x:.1f}×" for x in leads),
-        f"{lead(*errors):.1f}×" if errors else "no bf16",
-        f"{peft_best.median_seconds / ours_best.median_seconds:.1f}×",
-        f"{median(rates[1:]) / median(peaks):.0%} of {median(peaks) / 1e9:.0f} GFLOP/s",
-        " / ".join(f"{median(own):.1%}" for own in errors.values()),
+        f"{speedup(ours, peft):.1f}×",
+        f"{speedup(same_routine, peft):.1f}×",
+        f"{speedup(*errors):.1f}×" if errors else "no bf16",
+        f"{speedup(ours_best, peft_best):.1f}×",
+        f"{share_of_peak:.0%} of {median(peaks) / 1e9:.0f} GFLOP/s",
+        " / ".join(f"{median(so_far):.1%}" for so_far in errors.values()),
     )
-    return leads
+    return case.labels() | {
+        "matmul": ours.kernels.matmul,
+        "ours_seconds": round(ours.median_seconds, 3),
+        "ours_same_matmul_seconds": round(same_routine.median_seconds, 3),
+        "peft_seconds": round(peft.median_seconds, 3),
+        "peft_sorted_seconds": round(peft_best.median_seconds, 3),
+        "share_of_peak": round(share_of_peak, 2),
+    }
 
 
-def race_in_bf16(case: Case, steps: int) -> None:
-    """Two copies of the backbone, where `race` holds five: a 7B one fits a single GPU."""
-    plan, train_step = case.train_step("trainer.precision=bf16")
-    ours = Ours(train_step)
+def compare_in_bf16(case: Case, steps: int) -> None:
+    """Two copies of the backbone, where `compare` holds five: a 7B one fits a single GPU."""
+    ours = Ours(case, "trainer.precision=bf16")
+    plan = ours.plan
     peft = Peft(case.backbone, ours.prompt.detach(), torch.bfloat16)
     for step in range(steps + 1):
         loss, expected = (x.timed_step(plan.data.batch(step * case.batch))[0] for x in (ours, peft))
@@ -119,6 +126,21 @@ def _length_sorted(rows: Sequence[Row], size: int, count: int) -> list[Sequence[
     return [ordered[start : start + size] for start in starts]
 
 
+def report_speed(cases: Sequence[Case], options: argparse.Namespace) -> list[dict[str, Any]]:
+    print_row(*COLUMNS)
+    print_row(*["---"] * len(COLUMNS))
+    results, speedups = [], {}
+    for case in cases:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            figures = compare(case, options, pool)
+        results.append(figures)
+        ours = figures["ours_seconds"], figures["ours_same_matmul_seconds"]
+        speedups[str(case)] = [figures["peft_seconds"] / seconds for seconds in ours]
+    if options.chart:
+        write_chart(options.chart, speedups)
+    return results
+
+
 def main() -> None:
     parser = case_parser(__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
@@ -126,26 +148,25 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--only", choices=["speed", "memory", "ranks", "bf16"])
     options = parser.parse_args()
+    if options.record and (options.only == "bf16" or options.compile):
+        parser.error("--record has no results file for --only bf16 or --compile")
+    is_standard, results = options.backbone is None, {}
     with tempfile.TemporaryDirectory() as scratch:
         cases = chosen_cases(options, standard_cases(options.data), Path(scratch))
         if options.only in (None, "speed"):
-            print_row(*COLUMNS)
-            print_row(*["---"] * len(COLUMNS))
-            leads = {}
-            for case in cases:
-                with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    leads[str(case)] = race(case, options, pool)
-            if options.chart:
-                write_chart(options.chart, leads)
+            results["speed"] = report_speed(cases, options)
         if options.only == "bf16":
             print_row("Case", "Ours, ms", "PEFT, ms", "Speed-up", "With first steps and recording")
             for case in cases:
-                race_in_bf16(case, options.steps)
-        is_standard = options.backbone is None
+                compare_in_bf16(case, options.steps)
         if options.only in (None, "memory"):
-            scaling.report_memory(cases[3 if is_standard else 0], cases[0])
+            results["memory"] = scaling.report_memory(cases[3 if is_standard else 0], cases[0])
         if options.only in (None, "ranks"):
-            scaling.report_ranks([cases[2], cases[5]] if is_standard else cases, Path(scratch))
+            split = [cases[2], cases[5]] if is_standard else cases
+            results["ranks"] = scaling.report_ranks(split, Path(scratch))
+    if options.record:
+        for name, figures in results.items():
+            record(name, f'make bench DATA=FOLDER ARGS="--only {name}"', figures, gpu_name())
 
 
 if __name__ == "__main__":
