@@ -1,12 +1,10 @@
-import os
-import pty
-import subprocess
 import sys
 
 import pytest
 
 from tests.support.processes import PTUNE, exit_status, run
 from tests.support.runs import make_config, read_metrics, write_config
+from tests.support.terminal import use_terminal
 
 
 def test_overrides_stand_anywhere_and_backbone_replaces_the_path(tiny, tmp_path):
@@ -46,14 +44,17 @@ def test_a_config_error_needs_no_torch(tmp_path):
     assert " torch\n" not in result.stderr
 
 
-def test_a_terminal_gets_a_progress_bar(tiny, tmp_path):
+def test_a_terminal_gets_a_progress_bar(tiny, tmp_path, monkeypatch):
     path = write_config(tmp_path, make_config(tmp_path, tiny("gpt2")))
-    screen, terminal = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    with subprocess.Popen([*PTUNE, "train", "--config", path], stderr=terminal, env=environment):
-        os.close(terminal)
-        shown = b""
-        while b"prompts.ptune" not in shown:
-            shown += os.read(screen, 4096)
-    os.close(screen)
-    assert all(part in shown.decode() for part in ("━━━", "3/3", "loss", "tokens/s", "left"))
+    terminal = use_terminal(monkeypatch)
+    assert exit_status("train", "--config", path) == 0
+    for part in ("━━━", "3/3", "loss", "tokens/s", "left", "prompts.ptune"):
+        assert part in terminal.getvalue()
+
+
+def test_a_layout_that_cannot_work_gets_a_whole_command(tiny, tmp_path, capsys, monkeypatch):
+    path = write_config(tmp_path, make_config(tmp_path, tiny("gpt2")))
+    arguments = ["train", "--config", path, "model.tensor_model_parallel_size=2"]
+    monkeypatch.setattr(sys, "argv", ["ptune", *arguments])
+    assert exit_status(*arguments) == 2
+    assert f"\n  ptune {' '.join(arguments)} trainer.devices=2\n" in capsys.readouterr().err

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ptune import UserError
-from megatron_ptune.data.readers import read_records
+from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.loading import read_records
 from megatron_ptune.data.readers.entries import MOST_CHARACTERS
 from megatron_ptune.data.records import BadRowError, Problems, to_json
 
@@ -37,7 +38,7 @@ def read(tmp_path_factory):
     def read(name, content, names=NAMES):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         problems, rows = Problems(), []
-        for record in read_records(str(folder / name), names, problems):
+        for record in read_records(FileSource(str(folder / name)), names, problems):
             try:
                 rows.append(tuple(map(record.text, names)))
             except BadRowError as problem:
@@ -112,7 +113,7 @@ def test_json_values_stay_as_typed_and_are_written_back_so(read, tmp_path):
     line = '{"Text ": 1.50, "label": false, "more": [1e999, {"id": 12345678901234567890}, null]}'
     assert read("rows.jsonl", line + "\n{}\n") == [("1.50", "false")]
     (tmp_path / "row").write_text(line)
-    (record,) = read_records(str(tmp_path / "row"), NAMES, Problems())
+    (record,) = read_records(FileSource(str(tmp_path / "row")), NAMES, Problems())
     assert to_json(record.fields) == line
 
 
@@ -178,7 +179,7 @@ def test_an_ambiguous_or_broken_file_names_the_cause(read, name, content, messag
 
 def test_a_damaged_byte_spoils_only_its_row(tmp_path):
     (tmp_path / "rows.csv").write_bytes(b"text,label\ncaf\xc3\xa9,a\nth\xe9,b\nna\xc3\xafve,c\n")
-    first, damaged, last = read_records(str(tmp_path / "rows.csv"), NAMES, Problems())
+    first, damaged, last = read_records(FileSource(str(tmp_path / "rows.csv")), NAMES, Problems())
     assert (first.text("text"), last.text("text")) == ("café", "naïve")
     with pytest.raises(BadRowError, match="is not valid Unicode"):
         damaged.text("text")
@@ -213,7 +214,7 @@ def test_an_array_longer_than_the_window_is_read_whole(read):
 )
 def test_a_huge_row_is_refused_in_bounded_memory(read, name, start, filling):
     piece = gzip.compress((filling * (MOST_CHARACTERS // len(filling))).encode())
-    content = gzip.compress(start.encode()) + 1000 * piece
+    content = gzip.compress(start.encode()) + 300 * piece  # twice the memory that is allowed
     tracemalloc.start()
     try:
         with pytest.raises(UserError, match="longer than 1,000,000 characters"):

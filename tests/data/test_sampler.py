@@ -71,6 +71,6 @@ def test_in_a_blend_each_source_gives_all_its_rows_before_any_again(blend, consu
     stream = sampler(batch_size=300).batch(0)
     assert sampler(batch_size=7).batch(consumed) == stream[consumed:][:7]
     size = blend[0][0]
-    own = [row for row in stream if row < size]
-    for start in range(0, len(own) - size + 1, size):
-        assert sorted(own[start : start + size]) == list(range(size))
+    first_source = [row for row in stream if row < size]
+    for start in range(0, len(first_source) - size + 1, size):
+        assert sorted(first_source[start : start + size]) == list(range(size))

@@ -3,14 +3,17 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from unittest.mock import patch
 
 import psutil
 import pytest
 
 from megatron_ptune import UserError, train
-from megatron_ptune.data import token_cache
-from megatron_ptune.data.examples import Examples
+from megatron_ptune.data import examples, token_cache
+from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.loading import load_examples
+from megatron_ptune.data.row_encoder import RowEncoder
 from tests.support.processes import PTUNE
 from tests.support.runs import KIND_TASK, make_config, make_plan, records, write_config, write_rows
 
@@ -22,7 +25,7 @@ def config(tiny, tmp_path):
 
 
 def contents(config):
-    return [(x.row.origin, x.row.text.tolist(), x.answer) for x in make_plan(config).training]
+    return [(x.row.origin, x.row.text.tolist(), x.answer) for x in make_plan(config).data.training]
 
 
 def entries(tmp_path):
@@ -34,7 +37,7 @@ def test_a_second_start_tokenises_nothing_and_names_the_file_where_it_now_is(con
     config["model"]["data"]["train_ds"] = str(
         (tmp_path / "train.jsonl").rename(tmp_path / "b.jsonl")
     )
-    with patch.object(token_cache, "tokenise", side_effect=AssertionError):
+    with patch.object(token_cache, "preprocess", side_effect=AssertionError):
         assert contents(config) == [(at.replace("train.", "b."), *rest) for at, *rest in first]
 
 
@@ -47,7 +50,7 @@ def test_an_edit_that_keeps_the_size_and_time_is_noticed(config, tmp_path):
     assert contents(config)[0][2] == "plant"
 
 
-def test_another_template_tokenizer_or_framing_gets_its_own_rows(config, tiny):
+def test_another_template_tokenizer_or_row_format_gets_its_own_rows(config, tiny):
     seen = [contents(config)]
     model = config["model"]
     for section, change in [
@@ -77,13 +80,16 @@ def test_nothing_is_written_beside_the_data_and_no_cache_folder_is_needed(config
 
 
 def test_a_file_that_changes_while_it_is_read_leaves_no_entry(config, tmp_path):
-    tokenise = token_cache.tokenise
+    preprocess = token_cache.preprocess
 
     def meddling(*arguments):
         write_rows(tmp_path / "train.jsonl", records(3))
-        return tokenise(*arguments)
+        return preprocess(*arguments)
 
-    with patch.object(token_cache, "tokenise", meddling), pytest.raises(UserError, match="changed"):
+    with (
+        patch.object(token_cache, "preprocess", meddling),
+        pytest.raises(UserError, match="changed"),
+    ):
         contents(config)
     assert not entries(tmp_path)
 
@@ -111,12 +117,33 @@ def test_a_killed_start_leaves_no_worker_and_no_litter(config, tmp_path):
             time.sleep(0.01)
         start.kill()
     assert len(workers) == 2
-    assert len(make_plan(config).training) == 12_000  # which needs the lock that they held
+    assert len(make_plan(config).data.training) == 12_000  # which needs the lock that they held
     assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".lock", ".tokens"]
 
 
 def test_resuming_reads_only_the_rows_of_the_steps_to_come(config):
     train(config)
-    with patch.object(Examples, "_read", autospec=True, side_effect=Examples._read) as read:
+    with patch.object(examples, "deserialize_row", wraps=examples.deserialize_row) as read:
         train(config, ["trainer.max_steps=4"])
     assert read.call_count == config["model"]["global_batch_size"]
+
+
+class TwoSpanEncoder(RowEncoder):
+    """The first span starts among the virtual tokens, which are never targets."""
+
+    def encode(self, record):
+        row = super().encode(record)
+        return replace(row, target_spans=((2, 6), *row.target_spans))
+
+
+def test_a_row_with_several_target_spans_comes_back_whole(config, tmp_path):
+    plan, cache = make_plan(config), token_cache.TokenCache(tmp_path / "cache")
+    encoder = TwoSpanEncoder(plan.prompts.tasks["kind"], plan.tokenizer, plan.backbone.architecture)
+    sources = [FileSource(str(tmp_path / "train.jsonl"))]
+    stored = load_examples(sources, {"kind": encoder}, ["kind"], cache)
+    for row, usual in zip(stored.rows, plan.data.training.rows, strict=True):
+        assert row.text.tolist() == usual.text.tolist()
+        assert row.target_spans == ((2, 6), (usual.answer_start, len(usual.text)))
+        assert row.target_positions.tolist() == [3, 4, *usual.target_positions]
+    assert stored.column("targets").tolist() == (plan.data.training.column("targets") + 2).tolist()
+    assert stored.digest() != plan.data.training.digest()

@@ -52,7 +52,7 @@ def test_evaluate_prints_one_object_and_a_config_gives_the_untuned_baseline(tiny
 def test_predict_takes_nemos_inference_keys(tuned, tiny, tmp_path, capsys, name):
     data, output = write_rows(tmp_path / "in.jsonl", ROWS), tmp_path / "out.txt"
     options = {"greedy": True, "repetition_penalty": 1.2, "tokens_to_generate": 4}
-    own = {
+    family_keys = {
         "gpt2": {
             "gpt_model_file": str(tiny(name)),
             "data_paths": [data],
@@ -67,7 +67,7 @@ def test_predict_takes_nemos_inference_keys(tuned, tiny, tmp_path, capsys, name)
             "inference": options,
         },
     }[name]
-    config = own | {
+    config = family_keys | {
         "trainer": {"devices": 1, "num_nodes": 1, "logger": False, "precision": 32},
         "tensor_model_parallel_size": -1,
         "virtual_prompt_model_file": str(tuned(name)),

@@ -6,6 +6,9 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from megatron_ptune import UserError, train
+from megatron_ptune.config.schema import Config
+from megatron_ptune.parallel.world import join_world
+from megatron_ptune.training.build import build_train_step
 from tests.support.models import edit_config
 from tests.support.runs import (
     DEEP,
@@ -21,6 +24,13 @@ from tests.support.runs import (
 )
 
 
+def resolved_config(config):
+    """With the choices that wait for the weights."""
+    plan = make_plan(config)
+    _, record = build_train_step(plan, join_world(plan.placement))
+    return Config.model_validate(record.archive.provenance)
+
+
 def test_few_answers_start_a_prompt_and_many_do_not(tiny, tmp_path):
     config = make_config(tmp_path, tiny("gpt2"), tasks=[KIND_TASK, ECHO_TASK])
     train(config)
@@ -34,7 +44,7 @@ def test_few_answers_start_a_prompt_and_many_do_not(tiny, tmp_path):
 
 def test_a_template_alone_is_enough(tiny, tmp_path):
     task = {key: x for key, x in KIND_TASK.items() if key != "total_virtual_tokens"}
-    (row,) = make_plan(make_config(tmp_path, tiny("gpt2"), tasks=[task])).training.rows[:1]
+    (row,) = make_plan(make_config(tmp_path, tiny("gpt2"), tasks=[task])).data.training.rows[:1]
     assert (row.text < 0).sum() == 20
 
 
@@ -54,7 +64,7 @@ def test_rate_clipping_and_output_follow_the_word_vectors(tiny, tmp_path, change
     save_file(weights, large / "model.safetensors")
 
     def chosen(backbone):
-        config = make_train_step(make_config(tmp_path, backbone, changes))[0].config
+        config = resolved_config(make_config(tmp_path, backbone, changes))
         model = config.model
         return model.optim.lr, config.trainer.gradient_clip_val, model.p_tuning.output_scale or 1
 
@@ -94,7 +104,7 @@ def test_a_backbone_of_many_layers_keeps_adam_and_its_rate(tiny, tmp_path):
     save_file(weights, tall / "model.safetensors")
     edit_config(tall, num_hidden_layers=13, layer_types=None)
     low, high = (
-        make_train_step(make_config(tmp_path, backbone))[0].config.model.optim
+        resolved_config(make_config(tmp_path, backbone)).model.optim
         for backbone in (tall, tiny("qwen2"))
     )
     assert (low.name, high.name) == ("adamw", "muon")
@@ -111,8 +121,8 @@ def test_a_backbone_of_many_layers_keeps_adam_and_its_rate(tiny, tmp_path):
 )
 def test_a_start_is_enlarged_only_for_a_high_rate(tiny, tmp_path, changes, scale):
     found, words = (
-        vectors_of(make_train_step(make_config(tmp_path, tiny("gpt2"), own))[1].table)["kind"]
-        for own in (changes, {"model.optim.name": "adamw"})
+        vectors_of(make_train_step(make_config(tmp_path, tiny("gpt2"), each))[1].table)["kind"]
+        for each in (changes, {"model.optim.name": "adamw"})
     )
     torch.testing.assert_close(found, scale * words)
 
@@ -122,7 +132,7 @@ def test_a_stored_prompt_gets_the_high_rate_only_if_it_is_large(tiny, tmp_path, 
     old = train(make_config(tmp_path / "old", tiny("gpt2"), {"model.optim.name": optimizer}))
     going_on = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
     stored, fresh = (
-        make_train_step(make_config(tmp_path, tiny("gpt2"), changes))[0].config.model.optim.lr
+        resolved_config(make_config(tmp_path, tiny("gpt2"), changes)).model.optim.lr
         for changes in (going_on, {})
     )
     assert stored / fresh == pytest.approx(share, rel=0.05)

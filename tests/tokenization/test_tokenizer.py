@@ -12,7 +12,7 @@ from megatron_ptune import UserError
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.specs.vocabulary import SpecialTokens
-from megatron_ptune.tokenization.choice import load_tokenizer
+from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from tests.support.tokenizers import CORPUS, byte_level_bpe, sentencepiece_model
 
 PIECES = [*CORPUS[7].split(), " ", "  ", "\n", "é", "漢", "42", "'s", "<", "s>", "</s>", "<unk>"]

@@ -4,16 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ptune import UserError
-from megatron_ptune.backbones.families import describe
-from megatron_ptune.planning.partition import Workload, check_split, partition_layers
-from megatron_ptune.pretrained.opening import open_pretrained
-from megatron_ptune.specs.layout import Layout
+from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.planning.partition import Workload, partition_layers
 
 
 @pytest.fixture(scope="module")
 def t5(tiny):
-    return describe(open_pretrained(str(tiny("t5"))))
+    return open_backbone(str(tiny("t5")), None).architecture
 
 
 def with_layers(t5, encoder, decoder):
@@ -42,20 +39,6 @@ def test_stages_are_balanced_by_size_unless_a_split_rank_is_given(t5):
     deep = with_layers(t5, 8, 8)
     assert partition_layers(deep, 2, None) == [range(10), range(10, 16)]
     assert partition_layers(deep, 3, 1) == [range(8), range(8, 12), range(12, 16)]
-
-
-@pytest.mark.parametrize(
-    ("layout", "split_rank", "message"),
-    [
-        (Layout(tensor=3), None, r"(?s)4 attention heads.*TP=3.*tensor_model_parallel_size=2"),
-        (Layout(pipeline=6), None, r"(?s)5 layers.*PP=6.*pipeline_model_parallel_size=5"),
-        (Layout(pipeline=4), 1, r"(?s)3 encoder and 2 decoder.*split_rank=2"),
-        (Layout(), 1, "split_rank=null"),
-    ],
-)
-def test_an_impossible_split_gives_the_numbers_and_a_remedy(t5, layout, split_rank, message):
-    with pytest.raises(UserError, match=message):
-        check_split(t5, layout, split_rank)
 
 
 def test_the_work_of_the_encoder_and_of_the_head_moves_the_boundary(t5):

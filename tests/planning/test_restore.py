@@ -7,15 +7,19 @@ from safetensors.torch import load_file, save_file
 from megatron_ptune import UserError, load, train
 from megatron_ptune.api import TunedModel
 from megatron_ptune.planning.model_plan import open_untuned
+from megatron_ptune.specs.task_spec import RowFormat
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
     TPMLP,
     make_config,
+    make_plan,
     make_train_step,
     read_metrics,
+    records,
     vectors_of,
+    write_rows,
 )
 
 FROM_KIND = ECHO_TASK | {"init_from_task": "kind"}
@@ -49,7 +53,7 @@ def test_a_new_task_leaves_the_old_prompt_and_its_encoder_as_they_were(old, rest
     assert embeddings(new, "echo").shape[0] == 5
     before, after = (read_archive(path).tasks["kind"] for path in (old, new))
     assert after.arrays["embeddings"].tobytes() == before.arrays["embeddings"].tobytes()
-    assert after.record == before.record
+    assert (after.spec, after.tuning) == (before.spec, before.tuning)
     assert after.encoder.weights.to_files() == before.encoder.weights.to_files()
 
 
@@ -62,7 +66,9 @@ def test_rows_of_an_existing_task_are_counted_and_left_out(restoring, capsys):
 
 def test_a_new_task_can_start_from_an_old_prompt_of_another_length(old, restoring):
     _, train_step = make_train_step(restoring([FROM_KIND]))
-    assert torch.equal(vectors_of(train_step.table)["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]])
+    assert torch.equal(
+        vectors_of(train_step.table)["echo"], embeddings(old, "kind")[[0, 1, 2, 3, 0]]
+    )
 
 
 @pytest.mark.parametrize("changes", [{}, TPMLP], ids=["as a table", "with its encoder"])
@@ -84,12 +90,12 @@ def test_an_old_task_can_be_tuned_further(old, restoring, changes):
         ([ECHO_TASK | {"init_from_task": "x"}], {}, "init_from_task of 'echo': .* no 'x'"),
         ([FROM_KIND], TPMLP | {"model.p_tuning": {"encoder_type": "mlp"}}, "cannot start from"),
         ([FROM_KIND], {"model.prompt_tuning.new_prompt_init_methods": "random"}, "must be task"),
-        ([ECHO_TASK], {"model.data.add_eos": False}, "add_eos: .* were tuned with True"),
+        ([FROM_KIND], {"model.data.add_eos": False}, "add_eos: .* was tuned with True"),
     ],
 )
 def test_a_conflict_with_the_archive_is_named(restoring, tasks, changes, message):
     with pytest.raises(UserError, match=message):
-        train(restoring(tasks, changes))
+        make_plan(restoring(tasks, changes))
 
 
 def test_a_run_cannot_replace_the_archive_that_it_restores(old, restoring):
@@ -127,9 +133,9 @@ def test_existing_tasks_keep_their_tokenizer_and_settings_of_inference(tiny, res
     config["exp_manager"]["checkpoint_callback_params"] = {"save_best_model": False}
     archive = train(config)
     stored = read_archive(archive)
-    template = stored.tasks["kind"].template
-    assert (template.choices, template.tokens_to_generate) == (["animal", "fruit", "tool"], 50)
-    assert stored.config.model.inference.end_strings == ["!"]
+    spec = stored.tasks["kind"].spec
+    assert (spec.choices, spec.tokens_to_generate) == (("animal", "fruit", "tool"), 50)
+    assert [task.spec.decoding.end_strings for task in stored.tasks.values()] == [("!",), ("!",)]
     paths = archive, archive.parent / "checkpoints" / "step_3"
     ours, saved = (
         load(path).generate("a plum", task="echo", compute_logprob=True) for path in paths
@@ -137,11 +143,36 @@ def test_existing_tasks_keep_their_tokenizer_and_settings_of_inference(tiny, res
     assert saved == ours
 
 
+def test_an_existing_task_answers_as_it_did_beside_a_task_of_another_format(
+    old, restoring, tmp_path
+):
+    changes = {
+        "model.data": {"add_bos": True, "add_eos": False, "max_seq_length": 60},
+        "model.inference": {"repetition_penalty": 5.0, "min_tokens_to_generate": 2},
+    }
+    new = train(restoring(changes=changes))
+    kind, echo = (task.spec for task in read_archive(new).tasks.values())
+    assert kind == read_archive(old).tasks["kind"].spec
+    assert (kind.row_format.add_bos, kind.decoding.repetition_penalty) == (False, 1)
+    assert echo.row_format == RowFormat(max_seq_length=60, add_bos=True, add_eos=False)
+    assert echo.decoding.repetition_penalty == 5
+
+    rows, before, after = records(3), load(old), load(new)
+    options = {"tokens_to_generate": 6, "compute_logprob": True}
+    answers = before.generate(rows, **options)
+    assert after.generate(rows, **options) == answers
+    assert after.generate(rows, **options, repetition_penalty=5.0) != answers
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    assert after.evaluate(path)["tasks"]["kind"] == before.evaluate(path)["tasks"]["kind"]
+
+
 def test_an_old_task_can_start_afresh_and_has_a_baseline(tiny, tmp_path):
     old = train(make_config(tmp_path / "old", tiny("gpt2")))
     fresh = {"model.prompt_tuning.new_prompt_init_methods": "random"}
     again = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
     configs = [make_config(tmp_path, tiny("gpt2"), changes) for changes in (fresh, fresh | again)]
-    assert torch.equal(*(vectors_of(make_train_step(config)[1].table)["kind"] for config in configs))
+    assert torch.equal(
+        *(vectors_of(make_train_step(config)[1].table)["kind"] for config in configs)
+    )
     del configs[1]["model"]["task_templates"]
     assert TunedModel(open_untuned(configs[1], [])).tasks == ["kind"]

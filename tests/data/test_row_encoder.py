@@ -1,33 +1,47 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ptune.backbones.families import describe
-from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
+from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.framing import frame_rows
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.row_encoder import RowEncoder
-from megatron_ptune.pretrained.opening import open_pretrained
-from megatron_ptune.tokenization.choice import load_tokenizer
+from megatron_ptune.planning.task_templates import complete_templates
+from megatron_ptune.specs.task_spec import RowFormat, TaskSpec
+from megatron_ptune.specs.template import Template
+from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from tests.support.runs import ECHO_TASK, KIND_TASK
 
 
 @pytest.fixture(scope="module")
-def tokenizers(tiny):
-    names = ("gpt2", "llama2", "t5")
-    return {n: load_tokenizer(TokenizerConfig(), open_pretrained(str(tiny(n)))) for n in names}
+def backbones(tiny):
+    return {name: open_backbone(str(tiny(name)), None) for name in ("gpt2", "llama2", "t5")}
 
 
 @pytest.fixture(scope="module")
-def encode(tiny, tokenizers):
-    def encode(name, task, fields, depth="input", **data):
+def tokenizers(backbones):
+    return {name: load_tokenizer(TokenizerConfig(), x.pretrained) for name, x in backbones.items()}
+
+
+@pytest.fixture(scope="module")
+def encode(backbones, tokenizers):
+    def encode(name, task, fields, depth="input", **changes):
         tokenizer = tokenizers[name]
-        data = {"max_seq_length": 200, "add_bos": tokenizer.special.starts_with_bos} | data
-        framing = frame_rows(
-            DataConfig(**data), tokenizer, describe(open_pretrained(str(tiny(name))))
+        (completed,) = complete_templates([TaskConfig(**task)], "config")
+        row_format = RowFormat(max_seq_length=200, add_bos=tokenizer.special.starts_with_bos)
+        spec = TaskSpec(
+            name=completed.taskname,
+            objective="generation",
+            template=Template.of(completed),
+            row_format=replace(row_format, **changes),
+            depth=depth,
+            decoding=InferenceConfig(),
         )
-        encoder = RowEncoder(TaskConfig(**task), tokenizer, framing, depth)
+        encoder = RowEncoder(spec, tokenizer, backbones[name].architecture)
         return encoder.encode(Record("here", fields))
 
     return encode
@@ -46,8 +60,8 @@ def test_a_decoders_row_is_the_filled_text_tokenised_whole(encode, tokenizers, n
     row = encode(name, KIND_TASK, FIELDS)
     whole = tokenizer.encode("Text: One plum, please! Kind: fruit")
     assert row.text.tolist() == [*opening, ~0, ~1, ~2, ~3, *whole, tokenizer.special.eos]
-    assert tokenizer.decode(row.text[row.loss_start :].tolist()).strip() == "fruit"
-    assert row.loss_start == row.answer_start
+    assert tokenizer.decode(row.text[row.target_positions + 1].tolist()).strip() == "fruit"
+    assert row.target_spans == ((row.answer_start, len(row.text)),)
 
 
 def test_t5_reads_the_input_and_predicts_the_answer(encode, tokenizers):
@@ -65,7 +79,7 @@ def test_t5s_sentinels(encode, tokenizers):
     )
     assert row.source[-2:].tolist() == [ids["<extra_id_0>"], 1]
     assert row.text.tolist() == [0, ids["<extra_id_0>"], *words("fruit"), ids["<extra_id_1>"]]
-    assert (row.loss_start, row.answer_start) == (1, 2)
+    assert (row.target_spans, row.answer_start) == (((1, len(row.text)),), 2)
 
 
 def test_without_virtual_tokens_the_markers_leave_no_trace(encode, tokenizers):

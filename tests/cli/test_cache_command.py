@@ -1,0 +1,170 @@
+import os
+import time
+
+import pytest
+
+from megatron_ptune import load, train
+from megatron_ptune.speech import attachment_finder, open_encoder
+from megatron_ptune.utils.cache import file_lock
+from tests.support.nemo import FIXTURES
+from tests.support.processes import exit_status
+from tests.support.runs import contents, make_config, make_plan, results
+from tests.support.speech import tone
+
+PATTERNS = {"tokens": "*.tokens", "speech": "speech/*/*.npy", "nemo": "nemo-*"}
+KEY = "0123456789abcdef" * 2
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PTUNE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def use(folder, tiny, speech, tmp_path):
+    """`use(kind)` does what makes, or else reads, the one entry of that kind."""
+    config = make_config(tmp_path, tiny("gpt2"), {"model.data.validation_ds": []})
+    (tmp_path / "clip.wav").write_bytes(tone(300))
+    recording = attachment_finder(tmp_path)("clip.wav")
+    encoder = open_encoder(str(speech / "whisper"), folder)
+    users = {
+        "tokens": lambda: make_plan(config),
+        "speech": lambda: encoder.embed(recording, "cpu"),
+        "nemo": lambda: load(backbone=FIXTURES / "gpt_tp1.nemo"),
+    }
+    return lambda kind: users[kind]()
+
+
+@pytest.fixture
+def entries(use, folder):
+    paths = {}
+    for kind, pattern in PATTERNS.items():
+        use(kind)
+        (paths[kind],) = folder.glob(pattern)
+    return paths
+
+
+def age(paths, days):
+    then = time.time() - days * 86_400
+    for path in paths:
+        os.utime(path, (then, then))
+
+
+def kept(entries):
+    return [kind for kind, path in entries.items() if path.exists()]
+
+
+def test_it_shows_the_folder_and_each_kinds_size(entries, folder, capsys):
+    (folder / f"{KEY}.tokens").write_bytes(bytes(1_200_000))
+    (entries["nemo"] / "more").mkdir()
+    (entries["nemo"] / "more" / "weights").write_bytes(bytes(2_000_000))
+    unpacked = sum(map(len, contents(entries["nemo"]).values()))
+    assert exit_status("cache") == 0
+    assert capsys.readouterr().out.splitlines() == [
+        str(folder),
+        "  tokens: 2 entries, 1.2 MB",
+        "  speech: 1 entry, 0.0 MB",
+        f"  nemo: 1 entry, {unpacked / 1e6:.1f} MB",
+    ]
+    assert kept(entries) == list(PATTERNS)
+
+
+def test_pruning_deletes_what_has_not_been_used_for_so_long(entries, folder, capsys):
+    for kind, days in (("tokens", 31), ("speech", 29), ("nemo", 1)):
+        age([entries[kind]], days)
+    for options, left in [
+        ([], ["speech", "nemo"]),
+        (["--older-than", "1.5"], ["nemo"]),
+        (["--older-than", "0"], []),
+    ]:
+        assert exit_status("cache", "prune", *options) == 0
+        assert kept(entries) == left
+        assert "deleted 1 entry" in capsys.readouterr().err
+    assert not [path for path in folder.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("kind", PATTERNS)
+def test_an_old_entry_that_was_used_again_is_kept(entries, use, kind):
+    age(entries.values(), 100)
+    use(kind)
+    assert exit_status("cache", "prune") == 0
+    assert kept(entries) == [kind]
+
+
+def test_other_files_are_neither_counted_nor_deleted(folder, capsys):
+    names = ["notes.txt", "mine.tokens", f"{KEY}.tokens.bak", "mine.lock", "nemo-models/gpt.nemo"]
+    names += ["speech/clip.npy", "speech/ab/clip.npy", f"copy/{KEY}.tokens"]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    age(folder.rglob("*"), 100)
+    assert exit_status("cache") == 0
+    assert capsys.readouterr().out.count(": 0 entries") == 3
+    (folder / f".{KEY}.tokens.1a2b3c4d.partial").write_text("what a killed start left")
+    assert exit_status("cache", "prune", "--older-than", "0") == 0
+    assert contents(folder) == {name: name.encode() for name in names}
+
+
+def test_an_entry_whose_lock_is_held_is_kept(entries, folder, capsys):
+    partial = folder / f".{entries['tokens'].name}.1a2b3c4d.partial"
+    partial.write_text("being written")
+    with file_lock(entries["tokens"].with_suffix(".lock")), file_lock(entries["nemo"] / ".lock"):
+        assert exit_status("cache", "prune", "--older-than", "0") == 0
+    assert (kept(entries), partial.exists()) == (["tokens", "nemo"], True)
+    assert "Kept 3 that a running job may be writing" in capsys.readouterr().err
+    assert exit_status("cache", "prune", "--older-than", "0") == 0
+    assert (kept(entries), partial.exists()) == ([], False)
+
+
+def test_dir_names_another_folder(folder, tiny, tmp_path, capsys):
+    other = tmp_path / "other"
+    for changes in ({}, {"model.data.index_mapping_dir": str(other)}):
+        make_plan(make_config(tmp_path, tiny("gpt2"), changes))
+    assert exit_status("cache", "--dir", other) == 0
+    assert capsys.readouterr().out.startswith(f"{other}\n  tokens: 2 entries")
+    assert exit_status("cache", "prune", "--dir", other, "--older-than", "0") == 0
+    assert [len(list(path.glob("*.tokens"))) for path in (folder, other)] == [2, 0]
+
+
+def test_a_missing_folder_is_empty_and_is_not_made(folder, capsys):
+    assert exit_status("cache") == exit_status("cache", "prune") == 0
+    output = capsys.readouterr()
+    assert output.out.count(": 0 entries") == 3
+    assert "deleted 0 entries" in output.err
+    assert not folder.exists()
+
+
+def test_runs_give_the_same_after_pruning(folder, tiny, tmp_path):
+    before, after = (make_config(tmp_path / name, tiny("gpt2")) for name in ("before", "after"))
+    nemo = FIXTURES / "gpt_tp1.nemo"
+    train(before)
+    answers = load(backbone=nemo).generate("a plum", tokens_to_generate=3)
+    running = make_plan(before)
+    tokens = [row.text.tolist() for row in running.data.batch(0)]
+    assert exit_status("cache", "prune", "--older-than", "0") == 0
+    assert not list(folder.iterdir())
+    assert [row.text.tolist() for row in running.data.batch(0)] == tokens
+    train(after)
+    assert results(after) == results(before)
+    assert load(backbone=nemo).generate("a plum", tokens_to_generate=3) == answers
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--older-than 0", "--older-than is for `ptune cache prune`"),
+        ("prune --older-than -1", "Give a number of days"),
+        ("prune --older-than nan", "Give a number of days"),
+        ("prune everything", "unrecognised arguments"),
+        ("clear", "invalid choice"),
+    ],
+)
+def test_a_mistake_deletes_nothing(folder, capsys, arguments, message):
+    folder.mkdir()
+    entry = folder / f"{KEY}.tokens"
+    entry.touch()
+    age([entry], 100)
+    assert exit_status("cache", *arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert entry.exists()

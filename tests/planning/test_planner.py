@@ -1,0 +1,29 @@
+from copy import deepcopy
+
+import pytest
+
+from megatron_ptune.planning.job import read_job
+from megatron_ptune.planning.planner import open_job, plan_run
+from tests.support.runs import DEEP, DEEP_TASKS, KIND_TASK, READING_TASKS, TPMLP, make_config
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "tasks"),
+    [
+        ("gpt2", {}, [KIND_TASK | {"choices": "auto"}]),
+        ("t5", TPMLP, [KIND_TASK]),
+        ("gpt2", DEEP, DEEP_TASKS),
+        ("bert", {}, READING_TASKS),
+    ],
+    ids=["choices", "p-tuning", "deep", "bert"],
+)
+def test_planning_leaves_the_config_as_it_was_read(tiny, tmp_path, name, changes, tasks):
+    settings = make_config(tmp_path, tiny(name), changes, tasks)
+    given = deepcopy(settings)
+    job = read_job(settings)
+    read = deepcopy(job.config)
+    plan = plan_run(job, *open_job(job))
+    assert settings == given
+    assert job.config == read
+    assert job.config.model_dump(exclude_unset=True) == read.model_dump(exclude_unset=True)
+    assert (read.model.micro_batch_size, plan.config.model.micro_batch_size) == (None, 4)
