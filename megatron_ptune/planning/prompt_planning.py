@@ -45,13 +45,16 @@ def plan_prompts(
             stored_starts[name] = stored = restored.tasks[template.init_from_task]
             check_fits(template.init_from_task, stored.prompt, architecture)
         inits[name] = _init(model, task, stored_starts.get(name), splits.training)
+    external_widths = {}
+    if with_attachments:  # asking for the width opens the encoder, perhaps on the hub
+        external_widths = dict.fromkeys(with_attachments, external_encoder.width)
     return PromptPlan(
         method=model.method,
         seed=model.seed,
         tasks=tasks,
         inits=inits,
         stored_starts=stored_starts,
-        external_widths=dict.fromkeys(with_attachments, external_encoder.width),
+        external_widths=external_widths,
         optimizer=optimizer,
         encoder_size=encoder_size,
         stored_encoder=stored_encoder,

@@ -4,7 +4,15 @@ import pytest
 
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.planner import open_job, plan_run
-from tests.support.runs import DEEP, DEEP_TASKS, KIND_TASK, READING_TASKS, TPMLP, make_config
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    KIND_TASK,
+    READING_TASKS,
+    TPMLP,
+    make_config,
+    make_plan,
+)
 
 
 @pytest.mark.parametrize(
@@ -27,3 +35,8 @@ def test_planning_leaves_the_config_as_it_was_read(tiny, tmp_path, name, changes
     assert job.config == read
     assert job.config.model_dump(exclude_unset=True) == read.model_dump(exclude_unset=True)
     assert (read.model.micro_batch_size, plan.config.model.micro_batch_size) == (None, 4)
+
+
+def test_a_run_without_speech_never_looks_for_the_speech_encoder(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("gpt2"), {"model.speech_encoder": str(tmp_path / "gone")})
+    assert make_plan(config).prompts.external_widths == {}
