@@ -57,7 +57,9 @@ class Preprocessor:
     @property
     def signature(self) -> str:
         wanted = [
-            encoder.signature for task, encoder in self.encoders.items() if task in self.wanted
+            encoder.signature
+            for task, encoder in self.encoders.items()
+            if task in self.wanted and self.file_task in (None, task)
         ]
         return repr((wanted, list(self.encoders), self.fields, self.file_task))
 

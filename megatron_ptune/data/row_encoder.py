@@ -51,7 +51,7 @@ class RowEncoder:
         """Encoders with the same signature give the same rows."""
         task = self.task
         limits = self._max_length, self._vocab_size, task.row_format.bos_after_prompt
-        code = [source_digest(kind.__module__) for kind in type(self).__mro__[:-1]]
+        code = [(kind.__name__, source_digest(kind.__module__)) for kind in type(self).__mro__[:-1]]
         tokens = self.boundaries, self.tokenizer.digest
         return repr((task.name, task.template, task.depth, limits, tokens, code))
 

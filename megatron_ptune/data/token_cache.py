@@ -51,6 +51,7 @@ TOKENIZING_MODULES = (
     "data.rows",
     "data.template_filling",
     "data.token_cache",
+    "specs.external",
     "specs.template",
     "specs.template_syntax",
     "speech.audio",
