@@ -32,7 +32,8 @@ class Section(BaseModel):
         if cls.model_config.get("extra") != "allow":
             check_keys(settings, cls.model_fields)
         # In YAML, null and an empty section both ask for the default.
-        return {key: value for key, value in settings.items() if value is not None}
+        nulls = {key for key in cls.model_fields if settings.get(key) is None}
+        return {key: value for key, value in settings.items() if key not in nulls}
 
     def changed(self, *keys: str) -> list[str]:
         """Those of `keys` that differ from their default."""

@@ -1,10 +1,11 @@
 """One entry of `model.task_templates`."""
 
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from megatron_ptune.config.section import Count, Name, Names, Section, Size
+from megatron_ptune.config.section import Count, Name, Names, Section, Size, check_keys
 
 Metric = Annotated[
     Literal["accuracy", "macro_f1", "token_f1", "bleu", "rouge", "entity_f1", "mrr"],
@@ -44,6 +45,15 @@ class TaskConfig(Section):
     validation_metric: Metric | None = None
     tokens_to_generate: Size | None = None
     choices: Literal["auto"] | tuple[Name, ...] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _taskname_is_not_misspelt(cls, settings: Any) -> Any:
+        """It would be called missing before any objective saw the key that was meant for it."""
+        if isinstance(settings, dict) and "taskname" not in settings:
+            similar = [key for key in settings if get_close_matches(str(key).lower(), ["taskname"])]
+            check_keys(similar, cls.model_fields)
+        return settings
 
     @property
     def options(self) -> dict[str, Any]:

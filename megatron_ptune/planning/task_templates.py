@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatron_ptune.config.section import SettingError, check_keys
 from megatron_ptune.config.task import TURN_KEYS, TaskConfig
 from megatron_ptune.config.yaml_io import check_settings
-from megatron_ptune.objectives.objective import OBJECTIVES, Objective
+from megatron_ptune.objectives.objective import OBJECTIVES, Objective, with_every_option
 from megatron_ptune.specs.template import FIRST_MARKER, Template
 from megatron_ptune.specs.template_syntax import Field, Marker, Part, Text
 from megatron_ptune.utils.errors import UserError, counted, suggest
@@ -16,7 +16,7 @@ _VIRTUAL_TOKENS = 20
 
 def complete_templates(tasks: Sequence[TaskConfig], origin: str) -> tuple[TaskConfig, ...]:
     completed = []
-    for index, task in enumerate(tasks):
+    for index, task in enumerate(map(_without_null_options, tasks)):
         place = f"model.task_templates[{index}]."
         try:
             objective = _objective_of(task)
@@ -33,6 +33,12 @@ def with_leading_marker(task: TaskConfig) -> TaskConfig:
     if task.prompt_template is None or "<|VIRTUAL_PROMPT_" in task.prompt_template:
         return task
     return task.with_values({"prompt_template": FIRST_MARKER + task.prompt_template.lstrip(" ")})
+
+
+def _without_null_options(task: TaskConfig) -> TaskConfig:
+    """A written config has every objective's options. An unknown key stays, to be refused."""
+    nulls = {key for key in with_every_option({}) if task.options.get(key) is None}
+    return TaskConfig.model_validate(task.model_dump(exclude_unset=True, exclude=nulls))
 
 
 def _objective_of(task: TaskConfig) -> Objective:

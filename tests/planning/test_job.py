@@ -57,6 +57,11 @@ def test_started_ranks_read_the_same_job(tmp_path, read, changes, tasks):
         (f"{TASK}.virtual_token_splits=[4]", r"\[0\]\.virtual_token_splits: adds up to 4"),
         (f"{TASK}.virtual_token_splits=[2,3]", "the template has 1 marker"),
         (f"{TASK}.total_virtual_tokens=0", "no virtual tokens to train"),
+        (f"{TASK}.truncate_feild=text", "truncate_feild: unknown .* mean 'truncate_field'"),
+        (f"{TASK}.truncate_feild=null", "truncate_feild: unknown .* mean 'truncate_field'"),
+        ("model.task_templates=[{task_name: a}]", "task_name: unknown .* mean 'taskname'"),
+        ("model.task_templates=[{user: a}]", r"\[0\]\.taskname: is required"),
+        (f"{TASK}.num_hard_negatives=2", "is not for the objective generation"),
         (f"{TASK}.answer_field=null", "answer_field: is missing"),
         (f"{TASK}.answer_field=item", r"Put \{item\} last"),
         (f"{TASK}.truncate_field=items", "no {items}. Did you mean 'item'"),
@@ -71,6 +76,10 @@ def test_a_mistake_names_its_key_and_the_fix(read, override, message):
     with pytest.raises(UserError, match=message) as raised:
         read(override)
     assert "\n" not in str(raised.value)
+
+
+def test_another_objectives_option_may_be_null(read):
+    assert read(f"{TASK}.num_hard_negatives=null") == read()
 
 
 def test_the_shipped_configs_are_valid():
