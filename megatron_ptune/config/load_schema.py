@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import Self
+
+from pydantic import model_validator
 
 from megatron_ptune.config.data_section import DataAccessConfig
 from megatron_ptune.config.model_section import BaseModelConfig
-from megatron_ptune.config.section import Section
+from megatron_ptune.config.section import Section, SettingError
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.config.trainer_section import MachineConfig
 from megatron_ptune.utils.errors import UserError
@@ -19,10 +22,16 @@ class LoadModelConfig(BaseModelConfig):
     task_templates: tuple[TaskConfig, ...] = ()
     data: DataAccessConfig = DataAccessConfig()
 
+    @model_validator(mode="after")
+    def _has_a_backbone(self) -> Self:
+        if not self.language_model_path:
+            raise SettingError("language_model_path", "is required: a hub name or a folder")
+        return self
+
 
 class LoadConfig(Section):
     trainer: MachineConfig = MachineConfig()
-    model: LoadModelConfig = LoadModelConfig()
+    model: LoadModelConfig
 
 
 def full_override(override: str) -> str:

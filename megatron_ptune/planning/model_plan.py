@@ -159,8 +159,6 @@ def open_bare(overrides: Sequence[str]) -> ModelPlan:
     overrides = check_load_overrides(overrides)
     config = load_settings(LoadConfig, {"model": {}}, overrides, adapt=adapt_nemo_settings)
     model = config.model
-    if not model.language_model_path:
-        raise UserError("model.language_model_path is required: a hub name or a folder.")
     backbone, placement = place_backbone(model, config.trainer)
     tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
     data = DataConfig(max_seq_length=model.data.max_seq_length)

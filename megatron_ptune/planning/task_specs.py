@@ -127,9 +127,11 @@ def _check_backbone_suits(task: TaskConfig, backbone: Backbone) -> None:
     architecture, name = backbone.architecture, task.taskname
     suited = [key for key, x in OBJECTIVES.items() if x.generates == architecture.generates]
     if task.objective not in suited:
+        *others, last = sorted(suited, key=lambda key: not OBJECTIVES[key].has_head)
+        listed = f"{', '.join(others)} or {last}" if others else last
         raise UserError(
             f"The task {name!r} has the objective {task.objective}, but on {backbone.folder.name} "
-            f"it must be {' or '.join(suited)}."
+            f"it must be {listed}."
         )
     if task.is_chat and architecture.has_encoder:
         raise UserError(f"T5 has no chat. Give the task {name!r} a prompt_template.")

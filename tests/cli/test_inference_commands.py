@@ -88,6 +88,7 @@ def test_predict_takes_nemos_inference_keys(tuned, tiny, tmp_path, capsys, name)
         ("predict {archive.parent} data.jsonl --output {archive}", "would replace an input"),
         ("evaluate {archive}", "ARCHIVE DATA"),
         ("evaluate {archive} x model.tensor_model_parallel_size=2", "trainer.devices=2"),
+        ("generate {archive} model.language_model_path=null a", "path: is required"),
         ("generate gone.ptune hello", "gone.ptune: no such file"),
         ("generate {archive} --backbone {other} --task kind hello", "has other weights"),
     ],

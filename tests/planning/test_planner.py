@@ -2,6 +2,7 @@ from copy import deepcopy
 
 import pytest
 
+from megatron_ptune import UserError
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.planner import open_job, plan_run
 from tests.support.runs import (
@@ -40,3 +41,15 @@ def test_planning_leaves_the_config_as_it_was_read(tiny, tmp_path, name, changes
 def test_a_run_without_speech_never_looks_for_the_speech_encoder(tiny, tmp_path):
     config = make_config(tmp_path, tiny("gpt2"), {"model.speech_encoder": str(tmp_path / "gone")})
     assert make_plan(config).prompts.external_widths == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "suited"),
+    [
+        ("bert", KIND_TASK, "classification, token-classification or retrieval"),
+        ("gpt2", READING_TASKS[0], "generation"),
+    ],
+)
+def test_the_objectives_that_suit_the_backbone_are_listed(tiny, tmp_path, name, task, suited):
+    with pytest.raises(UserError, match=f"it must be {suited}"):
+        make_plan(make_config(tmp_path, tiny(name), tasks=[task]))
