@@ -14,6 +14,9 @@ from megatron_ptune.utils.errors import UserError
 def export_prompts(format_name: str, export: Export, output: Path, *, force: bool) -> list[Path]:
     """Returns the files that it wrote. Nothing is written unless all of them can be."""
     architecture = export.backbone.architecture
+    refusal = FORMATS[format_name].why_not_together([task.spec for task in export.tasks])
+    if refusal is not None:
+        raise UserError(refusal)
     for task in export.tasks:
         name, has_speech = task.spec.name, PROJECTOR in task.arrays
         reason = why_not_exportable(format_name, task.spec, architecture, has_speech=has_speech)

@@ -54,6 +54,10 @@ class Format(ABC):
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
         """Why a task that generates text cannot be exported, and what would let it."""
 
+    def why_not_together(self, tasks: Sequence[TaskSpec]) -> str | None:
+        """The message, if one export cannot hold all of these."""
+        return None
+
     @abstractmethod
     def files(self, export: Export, output: Path) -> dict[Path, bytes]:
         """What to write for `--output`."""

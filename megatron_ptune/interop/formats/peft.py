@@ -1,6 +1,7 @@
 """Hugging Face PEFT's prompt-tuning, p-tuning and prefix-tuning adapters."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,10 +46,13 @@ class PeftFormat(Format):
             return "PEFT puts virtual tokens before BOS. Tune with model.data.bos_after_prompt=true"
         return None
 
+    def why_not_together(self, tasks: Sequence[TaskSpec]) -> str | None:
+        if len(tasks) == 1:
+            return None
+        names = ", ".join(task.name for task in tasks)
+        return f"A PEFT adapter holds one task. Choose with --task: {names}."
+
     def files(self, export: Export, output: Path) -> dict[Path, bytes]:
-        if len(export.tasks) > 1:
-            names = ", ".join(task.spec.name for task in export.tasks)
-            raise UserError(f"A PEFT adapter holds one task. Choose with --task: {names}.")
         files = _adapter_files(export.tasks[0].prompt, export.backbone)
         files[USAGE] = describe_usage(export)
         return {output / name: content for name, content in files.items()}

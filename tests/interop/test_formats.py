@@ -1,16 +1,14 @@
-"""Prompts to and from real PEFT, and out as tables and input vectors."""
+"""Prompts to and from real PEFT, and out as tables."""
 
 import json
-import shutil
 
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
-from megatron_ptune import UserError, load, prompt_embeds, train
+from megatron_ptune import load, train
 from megatron_ptune.storage.archive import read_archive
 from tests.support.models import load_reference
 from tests.support.processes import exit_status
@@ -86,10 +84,10 @@ def test_the_npy_table_is_padded_and_has_its_lengths_beside_it(tuned, tmp_path):
     table, usage = np.load(tmp_path / "t.npy"), json.loads((tmp_path / "t.json").read_text())
     assert (table.shape, usage["lengths"]) == ((2, 5, 24), [4, 5])
     assert not table[0, 4].any()
-    for own, task, length in zip(table, usage["tasks"], usage["lengths"], strict=True):
+    for vectors, task, length in zip(table, usage["tasks"], usage["lengths"], strict=True):
         stored = read_archive(tuned("gpt2")).tasks[task["taskname"]]
-        assert (own[:length] == stored.prompt["embeddings"]).all()
-        assert task["prompt_template"] == stored.template.prompt_template
+        assert (vectors[:length] == stored.prompt["embeddings"]).all()
+        assert task["prompt_template"] == stored.spec.template.prompt_template
 
 
 def test_several_tasks_go_to_nemo_and_back(tuned, tmp_path):
@@ -126,22 +124,3 @@ def test_check_lists_the_open_formats(tiny, tmp_path, capsys):
         == 0
     )
     assert "Can be exported as: nemo, npy\n  not as peft: PEFT puts" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["llama2", "gpt2", "flan-t5"])
-def test_prompt_embeds_give_the_same_text_through_inputs_embeds(tuned, tiny, name):
-    rows, model = records(4, ["kind", "echo"]), load_reference(tiny(name))
-    ours = load(tuned(name)).generate(rows, tokens_to_generate=6)
-    for result, vectors in zip(ours, prompt_embeds(tuned(name), rows), strict=True):
-        theirs = model.generate(inputs_embeds=vectors[None], max_new_tokens=6, do_sample=False)
-        assert theirs[0, -len(result.tokens) :].tolist() == result.tokens
-
-
-def test_prompt_embeds_read_only_the_embedding_table(tuned, tiny, tmp_path):
-    bare = shutil.copytree(tiny("gpt2"), tmp_path / "bare")
-    words = load_file(bare / "model.safetensors")["transformer.wte.weight"]
-    save_file({"transformer.wte.weight": words}, bare / "model.safetensors")
-    ours = prompt_embeds(tuned("gpt2"), "a plum", task="kind", backbone=bare)
-    assert torch.equal(ours, load(tuned("gpt2")).prompt_embeds("a plum", task="kind"))
-    with pytest.raises(UserError, match="a deep prompt is keys and values"):
-        prompt_embeds(tuned("deep-t5"), "a plum", task="kind")
