@@ -93,7 +93,9 @@ def explained_damage(path: Path) -> Iterator[None]:
             if problem["type"] == "literal_error":
                 unknown = f"{place}: {problem['input']!r}, which this one does not know"
                 raise _newer(path, unknown) from None
-        raise DamagedError(f"{path} is damaged: {place}: {problem['msg']}.") from None
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise DamagedError(f"{path} is damaged: {place}: {first['msg']}.") from None
     except _TRIPPED_OVER as error:
         raise DamagedError(f"{path} is damaged ({type(error).__name__}: {error}).") from None
 

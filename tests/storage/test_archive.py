@@ -16,15 +16,16 @@ from megatron_ptune.storage.manifest import FORMAT_VERSIONS, sealed
 from megatron_ptune.storage.tar import MAX_BYTES, read_tar, write_tar
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-ARCHIVE = FIXTURES / "archive-v1.ptune"
+ARCHIVE = FIXTURES / f"archive-v{FORMAT_VERSIONS['archive']}.ptune"
+EVERY_VERSION = range(1, FORMAT_VERSIONS["archive"] + 1)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSIONS["archive"] + 1))
+@pytest.mark.parametrize("version", EVERY_VERSION)
 def test_an_archive_of_every_format_version_opens_whole(version):
     archive = read_archive(FIXTURES / f"archive-v{version}.ptune")
     kind, echo = archive.tasks["kind"], archive.tasks["echo"]
-    assert (kind.record.method, kind.arrays["embeddings"].shape) == ("p-tuning (tpmlp)", (4, 24))
-    assert echo.template.virtual_token_splits == [2, 3]
+    assert (kind.tuning.method, kind.arrays["embeddings"].shape) == ("p-tuning (tpmlp)", (4, 24))
+    assert echo.spec.template.virtual_token_splits == (2, 3)
     assert echo.encoder is kind.encoder
     assert kind.encoder.weights.joined()["first.weight"].shape == (12, 24)
 
@@ -37,16 +38,18 @@ def test_a_checkpoint_of_every_format_version_opens_whole(version):
     assert checkpoint.best_prompts["echo"]["embeddings"].shape == (5, 24)
 
 
-def test_writing_what_was_read_gives_the_same_archive(tmp_path):
-    write_archive(tmp_path / "a", read_archive(ARCHIVE))
+@pytest.mark.parametrize("version", EVERY_VERSION)
+def test_writing_what_was_read_gives_the_same_archive(tmp_path, version):
+    write_archive(tmp_path / "a", read_archive(FIXTURES / f"archive-v{version}.ptune"))
     write_archive(tmp_path / "b", read_archive(tmp_path / "a"))
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
     assert read_tar(tmp_path / "a").keys() == read_tar(ARCHIVE).keys()
 
 
-def test_a_cut_or_altered_archive_is_refused_or_reads_the_same(tmp_path):
-    original, path = ARCHIVE.read_bytes(), tmp_path / "damaged.ptune"
-    expected = read_archive(ARCHIVE)
+@pytest.mark.parametrize("version", EVERY_VERSION)
+def test_a_cut_or_altered_archive_is_refused_or_reads_the_same(tmp_path, version):
+    whole, path = FIXTURES / f"archive-v{version}.ptune", tmp_path / "damaged.ptune"
+    original, expected = whole.read_bytes(), read_archive(whole)
 
     @given(place=st.integers(0, len(original) - 1), cut=st.booleans())
     def check(place, cut):
@@ -57,8 +60,9 @@ def test_a_cut_or_altered_archive_is_refused_or_reads_the_same(tmp_path):
         except UserError:
             return
         # Only the tar's own padding can change without harm.
-        assert (archive.config, archive.tokenizer) == (expected.config, expected.tokenizer)
+        assert (archive.provenance, archive.tokenizer) == (expected.provenance, expected.tokenizer)
         for name, task in expected.tasks.items():
+            assert archive.tasks[name].spec == task.spec
             assert (archive.tasks[name].arrays["embeddings"] == task.arrays["embeddings"]).all()
 
     check()
@@ -72,13 +76,13 @@ def test_a_cut_or_altered_archive_is_refused_or_reads_the_same(tmp_path):
         ("pipe", tarfile.FIFOTYPE, "special file"),
         ("../outside", tarfile.REGTYPE, "points outside"),
         ("/outside", tarfile.REGTYPE, "points outside"),
-        ("config.json", tarfile.REGTYPE, "twice"),
+        ("contents.json", tarfile.REGTYPE, "twice"),
     ],
 )
 def test_a_member_that_is_no_plain_file_of_the_archive_is_refused(tmp_path, name, kind, message):
     path = shutil.copy(ARCHIVE, tmp_path / "prompts.ptune")
     member = tarfile.TarInfo(name)
-    member.type, member.linkname = kind, "config.json"
+    member.type, member.linkname = kind, "contents.json"
     with tarfile.open(path, "a") as tar:
         tar.addfile(member, io.BytesIO())
     with pytest.raises(UserError, match=message):
@@ -133,3 +137,9 @@ def test_a_file_or_a_member_past_the_size_limit_is_refused_unread(tmp_path):
     for name in ("claims", "is"):
         with pytest.raises(UserError, match="past the limits"):
             read_archive(tmp_path / name)
+
+
+def test_the_first_fault_in_the_contents_is_the_one_named(tmp_path):
+    write_tar(tmp_path / "other", _resealed(**{"contents.json": b"{}"}))
+    with pytest.raises(UserError, match="is damaged: backbone: Field required"):
+        read_archive(tmp_path / "other")
