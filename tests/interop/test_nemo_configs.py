@@ -4,10 +4,10 @@ import pytest
 import yaml
 
 from megatron_ptune import UserError, load
-from megatron_ptune.config.inference import PredictConfig
-from megatron_ptune.planning.model_plan import backbones_own_layout
+from megatron_ptune.interop.nemo.predict_config import PredictConfig
+from megatron_ptune.planning.config_reading import read_config
+from megatron_ptune.planning.model_plan import saved_layout
 from megatron_ptune.storage.archive import read_archive
-from megatron_ptune.training.job import read_config
 from tests.support.nemo import FIXTURES, Unpacked, expected
 from tests.support.processes import exit_status
 from tests.support.runs import write_rows
@@ -74,9 +74,11 @@ def test_a_nemo_backbone_brings_nemos_defaults(nemo_config):
         f"model.data.{key}=null" for key in ("add_sentinel_to_input", "decoder_starts_with_pad")
     ]
     assert exit_status("train", "--config", nemo_config("prompt_t5_mlp"), *omitted) == 0
-    model = read_archive("runs/tuned").config.model
-    assert (model.data.add_sentinel_to_input, model.data_parallel_size) == (True, "auto")
-    assert not model.task_templates[0].answer_only_loss
+    archive = read_archive("runs/tuned")
+    (task,) = archive.tasks.values()
+    assert task.spec.row_format.add_sentinel_to_input is True
+    assert not task.spec.template.answer_only_loss
+    assert archive.provenance["model"]["data_parallel_size"] == "auto"
 
 
 def test_a_hub_backbone_is_told_of_other_defaults_and_of_overflow(nemo_config, tiny, capsys):
@@ -95,10 +97,8 @@ def test_a_hub_backbone_is_told_of_other_defaults_and_of_overflow(nemo_config, t
 
 def test_the_old_name_of_the_backbone(nemo_config):
     renamed = ["model.language_model_path=null", "+model.pretrained_language_model_path=old.nemo"]
-    assert (
-        read_config(nemo_config("prompt_t5_mlp"), renamed)[0].model.language_model_path
-        == "old.nemo"
-    )
+    config = read_config(nemo_config("prompt_t5_mlp"), renamed)
+    assert config.model.language_model_path == "old.nemo"
 
 
 @pytest.mark.parametrize(
@@ -132,13 +132,16 @@ def test_nemos_t5_settings_work_on_a_t5_without_bos(nemo_config, tiny, capsys):
     assert "decoder: <pad>" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("devices", "sizes"), [(4, ["2", "1"]), (1, [])])
+@pytest.mark.parametrize(("devices", "sizes"), [(4, [2, 1]), (1, [])])
 def test_a_parallel_size_of_minus_one_is_the_backbones(devices, sizes):
+    path = FIXTURES / "prompt_tpmlp_tp2.nemo"
     config = PredictConfig(
-        virtual_prompt_model_file=str(FIXTURES / "prompt_tpmlp_tp2.nemo"),
+        virtual_prompt_model_file=str(path),
         pred_file_path="out",
         data_paths=["in"],
         trainer={"devices": devices},
         tensor_model_parallel_size=-1,
     )
-    assert [x.partition("=")[2] for x in backbones_own_layout(config, [])] == sizes
+    assert config.wants_saved_layout
+    assert not [key for key in config.overrides() if key.endswith("parallel_size")]
+    assert list(config.layout_overrides(saved_layout(path, [])).values()) == sizes

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.interop.importing import import_prompts
+from megatron_ptune.planning.importing import import_prompts
 from megatron_ptune.storage.archive import read_archive
 from tests.support.nemo import FIXTURES, Unpacked, expected
 from tests.support.processes import exit_status

@@ -8,9 +8,10 @@ import torch
 
 from megatron_ptune import UserError, load
 from megatron_ptune.backbones.families import describe
-from megatron_ptune.batching.packing import NO_PROMPTS, pack_rows
-from megatron_ptune.data.rows import Row
+from megatron_ptune.batching.packing import PromptOffsets, pack_sequences
+from megatron_ptune.data.rows import InputSequence
 from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 from tests.support.nemo import FIXTURES, Unpacked, expected
 
 BACKBONES = ["gpt_tp1", "gpt_tp2", "gpt_rope_tp2", "t5_absolute", "t5_relative"]
@@ -18,21 +19,20 @@ BACKBONES = ["gpt_tp1", "gpt_tp2", "gpt_rope_tp2", "t5_absolute", "t5_relative"]
 
 def real_ids(nemo, side):
     ids, masks = nemo[f"{side}input_ids"], nemo[f"{side}attention_mask"]
-    return [own[mask.bool()].numpy().astype(np.int32) for own, mask in zip(ids, masks, strict=True)]
+    return [row[mask.bool()].numpy().astype(np.int32) for row, mask in zip(ids, masks, strict=True)]
 
 
 def logit_error(path, name):
-    nemo, stage = expected(name), load(backbone=path).predictor.engine._stage
+    nemo, stage = expected(name), load(backbone=path).predictor.model.stage
     side = "decoder_" if "decoder_input_ids" in nemo else ""
     sources = real_ids(nemo, "") if side else [None, None]
-    rows = [
-        Row("", "", source, np.append(text, 0), 1, 1)
+    sequences = [
+        InputSequence("plain", source, text, np.arange(len(text)))
         for source, text in zip(sources, real_ids(nemo, side), strict=True)
     ]
+    batch = pack_sequences(sequences, PromptOffsets([]), torch.device("cpu"), share_prefix=False)
     with torch.no_grad():
-        ours = stage.vocabulary.logits(
-            stage(pack_rows(rows, NO_PROMPTS, torch.device("cpu")), None, {})
-        )
+        ours = stage.vocabulary.logits(stage(batch, None, {}))
     return (ours - nemo["logits"][nemo[f"{side}attention_mask"].bool()]).abs().max()
 
 
@@ -43,7 +43,8 @@ def test_logits_equal_nemos(name):
 
 @pytest.mark.parametrize("name", BACKBONES)
 def test_tokens_equal_nemos(name):
-    nemo, tokenizer = expected(name), load(backbone=FIXTURES / f"{name}.nemo")._tokenizer
+    nemo = expected(name)
+    tokenizer = Tokenizer(open_pretrained(str(FIXTURES / f"{name}.nemo")).tokenizer())
     special = tokenizer.special
     assert [special.bos, special.eos, special.pad] == [
         nemo[f"{x}_id"] for x in ("bos", "eos", "pad")
