@@ -82,5 +82,5 @@ def test_the_archive_holds_each_tasks_own_best_prompt(tiny, tmp_path, best):
     for name, task in tasks.items():
         step = best_steps[name] if best else 12
         then = read_checkpoint(run_folder(config) / "checkpoints" / f"step_{step}")
-        assert task.record.step == step
-        assert (task.arrays["embeddings"] == then.last_prompts[name]["embeddings"]).all()
+        assert task.tuning.step == step
+        assert (task.arrays["embeddings"] == then.archive.prompts[name]["embeddings"]).all()

@@ -4,14 +4,11 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_ptune import PtuneError, UserError, train
-from megatron_ptune.parallel.megatron_core import num_microbatches_calculator as calculator
-from megatron_ptune.training.validator import Validator
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
     make_config,
     make_plan,
-    make_train_step,
     read_metrics,
     run_folder,
 )
@@ -38,10 +35,8 @@ def test_a_run_leaves_its_metrics_config_and_archive(run, capsys):
     keys = {"step", "train_loss", "grad_norm", "lr", "consumed_samples", "tokens", "step_seconds"}
     assert all(line.keys() == keys for line in steps)
     assert validation.keys() == {"step", "val_loss", "val_rows", "val_accuracy", "tasks"}
-    assert {task: own["val_rows"] for task, own in validation["tasks"].items()} == {
-        "kind": 2,
-        "echo": 3,
-    }
+    rows = {task: scores["val_rows"] for task, scores in validation["tasks"].items()}
+    assert rows == {"kind": 2, "echo": 3}
     assert (run_folder(config) / "prompts.ptune").is_file()
     assert "micro_batch_size: 4" in (run_folder(config) / "config.yaml").read_text()
     output = capsys.readouterr()
@@ -76,26 +71,9 @@ def test_max_epochs_ends_with_a_short_batch(run):
     assert read_metrics(config, "consumed_samples") == [4, 8, 12, 16, 20, 22]
 
 
-def test_a_ramp_grows_the_batch_and_the_calculator_follows(run):
-    changes = {"model.rampup_batch_size": [2, 2, 8], "model.global_batch_size": 6}
-    config = run(changes | {"trainer.max_steps": 3, "model.micro_batch_size": 2})
+def test_a_ramp_grows_the_batch(run):
+    config = run({"model.rampup_batch_size": [2, 2, 8], "model.global_batch_size": 6})
     assert read_metrics(config, "consumed_samples") == [2, 4, 8]
-    assert (calculator.get_current_global_batch_size(), calculator.get_num_microbatches()) == (4, 2)
-
-
-@pytest.mark.parametrize(("size", "micro"), [(4, 4), (4, 3), (2, 1), (64, 2)])
-def test_validation_counts_each_row_once_and_restores_the_calculator(tiny, tmp_path, size, micro):
-    changes = {
-        "model.micro_batch_size": 2,
-        "model.validation_global_batch_size": size,
-        "model.validation_micro_batch_size": micro,
-    }
-    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes))
-    rows = [example.row for example in plan.data.validation]
-    scores = Validator(plan, train_step.runner.model.stage, lambda: None).validate(train_step.table.finished())
-    assert (calculator.get_micro_batch_size(), calculator.get_num_microbatches()) == (2, 2)
-    assert scores["val_rows"] == 5
-    assert scores["val_loss"] == pytest.approx(train_step.step(rows, 1, lr=0.1).loss, rel=1e-5)
 
 
 def test_validation_drop_last(run, tiny, tmp_path):

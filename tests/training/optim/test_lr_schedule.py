@@ -1,0 +1,19 @@
+import pytest
+
+from megatron_ptune.config.optimizer import OptimizerConfig
+from megatron_ptune.planning import defaults
+from megatron_ptune.training.optim.lr_schedule import learning_rate
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ({"name": "constant"}, [1, 2, 3, 3, 3, 3]),
+        ({"name": "linear"}, [1, 2, 3, 2.25, 1.5, 0.75]),
+        ({"name": "cosine", "min_lr": 1, "constant_steps": 1}, [1, 2, 3, 2.5, 1.5, 1]),
+    ],
+)
+def test_schedules(schedule, expected):
+    config = OptimizerConfig(sched=schedule | {"warmup_steps": 2})
+    spec = defaults.schedule(config.sched, 6)
+    assert [learning_rate(spec, 3, done) for done in range(6)] == pytest.approx(expected)
