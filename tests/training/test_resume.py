@@ -11,6 +11,7 @@ from tests.support.runs import (
     ECHO_TASK,
     KEEP,
     KIND_TASK,
+    READING_TASKS,
     TPMLP,
     contents,
     make_config,
@@ -31,17 +32,40 @@ LONG = {
     "model.rampup_batch_size": [2, 1, 10],
     "model.optim.sched.warmup_steps": 2,
 }
+ONE_STEP = {"trainer.max_steps": 1, "model.optim.lr": 0.2}
+
+
+def long_config(folder, backbone, changes):
+    return make_config(folder, backbone, LONG | (changes or {}), [KIND_TASK, ECHO_TASK])
 
 
 @pytest.fixture
 def config_in(tiny, tmp_path):
     def config_in(folder, changes=None, backbone=None):
-        changes = LONG | (changes or {})
-        return make_config(
-            tmp_path / folder, backbone or tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK]
-        )
+        return long_config(tmp_path / folder, backbone or tiny("gpt2"), changes)
 
     return config_in
+
+
+@pytest.fixture(scope="module")
+def finished_runs():
+    return {}
+
+
+@pytest.fixture
+def finished(finished_runs, tiny, tmp_path, tmp_path_factory):
+    """`finished(changes)` is the config of a copy of a run, which is trained once for all tests."""
+
+    def finished(changes):
+        key = json.dumps(changes)
+        if key not in finished_runs:
+            original = long_config(tmp_path_factory.mktemp("finished"), tiny("gpt2"), changes)
+            finished_runs[key] = train(original).parent
+        config = long_config(tmp_path / "finished", tiny("gpt2"), changes)
+        shutil.copytree(finished_runs[key], run_folder(config))
+        return config
+
+    return finished
 
 
 @pytest.mark.parametrize(
@@ -55,9 +79,8 @@ def config_in(tiny, tmp_path):
     ],
     ids=["table", "tpmlp", "adafactor", "lstm", "float16"],
 )
-def test_a_resumed_run_is_bit_exact(config_in, changes):
-    unbroken, broken = config_in("unbroken", changes), config_in("broken", changes)
-    train(unbroken)
+def test_a_resumed_run_is_bit_exact(config_in, finished, changes):
+    unbroken, broken = finished(changes), config_in("broken", changes)
     for step in (1, 3, 5, 8):  # at 3 and 8, a validation is still to come
         train_until(broken, step)
         assert (read_status(broken)["status"], saved_steps(broken)[-1]) == ("interrupted", step)
@@ -132,9 +155,8 @@ def test_files_and_backbone_may_move(config_in, tiny, tmp_path):
         ("model.language_model_path=OTHER_WEIGHTS", "the backbone's fingerprint"),
     ],
 )
-def test_another_run_is_refused_and_nothing_changes(config_in, tmp_path, override, named):
-    config = config_in("run", {"trainer.max_steps": 1, "model.optim.lr": 0.2})
-    train(config)
+def test_another_run_is_refused_and_nothing_changes(finished, tmp_path, override, named):
+    config = finished(ONE_STEP)
     before = contents(run_folder(config))
     rows = write_rows(tmp_path / "other.jsonl", records(11, ["kind", "echo"], skip=2))
     weights = write_model(tmp_path / "other", "gpt2", seed=1) if "WEIGHTS" in override else ""
@@ -143,18 +165,23 @@ def test_another_run_is_refused_and_nothing_changes(config_in, tmp_path, overrid
     assert contents(run_folder(config)) == before
 
 
-def test_restart_sets_the_old_run_aside_whole(config_in):
-    config = config_in("run", {"trainer.max_steps": 2})
+def test_a_changed_option_of_the_objective_makes_another_run(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("bert"), {"trainer.max_steps": 1}, READING_TASKS[2:])
     train(config)
+    with pytest.raises(UserError, match=r"'find'.num_hard_negatives was None and is now 9"):
+        train(config, ["model.task_templates.0.num_hard_negatives=9"])
+
+
+def test_restart_sets_the_old_run_aside_whole(finished):
+    config = finished({})
     before = contents(run_folder(config))
     train(config, ["model.seed=1", "trainer.max_steps=1"], restart=True)
     assert contents(run_folder(config) / "previous" / "1") == before
     assert saved_steps(config) == [1]
 
 
-def test_an_archive_without_checkpoints_is_not_overwritten(config_in):
-    config = config_in("run", {"trainer.max_steps": 1})
-    train(config)
+def test_an_archive_without_checkpoints_is_not_overwritten(finished):
+    config = finished(ONE_STEP)
     shutil.rmtree(run_folder(config) / "checkpoints")
     with pytest.raises(UserError, match="holds a finished run"):
         train(config)
@@ -186,9 +213,8 @@ def test_a_resume_that_fails_to_start_is_not_left_as_interrupted(config_in, key)
         ("manifest.json", lambda path: path.write_bytes(path.read_bytes()[:50])),
     ],
 )
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(config_in, capsys, name, damage):
-    config = config_in("run", TPMLP)
-    train(config)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, capsys, name, damage):
+    config = finished(TPMLP)
     expected = results(config)
     damage(run_folder(config) / "checkpoints" / "step_8" / name)
     train(config)
@@ -199,21 +225,21 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(config_in, capsys, nam
     assert (run_folder(config) / "checkpoints" / "damaged_1_step_8").is_dir()
 
 
-def test_with_no_whole_checkpoint_the_run_does_not_silently_begin_again(config_in):
-    config = config_in("run", {"trainer.max_steps": 1})
-    train(config)
+def test_with_no_whole_checkpoint_the_run_does_not_silently_begin_again(finished):
+    config = finished(ONE_STEP)
     (run_folder(config) / "checkpoints" / "step_1" / "state.json").write_text("{}")
     with pytest.raises(UserError, match="no whole checkpoint"):
         train(config)
 
 
-def test_a_checkpoint_from_a_newer_release_is_not_taken_for_damaged(config_in):
-    config = config_in("run")
-    train(config)
+def test_a_checkpoint_from_a_newer_release_is_not_taken_for_damaged(finished):
+    config = finished({})
     manifest = run_folder(config) / "checkpoints" / "step_8" / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    before = contents(run_folder(config))
     with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         train(config)
+    assert contents(run_folder(config)) == before
 
 
 def test_a_checkpoint_holds_what_trains_and_no_backbone(config_in):
@@ -224,6 +250,6 @@ def test_a_checkpoint_holds_what_trains_and_no_backbone(config_in):
     assert {Path(name).suffix for name in contents(folder)} == {".json", ".safetensors"}
     assert set(read_checkpoint(folder).shards.joined()) == {
         name
-        for own in ("prompts.0.embeddings", "prompts.1.embeddings")
-        for name in (f"parameters/{own}", f"optimizer/{own}/momentum")
+        for prompt in ("prompts.0.embeddings", "prompts.1.embeddings")
+        for name in (f"parameters/{prompt}", f"optimizer/{prompt}/momentum")
     }
