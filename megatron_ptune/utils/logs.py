@@ -41,8 +41,9 @@ class _ConsoleHandler(logging.Handler):
         handlers = list(self._logger.handlers)
         if self._logger.propagate:
             handlers += logging.root.handlers
+        # A progress bar puts a proxy in the place of the stream that a handler was given.
+        console = (sys.stdout, sys.stderr, getattr(sys.stderr, "rich_proxied_file", sys.stderr))
         return any(
-            getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
-            and record.levelno >= handler.level
+            getattr(handler, "stream", None) in console and record.levelno >= handler.level
             for handler in handlers
         )

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 from megatron_ptune import train
+from megatron_ptune.utils.progress_bar import ProgressBar
 from tests.support.runs import make_config, make_plan
 from tests.support.terminal import use_terminal
 
@@ -81,3 +82,12 @@ def test_only_the_first_rank_speaks(logger, capsys, monkeypatch):
         monkeypatch.setenv("RANK", rank)
         logger.info(f"from rank {rank}")
     assert capsys.readouterr().err == "from rank 0\n"
+
+
+def test_a_message_is_shown_once_under_a_progress_bar(logger, monkeypatch):
+    terminal = use_terminal(monkeypatch)
+    with unconfigured_logging():
+        logging.basicConfig()
+        with ProgressBar("step", 3):
+            logger.info("a message")
+    assert terminal.getvalue().count("a message") == 1
