@@ -25,6 +25,7 @@ from megatron_ptune.specs.architecture import (
     NormSpec,
     RotarySpec,
 )
+from megatron_ptune.specs.execution import Placement
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import EMBEDDINGS
 from tests.support.nemo import Unpacked
@@ -46,8 +47,10 @@ def logits_of(folder, vectors, architecture=None):
     """Of one row, whose input is `vectors`."""
     pretrained = open_pretrained(str(folder))
     architecture = architecture or describe(pretrained)
-    runtime = Runtime(join_world(Layout(), CPU, 60), torch.float32, FrozenMatrix)
-    stage, _ = load_stage(pretrained, architecture, range(architecture.num_layers), runtime)
+    layers = range(architecture.num_layers)
+    placement = Placement(layout=Layout(), stages=(layers,), accelerator="cpu", timeout_seconds=60)
+    runtime = Runtime(join_world(placement), torch.float32, FrozenMatrix)
+    stage, _ = load_stage(pretrained, architecture, layers, runtime)
     tokens = np.arange(len(vectors))
     places = torch.tensor(tokens)
     queries = Queries(places, AttentionPlan([Segment(tokens, tokens, tokens)], CPU))

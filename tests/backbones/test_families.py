@@ -9,8 +9,13 @@ from tests.support.models import MODELS, edit_config, load_reference
 from tests.support.oracles import (
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
+    assert_states_equal_transformers,
 )
-from tests.support.runs import make_config, make_plan, make_train_step
+from tests.support.runs import (
+    make_config,
+    make_plan,
+    make_train_step,
+)
 
 
 @pytest.fixture
@@ -111,3 +116,8 @@ def test_a_cut_weight_file_is_named(copy_of, tmp_path):
 def test_a_tied_head_shares_the_embeddings_memory(tiny, tmp_path):
     stage = make_train_step(make_config(tmp_path, tiny("gpt2")))[1].runner.model.stage
     assert stage.head_matrix.dense().data_ptr() == stage.embedding.weight.data_ptr()
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_berts_hidden_states_equal_transformers(tiny, tmp_path, name):
+    assert_states_equal_transformers(tmp_path, tiny(name))

@@ -1,10 +1,12 @@
 """Padding to a graph's shapes, with the graph's function called in place of its replay."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
 from megatron_ptune.backbones import graph_runner
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,
@@ -30,9 +32,11 @@ def recorded(monkeypatch):
     return functions
 
 
-def with_replayer(config, work_limit=math.inf):
+def with_graph_runner(config, work_limit=math.inf):
     plan, train_step = make_train_step(config)
-    train_step.runner.model.replayer = graph_runner.CudaGraphRunner(train_step.runner.model.stage, work_limit)
+    model = train_step.runner.model
+    graphs = graph_runner.CudaGraphRunner(model.stage, work_limit)
+    train_step.runner.model = replace(model, graph_runner=graphs)
     return list(plan.data.training.rows), train_step
 
 
@@ -41,7 +45,7 @@ def with_replayer(config, work_limit=math.inf):
 def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, deep):
     tasks = READING_TASKS if name == "bert" else DEEP_TASKS if deep else [KIND_TASK, ECHO_TASK]
     config = make_config(tmp_path, tiny(name), DEEP if deep else {}, tasks)
-    (rows, padded), (_, plain) = with_replayer(config), make_train_step(config)
+    (rows, padded), (_, plain) = with_graph_runner(config), make_train_step(config)
     for batch in (rows[:3], rows, rows[4:8]):
         (loss, gradient), (expected_loss, expected) = (
             loss_and_gradient(train_step, batch) for train_step in (padded, plain)
@@ -52,7 +56,7 @@ def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, dee
 
 
 def test_a_microbatch_past_the_limit_leaves_the_graph_as_it_is(tiny, tmp_path, recorded):
-    rows, train_step = with_replayer(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
+    rows, train_step = with_graph_runner(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
     for batch in (rows[:2], rows * 2, rows[:2]):
         loss_and_gradient(train_step, batch)
     assert len(recorded) == 1
@@ -60,6 +64,7 @@ def test_a_microbatch_past_the_limit_leaves_the_graph_as_it_is(tiny, tmp_path, r
 
 def test_a_linear_probe_records_nothing(tiny, tmp_path, recorded):
     probe = READING_TASKS[0] | {"prompt_template": "{text}", "total_virtual_tokens": 0}
-    rows, train_step = with_replayer(make_config(tmp_path, tiny("bert"), tasks=[probe]))
-    assert train_step.step(rows, 1, 0.01).grad_norm > 0
+    rows, train_step = with_graph_runner(make_config(tmp_path, tiny("bert"), tasks=[probe]))
+    with reconfigured_microbatches(train_step.world, len(rows), 4):
+        assert train_step.run(rows, 1, 0.01).grad_norm > 0
     assert not recorded

@@ -1,233 +1,304 @@
-import json
-import shutil
-from collections import Counter
+"""The engine as a server drives it: requests are added and aborted between steps."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from itertools import count
 
 import pytest
 import torch
-import transformers
 
-from megatron_ptune import UserError, load
-from megatron_ptune.backbones.blocks import Layer
-from megatron_ptune.config.data_section import TokenizerConfig
-from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.inference.sampling import SamplingState, filtered_probabilities, next_tokens
-from megatron_ptune.pretrained.opening import open_pretrained
-from megatron_ptune.tokenization.choice import load_tokenizer
-from tests.support.models import MODELS, load_reference
-from tests.support.oracles import assert_greedy_equals_transformers, reference_inputs
+from megatron_ptune.api import TunedModel
+from megatron_ptune.data.records import Record
+from megatron_ptune.inference.predictor import Predictor
+from megatron_ptune.inference.requests import RequestBuilder
+from megatron_ptune.planning.model_plan import open_tuned
+from megatron_ptune.specs.engine_limits import EngineLimits
+from megatron_ptune.utils.errors import PtuneError
 from tests.support.runs import records
 
-ROWS = records(7, ["kind", "echo"])
-SAMPLING = {"temperature": 1.5, "top_k": 40, "top_p": 0.95, "seed": 3, "tokens_to_generate": 8}
-CHOICES = "model.task_templates.0.choices=[fruit, animal, an animal, an apple, an]"
+ROWS = records(12)
+LIMITS = EngineLimits()
+BOTH_KINDS = pytest.mark.parametrize("backbone", ["gpt2", "flan-t5"], indirect=True)
 
 
-def tokens(results):
-    return [result.tokens for result in results]
+class LoadedBackbone:
+    """With a shallow task, a deep one, and one of each that has choices."""
+
+    def __init__(self, shallow_archive, deep_archive):
+        self.plan, deep = open_tuned(shallow_archive, []), open_tuned(deep_archive, [])
+        self.model = TunedModel(self.plan).predictor.model
+        self.tasks, self.prompts = {}, {}
+        for depth, plan in (("shallow", self.plan), ("deep", deep)):
+            choices = ("fruit", "animal", "an apple")
+            for name, listed in ((depth, ()), (f"{depth}-choices", choices)):
+                self.tasks[name] = replace(plan.tasks["kind"], name=name, choices=listed)
+                self.prompts[name] = plan.prompts["kind"]
+
+    def predictor(self, tasks=None):
+        """With an empty KV cache."""
+        specs = [self.tasks[name] for name in tasks or self.tasks]
+        return Predictor(self.model, self.plan.tokenizer, specs, self.prompts)
+
+    def request(self, task, row=0, **options):
+        plan, options = self.plan, {"compute_logprob": True, "tokens_to_generate": 6} | options
+        spec = plan.plain if task is None else self.tasks[task]
+        builder = RequestBuilder(spec, options, plan.backbone, plan.tokenizer)
+        if task is None:
+            return builder.for_plain_prompt(Record("a prompt", {"prompt": ROWS[row]["text"]}))
+        return builder.for_row(Record(f"row {row}", ROWS[row]))
+
+    def alone(self, request):
+        engine = self.predictor().new_engine(LIMITS)
+        engine.add_request(0, request)
+        return finish(engine)[0]
+
+    def assert_as_alone(self, results, requests):
+        assert results.keys() == requests.keys()
+        for request_id, request in requests.items():
+            ours, expected = results[request_id], self.alone(request)
+            for name in ("logprobs", "probabilities"):
+                if (numbers := getattr(expected, name)) is not None:
+                    expected = replace(expected, **{name: pytest.approx(numbers, 1e-4, 1e-5)})
+            assert ours == expected
 
 
-def tokenizer_of(folder):
-    return load_tokenizer(TokenizerConfig(), open_pretrained(str(folder)))
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_greedy_output_equals_transformers(tuned, name):
-    assert_greedy_equals_transformers(tuned(name), ROWS)
-
-
-@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5"])
-def test_cached_steps_equal_one_uncached_pass(tuned, name):
-    model = load(tuned(name))
-    results = model.generate(ROWS, compute_logprob=True, **SAMPLING)
-    _, inputs = reference = reference_inputs(tuned(name), ROWS)
-    for result, vectors in zip(results, inputs, strict=True):
-        expected = uncached_logprob(reference[0], vectors, result.tokens)
-        assert sum(result.logprobs) == pytest.approx(expected, rel=1e-4)
-
-
-@torch.no_grad()
-def uncached_logprob(model, vectors, answer):
-    labels = torch.tensor([answer])
-    if not model.config.is_encoder_decoder:
-        unscored = torch.full((1, vectors.shape[1]), -100)
-        vectors = torch.cat([vectors, model.get_input_embeddings()(labels)], dim=1)
-        labels = torch.cat([unscored, labels], dim=1)
-    return -model(inputs_embeds=vectors, labels=labels, use_cache=False).loss.item() * len(answer)
-
-
-@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
-@pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "seeded"])
-def test_a_row_alone_equals_that_row_in_a_mixed_batch(tuned, name, options):
-    model = load(tuned(name))
-    alone = [load(tuned(name)).generate(row, **options)[0] for row in ROWS]
-    assert model.generate(ROWS, max_batch_size=3, **options) == alone
-    assert model.generate(ROWS[::-1], **options) == alone[::-1]
-
-
-def test_seeds_differ_and_without_one_so_do_calls(tuned):
-    model = load(tuned("gpt2"))
-    seeds = [1, 2, None, None]
-    drawn = [str(tokens(model.generate(ROWS, **SAMPLING | {"seed": seed}))) for seed in seeds]
-    assert len(set(drawn)) == 4
-    assert model.generate(ROWS, temperature=1.0) != model.generate(ROWS)
+@pytest.fixture(scope="module")
+def loaded(tuned):
+    return cache(lambda name: LoadedBackbone(tuned(name), tuned(f"deep-{name}")))
 
 
 @pytest.fixture
-def layer_inputs():
-    """For each layer in order, how many tokens it was given at each step."""
-    seen = {}
-
-    def note(module, inputs):
-        if isinstance(module, Layer):
-            seen.setdefault(module, []).append(len(inputs[0]))
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        yield seen
+def backbone(loaded, request):
+    return loaded(getattr(request, "param", "gpt2"))
 
 
-def test_a_tasks_prefix_is_computed_once_and_slots_are_given_back(tuned, layer_inputs):
-    shared, apart = load(tuned("gpt2")), load(tuned("gpt2"), ["model.share_prefix=false"])
-    layer_inputs.clear()
-    for model in (shared, apart):
-        results = [model.generate(row, tokens_to_generate=1)[0] for row in records(4)]
-        assert len(results) == 4
-    with_sharing, without = list(layer_inputs.values())[::4]
-    assert with_sharing[0] == without[0]
-    assert all(ours <= plain - 4 for ours, plain in zip(with_sharing[1:], without[1:], strict=True))
-    assert shared.predictor.engine.pool.slots_in_use == with_sharing[0]
-    assert apart.predictor.engine.pool.slots_in_use == 0
+def finish(engine):
+    results = {}
+    while engine.num_unfinished:
+        results |= {x.request_id: x.result for x in engine.step() if x.result is not None}
+    return results
 
 
-def test_a_waiting_row_joins_when_one_leaves_and_is_encoded_once(tuned, layer_inputs):
-    lengths = [
-        f"model.task_templates.{n}.tokens_to_generate={count}" for n, count in enumerate((6, 2))
-    ]
-    model = load(tuned("flan-t5"), lengths)
-    layer_inputs.clear()
-    results = model.generate([ROWS[0], ROWS[1], ROWS[3], ROWS[5]], max_batch_size=2)
-    assert [len(result.tokens) for result in results] == [6, 2, 2, 2]
-    encoder, *_, decoder = layer_inputs.values()
-    assert decoder == [2] * 6
-    assert len(encoder) == 3
-    assert model.predictor.engine.source_pool.slots_in_use == 0
+def start(predictor, requests, limits=LIMITS):
+    engine = predictor.new_engine(limits)
+    for request_id, request in requests.items():
+        engine.add_request(request_id, request)
+    return engine
 
 
-@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
-def test_choices_are_scored_whole(tuned, tiny, name):
-    results = load(tuned(name), [CHOICES]).generate(ROWS, max_batch_size=3)
-    reference, inputs = reference_inputs(tuned(name), ROWS)
-    tokenizer = tokenizer_of(tiny(name))
-    for row, result, vectors in zip(ROWS, results, inputs, strict=True):
-        assert (result.finish_reason == "choice") == (row["taskname"] == "kind")
-        if row["taskname"] == "kind":
-            lead = " " if name == "gpt2" else ""
-            answers = [
-                [*tokenizer.encode(lead + c), tokenizer.special.eos] for c in result.probabilities
-            ]
-            expected = torch.tensor([uncached_logprob(reference, vectors, a) for a in answers])
-            ours = torch.tensor(list(result.probabilities.values())).log()
-            torch.testing.assert_close(ours, expected.log_softmax(0), atol=1e-3, rtol=1e-4)
-            assert result.text == list(result.probabilities)[expected.argmax()]
+def slots_in_use(predictor):
+    caches = predictor.runner.kv_cache, predictor.runner.source_cache
+    return sum(cache.slots_in_use for cache in caches if cache is not None)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama2", "t5"])
-def test_plain_prompts_with_penalty_and_least_length_equal_transformers(tiny, name):
-    prompt, tokenizer = "One plum, please!", tokenizer_of(tiny(name))
-    given, extra = {"prompt": prompt}, {}
-    ids = {"gpt2": [], "llama2": [1], "t5": []}[name] + tokenizer.encode(prompt)
-    if name == "t5":
-        ids, given["decoder_prompt"] = [*ids, 1], "Kind:"
-        extra["decoder_input_ids"] = torch.tensor([[0, *tokenizer.encode("Kind:")]])
-    (ours,) = load(backbone=tiny(name)).generate(
-        given, repetition_penalty=1.7, min_tokens_to_generate=10, tokens_to_generate=10
-    )
-    expected = load_reference(tiny(name)).generate(
-        torch.tensor([ids]), repetition_penalty=1.7, min_new_tokens=10, max_new_tokens=10, **extra
-    )
-    assert (ours.tokens, ours.finish_reason) == (expected[0, -10:].tolist(), "length")
+def unlike_requests(backbone):
+    request, sampled = backbone.request, {"temperature": 2.0, "seed": 1, "tokens_to_generate": 9}
+    stop = backbone.alone(request("shallow", 3, **sampled)).text[4:7]
+    return {
+        "greedy": request("shallow", 0, tokens_to_generate=12),
+        "top-k": request("deep", 1, temperature=1.5, top_k=20, seed=1, tokens_to_generate=10),
+        "choices": request("shallow-choices", 2),
+        "stopped": request("shallow", 3, end_strings=[stop], **sampled),
+        "plain": request(None, 4, repetition_penalty=2.0, min_tokens_to_generate=6),
+        "top-p": request("shallow", 5, temperature=0.7, top_p=0.8, seed=2),
+        "deep-choices": request("deep-choices", 6),
+        "one-token": request("deep", 7, tokens_to_generate=1),
+        "same-filter": request("deep", 8, temperature=1.5, top_k=20, seed=3),
+        "plain-sampled": request(None, 9, **sampled),
+        "no-logprobs": request("deep", 10, compute_logprob=False),
+        "same-input": request("shallow", 0, tokens_to_generate=3),
+    }
 
 
-def test_an_archive_answers_plain_prompts_as_its_backbone_does(tuned, tiny):
-    bare = load(backbone=tiny("llama2"))
-    assert load(tuned("llama2")).generate("One plum", plain=True) == bare.generate("One plum")
-    assert bare.generate("<s>One plum") == bare.generate("One plum")
-    assert bare.generate("One plum", add_BOS=False, compute_logprob=True) != bare.generate(
-        "One plum", compute_logprob=True
-    )
-
-
-def test_every_end_token_ends_the_text_but_not_before_the_least_length(tiny, tmp_path):
-    options = {"repetition_penalty": 100, "tokens_to_generate": 6}
-    (free,) = load(backbone=tiny("qwen2")).generate("One plum", **options)
-    folder = shutil.copytree(tiny("qwen2"), tmp_path / "backbone")
-    (folder / "generation_config.json").write_text(
-        json.dumps({"eos_token_id": [0, free.tokens[2]]})
-    )
-    model = load(backbone=folder)
-    (ended,) = model.generate("One plum", **options)
-    assert (ended.tokens, ended.finish_reason) == (free.tokens[:3], "eos")
-    assert ended.text == tokenizer_of(folder).decode(free.tokens[:2])
-    (longer,) = model.generate("One plum", min_tokens_to_generate=3, **options)
-    assert longer.tokens[:2] == free.tokens[:2]
-    assert longer.tokens[2] != free.tokens[2]
-
-
-def test_an_end_string_cuts_the_text_even_across_tokens(tiny):
-    model, options = load(backbone=tiny("t5")), {"temperature": 2, "seed": 1, "top_k": 300}
-    (free,) = model.generate("One plum", min_tokens_to_generate=0, **options)
-    end = free.text[3:9]
-    assert len(end) == 6
-    (cut,) = model.generate("One plum", end_strings=["never written", end], **options)
-    assert (cut.text, cut.finish_reason) == (free.text[: free.text.index(end)], "stop")
-    assert len(cut.tokens) < len(free.tokens)
-
-
-def test_the_sequence_limits_end_the_text(tiny):
-    given = len(tokenizer_of(tiny("gpt2")).encode("One plum"))
-    decoder = load(None, [f"model.data.max_seq_length={given + 2}"], backbone=tiny("gpt2"))
-    t5 = load(None, ["model.decoder_seq_length=2"], backbone=tiny("t5"))
-    for model in (decoder, t5):
-        (result,) = model.generate("One plum", tokens_to_generate=9, min_tokens_to_generate=9)
-        assert (len(result.tokens), result.finish_reason) == (2, "length")
-
-
-def test_temperature_top_k_and_top_p_equal_transformers():
-    logits = 3 * torch.randn(5, 200, generator=torch.Generator().manual_seed(0))
-    expected = transformers.LogitsProcessorList(
-        [
-            transformers.TemperatureLogitsWarper(0.7),
-            transformers.TopKLogitsWarper(20),
-            transformers.TopPLogitsWarper(0.8),
-        ]
-    )(None, logits.clone()).softmax(1)
-    ours = filtered_probabilities(logits, InferenceConfig(temperature=0.7, top_k=20, top_p=0.8))
-    torch.testing.assert_close(ours / ours.sum(1, keepdim=True), expected)
-
-
-def test_samples_follow_the_distribution():
-    logits = torch.tensor([[0.6, 0.3, 0.1, 0.0]]).log().repeat(4000, 1)
-    draw = SamplingState([], (), torch.Generator().manual_seed(0))
-    counts = Counter(next_tokens(logits, [draw] * 4000, InferenceConfig(greedy=False)).tolist())
-    assert [counts[id_] / 4000 for id_ in range(4)] == pytest.approx([0.6, 0.3, 0.1, 0], abs=0.03)
-
-
+@BOTH_KINDS
 @pytest.mark.parametrize(
-    ("inputs", "options", "message"),
-    [
-        ("a plum", {}, "input 1: has no taskname"),
-        ("a plum", {"task": "kin"}, "no task 'kin'. Did you mean 'kind'"),
-        ([ROWS[0], 3], {}, "input 2: is a int"),
-        (ROWS[0], {"temprature": 1}, "Did you mean 'temperature'"),
-        (ROWS[0], {"top_p": 2}, "top_p: should be less than or equal to 1"),
-        (ROWS[0] | {"text": "plum " * 100}, {}, "longer than model.data.max_seq_length"),
-        ({"prompt": "a", "decoder_prompt": "b"}, {"plain": True}, "has no encoder"),
-    ],
+    ("joining", "limits"),
+    [(12, LIMITS), (1, LIMITS), (2, EngineLimits(max_sequences=3))],
+    ids=["at-once", "one-a-step", "queued"],
 )
-def test_a_bad_request_is_named(tuned, inputs, options, message):
-    with pytest.raises(UserError, match=message):
-        load(tuned("gpt2")).generate(inputs, **options)
+def test_unlike_requests_that_join_midway_give_what_they_give_alone(backbone, joining, limits):
+    requests, engine = unlike_requests(backbone), backbone.predictor().new_engine(limits)
+    to_come, streamed, results = list(requests), defaultdict(list), {}
+    while to_come or engine.num_unfinished:
+        for request_id in to_come[:joining]:
+            engine.add_request(request_id, requests[request_id])
+        del to_come[:joining]
+        for output in engine.step():
+            assert output.request_id not in results
+            streamed[output.request_id].append(output.token)
+            if output.result is not None:
+                results[output.request_id] = output.result
+    backbone.assert_as_alone(results, requests)
+    assert {x.finish_reason for x in results.values()} >= {"length", "stop", "choice"}
+    for request_id, result in results.items():
+        is_written = result.finish_reason != "choice"
+        assert streamed[request_id] == (result.tokens if is_written else [None])
+    assert engine.step() == []
 
 
-def test_a_setting_of_training_is_refused_at_inference(tuned):
-    with pytest.raises(UserError, match=r"model\.optim\.lr is not a setting of inference"):
-        load(tuned("gpt2"), ["model.optim.lr=1"])
+def test_equal_requests_without_a_seed_are_sampled_apart(backbone):
+    request = backbone.request("shallow", temperature=3.0, min_tokens_to_generate=6)
+    results = finish(start(backbone.predictor(), dict.fromkeys(range(4), request)))
+    assert len({tuple(result.tokens) for result in results.values()}) == 4
+
+
+@BOTH_KINDS
+@pytest.mark.parametrize("task", ["shallow", "deep"])
+@pytest.mark.parametrize("state", ["waiting", "running", "finished"])
+def test_an_abort_frees_that_requests_slots_and_no_others(backbone, task, state):
+    """Beside a predictor that never had the request."""
+    requests = {row: backbone.request(task, row, min_tokens_to_generate=6) for row in range(2)}
+    length = 1 if state == "finished" else 6
+    doomed = backbone.request(task, 2, tokens_to_generate=length, min_tokens_to_generate=length)
+    limits = EngineLimits(max_sequences=2 if state == "waiting" else 3)
+    predictor, twin = backbone.predictor(), backbone.predictor()
+    engine = start(predictor, requests | {"doomed": doomed}, limits)
+    twin_engine = start(twin, requests, limits)
+    for _ in range(2):
+        engine.step()
+        twin_engine.step()
+    assert engine.num_unfinished == (2 if state == "finished" else 3)
+    assert (slots_in_use(predictor) > slots_in_use(twin)) == (state == "running")
+
+    for _ in range(2):
+        engine.abort("doomed")
+        assert engine.num_unfinished == 2
+        assert slots_in_use(predictor) == slots_in_use(twin)
+    requests["doomed"] = backbone.request(task, 3)
+    engine.add_request("doomed", requests["doomed"])
+    backbone.assert_as_alone(finish(engine), requests)
+    finish(twin_engine)
+    assert slots_in_use(predictor) == slots_in_use(twin)
+
+
+@pytest.mark.parametrize("task", ["shallow", "deep", None])
+def test_the_prefix_outlives_the_abort_of_the_input_that_it_came_from(backbone, task):
+    first = backbone.request(task, 0, min_tokens_to_generate=6)
+    requests = {"running": backbone.request(task, 0, min_tokens_to_generate=6)}
+    predictor = backbone.predictor()
+    engine = start(predictor, {"first": first} | requests)
+    for _ in range(3):
+        engine.step()
+    before = slots_in_use(predictor)
+    engine.abort("first")
+    assert slots_in_use(predictor) == before - 2  # the tokens that it had drawn and fed back
+
+    # The other task's input would overwrite any slot of the prefix that had been freed.
+    requests["other"] = backbone.request("shallow-choices", 1)
+    requests["later"] = backbone.request(task, 2)
+    for request_id in ("other", "later"):
+        engine.add_request(request_id, requests[request_id])
+    backbone.assert_as_alone(finish(engine), requests)
+    assert slots_in_use(predictor) == len(first.input.text) + len(requests["other"].input.text)
+
+
+def test_an_id_is_refused_until_its_request_is_over(backbone):
+    requests = {row: backbone.request("shallow", row) for row in range(2)}
+    engine = start(backbone.predictor(), requests, EngineLimits(max_sequences=1))
+    engine.step()
+    another = backbone.request("deep", 2)
+    for running_or_waiting in requests:
+        with pytest.raises(ValueError, match=f"the request {running_or_waiting} is unfinished"):
+            engine.add_request(running_or_waiting, another)
+    backbone.assert_as_alone(finish(engine), requests)
+    engine.add_request(0, another)
+    backbone.assert_as_alone(finish(engine), {0: another})
+
+
+def raise_in(layer, error):
+    def hook(*_):
+        raise error
+
+    return layer.register_forward_pre_hook(hook)
+
+
+def write_nans_in(layer, _error):
+    return layer.register_forward_pre_hook(lambda _, given: (given[0] * torch.nan, *given[1:]))
+
+
+@BOTH_KINDS
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (raise_in, torch.OutOfMemoryError),
+        (raise_in, KeyboardInterrupt),
+        (write_nans_in, PtuneError),
+    ],
+    ids=["out-of-memory", "interrupt", "nan"],
+)
+def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, fault, error):
+    """It fails one request that decodes, one that has a cached prefix, and two first inputs."""
+    predictor, tasks = backbone.predictor(), ["shallow", "shallow", "deep", None]
+    doomed = [backbone.request(task, row) for row, task in enumerate(tasks)]
+    requests = {f"waiting-{row}": backbone.request(x, row) for row, x in enumerate(tasks[1:], 4)}
+    engine = start(predictor, {0: doomed[0]}, EngineLimits(max_sequences=4))
+    engine.step()
+    for request_id, request in [*enumerate(doomed[1:], 1), *requests.items()]:
+        engine.add_request(request_id, request)
+
+    stage = backbone.model.stage
+    first_decoder_layer = stage.layers[str(stage.architecture.encoder_layers)]
+    with fault(first_decoder_layer, error), pytest.raises(error):
+        engine.step()
+    assert engine.num_unfinished == len(requests)
+    prefix = 0 if stage.architecture.has_encoder else len(doomed[0].input.text)
+    assert slots_in_use(predictor) == prefix + backbone.tasks["deep"].template.virtual_tokens
+    has_nans = predictor.runner.kv_cache.read(stage.architecture.num_layers - 1).isnan().any()
+    assert has_nans == (fault is write_nans_in)
+
+    for request_id, request in enumerate(doomed):
+        requests[request_id] = request
+        engine.add_request(request_id, request)
+    backbone.assert_as_alone(finish(engine), requests)
+
+
+@BOTH_KINDS
+def test_closing_a_batch_prediction_early_leaks_no_slot(backbone):
+    predictor, limits = backbone.predictor(), EngineLimits(max_sequences=3)
+    requests = [backbone.request("deep", row, tokens_to_generate=1 + row) for row in range(8)]
+    expected = [result.tokens for _, result in predictor.answer(requests, lambda x: x, limits)]
+    at_rest = slots_in_use(predictor)
+    answers = predictor.answer(requests, lambda x: x, limits)
+    assert [next(answers)[1].tokens for _ in range(2)] == expected[:2]
+    assert slots_in_use(predictor) > at_rest
+    answers.close()
+    assert slots_in_use(predictor) == at_rest
+    predictor.remove_task("deep")
+    assert slots_in_use(predictor) == 0
+
+
+def test_a_batch_predictions_rows_are_read_only_as_they_are_needed(backbone):
+    numbers, request = count(), backbone.request("shallow", tokens_to_generate=30)
+    answers = backbone.predictor().answer(numbers, lambda _: request, EngineLimits(max_sequences=4))
+    assert [next(answers)[0] for _ in range(10)] == list(range(10))
+    answers.close()
+    assert next(numbers) <= 14
+
+
+@BOTH_KINDS
+def test_a_task_comes_and_goes_while_another_is_decoding(backbone):
+    """Its name is then used for another prompt, which must find nothing of the first."""
+    predictor = backbone.predictor(["shallow"])
+    steady = backbone.request("shallow", tokens_to_generate=30, min_tokens_to_generate=30)
+    engine = start(predictor, {"steady": steady})
+    engine.step()
+    for task in ("deep", "shallow", "deep-choices"):
+        predictor.add_task(replace(backbone.tasks[task], name="guest"), backbone.prompts[task])
+        request = backbone.request(task, 1)
+        engine.add_request("guest", replace(request, task="guest"))
+        result = None
+        while result is None:
+            with pytest.raises(ValueError, match="'guest' has unfinished requests"):
+                predictor.remove_task("guest")
+            result = {x.request_id: x.result for x in engine.step()}["guest"]
+        backbone.assert_as_alone({0: result}, {0: request})
+        predictor.remove_task("guest")
+    backbone.assert_as_alone(finish(engine), {"steady": steady})
+    predictor.remove_task("shallow")
+    assert slots_in_use(predictor) == 0
+
+
+def test_a_tasks_name_is_not_taken_twice(backbone):
+    with pytest.raises(ValueError, match="'deep' is there already"):
+        backbone.predictor().add_task(backbone.tasks["deep"], backbone.prompts["shallow"])

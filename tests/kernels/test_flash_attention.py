@@ -79,7 +79,7 @@ def test_training_equals_the_padded_form(tiny, tmp_path, calls, name, changes, t
 @pytest.mark.parametrize("name", ["mistral", "deep-t5"])
 def test_decoding_equals_the_padded_form(tuned, calls, name):
     model = load(tuned(name), ["model.task_templates.0.choices=[fruit, animal, tool]"])
-    use_flash(model.predictor.engine._stage)
+    use_flash(model.predictor.model.stage)
     rows = records(7, ["kind", "echo"])
     options = {"max_batch_size": 3, "compute_logprob": True}
     padded = model.generate(rows, enable_flash_decode=False, **options)

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_ptune.backbones import graph_runner
 from megatron_ptune.backbones.weight_loading import load_stage
-from megatron_ptune.objectives.choice import objective_for
+from megatron_ptune.objectives.batch_runner import BatchRunner
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
+from megatron_ptune.planning.scales import choose_hyperparameters
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.runs import DEEP, TPMLP, make_config, make_train_step
@@ -46,22 +48,26 @@ def test_a_step_stays_on_its_device_and_reads_nothing(
 ):
     changes = changes | {"trainer.precision": "bf16", "model.micro_batch_size": 4}
     plan, real = make_train_step(make_config(tmp_path, tiny(name), changes))
-    model, runtime = plan.config.model, real.runner.model.stage.runtime
+    runtime = real.runner.model.stage.runtime
     world = replace(runtime.world, device=torch.device("meta"))
     stage, _ = load_stage(
         plan.backbone.pretrained,
         plan.backbone.architecture,
-        plan.backbone.stages[0],
+        plan.placement.stages[0],
         replace(runtime, world=world, flash=form == "flash"),
     )
-    with torch.no_grad():
-        table = PromptTable(model, real.table(step=1), world)
-    train_step = TrainStep(plan.config, table, objective_for(stage, model, model.prompt_depths), world)
+    model = replace(real.runner.model, stage=stage)
     if form == "static":
         monkeypatch.setattr(graph_runner, "Graph", lambda function, _: function)
-        train_step.runner.model.replayer = graph_runner.CudaGraphRunner(stage, math.inf)
-    with OneDevice():
-        totals = train_step.measure(plan.data.training.rows, step=1)
+        model = replace(model, graph_runner=graph_runner.CudaGraphRunner(stage, math.inf))
+    hyperparameters = choose_hyperparameters(plan, 1.0)
+    with torch.no_grad():
+        table = PromptTable(real.table(step=1), hyperparameters.encoder, plan.prompts.seed, world)
+    runner = BatchRunner(model, plan.prompts.tasks)
+    train_step = TrainStep(table, runner, hyperparameters.optimizer, None)
+    rows = plan.data.training.rows
+    with reconfigured_microbatches(world, len(rows), 4), OneDevice():
+        totals = train_step.measure(rows, step=1, wants_to_stop=lambda: False)
         train_step.optimizer.step()
     assert totals.is_meta
     assert all(parameter.grad.is_meta for parameter in table.parameters())

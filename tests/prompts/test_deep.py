@@ -19,6 +19,7 @@ from tests.support.runs import (
     KIND_TASK,
     loss_and_gradient,
     make_config,
+    make_plan,
     make_train_step,
     records,
     relative_error,
@@ -44,13 +45,13 @@ def t5_logits(model, layers, row):
     length = len(layers[0])
     blocks = [*model.encoder.block, *model.decoder.block]
 
-    def atomic_write(own):
-        return lambda _, __, output: torch.cat([own.flatten(1)[None], output[:, length:]], dim=1)
+    def replacing(virtual):
+        return lambda _, __, output: torch.cat(
+            [virtual.flatten(1)[None], output[:, length:]], dim=1
+        )
 
     hooks = [
-        getattr(block.layer[0].SelfAttention, name).register_forward_hook(
-            atomic_write(layer[:, side])
-        )
+        getattr(block.layer[0].SelfAttention, name).register_forward_hook(replacing(layer[:, side]))
         for block, layer in zip(blocks, layers, strict=True)
         for side, name in enumerate("kv")
     ]
@@ -68,7 +69,9 @@ def test_a_prompt_starts_as_the_keys_and_values_of_its_text(tiny, tmp_path, name
     plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes))
     ids = torch.tensor([(plan.tokenizer.encode(START) * 2)[:4]])
     cache = load_reference(tiny(name))(ids, use_cache=True).past_key_values
-    for ours, theirs in zip(layers_of(train_step.table.finished()["kind"]), cache.layers, strict=True):
+    for ours, theirs in zip(
+        layers_of(train_step.table.finished()["kind"]), cache.layers, strict=True
+    ):
         expected = torch.cat([theirs.keys, theirs.values]).permute(2, 0, 1, 3)
         assert relative_error(ours, expected) < 1e-4
 
@@ -123,13 +126,13 @@ def test_the_whole_text_can_be_learned_from_its_second_token(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama2", "flan-t5"])
-def test_generation_is_greedy_in_transformers_eyes(tiny, tmp_path, name):
-    config = make_config(tmp_path, tiny(name), DEEP, DEEP_TASKS)
-    archive, model = train(config), load_reference(tiny(name))
+def test_generation_is_greedy_in_transformers_eyes(tiny, tuned, tmp_path, name):
+    plan = make_plan(make_config(tmp_path, tiny(name), DEEP, DEEP_TASKS))
+    archive, model = tuned(f"deep-{name}"), load_reference(tiny(name))
     rows = records(11, ["kind", "echo"])
     results = load(archive).generate(rows, tokens_to_generate=6, max_batch_size=3)
     tasks = read_archive(archive).tasks
-    for row, result in zip(make_train_step(config)[0].training.rows, results, strict=True):
+    for row, result in zip(plan.data.training.rows, results, strict=True):
         layers = layers_of(tasks[row.task].prompt)
         text = np.append(row.text[: row.answer_start], result.tokens)
         if row.source is None:
@@ -162,7 +165,7 @@ def test_a_deep_task_goes_on_from_a_deep_one_only(tiny, tmp_path):
     stored = read_archive(old).tasks["kind"].prompt
     torch.testing.assert_close(layers_of(train_step.table.finished()["kind"]), layers_of(stored))
     with pytest.raises(UserError, match="made by deep-prompt-tuning, and lacks what prompt-tuning"):
-        train(make_config(tmp_path, tiny("t5"), changes))
+        make_plan(make_config(tmp_path, tiny("t5"), changes))
 
 
 @pytest.mark.parametrize(
@@ -170,4 +173,4 @@ def test_a_deep_task_goes_on_from_a_deep_one_only(tiny, tmp_path):
 )
 def test_a_marker_after_the_start_is_refused(tiny, tmp_path, task):
     with pytest.raises(UserError, match="a deep prompt precedes the whole input"):
-        train(make_config(tmp_path, tiny("gpt2"), DEEP, [task]))
+        make_plan(make_config(tmp_path, tiny("gpt2"), DEEP, [task]))

@@ -27,7 +27,9 @@ def p_tuning(encoder, **options):
 def test_a_text_start_is_its_word_vectors_cycled_or_cut(tiny, tmp_path):
     texts = ["Text:", "I saw the otter today. Kind: animal"]
     changes = {"model.prompt_tuning.new_prompt_init_text": texts} | UNSCALED
-    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK]))
+    plan, train_step = make_train_step(
+        make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK])
+    )
     words = load_reference(tiny("gpt2")).get_input_embeddings().weight
     short, long = map(plan.tokenizer.encode, texts)
     assert len(short) < 4 < len(long) - 1

@@ -40,9 +40,9 @@ def write_speech(folder):
     transformers.WhisperModel(config).save_pretrained(folder / "whisper")
 
     rows = list(spoken(records(16, ["kind", "echo"])))
-    for number, own in enumerate((rows[:1], rows[1:12], rows[12:])):
+    for number, members in enumerate((rows[:1], rows[1:12], rows[12:])):
         with tarfile.open(folder / f"shard_0{number}.tar", "w") as tar:
-            for row, content in (pair for pair in own if pair[1]):
+            for row, content in (pair for pair in members if pair[1]):
                 member = tarfile.TarInfo(f"./clips/{row['text']}")
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))

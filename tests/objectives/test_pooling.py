@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.evaluation.metrics import METRICS
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
 from megatron_ptune.storage.archive import read_archive
-from tests.support.oracles import assert_states_equal_transformers
 from tests.support.processes import exit_status
 from tests.support.runs import (
     DEEP,
@@ -31,31 +30,15 @@ CLASSES, TAGS, FIND = READING_TASKS
 NAMES = [task["taskname"] for task in READING_TASKS]
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta"])
-def test_hidden_states_equal_transformers(tiny, tmp_path, name):
-    assert_states_equal_transformers(tmp_path, tiny(name))
-
-
-def test_wordpiece_and_first_subwords_equal_transformers(tiny, tmp_path):
-    config = make_config(tmp_path, tiny("bert"), tasks=[TAGS])
-    words = ["Otter", "grey heron", "Ému,", "数", "[SEP]"]
-    write_rows(tmp_path / "train.jsonl", [{"words": words, "tags": "O " * 5}])
-    (row,) = make_plan(config).training.rows
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("bert"), split_special_tokens=True)
-    theirs = tokenizer(words, is_split_into_words=True)
-    assert row.source.tolist() == [theirs.input_ids[0], ~0, ~1, ~2, *theirs.input_ids[1:]]
-    assert row.marks.words == tuple(3 + theirs.word_ids().index(n) for n in range(5))
-
-
 def reference_states(model, ids, prompt):
     """At every position. A deep prompt's keys and values replace those of its positions."""
     words, hooks = model.get_input_embeddings().weight, []
     for number, layer in enumerate(() if "embeddings" in prompt else model.encoder.layer):
         for side, module in enumerate((layer.attention.self.key, layer.attention.self.value)):
-            own = prompt[f"keys_values_{number}"][None, :, side].flatten(2)
+            virtual = prompt[f"keys_values_{number}"][None, :, side].flatten(2)
             hooks.append(
                 module.register_forward_hook(
-                    lambda _, __, x, own=own: torch.cat([own, x[:, own.shape[1] :]], 1)
+                    lambda _, __, x, new=virtual: torch.cat([new, x[:, new.shape[1] :]], 1)
                 )
             )
     vectors = [words[x] if x >= 0 else prompt.get("embeddings", words)[~x] for x in ids.tolist()]
@@ -68,41 +51,41 @@ def reference_states(model, ids, prompt):
 @pytest.mark.parametrize("micro_rows", [1, 11])
 @pytest.mark.parametrize(("name", "changes"), [("bert", {}), ("bert", DEEP), ("roberta", {})])
 def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, micro_rows):
-    changes = changes | {"model.micro_batch_size": micro_rows}
     plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes, READING_TASKS))
     rows, model = plan.data.training.rows, transformers.AutoModel.from_pretrained(tiny(name)).eval()
-    train_step.step(rows, 1, plan.config.model.optim.lr)  # so that the heads are not zero
+    with reconfigured_microbatches(train_step.world, len(rows), micro_rows):
+        train_step.run(rows, 1, train_step.peak_lr)  # so that the heads are not zero
     prompts, ours = (
         {
-            t: {k: x.detach().requires_grad_() for k, x in own.items()}
-            for t, own in train_step.table(1).items()
+            t: {k: x.detach().requires_grad_() for k, x in parts.items()}
+            for t, parts in train_step.table(1).items()
         }
         for _ in range(2)
     )
     losses, embedded = [], []
     for row in rows:
-        own, texts = prompts[row.task], torch.tensor(row.source).split(row.marks.lengths)
-        states = [reference_states(model, ids, own) for ids in texts]
+        parts, texts = prompts[row.task], torch.tensor(row.source).split(row.labels.text_lengths)
+        states = [reference_states(model, ids, parts) for ids in texts]
         means = torch.stack([x[ids >= 0].mean(0) for x, ids in zip(states, texts, strict=True)])
         if row.task == "find":
             embedded.append(F.normalize(means))
             continue
-        read = states[0][list(row.marks.words)] if row.task == "tags" else means
+        read = states[0][list(row.labels.word_positions)] if row.task == "tags" else means
         classes = READING_TASKS[NAMES.index(row.task)]["choices"]
-        labels = torch.tensor([classes.index(label) for label in row.marks.labels])
+        labels = torch.tensor([classes.index(label) for label in row.labels.names])
         losses += F.cross_entropy(
-            read @ own["head_weight"].T + own["head_bias"], labels, reduction="none"
+            read @ parts["head_weight"].T + parts["head_bias"], labels, reduction="none"
         )
-    for number, own in enumerate(embedded):
-        documents = torch.stack([*(other[1] for other in embedded), *own[2:]])
-        losses.append(F.cross_entropy(20 * documents @ own[0], torch.tensor(number)))
+    for number, vectors in enumerate(embedded):
+        documents = torch.stack([*(other[1] for other in embedded), *vectors[2:]])
+        losses.append(F.cross_entropy(20 * documents @ vectors[0], torch.tensor(number)))
     expected = torch.stack(losses).mean()
     expected.backward()
-    assert train_step.objective.backward(rows, ours, micro_rows).item() == pytest.approx(
-        expected.item(), rel=1e-5
-    )
-    for task, own in ours.items():
-        for key, x in own.items():
+    with reconfigured_microbatches(train_step.world, len(rows), micro_rows):
+        loss = train_step.runner.backward(rows, ours)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    for task, parts in ours.items():
+        for key, x in parts.items():
             assert relative_error(x.grad, prompts[task][key].grad) < 1e-4, (task, key)
 
 
@@ -134,30 +117,6 @@ def test_an_archive_predicts_and_evaluates_all_three(tiny, tmp_path):
         ranks.append(1 + (similarities > similarities[0]).sum().item())
     assert scores["find"]["mrr"] == pytest.approx(sum(1 / rank for rank in ranks) / 4)
     assert scores["find"]["recall_at_1"] == ranks.count(1) / 4
-
-
-def test_without_virtual_tokens_it_is_a_linear_probe(tiny, tmp_path):
-    task = CLASSES | {"total_virtual_tokens": 0, "choices": None}
-    stored = read_archive(train(make_config(tmp_path, tiny("bert"), tasks=[task]))).tasks["kind"]
-    assert (stored.template.choices, len(stored.prompt["embeddings"])) == (
-        ["animal", "fruit", "tool"],
-        0,
-    )
-    assert stored.prompt["head_weight"].any()
-
-
-@pytest.mark.parametrize(
-    ("predicted", "true", "hits", "found"),
-    [
-        ("B-a I-a O B-b", "B-a I-a O B-b", 2, 2),
-        ("B-a O O B-a", "B-a I-a O B-b", 0, 2),
-        ("I-a I-a B-a I-b", "B-a I-a O B-b", 2, 3),
-        ("B-a E-a S-a S-a", "B-a I-a O B-a", 2, 3),
-    ],
-)
-def test_entities_count_whole(predicted, true, hits, found):
-    scores = METRICS["entity_f1"]([predicted], [true])
-    assert list(scores.values()) == pytest.approx([2 * hits / (found + 2), hits / found, hits / 2])
 
 
 @pytest.mark.parametrize(
@@ -200,35 +159,3 @@ def test_lists_in_a_table_are_lists(tiny, tmp_path):
         writer.writerows(rows)
     config["model"]["data"]["train_ds"] = str(tmp_path / "train.csv")
     assert make_plan(config).digests == expected
-
-
-def test_equal_positives_are_no_negatives_and_the_limit_is_for_training(tiny, tmp_path):
-    config = make_config(tmp_path, tiny("bert"), tasks=[FIND | {"num_hard_negatives": 0}])
-    write_rows(tmp_path / "train.jsonl", [x | {"pos_doc": "one"} for x in records(4, ["find"])])
-    train(config)
-    assert read_metrics(config, "train_loss") == [0, 0, 0]
-    assert min(read_metrics(config, "val_loss")) > 0
-
-
-def test_a_probe_goes_on_as_a_prompt_with_its_classes_in_another_order(tiny, tmp_path):
-    probe = CLASSES | {"total_virtual_tokens": 0, "choices": "auto"}
-    old = train(
-        make_config(tmp_path / "old", tiny("bert"), {"model.optim.name": "adafactor"}, [probe])
-    )
-    changes = {"model.restore_path": str(old), "model.new_tasks": ["kind"]}
-    task = CLASSES | {"choices": ["tool", "stone", "fruit", "animal"]}
-    start = make_train_step(make_config(tmp_path, tiny("bert"), changes, [task]))[1].table.finished()[
-        "kind"
-    ]
-    assert len(start["embeddings"]) == 4
-    assert not start["head_weight"][1].any()
-    assert (
-        start["head_weight"][[3, 2, 0]] == read_archive(old).tasks["kind"].prompt["head_weight"]
-    ).all()
-
-
-def test_a_class_that_is_all_held_out_is_still_a_class(tiny, tmp_path):
-    changes = {"model.data.validation_ds": None, "model.data.validation_share": 0.5}
-    config = make_config(tmp_path, tiny("bert"), changes, [CLASSES | {"choices": None}])
-    write_rows(tmp_path / "train.jsonl", [{"text": label, "label": label} for label in "abcd"])
-    assert make_plan(config).config.model.new_templates[0].choices == list("abcd")

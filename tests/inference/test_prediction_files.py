@@ -4,7 +4,6 @@ from itertools import count
 import pytest
 
 from megatron_ptune import Generation, UserError, load
-from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.engine import Engine
 from megatron_ptune.inference.prediction_files import json_line, text_line
@@ -65,12 +64,12 @@ def test_with_a_truncate_field_it_is_cut_to_leave_room_for_the_answer(tuned, pre
 
 
 def test_a_failure_leaves_the_old_output_and_a_usable_model(model, predict, tmp_path, monkeypatch):
-    expected, steps, step = predict(ROWS), count(), Engine._step
+    expected, steps, step = predict(ROWS), count(), Engine.step
     before = (tmp_path / "out.jsonl").read_bytes()
     with pytest.raises(UserError, match="line 2: has no field 'text'"):
         predict([ROWS[0], {"taskname": "kind"}])
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_step", lambda *given: step(*given) if next(steps) < 20 else 1 / 0)
+        patch.setattr(Engine, "step", lambda *given: step(*given) if next(steps) < 20 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             predict(ROWS, max_batch_size=1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
@@ -83,12 +82,3 @@ def test_the_output_cannot_replace_the_input_or_a_folder(model, tmp_path):
     for output, message in ((data, "would replace an input"), (tmp_path, "not a plain file")):
         with pytest.raises(UserError, match=message):
             model.predict(data, output)
-
-
-def test_rows_are_read_only_as_they_are_needed(model):
-    _, maker = model._prepare({}, None)
-    numbers, request = count(), maker.for_task(Record("", ROWS[0]), "kind")
-    answers = model.predictor.answer(numbers, lambda _: request, InferenceConfig(max_batch_size=4))
-    assert [next(answers)[0] for _ in range(10)] == list(range(10))
-    answers.close()
-    assert next(numbers) <= 14

@@ -1,13 +1,8 @@
 import json
 
 import pytest
-import sacrebleu
-from rouge_score import rouge_scorer
-from sklearn.metrics import accuracy_score, f1_score
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.config.task import METRICS_OF
-from megatron_ptune.evaluation.metrics import METRICS
 from megatron_ptune.storage.archive import read_archive
 from tests.support.runs import (
     ECHO_TASK,
@@ -20,39 +15,6 @@ from tests.support.runs import (
     run_folder,
     write_rows,
 )
-
-PAIRS = [
-    ("The Mill is a pub by the river.", "The Mill is a pub near the river."),
-    ("The Mill is a pub by the river.", "The Mill is a pub near the river."),
-    ("It serves cheap French food", "They are serving French food, cheaply."),
-    ("", "nothing at all"),
-    ("yes", "yes"),
-    ("yes", "no"),
-    ("no", "no"),
-]
-
-
-def test_metrics_equal_the_libraries_own():
-    predictions, answers = map(list, zip(*PAIRS, strict=True))
-    ours = {
-        k: v
-        for metric in map(METRICS.get, METRICS_OF["generation"])
-        for k, v in metric(predictions, answers).items()
-    }
-    scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
-    assert ours == pytest.approx(
-        {
-            "accuracy": accuracy_score(answers, predictions),
-            "macro_f1": f1_score(answers, predictions, labels=list(set(answers)), average="macro"),
-            "token_f1": (4 / 5 + 4 / 5 + 2 * 2 / (5 + 6) + 0 + 1 + 0 + 1) / len(PAIRS),
-            "bleu": sacrebleu.corpus_bleu(predictions, [answers]).score,
-        }
-        | {
-            f"rouge_{n}": sum(scorer.score(a, p)[f"rouge{n}"].fmeasure for p, a in PAIRS)
-            / len(PAIRS)
-            for n in "12L"
-        }
-    )
 
 
 def test_a_report_is_overall_by_task_and_by_file(tuned, tmp_path):
@@ -83,7 +45,7 @@ def test_a_reloaded_archive_or_checkpoint_scores_as_the_live_model_did(tiny, tmp
     }
     config = make_config(tmp_path, tiny(name), changes, tasks)
     archive = train(config)
-    assert read_archive(archive).tasks["kind"].template.choices == ["fruit", "tool"]
+    assert read_archive(archive).tasks["kind"].spec.choices == ("fruit", "tool")
 
     tested, reloaded = (
         json.loads((run_folder(config) / "test.json").read_text()),

@@ -1,0 +1,22 @@
+"""Kernels that need a GPU are refused on a CPU."""
+
+import pytest
+
+from megatron_ptune import UserError
+from tests.support.runs import make_config, make_train_step
+
+
+@pytest.mark.parametrize("key", ["transformer_engine", "fp8"])
+def test_transformer_engine_on_a_cpu_is_refused(tiny, tmp_path, key):
+    with pytest.raises(UserError, match="Transformer Engine"):
+        make_train_step(make_config(tmp_path, tiny("gpt2"), {f"model.{key}": True}))
+
+
+def test_flash_attention_on_a_cpu_is_refused(tiny, tmp_path):
+    with pytest.raises(UserError, match=r"model\.use_flash_attention: it needs"):
+        make_train_step(make_config(tmp_path, tiny("gpt2"), {"model.use_flash_attention": True}))
+
+
+def test_cuda_graphs_on_a_cpu_are_refused(tiny, tmp_path):
+    with pytest.raises(UserError, match=r"model\.cuda_graphs cannot be used on a CPU"):
+        make_train_step(make_config(tmp_path, tiny("gpt2"), {"model.cuda_graphs": True}))

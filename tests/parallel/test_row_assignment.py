@@ -1,0 +1,65 @@
+import math
+from itertools import chain
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_ptune.parallel.microbatches import assign_rows, reconfigured_microbatches
+
+
+def replica(rank=0, size=1):
+    """All that is read of a world."""
+    group = SimpleNamespace(rank=rank, size=size)
+    return SimpleNamespace(data=group, everyone=group)
+
+
+def assigned(lengths, micro_rows, world):
+    with reconfigured_microbatches(world, len(lengths), micro_rows):
+        return assign_rows(world, lengths)
+
+
+@given(
+    lengths=st.lists(st.integers(1, 500), min_size=1, max_size=40),
+    micro_rows=st.integers(1, 9),
+    replicas=st.integers(1, 4),
+)
+def test_every_row_is_in_one_microbatch_and_replicas_have_equally_many(
+    lengths, micro_rows, replicas
+):
+    by_replica = [assigned(lengths, micro_rows, replica(x, replicas)) for x in range(replicas)]
+    microbatches = list(chain.from_iterable(by_replica))
+    assert sorted(chain.from_iterable(microbatches)) == list(range(len(lengths)))
+    assert max(map(len, microbatches)) <= micro_rows
+    assert set(map(len, by_replica)) == {math.ceil(len(lengths) / (replicas * micro_rows))}
+
+
+def test_the_tokens_are_evened_out():
+    lengths = [9, 8, 7, 3, 2, 1]
+    microbatches = assigned(lengths, 2, replica())
+    assert [sum(lengths[row] for row in rows) for rows in microbatches] == [10, 10, 10]
+
+
+def test_a_full_microbatch_takes_no_more_however_light_it_is():
+    assert assigned([1, 100, 1, 1], 2, replica()) == [[1, 3], [0, 2]]
+
+
+def test_a_replica_without_rows_still_has_a_microbatch():
+    assert [assigned([5], 4, replica(rank, 2)) for rank in range(2)] == [[[0]], [[]]]
+
+
+@pytest.mark.parametrize("rows", [3, 9])
+def test_a_batch_that_the_calculator_is_not_set_for_is_refused(rows):
+    with (
+        reconfigured_microbatches(replica(), 8, 4),
+        pytest.raises(RuntimeError, match=f"2 microbatches of 4, not {rows} rows"),
+    ):
+        assign_rows(replica(), [1] * rows)
+
+
+def test_the_calculator_is_restored_also_after_an_error():
+    with reconfigured_microbatches(replica(), 4, 1):
+        with pytest.raises(ZeroDivisionError), reconfigured_microbatches(replica(), 4, 4):
+            _ = 1 / 0
+        assert assign_rows(replica(), [4, 3, 2, 1]) == [[0], [1], [2], [3]]

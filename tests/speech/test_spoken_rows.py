@@ -1,0 +1,105 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.data.rows import EXTERNAL
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
+from tests.support.models import load_reference
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    ECHO_TASK,
+    KIND_TASK,
+    make_config,
+    make_train_step,
+    read_metrics,
+    relative_error,
+)
+from tests.support.speech import tone, with_speech
+
+CPU = torch.device("cpu")
+TASKS = [KIND_TASK, ECHO_TASK]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
+def test_loss_and_gradient_equal_transformers_given_the_frames(
+    tiny, speech, encoder, tmp_path, name
+):
+    plan, train_step = make_train_step(
+        with_speech(make_config(tmp_path, tiny(name), tasks=TASKS), speech)
+    )
+    model, losses = load_reference(tiny(name)), []
+    prompts = {
+        task: {key: torch.tensor(x, requires_grad=True) for key, x in parts.items()}
+        for task, parts in train_step.table.finished().items()
+    }
+    assert [set(parts) for parts in prompts.values()] == [
+        {"embeddings", "projector"},
+        {"embeddings"},
+    ]
+    words = model.get_input_embeddings().weight
+    for row in plan.data.training.rows:
+        parts, frames = prompts[row.task], iter(())
+        for recording in row.attachments:
+            frames = iter(
+                F.layer_norm(torch.tensor(encoder.embed(recording, CPU)), [32])
+                @ parts["projector"].T
+            )
+        ids = (row.text[:-1] if row.source is None else row.source).tolist()
+        vectors = [
+            next(frames) if x == EXTERNAL else words[x] if x >= 0 else parts["embeddings"][~x]
+            for x in ids
+        ]
+        text = torch.tensor(row.text).long()
+        decoder = {} if row.source is None else {"decoder_input_ids": text[None, :-1]}
+        logits = model(inputs_embeds=torch.stack(vectors)[None], **decoder).logits[0]
+        start = row.answer_start if row.source is None else 1
+        losses.append(F.cross_entropy(logits[start - 1 :], text[start:], reduction="none"))
+    expected = torch.cat(losses).mean()
+    expected.backward()
+    rows = plan.data.training.rows
+    with reconfigured_microbatches(train_step.world, len(rows), plan.loop.batch.micro_size):
+        loss, *_ = train_step.measure(rows, 1, lambda: False)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert (
+        relative_error(
+            train_step.table.prompts[0].projector.grad, prompts["kind"]["projector"].grad
+        )
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize(("name", "changes"), [("gpt2", {}), ("llama2", DEEP), ("t5", {})])
+def test_an_archive_answers_speech_and_text_alone_as_in_a_batch(
+    tiny, speech, tmp_path, name, changes
+):
+    config = with_speech(
+        make_config(tmp_path, tiny(name), changes, DEEP_TASKS if changes else TASKS), speech
+    )
+    shards, data = f"model.data.test_audio_path={speech}/*.tar", speech / "validation.jsonl"
+    model, apart = (
+        load(archive := train(config), [shards]),
+        load(archive, [shards, "model.share_prefix=false"]),
+    )
+    assert model.evaluate(data)["loss"] == pytest.approx(read_metrics(config, "val_loss")[-1])
+    model.predict(data, tmp_path / "a.jsonl", compute_logprob=True, max_batch_size=2)
+    apart.predict(data, tmp_path / "b.jsonl", compute_logprob=True, max_batch_size=1)
+    for a, b in zip(
+        *((tmp_path / f"{x}.jsonl").read_text().splitlines() for x in "ab"), strict=True
+    ):
+        assert json.loads(a)["logprobs"] == pytest.approx(json.loads(b)["logprobs"], rel=1e-4)
+    with pytest.raises(
+        UserError, match=r"line 2: the recording 12\.wav is not in .*test_audio_path"
+    ):
+        load(archive).predict(data, tmp_path / "c.txt")
+
+
+def test_a_files_name_alone_is_speech_to_a_task_that_has_heard_some(loose, tmp_path):
+    (path := tmp_path / "clip.wav").write_bytes(tone(300))
+    model = load(train(loose))
+    inputs = [str(path), *({"text": str(path), "text_type": kind} for kind in ("SPEECH", "TEXT"))]
+    alone, spoken, typed = (model.generate(x, compute_logprob=True) for x in inputs)
+    assert alone[0].logprobs == pytest.approx(spoken[0].logprobs) != typed[0].logprobs
