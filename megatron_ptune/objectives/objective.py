@@ -32,7 +32,7 @@ class RowScore:
     """Summed over the row's targets."""
     targets: int
     exact: bool | None = None
-    """Whether greedy decoding would give the answer's very tokens."""
+    """Whether greedy decoding would give the answer's very tokens, if all are targets."""
     prediction: str | None = None
     """Where it takes no decoding."""
     rank: int | None = None

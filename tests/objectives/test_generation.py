@@ -79,6 +79,12 @@ def test_exact_match_means_that_greedy_decoding_gives_the_answer(tiny, tmp_path)
     wrong = replace(right, text=np.append(right.text[:-1], right.text[-1] ^ 1))
     assert [s.exact for s in scores_of(train_step, [right, wrong])] == [True, False]
 
+    start, end = row.answer_start, len(greedy)
+    gap_in_input = replace(right, target_spans=((1, 2), (start, end)))
+    gap_in_answer = replace(right, target_spans=((start, start + 1), (start + 2, end)))
+    scores = scores_of(train_step, [gap_in_input, gap_in_answer])
+    assert [(s.targets, s.exact) for s in scores] == [(4, True), (2, None)]
+
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
 def test_gaps_in_the_target_spans_equal_pefts_ignored_labels(tiny, tmp_path, name):

@@ -54,8 +54,10 @@ def _target_tokens(rows: Sequence[Row]) -> NDArray[np.int64]:
 
 def _score_row(row: Row, losses: NDArray[Any], best: NDArray[Any]) -> RowScore:
     answer = row.text[row.answer_start :]
+    likeliest = best[row.target_positions + 1 >= row.answer_start]
+    is_known = row.has_answer and len(likeliest) == len(answer)
     # Greedy decoding reproduces an answer just when each of its tokens is the likeliest in place.
-    exact = bool((best[-len(answer) :] == answer).all()) if row.has_answer else None
+    exact = bool((likeliest == answer).all()) if is_known else None
     return RowScore(float(losses.sum(dtype=np.float64)), len(losses), exact)
 
 
