@@ -1,7 +1,6 @@
 """One step of a backbone that writes: pack the sequences, run the stages, and draw the tokens."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -58,24 +57,21 @@ class ModelRunner:
         self.kv_cache = KVCache()
         self.source_cache = KVCache() if model.stage.architecture.has_encoder else None
         self._prefixes = PrefixCache(self.kv_cache, model.stage)
-        self._unfinished = Counter[str | None]()
 
     def start(self, request_id: Hashable, request: Request, seed: int) -> SequenceState:
-        self._unfinished[request.task] += 1
+        self._registry.acquire(request.task)
         if request.input.choices:
             return ScoreSequence(request_id, request)
         return DecodeSequence(request_id, request, self._tokenizer, self._generator(request, seed))
 
     def release(self, sequence: SequenceState) -> None:
-        self._unfinished[sequence.request.task] -= 1
+        self._registry.release(sequence.request.task)
         self.kv_cache.free(sequence.slots)
         source = None if sequence.packed is None else sequence.packed.source
         if self.source_cache is not None and source is not None:
             self.source_cache.free(source)
 
     def forget(self, task: str) -> None:
-        if self._unfinished[task]:
-            raise ValueError(f"the task {task!r} has unfinished requests")
         self._prefixes.evict_task(task)
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> None:

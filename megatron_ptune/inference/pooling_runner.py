@@ -22,13 +22,14 @@ class PoolingRunner:
         self._model, self._registry = model, registry
 
     def start(self, request_id: Hashable, request: Request, seed: int) -> SequenceState:
+        self._registry.acquire(request.task)
         return SequenceState(request_id, request)
 
     def release(self, sequence: SequenceState) -> None:
-        """It holds nothing between steps."""
+        self._registry.release(sequence.request.task)
 
     def forget(self, task: str) -> None:
-        """Nor anything of a task."""
+        """It caches nothing of a task."""
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> None:
         rows = dict(enumerate(_as_row(sequence.request) for sequence in sequences))

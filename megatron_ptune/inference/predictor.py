@@ -57,8 +57,8 @@ class Predictor:
         self._registry.add(task, prompt)
 
     def remove_task(self, name: str) -> None:
-        self.runner.forget(name)
         self._registry.remove(name)
+        self.runner.forget(name)
 
     def new_engine(self, limits: EngineLimits) -> Engine:
         """This replica's."""

@@ -1,5 +1,6 @@
 """The finished prompts that a loaded backbone serves. They can come and go while it runs."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -18,6 +19,7 @@ class PromptRegistry:
         self.tasks: dict[str, TaskSpec] = {}
         self.parts: dict[str, dict[str, Tensor]] = {}
         """Of the tasks that have a prompt."""
+        self._unfinished = Counter[str | None]()
 
     def add(self, task: TaskSpec, prompt: Prompt | None) -> None:
         if task.name in self.tasks:
@@ -28,8 +30,19 @@ class PromptRegistry:
         self.tasks[task.name] = task
 
     def remove(self, name: str) -> None:
+        if self._unfinished[name]:
+            raise ValueError(f"the task {name!r} has unfinished requests")
         del self.tasks[name]
         self.parts.pop(name, None)
+
+    def acquire(self, name: str | None) -> None:
+        """For a request, until its `release`. A plain prompt has no task."""
+        if name is not None and name not in self.tasks:
+            raise ValueError(f"there is no task {name!r}")
+        self._unfinished[name] += 1
+
+    def release(self, name: str | None) -> None:
+        self._unfinished[name] -= 1
 
     def select(self, names: Iterable[str]) -> tuple[dict[str, TaskSpec], Parts]:
         """Some tasks, and in the same order the parts of those that have a prompt."""

@@ -302,3 +302,12 @@ def test_a_task_comes_and_goes_while_another_is_decoding(backbone):
 def test_a_tasks_name_is_not_taken_twice(backbone):
     with pytest.raises(ValueError, match="'deep' is there already"):
         backbone.predictor().add_task(backbone.tasks["deep"], backbone.prompts["shallow"])
+
+
+def test_a_request_for_a_task_that_is_gone_is_refused_and_fails_no_step(backbone):
+    predictor, requests = backbone.predictor(), {0: backbone.request("shallow")}
+    engine = start(predictor, requests)
+    predictor.remove_task("deep")
+    with pytest.raises(ValueError, match="there is no task 'deep'"):
+        engine.add_request(1, backbone.request("deep"))
+    backbone.assert_as_alone(finish(engine), requests)

@@ -1,0 +1,28 @@
+import pytest
+
+from megatron_ptune import load, train
+from megatron_ptune.data.records import Record
+from megatron_ptune.inference.requests import RequestBuilder
+from megatron_ptune.planning.model_plan import open_tuned
+from megatron_ptune.specs.engine_limits import EngineLimits
+from tests.support.runs import READING_TASKS, make_config
+
+
+@pytest.fixture(scope="module")
+def archive(tiny, tmp_path_factory):
+    return train(make_config(tmp_path_factory.mktemp("run"), tiny("bert"), tasks=READING_TASKS[:1]))
+
+
+def test_a_task_stays_while_it_has_requests_and_takes_none_once_it_is_gone(archive):
+    plan, predictor = open_tuned(archive, []), load(archive).predictor
+    builder = RequestBuilder(plan.tasks["kind"], {}, plan.backbone, plan.tokenizer)
+    request = builder.for_row(Record("a row", {"text": "a plum"}))
+    engine = predictor.new_engine(EngineLimits())
+    engine.add_request(0, request)
+    with pytest.raises(ValueError, match="'kind' has unfinished requests"):
+        predictor.remove_task("kind")
+    (output,) = engine.step()
+    assert (output.token, output.result.finish_reason) == (None, "choice")
+    predictor.remove_task("kind")
+    with pytest.raises(ValueError, match="there is no task 'kind'"):
+        engine.add_request(1, request)
