@@ -1,6 +1,7 @@
 """One call's way from rows of any task to requests."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,9 @@ class RequestRouter:
         self.limits = EngineLimits.of(
             merged_options(plain if task is None else tasks[task], options)
         )
+        if not self._generates:  # no row is decoding, for a long prefill to hold up
+            most_tokens = self.limits.max_sequences * backbone.architecture.max_positions
+            self.limits = replace(self.limits, max_step_tokens=most_tokens)
 
     def builder(self, task: str | None) -> RequestBuilder:
         """Of a task, or of plain prompts."""

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 
 from megatron_ptune import load, train
@@ -26,3 +28,13 @@ def test_a_task_stays_while_it_has_requests_and_takes_none_once_it_is_gone(archi
     predictor.remove_task("kind")
     with pytest.raises(ValueError, match="there is no task 'kind'"):
         engine.add_request(1, request)
+
+
+def test_a_batch_has_max_batch_size_rows_however_long_they_are(archive):
+    model, text = load(archive), "a " * 80
+    runner = model.predictor.runner
+    with patch.object(runner, "execute", wraps=runner.execute) as execute:
+        model.generate([text] * 70, max_batch_size=64)
+    batches = [call.args[0] for call in execute.call_args_list]
+    assert list(map(len, batches)) == [64, 6]
+    assert sum(len(x.request.input) for x in batches[0][1:]) > EngineLimits().max_step_tokens
