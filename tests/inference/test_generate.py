@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 import torch
-from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.backbones.blocks import Layer
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from tests.support.models import MODELS, load_reference
 from tests.support.oracles import assert_greedy_equals_transformers, reference_inputs
 from tests.support.runs import TPMLP, make_config, records, write_rows
