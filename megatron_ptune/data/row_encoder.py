@@ -4,7 +4,7 @@ import heapq
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from megatron_ptune.utils.errors import counted
 
 class RowEncoder:
     """Encodes one task's records for a backbone that writes the answer."""
+
+    ignored_options: ClassVar[tuple[str, ...]] = ()
+    """The objective's options that decide no token. A change to any other tokenises anew."""
 
     def __init__(self, task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> None:
         template = task.template
@@ -53,7 +56,8 @@ class RowEncoder:
         limits = self._max_length, self._vocab_size, task.row_format.bos_after_prompt
         code = [(kind.__name__, source_digest(kind.__module__)) for kind in type(self).__mro__[:-1]]
         tokens = self.boundaries, self.tokenizer.digest
-        return repr((task.name, task.template, task.depth, limits, tokens, code))
+        options = sorted(x for x in task.options.items() if x[0] not in self.ignored_options)
+        return repr((task.name, task.template, task.depth, options, limits, tokens, code))
 
     @property
     def fields(self) -> list[str]:

@@ -41,15 +41,13 @@ class RetrievalOptions(Section):
 class RetrievalEncoder(TextEncoder):
     """A row is a query, its positive document and its negative ones, each a text of its own."""
 
+    ignored_options = ("num_hard_negatives",)
+
     def __init__(self, task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> None:
         super().__init__(task, tokenizer, architecture)
         text = task.options["document_template"]
         template = replace(task.template, prompt_template=text, truncate_field=_DOCUMENT)
         self._documents = TextEncoder(replace(task, template=template), tokenizer, architecture)
-
-    @property
-    def signature(self) -> str:
-        return super().signature + self._documents.signature
 
     @property
     def fields(self) -> list[str]:
