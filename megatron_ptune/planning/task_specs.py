@@ -127,7 +127,7 @@ def _check_backbone_suits(task: TaskConfig, backbone: Backbone) -> None:
     architecture, name = backbone.architecture, task.taskname
     suited = [key for key, x in OBJECTIVES.items() if x.generates == architecture.generates]
     if task.objective not in suited:
-        *others, last = sorted(suited, key=lambda key: not OBJECTIVES[key].has_head)
+        *others, last = suited
         listed = f"{', '.join(others)} or {last}" if others else last
         raise UserError(
             f"The task {name!r} has the objective {task.objective}, but on {backbone.folder.name} "
