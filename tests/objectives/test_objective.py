@@ -1,5 +1,6 @@
-"""The registry of objectives."""
+"""The registry of objectives, with the manual's example as the new one."""
 
+import re
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ from megatron_ptune import UserError, load, train
 from megatron_ptune.objectives import builtin
 from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.storage.archive import read_archive
+from tests.support.processes import ROOT
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
@@ -18,42 +20,8 @@ from tests.support.runs import (
     run_folder,
 )
 
-NEW_OBJECTIVE = '''
-"""Generation, with a task's loss multiplied by its `loss_weight`."""
-
-from dataclasses import replace
-
-import numpy as np
-
-from megatron_ptune.config.section import Positive, Section
-from megatron_ptune.objectives.builtin.generation import GenerationObjective
-from megatron_ptune.objectives.objective import OBJECTIVES
-
-
-class WeightedOptions(Section):
-    loss_weight: Positive = 2.0
-
-
-class WeightedObjective(GenerationObjective):
-    metrics = ("token_f1",)
-    options = WeightedOptions
-
-    def loss(self, outputs, first_pass):
-        weights = np.repeat(_weights(outputs), [row.num_targets for row in outputs.rows])
-        labels = np.concatenate([row.text[row.target_positions + 1] for row in outputs.rows])
-        return (outputs.token_losses(labels.astype(np.int64)) * outputs.to_device(weights)).sum()
-
-    def score(self, outputs):
-        scores = zip(super().score(outputs), _weights(outputs))
-        return [replace(score, loss=weight * score.loss) for score, weight in scores]
-
-
-def _weights(outputs):
-    return [outputs.tasks[row.task].options["loss_weight"] for row in outputs.rows]
-
-
-OBJECTIVES.register("weighted", WeightedObjective())
-'''
+MANUAL = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+NEW_OBJECTIVE = re.search(r"### Add an objective.*?```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 WEIGHTED = KIND_TASK | {"objective": "weighted", "loss_weight": 3}
 
 
