@@ -1,11 +1,10 @@
 """Prompt tuning and p-tuning of frozen T5 and GPT models, on megatron-core."""
 
-import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError
-from megatron_ptune.utils.logs import log_to_console
+from megatron_ptune.utils.logs import get_logger, log_to_console
 
 if TYPE_CHECKING:
     from megatron_ptune.api import TunedModel, load, prompt_embeds, train
@@ -30,7 +29,7 @@ _HOMES = {
     "train": "api",
 }
 
-log_to_console(logging.getLogger(__name__))
+log_to_console(get_logger(__name__))
 
 
 def __getattr__(name: str) -> Any:

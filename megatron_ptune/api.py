@@ -3,7 +3,6 @@
 torch takes seconds to import, so it waits until the config and the data have been checked.
 """
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -36,13 +35,14 @@ from megatron_ptune.speech import looks_like_attachment
 from megatron_ptune.storage.matching import check_backbone
 from megatron_ptune.training.launch import launch
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.progress_bar import RowProgress
 
 if TYPE_CHECKING:
     from megatron_ptune.inference.embeds import EmbeddingReader
     from megatron_ptune.inference.predictor import Predictor
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 PathLike = str | os.PathLike[str]
 Input = str | Mapping[str, Any]

@@ -1,7 +1,6 @@
 """`ptune prompts list`, `merge` and `remove`."""
 
 import json
-import logging
 from argparse import Namespace
 from typing import Any
 
@@ -15,9 +14,9 @@ from megatron_ptune.storage.archive_editing import (
     without_tasks,
 )
 from megatron_ptune.utils.errors import counted
-from megatron_ptune.utils.logs import printable
+from megatron_ptune.utils.logs import get_logger, printable
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def list_prompts(options: Namespace) -> None:

@@ -1,7 +1,6 @@
 """`ptune generate`, `predict` and `evaluate`."""
 
 import json
-import logging
 import os
 import re
 import sys
@@ -28,10 +27,10 @@ from megatron_ptune.planning.model_plan import (
     saved_layout,
 )
 from megatron_ptune.utils.errors import RunInterruptedError, UserError, counted
-from megatron_ptune.utils.logs import is_first_rank, printable
+from megatron_ptune.utils.logs import get_logger, is_first_rank, printable
 from megatron_ptune.utils.text_files import with_nulls
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def generate(options: Namespace) -> None:

@@ -1,6 +1,5 @@
 """`ptune import` and `ptune export`."""
 
-import logging
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +12,9 @@ from megatron_ptune.planning.importing import import_prompts
 from megatron_ptune.planning.model_plan import open_tuned
 from megatron_ptune.storage.archive import write_archive
 from megatron_ptune.utils.errors import UserError, suggest
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def import_(options: Namespace) -> None:

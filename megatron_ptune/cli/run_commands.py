@@ -1,6 +1,5 @@
 """`ptune init`, `download`, `check` and `train`."""
 
-import logging
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -12,9 +11,9 @@ from megatron_ptune.cli.starter import write_starter
 from megatron_ptune.config.yaml_io import backbone_override
 from megatron_ptune.planning.preview import preview
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import printable
+from megatron_ptune.utils.logs import get_logger, printable
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def init(options: Namespace) -> None:

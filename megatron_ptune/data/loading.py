@@ -1,6 +1,5 @@
 """Reading labelled files into examples, before any weights are loaded."""
 
-import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,8 +12,9 @@ from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import TokenCache
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def load_examples(

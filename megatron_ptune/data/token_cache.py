@@ -4,7 +4,6 @@ An entry is one file: the rows' content, their index, a JSON summary, and the su
 """
 
 import hashlib
-import logging
 import mmap
 import tempfile
 import time
@@ -32,9 +31,10 @@ from megatron_ptune.utils.cache import (
     source_digest,
 )
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.text_files import open_binary
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _FOOTER_BYTES = 8
 _SECONDS_PER_LINE = 10

@@ -1,6 +1,5 @@
 """Rows in and lines out, one for one, in flat memory."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -15,12 +14,13 @@ from megatron_ptune.inference.requests import Request
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.utils.atomic import atomic_write
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.progress_bar import RowProgress
 
 if TYPE_CHECKING:
     from megatron_ptune.inference.predictor import Predictor
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _TOO_LONG_SHOWN = 5
 _UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")

@@ -1,6 +1,5 @@
 """A loaded backbone with finished prompts: it answers and scores rows over all replicas."""
 
-import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,8 +21,9 @@ from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.specs.prompt import Prompt
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _Item = TypeVar("_Item")
 

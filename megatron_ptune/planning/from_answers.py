@@ -1,6 +1,5 @@
 """The settings of a task that follow from its answers. Each function takes that task's rows."""
 
-import logging
 from collections import Counter
 from dataclasses import replace
 
@@ -10,8 +9,9 @@ from megatron_ptune.specs.hyperparameters import PromptInit
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.specs.template_syntax import Text
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _MOST_CHOICES = 1000
 _FEW_ANSWERS = 200

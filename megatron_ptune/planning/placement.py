@@ -1,6 +1,5 @@
 """Opening the backbone, and checking that the layout fits both it and the ranks."""
 
-import logging
 import math
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
@@ -12,8 +11,9 @@ from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.layout import Layout, LayoutError, LayoutFix
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _TENSOR = "model.tensor_model_parallel_size"
 _PIPELINE = "model.pipeline_model_parallel_size"

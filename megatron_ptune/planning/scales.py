@@ -4,8 +4,6 @@ A step moves each entry by about the learning rate, so what a table holds sets i
 encoder's output and a deep prompt are trained in units of their usual size instead.
 """
 
-import logging
-
 import numpy as np
 
 from megatron_ptune.config.schema import ModelConfig
@@ -15,8 +13,9 @@ from megatron_ptune.planning.run_plan import PromptPlan, RunPlan
 from megatron_ptune.specs.hyperparameters import EncoderSpec, Hyperparameters, OptimizerSpec
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SHALLOW_RATES = {"adam": 0.5, "muon": 0.8}
 _DEEP_RATES = {"adam": 0.1, "muon": 0.04}

@@ -1,6 +1,5 @@
 """Which files and rows make up training, validation and test."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +17,10 @@ from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import TokenCache
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.seeds import derive_seed
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Split = Literal["train_ds", "validation_ds", "test_ds"]
 

@@ -1,6 +1,5 @@
 """safetensors and PyTorch files, read without running code."""
 
-import logging
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -16,8 +15,9 @@ from torch import Tensor
 from megatron_ptune.pretrained.model_folder import WEIGHT_FILES, ModelFolder
 from megatron_ptune.pretrained.protocol import Region
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

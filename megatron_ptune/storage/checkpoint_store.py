@@ -1,6 +1,5 @@
 """A run's `checkpoints/`. A `step_N` is always whole: it gets and loses that name by rename."""
 
-import logging
 import re
 import shutil
 from collections.abc import Collection
@@ -11,8 +10,9 @@ from megatron_ptune.storage.checkpoint import Checkpoint, read_checkpoint, write
 from megatron_ptune.storage.manifest import DamagedError
 from megatron_ptune.utils.atomic import explained_write_errors, sync_folder
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # A step is saved a second time when its validation ran only after a resume. For a moment the first
 # save is then `step_N.old`.

@@ -1,12 +1,11 @@
 """Whether the backbone that was loaded is the one that stored prompts were tuned on."""
 
-import logging
-
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.storage.stored_schema import BackboneRecord
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def record_backbone(backbone: Backbone, fingerprint: str | None) -> BackboneRecord:

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import logging
 import os
 import shutil
 import socket
@@ -18,9 +17,10 @@ from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.storage.stored_schema import Progress
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.text_files import with_nulls
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 

@@ -1,6 +1,5 @@
 """What a run says about itself."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,9 +8,10 @@ from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.execution import KernelChoice
 from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.progress_bar import ProgressBar
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _STEPS_AVERAGED = 20
 

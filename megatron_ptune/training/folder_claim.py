@@ -1,6 +1,5 @@
 """A run's hold on its folder, from taking the lock to recording how the run ended."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -12,8 +11,9 @@ from megatron_ptune.storage.run_folder import RunFolder, Status
 from megatron_ptune.storage.stored_schema import Progress
 from megatron_ptune.training.checkpointer import Checkpointer
 from megatron_ptune.utils.errors import RunInterruptedError, UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class FolderClaim:

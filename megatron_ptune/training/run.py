@@ -1,6 +1,5 @@
 """A run on one rank, from start to end: plan, build, fit, and write the results."""
 
-import logging
 from contextlib import ExitStack
 
 from megatron_ptune.backbones.backbone import Backbone
@@ -26,8 +25,9 @@ from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.training.trainer import Trainer
 from megatron_ptune.training.validator import Validator
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def run_job(

@@ -1,6 +1,5 @@
 """The loop: step, validate, save, until the run is done or asked to stop."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,9 +19,10 @@ from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.train_step import StepResult, TrainStep
 from megatron_ptune.training.validator import Validator
 from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, counted
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.text_files import with_nulls
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class Trainer:

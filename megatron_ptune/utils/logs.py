@@ -1,4 +1,4 @@
-"""The package's log records on the console: on standard error, from the first rank only."""
+"""The package's log records: from the first rank only, and by default on standard error."""
 
 import logging
 import os
@@ -18,6 +18,18 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def get_logger(name: str) -> logging.Logger:
+    """Filtered at the source, so that the program's own handlers get what the console does."""
+    logger = logging.getLogger(name)
+    logger.addFilter(_printable_on_first_rank)
+    return logger
+
+
+def _printable_on_first_rank(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return is_first_rank()
+
+
 def log_to_console(logger: logging.Logger) -> None:
     logger.addHandler(_ConsoleHandler(logger))
     if logger.level == logging.NOTSET:
@@ -32,10 +44,10 @@ class _ConsoleHandler(logging.Handler):
         self._logger = logger
 
     def emit(self, record: logging.LogRecord) -> None:
-        if is_first_rank() and not self._is_shown_elsewhere(record):
+        if not self._is_shown_elsewhere(record):
             label = "notice: " if record.levelno >= logging.WARNING else ""
             # Looked up each time, since a progress bar redirects it.
-            print(label + printable(self.format(record)), file=sys.stderr, flush=True)
+            print(label + self.format(record), file=sys.stderr, flush=True)
 
     def _is_shown_elsewhere(self, record: logging.LogRecord) -> bool:
         handlers = list(self._logger.handlers)

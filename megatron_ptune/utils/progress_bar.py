@@ -9,9 +9,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from megatron_ptune.utils.logs import is_first_rank
+from megatron_ptune.utils.logs import get_logger, is_first_rank
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SECONDS_PER_LINE = 10
 

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import logging
 import math
 import re
 import zlib
@@ -14,8 +13,9 @@ from typing import Any, BinaryIO, Self
 import charset_normalizer
 
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {

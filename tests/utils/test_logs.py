@@ -91,3 +91,13 @@ def test_a_message_is_shown_once_under_a_progress_bar(logger, monkeypatch):
         with ProgressBar("step", 3):
             logger.info("a message")
     assert terminal.getvalue().count("a message") == 1
+
+
+def test_the_programs_handler_gets_printable_records_of_the_first_rank(capsys, monkeypatch):
+    logger = logging.getLogger("megatron_ptune.data.loading")
+    with unconfigured_logging():
+        logging.basicConfig(format="%(message)s")
+        for rank in "01":
+            monkeypatch.setenv("RANK", rank)
+            logger.warning("\x1b[2J%s", rank)
+    assert capsys.readouterr().err == "\\x1b[2J0\n"

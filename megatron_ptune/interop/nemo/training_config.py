@@ -1,13 +1,13 @@
 """What NeMo's own YAML files have beyond our schema, and where its defaults differ from ours."""
 
-import logging
 import re
 from typing import Any
 
 from megatron_ptune.pretrained.nemo.nemo_file import is_nemo
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _Settings = dict[str, Any]
 
