@@ -31,10 +31,12 @@ from megatron_ptune.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class _Microbatch:
+class _Work:
+    """The sequences that go through the stages together."""
+
     decoding: list[DecodeSequence]
     scoring: list[ScoreSequence]
-    packed: Microbatch
+    microbatch: Microbatch
     prompts: Parts
     """Only of the tasks that it prefills, so a step's cost does not grow with those loaded."""
 
@@ -54,9 +56,8 @@ class ModelRunner:
     ) -> None:
         self._model, self._world = model, model.world
         self._registry, self._tokenizer = registry, tokenizer
-        self.kv_cache = KVCache()
-        self.source_cache = KVCache() if model.stage.architecture.has_encoder else None
-        self._prefixes = PrefixCache(self.kv_cache, model.stage)
+        self._running: set[SequenceState] = set()
+        self._empty_caches()
 
     def start(self, request_id: Hashable, request: Request, seed: int) -> SequenceState:
         self._registry.acquire(request.task)
@@ -66,29 +67,46 @@ class ModelRunner:
 
     def release(self, sequence: SequenceState) -> None:
         self._registry.release(sequence.request.task)
-        self.kv_cache.free(sequence.slots)
-        source = None if sequence.packed is None else sequence.packed.source
-        if self.source_cache is not None and source is not None:
-            self.source_cache.free(source)
+        self._free_slots(sequence)
 
     def forget(self, task: str) -> None:
         self._prefixes.evict_task(task)
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> None:
         new_prefixes = {x.request.task for x in sequences if x.request.task not in self._prefixes}
+        self._running.update(sequences)
         try:
-            microbatches = [self._pack(part, limits) for part in self._split(sequences, limits)]
-            drawn = self._run(microbatches)
+            works = [self._pack(part, limits) for part in self._split(sequences, limits)]
+            drawn = self._run(works)
         except BaseException:
+            for sequence in sequences:
+                self._free_slots(sequence)
             for task in new_prefixes:  # their slots may be half written
                 self._prefixes.evict_prefix(task)
+            if not self._running:  # after running out of memory, a smaller batch can then fit
+                self._empty_caches()
             raise
-        for microbatch, outcome in zip(microbatches, drawn, strict=True):
+        for work, outcome in zip(works, drawn, strict=True):
             logprobs = iter(outcome.logprobs)
-            for decoding, token in zip(microbatch.decoding, outcome.tokens, strict=True):
+            for decoding, token in zip(work.decoding, outcome.tokens, strict=True):
                 decoding.accept(token, next(logprobs))
-            for scoring in microbatch.scoring:
+            for scoring in work.scoring:
                 scoring.accept(list(islice(logprobs, len(scoring.labels))))
+
+    def _empty_caches(self) -> None:
+        stage = self._model.stage
+        self.kv_cache = KVCache()
+        self.source_cache = KVCache() if stage.architecture.has_encoder else None
+        self._prefixes = PrefixCache(self.kv_cache, stage)
+
+    def _free_slots(self, sequence: SequenceState) -> None:
+        if sequence not in self._running:
+            return
+        self._running.remove(sequence)
+        self.kv_cache.free(sequence.slots)
+        source = None if sequence.packed is None else sequence.packed.source
+        if self.source_cache is not None and source is not None:
+            self.source_cache.free(source)
 
     def _generator(self, request: Request, seed: int) -> torch.Generator | None:
         if request.params.is_greedy:
@@ -109,7 +127,7 @@ class ModelRunner:
         parts = min(len(sequences), max(stages, tokens // threshold))
         return [sequences[part::parts] for part in range(parts)]
 
-    def _pack(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> _Microbatch:
+    def _pack(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> _Work:
         joining = [sequence for sequence in sequences if sequence.packed is None]
         tasks, parts = self._registry.select(x.request.task for x in joining if x.request.task)
         prompts = {name: self._uncached_parts(tasks[name], parts[name]) for name in parts}
@@ -121,8 +139,8 @@ class ModelRunner:
         scoring = [sequence for sequence in sequences if isinstance(sequence, ScoreSequence)]
         for active in decoding + scoring:
             active.pack(packer)
-        packed = replace(packer.finish(), may_flash=limits.flash_decode is not False)
-        return _Microbatch(decoding, scoring, packed, prompts)
+        microbatch = replace(packer.finish(), may_flash=limits.flash_decode is not False)
+        return _Work(decoding, scoring, microbatch, prompts)
 
     def _uncached_parts(self, task: TaskSpec, parts: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """The decoder reads a deep prompt from the KV cache, where this puts it."""
@@ -136,45 +154,46 @@ class ModelRunner:
     def _prefill(self, sequence: SequenceState, packer: Packer) -> None:
         task, given = sequence.request.task, sequence.request.input
         ids, start = packer.begin(task, given.source, given.text, given.attachments)
-        if task in self._prefixes:
-            start = PackedSequence.cached(self._prefixes.match(task, given.text))
-        elif self._model.can_share_prefix:
+        if self._model.can_share_prefix and task not in self._prefixes:
+            # The task's first input: its slots are the prefix cache's, and outlive the sequence.
             sequence.packed = whole = packer.add_text(ids[len(start) :], start)
             self._prefixes.insert(task, given.text, whole.keys, whole.keys[len(start) :])
             return
+        if task in self._prefixes:
+            start = PackedSequence.cached(self._prefixes.match(task, given.text))
         sequence.packed = sequence.extend(packer, ids[len(start) :], start)
 
-    def _run(self, microbatches: list[_Microbatch]) -> list[_Drawn]:
+    def _run(self, works: list[_Work]) -> list[_Drawn]:
         pipeline = self._world.pipeline
         drawn = run_pipeline(
             self._world,
-            microbatches,
-            lambda x, received: self._model(x.packed, received, x.prompts),
+            works,
+            lambda x, received: self._model(x.microbatch, received, x.prompts),
             lambda x, states: (states, self._draw(x, states)),
             backward=False,
         )
         drawn = pipeline.broadcast_object(drawn, source=pipeline.size - 1)
-        for microbatch, outcome in zip(microbatches, drawn, strict=True):
+        for work, outcome in zip(works, drawn, strict=True):
             if any(map(math.isnan, outcome.logprobs)):
-                first = (microbatch.decoding or microbatch.scoring)[0]
+                first = (work.decoding or work.scoring)[0]
                 raise PtuneError(
                     f"The backbone's output is not finite in the batch of {first.request.origin}. "
                     "Raise trainer.precision."
                 )
         return drawn
 
-    def _draw(self, microbatch: _Microbatch, states: Tensor) -> _Drawn:
-        head, count = self._model.stage.vocabulary, len(microbatch.decoding)
+    def _draw(self, work: _Work, states: Tensor) -> _Drawn:
+        head, count = self._model.stage.vocabulary, len(work.decoding)
         tokens: list[int] = []
         logprobs: list[float] = []
-        if microbatch.decoding:
+        if work.decoding:
             logits = head.whole_logits(states[:count])
             unpenalised = logits.log_softmax(dim=1)
-            chosen = next_tokens(logits, [x.sampling_state() for x in microbatch.decoding])
+            chosen = next_tokens(logits, [x.sampling_state() for x in work.decoding])
             tokens += chosen.tolist()
             logprobs += unpenalised.gather(1, chosen[:, None])[:, 0].tolist()
-        if microbatch.scoring:
-            labels = np.concatenate([x.labels for x in microbatch.scoring], dtype=np.int64)
+        if work.scoring:
+            labels = np.concatenate([x.labels for x in work.scoring], dtype=np.int64)
             losses, _ = score_tokens(head, states[count:], to_device(labels, states.device))
             logprobs += (-losses).tolist()
         return _Drawn(tokens, logprobs)

@@ -29,6 +29,8 @@ def next_tokens(logits: Tensor, states: Sequence[SamplingState]) -> Tensor:
         params = state.params
         if not params.is_greedy:
             rows_by_filter[params.temperature, params.top_k, params.top_p].append(index)
+    if list(map(len, rows_by_filter.values())) == [len(states)]:  # saves a copy of the logits
+        return _sample(logits, states)
     tokens = logits.argmax(dim=1)
     for rows in rows_by_filter.values():
         tokens[rows] = _sample(logits[rows], [states[index] for index in rows])

@@ -227,13 +227,17 @@ def write_nans_in(layer, _error):
     ],
     ids=["out-of-memory", "interrupt", "nan"],
 )
-def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, fault, error):
+@pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "beside-another-engine"])
+def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, fault, error, is_alone):
     """It fails one request that decodes, one that has a cached prefix, and two first inputs."""
     predictor, tasks = backbone.predictor(), ["shallow", "shallow", "deep", None]
     doomed = [backbone.request(task, row) for row, task in enumerate(tasks)]
     requests = {f"waiting-{row}": backbone.request(x, row) for row, x in enumerate(tasks[1:], 4)}
     engine = start(predictor, {0: doomed[0]}, EngineLimits(max_sequences=4))
     engine.step()
+    others = {} if is_alone else {0: backbone.request("shallow", 7)}
+    other_engine = start(predictor, others)
+    other_engine.step()
     for request_id, request in [*enumerate(doomed[1:], 1), *requests.items()]:
         engine.add_request(request_id, request)
 
@@ -242,10 +246,14 @@ def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, faul
     with fault(first_decoder_layer, error), pytest.raises(error):
         engine.step()
     assert engine.num_unfinished == len(requests)
-    prefix = 0 if stage.architecture.has_encoder else len(doomed[0].input.text)
-    assert slots_in_use(predictor) == prefix + backbone.tasks["deep"].template.virtual_tokens
-    has_nans = predictor.runner.kv_cache.read(stage.architecture.num_layers - 1).isnan().any()
-    assert has_nans == (fault is write_nans_in)
+    if is_alone:  # the memory is given back, so that a smaller batch fits after it has run out
+        assert (slots_in_use(predictor), predictor.runner.kv_cache.capacity) == (0, 1)
+    else:
+        has_nans = predictor.runner.kv_cache.read(stage.architecture.num_layers - 1).isnan().any()
+        assert has_nans == (fault is write_nans_in)
+        backbone.assert_as_alone(finish(other_engine), others)
+        prefix = 0 if stage.architecture.has_encoder else len(doomed[0].input.text)
+        assert slots_in_use(predictor) == prefix + backbone.tasks["deep"].template.virtual_tokens
 
     for request_id, request in enumerate(doomed):
         requests[request_id] = request
