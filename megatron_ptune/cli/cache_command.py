@@ -1,6 +1,5 @@
 """`ptune cache`: what the cache holds, and pruning it."""
 
-import logging
 import time
 from argparse import Namespace
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from megatron_ptune.cli.output import print_result
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.cache_pruning import CACHE_KINDS, CacheEntry, delete_entry, list_entries
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.logs import printable
+from megatron_ptune.utils.logs import get_logger, printable
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SECONDS_A_DAY = 86_400
 _DAYS_KEPT = 30
@@ -20,6 +19,8 @@ _DAYS_KEPT = 30
 
 def cache(options: Namespace) -> None:
     folder = cache_folder(options.dir)
+    if options.dir is not None and not folder.is_dir():
+        raise UserError(f"--dir: there is no folder {folder}.")
     if options.action == "prune":
         _prune(folder, _DAYS_KEPT if options.older_than is None else options.older_than)
     elif options.older_than is not None:

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 FileStamp = tuple[int, int] | None
 """A file's size and time, which is all that is looked at to tell that it is the same."""
@@ -48,11 +48,16 @@ def mark_used(entry: Path) -> None:
 
 @contextmanager
 def file_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Whether the lock is held. It only saves work: without it, equal files replace each other."""
+    """Whether the lock is held. It only saves work: without it, equal files replace each other.
+
+    Without `wait`, a lock that another process holds raises `filelock.Timeout`.
+    """
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(path, blocking=wait, fallback_to_soft=False))
             is_held = True
-        except (OSError, NotImplementedError):  # taken, or the file system has no locks
+        except Timeout:
+            raise
+        except (OSError, NotImplementedError):  # the file system has no locks
             is_held = False
         yield is_held

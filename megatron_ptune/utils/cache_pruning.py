@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from filelock import Timeout
+
 from megatron_ptune.utils.cache import file_lock
 
 _HEX = "[0-9a-f]"
@@ -39,11 +41,13 @@ def delete_entry(entry: CacheEntry) -> bool:
     if lock is None or not lock.exists():
         _delete(entry.path)
         return True
-    with file_lock(lock, wait=False) as is_held:
-        if is_held:
+    try:
+        with file_lock(lock, wait=False):
             _delete(entry.path)
             lock.unlink(missing_ok=True)
-    return is_held
+    except Timeout:
+        return False
+    return True
 
 
 def _lock_of(entry: CacheEntry) -> Path | None:
@@ -59,7 +63,7 @@ def _size(path: Path) -> int:
 
 
 def _delete(path: Path) -> None:
-    if not path.is_dir():
+    if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
     # The marks that say it is unpacked go first, so that a half-deleted folder is not taken whole.

@@ -1,5 +1,7 @@
+import errno
 import os
 import time
+from unittest.mock import patch
 
 import pytest
 
@@ -168,3 +170,23 @@ def test_a_mistake_deletes_nothing(folder, capsys, arguments, message):
     assert exit_status("cache", *arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert entry.exists()
+
+
+def test_a_dir_that_does_not_exist_is_refused(tmp_path, capsys):
+    assert exit_status("cache", "prune", "--dir", tmp_path / "typo") == 2
+    assert "--dir: there is no folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_pruning_works_on_a_file_system_without_locks(entries, code):
+    with patch("fcntl.flock", side_effect=OSError(code, os.strerror(code))):
+        assert exit_status("cache", "prune", "--older-than", "0") == 0
+    assert kept(entries) == []
+
+
+def test_pruning_a_link_leaves_what_it_points_to(entries, tmp_path):
+    target = entries["nemo"].rename(tmp_path / "elsewhere")
+    entries["nemo"].symlink_to(target)
+    before = contents(target)
+    assert exit_status("cache", "prune", "--older-than", "0") == 0
+    assert (kept(entries), contents(target)) == ([], before)
