@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
+from megatron_ptune.config.optimizer import OptimizerName
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
@@ -12,6 +14,7 @@ from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.checkpoint import Checkpoint
+from megatron_ptune.storage.manifest import newer_release_error
 from megatron_ptune.storage.run_folder import FolderTakenError
 from megatron_ptune.storage.stored_schema import BackboneRecord, RunIdentity
 from megatron_ptune.utils.nested import flattened
@@ -57,12 +60,15 @@ def with_earlier_choices(config: Config, checkpoint: Checkpoint) -> Config:
     """What the user leaves open is as the run chose it before."""
     identity, model = checkpoint.state.identity, config.model
     before: Mapping[str, Any] = identity.settings
+    optimizer = before["model.optim.name"]
+    if optimizer not in get_args(OptimizerName):
+        raise newer_release_error(Path(config.run_folder), f"the optimiser {optimizer!r}")
     values = {
         key: before[key]
         for key in _CHOSEN_ONCE
         if key in identity.chosen and config.value_of(key) is None
     }
-    values["model.optim.name"] = model.optim.named_optimizer or before["model.optim.name"]
+    values["model.optim.name"] = model.optim.named_optimizer or optimizer
     values["model.language_model_revision"] = checkpoint.archive.backbone.revision_for(
         model.language_model_path, model.language_model_revision
     )
@@ -70,7 +76,8 @@ def with_earlier_choices(config: Config, checkpoint: Checkpoint) -> Config:
         _with_earlier_chat_format(task, checkpoint.archive) for task in model.task_templates
     )
     has_same_tasks = list(model.new_tasks) == before["model.new_tasks"]
-    if model.reads_prompt_tuning and has_same_tasks and before[_INIT_METHODS]:
+    has_earlier_inits = len(before[_INIT_METHODS]) == len(before[_INIT_TEXTS]) > 0
+    if model.reads_prompt_tuning and has_same_tasks and has_earlier_inits:
         methods, texts = list(config.value_of(_INIT_METHODS)), list(config.value_of(_INIT_TEXTS))
         for number, method in enumerate(methods):
             if method == "auto":
@@ -114,6 +121,9 @@ def check_plan_resumes(checkpoint: Checkpoint, plan: RunPlan) -> None:
     # A changed template changes the rows too, and is the more useful thing to name.
     differences = _differences(before.settings, known) or _differences(before.digests, plan.digests)
     _refuse_if_any(differences, checkpoint, plan)
+    for key, value in before.settings.items():
+        if key not in settings and value is not None:
+            raise newer_release_error(Path(plan.config.run_folder), f"the setting {key}")
 
 
 def check_run_resumes(

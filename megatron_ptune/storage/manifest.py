@@ -57,7 +57,9 @@ def verified(kind: Kind, path: Path, read: Callable[[str], bytes | None]) -> tup
             raise DamagedError(f"{path} is not a megatron-ptune {kind}: it has no such manifest.")
         version, newest = manifest["format_version"], FORMAT_VERSIONS[kind]
         if version > newest:
-            raise _newer(path, f"format version {version}, and this one reads up to {newest}")
+            raise newer_release_error(
+                path, f"format version {version}, and this one reads up to {newest}"
+            )
         if version not in range(1, newest + 1):
             raise ValueError(f"there is no format version {version}")
         files = {}
@@ -84,15 +86,15 @@ def explained_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except UnknownNameError as error:
-        raise _newer(path, f"{error}, which this one does not know") from None
+        raise newer_release_error(path, f"{error}, which this one does not know") from None
     except ValidationError as error:
         for problem in error.errors():
             place = ".".join(map(str, problem["loc"]))
             if problem["type"] == "extra_forbidden":
-                raise _newer(path, f"{place}, which this one does not know") from None
+                raise newer_release_error(path, f"{place}, which this one does not know") from None
             if problem["type"] == "literal_error":
                 unknown = f"{place}: {problem['input']!r}, which this one does not know"
-                raise _newer(path, unknown) from None
+                raise newer_release_error(path, unknown) from None
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise DamagedError(f"{path} is damaged: {place}: {first['msg']}.") from None
@@ -100,5 +102,5 @@ def explained_damage(path: Path) -> Iterator[None]:
         raise DamagedError(f"{path} is damaged ({type(error).__name__}: {error}).") from None
 
 
-def _newer(path: Path, evidence: str) -> UserError:
+def newer_release_error(path: Path, evidence: str) -> UserError:
     return UserError(f"{path} is from a newer release: it has {evidence}. Upgrade megatron-ptune.")

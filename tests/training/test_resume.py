@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from megatron_ptune import UserError, train
-from megatron_ptune.storage.checkpoint import read_checkpoint
+from megatron_ptune.storage.checkpoint import read_checkpoint, write_checkpoint
 from tests.support.models import write_model
 from tests.support.runs import (
     ECHO_TASK,
@@ -240,6 +240,28 @@ def test_a_checkpoint_from_a_newer_release_is_not_taken_for_damaged(finished):
     with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         train(config)
     assert contents(run_folder(config)) == before
+
+
+@pytest.mark.parametrize(
+    ("setting", "evidence"),
+    [({"model.optim.name": "lion"}, "'lion'"), ({"model.optim.nesterov": True}, "nesterov")],
+)
+def test_a_run_with_a_setting_of_a_newer_release_is_not_resumed(finished, setting, evidence):
+    config = finished({})
+    folder = run_folder(config) / "checkpoints" / "step_8"
+    checkpoint = read_checkpoint(folder)
+    checkpoint.state.identity.settings.update(setting)
+    shutil.rmtree(folder)
+    write_checkpoint(folder, checkpoint)
+    with pytest.raises(UserError, match=f"from a newer release.*{evidence}"):
+        train(config, ["trainer.max_steps=9"])
+
+
+def test_another_method_is_named_whatever_the_earlier_run_left_unread(config_in):
+    unread = {"model.prompt_tuning.new_prompt_init_methods": ["text", "text"]}
+    train(config_in("run", ONE_STEP | TPMLP | unread))
+    with pytest.raises(UserError, match="virtual_prompt_style was 'p-tuning'"):
+        train(config_in("run", ONE_STEP))
 
 
 def test_a_checkpoint_holds_what_trains_and_no_backbone(config_in):
