@@ -96,6 +96,7 @@ def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
         tokenizer=tokenizer.spec,
         tokenizer_source=model.tokenizer.model_dump(exclude_none=True),
         speech_encoder=model.speech_encoder,
+        defaults=task_defaults,
         tasks=tasks,
         provenance=config.model_dump(mode="json"),
     )

@@ -27,7 +27,6 @@ from megatron_ptune.planning.restore import stored_template
 from megatron_ptune.planning.splits import load_sources, split_sources, token_cache_for
 from megatron_ptune.planning.task_lists import complete_task_lists
 from megatron_ptune.planning.task_specs import (
-    TaskDefaults,
     check_choices_are_listed,
     check_tokenizer_is_stored,
     resolve_task,
@@ -39,7 +38,7 @@ from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import Prompt
-from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive
@@ -79,9 +78,9 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
     overrides = check_load_overrides(overrides)
     # Overrides apply on top of each task's own defaults, which most tasks share.
     stored = [task.spec for task in archive.tasks.values()]
-    distinct = dict.fromkeys(map(TaskDefaults.of, stored))
-    configs = {each: _load_config(archive, each, overrides) for each in distinct}
-    config = next(iter(configs.values()))
+    distinct_defaults = dict.fromkeys([archive.defaults, *map(TaskDefaults.of, stored)])
+    configs = {x: _load_config(archive, x, overrides) for x in distinct_defaults}
+    config = configs[archive.defaults]
     model = config.model
     check_tokenizer_is_stored(model.tokenizer, archive)
     templates = complete_templates(model.task_templates, "config")
@@ -95,13 +94,11 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
     model = model.with_values({"language_model_revision": _revision(archive, model)})
     backbone, placement = place_backbone(model, config.trainer)
     tokenizer = Tokenizer(archive.tokenizer)
-    resolved = {
-        each: _overridden(each, x.model, backbone, tokenizer) for each, x in configs.items()
-    }
+    overridden = {x: _overridden(x, configs[x].model, backbone, tokenizer) for x in configs}
     tasks = [
         resolve_task(
             template,
-            resolved[TaskDefaults.of(spec)],
+            overridden[TaskDefaults.of(spec)],
             spec.depth,
             backbone,
             tokenizer,
@@ -109,7 +106,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
         )
         for template, spec in zip(templates, stored, strict=True)
     ]
-    plan = _plan(config, backbone, placement, tokenizer, tasks, TaskDefaults.of(tasks[0]))
+    plan = _plan(config, backbone, placement, tokenizer, tasks, overridden[archive.defaults])
     is_a_run = (path / ARCHIVE_NAME).is_file()
     return replace(plan, archive=archive, path=path / ARCHIVE_NAME if is_a_run else path)
 
@@ -117,8 +114,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
 def saved_layout(path: Path, overrides: Sequence[str]) -> Layout:
     """The one that the backbone of some stored prompts was saved at."""
     archive = _read_tuned(path, overrides)
-    first = TaskDefaults.of(next(iter(archive.tasks.values())).spec)
-    model = _load_config(archive, first, check_load_overrides(overrides)).model
+    model = _load_config(archive, archive.defaults, check_load_overrides(overrides)).model
     return open_pretrained(model.language_model_path, _revision(archive, model)).saved_layout
 
 

@@ -1,9 +1,9 @@
 """From a job to a run's plan: reading the tokenizer and the data, and applying the defaults."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.schema import Config, ModelConfig
@@ -26,9 +26,8 @@ from megatron_ptune.planning.run_checks import (
 )
 from megatron_ptune.planning.run_plan import LoopSpec, OutputSpec, PromptPlan, RunData, RunPlan
 from megatron_ptune.planning.run_record import with_planned_values
-from megatron_ptune.planning.splits import Splits, load_splits, token_cache_for
+from megatron_ptune.planning.splits import Split, Splits, load_splits, token_cache_for
 from megatron_ptune.planning.task_specs import (
-    TaskDefaults,
     prompt_depth,
     resolve_task,
     resolve_task_defaults,
@@ -36,15 +35,16 @@ from megatron_ptune.planning.task_specs import (
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.execution import KernelRequest, Placement, RecomputeSpec
 from megatron_ptune.specs.hyperparameters import BatchSizes, LossScaleSpec
-from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import Archive, StoredTask
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def open_job(job: Job) -> tuple[Backbone, Placement]:
@@ -141,8 +141,14 @@ def _existing_tasks(
 ) -> dict[str, StoredTask]:
     if restored is None:
         return {}
-    names = [name for name in tasks if name in model.existing_tasks]
-    return {name: replace(restored.tasks[name], spec=tasks[name]) for name in names}
+    existing = {}
+    for template in model.task_templates:
+        name = template.taskname
+        if name in model.existing_tasks:
+            stored, files = restored.tasks[name], template.model_dump(include=set(get_args(Split)))
+            tuning = stored.tuning.model_copy(update=files)
+            existing[name] = replace(stored, spec=tasks[name], tuning=tuning)
+    return existing
 
 
 def _tokenizer_source(model: ModelConfig, restored: Archive | None) -> Mapping[str, str]:

@@ -1,6 +1,5 @@
 """`model.restore_path`: what a run takes over from the archive that it adds tasks to."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder, StoredTask
 from megatron_ptune.utils.errors import UserError, suggest
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _TOKEN_KEYS = ("objective", "virtual_token_splits", "answer_field", "truncate_field")
 """With the templates, what decides the tokens that a prompt is tuned among."""
@@ -46,12 +46,14 @@ def restored_model(model: ModelConfig, archive: Archive) -> ModelConfig:
     backbone = model.language_model_path or archive.backbone.name
     revision = archive.backbone.revision_for(backbone, model.language_model_revision)
     model = model.with_values(_task_lists(model, archive))
+    check_tokenizer_is_stored(model.tokenizer, archive)
     return model.with_values(
         {
             "language_model_path": backbone,
             "language_model_revision": revision,
             "speech_encoder": _speech_encoder(model, archive),
-            **_task_defaults(model, archive),
+            **_limits_and_decoding(model, archive),
+            **_special_tokens(model, archive),
         }
     )
 
@@ -164,28 +166,45 @@ def _speech_encoder(model: ModelConfig, archive: Archive) -> str:
     return given
 
 
-def _task_defaults(model: ModelConfig, archive: Archive) -> dict[str, Any]:
-    """New tasks are like the stored one that they start from, or else like the archive's first."""
-    check_tokenizer_is_stored(model.tokenizer, archive)
-    new_templates = [task for task in model.task_templates if task.taskname in model.new_tasks]
-    sources = [archive.tasks[x.init_from_task].spec for x in new_templates if x.init_from_task]
-    like = sources[0] if sources else next(iter(archive.tasks.values())).spec
-    values: dict[str, Any] = {
-        "inference": model.inference if model.changed("inference") else like.decoding,
-        "decoder_seq_length": model.decoder_seq_length or like.decoder_seq_length,
-        "data.max_seq_length": model.data.max_seq_length or like.row_format.max_seq_length,
+def _limits_and_decoding(model: ModelConfig, archive: Archive) -> dict[str, Any]:
+    """For the new tasks. The user is told when a setting passes an existing one by."""
+    length, answer_length = model.data.max_seq_length, model.decoder_seq_length
+    decoding = model.inference if model.changed("inference") else None
+    for name in model.existing_tasks:
+        task = archive.tasks[name].spec
+        for key, given, kept in (
+            ("data.max_seq_length", length, task.row_format.max_seq_length),
+            ("decoder_seq_length", answer_length, task.decoder_seq_length),
+            ("inference", decoding, task.decoding),
+        ):
+            if given not in (None, kept):
+                logger.warning(f"model.{key} is for the new tasks. {name!r} keeps its own.")
+    stored = archive.defaults
+    return {
+        "data.max_seq_length": length or stored.row_format.max_seq_length,
+        "decoder_seq_length": answer_length or stored.decoder_seq_length,
+        "inference": decoding or stored.decoding,
     }
+
+
+def _special_tokens(model: ModelConfig, archive: Archive) -> dict[str, Any]:
+    """A prompt works only between the special tokens that it was tuned with."""
+    starts = [archive.tasks[x.init_from_task].spec for x in model.new_templates if x.init_from_task]
+    inherited = starts[0].row_format if starts else archive.defaults.row_format
+    values = {}
     for key in SPECIAL_TOKEN_KEYS:
-        is_given = key in model.data.model_fields_set
-        value = getattr(model.data if is_given else like.row_format, key)
-        # A prompt works only between the special tokens that it was tuned with.
-        for source in sources:
-            stored = getattr(source.row_format, key)
-            if stored != value and not (is_given and stored is None):
-                fix = "Leave the setting out" if is_given else "Tune it in a run of its own"
+        value, given = getattr(inherited, key), getattr(model.data, key)
+        is_changed = key in model.data.model_fields_set and given != value
+        if is_changed and value is None:
+            logger.warning(f"model.data.{key} has no effect: the archive was tuned without it.")
+        elif is_changed:
+            value = given
+        for task in starts:
+            stored = getattr(task.row_format, key)
+            if stored != value:
+                fix = "Leave the setting out" if is_changed else "Tune it in a run of its own"
                 raise UserError(
-                    f"model.data.{key}: the prompt of {source.name!r} was tuned with {stored}. "
-                    f"{fix}."
+                    f"model.data.{key}: the prompt of {task.name!r} was tuned with {stored}. {fix}."
                 )
-        values[f"data.{key}"] = getattr(like.row_format, key) if sources else value
+        values[f"data.{key}"] = value
     return values

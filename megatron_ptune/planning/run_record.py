@@ -13,7 +13,7 @@ from megatron_ptune.planning.scales import trains_modules
 from megatron_ptune.planning.splits import Split
 from megatron_ptune.specs.execution import KernelChoice
 from megatron_ptune.specs.hyperparameters import EncoderSpec, Hyperparameters
-from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.storage.archive import Archive, StoredTask
 from megatron_ptune.storage.stored_schema import BackboneRecord, RunIdentity, TuningRecord
 
@@ -82,6 +82,7 @@ def record_run(
         tokenizer=plan.tokenizer.spec,
         tokenizer_source=plan.tokenizer_source,
         speech_encoder=config.model.speech_encoder,
+        defaults=TaskDefaults.of(next(iter(plan.prompts.tasks.values()))),
         tasks=tasks,
         provenance=provenance,
     )

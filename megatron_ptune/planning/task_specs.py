@@ -1,12 +1,9 @@
 """From a task's settings to its spec, given the backbone and the tokenizer."""
 
-import logging
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
-from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
@@ -14,27 +11,15 @@ from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.specs.prompt import Depth
-from megatron_ptune.specs.task_spec import RowFormat, TaskSpec
+from megatron_ptune.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.tokenization.chat_template import read_chat_format
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TaskDefaults:
-    """What a config says once for all its tasks, and an archive for each."""
-
-    row_format: RowFormat
-    decoding: InferenceConfig
-    decoder_seq_length: int | None
-
-    @classmethod
-    def of(cls, task: TaskSpec) -> Self:
-        return cls(task.row_format, task.decoding, task.decoder_seq_length)
+logger = get_logger(__name__)
 
 
 def prompt_depth(model: ModelConfig) -> Depth | None:

@@ -22,6 +22,9 @@ HEAD_WEIGHT, HEAD_BIAS = "head_weight", "head_bias"
 PROJECTOR = "projector"
 """From an external embedding to an input vector: [hidden, the external encoder's width]."""
 
+ENCODER_INPUTS = "inputs"
+"""Stored beside a p-tuned prompt: what its encoder made it from."""
+
 MODULES = (HEAD_WEIGHT, HEAD_BIAS, PROJECTOR)
 
 _LAYER = "keys_values_"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.specs.prompt import Depth
@@ -60,3 +60,16 @@ class TaskSpec:
             "choices": list(self.choices) or None,
             **self.options,
         }
+
+
+@dataclass(frozen=True)
+class TaskDefaults:
+    """What a config says once for all its tasks, and an archive for each."""
+
+    row_format: RowFormat
+    decoding: InferenceConfig
+    decoder_seq_length: int | None
+
+    @classmethod
+    def of(cls, task: TaskSpec) -> Self:
+        return cls(task.row_format, task.decoding, task.decoder_seq_length)

@@ -14,6 +14,7 @@ from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.specs.hyperparameters import EncoderSpec
 from megatron_ptune.specs.prompt import (
     EMBEDDINGS,
+    ENCODER_INPUTS,
     HEAD_WEIGHT,
     MODULES,
     PROJECTOR,
@@ -22,7 +23,7 @@ from megatron_ptune.specs.prompt import (
     layer_of,
     virtual_parts,
 )
-from megatron_ptune.specs.task_spec import RowFormat, TaskSpec
+from megatron_ptune.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.specs.template_syntax import Marker
 from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
@@ -38,6 +39,7 @@ from megatron_ptune.storage.shards import Arrays, Shards, decode_arrays, encode_
 from megatron_ptune.storage.stored_schema import (
     BackboneRecord,
     Contents,
+    DefaultsRecord,
     EncoderRecord,
     RowFormatRecord,
     TaskRecord,
@@ -69,7 +71,7 @@ class StoredTask:
 
     @property
     def prompt(self) -> Prompt:
-        return {name: array for name, array in self.arrays.items() if name != "inputs"}
+        return {name: array for name, array in self.arrays.items() if name != ENCODER_INPUTS}
 
     def settings(self) -> dict[str, Any]:
         """As the entry of `model.task_templates` that it was tuned with."""
@@ -83,6 +85,8 @@ class Archive:
     tokenizer: TokenizerSpec
     tokenizer_source: Mapping[str, str]
     speech_encoder: str
+    defaults: TaskDefaults
+    """For plain prompts, and for tasks that a later run adds."""
     tasks: dict[str, StoredTask]
     provenance: Mapping[str, Any]
     """The config of the run that wrote it, for people to read. It is never validated."""
@@ -123,6 +127,7 @@ def archive_to_files(archive: Archive) -> Files:
         backbone=archive.backbone,
         tokenizer=TokenizerRecord(**special, source=dict(archive.tokenizer_source)),
         speech_encoder=archive.speech_encoder,
+        defaults=_defaults_record(archive.defaults),
         tasks=[_task_record(task, encoders) for task in tasks],
         encoders=[EncoderRecord(**asdict(x.spec), sharding=x.weights.sharding) for x in encoders],
     )
@@ -162,8 +167,26 @@ def archive_from_files(files: Files) -> Archive:
         tokenizer=TokenizerSpec(files["tokenizer.json"].decode(), special),
         tokenizer_source=contents.tokenizer.source,
         speech_encoder=contents.speech_encoder,
+        defaults=_defaults(contents.defaults),
         tasks=tasks,
         provenance=dict(json.loads(files["provenance.json"])),
+    )
+
+
+def _defaults_record(defaults: TaskDefaults) -> DefaultsRecord:
+    return DefaultsRecord(
+        row_format=RowFormatRecord(**asdict(defaults.row_format)),
+        decoding=defaults.decoding.model_dump(mode="json"),
+        decoder_seq_length=defaults.decoder_seq_length,
+    )
+
+
+def _defaults(record: DefaultsRecord | TaskRecord) -> TaskDefaults:
+    _require_known("the option", record.decoding, InferenceConfig.model_fields)
+    return TaskDefaults(
+        row_format=RowFormat(**record.row_format.model_dump()),
+        decoding=InferenceConfig.model_validate(record.decoding),
+        decoder_seq_length=record.decoder_seq_length,
     )
 
 
@@ -189,22 +212,22 @@ def _task_spec(record: TaskRecord, arrays: Arrays) -> TaskSpec:
     _require_known("the objective", [record.objective], OBJECTIVES)
     objective = OBJECTIVES[record.objective]
     _require_known("the option", record.options, objective.options.model_fields)
-    _require_known("the option", record.decoding, InferenceConfig.model_fields)
     _require_known("the metric", [record.validation_metric], (None, *objective.metrics))
     named_arrays = [name for name in arrays if layer_of(name) is None]
-    _require_known("the array", named_arrays, (EMBEDDINGS, "inputs", *MODULES))
+    _require_known("the array", named_arrays, (EMBEDDINGS, ENCODER_INPUTS, *MODULES))
+    defaults = _defaults(record)
     return TaskSpec(
         name=record.name,
         objective=record.objective,
         template=Template(**record.template.model_dump()),
         options=objective.options.model_validate(record.options).model_dump(),
-        row_format=RowFormat(**record.row_format.model_dump()),
+        row_format=defaults.row_format,
         depth=depth_of(arrays) if arrays else None,
         choices=record.choices,
         validation_metric=record.validation_metric,
-        decoding=InferenceConfig.model_validate(record.decoding),
+        decoding=defaults.decoding,
         tokens_to_generate=record.tokens_to_generate,
-        decoder_seq_length=record.decoder_seq_length,
+        decoder_seq_length=defaults.decoder_seq_length,
     )
 
 

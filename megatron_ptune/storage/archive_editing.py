@@ -60,10 +60,13 @@ def merge_archives(paths: Sequence[str]) -> Archive:
     if len(encoders) > 1:
         raise UserError(f"The archives have speech from {' and '.join(encoders)}. Keep them apart.")
     first = archives[0]
+    longest = max(archive.defaults.row_format.max_seq_length for archive in archives)
+    row_format = replace(first.defaults.row_format, max_seq_length=longest)
     return replace(
         first,
         backbone=backbone,
         speech_encoder=encoders[0] if encoders else first.speech_encoder,
+        defaults=replace(first.defaults, row_format=row_format),
         tasks=tasks,
     )
 

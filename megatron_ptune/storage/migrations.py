@@ -126,25 +126,33 @@ def _v1_header(model: _Json, old: _Json) -> _Json:
         "backbone": old["backbone"],
         "tokenizer": old["special_tokens"] | {"source": source},
         "speech_encoder": model["speech_encoder"],
+        "defaults": _v1_defaults(model),
+    }
+
+
+def _v1_defaults(model: _Json) -> _Json:
+    data = model["data"]
+    return {
+        "row_format": {key: data[key] for key in ("max_seq_length", *_V1_SPECIAL_TOKEN_KEYS)},
+        "decoding": model["inference"],
+        "decoder_seq_length": model["decoder_seq_length"],
     }
 
 
 def _v1_task(model: _Json, task: _Json, tuning: _Json, encoder: int | None) -> _Json:
     inputs = ("init_from_task", "train_ds", "validation_ds", "test_ds")
-    objective, data = task["objective"], model["data"]
+    objective = task["objective"]
     options = ("document_template", "num_hard_negatives") if objective == "retrieval" else ()
     return {
         "name": task["taskname"],
         "objective": objective,
         "template": {key: task[key] for key in _V1_TEMPLATE_KEYS},
         "options": {key: task[key] for key in options},
-        "row_format": {key: data[key] for key in ("max_seq_length", *_V1_SPECIAL_TOKEN_KEYS)},
+        **_v1_defaults(model),
         # An imported task could have `auto`, which nothing had resolved.
         "choices": task["choices"] if isinstance(task["choices"], list) else [],
         "validation_metric": task["validation_metric"],
-        "decoding": model["inference"],
         "tokens_to_generate": task["tokens_to_generate"],
-        "decoder_seq_length": model["decoder_seq_length"],
         "tuning": tuning | {key: task[key] for key in inputs},
         "encoder": encoder,
     }

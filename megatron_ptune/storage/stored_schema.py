@@ -88,6 +88,12 @@ class TaskRecord(StoredRecord):
     encoder: int | None
 
 
+class DefaultsRecord(StoredRecord):
+    row_format: RowFormatRecord
+    decoding: dict[str, JsonValue]
+    decoder_seq_length: int | None
+
+
 class Sharding(StoredRecord):
     tensor: int
     pipeline: int
@@ -111,6 +117,7 @@ class Contents(StoredRecord):
     backbone: BackboneRecord
     tokenizer: TokenizerRecord
     speech_encoder: str
+    defaults: DefaultsRecord
     tasks: list[TaskRecord]
     encoders: list[EncoderRecord]
 

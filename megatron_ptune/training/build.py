@@ -20,7 +20,7 @@ from megatron_ptune.prompts.prompted_stage import PromptedStage
 from megatron_ptune.prompts.table import PromptTable
 from megatron_ptune.specs.execution import KernelChoice
 from megatron_ptune.specs.hyperparameters import Hyperparameters
-from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt
+from megatron_ptune.specs.prompt import EMBEDDINGS, ENCODER_INPUTS, PROJECTOR, Prompt
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.storage.matching import check_backbone, record_backbone
 from megatron_ptune.training.optim.loss_scale import LossScale
@@ -71,7 +71,7 @@ def _build_table(
         stored = prompts.stored_starts.get(name)
         vectors = {} if stored is None else stored.prompt
         if stored is not None and hyperparameters.encoder is not None:
-            vectors = {EMBEDDINGS: stored.arrays["inputs"]}
+            vectors = {EMBEDDINGS: stored.arrays[ENCODER_INPUTS]}
         virtual = initializer.virtual_tokens(task, prompts.inits[name], vectors, hyperparameters)
         modules = _initial_modules(task, prompts, initializer, stage.architecture.hidden_size)
         initial[name] = virtual | local_parts(modules, stage)

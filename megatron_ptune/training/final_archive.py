@@ -11,7 +11,7 @@ from megatron_ptune.interop.exporting import export_prompts
 from megatron_ptune.interop.format import Export
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.planning.run_record import RunRecord
-from megatron_ptune.specs.prompt import EMBEDDINGS
+from megatron_ptune.specs.prompt import EMBEDDINGS, ENCODER_INPUTS
 from megatron_ptune.storage.archive import StoredEncoder, StoredTask, write_archive
 from megatron_ptune.storage.shards import Shards
 
@@ -41,4 +41,4 @@ def write_final_archive(
 
 
 def _with_encoder(task: StoredTask, encoder: StoredEncoder, inputs: NDArray[Any]) -> StoredTask:
-    return replace(task, arrays=task.arrays | {"inputs": inputs}, encoder=encoder)
+    return replace(task, arrays=task.arrays | {ENCODER_INPUTS: inputs}, encoder=encoder)

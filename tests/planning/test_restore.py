@@ -8,7 +8,8 @@ from megatron_ptune import UserError, load, train
 from megatron_ptune.api import TunedModel
 from megatron_ptune.planning.model_plan import open_untuned
 from megatron_ptune.specs.task_spec import RowFormat
-from megatron_ptune.storage.archive import read_archive
+from megatron_ptune.storage.archive import read_archive, write_archive
+from megatron_ptune.storage.archive_editing import merge_archives
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
@@ -176,3 +177,41 @@ def test_an_old_task_can_start_afresh_and_has_a_baseline(tiny, tmp_path):
     )
     del configs[1]["model"]["task_templates"]
     assert TunedModel(open_untuned(configs[1], [])).tasks == ["kind"]
+
+
+def test_new_tasks_default_to_the_last_run_and_after_a_merge_to_the_longest(tiny, tmp_path, capsys):
+    def tune(name, changes):
+        return train(
+            make_config(tmp_path / name, tiny("gpt2"), changes, [KIND_TASK | {"taskname": name}])
+        )
+
+    def inherited(archive):
+        changes = {"model.restore_path": str(archive)}
+        task = make_plan(make_config(tmp_path, tiny("gpt2"), changes, [ECHO_TASK])).prompts.tasks[
+            "echo"
+        ]
+        return task.row_format.max_seq_length, task.decoding.repetition_penalty
+
+    first = tune("kind", {"model.data.max_seq_length": 60})
+    settings = {"model.data.max_seq_length": 50, "model.inference.repetition_penalty": 2}
+    second = tune("second", settings | {"model.restore_path": str(first)})
+    said = capsys.readouterr().err
+    for key in ("data.max_seq_length", "inference"):
+        assert f"model.{key} is for the new tasks. 'kind' keeps its own." in said
+    assert inherited(second) == (50, 2)
+
+    merged = tmp_path / "merged.ptune"
+    write_archive(merged, merge_archives([str(tune("third", settings)), str(first)]))
+    assert inherited(merged) == (60, 2)
+
+
+def test_a_special_token_that_the_archive_left_open_stays_open(tiny, restoring, tmp_path, capsys):
+    old = train(make_config(tmp_path / "old", tiny("flan-t5")))
+    plan = make_plan(restoring(changes={"model.data.decoder_starts_with_pad": True}, archive=old))
+    assert plan.prompts.tasks["echo"].row_format.decoder_starts_with_pad is None
+    assert "model.data.decoder_starts_with_pad has no effect" in capsys.readouterr().err
+
+
+def test_an_existing_task_is_stored_with_the_files_that_are_given_for_it(restoring):
+    plan = make_plan(restoring([KIND_TASK | {"train_ds": ["moved.jsonl"]}, ECHO_TASK]))
+    assert plan.existing_tasks["kind"].tuning.train_ds == ("moved.jsonl",)

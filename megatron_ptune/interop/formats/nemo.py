@@ -1,6 +1,5 @@
 """NeMo 1.x's prompt archives."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -22,15 +21,16 @@ from megatron_ptune.interop.usage import USAGE, describe_usage, shared_row_forma
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.layout import Layout
-from megatron_ptune.specs.prompt import EMBEDDINGS
+from megatron_ptune.specs.prompt import EMBEDDINGS, ENCODER_INPUTS
 from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS, TaskSpec
 from megatron_ptune.specs.template_syntax import Field, Text
 from megatron_ptune.storage.archive import StoredEncoder
 from megatron_ptune.storage.shards import Shards
 from megatron_ptune.storage.stored_schema import Sharding
 from megatron_ptune.storage.tar import tar_bytes
+from megatron_ptune.utils.logs import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _DEFAULT_ROW_FORMAT = {
     "add_bos": False,
@@ -85,7 +85,7 @@ class NemoFormat(Format):
             weights = {name: tensor.numpy() for name, tensor in encoder.weights.items()}
             unsharded = Sharding(tensor=1, pipeline=1, split_dims={})
             stored = StoredEncoder(encoder.spec, Shards(unsharded, [weights]))
-            prompts = [prompt | {"inputs": encoder.inputs.numpy()} for prompt in prompts]
+            prompts = [prompt | {ENCODER_INPUTS: encoder.inputs.numpy()} for prompt in prompts]
         is_p_tuned = encoder is not None or "peft" in source.config
         data = source.config.get("data") or {}
         return ForeignPrompts(
