@@ -1,8 +1,17 @@
 import os
+from dataclasses import replace
 
 import pytest
 
-from tests.support.devices import GPUS, USES_NCCL
+from megatron_ptune import train
+from tests.support.devices import GPUS, USES_NCCL, accelerator_for
+from tests.support.models import READERS
+from tests.support.nemo import FIXTURES
+from tests.support.processes import run_in_one_world
+from tests.support.runs import DEEP_TASKS, ECHO_TASK, KIND_TASK, READING_TASKS, make_config
+from tests.support.speech import with_speech
+
+pytest.register_assert_rewrite("tests.support.parity")
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -12,3 +21,40 @@ def _say_which_backend(pytestconfig):
     backend = f"NCCL up to {GPUS} ranks, and gloo beyond" if USES_NCCL else "gloo, on the CPU"
     with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
         print(f"\nParity and resume run on {backend}.")
+
+
+@pytest.fixture(scope="module")
+def case_config(tiny, speech, tmp_path_factory):
+    """`case_config(case)` is the config of a `parity.Case`, in a folder of that case's name."""
+    root = tmp_path_factory.mktemp("cases")
+
+    def case_config(case, accelerator=None):
+        accelerator = accelerator or accelerator_for(case.ranks)
+        changes = case.changes | {"trainer.accelerator": accelerator}
+        backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
+        tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
+        tasks = READING_TASKS if case.model in READERS else tasks
+        config = make_config(root / accelerator / str(case), backbone, changes, tasks)
+        return with_speech(config, speech) if case.method == "speech" else config
+
+    return case_config
+
+
+@pytest.fixture(scope="module")
+def unsharded(case_config):
+    """`unsharded(case)` is the config of a finished run of its model and method in one process."""
+    finished = []
+
+    def unsharded(case):
+        accelerator = accelerator_for(case.ranks)
+        config = case_config(replace(case, layout=(1, 1, 1), settings={}), accelerator)
+        if config not in finished:
+            if accelerator == "cpu":
+                train(config)
+            else:  # a GPU draws other dropout, and this process's own world is gloo's
+                world = run_in_one_world(1, [config])
+                assert world.returncode == 0, world.stderr
+            finished.append(config)
+        return config
+
+    return unsharded

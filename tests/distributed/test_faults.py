@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from megatron_ptune import PtuneError, UserError, train
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint import read_checkpoint
-from tests.support.processes import PTUNE, ROOT, run, run_in_one_world, torchrun
+from tests.support.processes import PTUNE, kill_all, run, run_in_one_world, started, torchrun
 from tests.support.runs import (
     KEEP,
     TPMLP,
@@ -56,27 +56,24 @@ def arguments(config, tmp_path):
 def running(command, config):
     """A job that has saved two steps more than before, and its ranks' processes in rank order."""
     wanted = max(saved_steps(config), default=0) + 2
-    job = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT)
-    ranks = []
-    try:
+    with started(command, stderr=subprocess.PIPE) as job:
         deadline = time.monotonic() + 120
         while max(saved_steps(config), default=0) < wanted:
             assert job.poll() is None, job.stderr.read()
             assert time.monotonic() < deadline
             time.sleep(0.02)
-        ranks += sorted(psutil.Process(job.pid).children(), key=lambda p: p.environ()["RANK"])
-        yield job, ranks
-    finally:
-        for process in (*ranks, job):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        job.communicate()
+        ranks = sorted(psutil.Process(job.pid).children(), key=lambda p: p.environ()["RANK"])
+        try:
+            yield job, ranks
+        finally:
+            kill_all(ranks)  # a test may have killed their launcher
 
 
 def finish(job):
     return job.communicate(timeout=60)[1]
 
 
+@pytest.mark.timeout(600)  # six worlds, one after another
 def test_a_run_survives_every_way_of_stopping_it(config, arguments, tiny, tmp_path):
     ptune, under_torchrun = [*PTUNE, *arguments], [*torchrun(2), "-m", "megatron_ptune", *arguments]
 
@@ -117,8 +114,8 @@ def test_a_run_survives_every_way_of_stopping_it(config, arguments, tiny, tmp_pa
     assert read_status(config)["status"] == "failed"
 
     unbroken = make_config(tmp_path / "unbroken", tiny("gpt2"), ENDLESS)
-    for own in (config, unbroken):
-        own["trainer"]["max_steps"] = saved_steps(config)[-1] + 3
+    for settings in (config, unbroken):
+        settings["trainer"]["max_steps"] = saved_steps(config)[-1] + 3
     world = run_in_one_world(2, [config, unbroken])
     assert world.returncode == 0, world.stderr
     assert results(config) == results(unbroken)

@@ -1,8 +1,6 @@
 """An archive gives the same answers on every layout."""
 
-import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -10,22 +8,26 @@ from safetensors.torch import load_file, save_file
 
 from megatron_ptune import load
 from tests.support.models import VOCAB_SIZE
-from tests.support.processes import PTUNE, run, run_in_one_world, torchrun
+from tests.support.parity import TWO_RANKS, Call, assert_same_scores, read_result
+from tests.support.processes import (
+    LARGE_WORLD_SECONDS,
+    PTUNE,
+    run,
+    run_in_one_world,
+    torchrun,
+    waits_for_a_large_world,
+)
 from tests.support.runs import records, write_rows
 
+pytestmark = [pytest.mark.distributed, waits_for_a_large_world]
+
 ROWS = records(41, ["kind", "echo"])
-LAYOUTS = {
-    "tp": ["model.tensor_model_parallel_size=2"],
-    "pp": ["model.pipeline_model_parallel_size=2"],
-    "dp": ["model.data_parallel_size=auto"],
-}
 OPTIONS = {
     "greedy": {"max_batch_size": 1, "tokens_to_generate": 2},
     "overlapped": {"max_batch_size": 5, "inference_batch_times_seqlen_threshold": 4},
     "sampled": {"temperature": 2, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3},
 }
 CHOICES = ["model.task_templates.0.choices=[fruit, animal, tool]"]
-FLOAT32 = ["trainer.precision=32"]  # a GPU's default rounds too much for equal answers
 MODELS = ["gpt2", "flan-t5", "deep-t5"]
 
 
@@ -42,40 +44,30 @@ def gloomy(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def calls(tuned, gloomy, tmp_path_factory):
-    """For each named call, its result in one process and on each rank of each layout."""
+    """For each named call, its result in one process and on two ranks."""
     folder = tmp_path_factory.mktemp("inference")
     data = write_rows(folder / "rows.jsonl", ROWS[:5])
-    jobs = {"gloomy": ("generate", None, gloomy, [[row["text"] for row in ROWS[:8]]], {})}
+    calls = {}
     for model in MODELS:
         archive = str(tuned(model))
         for name, options in OPTIONS.items():
             # One at a time, all the rows make more than one exchange between replicas.
             rows = ROWS if (model, name) == ("gpt2", "greedy") else ROWS[:11]
-            jobs[f"{model}-{name}"] = ("generate", archive, [], [rows], options)
-        jobs[f"{model}-evaluate"] = ("evaluate", archive, CHOICES, [data], {})
-    keys = ("call", "archive", "overrides", "arguments", "options")
-    world = run_in_one_world(
-        2,
-        [
-            dict(zip(keys, job, strict=True))
-            | {"overrides": job[2] + FLOAT32 + sizes, "record": str(folder / f"{name}-{layout}")}
-            for layout, sizes in LAYOUTS.items()
-            for name, job in jobs.items()
-        ],
-    )
+            calls[f"{model}-{name}"] = Call("generate", archive, [], rows, options)
+        calls[f"{model}-evaluate"] = Call("evaluate", archive, CHOICES, data)
+    wanted = [(name, layout) for layout in TWO_RANKS for name in calls] + [("gloomy", "tp")]
+    calls["gloomy"] = Call("generate", None, gloomy, [row["text"] for row in ROWS[:8]])
+    jobs = [calls[name].job(layout, folder / f"{name}-{layout}") for name, layout in wanted]
+    world = run_in_one_world(2, jobs, LARGE_WORLD_SECONDS)
     assert world.returncode == 0, world.stderr
 
     def results(name, layout):
-        call, archive, overrides, arguments, options = jobs[name]
-        alone = getattr(load(archive, overrides + FLOAT32), call)(*arguments, **options)
-        ranks = [json.loads((folder / f"{name}-{layout}.{rank}").read_text()) for rank in (0, 1)]
-        assert ranks[0] == ranks[1]
-        return json.loads(json.dumps(alone, default=asdict)), ranks[0]
+        return calls[name].in_one_process, read_result(folder / f"{name}-{layout}")
 
     return results
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", TWO_RANKS)
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("model", MODELS)
 def test_generation_equals_one_process(calls, model, options, layout):
@@ -83,12 +75,11 @@ def test_generation_equals_one_process(calls, model, options, layout):
     assert split == alone
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", TWO_RANKS)
 @pytest.mark.parametrize("model", MODELS)
 def test_evaluation_equals_one_process(calls, model, layout):
     alone, split = calls(f"{model}-evaluate", layout)
-    for task in ("kind", "echo"):
-        assert split["tasks"][task] == pytest.approx(alone["tasks"][task], rel=1e-4)
+    assert_same_scores(split, alone)
 
 
 def test_the_best_token_may_be_in_either_shard_and_is_never_padding(calls):
@@ -107,7 +98,7 @@ def test_the_launch_script_and_trainer_devices_write_the_same_file(tuned, tmp_pa
     }
     for layout, command in commands.items():
         output = str(tmp_path / f"{layout}.txt")
-        result = run([*command, archive, data, "--output", output, *LAYOUTS[layout]])
+        result = run([*command, archive, data, "--output", output, *TWO_RANKS[layout]])
         assert result.returncode == 0, result.stderr
         assert result.stderr.count("wrote 41 lines") == 1
         assert Path(output).read_bytes() == (tmp_path / "alone.txt").read_bytes()

@@ -1,83 +1,37 @@
 """The layout never changes the answer: a run under torchrun equals that in one process."""
 
-from dataclasses import dataclass, field
 from functools import cache
+from itertools import combinations, product
 
 import pytest
 
-from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
-from tests.support.devices import accelerator_for
-from tests.support.models import READERS
-from tests.support.nemo import FIXTURES
-from tests.support.processes import run_in_one_world
-from tests.support.runs import (
-    DEEP,
-    DEEP_TASKS,
-    ECHO_TASK,
-    KIND_TASK,
-    READING_TASKS,
-    TPMLP,
-    make_config,
-    read_metrics,
-    run_folder,
-)
-from tests.support.speech import with_speech
+from tests.support.parity import TOLERANCE, Case, assert_same_run
+from tests.support.processes import LARGE_WORLD_SECONDS, run_in_one_world, waits_for_a_large_world
+from tests.support.runs import read_metrics, run_folder
 
-# Five validation rows at batch 4 leave one row, fewer than the replicas; training then goes on.
-COMMON = {
-    "trainer.max_steps": 4,
-    "trainer.val_check_interval": 2,
-    "trainer.gradient_clip_val": 0.05,
-    # The default rate is for real backbones. On random ones it magnifies rounding step by step.
-    "model.optim.lr": 0.01,
-    "model.global_batch_size": 6,
-    "model.validation_global_batch_size": 4,
-}
-METHODS = {
-    "table": {},
-    "tpmlp": TPMLP,
-    "adafactor": TPMLP | {"model.optim.name": "adafactor"},
-    "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
-    "deep": DEEP,
-    "muon": {"model.optim.name": "muon"},
-    "deep-muon": DEEP | {"model.optim.name": "muon"},
-    "speech": {"model.optim.module_lr": 1e-4},
-    "ramp": {"model.rampup_batch_size": [1, 1, 5]},
-    "no-prompts": {"model.virtual_prompt_style": "no-prompts"},
-}
-
-
-@dataclass
-class Case:
-    model: str
-    method: str
-    layout: tuple[int, int, int]
-    settings: dict = field(default_factory=dict)
-
-    @property
-    def ranks(self):
-        return self.layout[0] * self.layout[1] * self.layout[2]
-
-    @property
-    def is_resumed(self):
-        """So that a machine with two GPUs tests resuming too."""
-        return (self.ranks, self.method) in ((2, "deep"), (3, "speech")) or self.model == "bert"
-
-    def __str__(self):
-        extras = "".join(f"-{key}={value}" for key, value in self.settings.items())
-        return f"{self.model}-{self.method}-{'x'.join(map(str, self.layout))}{extras}"
-
+pytestmark = waits_for_a_large_world
 
 LAYOUTS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 3, 1), (2, 2, 1)]
+# The model, the method, the layout and the microbatch size.
+FACTORS = [("gpt2", "flan-t5"), ("table", "tpmlp"), LAYOUTS, (1, 4)]
+PAIRWISE = [
+    ("gpt2", "table", (1, 1, 1), 1),
+    ("flan-t5", "tpmlp", (1, 1, 1), 4),
+    ("gpt2", "table", (2, 1, 1), 4),
+    ("flan-t5", "tpmlp", (2, 1, 1), 1),
+    ("gpt2", "tpmlp", (1, 2, 1), 1),
+    ("flan-t5", "table", (1, 2, 1), 4),
+    ("gpt2", "tpmlp", (1, 1, 2), 4),
+    ("flan-t5", "table", (1, 1, 2), 1),
+    ("gpt2", "table", (1, 3, 1), 4),
+    ("flan-t5", "tpmlp", (1, 3, 1), 1),
+    ("gpt2", "tpmlp", (2, 2, 1), 1),
+    ("flan-t5", "table", (2, 2, 1), 4),
+]
+AT_THE_DEFAULTS = Case("gpt2", "defaults", (2, 2, 1))
 CASES = [
-    *(
-        Case(model, method, layout, {"micro_batch_size": micro})
-        for layout in LAYOUTS
-        for model in ("gpt2", "flan-t5")
-        for method in ("table", "tpmlp")
-        for micro in (1, 4)
-    ),
+    *(Case(*values, {"micro_batch_size": micro}) for *values, micro in PAIRWISE),
     *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
     *(
         Case(model, "deep", layout, {"micro_batch_size": 2})
@@ -112,62 +66,48 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def config_for(tiny, speech, tmp_path_factory):
-    root = tmp_path_factory.mktemp("layouts")
-
-    def config_for(case, accelerator=None):
-        accelerator = accelerator or accelerator_for(case.ranks)
-        keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
-        settings = dict(zip(keys, case.layout, strict=True)) | case.settings
-        changes = COMMON | METHODS[case.method] | {f"model.{k}": v for k, v in settings.items()}
-        changes["trainer.accelerator"] = accelerator
-        backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
-        tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
-        tasks = READING_TASKS if case.model in READERS else tasks
-        config = make_config(root / accelerator / str(case), backbone, changes, tasks)
-        return with_speech(config, speech) if case.method == "speech" else config
-
-    return config_for
+def is_resumed(case):
+    """So that a machine with two GPUs tests resuming too."""
+    return (case.ranks, case.method) in ((2, "deep"), (3, "speech")) or case.model == "bert"
 
 
 @pytest.fixture(scope="module")
-def run_world(config_for):
+def sharded(case_config):
+    """`sharded(case)` is the config of its finished run. Cases with as many ranks share a world."""
+
     @cache
     def run_world(ranks):
-        cases = [case for case in CASES if case.ranks == ranks]
-        stopped = [config_for(case) | {"stop_after": 3} for case in cases if case.is_resumed]
-        return run_in_one_world(ranks, stopped + [config_for(case) for case in cases])
+        cases = [case for case in (*CASES, AT_THE_DEFAULTS) if case.ranks == ranks]
+        stopped = [case_config(case) | {"stop_after": 3} for case in cases if is_resumed(case)]
+        return run_in_one_world(ranks, [*stopped, *map(case_config, cases)], LARGE_WORLD_SECONDS)
 
-    return run_world
+    def sharded(case):
+        world = run_world(case.ranks)
+        assert world.returncode == 0, world.stderr
+        return case_config(case)
 
-
-@pytest.fixture(scope="module")
-def unsharded(config_for):
-    @cache
-    def unsharded(model, method, accelerator):
-        config = config_for(Case(model, method, (1, 1, 1)), accelerator)
-        if accelerator == "cpu":
-            train(config)
-        else:  # a GPU draws other dropout, and this process's own world is gloo's
-            assert run_in_one_world(1, [config]).returncode == 0
-        return config
-
-    return unsharded
+    return sharded
 
 
+def test_every_pair_of_values_meets_in_some_case():
+    for first, second in combinations(range(len(FACTORS)), 2):
+        met = {(values[first], values[second]) for values in PAIRWISE}
+        assert met == set(product(FACTORS[first], FACTORS[second]))
+
+
+@pytest.mark.distributed
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_layout_gives_the_unsharded_answer(case, config_for, run_world, unsharded):
-    world = run_world(case.ranks)
-    assert world.returncode == 0, world.stderr
-    ours, expected = (
-        config_for(case),
-        unsharded(case.model, case.method, accelerator_for(case.ranks)),
-    )
-    for key in ("train_loss", "grad_norm", "val_loss"):
-        assert read_metrics(ours, key) == pytest.approx(read_metrics(expected, key), rel=1e-4), key
-    for key in ("step", "lr", "consumed_samples", "tokens", "val_accuracy"):
-        assert read_metrics(ours, key) == read_metrics(expected, key), key
-    assert set(read_metrics(ours, "val_rows")) == {5}
-    fingerprints = {read_archive(run_folder(c)).backbone.fingerprint for c in (ours, expected)}
-    assert len(fingerprints) == 1
+def test_a_layout_gives_the_unsharded_answer(case, sharded, unsharded):
+    assert_same_run(sharded(case), unsharded(case))
+
+
+@pytest.mark.distributed
+def test_at_the_default_optimiser_and_rate_the_first_step_is_the_unsharded_one(sharded, unsharded):
+    """Later steps drift apart, because Muon at that rate magnifies rounding."""
+    config, expected = sharded(AT_THE_DEFAULTS), unsharded(AT_THE_DEFAULTS)
+    chosen, chosen_alone = (read_archive(run_folder(x)).provenance for x in (config, expected))
+    assert chosen["model"]["optim"]["name"] == "muon"
+    assert chosen["model"]["optim"] == chosen_alone["model"]["optim"]
+    for key in ("train_loss", "grad_norm"):
+        first = read_metrics(expected, key)[0]
+        assert read_metrics(config, key)[0] == pytest.approx(first, rel=TOLERANCE), key

@@ -2,14 +2,16 @@
 
 import os
 import socket
-import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
 from megatron_ptune import train
-from tests.support.processes import ROOT
+from tests.support.processes import started
 from tests.support.runs import make_config, read_metrics, run_folder, write_config
+
+pytestmark = pytest.mark.distributed
 
 
 def test_two_nodes_give_the_answer_of_one_process(tiny, tmp_path):
@@ -21,19 +23,14 @@ def test_two_nodes_give_the_answer_of_one_process(tiny, tmp_path):
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     program = ["launch/pretune.py", "--config", write_config(tmp_path, config)]
     folders = [run_folder(config), tmp_path / "elsewhere"]
-    nodes = [
-        subprocess.Popen(
-            [*launcher, f"--node-rank={node}", *program, f"exp_manager.explicit_log_dir={folder}"],
-            env=os.environ | {"PTUNE_CACHE": str(tmp_path / f"cache-{node}")},
-            cwd=ROOT,
-        )
-        for node, folder in enumerate(folders)
-    ]
-    try:
+    with ExitStack() as stack:
+        nodes = []
+        for node, folder in enumerate(folders):
+            command = [*launcher, f"--node-rank={node}", *program]
+            command.append(f"exp_manager.explicit_log_dir={folder}")
+            environment = os.environ | {"PTUNE_CACHE": str(tmp_path / f"cache-{node}")}
+            nodes.append(stack.enter_context(started(command, env=environment)))
         assert [node.wait(timeout=180) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
     train(alone)
     for key in ("train_loss", "val_loss"):
         assert read_metrics(config, key) == pytest.approx(read_metrics(alone, key), rel=1e-4)

@@ -6,7 +6,8 @@ import pytest
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
 from tests.support.models import HIDDEN_SIZE
-from tests.support.processes import run_in_one_world
+from tests.support.parity import LAYOUT_KEYS
+from tests.support.processes import LARGE_WORLD_SECONDS, run_in_one_world, waits_for_a_large_world
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,
@@ -21,6 +22,8 @@ from tests.support.runs import (
     run_folder,
     vectors_of,
 )
+
+pytestmark = [pytest.mark.distributed, waits_for_a_large_world]
 
 CHANGES = {
     "trainer.max_steps": 8,
@@ -39,8 +42,7 @@ def config_for(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("resharding")
 
     def config_for(name, model, method, layout=(1, 1, 1)):
-        keys = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
-        changes = CHANGES | {f"model.{key}": n for key, n in zip(keys, layout, strict=True)}
+        changes = CHANGES | {f"model.{key}": n for key, n in zip(LAYOUT_KEYS, layout, strict=True)}
         tasks = DEEP_TASKS if method == "deep" else [KIND_TASK, ECHO_TASK]
         return make_config(root / f"{name}-{model}", tiny(model), changes | METHODS[method], tasks)
 
@@ -51,7 +53,7 @@ def config_for(tiny, tmp_path_factory):
         jobs += [broken | {"stop_after": 2}, broken | {"stop_after": 6}, broken]
         jobs += [config_for("moving", *run, layout) | {"stop_after": n} for layout, n in LEGS]
     jobs += [config_for("weighed", *RUNS[0], (2, 2, 1)) | {"weigh": f"{root}/weighed-gpt2/held"}]
-    world = run_in_one_world(4, jobs)
+    world = run_in_one_world(4, jobs, LARGE_WORLD_SECONDS)
     assert world.returncode == 0, world.stderr
     return config_for
 

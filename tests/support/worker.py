@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,8 +35,13 @@ def train_until(config, last_step):
         train(config)
 
 
-def call_and_record(call, archive, overrides, arguments, options, record):
-    result = getattr(load(archive, overrides), call)(*arguments, **options)
+_load_once = cache(load)
+
+
+def call_and_record(method, archive, overrides, inputs, options, record, keep):
+    """See `parity.Call.job`."""
+    model = (_load_once if keep else load)(archive, tuple(overrides))
+    result = getattr(model, method)(inputs, **options)
     path = Path(f"{record}.{os.environ['RANK']}")
     path.write_text(json.dumps(result, default=asdict))
 
@@ -49,7 +55,7 @@ if __name__ == "__main__":
             layers = (m.matrix for m in stage.layers.modules() if hasattr(m, "matrix"))
             count = sum(matrix.dense().numel() for matrix in layers)
             Path(f"{record}.{os.environ['RANK']}").write_text(str(count))
-        elif "call" in job:
+        elif "method" in job:
             call_and_record(**job)
         else:
             train(job)
