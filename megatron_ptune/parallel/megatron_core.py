@@ -81,7 +81,9 @@ class MegatronState:
     """
 
     def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
-        parallel_state.destroy_model_parallel()  # earlier groups are only forgotten, and still work
+        # Earlier groups must only be forgotten. Release 0.21 destroys those that are on this list.
+        parallel_state._global_process_group_list = None
+        parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             layout.tensor,
             layout.pipeline,
