@@ -80,8 +80,8 @@ def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
     tasks = [decoding, DEEP_TASKS[1] if name.startswith(("deep", "flash-mistral")) else ECHO_TASK]
     tasks = READING_TASKS if case.model in READERS else tasks
     configs = []
-    for device, own in (("cpu", {}), ("gpu", ON_GPU | case.on_gpu_alone)):
-        changes = case.settings | own | {"model.optim.lr": 0.01}
+    for device, placement in (("cpu", {}), ("gpu", ON_GPU | case.on_gpu_alone)):
+        changes = case.settings | placement | {"model.optim.lr": 0.01}
         config = make_config(tmp_path / device, tiny(case.model), changes, tasks)
         configs.append(with_speech(config, speech) if name == "speech" else config)
         train(configs[-1])
@@ -94,11 +94,12 @@ def test_a_graph_gives_eager_gradients_as_microbatches_grow_and_shrink(
 ):
     plan, graphed = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU))
     _, eager = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU | EAGER))
-    assert graphed.runner.model.replayer is not None
+    assert graphed.runner.model.graph_runner is not None
     for count, micro_rows in ((1, 1), (4, 2), (11, 11), (7, 3), (1, 1)):
         rows = plan.data.batch(count) * 3
         (loss, gradient), (expected_loss, expected) = (
-            loss_and_gradient(train_step, rows[:count], micro_rows) for train_step in (graphed, eager)
+            loss_and_gradient(train_step, rows[:count], micro_rows)
+            for train_step in (graphed, eager)
         )
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradient, expected) < 1e-4
@@ -123,12 +124,12 @@ def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
 )
 def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, name, changes):
     plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU))
-    train_step.step(plan.data.batch(0), 1, 0.01)
+    train_step.run(plan.data.batch(0), 1, 0.01)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            train_step.step(plan.data.batch(0), 2, 0.01)
+            train_step.run(plan.data.batch(0), 2, 0.01)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{x.filename}:{x.lineno}" for x in caught if "called a synchron" in str(x.message)]

@@ -9,8 +9,8 @@ from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
-from megatron_ptune.tokenization.choice import load_tokenizer
 from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from tests.support.oracles import (
     assert_chat_equals_transformers,
     assert_greedy_equals_transformers,
@@ -20,7 +20,7 @@ from tests.support.oracles import (
 )
 from tests.support.runs import CHAT_TASK, make_config, records
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.timeout(900)]  # the first use of a model downloads it
 
 NAMES = [
     "openai-community/gpt2",

@@ -15,7 +15,8 @@ from tests.support.runs import (
     write_rows,
 )
 
-pytestmark = pytest.mark.slurm
+# Jobs wait in a real queue, and one of them runs until Slurm signals it.
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(1500)]
 
 
 def submit(slurm, folder, script, *arguments):
