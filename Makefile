@@ -22,7 +22,7 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
+# All of tests/distributed, faults included. With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
 	$(BIN)/pytest -m '' tests/distributed --gpus=2
 
