@@ -75,7 +75,8 @@ def test_shards_are_those_of_the_first_replicas_ranks(config_for):
     checkpoints = run_folder(config_for("moving", *RUNS[0])) / "checkpoints"
 
     def folders(step):
-        return sorted(p.name for p in (checkpoints / f"step_{step}").iterdir() if p.is_dir())
+        names = {p.name for p in (checkpoints / f"step_{step}").iterdir() if p.is_dir()}
+        return sorted(names - {"prompts", "best"})
 
     assert folders(2) == [f"tp_rank_0{t}_pp_rank_00{p}" for t in (0, 1) for p in (0, 1)]
     assert folders(5) == ["tp_rank_00_pp_rank_000", "tp_rank_00_pp_rank_001"]
