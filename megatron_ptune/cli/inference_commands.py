@@ -12,6 +12,7 @@ from typing import Any
 
 from megatron_ptune.api import TunedModel
 from megatron_ptune.cli.output import print_result
+from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.config.yaml_io import as_override, backbone_override, load_settings
 from megatron_ptune.data.readers.json_rows import parse_row
 from megatron_ptune.data.records import BadRowError
@@ -34,7 +35,7 @@ logger = get_logger(__name__)
 
 
 def generate(options: Namespace) -> None:
-    inputs, overrides = list(options.words), _overrides(options)
+    inputs, overrides = list(options.words), overrides_in(options)
     names_an_archive = inputs and (inputs[0].endswith(".ptune") or os.path.lexists(inputs[0]))
     if options.backbone is not None and not names_an_archive:
         plan = open_bare(overrides)
@@ -70,7 +71,7 @@ def predict(options: Namespace) -> None:
         check_output(Path(output).expanduser(), [options.config])
     elif options.config is None and len(options.words) > 1 and options.output:
         archive, files, output = options.words[0], options.words[1:], options.output
-        overrides = _overrides(options)
+        overrides = overrides_in(options)
     else:
         raise UserError("Give ARCHIVE DATA --output FILE, or else --config FILE.")
 
@@ -82,7 +83,7 @@ def predict(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
-    files, overrides = list(options.words), _overrides(options)
+    files, overrides = list(options.words), overrides_in(options)
     if len(files) < (2 if options.config is None else 1):
         raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
     if options.config is None:
@@ -94,10 +95,6 @@ def evaluate(options: Namespace) -> None:
         print_result(json.dumps(with_nulls(model.evaluate(files, task=options.task))))
 
     _run(plan, options, job)
-
-
-def _overrides(options: Namespace) -> list[str]:
-    return [*options.overrides, *backbone_override(options.backbone)]
 
 
 def _overrides_of(config: PredictConfig, backbone: str | None) -> list[str]:

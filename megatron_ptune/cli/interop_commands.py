@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ptune.cli.output import free_output
-from megatron_ptune.config.yaml_io import backbone_override
+from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.interop.exporting import export_prompts
 from megatron_ptune.interop.format import FORMATS, Export
 from megatron_ptune.planning.importing import import_prompts
@@ -52,4 +52,4 @@ def export(options: Namespace) -> None:
 def _source_and_overrides(options: Namespace) -> tuple[str, list[str]]:
     if len(options.words) != 1:
         raise UserError("Give one file or folder to read, and --output.")
-    return options.words[0], [*options.overrides, *backbone_override(options.backbone)]
+    return options.words[0], overrides_in(options)

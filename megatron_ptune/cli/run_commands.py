@@ -7,8 +7,8 @@ from pathlib import Path
 from megatron_ptune import api
 from megatron_ptune.backbones.download import download_backbone
 from megatron_ptune.cli.output import print_result
+from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.cli.starter import write_starter
-from megatron_ptune.config.yaml_io import backbone_override
 from megatron_ptune.planning.preview import preview
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger, printable
@@ -39,4 +39,4 @@ def train(options: Namespace) -> None:
 def _overrides(options: Namespace) -> list[str]:
     if options.words:
         raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
-    return [*options.overrides, *backbone_override(options.backbone)]
+    return overrides_in(options)
