@@ -19,6 +19,7 @@ import torch
 import megatron_ptune
 from benchmarks.cases import T5, Case, print_row
 from benchmarks.peer_tuning import tune_peer
+from benchmarks.recording import measured_commit
 from megatron_ptune.parallel.environment import usable_cores
 from megatron_ptune.utils.atomic import write_atomically
 
@@ -90,7 +91,11 @@ def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
     """`on` says which times can be compared."""
     torch.set_num_threads(max(1, usable_cores() // jobs))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    return trial, trial.run() | {"on": f"{device}, {usable_cores()} cores, {jobs} at once"}
+    source = {
+        "on": f"{device}, {usable_cores()} cores, {jobs} at once",
+        "commit": measured_commit(),
+    }
+    return trial, trial.run() | source
 
 
 def run_all(due: list[Trial], jobs: int) -> None:

@@ -17,16 +17,25 @@ _LIBRARIES = {"PyTorch": "torch", "PEFT": "peft", "transformers": "transformers"
 
 def record(name: str, command: str, cases: Sequence[Mapping[str, Any]], gpu: str = "") -> None:
     releases = {title: version(package).split(".")[:2] for title, package in _LIBRARIES.items()}
-    git = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    commit = subprocess.run(git, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     results = {
         "hardware": gpu or _cpu(),
         "software": ", ".join(f"{title} {'.'.join(x)}" for title, x in releases.items()),
         "command": command,
-        "commit": commit.strip(),
+        "commit": measured_commit(),
         "cases": cases,
     }
     (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def measured_commit() -> str:
+    """With `-dirty` if a file has changed since, other than the results themselves."""
+    commit = _git("rev-parse", "--short", "HEAD")
+    changed = _git("diff", "--name-only", "HEAD", "--", ".", f":!{RESULTS.relative_to(ROOT)}")
+    return f"{commit}-dirty" if changed else commit
+
+
+def _git(*arguments: str) -> str:
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
 def _cpu() -> str:
