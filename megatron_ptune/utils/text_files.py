@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-import charset_normalizer
+import chardet
 
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
@@ -28,17 +28,15 @@ _OTHER_FORMATS = {
 }
 _DAMAGE = (EOFError, OSError, UnicodeDecodeError, zlib.error)
 
-_UNMARKED = ["utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be"]
-# Of those that fit a file, the first is taken.
-_ENCODINGS = ["utf_32", "utf_16", *_UNMARKED, "utf_8", "cp1252"]
-_ASCII = bytes(range(128))
+_WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+_CODE_PAGES = ["cp1252", "cp1251", "cp932", "cp949", "gb18030"]
+_CANDIDATES = ["ascii", "utf-8", "utf-8-sig", *_WIDE, *_CODE_PAGES]
+# One accented word can pass for Cyrillic, at a confidence of about 0.02.
+_CONFIDENCE_TO_REFUSE = 0.05
+
 _BLOCK_SIZE = 1 << 16
-_MOST_LINE_BYTES = 1 << 22
-# What Windows-1252 text lacks, as UTF-8 decodes it: a valid character beyond ASCII, a whole word
-# of other bytes (which is another script), or a byte that has no meaning in Windows-1252.
-_NOT_WINDOWS_1252 = re.compile(
-    "[^\x00-\x7f\udc80-\udcff]|[\udc80-\udcff]{5}|[\udc81\udc8d\udc8f\udc90\udc9d]"
-)
+_OPENING_SIZE = 24
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,1000}")
 
 
 def open_binary(path: str | Path) -> io.BufferedReader:
@@ -94,69 +92,46 @@ class TextFile:
             if start.startswith(signature):
                 raise UserError(f"{self._path} is {kind}. Save it as text, plain or gzipped.")
 
-        encoding = _encoding_of(_sample(content))
+        sample = _sample(content)
         content.seek(0)
-        if encoding == "utf_8":
-            return io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")
-        if encoding not in ("cp1252", None):
+        guess = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)
+        encoding = guess["encoding"]
+        if encoding in _WIDE:
             return io.TextIOWrapper(content, encoding, "surrogatepass")
-        self._require_windows_1252(content)
-        self._remark("is not UTF-8, and is read as Windows-1252.")
+        if encoding not in _CODE_PAGES:
+            return io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")
+        if encoding != "cp1252" and guess["confidence"] > _CONFIDENCE_TO_REFUSE:
+            raise UserError(f"{self._path} looks like {encoding}, not UTF-8. Save it as UTF-8.")
+        self._remark(
+            "is not UTF-8, and is read as Windows-1252. If it is in another encoding, or in "
+            "several, its letters are now wrong: save it as UTF-8."
+        )
         return io.TextIOWrapper(content, "cp1252")
-
-    def _require_windows_1252(self, content: BinaryIO) -> None:
-        """Nearly any bytes decode as Windows-1252, so a wrong choice would raise no error."""
-        text = io.TextIOWrapper(content, "utf-8", "surrogateescape")
-        line = 1
-        while block := text.read(_BLOCK_SIZE) + text.readline(_MOST_LINE_BYTES):
-            if not block.isascii() and (fault := _NOT_WINDOWS_1252.search(block)):
-                line += block.count("\n", 0, fault.start())
-                raise UserError(
-                    f"{self._path}, line {line}: the file is not all UTF-8, nor all Windows-1252. "
-                    "Save it as UTF-8."
-                )
-            line += block.count("\n")
-        text.detach().seek(0)
 
     def _explained(self, action: Callable[..., Any], *arguments: int) -> Any:
         try:
             return action(*arguments)
         except _DAMAGE as error:
-            raise UserError(f"{self._path} is damaged ({error}). Copy or save it again.") from None
-
-
-def _encoding_of(sample: bytes) -> str | None:
-    matches = charset_normalizer.from_bytes(
-        sample,
-        cp_isolation=_ENCODINGS,
-        preemptive_behaviour=False,  # an `encoding=` in a row says nothing of its file
-        # Rows of emoji, symbols or code count as mess, so mess neither bars nor ranks a match.
-        threshold=math.inf,
-        steps=1,
-        chunk_size=4,
-    )
-    # Most bytes of even length decode as UTF-16, but then not to a Latin first character.
-    fitting = [
-        match.encoding
-        for match in matches
-        if match.encoding not in _UNMARKED or "\0" < str(match)[0] <= "\xff"
-    ]
-    return min(fitting, key=_ENCODINGS.index, default=None)
+            raise UserError(
+                f"{self._path} is damaged ({error}). Copy it again, or save it as UTF-8."
+            ) from None
 
 
 def _sample(content: BinaryIO) -> bytes:
-    """Ends with the first word beyond ASCII, so that damage after it is only its row's fault."""
+    """The opening, and the first line beyond ASCII. Damage after that is only its row's fault.
+
+    Both are cut at multiples of four bytes, where no unit of UTF-16 or UTF-32 is split.
+    """
     block = content.read(_BLOCK_SIZE)
-    opening = block if block.isascii() else b""
+    opening = block[:_OPENING_SIZE] if block[:_OPENING_SIZE].isascii() else b""
     while block and block.isascii():
         block = content.read(_BLOCK_SIZE)
-    block += content.read(_BLOCK_SIZE) + content.readline(_MOST_LINE_BYTES)
-    ascii_size = len(block) - len(block.lstrip(_ASCII))
-    # No encoding is in mid-character at a multiple of 4, after ASCII that ends no high surrogate.
-    for end in range(ascii_size // 4 * 4 + 4, len(block), 4):
-        if block[end - 1] < 0x80 and block[end - 2] < 0xD8:
-            return opening + block[:end]
-    return opening + block
+    block += content.read(_BLOCK_SIZE)
+    line = _BEYOND_ASCII.search(block)
+    if line is None:
+        return opening
+    start, end = max(0, line.start() // 4 - 4), line.end() // 4 + 1
+    return opening + block[4 * start : 4 * end]
 
 
 def is_valid_unicode(text: str) -> bool:

@@ -163,9 +163,8 @@ def test_damage_gives_rows_or_a_message_and_never_a_crash(read, name, place, dam
         (
             "a.csv",
             "text,label\n\u041f\u0440\u0438\u0432\u0435\u0442,b\n".encode("cp1251"),
-            "line 2: .*not all UTF-8",
+            "looks like cp1251",
         ),
-        ("a.csv", b"text,label\n\xe9,b\n\xc3\xa9,b\n", "line 3: .*not all UTF-8"),
         ("a.csv", b"PK\x03\x04rest", "is a zip file or a workbook"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "is damaged"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),

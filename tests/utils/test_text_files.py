@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from megatron_ptune import UserError
 from megatron_ptune.utils.text_files import TextFile
 
-NOTICE = "is not UTF-8, and is read as Windows-1252."
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
-UNICODE += ["utf-32", "utf-32-le", "utf-32-be"]
+NOTICE = "is not UTF-8, and is read as Windows-1252"
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+UNMARKED = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 ASCII_ROWS = "plain text,label\n" * 200_000
 RUSSIAN = "\u041f\u0440\u0438\u0432\u0435\u0442"
 
@@ -24,7 +24,7 @@ def read(tmp_path_factory):
         path.write_bytes(content)
         remarks = []
         with TextFile(path, remarks.append) as file:
-            return file.read(), remarks
+            return file.read(), [remark.partition(". ")[0] for remark in remarks]
 
     return read
 
@@ -43,6 +43,8 @@ TEXTS = {
     "cjk-rows": "text,label\n" + "汉,汉\n" * 50_000,
     "cyrillic": f"q,a\n{RUSSIAN},b\n",
     "declared": '<?xml encoding="windows-1252"?> # coding: utf-16 é\n',
+    "declared-in-a-row": '{"text": "<meta charset=gbk>"}\n',
+    "like-an-image": "BM25,label\n1,a\n",
     "quoted-mojibake": "é is not Ã©\n",
     "late": ASCII_ROWS + "😊 café\n",
 }
@@ -54,6 +56,13 @@ def test_unicode_is_read_whatever_the_text(read, name):
         assert read(TEXTS[name].encode(encoding)) == (TEXTS[name], []), encoding
 
 
+@pytest.mark.parametrize("encoding", UNMARKED)
+def test_a_table_needs_no_byte_order_mark(read, encoding):
+    for cell in ("plain", "café", RUSSIAN, "我的包裹在哪里" * 20, "मेरा पार्सल", "😊👍"):
+        text = "text,label\n" + f"{cell},a\n" * 50
+        assert read(text.encode(encoding)) == (text, [])
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\r")), st.sampled_from(UNICODE))
 def test_any_unicode_below_a_header_is_read_back(read, text, encoding):
     assert read(f"q\n{text}".encode(encoding)) == (f"q\n{text}", [])
@@ -61,7 +70,16 @@ def test_any_unicode_below_a_header_is_read_back(read, text, encoding):
 
 @pytest.mark.parametrize(
     "text",
-    ["é", "éa", "café", "5 €\n", "“Été” … ±3° ½\n", "# coding: utf-8 é\n", ASCII_ROWS + "café\n"],
+    [
+        "é",
+        "éa",
+        "café",
+        "5 €\n",
+        "“Été” … ±3° ½\n",
+        "# coding: utf-8 é\n",
+        '{"text": "año"}',
+        ASCII_ROWS + "café\n",
+    ],
     ids=lambda text: text[-12:],
 )
 def test_windows_1252_is_read_with_a_notice(read, text):
@@ -94,24 +112,24 @@ def test_damage_in_utf_8_stays_in_its_place(read, content, text):
     assert read(content) == (text, [])
 
 
-REFUSED = {
-    "gbk": ("q,a\n今天天气很好,b\n".encode("gbk"), 2),
-    "shift-jis": ("q,a\n今日はいい天気ですね,b\n".encode("shift_jis"), 2),
-    "windows-1251": (f"q,a\n{RUSSIAN},b\n".encode("cp1251"), 2),
-    "late-windows-1251": (f"{ASCII_ROWS}{RUSSIAN},b\n".encode("cp1251"), 200_001),
-    "damaged-first": (b"q,a\rth\xe9,b\rcaf\xc3\xa9,c\r", 3),
-    "damaged-first-word": (b"q,a\n\xc3\xa9\xfft\xc3\xa9,b\n", 2),
-    "damaged-beside-mark": (b"\xef\xbb\xbf\xe9,a\n", 1),
-    "late-utf-8": (b"th\xe9,b\n" + f"{ASCII_ROWS}café,c\n".encode(), 200_002),
-    "undefined-byte": (b"q,a\n\x81,b\n", 2),
-}
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("q,a\n今天天气很好,b\n", "gb18030"),
+        ("q,a\n今日はいい天気ですね,b\n", "cp932"),
+        ("q,a\n내 소포는 어디에 있나요,b\n", "cp949"),
+        (f"q,a\n{RUSSIAN},b\n", "cp1251"),
+        (f"{ASCII_ROWS}{RUSSIAN},b\n", "cp1251"),
+    ],
+    ids=lambda text: text[-12:],
+)
+def test_the_code_page_of_another_script_is_refused(read, text, encoding):
+    with pytest.raises(UserError, match=rf"rows\.csv looks like {encoding}, .* Save it as UTF-8"):
+        read(text.encode(encoding))
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_other_and_mixed_encodings_are_refused(read, name):
-    content, line = REFUSED[name]
-    with pytest.raises(UserError, match=rf"rows\.csv, line {line}: .* Save it as UTF-8"):
-        read(content)
+def test_windows_1252_before_utf_8_gets_the_notice(read):
+    assert read(b"q,a\nth\xe9,b\ncaf\xc3\xa9,c\n")[1] == [NOTICE]
 
 
 @pytest.mark.parametrize(
@@ -122,8 +140,9 @@ def test_other_and_mixed_encodings_are_refused(read, name):
         (gzip.compress(b"\xd0\xcf\x11\xe0rest"), "is an Excel workbook"),
         (gzip.compress(b"q,a\n" * 100)[:-12], "is damaged"),
         ("q,a\n".encode("utf-16")[:-1], "is damaged"),
+        (b"q,a\n\x81,b\n", "is damaged"),
     ],
-    ids=["zip", "zstd", "xls", "cut-gzip", "cut-utf-16"],
+    ids=["zip", "zstd", "xls", "cut-gzip", "cut-utf-16", "undefined-byte"],
 )
 def test_what_is_not_text_is_named(read, content, message):
     with pytest.raises(UserError, match=rf"rows\.csv {message}"):
