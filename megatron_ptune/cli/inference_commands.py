@@ -35,14 +35,15 @@ logger = get_logger(__name__)
 
 
 def generate(options: Namespace) -> None:
-    inputs, overrides = list(options.words), overrides_in(options)
-    names_an_archive = inputs and (inputs[0].endswith(".ptune") or os.path.lexists(inputs[0]))
-    if options.backbone is not None and not names_an_archive:
-        plan = open_bare(overrides)
-    elif inputs:
-        plan = open_tuned(inputs.pop(0), overrides)
-    else:
+    archive, inputs, overrides = options.archive, options.input, overrides_in(options)
+    if archive is None and options.backbone is None:
         raise UserError("Give an ARCHIVE, or --backbone for plain prompts.")
+    if archive is None:
+        plan = open_bare(overrides)
+    elif options.backbone is None or archive.endswith(".ptune") or os.path.lexists(archive):
+        plan = open_tuned(archive, overrides)
+    else:  # a bare backbone needs no archive, so the first word is an input
+        plan, inputs = open_bare(overrides), [archive, *inputs]
 
     def job(model: TunedModel) -> None:
         for batch in [inputs] if inputs else _typed_batches(model):
@@ -60,7 +61,7 @@ def generate(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    if options.config is not None and not (options.words or options.output):
+    if options.config is not None and not (options.archive or options.output):
         config = load_settings(PredictConfig, options.config, options.overrides)
         archive, files, output = (
             config.virtual_prompt_model_file,
@@ -69,8 +70,8 @@ def predict(options: Namespace) -> None:
         )
         overrides = _overrides_of(config, options.backbone)
         check_output(Path(output).expanduser(), [options.config])
-    elif options.config is None and len(options.words) > 1 and options.output:
-        archive, files, output = options.words[0], options.words[1:], options.output
+    elif options.config is None and options.data and options.output:
+        archive, files, output = options.archive, options.data, options.output
         overrides = overrides_in(options)
     else:
         raise UserError("Give ARCHIVE DATA --output FILE, or else --config FILE.")
@@ -83,13 +84,13 @@ def predict(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
-    files, overrides = list(options.words), overrides_in(options)
-    if len(files) < (2 if options.config is None else 1):
-        raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
-    if options.config is None:
-        plan = open_tuned(files.pop(0), overrides)
+    files, overrides = options.data, overrides_in(options)
+    if options.config is None and files:
+        plan = open_tuned(options.archive, overrides)
+    elif options.config is not None and options.archive is not None:
+        plan, files = open_untuned(options.config, overrides), [options.archive, *files]
     else:
-        plan = open_untuned(options.config, overrides)
+        raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
 
     def job(model: TunedModel) -> None:
         print_result(json.dumps(with_nulls(model.evaluate(files, task=options.task))))

@@ -11,6 +11,7 @@ from megatron_ptune.interop.format import FORMATS, Export
 from megatron_ptune.planning.importing import import_prompts
 from megatron_ptune.planning.model_plan import open_tuned
 from megatron_ptune.storage.archive import write_archive
+from megatron_ptune.storage.archive_editing import check_has_tasks
 from megatron_ptune.utils.errors import UserError, suggest
 from megatron_ptune.utils.logs import get_logger
 
@@ -19,7 +20,7 @@ logger = get_logger(__name__)
 
 def import_(options: Namespace) -> None:
     output = free_output(options)
-    archive = import_prompts(*_source_and_overrides(options), options.task)
+    archive = import_prompts(options.path, overrides_in(options), options.task)
     write_archive(output, archive)
     logger.info(f"wrote {output}, for {archive.backbone.name}")
     for name, task in archive.tasks.items():
@@ -31,14 +32,13 @@ def export(options: Namespace) -> None:
         raise UserError(
             f"--format: there is no {options.format!r}. {suggest(options.format, FORMATS)}"
         )
-    plan, output = open_tuned(*_source_and_overrides(options)), Path(options.output).expanduser()
+    plan = open_tuned(options.archive, overrides_in(options))
+    output = Path(options.output).expanduser()
     assert plan.archive is not None
     if plan.path is not None and output.resolve() == plan.path.resolve():
         raise UserError(f"The output {options.output} would replace the archive. Name another.")
-    if options.task not in (None, *plan.tasks):
-        hint = suggest(options.task, plan.tasks)
-        raise UserError(f"The archive has no task {options.task!r}. {hint}")
     names = list(plan.tasks) if options.task is None else [options.task]
+    check_has_tasks(plan.archive, names)
     chosen = Export(
         tasks=[replace(plan.archive.tasks[name], spec=plan.tasks[name]) for name in names],
         backbone=plan.backbone,
@@ -47,9 +47,3 @@ def export(options: Namespace) -> None:
     )
     written = export_prompts(options.format, chosen, output, force=options.force)
     logger.info(f"wrote {', '.join(map(str, written))}")
-
-
-def _source_and_overrides(options: Namespace) -> tuple[str, list[str]]:
-    if len(options.words) != 1:
-        raise UserError("Give one file or folder to read, and --output.")
-    return options.words[0], overrides_in(options)

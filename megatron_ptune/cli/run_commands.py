@@ -10,7 +10,6 @@ from megatron_ptune.cli.output import print_result
 from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.cli.starter import write_starter
 from megatron_ptune.planning.preview import preview
-from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger, printable
 
 logger = get_logger(__name__)
@@ -29,14 +28,8 @@ def download(options: Namespace) -> None:
 
 
 def check(options: Namespace) -> None:
-    print_result(printable(preview(options.config, _overrides(options), options.rows)))
+    print_result(printable(preview(options.config, overrides_in(options), options.rows)))
 
 
 def train(options: Namespace) -> None:
-    api.train(options.config, _overrides(options), restart=options.restart)
-
-
-def _overrides(options: Namespace) -> list[str]:
-    if options.words:
-        raise UserError(f"{options.words[0]!r} is not an override, such as trainer.max_steps=300.")
-    return overrides_in(options)
+    api.train(options.config, overrides_in(options), restart=options.restart)

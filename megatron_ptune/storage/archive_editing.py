@@ -71,10 +71,14 @@ def merge_archives(paths: Sequence[str]) -> Archive:
     )
 
 
-def without_tasks(archive: Archive, names: Sequence[str]) -> Archive:
+def check_has_tasks(archive: Archive, names: Sequence[str]) -> None:
     for name in names:
         if name not in archive.tasks:
             raise UserError(f"The archive has no task {name!r}. {suggest(name, archive.tasks)}")
+
+
+def without_tasks(archive: Archive, names: Sequence[str]) -> Archive:
+    check_has_tasks(archive, names)
     kept = {name: task for name, task in archive.tasks.items() if name not in names}
     if not kept:
         raise UserError("That would leave the archive with no task. Delete the file instead.")

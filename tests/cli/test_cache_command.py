@@ -158,7 +158,7 @@ def test_runs_give_the_same_after_pruning(folder, tiny, tmp_path):
         ("--older-than 0", "--older-than is for `ptune cache prune`"),
         ("prune --older-than -1", "Give a number of days"),
         ("prune --older-than nan", "Give a number of days"),
-        ("prune everything", "unrecognised arguments"),
+        ("prune everything", "unrecognized arguments"),
         ("clear", "invalid choice"),
     ],
 )

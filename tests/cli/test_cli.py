@@ -20,7 +20,7 @@ def test_overrides_stand_anywhere_and_backbone_replaces_the_path(tiny, tmp_path)
     [
         (["train"], "--config"),
         (["train", "--config", "gone.yaml"], "gone.yaml: no such file"),
-        (["train", "--config", "x", "--fast"], "unrecognised arguments: --fast"),
+        (["train", "--config", "x", "--fast"], "unrecognized arguments: --fast"),
         (["tune"], "invalid choice"),
     ],
 )

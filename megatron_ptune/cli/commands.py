@@ -1,0 +1,177 @@
+"""The commands, with their flags and positionals.
+
+A command is named as `module:function`, so that `--help` imports none of them.
+"""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pkgutil import iter_modules
+from typing import NoReturn
+
+from megatron_ptune.interop import formats
+from megatron_ptune.utils.errors import UserError
+
+_TUNED = "an archive, a finished run's folder or a checkpoint"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+class Command:
+    """One that takes KEY=VALUE overrides. Its flags and its positionals are parsed apart."""
+
+    def __init__(self, name: str, summary: str, function: str) -> None:
+        self.name, self.summary = name, summary
+        self.flags = _Parser(prog=f"ptune {name}", add_help=False, allow_abbrev=False)
+        self.flags.add_argument("--backbone", metavar="PATH", help="sets model.language_model_path")
+        self.flags.set_defaults(command=function)
+        self.positionals = _Parser(prog=f"ptune {name}", add_help=False)
+
+    def add_positional(self, name: str, meaning: str, nargs: str | None = None) -> None:
+        self.positionals.add_argument(
+            name, metavar=name.upper(), help=meaning, nargs=nargs, type=lambda word: word[1:]
+        )
+
+    def parse_positionals(self, words: Sequence[str], options: argparse.Namespace) -> list[str]:
+        """Gives the words that are left over."""
+        # Behind a space, which is taken off again, no text can pass for a flag or for `--`.
+        _, extra = self.positionals.parse_known_args([f" {word}" for word in words], options)
+        return [word[1:] for word in extra]
+
+
+def build_parser(commands: Mapping[str, Command]) -> argparse.ArgumentParser:
+    """It parses the commands that take no overrides, and gives the help of all."""
+    parser = _Parser(prog="ptune", description="Teach a frozen language model new tasks.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    init = subparsers.add_parser("init", help="write a starter config and example data")
+    init.add_argument("folder", metavar="DIR")
+    init.add_argument("--slurm", action="store_true", help="and batch scripts")
+    init.set_defaults(command="run_commands:init")
+
+    download = subparsers.add_parser("download", help="fetch a backbone, for offline nodes")
+    download.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub")
+    download.add_argument("--revision", help="a branch, tag or commit")
+    download.set_defaults(command="run_commands:download")
+
+    for name, command in commands.items():
+        summary = command.summary
+        subparser = subparsers.add_parser(
+            name,
+            parents=[command.positionals, command.flags],
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+        )
+        subparser.add_argument(
+            "overrides", nargs="*", metavar="KEY=VALUE", help="overrides a setting"
+        )
+    _add_prompts_commands(subparsers.add_parser("prompts", help="manage an archive's tasks"))
+    _add_cache_command(subparsers.add_parser("cache", help="show or prune the token cache"))
+    return parser
+
+
+def commands_with_overrides() -> dict[str, Command]:
+    commands = (*_run_commands(), *_inference_commands(), *_interop_commands())
+    return {command.name: command for command in commands}
+
+
+def _run_commands() -> tuple[Command, ...]:
+    train = Command("train", "tune the prompts that a config describes", "run_commands:train")
+    summary = "show what a run would see, without loading weights"
+    check = Command("check", summary, "run_commands:check")
+    for command in (train, check):
+        _add_config(command.flags, "a YAML config")
+    train.flags.add_argument("--restart", action="store_true", help="set an old run aside")
+    check.flags.add_argument("--rows", type=int, default=2, metavar="N", help="shown of each task")
+    return train, check
+
+
+def _inference_commands() -> tuple[Command, ...]:
+    predict = Command("predict", "answer every row of a file", "inference_commands:predict")
+    predict.add_positional("archive", _TUNED, "?")
+    predict.add_positional("data", "files of rows", "*")
+    predict.flags.add_argument("--output", metavar="FILE", help="text; JSON if it ends in .jsonl")
+    _add_config(predict.flags, "NeMo's inference keys, in place of ARCHIVE, DATA and --output")
+
+    summary = "score an archive or a checkpoint"
+    evaluate = Command("evaluate", summary, "inference_commands:evaluate")
+    evaluate.add_positional("archive", f"{_TUNED}; none with --config", "?")
+    evaluate.add_positional("data", "files of rows with their answers", "*")
+    evaluate.flags.add_argument("--config", metavar="FILE", help="score its tasks untuned")
+
+    summary = "answer arguments or standard input"
+    generate = Command("generate", summary, "inference_commands:generate")
+    generate.add_positional("archive", f"{_TUNED}; with --backbone it may be left out", "?")
+    generate.add_positional("input", "a text, or a row in JSON; by default, each line read", "*")
+    generate.flags.add_argument("--plain", action="store_true", help="whole prompts, with no task")
+    generate.flags.add_argument("--json", action="store_true", help="with tokens and finish reason")
+
+    for command in (predict, evaluate, generate):
+        command.flags.add_argument("--task", metavar="NAME", help="the task of rows that name none")
+    return predict, evaluate, generate
+
+
+def _interop_commands() -> tuple[Command, ...]:
+    summary = "make an archive of a NeMo or PEFT prompt"
+    import_ = Command("import", summary, "interop_commands:import_")
+    import_.add_positional("path", "a .nemo file, or a PEFT adapter's folder")
+    import_.flags.add_argument("--task", metavar="NAME", help="a name for the task")
+
+    summary = "write prompts for PEFT, NeMo or TensorRT-LLM"
+    export = Command("export", summary, "interop_commands:export")
+    export.add_positional("archive", _TUNED)
+    format_names = [module.name for module in iter_modules(formats.__path__)]
+    export.flags.add_argument("--format", required=True, help=", ".join(format_names))
+    export.flags.add_argument("--task", metavar="NAME", help="only this task")
+
+    for command in (import_, export):
+        _add_output(command.flags)
+    return import_, export
+
+
+def _add_prompts_commands(parser: argparse.ArgumentParser) -> None:
+    subparsers = parser.add_subparsers(required=True, metavar="ACTION")
+
+    listing = subparsers.add_parser("list", help="show the tasks, without loading a model")
+    listing.add_argument("archive")
+    form = listing.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="as one JSON object")
+    form.add_argument("--show-config", action="store_true", help="the archive's config instead")
+    listing.set_defaults(command="archive_commands:list_prompts")
+
+    merge = subparsers.add_parser("merge", help="join archives that have the same backbone")
+    merge.add_argument("archives", nargs="+", metavar="archive")
+    merge.set_defaults(command="archive_commands:merge_prompts")
+
+    remove = subparsers.add_parser("remove", help="write an archive without some tasks")
+    remove.add_argument("archive")
+    remove.add_argument("tasks", nargs="+", metavar="task")
+    remove.set_defaults(command="archive_commands:remove_prompts")
+
+    for writer in (merge, remove):
+        _add_output(writer)
+
+
+def _add_cache_command(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["show", "prune"], default="show")
+    parser.add_argument("--dir", metavar="DIR", help="a model.data.index_mapping_dir instead")
+    parser.add_argument(
+        "--older-than",
+        type=float,
+        metavar="DAYS",
+        help="prune what has not been used for this long (30); 0 prunes everything",
+    )
+    parser.set_defaults(command="cache_command:cache")
+
+
+def _add_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--output", required=True, metavar="PATH")
+    command.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+
+def _add_config(command: argparse.ArgumentParser, meaning: str) -> None:
+    command.add_argument("--config", metavar="FILE", help=meaning)
+    command.add_argument("--config-name", metavar="NAME", help="as in NeMo, for --config")
+    command.add_argument("--config-path", metavar="DIR", help="the folder of --config-name")
