@@ -103,8 +103,12 @@ OBJECTIVES: Registry[Objective] = Registry("megatron_ptune.objectives.builtin")
 
 def with_every_option(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A task's settings as a written config lists them: other objectives' options are null."""
-    keys = [key for objective in OBJECTIVES.values() for key in objective.options.model_fields]
-    return {**settings, **{key: settings.get(key) for key in keys}}
+    return {**settings, **{key: settings.get(key) for key in option_keys()}}
+
+
+def option_keys() -> list[str]:
+    """Of all objectives."""
+    return [key for objective in OBJECTIVES.values() for key in objective.options.model_fields]
 
 
 def row_encoder_for(task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> RowEncoder:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatron_ptune.config.section import SettingError, check_keys
 from megatron_ptune.config.task import TURN_KEYS, TaskConfig
 from megatron_ptune.config.yaml_io import check_settings
-from megatron_ptune.objectives.objective import OBJECTIVES, Objective, with_every_option
+from megatron_ptune.objectives.objective import OBJECTIVES, Objective, option_keys
 from megatron_ptune.specs.template import FIRST_MARKER, Template
 from megatron_ptune.specs.template_syntax import Field, Marker, Part, Text
 from megatron_ptune.utils.errors import UserError, counted, suggest
@@ -37,7 +37,7 @@ def with_leading_marker(task: TaskConfig) -> TaskConfig:
 
 def _without_null_options(task: TaskConfig) -> TaskConfig:
     """A written config has every objective's options. An unknown key stays, to be refused."""
-    nulls = {key for key in with_every_option({}) if task.options.get(key) is None}
+    nulls = {key for key in option_keys() if task.options.get(key) is None}
     return TaskConfig.model_validate(task.model_dump(exclude_unset=True, exclude=nulls))
 
 
