@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_ptune.cli.output import print_result
-from megatron_ptune.utils.cache import cache_folder
-from megatron_ptune.utils.cache_pruning import CACHE_KINDS, CacheEntry, delete_entry, list_entries
+from megatron_ptune.utils.cache import ENTRY_PATHS, cache_folder
+from megatron_ptune.utils.cache_pruning import CacheEntry, delete_entry, list_entries
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger, printable
 
@@ -32,7 +32,7 @@ def cache(options: Namespace) -> None:
 def _show(folder: Path) -> None:
     entries = list(list_entries(folder))
     print_result(printable(str(folder)))
-    for kind in CACHE_KINDS:
+    for kind in ENTRY_PATHS:
         print_result(f"  {kind}: {_amount([entry for entry in entries if entry.kind == kind])}")
 
 

@@ -17,10 +17,8 @@ Numbers = NDArray[np.int64]
 class Examples(Sequence[Example]):
     """`numbers` chooses among the rows of all the files, counted through; by default, all."""
 
-    def __init__(
-        self, files: Sequence[TokenizedFile], tasks: Sequence[str], numbers: Numbers | None = None
-    ) -> None:
-        self._files, self._tasks = files, tasks
+    def __init__(self, files: Sequence[TokenizedFile], numbers: Numbers | None = None) -> None:
+        self._files = files
         self._starts = np.cumsum([0, *(len(file.index) for file in files)])
         self._numbers = np.arange(self._starts[-1]) if numbers is None else numbers
 
@@ -42,21 +40,25 @@ class Examples(Sequence[Example]):
         entry = file.index[number - self._starts[file_number]]
         start = int(entry["offset"])
         content = file.content[start : start + int(entry["size"])]
-        return deserialize_row(content, entry, self._tasks[entry["task"]], file.path)
+        return deserialize_row(content, entry, file.summary.tasks[entry["task"]], file.path)
 
     def __add__(self, other: "Examples") -> "Examples":
         numbers = np.concatenate([self._numbers, other._numbers + self._starts[-1]])
-        return Examples([*self._files, *other._files], self._tasks, numbers)
+        return Examples([*self._files, *other._files], numbers)
 
     @property
     def rows(self) -> Sequence[Row]:
         return _Rows(self)
 
     def where(self, chosen: NDArray[Any] | slice) -> "Examples":
-        return Examples(self._files, self._tasks, self._numbers[chosen])
+        return Examples(self._files, self._numbers[chosen])
 
     def is_of(self, task: str) -> NDArray[np.bool_]:
-        return self.column("task") == self._tasks.index(task)
+        by_file = [np.empty(0, bool)]
+        for file in self._files:
+            is_the_task = np.array([name == task for name in file.summary.tasks], bool)
+            by_file.append(is_the_task[file.index["task"]])
+        return np.concatenate(by_file)[self._numbers]
 
     def of(self, task: str) -> "Examples":
         return self.where(self.is_of(task))

@@ -28,8 +28,10 @@ def load_examples(
     """Rows of a known task that is not `wanted` are left out, counted and said."""
     files, problems, left_out = [], Problems(), Counter[str]()
     for source in sources:
+        tasks = sorted(task for task in wanted if source.task in (None, task))
+        in_use = {task: encoders[task] for task in tasks}
         for path in source.paths():
-            preprocessor = Preprocessor(encoders, source.task, wanted, source.finder(path))
+            preprocessor = Preprocessor(in_use, list(encoders), source.task, source.finder(path))
             files.append(cache.open(path, preprocessor))
             summary = files[-1].summary
             for remark in summary.remarks:
@@ -46,7 +48,7 @@ def load_examples(
         logger.warning(f"Skipped {counted(problems.count, 'bad row')}:\n{problems}")
     for task, count in left_out.items():
         logger.warning(f"Left out {counted(count, 'row')} of {task!r}, which is not a new task.")
-    return Examples(files, list(encoders))
+    return Examples(files)
 
 
 def read_records(

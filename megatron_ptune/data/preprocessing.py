@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
@@ -49,19 +49,15 @@ class Preprocessor:
     """How a file's rows become tokens."""
 
     encoders: Mapping[str, RowEncoder]
+    """Of the tasks whose rows are wanted from it. A row's index has its task's place here."""
+    known_tasks: Sequence[str]
+    """Rows of the others among these are only counted."""
     file_task: str | None
-    wanted: Collection[str]
-    """Rows of other known tasks are only counted."""
     finder: AttachmentFinder
 
     @property
     def signature(self) -> str:
-        wanted = [
-            encoder.signature
-            for task, encoder in self.encoders.items()
-            if task in self.wanted and self.file_task in (None, task)
-        ]
-        return repr((wanted, list(self.encoders), self.fields, self.file_task))
+        return repr(([encoder.signature for encoder in self.encoders.values()], self.file_task))
 
     @property
     def fields(self) -> list[str]:
@@ -75,8 +71,8 @@ class Preprocessor:
                 if isinstance(fields, BadRowError):
                     raise fields
                 record = Record(place, fields, self.finder)
-                task = task_of(record, self.encoders, self.file_task)
-                if task in self.wanted:
+                task = task_of(record, self.known_tasks, self.file_task, self.encoders)
+                if task in self.encoders:
                     content, columns = serialize_row(record, self.encoders[task])
                     index.append((len(chunk.content), len(content), numbers[task], *columns))
                     chunk.content += content

@@ -146,14 +146,18 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def task_of(record: Record, names: Collection[str], given: str | None = None) -> str:
-    """The task that a record names; or else the one given for its file, or the only one."""
+def task_of(
+    record: Record, names: Collection[str], given: str | None, wanted: Collection[str] = ()
+) -> str:
+    """The task that a record names; or else the one given for its file, or the only one wanted."""
     if not record.has("taskname"):
-        if given is None and len(names) > 1:
+        candidates = wanted or names
+        if given is None and len(candidates) > 1:
             raise BadRowError(
-                f"has no taskname, and there are several tasks. Name one of: {', '.join(names)}."
+                "has no taskname, and there are several tasks. "
+                f"Name one of: {', '.join(candidates)}."
             )
-        return given or next(iter(names))
+        return given or next(iter(candidates))
     task = record.text("taskname")
     task = task if task in names else task.strip()
     if given is not None and task != given:

@@ -20,13 +20,14 @@ from megatron_ptune.data.preprocessing import Preprocessor, preprocess
 from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
 from megatron_ptune.data.records import Problems
 from megatron_ptune.data.row_storage import INDEX
-from megatron_ptune.specs.external import AttachmentFinder
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, remove_partials
 from megatron_ptune.utils.cache import (
     FileStamp,
     cache_key,
+    entry_path,
     file_lock,
     file_stamp,
+    lock_path,
     mark_used,
     source_digest,
 )
@@ -65,6 +66,9 @@ class Summary(BaseModel):
     """It never names the file, which may have moved since."""
 
     rows: int
+    tasks: list[str]
+    """Those that the index numbers."""
+    known_tasks: list[str]
     content_bytes: int
     first_problems: list[str]
     bad_rows: int
@@ -73,11 +77,15 @@ class Summary(BaseModel):
     attached_files: dict[str, FileStamp]
     finder_signature: str
 
-    def has_current_attachments(self, finder: AttachmentFinder) -> bool:
+    def is_current(self, preprocessor: Preprocessor) -> bool:
+        """Checks what the key leaves out, because it matters to few files."""
+        has_other_rows = self.bad_rows or self.left_out
+        if has_other_rows and self.known_tasks != list(preprocessor.known_tasks):
+            return False
         if not self.attached_files:
             return True
         is_unchanged = all(file_stamp(name) == then for name, then in self.attached_files.items())
-        return is_unchanged and self.finder_signature == finder.signature
+        return is_unchanged and self.finder_signature == preprocessor.finder.signature
 
 
 class TokenizedFile:
@@ -103,7 +111,7 @@ class TokenCache:
         digest = _content_digest(path)
         code = [source_digest(f"megatron_ptune.{module}") for module in TOKENIZING_MODULES]
         key = cache_key(digest, format_suffix(path), preprocessor.signature, code)
-        entry = self.folder / f"{key}.tokens"
+        entry = entry_path(self.folder, "tokens", key)
         if found := _read(path, entry, preprocessor):
             return found
 
@@ -121,7 +129,7 @@ class TokenCache:
             with explained_write_errors(scratch), tempfile.TemporaryFile() as file:
                 write(file)
                 return TokenizedFile(path, file)
-        with file_lock(entry.with_suffix(".lock")) as is_held:
+        with file_lock(lock_path(entry)) as is_held:
             if is_held:
                 remove_partials(entry)
             if found := _read(path, entry, preprocessor):  # whoever held the lock has made it
@@ -143,7 +151,7 @@ def _can_write(folder: Path) -> bool:
 def _read(path: str, entry: Path, preprocessor: Preprocessor) -> TokenizedFile | None:
     with suppress(OSError, ValueError), entry.open("rb") as file:
         found = TokenizedFile(path, file)
-        if found.summary.has_current_attachments(preprocessor.finder):
+        if found.summary.is_current(preprocessor):
             mark_used(entry)
             return found
     return None
@@ -167,6 +175,8 @@ def _write(file: BinaryIO, path: str, preprocessor: Preprocessor, workers: int |
             logger.info(f"tokenising {path}: {rows:,} rows so far")
     summary = Summary(
         rows=rows,
+        tasks=list(preprocessor.encoders),
+        known_tasks=list(preprocessor.known_tasks),
         content_bytes=file.tell(),
         first_problems=[text.encode(errors="backslashreplace").decode() for text in problems.shown],
         bad_rows=problems.count,

@@ -13,7 +13,7 @@ from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.external import Attachment, BadAttachmentError
 from megatron_ptune.speech.audio import SAMPLE_RATE, SAMPLES_PER_FRAME, read_samples
 from megatron_ptune.utils.atomic import atomic_write
-from megatron_ptune.utils.cache import cache_key, file_stamp, mark_used, source_digest
+from megatron_ptune.utils.cache import cache_key, entry_path, file_stamp, mark_used, source_digest
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
 
@@ -49,7 +49,7 @@ class WhisperEncoder:
     def embed(self, attachment: Attachment, device: "torch.device") -> NDArray[np.float32]:
         """Each position holds four of Whisper's frames side by side."""
         key = cache_key(self._signature, attachment.digest)
-        path = self._cache / "speech" / key[:2] / f"{key[2:]}.npy"
+        path = entry_path(self._cache, "speech", key)
         with suppress(OSError, ValueError, EOFError):
             frames = np.load(path)
             mark_used(path)

@@ -43,8 +43,20 @@ def refuse_to_replace(output: Path, *, force: bool) -> None:
 
 def remove_partials(path: Path) -> None:
     """What killed writers of `path` have left. Only for one who knows that no other is at work."""
-    for partial in path.parent.glob(f".{path.name}.*.partial"):
+    for partial in path.parent.glob(partials_of(path).name):
         partial.unlink()
+
+
+def partials_of(path: Path) -> Path:
+    """A pattern for the files that `atomic_write` fills on its way to `path`."""
+    return path.with_name(f".{path.name}.*.partial")
+
+
+def target_of(path: Path) -> Path:
+    """What a partial file was to become. Any other file is itself."""
+    if path.suffix != ".partial":
+        return path
+    return path.with_name(path.name[1:].rsplit(".", 2)[0])
 
 
 def write_atomically(path: Path, content: bytes) -> None:

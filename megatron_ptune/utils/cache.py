@@ -13,6 +13,12 @@ from filelock import FileLock, Timeout
 FileStamp = tuple[int, int] | None
 """A file's size and time, which is all that is looked at to tell that it is the same."""
 
+ENTRY_PATHS = {"tokens": "{0}{1}.tokens", "speech": "speech/{0}/{1}.npy", "nemo": "nemo-{0}{1}"}
+"""For each kind of entry, given its key's first two digits and the rest."""
+
+UNPACKED_MARKS = {"settings": ".settings", "weights": ".weights"}
+"""The files that say which parts of an archive's folder are whole."""
+
 
 def cache_folder(chosen: str | None = None) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron-ptune")
@@ -21,6 +27,14 @@ def cache_folder(chosen: str | None = None) -> Path:
 
 def cache_key(*made_of: object) -> str:
     return hashlib.sha256(repr(made_of).encode()).hexdigest()[:32]
+
+
+def entry_path(folder: Path, kind: str, key: str) -> Path:
+    return folder / ENTRY_PATHS[kind].format(key[:2], key[2:])
+
+
+def lock_path(entry: Path) -> Path:
+    return entry / ".lock" if entry.is_dir() else entry.with_suffix(".lock")
 
 
 def file_stamp(path: str) -> FileStamp:

@@ -9,15 +9,10 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from megatron_ptune.utils.cache import file_lock
+from megatron_ptune.utils.atomic import partials_of, target_of
+from megatron_ptune.utils.cache import ENTRY_PATHS, UNPACKED_MARKS, file_lock, lock_path
 
 _HEX = "[0-9a-f]"
-_PATTERNS = {
-    "tokens": (f"{_HEX * 32}.tokens", f".{_HEX * 32}.tokens.*.partial"),
-    "speech": (f"speech/{_HEX * 2}/{_HEX * 30}.npy",),
-    "nemo": (f"nemo-{_HEX * 32}",),
-}
-CACHE_KINDS = tuple(_PATTERNS)
 
 
 @dataclass(frozen=True)
@@ -29,16 +24,18 @@ class CacheEntry:
 
 
 def list_entries(folder: Path) -> Iterator[CacheEntry]:
-    for kind, patterns in _PATTERNS.items():
-        for path in chain.from_iterable(map(folder.glob, patterns)):
+    """With the partial files that a killed job has left."""
+    for kind, layout in ENTRY_PATHS.items():
+        pattern = Path(layout.format(_HEX * 2, _HEX * 30))
+        for path in chain(folder.glob(str(pattern)), folder.glob(str(partials_of(pattern)))):
             with suppress(FileNotFoundError):  # another process has just replaced or deleted it
                 yield CacheEntry(kind, path, _size(path), path.stat().st_mtime)
 
 
 def delete_entry(entry: CacheEntry) -> bool:
     """False for one that a job is writing. A job that has mapped a file can go on reading it."""
-    lock = _lock_of(entry)
-    if lock is None or not lock.exists():
+    lock = lock_path(target_of(entry.path))
+    if not lock.exists():
         _delete(entry.path)
         return True
     try:
@@ -48,13 +45,6 @@ def delete_entry(entry: CacheEntry) -> bool:
     except Timeout:
         return False
     return True
-
-
-def _lock_of(entry: CacheEntry) -> Path | None:
-    if entry.kind == "tokens":
-        key = entry.path.name.lstrip(".").partition(".")[0]
-        return entry.path.with_name(f"{key}.lock")
-    return entry.path / ".lock" if entry.kind == "nemo" else None
 
 
 def _size(path: Path) -> int:
@@ -67,6 +57,6 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
         return
     # The marks that say it is unpacked go first, so that a half-deleted folder is not taken whole.
-    for mark in (".weights", ".settings"):
+    for mark in UNPACKED_MARKS.values():
         (path / mark).unlink(missing_ok=True)
     shutil.rmtree(path)

@@ -54,7 +54,7 @@ def test_an_empty_file_is_an_error(rows_of):
 
 
 def test_with_several_tasks_a_row_must_name_one(rows_of):
-    with pytest.raises(UserError, match=r"line 1: has no taskname.*kind, echo"):
+    with pytest.raises(UserError, match=r"line 1: has no taskname.*echo, kind"):
         rows_of(LINES.encode(), [KIND_TASK, ECHO_TASK])
 
 

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from megatron_ptune import UserError
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import load_examples
 from megatron_ptune.data.row_encoder import RowEncoder
@@ -122,6 +123,26 @@ def test_a_setting_that_changes_no_token_reuses_the_entry(count_entries, changes
 def test_the_template_of_a_task_that_is_not_trained_is_not_in_the_key(count_entries):
     for echo in (ECHO_TASK, REWORDED_ECHO):
         assert count_entries({"model.new_tasks": ["kind"]}, [KIND_TASK, echo]) == 1
+
+
+def test_adding_a_task_reuses_the_entries_of_the_others(count_entries, tmp_path):
+    assert count_entries() == 1
+    assert count_entries({"model.new_tasks": ["kind"]}, [KIND_TASK, ECHO_TASK]) == 1
+
+    kind = KIND_TASK | {"train_ds": str(tmp_path / "train.jsonl")}
+    echo = ECHO_TASK | {"train_ds": write_rows(tmp_path / "echo.jsonl", records(3, ["echo"]))}
+    assert count_entries({"model.data.train_ds": []}, [kind]) == 2
+    assert count_entries({"model.data.train_ds": []}, [kind, echo]) == 3
+
+
+def test_rows_left_out_for_a_task_are_bad_once_it_has_no_template(tiny, tmp_path):
+    changes = {"model.new_tasks": ["kind"], "model.data.validation_ds": []}
+    both = make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK, ECHO_TASK])
+    alone = make_config(tmp_path, tiny("gpt2"), changes, [KIND_TASK])
+    write_rows(tmp_path / "train.jsonl", records(10, ["kind", "echo"]))
+    assert len(make_plan(both).data.training) == 5
+    with pytest.raises(UserError, match="the task 'echo' has no template"):
+        make_plan(alone)
 
 
 def test_a_tasks_own_file_is_not_tokenised_again_for_another_task(count_entries, tmp_path):

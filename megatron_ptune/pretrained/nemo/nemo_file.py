@@ -17,7 +17,15 @@ import yaml
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
-from megatron_ptune.utils.cache import cache_folder, cache_key, file_lock, mark_used
+from megatron_ptune.utils.cache import (
+    UNPACKED_MARKS,
+    cache_folder,
+    cache_key,
+    entry_path,
+    file_lock,
+    lock_path,
+    mark_used,
+)
 from megatron_ptune.utils.text_files import TextFile, open_binary
 
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
@@ -40,7 +48,7 @@ def _unpacking_folder(archive: Path) -> Path:
     open_binary(archive).close()  # for its message, if the file cannot be read
     status = archive.stat()
     key = cache_key(str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return cache_folder() / f"nemo-{key}"
+    return entry_path(cache_folder(), "nemo", key)
 
 
 class NemoArchive(ModelFolder):
@@ -110,12 +118,12 @@ class NemoArchive(ModelFolder):
                 )
 
     def _unpack(self, *, weights: bool) -> None:
-        done = self._root / (".weights" if weights else ".settings")
+        done = self._root / UNPACKED_MARKS["weights" if weights else "settings"]
         if self._path.is_dir() or done.exists():
             return
         with explained_write_errors(self._root):
             self._root.mkdir(parents=True, exist_ok=True)
-        with file_lock(self._root / ".lock"), self._opened() as tar:
+        with file_lock(lock_path(self._root)), self._opened() as tar:
             if done.exists():  # another process did it while this one waited for the lock
                 return
             for member in tar:
