@@ -1,17 +1,30 @@
 """Finding a backbone's tokenizer, or the one that the config names, and its special tokens."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from megatron_ptune.config.data_section import TokenizerConfig
-from megatron_ptune.pretrained import vocabularies
 from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.pretrained.tokenizer_conversion import (
+    convert_tokenizer,
+    named_files,
+    read_file,
+    read_tokenizer_json,
+)
 from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
 from megatron_ptune.utils.errors import UserError
 
-_T5_SENTINELS = 100
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_VOCABULARIES = (
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+)
 _USUAL_NAMES = {
     "bos": ("<s>", "<|begin_of_text|>", "<|endoftext|>", "[CLS]"),
     "eos": ("</s>", "<|end_of_text|>", "<|endoftext|>", "[SEP]"),
@@ -20,24 +33,17 @@ _USUAL_NAMES = {
 
 
 def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerSpec:
-    model_settings = backbone.settings("config.json")
-    family = model_settings.get("model_type")
-    sentinels = _T5_SENTINELS if family == "t5" else 0
-    settings: dict[str, Any] = {"extra_ids": sentinels}
-    if choice.model is not None:
-        backend = _read_one_file(Path(choice.model).expanduser(), settings)
-    elif choice.vocab_file is not None and choice.merge_file is not None:
-        files = Path(choice.vocab_file).expanduser(), Path(choice.merge_file).expanduser()
-        backend = vocabularies.read_byte_level_bpe(*files, settings)
-    else:
+    named = choice.model or choice.vocab_file
+    if named is None:
         folder = tokenizer_folder(choice, backbone)
-        settings |= folder.settings("special_tokens_map.json")
-        settings |= folder.settings("tokenizer_config.json")
-        backend = _read_folder(folder, settings)
-    _add_declared_tokens(backend, settings)
+        backend, settings = _read_folder(folder, backbone), _settings(folder)
+    else:
+        merges = None if choice.merge_file is None else Path(choice.merge_file).expanduser()
+        backend, settings = _read_named(Path(named).expanduser(), merges, backbone)
 
     # config.json's ids are those of the backbone's own vocabulary, and say nothing of another.
-    model_ids = model_settings if choice == TokenizerConfig() else {}
+    config = backbone.settings("config.json")
+    model_ids = config if choice == TokenizerConfig() else {}
     bos, eos, pad = (_find_special(role, backend, settings, model_ids) for role in _USUAL_NAMES)
     backend.add_special_tokens(
         [
@@ -46,8 +52,7 @@ def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerS
             if id_ is not None and not _is_special(backend, id_)
         ]
     )
-    starts_with_bos = _adds_bos(backend, bos, family)
-    starts_with_bos = bos is not None and bool(settings.get("add_bos_token", starts_with_bos))
+    starts_with_bos = bos is not None and _adds_bos(backend, bos, config.get("model_type"))
     return TokenizerSpec(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
 
 
@@ -55,44 +60,53 @@ def tokenizer_folder(choice: TokenizerConfig, backbone: ModelFolder) -> ModelFol
     return backbone if choice.type is None else ModelFolder(choice.type, "model.tokenizer")
 
 
-def _read_folder(folder: ModelFolder, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    for filename in ("tokenizer.json", "spiece.model", "tokenizer.model"):
-        path = folder.find(filename)
-        if path is not None:
-            return _read_one_file(path, settings)
-    vocab = folder.find("vocab.json")
-    if vocab is not None:
-        return vocabularies.read_byte_level_bpe(vocab, folder.require("merges.txt"), settings)
-    vocab = folder.find("vocab.txt")
-    if vocab is not None:
-        return _read_one_file(vocab, settings)
-    raise UserError(
-        f"{folder.name} has no tokenizer: no tokenizer.json, spiece.model, tokenizer.model, "
-        "vocab.json or vocab.txt. Name one in model.tokenizer."
-    )
+def _read_folder(folder: ModelFolder, backbone: ModelFolder) -> tokenizers.Tokenizer:
+    whole = folder.find("tokenizer.json")
+    paths = [whole] if whole else list(filter(None, map(folder.find, _VOCABULARIES)))
+    if not paths:
+        raise UserError(
+            f"{folder.name} has no tokenizer: no tokenizer.json, SentencePiece model, vocab.json "
+            "or vocab.txt. Name one in model.tokenizer."
+        )
+    if paths[0].name == "vocab.json":
+        paths.append(folder.require("merges.txt"))
+    settings = _settings_files(folder)
+    if whole and not settings:
+        return read_tokenizer_json(whole)
+    # transformers rebuilds even a tokenizer.json, from its class and these settings.
+    files = settings | {path.name: read_file(path) for path in paths}
+    config = folder.settings("config.json") or backbone.settings("config.json")
+    return convert_tokenizer(files, paths[0], config, "" if folder.is_local else folder.name)
 
 
-def _read_one_file(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    if path.suffix == ".json":
-        return vocabularies.read_tokenizer_json(path)
-    if path.suffix == ".txt":
-        lowers, strips = settings.get("do_lower_case", True), settings.get("strip_accents")
-        return vocabularies.read_wordpiece(path, lowers=lowers, strips_accents=strips)
-    return vocabularies.read_sentencepiece(path, settings["extra_ids"])
+def _read_named(
+    path: Path, merges: Path | None, backbone: ModelFolder
+) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """With the settings that lie beside the file, or else those of the backbone."""
+    if path.suffix == ".json" and merges is None:
+        return read_tokenizer_json(path), {}
+    files = named_files(path, merges)
+    beside = ModelFolder(str(path.absolute().parent), "model.tokenizer")
+    config = beside.settings("config.json") or backbone.settings("config.json")
+    if settings := _settings_files(beside):
+        return convert_tokenizer(files | settings, path, config), _settings(beside)
+    # Such as casing. The backbone's added tokens have ids in its own vocabulary only.
+    options = backbone.settings("tokenizer_config.json")
+    options = {
+        key: x for key, x in options.items() if key == "tokenizer_class" or isinstance(x, int)
+    }
+    files["tokenizer_config.json"] = json.dumps(options).encode()
+    return convert_tokenizer(files, path, config), {}
 
 
-def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """tokenizer_config.json lists the tokens that were added to a bare vocabulary."""
-    present = backend.get_added_tokens_decoder()
-    declared = {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
-    for id_ in sorted(declared.keys() - present.keys()):
-        token = tokenizers.AddedToken(**declared[id_])
-        backend.add_tokens([token])
-        if backend.token_to_id(token.content) != id_:
-            raise UserError(
-                f"tokenizer_config.json gives {token.content!r} the id {id_}, which does not fit "
-                "the vocabulary. Use the model's tokenizer.json."
-            )
+def _settings_files(folder: ModelFolder) -> dict[str, bytes]:
+    """In UTF-8, however they were saved."""
+    contents = {name: folder.settings(name) for name in _SETTINGS}
+    return {name: json.dumps(content).encode() for name, content in contents.items() if content}
+
+
+def _settings(folder: ModelFolder) -> dict[str, Any]:
+    return folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
 
 
 def _find_special(
@@ -110,21 +124,15 @@ def _find_special(
     return next((id_ for id_ in candidates if id_ is not None and 0 <= id_ < size), None)
 
 
-def _adds_bos(backend: tokenizers.Tokenizer, bos: int | None, family: str | None) -> bool:
-    """A tokenizer.json says so in its post-processor. For a bare vocabulary, the family decides."""
-    if backend.post_processor is not None:
-        backend.no_padding()
-        encoding = backend.encode("a")
-        return bool(encoding.ids[:1] == [bos] and encoding.special_tokens_mask[0] == 1)
-    if family in ("llama", "mistral"):
-        return _is_sentencepiece(backend)
-    return "bert" in str(family)
+def _adds_bos(backend: tokenizers.Tokenizer, bos: int, family: str | None) -> bool:
+    """The post-processor says so. Without one, the family decides."""
+    if backend.post_processor is None:
+        return "bert" in str(family)
+    backend.no_padding()
+    encoding = backend.encode("a")
+    return bool(encoding.ids[:1] == [bos] and encoding.special_tokens_mask[0] == 1)
 
 
 def _is_special(backend: tokenizers.Tokenizer, id_: int) -> bool:
     token = backend.get_added_tokens_decoder().get(id_)
     return token is not None and bool(token.special)
-
-
-def _is_sentencepiece(backend: tokenizers.Tokenizer) -> bool:
-    return backend.pre_tokenizer is None

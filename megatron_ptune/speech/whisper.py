@@ -104,10 +104,8 @@ class WhisperEncoder:
 
     @cached_property
     def _model(self) -> tuple[Any, Any]:
-        try:
-            import transformers
-        except ImportError:
-            raise UserError("Speech needs the `speech` extra: pip install '.[speech]'.") from None
+        import transformers
+
         transformers.logging.disable_progress_bar()
         model = transformers.WhisperModel.from_pretrained(self._fetched, dtype="float32")
         extractor = transformers.WhisperFeatureExtractor(model.config.num_mel_bins)

@@ -1,4 +1,4 @@
-"""The folder for what can be made again: tokenised rows, frames of speech and unpacked archives."""
+"""The folder for what can be made again: tokenised rows, speech, unpacked and converted files."""
 
 import hashlib
 import os
@@ -13,7 +13,12 @@ from filelock import FileLock, Timeout
 FileStamp = tuple[int, int] | None
 """A file's size and time, which is all that is looked at to tell that it is the same."""
 
-ENTRY_PATHS = {"tokens": "{0}{1}.tokens", "speech": "speech/{0}/{1}.npy", "nemo": "nemo-{0}{1}"}
+ENTRY_PATHS = {
+    "tokens": "{0}{1}.tokens",
+    "speech": "speech/{0}/{1}.npy",
+    "nemo": "nemo-{0}{1}",
+    "tokenizers": "{0}{1}.tokenizer",
+}
 """For each kind of entry, given its key's first two digits and the rest."""
 
 UNPACKED_MARKS = {"settings": ".settings", "weights": ".weights"}

@@ -6,6 +6,9 @@ from unittest.mock import patch
 import pytest
 
 from megatron_ptune import load, train
+from megatron_ptune.pretrained import tokenizer_conversion
+from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.speech import attachment_finder, open_encoder
 from megatron_ptune.utils.cache import file_lock
 from tests.support.nemo import FIXTURES
@@ -14,6 +17,7 @@ from tests.support.runs import contents, make_config, make_plan, results
 from tests.support.speech import tone
 
 PATTERNS = {"tokens": "*.tokens", "speech": "speech/*/*.npy", "nemo": "nemo-*"}
+PATTERNS |= {"tokenizers": "*.tokenizer"}
 KEY = "0123456789abcdef" * 2
 
 
@@ -24,16 +28,19 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def use(folder, tiny, speech, tmp_path):
+def use(folder, tiny, speech, tmp_path, monkeypatch):
     """`use(kind)` does what makes, or else reads, the one entry of that kind."""
-    config = make_config(tmp_path, tiny("gpt2"), {"model.data.validation_ds": []})
+    config = make_config(tmp_path, tiny("qwen2"), {"model.data.validation_ds": []})
+    converted = (tiny("qwen2") / "tokenizer.json").read_bytes()  # transformers takes seconds
+    monkeypatch.setattr(tokenizer_conversion, "_run_transformers", lambda *_: converted)
     (tmp_path / "clip.wav").write_bytes(tone(300))
     recording = attachment_finder(tmp_path)("clip.wav")
     encoder = open_encoder(str(speech / "whisper"), folder)
     users = {
         "tokens": lambda: make_plan(config),
         "speech": lambda: encoder.embed(recording, "cpu"),
-        "nemo": lambda: load(backbone=FIXTURES / "gpt_tp1.nemo"),
+        "nemo": lambda: NemoArchive(str(FIXTURES / "gpt_tp1.nemo")).shards(),
+        "tokenizers": lambda: open_pretrained(str(tiny("gpt2"))).tokenizer(),
     }
     return lambda kind: users[kind]()
 
@@ -68,15 +75,17 @@ def test_it_shows_the_folder_and_each_kinds_size(entries, folder, capsys):
         "  tokens: 2 entries, 1.2 MB",
         "  speech: 1 entry, 0.0 MB",
         f"  nemo: 1 entry, {unpacked / 1e6:.1f} MB",
+        "  tokenizers: 1 entry, 0.0 MB",
     ]
     assert kept(entries) == list(PATTERNS)
 
 
 def test_pruning_deletes_what_has_not_been_used_for_so_long(entries, folder, capsys):
-    for kind, days in (("tokens", 31), ("speech", 29), ("nemo", 1)):
+    for kind, days in (("tokens", 31), ("speech", 29), ("nemo", 1), ("tokenizers", 10)):
         age([entries[kind]], days)
     for options, left in [
-        ([], ["speech", "nemo"]),
+        ([], ["speech", "nemo", "tokenizers"]),
+        (["--older-than", "20"], ["nemo", "tokenizers"]),
         (["--older-than", "1.5"], ["nemo"]),
         (["--older-than", "0"], []),
     ]:
@@ -102,7 +111,7 @@ def test_other_files_are_neither_counted_nor_deleted(folder, capsys):
         (folder / name).write_text(name)
     age(folder.rglob("*"), 100)
     assert exit_status("cache") == 0
-    assert capsys.readouterr().out.count(": 0 entries") == 3
+    assert capsys.readouterr().out.count(": 0 entries") == 4
     (folder / f".{KEY}.tokens.1a2b3c4d.partial").write_text("what a killed start left")
     assert exit_status("cache", "prune", "--older-than", "0") == 0
     assert contents(folder) == {name: name.encode() for name in names}
@@ -132,7 +141,7 @@ def test_dir_names_another_folder(folder, tiny, tmp_path, capsys):
 def test_a_missing_folder_is_empty_and_is_not_made(folder, capsys):
     assert exit_status("cache") == exit_status("cache", "prune") == 0
     output = capsys.readouterr()
-    assert output.out.count(": 0 entries") == 3
+    assert output.out.count(": 0 entries") == 4
     assert "deleted 0 entries" in output.err
     assert not folder.exists()
 

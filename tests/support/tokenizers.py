@@ -30,9 +30,10 @@ def byte_level_bpe():
 
 @cache
 def sentencepiece_model(kind):
-    """`unigram` is set up as T5's is, and `bpe` as Llama 2's."""
+    """`unigram` is set up as T5's is, `fairseq` as XLM-R's, and `bpe` as Llama 2's."""
     options = {
         "unigram": {"vocab_size": 120, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+        "fairseq": {"vocab_size": 120},
         "bpe": {
             "vocab_size": 361,
             "byte_fallback": True,
@@ -44,7 +45,7 @@ def sentencepiece_model(kind):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*CORPUS, "<>/_|{}$ 0123456789 VIRTUALPROMPT"]),
         model_writer=model,
-        model_type=kind,
+        model_type="bpe" if kind == "bpe" else "unigram",
         hard_vocab_limit=False,
         character_coverage=1.0,
         num_threads=1,
@@ -68,6 +69,7 @@ def write_tokenizer(folder, kind):
         (folder / kind).write_text("\n".join(pieces))
     elif kind == "tokenizer.model":
         (folder / kind).write_bytes(sentencepiece_model("bpe"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True}))
     else:
         (folder / kind).write_bytes(sentencepiece_model("unigram"))
         (folder / "tokenizer_config.json").write_text(json.dumps({"extra_ids": 4}))

@@ -1,9 +1,9 @@
 import json
 import shutil
+import sys
 
 import pytest
 import sentencepiece
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
@@ -23,9 +23,11 @@ def load(folder, **choice):
     return load_tokenizer(TokenizerConfig(**choice), open_pretrained(str(folder)))
 
 
-@pytest.mark.parametrize(("name", "kind"), [("t5", "unigram"), ("llama2", "bpe")])
-def test_a_sentencepiece_model_gives_the_librarys_own_tokens(tiny, name, kind):
-    ours = load(tiny(name))
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_a_sentencepiece_model_of_no_class_gives_the_librarys_own_tokens(tiny, tmp_path, kind):
+    """As NeMo's do."""
+    (tmp_path / "mine.model").write_bytes(sentencepiece_model(kind))
+    ours = load(tiny("gpt2"), model=str(tmp_path / "mine.model"))
     theirs = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(kind))
 
     @given(TEXTS)
@@ -34,19 +36,6 @@ def test_a_sentencepiece_model_gives_the_librarys_own_tokens(tiny, name, kind):
         assert ours.encode(text) == ids
         if theirs.unk_id() not in ids:
             assert ours.decode(ids) == theirs.decode(ids)
-
-    check()
-
-
-@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
-def test_vocab_and_merges_give_transformers_tokens(tiny, tmp_path, kind):
-    folder = shutil.copytree(tiny("gpt2"), tmp_path / "backbone")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
-    ours, theirs = load(folder), getattr(transformers, kind).from_pretrained(folder)
-
-    @given(TEXTS)
-    def check(text):
-        assert ours.encode(text) == theirs.encode(text)
 
     check()
 
@@ -93,6 +82,16 @@ def test_the_config_can_name_another_tokenizer(tiny):
     for choice in ({"type": str(gpt2)}, files):
         tokenizer = load(tiny("llama2"), **choice)
         assert (tokenizer.encode(CORPUS[0]), tokenizer.special.eos) == (expected, 0)
+
+
+def test_the_same_files_are_converted_once(tiny, tmp_path, monkeypatch):
+    expected = load(tiny("gpt2")).spec
+    monkeypatch.setattr(sys, "executable", "false")
+    folder = shutil.copytree(tiny("gpt2"), tmp_path / "copy")
+    assert load(folder).spec == expected
+    (folder / "added_tokens.json").write_text(json.dumps({"<part>": 341}))
+    with pytest.raises(UserError, match="cannot be read as a tokenizer"):
+        load(folder)
 
 
 @pytest.mark.parametrize("filename", ["tokenizer.json", "spiece.model"])

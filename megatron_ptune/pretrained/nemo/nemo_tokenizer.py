@@ -1,13 +1,15 @@
 """The tokenizer that a NeMo backbone's config describes, with the tokens that NeMo adds to it."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from megatron_ptune.config.data_section import TokenizerConfig
-from megatron_ptune.pretrained import vocabularies
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
+from megatron_ptune.pretrained.tokenizer_conversion import convert_tokenizer, named_files, read_file
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
 
@@ -30,8 +32,8 @@ def nemo_tokenizer(archive: NemoArchive) -> TokenizerSpec:
     library = settings.get("library")
     if library == "sentencepiece":
         path = archive.artifact(settings.get("model") or "tokenizer.model")
-        backend = vocabularies.read_sentencepiece(path, 0)
-        names, added = vocabularies.role_pieces(path), []
+        backend = convert_tokenizer({"named.model": read_file(path)}, path, {})
+        names, added = _role_pieces(path), []
         if is_t5(archive.config):
             names = _USUAL_NAMES | names
             added = ["<cls>", "<sep>", "<mask>", names["pad"], names["bos"], names["eos"]]
@@ -48,6 +50,15 @@ def nemo_tokenizer(archive: NemoArchive) -> TokenizerSpec:
     ids = {role: backend.token_to_id(token) for role, token in names.items()}
     special = SpecialTokens(ids.get("bos"), ids.get("eos"), ids.get("pad"), starts_with_bos=False)
     return TokenizerSpec(backend.to_str(), special)
+
+
+def _role_pieces(path: Path) -> dict[str, str]:
+    """The pieces that a SentencePiece model has for `bos`, `eos` and `pad`."""
+    from sentencepiece import SentencePieceProcessor  # few runs need it
+
+    model = SentencePieceProcessor(str(path))
+    ids = {"bos": model.bos_id(), "eos": model.eos_id(), "pad": model.pad_id()}
+    return {role: model.id_to_piece(id_) for role, id_ in ids.items() if id_ >= 0}
 
 
 def _sentinels(settings: dict[str, Any]) -> list[str]:
@@ -69,10 +80,12 @@ def _named_tokenizer(
     if vocab and merges:
         files = archive.artifact(vocab), archive.artifact(merges)
         names = dict.fromkeys(("bos", "eos"), "<|endoftext|>")
-        return vocabularies.read_byte_level_bpe(*files, {}), names
+        return convert_tokenizer(named_files(*files), files[0], {}), names
     if vocab and "bert" in str(kind).lower():
         lowers = "LowerCase" in str(kind) or "uncased" in str(kind)
-        return vocabularies.read_wordpiece(archive.artifact(vocab), lowers=lowers), _BERT_NAMES
+        path, casing = archive.artifact(vocab), json.dumps({"do_lower_case": lowers})
+        contents = {"vocab.txt": read_file(path), "tokenizer_config.json": casing.encode()}
+        return convert_tokenizer(contents, path, {"model_type": "bert"}), _BERT_NAMES
     folder = ModelFolder(_STOCK.get(str(kind), str(kind)), f"{archive.name}: tokenizer.type")
     stock = read_tokenizer(TokenizerConfig(), folder)
     backend = tokenizers.Tokenizer.from_str(stock.definition)
