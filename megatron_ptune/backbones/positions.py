@@ -26,10 +26,10 @@ class PositionTable(nn.Module):
             self.token_types = nn.Embedding(learned.token_types, hidden_size)
         self.norm = None if learned.norm is None else Norm(learned.norm, hidden_size)
 
-    def forward(self, hidden: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, positions: Tensor, token_types: Tensor | None) -> Tensor:
         hidden = hidden + self.table(positions + self._first)
         if self.token_types is not None:
-            hidden = hidden + self.token_types.weight[0]
+            hidden = hidden + self.token_types.weight[0 if token_types is None else token_types]
         return hidden if self.norm is None else self.norm(hidden)
 
 

@@ -124,7 +124,7 @@ class Stage(nn.Module):
             virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
             hidden = torch.where(run.ids[:, None] < 0, virtual, hidden)
         if positions is not None:
-            hidden = positions(hidden, run.queries.positions)
+            hidden = positions(hidden, run.queries.positions, run.token_types)
         return self.runtime.scatter_sp(hidden)
 
     def _run_layers(self, numbers: range, hidden: Tensor, attention: BatchAttention) -> Tensor:

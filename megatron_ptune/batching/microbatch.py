@@ -24,6 +24,8 @@ class TokenRun:
     ids: Tensor
     """Vocabulary ids; `~k` stands for row k of the stacked prompts."""
     queries: Queries
+    token_types: Tensor | None = None
+    """None if all have the first."""
 
 
 @dataclass(frozen=True)

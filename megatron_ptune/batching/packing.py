@@ -116,6 +116,9 @@ class Packer:
         """Ask for final states. Only these go through the rest of the last layer, and the head."""
         self._outputs.add(sequence.indices[positions], positions, sequence.keys, sequence.source)
 
+    def mark_second_type(self, indices: Indices) -> None:
+        self._text.second_type.append(indices)
+
     def finish(self) -> Microbatch:
         device, caches = self._device, self._caches
         outputs = self._outputs.finish(device)
@@ -182,7 +185,10 @@ def pack_sequences(
 
     for sequence, (ids, deep_prompt) in zip(sequences, begun, strict=True):
         prefix = prefixes.get(sequence.task, deep_prompt)
-        packer.add_outputs(packer.add_text(ids[len(prefix) :], prefix), sequence.outputs)
+        packed = packer.add_text(ids[len(prefix) :], prefix)
+        packer.add_outputs(packed, sequence.outputs)
+        if sequence.second_start:
+            packer.mark_second_type(packed.indices[sequence.second_start :])
     return packer.finish()
 
 
@@ -197,6 +203,7 @@ def common_length(sequences: Sequence[TokenIds]) -> int:
 class _RunBuilder:
     def __init__(self) -> None:
         self.length = 0
+        self.second_type: list[Indices] = []
         self._ids: list[Indices | TokenIds] = []
         self._self_segments: list[Segment] = []
         self._cross_segments: list[Segment] = []
@@ -220,7 +227,11 @@ class _RunBuilder:
             AttentionPlan(self._self_segments, device),
             AttentionPlan(self._cross_segments, device) if self._cross_segments else None,
         )
-        return TokenRun(_joined(self._ids, device), queries)
+        if not self.second_type:
+            return TokenRun(_joined(self._ids, device), queries)
+        token_types = np.zeros(self.length, np.int64)
+        token_types[np.concatenate(self.second_type)] = 1
+        return TokenRun(_joined(self._ids, device), queries, to_device(token_types, device))
 
 
 def _joined(arrays: Sequence[Indices | TokenIds], device: torch.device) -> Tensor:

@@ -36,6 +36,9 @@ def arrays_of(batch: Microbatch) -> IndexArrays:
     for name, run in runs.items():
         arrays[f"{name}.ids"] = run.ids
         arrays[f"{name}.positions"] = run.queries.positions
+        # Always there, since a graph that was recorded without them could not take a pair.
+        first_type = np.zeros(len(run.ids), np.int64)
+        arrays[f"{name}.token_types"] = first_type if run.token_types is None else run.token_types
         arrays |= _plan_arrays(f"{name}.self", run.queries.self_plan)
         if run.queries.cross_plan is not None:
             arrays |= _plan_arrays(f"{name}.cross", run.queries.cross_plan)
@@ -91,7 +94,7 @@ class StaticBatch:
     def _run(self, name: str) -> TokenRun:
         cross = self._plan(f"{name}.cross") if f"{name}.cross.keys" in self.shapes else None
         queries = Queries(self._tensors[f"{name}.positions"], self._plan(f"{name}.self"), cross)
-        return TokenRun(self._tensors[f"{name}.ids"], queries)
+        return TokenRun(self._tensors[f"{name}.ids"], queries, self._tensors[f"{name}.token_types"])
 
     def _plan(self, name: str) -> PaddedPlan:
         bucket = Bucket(*(self._tensors[f"{name}.{field.name}"] for field in fields(Bucket)))

@@ -1,6 +1,6 @@
 """`model.tokenizer` and `model.data`: the rows, and how they become tokens."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -64,3 +64,5 @@ class DataConfig(DataAccessConfig):
     add_sentinel_to_input: bool | None = None
     add_eos_to_decoder_output: bool = True
     decoder_starts_with_pad: bool | None = None
+    tokenization_version: Literal[1, 2] | None = None
+    allow_unknown_answers: bool = False

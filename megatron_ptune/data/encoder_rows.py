@@ -1,5 +1,6 @@
 """Rows for a backbone that reads and does not write, such as BERT."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,10 +8,26 @@ import numpy as np
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import Labels, Row, TokenIds, TokenizedInput
+from megatron_ptune.specs.architecture import Architecture, LearnedPositions
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.specs.template_syntax import Field, Part, Text
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+
+# With the spaces around it, which RoBERTa would read as part of a text.
+_BERT_TOKEN = re.compile(r" *(\[SEP\]|\[CLS\]) *")
 
 
 class TextEncoder(RowEncoder):
     """A row is one text, and its answer is a label."""
+
+    def __init__(self, task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> None:
+        super().__init__(task, tokenizer, architecture)
+        tables = architecture.positions
+        self._has_token_types = isinstance(tables, LearnedPositions) and tables.token_types > 1
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature} {self._has_token_types}"
 
     def encode(self, record: Record) -> Row:
         texts, labels = [self.encode_input(record)], [self.answer(record) or ""]
@@ -23,19 +40,50 @@ class TextEncoder(RowEncoder):
         ids, truncated = self._fit(filled, self.boundaries.source_closing)
         if max(ids) < 0:
             raise BadRowError("has no text. Fill in its fields.")
-        return TokenizedInput(source=self._array(ids), truncated=truncated)
+        return TokenizedInput(
+            source=self._array(ids), truncated=truncated, second_start=self._second_start(ids)
+        )
+
+    def _template_parts(self) -> list[Part]:
+        """`[SEP]` and `[CLS]` stand for whatever this backbone has in their place."""
+        parts = super()._template_parts()
+        if self._is_version_1:
+            return parts
+        tokenizer, special = self.tokenizer, self.tokenizer.special
+        bos, eos = (tokenizer.spell([] if x is None else [x]) for x in (special.bos, special.eos))
+        answer = Field(self.task.template.answer_field or "")
+        for index, part in enumerate(parts):
+            if isinstance(part, Text) and _BERT_TOKEN.search(part.text):
+                text = _BERT_TOKEN.sub(r"\1", part.text)
+                if text.endswith("[SEP]") and parts[index + 1 :] in ([], [answer]):
+                    text = text.removesuffix("[SEP]") + eos
+                separator = tokenizer.pair_format.separator
+                parts[index] = Text(text.replace("[SEP]", separator).replace("[CLS]", bos))
+        return parts
+
+    def _second_start(self, ids: list[int]) -> int:
+        eos = self.tokenizer.special.eos
+        if self._is_version_1 or not self._has_token_types or eos not in ids[:-1]:
+            return 0
+        return ids.index(eos) + 1 if self.tokenizer.pair_format.second_type else 0
 
 
 def labelled_row(
     task: str, origin: str, texts: Sequence[TokenizedInput], labels: Sequence[str]
 ) -> Row:
     ids = [text.source for text in texts if text.source is not None]
+    starts = tuple(text.second_start for text in texts)
     return Row(
         task=task,
         origin=origin,
         source=np.concatenate(ids),
         truncated=any(text.truncated for text in texts),
-        labels=Labels(tuple(map(len, ids)), texts[0].word_positions, tuple(labels)),
+        labels=Labels(
+            tuple(map(len, ids)),
+            texts[0].word_positions,
+            tuple(labels),
+            starts if any(starts) else (),
+        ),
     )
 
 

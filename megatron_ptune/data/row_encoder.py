@@ -31,13 +31,16 @@ class RowEncoder:
         self.task, self.tokenizer = task, tokenizer
         self._has_encoder, self._vocab_size = architecture.has_encoder, architecture.vocab_size
         self._max_length = task.row_format.max_seq_length
+        self._is_version_1 = task.row_format.tokenization_version == 1
         parts = [
             Text(tokenizer.trust(part.text)) if isinstance(part, Text) else part
-            for part in template.parts
+            for part in self._template_parts()
             if task.depth == "input" or not isinstance(part, Marker)
         ]
         parts, self._answer_lead, self.answer_tail = _split_at(template.answer_field, parts)
-        self._filler = TemplateFiller(parts, template.virtual_token_splits, tokenizer)
+        self._filler = TemplateFiller(
+            parts, template.virtual_token_splits, tokenizer, splits_at_markers=self._is_version_1
+        )
         self.input_fields = list(dict.fromkeys(x.name for x in parts if isinstance(x, Field)))
 
         self.boundaries = boundary_tokens(task.row_format, tokenizer, architecture)
@@ -53,7 +56,7 @@ class RowEncoder:
     def signature(self) -> str:
         """Encoders with the same signature give the same rows."""
         task = self.task
-        limits = self._max_length, self._vocab_size, task.row_format.bos_after_prompt
+        limits = task.row_format, self._vocab_size
         code = [(kind.__name__, source_digest(kind.__module__)) for kind in type(self).__mro__[:-1]]
         tokens = self.boundaries, self.tokenizer.digest
         options = sorted(x for x in task.options.items() if x[0] not in self.ignored_options)
@@ -153,6 +156,9 @@ class RowEncoder:
     def _special_ids_in_tail(self) -> set[int]:
         ids = self.tokenizer.encode(self.answer_tail)
         return set(ids) & set(self.tokenizer.special_ids.values())
+
+    def _template_parts(self) -> list[Part]:
+        return self.task.template.parts
 
     def _fill(self, record: Record) -> FilledTemplate:
         return self._filler.fill(record, self.task.template.truncate_field)

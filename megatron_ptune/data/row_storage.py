@@ -94,6 +94,8 @@ def _what_is_learned(row: Row, source_tokens: int, labels: tuple[Any, ...] | Non
         bounds.pop()
     targets = " ".join(map(str, bounds or [0]))
     digests = [attachment.digest for attachment in row.attachments]
+    if labels is not None and not labels[-1]:
+        labels = labels[:-1]
     return f"{row.task} {source_tokens} {targets} {digests} {labels}"
 
 

@@ -28,6 +28,8 @@ class Labels:
     """Of each word's first token, if words are tagged."""
     names: tuple[str, ...]
     """The class, the tags, or the documents from the right one on."""
+    second_starts: tuple[int, ...] = ()
+    """If any text is a pair with two token types, each text's `second_start`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,6 +80,8 @@ class InputSequence:
     text: TokenIds
     outputs: Positions
     attachments: tuple[Attachment, ...] = ()
+    second_start: int = 0
+    """The position from which `text` has the second token type; 0 if it never has."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,6 +96,8 @@ class TokenizedInput:
     attachments: tuple[Attachment, ...] = ()
     word_positions: tuple[int, ...] = ()
     """As in `Labels`."""
+    second_start: int = 0
+    """As in `InputSequence`."""
 
     def __len__(self) -> int:
         lengths = [len(self.text), *map(len, self.choices.values())]

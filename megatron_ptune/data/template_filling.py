@@ -1,6 +1,7 @@
 """Filling a template with a record's fields, and tokenising the result."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -9,8 +10,6 @@ from megatron_ptune.data.rows import EXTERNAL
 from megatron_ptune.specs.external import Attachment
 from megatron_ptune.specs.template_syntax import Edge, Field, Marker, Part, Text
 from megatron_ptune.tokenization.tokenizer import Tokenizer
-
-_TextPart = Text | Field | Edge
 
 
 @dataclass
@@ -21,65 +20,111 @@ class FilledTemplate:
     tracked: list[tuple[int, int]] = field(default_factory=list)
     """For each token of the tracked field, how far into the field it is and its index in `ids`."""
     tracked_ends: list[int] = field(default_factory=list)
-    """For each of those, the character of the field at which it ends."""
+    """For each of those, the character of the field at which it ends, if it was given as text."""
     attachments: list[Attachment] = field(default_factory=list)
     last_text: str = ""
     last_ids: list[int] = field(default_factory=list)
-    """The text since the last marker, and its tokens: the answer continues them."""
+    """The last text that was tokenised, and its real tokens: the answer continues them."""
 
 
 class TemplateFiller:
-    """Text between markers is tokenised whole: piece by piece, it would gain stray spaces."""
+    """The text is tokenised whole, as if it had no markers: in pieces, it would gain spaces.
 
-    def __init__(self, parts: Sequence[Part], splits: Sequence[int], tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._stretches: list[list[_TextPart]] = [[]]
-        self._virtual_ids: list[list[int]] = []
-        bounds = [0, *accumulate(splits)]
-        for part in parts:
-            if isinstance(part, Marker):
-                start, stop = bounds[part.index : part.index + 2]
-                self._virtual_ids.append([~k for k in range(start, stop)])
-                self._stretches.append([])
-            else:
-                self._stretches[-1].append(part)
-        self._virtual_ids.append([])
+    With `splits_at_markers`, the text on each side of a marker is tokenised by itself.
+    """
 
-    def fill(self, record: Record, tracked_field: str | None) -> FilledTemplate:
-        filled = FilledTemplate()
-        for stretch, ids_after in self._stretches_of(record, filled.attachments):
-            text, spans = "", []
-            for part, value in zip(stretch, _texts(stretch, record), strict=True):
-                if isinstance(part, Field) and part.name == tracked_field:
-                    spans.append((len(text), len(text) + len(value)))
-                text += value
-            if spans:
-                ids, token_ends = self._tokenizer.encode_with_ends(text)
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        splits: Sequence[int],
+        tokenizer: Tokenizer,
+        *,
+        splits_at_markers: bool,
+    ) -> None:
+        self._parts, self._tokenizer = parts, tokenizer
+        self._splits_at_markers = splits_at_markers
+        self._bounds = [0, *accumulate(splits)]
+
+    def fill(
+        self,
+        record: Record,
+        tracked_field: str | None,
+        tokenized: Mapping[str, list[int]] | None = None,
+    ) -> FilledTemplate:
+        """`tokenized` has the tokens of fields that are not to be read from the record."""
+        filled, stretch = FilledTemplate(), list[Part]()
+        for part in self._parts:
+            if isinstance(part, Marker) and self._splits_at_markers:
+                self._add_text(filled, stretch, record, tracked_field)
+                filled.ids += self._virtual_ids(part)
+            elif isinstance(part, Field) and tokenized and part.name in tokenized:
+                self._add_text(filled, _without_last_space(stretch), record, tracked_field)
+                ids = tokenized[part.name]
+                if part.name == tracked_field:
+                    filled.tracked += enumerate(range(len(filled.ids), len(filled.ids) + len(ids)))
+                filled.ids += ids
+            elif isinstance(part, Field) and record.is_attachment(part.name):
+                self._add_text(filled, stretch, record, tracked_field)
+                filled.attachments.append(record.attachment(part.name))
+                filled.ids += [EXTERNAL] * filled.attachments[-1].positions
             else:
-                ids = self._tokenizer.encode(text) if text else []
-            for start, end in spans:
-                inside = [i for i, token_end in enumerate(token_ends) if start < token_end <= end]
-                filled.tracked += enumerate(len(filled.ids) + index for index in inside)
-                filled.tracked_ends += (token_ends[index] - start for index in inside)
-            filled.ids += ids + ids_after
-            filled.last_text, filled.last_ids = text, ids
+                stretch.append(part)
+                continue
+            stretch = []
+        self._add_text(filled, stretch, record, tracked_field)
         return filled
 
-    def _stretches_of(
-        self, record: Record, attachments: list[Attachment]
-    ) -> Iterator[tuple[list[_TextPart], list[int]]]:
-        """Each stretch of text, and the virtual tokens or attachment's positions that follow it."""
-        for stretch, virtual_ids in zip(self._stretches, self._virtual_ids, strict=True):
-            start = 0
-            for index, part in enumerate(stretch):
-                if isinstance(part, Field) and record.is_attachment(part.name):
-                    attachments.append(record.attachment(part.name))
-                    yield stretch[start:index], [EXTERNAL] * attachments[-1].positions
-                    start = index + 1
-            yield stretch[start:], virtual_ids
+    def _add_text(
+        self, filled: FilledTemplate, stretch: list[Part], record: Record, tracked_field: str | None
+    ) -> None:
+        text, spans, markers = "", [], []
+        for part, value in zip(stretch, _texts(stretch, record), strict=True):
+            if isinstance(part, Marker):
+                markers.append((len(text), self._virtual_ids(part)))
+            elif isinstance(part, Field) and part.name == tracked_field:
+                spans.append((len(text), len(text) + len(value)))
+            text += value
+        if spans or any(offset for offset, _ in markers):
+            ids, ends = self._tokenizer.encode_with_ends(text)
+        else:  # offsets take time to read
+            ids, ends = self._tokenizer.encode(text), []
+        filled.last_text, filled.last_ids = text, ids.copy()
+
+        places = [(_tokens_before(offset, text, ends), virtual) for offset, virtual in markers]
+        for index, virtual_ids in reversed(places):
+            ids[index:index] = virtual_ids
+            ends[index:index] = [0] * len(virtual_ids)  # in no field's span
+        for start, end in spans:
+            inside = [index for index, token_end in enumerate(ends) if start < token_end <= end]
+            filled.tracked += enumerate(len(filled.ids) + index for index in inside)
+            filled.tracked_ends += (ends[index] - start for index in inside)
+        filled.ids += ids
+
+    def _virtual_ids(self, marker: Marker) -> list[int]:
+        start, stop = self._bounds[marker.index : marker.index + 2]
+        return [~k for k in range(start, stop)]
 
 
-def _texts(stretch: list[_TextPart], record: Record) -> list[str]:
+def _tokens_before(offset: int, text: str, ends: list[int]) -> int:
+    """A token that lies across the offset comes after it, unless only its white space does."""
+    if offset == 0:
+        return 0
+    index = bisect_right(ends, offset)
+    if index < len(ends):
+        start = ends[index - 1] if index else 0
+        if text[start:offset].strip() and text[offset : ends[index]].isspace():
+            return index + 1
+    return index
+
+
+def _without_last_space(stretch: list[Part]) -> list[Part]:
+    """Words that are tokenised one by one bring their own."""
+    if stretch and isinstance(stretch[-1], Text):
+        return [*stretch[:-1], Text(stretch[-1].text.removesuffix(" "))]
+    return stretch
+
+
+def _texts(stretch: list[Part], record: Record) -> list[str]:
     """Each part's text, less the white space that a chat's turns drop."""
     texts = [_text(part, record) for part in stretch]
     for index, edge in enumerate(stretch):
@@ -93,7 +138,7 @@ def _texts(stretch: list[_TextPart], record: Record) -> list[str]:
     return texts
 
 
-def _text(part: _TextPart, record: Record) -> str:
+def _text(part: Part, record: Record) -> str:
     if isinstance(part, Field):
         return record.text(part.name)
     return part.text if isinstance(part, Text) else ""

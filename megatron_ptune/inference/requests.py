@@ -40,6 +40,7 @@ class RequestBuilder:
             task = replace(task, row_format=replace(task.row_format, add_bos=self.options.add_BOS))
         self._task, self._tokenizer, self._architecture = task, tokenizer, backbone.architecture
         self.encoder = row_encoder_for(task, tokenizer, self._architecture)
+        tokenizer = self.encoder.tokenizer
         self._tail = tokenizer.decode(tokenizer.encode(self.encoder.answer_tail))
         self._params = self._sampling_params(backbone.end_tokens | self.encoder.end_tokens)
 

@@ -12,6 +12,7 @@ from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sampling import SamplingState
 from megatron_ptune.kernels.padded_attention import Indices
 from megatron_ptune.specs.generation_result import FinishReason, Generation
+from megatron_ptune.tokenization.detokenizer import Detokenizer
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 
@@ -47,10 +48,13 @@ class DecodeSequence(SequenceState):
         generator: torch.Generator | None,
     ) -> None:
         super().__init__(request_id, request)
-        self._params, self._tokenizer, self._generator = request.params, tokenizer, generator
+        self._params, self._generator = request.params, generator
         self._given: list[int] = [id_ for id_ in request.input.text.tolist() if id_ >= 0]
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
+        self._detokenizer = Detokenizer(tokenizer, self._given)
+        self._protected = 0
+        """The characters of the first `min_tokens`, within which no stop string counts."""
 
     @property
     def last_token(self) -> int | None:
@@ -73,26 +77,25 @@ class DecodeSequence(SequenceState):
         self._tokens.append(token)
         self._logprobs.append(logprob)
         if token in self._params.stop_tokens:
-            self._finish(self._text(self._tokens[:-1]), "eos")
-        elif (text := self._text_before_a_stop_string()) is not None:
+            self._finish(self._detokenizer.text, "eos")
+            return
+        self._detokenizer.add(token)
+        if (text := self._text_before_a_stop_string()) is not None:
             self._finish(text, "stop")
         elif len(self._tokens) >= self._params.max_tokens:
-            self._finish(self._text(self._tokens), "length")
+            self._finish(self._detokenizer.text, "length")
 
     def _text_before_a_stop_string(self) -> str | None:
-        least, stops = self._params.min_tokens, self._params.stop_strings
-        if not stops or len(self._tokens) <= least:
+        stops = self._params.stop_strings
+        if not stops:
             return None
-        text, protected = self._text(self._tokens), len(self._text(self._tokens[:least]))
-        starts = [text.find(stop, max(0, protected - len(stop) + 1)) for stop in stops]
+        text = self._detokenizer.text
+        if len(self._tokens) <= self._params.min_tokens:
+            self._protected = len(text.rstrip("\N{REPLACEMENT CHARACTER}"))
+            return None
+        starts = [text.find(stop, max(0, self._protected - len(stop) + 1)) for stop in stops]
         found = [start for start in starts if start >= 0]
         return text[: min(found)] if found else None
-
-    def _text(self, tokens: list[int]) -> str:
-        # Decoded after the last given token, because SentencePiece drops a text's first space.
-        decode, last = self._tokenizer.decode, self._given[-1:]
-        joined, lead = decode(last + tokens), decode(last)
-        return joined[len(lead) :] if joined.startswith(lead) else decode(tokens)
 
     def _finish(self, text: str, reason: FinishReason) -> None:
         request = self.request

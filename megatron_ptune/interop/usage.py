@@ -19,12 +19,20 @@ USAGE = "ptune.json"
 def shared_row_format(specs: Sequence[TaskSpec], fix: str = "Choose one with --task") -> RowFormat:
     """Other tools have one for all of a file's tasks."""
     longest = max(spec.row_format.max_seq_length for spec in specs)
-    first, *others = (replace(spec.row_format, max_seq_length=longest) for spec in specs)
-    if any(other != first for other in others):
+    formats = [replace(spec.row_format, max_seq_length=longest) for spec in specs]
+    # Behind a marker that leads its template, both versions give the same tokens.
+    versions = {
+        spec.row_format.tokenization_version
+        for spec in specs
+        if spec.template.is_chat or not spec.template.starts_with_its_only_marker
+    }
+    version = min(versions, default=formats[0].tokenization_version)
+    first, *others = (replace(x, tokenization_version=version) for x in formats)
+    if len(versions) > 1 or any(other != first for other in others):
         names = ", ".join(spec.name for spec in specs)
         raise UserError(
-            f"The tasks {names} differ in the special tokens around their rows, which one export "
-            f"cannot say. {fix}."
+            f"The tasks {names} differ in their special tokens or tokenization_version, which "
+            f"one export cannot say. {fix}."
         )
     return first
 

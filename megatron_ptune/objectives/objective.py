@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from megatron_ptune.config.section import Section
@@ -111,7 +112,12 @@ def option_keys() -> list[str]:
     return [key for objective in OBJECTIVES.values() for key in objective.options.model_fields]
 
 
+_kept_tokenizer = lru_cache(maxsize=8)(Tokenizer)
+
+
 def row_encoder_for(task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> RowEncoder:
+    if task.tokenizer is not None:
+        tokenizer = _kept_tokenizer(task.tokenizer)
     return OBJECTIVES[task.objective].row_encoder(task, tokenizer, architecture)
 
 

@@ -31,13 +31,13 @@ class PoolingObjective(Objective):
 
     def sequences(self, row: Row) -> list[InputSequence]:
         """The outputs are the words' first tokens, or else all real tokens."""
-        words = labels_of(row).word_positions
-        return [
-            InputSequence(
-                row.task, None, ids, np.array(words) if words else np.flatnonzero(ids >= 0)
-            )
-            for ids in texts_of(row)
-        ]
+        labels, sequences = labels_of(row), []
+        for number, ids in enumerate(texts_of(row)):
+            start = labels.second_starts[number] if labels.second_starts else 0
+            words = labels.word_positions
+            outputs = np.array(words) if words else np.flatnonzero(ids >= 0)
+            sequences.append(InputSequence(row.task, None, ids, outputs, second_start=start))
+        return sequences
 
     @abstractmethod
     def predict(self, outputs: "Outputs") -> list[Generation]:

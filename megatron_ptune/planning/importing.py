@@ -80,6 +80,8 @@ def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
     if len(model.task_templates) != len(prompts):
         raise UserError(f"model.task_templates should have {len(prompts)}, one for each prompt.")
 
+    # NeMo, and an export that does not say, split the text at its markers.
+    model = model.with_values({"data.tokenization_version": model.data.tokenization_version or 1})
     task_defaults = resolve_task_defaults(model, model.data, backbone, tokenizer)
     tuning, tasks = TuningRecord(method=foreign.method, step=0), {}
     for template, prompt in zip(model.task_templates, prompts, strict=True):

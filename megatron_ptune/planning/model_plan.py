@@ -106,6 +106,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
         )
         for template, spec in zip(templates, stored, strict=True)
     ]
+    tasks = [replace(x, tokenizer=spec.tokenizer) for x, spec in zip(tasks, stored, strict=True)]
     plan = _plan(config, backbone, placement, tokenizer, tasks, overridden[archive.defaults])
     is_a_run = (path / ARCHIVE_NAME).is_file()
     return replace(plan, archive=archive, path=path / ARCHIVE_NAME if is_a_run else path)

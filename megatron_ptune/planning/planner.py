@@ -17,6 +17,7 @@ from megatron_ptune.planning.partition import Workload, partition_layers
 from megatron_ptune.planning.placement import kernel_request, place_backbone
 from megatron_ptune.planning.prompt_planning import plan_prompts
 from megatron_ptune.planning.resume import chosen_keys, digest_inputs, with_earlier_choices
+from megatron_ptune.planning.row_checks import check_spelling, warn_of_slips
 from megatron_ptune.planning.run_checks import (
     check_dashboards,
     check_monitors,
@@ -68,10 +69,7 @@ def plan_run(
     model, layout = config.model, placement.layout
     output = _output_spec(config)
 
-    if restored is None:
-        tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
-    else:
-        tokenizer = Tokenizer(restored.tokenizer)
+    tokenizer = _tokenizer(model, backbone, restored, resumed)
     tasks = _known_tasks(model, restored, backbone, tokenizer)
     encoders = {
         x.name: row_encoder_for(x, tokenizer, backbone.architecture) for x in tasks.values()
@@ -85,6 +83,12 @@ def plan_run(
     prompts = plan_prompts(model, restored, backbone, layout, tasks, splits, external_encoder)
     existing = _existing_tasks(model, restored, tasks)
     check_nemo_path(model, backbone.architecture, prompts, existing)
+    for task in prompts.tasks.values():
+        rows = (training + scored).of(task.name)
+        warn_of_slips(task, rows)
+        # A run that has begun is not stopped for what it has been learning all along.
+        is_allowed = model.data.allow_unknown_answers or resumed is not None
+        check_spelling(task, rows, tokenizer, allow=is_allowed)
     check_scorable(prompts.tasks.values(), scored, tokenizer, backbone.architecture)
 
     batch, validation_batch = defaults.batch_sizes(
@@ -119,6 +123,20 @@ def plan_run(
     return replace(plan, config=with_planned_values(plan))
 
 
+def _tokenizer(
+    model: ModelConfig, backbone: Backbone, restored: Archive | None, resumed: Checkpoint | None
+) -> Tokenizer:
+    """A stored one if there is one, since the same files may be read otherwise by now."""
+    if restored is not None:
+        return Tokenizer(restored.tokenizer)
+    if resumed is not None:
+        earlier = resumed.archive
+        is_same_choice = earlier.tokenizer_source == _tokenizer_source(model, None)
+        if is_same_choice and earlier.backbone.config == backbone.folder.settings("config.json"):
+            return Tokenizer(earlier.tokenizer)
+    return load_tokenizer(model.tokenizer, backbone.pretrained)
+
+
 def _known_tasks(
     model: ModelConfig, restored: Archive | None, backbone: Backbone, tokenizer: Tokenizer
 ) -> dict[str, TaskSpec]:
@@ -127,12 +145,13 @@ def _known_tasks(
     tasks = {}
     for task in model.task_templates:
         task_defaults, depth = run_defaults, prompt_depth(model)
+        kept_tokenizer = None
         if restored is not None and task.taskname in model.existing_tasks:
             stored = restored.tasks[task.taskname].spec
             task_defaults, depth = TaskDefaults.of(stored), stored.depth
-        tasks[task.taskname] = resolve_task(
-            task, task_defaults, depth, backbone, tokenizer, model.tokenizer
-        )
+            kept_tokenizer = stored.tokenizer
+        spec = resolve_task(task, task_defaults, depth, backbone, tokenizer, model.tokenizer)
+        tasks[task.taskname] = replace(spec, tokenizer=kept_tokenizer)
     return tasks
 
 

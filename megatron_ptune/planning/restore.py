@@ -193,6 +193,8 @@ def _special_tokens(model: ModelConfig, archive: Archive) -> dict[str, Any]:
     inherited = starts[0].row_format if starts else archive.defaults.row_format
     values = {}
     for key in SPECIAL_TOKEN_KEYS:
+        if key == "tokenization_version" and not starts:  # only a stored prompt needs an old one
+            continue
         value, given = getattr(inherited, key), getattr(model.data, key)
         is_changed = key in model.data.model_fields_set and given != value
         if is_changed and value is None:

@@ -75,6 +75,10 @@ def with_earlier_choices(config: Config, checkpoint: Checkpoint) -> Config:
     values["model.task_templates"] = tuple(
         _with_earlier_chat_format(task, checkpoint.archive) for task in model.task_templates
     )
+    values["model.data.tokenization_version"] = (
+        model.data.tokenization_version
+        or checkpoint.archive.defaults.row_format.tokenization_version
+    )
     has_same_tasks = list(model.new_tasks) == before["model.new_tasks"]
     has_earlier_inits = len(before[_INIT_METHODS]) == len(before[_INIT_TEXTS]) > 0
     if model.reads_prompt_tuning and has_same_tasks and has_earlier_inits:

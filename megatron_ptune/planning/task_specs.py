@@ -52,6 +52,7 @@ def resolve_task_defaults(
         add_sentinel_to_input=sentinel,
         add_eos_to_decoder_output=data.add_eos_to_decoder_output,
         decoder_starts_with_pad=starts_with_pad,
+        tokenization_version=data.tokenization_version or backbone.pretrained.tokenization_version,
     )
     return TaskDefaults(row_format, model.inference, model.decoder_seq_length)
 

@@ -16,6 +16,7 @@ class HuggingFaceModel:
     config_name = "config.json"
     saved_layout = Layout()
     ends_input_with_sentinel = False
+    tokenization_version = 2
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder

@@ -38,6 +38,8 @@ class Pretrained(Protocol):
     saved_layout: Layout
     ends_input_with_sentinel: bool
     """Whether its tool closes T5's input with `<extra_id_0>` by default."""
+    tokenization_version: int
+    """The default, with which a template gets the tokens that its own tool would give it."""
 
     def tokenizer(self) -> TokenizerSpec: ...
 

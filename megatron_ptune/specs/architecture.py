@@ -20,7 +20,7 @@ class LearnedPositions:
     first: int = 0
     """RoBERTa's table starts with rows that no position has."""
     token_types: int = 0
-    """The rows of BERT's second table, of which the first is added too."""
+    """The rows of BERT's second table, which is added too."""
     norm: NormSpec | None = None
     """Applied to the sum."""
 

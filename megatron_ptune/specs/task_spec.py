@@ -7,6 +7,7 @@ from typing import Any, Self
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.specs.prompt import Depth
 from megatron_ptune.specs.template import Template
+from megatron_ptune.specs.vocabulary import TokenizerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class RowFormat:
     add_eos_to_decoder_output: bool = True
     decoder_starts_with_pad: bool | None = None
     """False means BOS, and None the backbone's own start token."""
+    tokenization_version: int = 2
+    """Version 1 tokenises the text between markers apart, and knows no text pairs or word lists."""
 
 
 SPECIAL_TOKEN_KEYS = tuple(key.name for key in fields(RowFormat) if key.name != "max_seq_length")
@@ -46,6 +49,8 @@ class TaskSpec:
     tokens_to_generate: int | None = None
     decoder_seq_length: int | None = None
     """A limit on T5's answer that no option raises."""
+    tokenizer: TokenizerSpec | None = field(default=None, repr=False)
+    """The one that it was tuned with, if a merge has put it beside another of that vocabulary."""
 
     def settings(self) -> dict[str, Any]:
         """As an entry of `model.task_templates`."""

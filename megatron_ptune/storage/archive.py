@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -122,13 +122,14 @@ def read_archive(path: str | os.PathLike[str]) -> Archive:
 def archive_to_files(archive: Archive) -> Files:
     tasks = list(archive.tasks.values())
     encoders = list(dict.fromkeys(task.encoder for task in tasks if task.encoder))
+    tokenizers = list(dict.fromkeys(task.spec.tokenizer for task in tasks if task.spec.tokenizer))
     special = asdict(archive.tokenizer.special)
     contents = Contents(
         backbone=archive.backbone,
         tokenizer=TokenizerRecord(**special, source=dict(archive.tokenizer_source)),
         speech_encoder=archive.speech_encoder,
         defaults=_defaults_record(archive.defaults),
-        tasks=[_task_record(task, encoders) for task in tasks],
+        tasks=[_task_record(task, encoders, tokenizers) for task in tasks],
         encoders=[EncoderRecord(**asdict(x.spec), sharding=x.weights.sharding) for x in encoders],
     )
     files = {
@@ -138,6 +139,8 @@ def archive_to_files(archive: Archive) -> Files:
     }
     for number, task in enumerate(tasks):
         files[f"prompts/{number}.safetensors"] = encode_arrays(task.arrays)
+    for number, tokenizer in enumerate(tokenizers):
+        files[f"tokenizers/{number}.json"] = tokenizer.definition.encode()
     for number, encoder in enumerate(encoders):
         files |= encoder.weights.to_files(f"encoders/{number}/")
     return files
@@ -153,15 +156,19 @@ def archive_from_files(files: Files) -> Archive:
         )
         for number, record in enumerate(contents.encoders)
     ]
+    special = SpecialTokens(**contents.tokenizer.model_dump(exclude={"source"}))
     tasks = {}
     for number, record in enumerate(contents.tasks):
         arrays = decode_arrays(files[f"prompts/{number}.safetensors"])
         encoder = None if record.encoder is None else encoders[record.encoder]
-        tasks[record.name] = StoredTask(_task_spec(record, arrays), record.tuning, arrays, encoder)
+        spec = _task_spec(record, arrays)
+        if record.tokenizer is not None:
+            definition = files[f"tokenizers/{record.tokenizer}.json"].decode()
+            spec = replace(spec, tokenizer=TokenizerSpec(definition, special))
+        tasks[record.name] = StoredTask(spec, record.tuning, arrays, encoder)
         _check_prompt(tasks[record.name], contents.backbone.hidden_size)
     if not tasks:
         raise ValueError("it has no task")
-    special = SpecialTokens(**contents.tokenizer.model_dump(exclude={"source"}))
     return Archive(
         backbone=contents.backbone,
         tokenizer=TokenizerSpec(files["tokenizer.json"].decode(), special),
@@ -190,7 +197,9 @@ def _defaults(record: DefaultsRecord | TaskRecord) -> TaskDefaults:
     )
 
 
-def _task_record(task: StoredTask, encoders: list[StoredEncoder]) -> TaskRecord:
+def _task_record(
+    task: StoredTask, encoders: list[StoredEncoder], tokenizers: list[TokenizerSpec]
+) -> TaskRecord:
     spec = task.spec
     return TaskRecord(
         name=spec.name,
@@ -205,6 +214,7 @@ def _task_record(task: StoredTask, encoders: list[StoredEncoder]) -> TaskRecord:
         decoder_seq_length=spec.decoder_seq_length,
         tuning=task.tuning,
         encoder=None if task.encoder is None else encoders.index(task.encoder),
+        tokenizer=None if spec.tokenizer is None else tokenizers.index(spec.tokenizer),
     )
 
 

@@ -1,9 +1,10 @@
 """Describing, merging and removing the tasks of archives. No task changes by a bit."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import tokenizers
 
 from megatron_ptune.objectives.objective import with_every_option
 from megatron_ptune.storage.archive import Archive, read_archive
@@ -36,7 +37,7 @@ def describe_config(archive: Archive) -> dict[str, Any]:
 
 
 def merge_archives(paths: Sequence[str]) -> Archive:
-    """The tasks of them all. Each keeps its own row format and decoding defaults."""
+    """The tasks of them all. Each keeps its tokenizer, row format and decoding defaults."""
     archives = [read_archive(path) for path in paths]
     # Imported prompts have no fingerprint, and are taken to be for the others' weights.
     backbone = next((x.backbone for x in archives if x.backbone.fingerprint), archives[0].backbone)
@@ -55,7 +56,9 @@ def merge_archives(paths: Sequence[str]) -> Archive:
                     f"Both {homes[name]} and {path} have the task {name!r}. Take it out of one "
                     "with `ptune prompts remove`."
                 )
-            tasks[name], homes[name] = task, path
+            tokenizer = task.spec.tokenizer or archive.tokenizer
+            kept = None if tokenizer == archives[0].tokenizer else tokenizer
+            tasks[name], homes[name] = replace(task, spec=replace(task.spec, tokenizer=kept)), path
     encoders = sorted({archive.speech_encoder for archive in archives if archive.has_speech})
     if len(encoders) > 1:
         raise UserError(f"The archives have speech from {' and '.join(encoders)}. Keep them apart.")
@@ -90,6 +93,14 @@ def _conditions(archive: Archive, backbone: BackboneRecord) -> dict[str, Any]:
     fingerprint = archive.backbone.fingerprint or backbone.fingerprint
     return {
         "the backbone's weights": (fingerprint, archive.backbone.hidden_size),
-        "the vocabulary": json.loads(archive.tokenizer.definition)["model"]["vocab"],
+        "the vocabulary": _vocabulary(archive),
         "the special tokens": archive.tokenizer.special,
     }
+
+
+def _vocabulary(archive: Archive) -> dict[str, int]:
+    """Less the special tokens, which one reading of a file has among its pieces and another not."""
+    tokenizer = tokenizers.Tokenizer.from_str(archive.tokenizer.definition)
+    special = {x.content for x in tokenizer.get_added_tokens_decoder().values() if x.special}
+    pieces = tokenizer.get_vocab(with_added_tokens=False)
+    return {piece: id_ for piece, id_ in pieces.items() if piece not in special}

@@ -57,6 +57,7 @@ class RowFormatRecord(StoredRecord):
     add_sentinel_to_input: bool | None
     add_eos_to_decoder_output: bool
     decoder_starts_with_pad: bool | None
+    tokenization_version: Literal[1, 2] = 1
 
 
 class TuningRecord(StoredRecord):
@@ -86,6 +87,8 @@ class TaskRecord(StoredRecord):
     decoder_seq_length: int | None
     tuning: TuningRecord
     encoder: int | None
+    tokenizer: int | None = None
+    """The number of its file in tokenizers/, if it is not the archive's."""
 
 
 class DefaultsRecord(StoredRecord):

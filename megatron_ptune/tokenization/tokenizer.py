@@ -9,13 +9,23 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from megatron_ptune.specs.vocabulary import TokenizerSpec
+
+
+class PairFormat(NamedTuple):
+    """How an encoder such as BERT takes two texts."""
+
+    separator: str
+    """The special tokens between them."""
+    second_type: int
+    """The token type after those."""
 
 
 class Tokenizer:
@@ -42,6 +52,22 @@ class Tokenizer:
         content = f"{tokenizers.__version__} {self.special} {self.spec.definition}"
         return hashlib.sha256(content.encode()).hexdigest()
 
+    @cached_property
+    def pair_format(self) -> PairFormat:
+        original = tokenizers.Tokenizer.from_str(self.spec.definition)
+        original.no_padding()
+        original.no_truncation()
+        pair = original.encode("a", "a")
+        second = pair.sequence_ids.index(1)
+        between = [
+            i for i in range(pair.sequence_ids.index(0), second) if pair.special_tokens_mask[i]
+        ]
+        if between:
+            return PairFormat("".join(pair.tokens[i] for i in between), pair.type_ids[second])
+        # A tokenizer.json without a post-processor does not say.
+        eos = "" if self.special.eos is None else self.spell([self.special.eos])
+        return PairFormat(eos, 1) if eos == "[SEP]" else PairFormat(2 * eos, 0)
+
     def trust(self, text: str) -> str:
         """Let the special tokens that are written in `text` work."""
         return self._special_token.sub(lambda match: self._aliases[match[0]], text)
@@ -54,12 +80,23 @@ class Tokenizer:
         encoding = self._backend.encode(text)
         return encoding.ids, [end for _, end in encoding.offsets]
 
+    def encode_words(self, words: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Each word by itself, as if after a space. Gives the ids, and the word of each."""
+        spaced = [word if word[:1] in ("", " ") else f" {word}" for word in words]
+        encoding = self._backend.encode(spaced, is_pretokenized=True)
+        return encoding.ids, [number or 0 for number in encoding.word_ids]
+
+    def decode_stream(self, lead: Sequence[int]) -> Callable[[int], str | None]:
+        """Takes the tokens after `lead` in turn, and gives text whenever a character is whole."""
+        return partial(DecodeStream(list(lead), skip_special_tokens=True).step, self._backend)
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
     def spell(self, ids: Sequence[int]) -> str:
-        """Decode, with the special tokens written out."""
+        """Decode, with the special tokens written out, and text that looks like one marked."""
         text = str(self._backend.decode(list(ids), skip_special_tokens=False))
+        text = self._special_token.sub(r"[\g<0> as text]", text)
         for token, alias in self._aliases.items():
             text = text.replace(alias, token)
         return text

@@ -11,6 +11,7 @@ import transformers
 from megatron_ptune import UserError, load, train
 from megatron_ptune.parallel.microbatches import reconfigured_microbatches
 from megatron_ptune.storage.archive import read_archive
+from tests.support.oracles import TOLERANCE
 from tests.support.processes import exit_status
 from tests.support.runs import (
     DEEP,
@@ -159,3 +160,21 @@ def test_lists_in_a_table_are_lists(tiny, tmp_path):
         writer.writerows(rows)
     config["model"]["data"]["train_ds"] = str(tmp_path / "train.csv")
     assert make_plan(config).digests == expected
+
+
+def test_a_pairs_states_equal_transformers(tiny, tmp_path):
+    """The second text has BERT's second token type."""
+    template = {
+        "prompt_template": "<|VIRTUAL_PROMPT_0|>{text}[SEP]{word}",
+        "total_virtual_tokens": 0,
+    }
+    config = make_config(tmp_path, tiny("bert"), tasks=[READING_TASKS[0] | template])
+    plan, train_step = make_train_step(config)
+    examples, runner = plan.data.training, train_step.runner
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("bert"))
+    model = transformers.AutoModel.from_pretrained(tiny("bert")).eval()
+    pairs = [tokenizer(*x.record.fields.values(), return_tensors="pt") for x in examples]
+    with torch.no_grad():
+        ours = runner.model.stage(runner.pack(dict(enumerate(examples.rows))).microbatch, None, {})
+        theirs = torch.cat([model(**pair)[0][0] for pair in pairs])
+    assert relative_error(ours, theirs) < TOLERANCE

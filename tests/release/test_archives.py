@@ -36,7 +36,9 @@ def test_an_export_writes_the_same_files_or_is_still_refused(name, tmp_path):
 @pytest.mark.parametrize("name", cases_with("command"))
 def test_an_import_or_a_merge_makes_the_same_archive(name, tmp_path):
     case, output = pinned(name), tmp_path / "made.ptune"
-    assert exit_status(*case["command"], "--output", output) == 0
+    # The release gave this Llama a BOS, where transformers gives none.
+    its_tokens = ["model.data.add_bos=true"] if name == "peft" else []
+    assert exit_status(*case["command"], *its_tokens, "--output", output) == 0
     assert_alike(describe(output), case["description"], tolerance=0)
     assert_alike(ask_model(open_model(output, case), case), case["answers"])
 

@@ -82,6 +82,9 @@ def test_a_run_also_goes_on_from_the_config_that_it_wrote(name, tmp_path):
 @pytest.mark.parametrize("name", cases_with("config"))
 def test_a_fresh_run_has_the_same_settings_losses_and_prompts(name, tmp_path):
     case, folder = pinned(name), tmp_path / "run"
-    train(case["config"], [f"exp_manager.explicit_log_dir={folder}"])
+    # The release split text at markers, and gave a Llama BOS where transformers gives none.
+    add_bos = case["resolved"]["model"]["data"]["add_bos"]
+    its_tokens = ["model.data.tokenization_version=1", f"model.data.add_bos={add_bos}"]
+    train(case["config"], [f"exp_manager.explicit_log_dir={folder}", *its_tokens])
     assert_alike(read_config(folder), case["resolved"], tolerance=0, place="config")
     assert_ends_as_then(folder, case)

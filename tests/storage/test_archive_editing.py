@@ -1,10 +1,12 @@
 """Merging archives whose tasks differ in their row formats and decoding defaults."""
 
 import json
+import shutil
 
 import pytest
 
 from megatron_ptune import load, train
+from megatron_ptune.storage.archive import read_archive
 from tests.support.processes import exit_status
 from tests.support.runs import ECHO_TASK, KIND_TASK, contents, make_config, records, write_rows
 
@@ -66,7 +68,7 @@ def test_such_tasks_are_exported_one_at_a_time(alone, tmp_path, capsys, format_n
     command = ["export", merged, "--format", format_name, "--output", output]
     assert exit_status(*command) == 2
     said = capsys.readouterr().err
-    assert "kind, echo differ in the special tokens around their rows" in said
+    assert "kind, echo differ in their special tokens" in said
     assert "Choose one with --task" in said
     assert not contents(folder)
 
@@ -77,3 +79,26 @@ def test_such_tasks_are_exported_one_at_a_time(alone, tmp_path, capsys, format_n
     else:
         row_format = json.loads(output.with_suffix(".json").read_text())["data"]
         assert SETTINGS["echo"]["model.data"].items() <= row_format.items()
+
+
+def test_a_merged_task_keeps_the_tokenizer_that_it_was_tuned_with(tiny, alone, tmp_path):
+    backbone = shutil.copytree(tiny("llama2"), tmp_path / "backbone")
+    settings = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_prefix_space": False,
+        "add_bos_token": True,
+    }
+    (backbone / "tokenizer_config.json").write_text(json.dumps(settings))
+    echo = train(make_config(tmp_path, backbone, tasks=[ECHO_TASK]))
+    rows = records(3, ["echo"])
+    expected = load(echo).generate(rows, compute_logprob=True)
+
+    merged = merge(tmp_path / "merged.ptune", alone["kind"], echo)
+    assert read_archive(merged).tokenizer != read_archive(echo).tokenizer
+    assert load(merged).generate(rows, compute_logprob=True) == expected
+    (tmp_path / "more").mkdir()
+    changes = {"model.restore_path": str(merged)}
+    more = make_config(tmp_path / "more", backbone, changes, [KIND_TASK | {"taskname": "more"}])
+    write_rows(tmp_path / "more.jsonl", [x | {"taskname": "more"} for x in records(4)])
+    files = [f"model.data.train_ds={tmp_path / 'more.jsonl'}", "model.data.validation_ds=[]"]
+    assert load(train(more, files)).generate(rows, compute_logprob=True) == expected

@@ -1,6 +1,6 @@
 """A tag for each word: a linear head on the final state of the word's first token."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -42,17 +42,24 @@ class TagEncoder(TextEncoder):
     def encode_input(self, record: Record, room: int = 0) -> TokenizedInput:
         (name,) = self.input_fields
         words = record.words(name)
-        filled = self._filler.fill(Record(record.origin, {name: " ".join(words)}), name)
+        if self._is_version_1:
+            filled = self._filler.fill(Record(record.origin, {name: " ".join(words)}), name)
+            starts = accumulate((len(word) + 1 for word in words[:-1]), initial=0)
+            firsts = [bisect_right(filled.tracked_ends, start) for start in starts]
+        else:
+            ids, word_numbers = self.tokenizer.encode_words(words)
+            filled = self._filler.fill(record, name, {name: ids})
+            firsts = [bisect_left(word_numbers, number) for number in range(len(words))]
         if not filled.tracked:
             raise BadRowError(f"has no word in {name!r}. Fill it in.")
         ids, _ = self._fit(replace(filled, tracked=[]), self.boundaries.source_closing)
         shift = len(self._input_prefix) + len(self._opening(filled))
-        positions = []
-        for word_start in accumulate((len(word) + 1 for word in words[:-1]), initial=0):
-            # A word that the tokenizer drops is read at the next token, or at the last.
-            token = min(bisect_right(filled.tracked_ends, word_start), len(filled.tracked) - 1)
-            positions.append(shift + filled.tracked[token][1])
-        return TokenizedInput(source=self._array(ids), word_positions=tuple(positions))
+        # A word that the tokenizer drops is read at the next token, or at the last.
+        last = len(filled.tracked) - 1
+        positions = tuple(shift + filled.tracked[min(first, last)][1] for first in firsts)
+        return TokenizedInput(
+            source=self._array(ids), word_positions=positions, second_start=self._second_start(ids)
+        )
 
 
 class TokenClassificationObjective(ClassificationObjective):

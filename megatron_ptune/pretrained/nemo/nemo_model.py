@@ -14,6 +14,7 @@ class NemoModel:
     config_name = CONFIG
     model_type: str | None = "megatron"
     ends_input_with_sentinel = True
+    tokenization_version = 1
 
     def __init__(self, archive: NemoArchive) -> None:
         self._archive = archive

@@ -1,0 +1,131 @@
+"""Faults of a task's rows as a whole, which no one row shows to be bad."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+
+from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.records import BadRowError, Problems
+from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+_MOST_LABELS = 2000
+_GROUPS_SHOWN = 5
+_CONTEXT = 20
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
+
+
+def check_spelling(task: TaskSpec, rows: Examples, tokenizer: Tokenizer, *, allow: bool) -> None:
+    """Refuses answers that the backbone could never write, or with `allow` warns of them."""
+    if not OBJECTIVES[task.objective].generates:
+        return
+    if task.choices:  # a choice is given back as typed, so it need only differ from the others
+        fault = _choices_with_equal_tokens(task, rows, tokenizer)
+    else:
+        fault = _unspellable_answers(task, rows, tokenizer)
+    if fault and allow:
+        logger.warning(fault)
+    elif fault:
+        raise UserError(f"{fault} To train anyway, set model.data.allow_unknown_answers=true.")
+
+
+def warn_of_slips(task: TaskSpec, rows: Examples) -> None:
+    for name in _always_empty_fields(rows):
+        logger.warning(f"The field {name!r} is empty in every row of {task.name!r}.")
+    groups = _labels_alike(task, rows)
+    if groups:
+        lines = "".join(f"\n  {group}" for group in groups[:_GROUPS_SHOWN])
+        logger.warning(
+            f"{task.name!r} has labels that differ only in case, punctuation or Unicode form "
+            f"({counted(len(groups), 'group')}). They are learned as different answers:{lines}"
+        )
+
+
+def _unspellable_answers(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -> str | None:
+    problems, unknown = Problems(), tokenizer.unknown_id
+    if unknown is None:
+        return None
+    for example in rows.where(rows.column("unknown_tokens") > 0):
+        answer = example.answer or ""
+        if unknown in tokenizer.encode(answer):
+            spelt = tokenizer.spell(tokenizer.encode(answer))
+            start = max(0, spelt.find(tokenizer.spell([unknown])) - _CONTEXT)
+            fault = BadRowError(f"the answer becomes {spelt[start : start + 3 * _CONTEXT]!r}")
+            problems.add(example.row.origin, fault)
+    if not problems.count:
+        return None
+    return (
+        f"The backbone's vocabulary cannot spell {counted(problems.count, 'answer')} of "
+        f"{task.name!r}, so it could never write them:\n{problems}\nRespell them, or take another "
+        "backbone. If they are labels, set the task's choices: auto."
+    )
+
+
+def _choices_with_equal_tokens(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -> str | None:
+    by_tokens = defaultdict(list)
+    for choice in task.choices:
+        by_tokens[tuple(tokenizer.encode(choice))].append(choice)
+    groups = [choices for choices in by_tokens.values() if len(choices) > 1]
+    if not groups:
+        return None
+    origins = {x.answer: f" ({x.row.origin})" for x in rows.distinct_answers()[0]}
+    lines = [
+        " and ".join(f"{_visible(choice)}{origins.get(choice, '')}" for choice in choices)
+        for choices in groups[:_GROUPS_SHOWN]
+    ]
+    return (
+        f"Some choices of {task.name!r} have the same tokens, so the backbone cannot tell them "
+        "apart:\n" + "\n".join(lines) + "\nRespell them, or take another backbone."
+    )
+
+
+def _always_empty_fields(rows: Examples) -> list[str]:
+    """Usually the first row settles it."""
+    empty = list(rows[0].record.fields) if rows else []
+    for example in rows:
+        fields = example.record.fields
+        empty = [name for name in empty if not "".join(fields.get(name, "absent")).strip()]
+        if not empty:
+            break
+    return empty
+
+
+def _labels_alike(task: TaskSpec, rows: Examples) -> list[str]:
+    """A line for each group. Free text has no labels."""
+    distinct, counts = rows.distinct_answers()
+    if not task.choices and len(distinct) > _MOST_LABELS:
+        return []
+    totals, origins = Counter[str](), dict[str, str]()
+    for example, count in zip(distinct, counts.tolist(), strict=True):
+        for label in OBJECTIVES[task.objective].labels_in(example.answer or ""):
+            totals[label] += count
+            origins.setdefault(label, example.row.origin)
+    groups = defaultdict(list)
+    for label in totals:
+        groups[_plain(label)].append(label)
+    if not task.choices and len(groups) > max(len(rows) // 2, _GROUPS_SHOWN):
+        return []
+    return [
+        " and ".join(f"{_visible(x)} ({totals[x]:,}, first in {origins[x]})" for x in labels)
+        for labels in groups.values()
+        if len(labels) > 1
+    ]
+
+
+def _plain(label: str) -> str:
+    """A number keeps its sign and point, and a label of punctuation alone stays as it is."""
+    text = unicodedata.normalize("NFKC", label).casefold()
+    if _NUMBER.fullmatch(text):
+        return text
+    kept = [x for x in text if not (x.isspace() or unicodedata.category(x).startswith(("P", "Cf")))]
+    return "".join(kept) or text
+
+
+def _visible(label: str) -> str:
+    """Two forms of one letter would look the same."""
+    return repr(label) if unicodedata.is_normalized("NFC", label) else ascii(label)

@@ -1,0 +1,64 @@
+import pytest
+
+from megatron_ptune import UserError
+from megatron_ptune.planning.preview import preview
+from tests.support.runs import KIND_TASK, make_config, make_plan, write_rows
+
+ALLOW = {"model.data.allow_unknown_answers": True}
+
+
+@pytest.fixture
+def config_for(tiny, tmp_path):
+    def config_for(labels, name="t5", changes=None, text="a saw", **task):
+        changes = {"model.data.validation_ds": [], **(changes or {})}
+        config = make_config(tmp_path, tiny(name), changes, [KIND_TASK | task])
+        write_rows(tmp_path / "train.jsonl", [{"text": text, "label": x} for x in labels])
+        return config
+
+    return config_for
+
+
+def test_answers_that_cannot_be_spelt_stop_the_run(config_for, capsys):
+    labels = ["tool", "a [tool]", "tool", "好评"]
+    message = r"cannot spell 2 answers.*line 2: .*'a <unk>tool<unk>'.*line 4: .*allow_unknown"
+    with pytest.raises(UserError, match=f"(?s){message}"):
+        make_plan(config_for(labels))
+    assert len(make_plan(config_for(labels, changes=ALLOW)).data.training) == 4
+    assert "cannot spell 2 answers" in capsys.readouterr().err
+
+
+def test_an_unknown_token_in_an_input_or_a_distinct_choice_is_no_fault(config_for, capsys):
+    make_plan(config_for(["tool", "fruit"], text="好评"))
+    make_plan(config_for(["[tool]", "[fruit]"], choices="auto"))
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("choices", ["auto", ["好评", "差评", "tool"]])
+def test_choices_with_equal_tokens_stop_the_run(config_for, choices):
+    with pytest.raises(UserError, match=r"'好评' \(.*line 1\) and '差评' \(.*line 3\)"):
+        make_plan(config_for(["好评", "tool", "差评"], choices=choices))
+
+
+@pytest.mark.parametrize("twin", ["Café", "café.", "cafe\u0301", "\uff43afé", "caf\u200bé"])
+def test_labels_that_are_nearly_the_same_get_a_warning(config_for, capsys, twin):
+    make_plan(config_for(["café", "tea", "café", twin], "gpt2"))
+    said = capsys.readouterr().err
+    assert "differ only in case, punctuation or Unicode form (1 group)" in said
+    assert "'café' (2, first in" in said
+    assert "train.jsonl, line 4)" in said
+
+
+def test_numbers_punctuation_and_free_text_get_no_warning(config_for, capsys):
+    make_plan(config_for(["1", "-1", "1.5", "15", "?", "!"] * 2, "gpt2"))
+    make_plan(config_for([*(f"text {number}" for number in range(20)), "Text 1"], "gpt2"))
+    assert capsys.readouterr().err == ""
+
+
+def test_a_field_that_is_always_empty_gets_a_warning(config_for, capsys):
+    make_plan(config_for(["tool", "fruit"], "gpt2", text=" "))
+    assert "The field 'text' is empty in every row of 'kind'" in capsys.readouterr().err
+
+
+def test_check_tells_a_spelt_out_special_token_from_the_real_one(config_for):
+    shown = preview(config_for(["tool"], "llama2", text="a</s>b"), [], 1)
+    assert "a[</s> as text]b Kind:« tool</s>»" in shown
