@@ -3,6 +3,8 @@
 A tensor's checksum is the sum of its entries' float32 bit patterns, weighted by row. Sums of
 slices add up, so the result covers every entry and depends on neither the layout, the precision
 of the run nor the file format. It notices mistakes; it is no defence against forgery.
+
+Tied tensors go under one name, and count once if they are equal, however many a file holds.
 """
 
 import hashlib
@@ -17,31 +19,32 @@ from megatron_ptune.pretrained.protocol import Region
 
 class Fingerprint:
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, str], int] = {}
+        self._sums: dict[tuple[str, str, str], int] = {}
 
-    def add(self, name: str, region: Region, values: Tensor) -> None:
-        """`values` is that region of the checkpoint's tensor `name`."""
+    def add(self, name: str, key: str, region: Region, values: Tensor) -> None:
+        """`values` is that region of the checkpoint's tensor `key`, which counts as `name`."""
         bits = values.float().numpy().view(np.uint32)
         if bits.ndim == 1:
             bits = bits[:, None]
         row_sums = bits.sum(axis=1, dtype=np.uint64)
         row_numbers = np.arange(region[0].start, region[0].stop, dtype=np.uint64)
         row_weights = 2 * row_numbers + np.uint64(1)
-        self._sums[name, repr(region)] = int(row_sums @ row_weights)
+        self._sums[name, key, repr(region)] = int(row_sums @ row_weights)
 
-    def add_copy(self, name: str, of: str) -> None:
-        """Count the tensor `of` under `name` too, without reading it again."""
-        for (tensor, region), checksum in list(self._sums.items()):
-            if tensor == of:
-                self._sums[name, region] = checksum
+    def add_copy(self, name: str, key: str) -> None:
+        """Count the tensor `key` under `name` too, without reading it again."""
+        for (_, read, region), checksum in list(self._sums.items()):
+            if read == key:
+                self._sums[name, key, region] = checksum
 
     def combined(self, ranks: Group) -> str:
         # Ranks that read the same region report it under the same key, so it counts once.
-        regions: dict[tuple[str, str], int] = {}
+        regions: dict[tuple[str, str, str], int] = {}
         for sums in ranks.all_gather_object(self._sums):
             regions |= sums
-        totals: Counter[str] = Counter()
-        for (name, _), checksum in regions.items():
-            totals[name] += checksum
-        lines = (f"{name} {total % 2**64}\n" for name, total in sorted(totals.items()))
+        totals: Counter[tuple[str, str]] = Counter()
+        for (name, key, _), checksum in regions.items():
+            totals[name, key] += checksum
+        distinct = {(name, total % 2**64) for (name, _), total in totals.items()}
+        lines = (f"{name} {total}\n" for name, total in sorted(distinct))
         return hashlib.sha256("".join(lines).encode()).hexdigest()[:32]

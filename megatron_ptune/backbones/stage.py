@@ -42,8 +42,9 @@ class Stage(nn.Module):
             spec = architecture.layers[number]
             self.layers[str(number)] = Layer(spec, number, architecture.hidden_size, runtime)
 
-        embeds = starts_encoder or self._starts_decoder
-        self.embedding = VocabularyTable(architecture, runtime) if embeds else None
+        self.embedding = VocabularyTable(architecture, runtime) if 0 in layers else None
+        embeds_answer = architecture.has_encoder and self._starts_decoder
+        self.decoder_embedding = VocabularyTable(architecture, runtime) if embeds_answer else None
         self.encoder_norm = self._make_final_norm() if ends_encoder else None
         self.final_norm = self._make_final_norm() if self._is_last else None
         has_head = self._is_last and architecture.generates
@@ -86,7 +87,8 @@ class Stage(nn.Module):
         source, hidden = self._split_received(batch, received)
         if batch.source is not None and self._encoder_layers:
             if source is None:
-                source = self._embed(batch.source, prompts.get(EMBEDDINGS), self.encoder_positions)
+                virtual = prompts.get(EMBEDDINGS)
+                source = self._embed(batch.source, self.embedding, virtual, self.encoder_positions)
             attention = self._encoder_backend.prepare(batch, prompts, None, captured)
             source = self._run_layers(self._encoder_layers, source, attention)
             if self.encoder_norm is not None:
@@ -98,7 +100,8 @@ class Stage(nn.Module):
 
         if self._starts_decoder:
             virtual = None if self.architecture.has_encoder else prompts.get(EMBEDDINGS)
-            hidden = self._embed(batch.text, virtual, self.decoder_positions)
+            table = self.decoder_embedding or self.embedding
+            hidden = self._embed(batch.text, table, virtual, self.decoder_positions)
         assert hidden is not None
         whole_source = self._source_for_decoder(batch, source)
         attention = self._decoder_backend.prepare(batch, prompts, whole_source, captured)
@@ -117,9 +120,14 @@ class Stage(nn.Module):
         return source, hidden
 
     def _embed(
-        self, run: TokenRun, prompts: Tensor | None, positions: PositionTable | None
+        self,
+        run: TokenRun,
+        table: VocabularyTable | None,
+        prompts: Tensor | None,
+        positions: PositionTable | None,
     ) -> Tensor:
-        hidden = self.embed_tokens(run.ids.clamp(min=0))
+        assert table is not None
+        hidden = table(run.ids.clamp(min=0)).float()
         if prompts is not None and len(prompts):
             virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
             hidden = torch.where(run.ids[:, None] < 0, virtual, hidden)

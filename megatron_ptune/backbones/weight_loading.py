@@ -4,15 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.families import weight_map
-from megatron_ptune.backbones.families.family import TensorSource
+from megatron_ptune.backbones.families.family import FAMILIES, TensorSource
 from megatron_ptune.backbones.fingerprint import Fingerprint
-from megatron_ptune.backbones.layers import FrozenLinear, Norm
+from megatron_ptune.backbones.layers import FrozenLinear, Norm, VocabularyTable
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.backbones.unused_tensors import check_unused_tensors
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import te_norm
-from megatron_ptune.parallel.world import Group
+from megatron_ptune.parallel.world import World
 from megatron_ptune.pretrained.protocol import Pretrained, Region, Weights
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.utils.errors import UserError
@@ -25,25 +26,21 @@ def load_stage(
     world = runtime.world
     with torch.device("meta"):
         stage = Stage(architecture, layers, runtime)
+        whole = Stage(architecture, range(architecture.num_layers), runtime)
     stage.requires_grad_(False)
-    reader = _Reader(pretrained.weights(architecture), world.tensor)
-    sources_of = weight_map(architecture)
+    weights, sources_of = pretrained.weights(architecture), weight_map(architecture)
+    used = [source for name, _ in whole.named_parameters() for source in sources_of[name]]
+    check_unused_tensors(weights, used, FAMILIES[architecture.family].leftovers)
+    reader = _Reader(weights, world)
     # The loss takes the head's gradient itself, and FP8 is too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix
-    for name, parameter in list(stage.named_parameters()):
+    for name in dict(stage.named_parameters()):
         owner, _, kind = name.rpartition(".")
-        module, sources = stage.get_submodule(owner), sources_of[name]
-        if module is stage.head and stage.embedding is not None:
-            (head,), (embedding,) = sources, sources_of["embedding.weight"]
-            if reader.key(head) == reader.key(embedding):  # tied, and loaded already
-                stage.head_matrix = head_matrix(stage.embedding.weight)
-                reader.fingerprint.add_copy(head.keys[0], of=embedding.keys[0])
-                continue
-        weight = torch.zeros_like(parameter, device=world.device)
-        split_dim = getattr(module, "split_dims", {}).get(kind)
-        padding = getattr(module, "padding", 0)
-        for target, source in zip(weight.chunk(len(sources)), sources, strict=True):
-            reader.fill(target, source, split_dim, padding)
+        module = stage.get_submodule(owner)
+        if isinstance(module, VocabularyTable):
+            weight = reader.table(module, *sources_of[name])
+        else:
+            weight = reader.parameter(module, kind, sources_of[name])
         if module is stage.head:
             stage.head_matrix = head_matrix(weight)
         elif isinstance(module, FrozenLinear) and kind == "weight":
@@ -64,18 +61,36 @@ def _fuse_norms(stage: Stage) -> None:
 
 
 class _Reader:
-    def __init__(self, weights: Weights, group: Group) -> None:
-        self._weights, self._group = weights, group
+    def __init__(self, weights: Weights, world: World) -> None:
+        self._weights, self._group, self._device = weights, world.tensor, world.device
+        self._tables: dict[str, Tensor] = {}
         self.fingerprint = Fingerprint()
 
-    def key(self, source: TensorSource) -> str:
-        return source.key_in(self._weights)
+    def parameter(self, module: nn.Module, kind: str, sources: list[TensorSource]) -> Tensor:
+        weight = torch.zeros_like(module.get_parameter(kind), device=self._device)
+        split_dim = getattr(module, "split_dims", {}).get(kind)
+        padding = getattr(module, "padding", 0)
+        for target, source in zip(weight.chunk(len(sources)), sources, strict=True):
+            self._fill(target, source, split_dim, padding)
+        return weight
 
-    def fill(
+    def table(self, module: VocabularyTable, source: TensorSource) -> Tensor:
+        """Tied tables share their memory, unless the file gives them different values."""
+        key = source.key_in(self._weights)
+        if key in self._tables:
+            self.fingerprint.add_copy(source.keys[0], key)
+            return self._tables[key]
+        table = self.parameter(module, "weight", [source])
+        if source.own is not None:
+            table = next(filter(table.equal, self._tables.values()), table)
+        self._tables[key] = table
+        return table
+
+    def _fill(
         self, target: Tensor, source: TensorSource, split_dim: int | None, padding: int
     ) -> None:
         """Copy this rank's slice of a source. `padding` rows of the whole are not in the file."""
-        weights, key = self._weights, self.key(source)
+        weights, key = self._weights, source.key_in(self._weights)
         shape, region = self._locate(target.shape, source, split_dim, padding)
         if weights.shape(key) != tuple(shape):
             raise UserError(
@@ -85,7 +100,7 @@ class _Reader:
         values = weights.read(key, region)
         if not values.is_floating_point() or values.element_size() == 1:
             raise UserError(f"{weights.name}: {key} is {values.dtype}. Use unquantised weights.")
-        self.fingerprint.add(source.keys[0], region, values)
+        self.fingerprint.add(source.keys[0], key, region, values)
         if source.transposed:
             values = values.T
         target[: len(values)] = values

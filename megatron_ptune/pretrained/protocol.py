@@ -1,5 +1,6 @@
 """What the rest of the package may know about a pretrained model's files."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from megatron_ptune.pretrained.model_folder import ModelFolder
@@ -19,6 +20,8 @@ class Weights(Protocol):
     name: str
 
     def __contains__(self, key: str) -> bool: ...
+
+    def __iter__(self) -> Iterator[str]: ...
 
     def shape(self, key: str) -> tuple[int, ...]: ...
 

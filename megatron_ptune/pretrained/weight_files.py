@@ -66,16 +66,14 @@ class WeightFiles:
         self._filenames = self._list_tensors()
 
     def __contains__(self, key: str) -> bool:
-        return key in self._filenames
+        # An index may list a tied tensor that was then left out of its shard.
+        return key in self._filenames and key in self._file(self._filenames[key]).shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._filenames)
 
     def shape(self, key: str) -> tuple[int, ...]:
-        shapes = self._file(self._filenames[key]).shapes
-        if key not in shapes:
-            raise UserError(
-                f"{self.name}: {self._filenames[key]} lacks {key}, which the index places there. "
-                "Fetch the model again."
-            )
-        return shapes[key]
+        return self._file(self._filenames[key]).shapes[key]
 
     def read(self, key: str, region: Region) -> Tensor:
         return self._file(self._filenames[key]).read(key, region)

@@ -23,6 +23,8 @@ _LAYER_NAMES = {
 }
 _PREFIXES = ("", "bert.", "roberta.")
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
+_HEADS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight")
+_LEFTOVERS = ("*.position_ids", "*.token_type_ids", "*pooler.*", "cls.*", "lm_head.*")
 
 
 def describe(pretrained: Pretrained) -> Architecture:
@@ -59,13 +61,12 @@ def describe(pretrained: Pretrained) -> Architecture:
         final_norm=None,
         max_positions=settings.size("max_position_embeddings", 512) - first_position,
         positions=LearnedPositions(first_position, settings.size("type_vocab_size", 2), norm),
-        tied_head=True,
+        tied_head=settings.get("tie_word_embeddings", True),
     )
 
 
 def weight_map(architecture: Architecture) -> WeightMap:
     modules = {
-        "embedding": ["embeddings.word_embeddings"],
         "decoder_positions.table": ["embeddings.position_embeddings"],
         "decoder_positions.token_types": ["embeddings.token_type_embeddings"],
         "decoder_positions.norm": ["embeddings.LayerNorm"],
@@ -73,11 +74,14 @@ def weight_map(architecture: Architecture) -> WeightMap:
     for layer in range(architecture.num_layers):
         for ours, names in _LAYER_NAMES.items():
             modules[f"layers.{layer}.{ours}"] = [f"encoder.layer.{layer}.{name}" for name in names]
-    return {
+    weights = {
         f"{ours}.{kind}": [_source(name, kind) for name in names]
         for ours, names in modules.items()
         for kind in ("weight", "bias")
     }
+    words = _source("embeddings.word_embeddings", "weight").keys
+    heads = _HEADS if architecture.tied_head else ()
+    return weights | {"embedding.weight": [TensorSource(*words, *heads)]}
 
 
 def _source(module: str, kind: str) -> TensorSource:
@@ -86,4 +90,4 @@ def _source(module: str, kind: str) -> TensorSource:
     return TensorSource(*keys)
 
 
-register(Family(describe, weight_map), "bert", "roberta", "xlm-roberta")
+register(Family(describe, weight_map, leftovers=_LEFTOVERS), "bert", "roberta", "xlm-roberta")

@@ -15,14 +15,23 @@ class TensorSource:
     The backbone's fingerprint hashes `keys[0]`, so changing that one disowns stored prompts.
     """
 
-    def __init__(self, *keys: str, transposed: bool = False, part: tuple[int, int] = (0, 1)):
+    def __init__(
+        self,
+        *keys: str,
+        own: str | None = None,
+        transposed: bool = False,
+        part: tuple[int, int] = (0, 1),
+    ):
         self.keys = keys
+        self.own = own
+        """For one of several tied tensors, its own key. A file that has it overrules the tie."""
+        self.candidates = keys if own is None else (own, *keys)
         self.transposed = transposed
         self.part = part
         """Which of how many equal blocks of rows, when it holds several projections."""
 
     def key_in(self, weights: Weights) -> str:
-        for key in self.keys:
+        for key in self.candidates:
             if key in weights:
                 return key
         raise UserError(
@@ -35,6 +44,17 @@ WeightMap = dict[str, list[TensorSource]]
 """For each parameter of a `Stage`, the tensors whose slices are stacked to make it."""
 
 
+def embedding_and_head(architecture: Architecture, *embedding_keys: str) -> WeightMap:
+    """A decoder's two tables. If they are tied, either stands in for the other."""
+    head_key = "lm_head.weight"
+    if architecture.tied_head:
+        embedding = TensorSource(*embedding_keys, head_key)
+        head = TensorSource(*embedding_keys, own=head_key)
+    else:
+        embedding, head = TensorSource(*embedding_keys), TensorSource(head_key)
+    return {"embedding.weight": [embedding], "head.weight": [head]}
+
+
 @dataclass(frozen=True)
 class Family:
     """Two functions, neither of which needs torch."""
@@ -44,6 +64,8 @@ class Family:
     weight_map: Callable[[Architecture], WeightMap]
     config_name: str = "config.json"
     """The file whose settings `describe` understands."""
+    leftovers: tuple[str, ...] = ()
+    """Patterns for the keys of tensors that a checkpoint may hold, and that change no result."""
 
 
 FAMILIES = Registry[Family]("megatron_ptune.backbones.families")

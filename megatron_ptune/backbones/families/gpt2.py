@@ -1,6 +1,12 @@
 """GPT-2 and its distillations."""
 
-from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
+from megatron_ptune.backbones.families.family import (
+    Family,
+    TensorSource,
+    WeightMap,
+    embedding_and_head,
+    register,
+)
 from megatron_ptune.backbones.families.settings import Settings
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import (
@@ -11,6 +17,8 @@ from megatron_ptune.specs.architecture import (
     MlpSpec,
     NormSpec,
 )
+
+_MASKS = ("*.attn.bias", "*.attn.masked_bias")
 
 
 def describe(pretrained: Pretrained) -> Architecture:
@@ -49,12 +57,8 @@ def describe(pretrained: Pretrained) -> Architecture:
 
 
 def weight_map(architecture: Architecture) -> WeightMap:
-    embedding = _source("wte.weight")
-    weights = {
-        "embedding.weight": [embedding],
-        "decoder_positions.table.weight": [_source("wpe.weight")],
-        "head.weight": [embedding if architecture.tied_head else TensorSource("lm_head.weight")],
-    }
+    weights = embedding_and_head(architecture, *_source("wte.weight").keys)
+    weights["decoder_positions.table.weight"] = [_source("wpe.weight")]
     for kind in ("weight", "bias"):
         weights[f"final_norm.{kind}"] = [_source(f"ln_f.{kind}")]
         for layer in range(architecture.num_layers):
@@ -78,4 +82,4 @@ def _source(name: str, part: tuple[int, int] = (0, 1)) -> TensorSource:
     return TensorSource(name, f"transformer.{name}", transposed=transposed, part=part)
 
 
-register(Family(describe, weight_map), "gpt2")
+register(Family(describe, weight_map, leftovers=_MASKS), "gpt2")

@@ -1,6 +1,12 @@
 """Llama-style decoders: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
 
-from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
+from megatron_ptune.backbones.families.family import (
+    Family,
+    TensorSource,
+    WeightMap,
+    embedding_and_head,
+    register,
+)
 from megatron_ptune.backbones.families.settings import Settings
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import (
@@ -23,6 +29,7 @@ _LAYER_NAMES = {
     "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.down": ["mlp.down_proj"],
 }
+_ROTARY_TABLES = ("*inv_freq", "*.cos_cached", "*.sin_cached")
 
 
 def describe(pretrained: Pretrained) -> Architecture:
@@ -96,12 +103,8 @@ def _rotary(settings: Settings) -> RotarySpec:
 
 
 def weight_map(architecture: Architecture) -> WeightMap:
-    embedding = _source("embed_tokens.weight")
-    weights = {
-        "embedding.weight": [embedding],
-        "final_norm.weight": [_source("norm.weight")],
-        "head.weight": [embedding if architecture.tied_head else TensorSource("lm_head.weight")],
-    }
+    weights = embedding_and_head(architecture, *_source("embed_tokens.weight").keys)
+    weights["final_norm.weight"] = [_source("norm.weight")]
     for layer in range(architecture.num_layers):
         for ours, names in _LAYER_NAMES.items():
             for kind in ("weight", "bias"):
@@ -114,4 +117,6 @@ def _source(name: str) -> TensorSource:
     return TensorSource(f"model.{name}", name)
 
 
-register(Family(describe, weight_map), "llama", "mistral", "qwen2", "qwen3")
+register(
+    Family(describe, weight_map, leftovers=_ROTARY_TABLES), "llama", "mistral", "qwen2", "qwen3"
+)

@@ -27,6 +27,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swiglu": "silu",
     "squared-relu": "relu_squared",
 }
+# The first is the last stage's copy of a tied table. NeMo too skips unused positions.
+_LEFTOVERS = ("word_embeddings*", "*.position_embeddings.weight", "*inv_freq", "*_extra_state")
 _Positions = LearnedPositions | RelativePositions | RotarySpec
 
 
@@ -190,7 +192,11 @@ def weight_map(architecture: Architecture) -> WeightMap:
             theirs = f"decoder.layers.{number - architecture.encoder_layers}"
         for ours, names in _layer_names(layer).items():
             modules[f"layers.{number}.{ours}"] = [f"{theirs}.{name}" for name in names]
-    weights = {"head_bias.weight": [TensorSource("tokens_head.bias")]}
+    decoder_words = TensorSource(f"{words}.weight", own="decoder_embedding.word_embeddings.weight")
+    weights = {
+        "decoder_embedding.weight": [decoder_words],
+        "head_bias.weight": [TensorSource("tokens_head.bias")],
+    }
     for stack in ("encoder", "decoder"):
         key = f"{stack}_relative_position_embedding.relative_position_embedding.weight"
         weights[f"{stack}_bias.weight"] = [TensorSource(key, transposed=True)]
@@ -219,4 +225,6 @@ def _layer_names(layer: LayerSpec) -> dict[str, list[str]]:
     return names
 
 
-register(Family(describe, weight_map, config_name="model_config.yaml"), "megatron")
+register(
+    Family(describe, weight_map, config_name="model_config.yaml", leftovers=_LEFTOVERS), "megatron"
+)

@@ -14,7 +14,9 @@ from megatron_ptune.specs.architecture import (
     RelativePositions,
 )
 
-_EMBEDDING = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+_ENCODER_WORDS, _DECODER_WORDS = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_LEFTOVERS = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
 _RELATIVE_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 _ATTENTION_NAMES = {"query": ["q"], "key_value": ["k", "v"], "output": ["o"]}
 
@@ -67,11 +69,15 @@ def _mlp(settings: Settings) -> MlpSpec:
 
 
 def weight_map(architecture: Architecture) -> WeightMap:
-    # A file that claims a tied head may still have a separate one, which then wins.
-    head_fallbacks = _EMBEDDING if architecture.tied_head else ()
+    tied = ["shared.weight", _ENCODER_WORDS, _DECODER_WORDS]
+    head = TensorSource(_HEAD)
+    if architecture.tied_head:
+        head = TensorSource(_HEAD, *tied, own=_HEAD)
+        tied.append(_HEAD)
     weights = {
-        "embedding.weight": [TensorSource(*_EMBEDDING)],
-        "head.weight": [TensorSource("lm_head.weight", *head_fallbacks)],
+        "embedding.weight": [TensorSource(*tied, own=_ENCODER_WORDS)],
+        "decoder_embedding.weight": [TensorSource(*tied, own=_DECODER_WORDS)],
+        "head.weight": [head],
         "encoder_bias.weight": [TensorSource(f"encoder.{_RELATIVE_BIAS}", transposed=True)],
         "decoder_bias.weight": [TensorSource(f"decoder.{_RELATIVE_BIAS}", transposed=True)],
         "encoder_norm.weight": [TensorSource("encoder.final_layer_norm.weight")],
@@ -102,4 +108,4 @@ def _layer_weights(layer: LayerSpec, our_layer: str, block: str) -> WeightMap:
     return weights
 
 
-register(Family(describe, weight_map), "t5")
+register(Family(describe, weight_map, leftovers=_LEFTOVERS), "t5")

@@ -6,7 +6,7 @@ joined from its mapped shards when it is read.
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,9 @@ class NemoWeights:
 
     def __contains__(self, key: str) -> bool:
         return key in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._whole(key).shape)
