@@ -9,6 +9,9 @@ from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.storage.matching import record_backbone
 from megatron_ptune.storage.stored_schema import BackboneRecord
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 
 def load_prompted_stage(
@@ -20,6 +23,11 @@ def load_prompted_stage(
     )
     layers = placement.stages[world.pipeline.rank]
     stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
+    unapplied = ", ".join(backbone.pretrained.decoding_settings())
+    if unapplied and architecture.generates:
+        logger.warning(
+            f"{backbone.folder.name} suggests {unapplied} for decoding. Only model.inference applies."
+        )
     return PromptedStage(stage, encoder, request.share_prefix), record_backbone(
         backbone, fingerprint
     )

@@ -47,4 +47,7 @@ class Pretrained(Protocol):
     def end_tokens(self) -> frozenset[int]:
         """Those that end an answer besides EOS. A chat model has one for the end of a turn."""
 
+    def decoding_settings(self) -> list[str]:
+        """Its authors' choices for decoding, as `key=value`. They are not applied."""
+
     def weights(self, architecture: Architecture) -> Weights: ...

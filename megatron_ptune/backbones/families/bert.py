@@ -49,7 +49,7 @@ def describe(pretrained: Pretrained) -> Architecture:
         activation=settings.activation("hidden_act", settings.get("hidden_act", "gelu")),
         bias=True,
     )
-    norm = NormSpec("layer", settings.get("layer_norm_eps", 1e-12))
+    norm = NormSpec("layer", settings.number("layer_norm_eps", 1e-12))
     layer = LayerSpec(mixer=attention, mlp=mlp, norm=norm, residual="post_norm")
     first_position = 0 if family == "bert" else settings.get("pad_token_id", 1) + 1
     return Architecture(
@@ -61,7 +61,7 @@ def describe(pretrained: Pretrained) -> Architecture:
         final_norm=None,
         max_positions=settings.size("max_position_embeddings", 512) - first_position,
         positions=LearnedPositions(first_position, settings.size("type_vocab_size", 2), norm),
-        tied_head=settings.get("tie_word_embeddings", True),
+        tied_head=settings.flag("tie_word_embeddings", default=True),
     )
 
 

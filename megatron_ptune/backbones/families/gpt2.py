@@ -23,14 +23,22 @@ _MASKS = ("*.attn.bias", "*.attn.masked_bias")
 
 def describe(pretrained: Pretrained) -> Architecture:
     settings = Settings(pretrained)
-    settings.require(add_cross_attention=False, scale_attn_by_inverse_layer_idx=False)
+    settings.alias(
+        hidden_size="n_embd",
+        max_position_embeddings="n_positions",
+        num_attention_heads="n_head",
+        num_hidden_layers="n_layer",
+    )
+    settings.require(
+        add_cross_attention=False, scale_attn_by_inverse_layer_idx=False, sliding_window=None
+    )
     hidden_size, heads = settings.size("n_embd"), settings.size("n_head")
     head_size = hidden_size // heads
     attention = AttentionSpec(
         heads=heads,
         key_heads=heads,
         head_size=head_size,
-        scale=head_size**-0.5 if settings.get("scale_attn_weights", True) else 1.0,
+        scale=head_size**-0.5 if settings.flag("scale_attn_weights", default=True) else 1.0,
         causal=True,
         input_bias=True,
         output_bias=True,
@@ -41,7 +49,7 @@ def describe(pretrained: Pretrained) -> Architecture:
         activation=settings.activation("activation_function", activation),
         bias=True,
     )
-    norm = NormSpec("layer", settings.get("layer_norm_epsilon", 1e-5))
+    norm = NormSpec("layer", settings.number("layer_norm_epsilon", 1e-5))
     layer = LayerSpec(mixer=attention, mlp=mlp, norm=norm)
     return Architecture(
         family="gpt2",
@@ -52,7 +60,7 @@ def describe(pretrained: Pretrained) -> Architecture:
         final_norm=norm,
         max_positions=settings.size("n_positions", 1024),
         positions=LearnedPositions(),
-        tied_head=settings.get("tie_word_embeddings", True),
+        tied_head=settings.flag("tie_word_embeddings", default=True),
     )
 
 

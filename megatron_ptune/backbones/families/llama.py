@@ -1,5 +1,7 @@
 """Llama-style decoders: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
 
+from dataclasses import replace
+
 from megatron_ptune.backbones.families.family import (
     Family,
     TensorSource,
@@ -29,53 +31,59 @@ _LAYER_NAMES = {
     "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.down": ["mlp.down_proj"],
 }
+# What transformers assumes of an absent key. That may differ from what null means.
+_DEFAULTS = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
+    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _ROTARY_TABLES = ("*inv_freq", "*.cos_cached", "*.sin_cached")
 
 
 def describe(pretrained: Pretrained) -> Architecture:
     settings = Settings(pretrained)
     family = settings.get("model_type")
-    num_layers = settings.size("num_hidden_layers")
-    settings.require(
-        use_sliding_window=False,
-        layer_types=["full_attention"] * num_layers,
-        rope_interleaved=False,
-        partial_rotary_factor=1,
-    )
+    settings.values = _DEFAULTS.get(family, _DEFAULTS["llama"]) | settings.values
+    settings.require(use_sliding_window=False, rope_interleaved=False, partial_rotary_factor=1)
     mlp = MlpSpec(
         size=settings.size("intermediate_size"),
         activation=settings.activation("hidden_act", settings.get("hidden_act", "silu")),
         gated=True,
-        bias=family == "llama" and settings.get("mlp_bias", False),
+        bias=family == "llama" and settings.flag("mlp_bias", default=False),
     )
-    norm = NormSpec("rms", settings.get("rms_norm_eps", 1e-6))
-    layer = LayerSpec(mixer=_attention(settings, norm), mlp=mlp, norm=norm)
+    norm = NormSpec("rms", settings.number("rms_norm_eps", 1e-6))
+    attention = _attention(settings, norm)
+    mixers = [replace(attention, window=window) for window in _windows(settings)]
     return Architecture(
         family=family,
         kind="decoder",
         vocab_size=settings.size("vocab_size"),
         hidden_size=settings.size("hidden_size"),
-        layers=(layer,) * num_layers,
+        layers=tuple(LayerSpec(mixer=mixer, mlp=mlp, norm=norm) for mixer in mixers),
         final_norm=norm,
-        max_positions=settings.size("max_position_embeddings", 2048),
+        max_positions=settings.size("max_position_embeddings"),
         positions=None,
-        tied_head=settings.get("tie_word_embeddings", False),
+        tied_head=settings.flag("tie_word_embeddings", default=False),
     )
 
 
 def _attention(settings: Settings, norm: NormSpec) -> AttentionSpec:
     family = settings.get("model_type")
     hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    head_size = settings.size("head_dim", 128 if family == "qwen3" else hidden_size // heads)
-    has_bias = family in ("llama", "qwen3") and settings.get("attention_bias", False)
+    head_size = settings.size("head_dim", hidden_size // heads)
+    has_bias = family in ("llama", "qwen3") and settings.flag("attention_bias", default=False)
     return AttentionSpec(
         heads=heads,
         key_heads=settings.size("num_key_value_heads", heads),
         head_size=head_size,
         scale=head_size**-0.5,
         causal=True,
-        # For Mistral, null means no window and an absent key means the first release's.
-        window=settings.values.get("sliding_window", 4096) if family == "mistral" else None,
         rotary=_rotary(settings),
         query_key_norm=norm if family == "qwen3" else None,
         input_bias=has_bias or family == "qwen2",
@@ -83,23 +91,51 @@ def _attention(settings: Settings, norm: NormSpec) -> AttentionSpec:
     )
 
 
+def _windows(settings: Settings) -> list[int | None]:
+    """Each layer's. Only Mistral's may slide."""
+    family, count = settings.get("model_type"), settings.size("num_hidden_layers")
+    has_window = family in ("llama", "mistral") and settings.get("sliding_window") is not None
+    window = settings.size("sliding_window") if has_window else None
+    kinds = settings.get("layer_types", [_SLIDING if has_window else _FULL] * count)
+    if not isinstance(kinds, list) or len(kinds) != count:
+        raise settings.malformed("layer_types", kinds, f"a list of {count} layers")
+    for kind in kinds:
+        if kind != _FULL and not (kind == _SLIDING and has_window):
+            raise settings.unsupported("layer_types", kind)
+    if family == "mistral":
+        return [window if kind == _SLIDING else None for kind in kinds]
+    # transformers' Llama heeds a window when it generates, and not when it trains.
+    if window and _SLIDING in kinds and window < settings.size("max_position_embeddings"):
+        hint = "Remove the key, or set model_type to mistral."
+        raise settings.unsupported("sliding_window", window, hint)
+    return [None] * count
+
+
 def _rotary(settings: Settings) -> RotarySpec:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    rope = settings.get(key, {})
-    theta = rope.get("rope_theta", settings.get("rope_theta", 10_000.0))
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise settings.unsupported(f"{key}.partial_rotary_factor", rope["partial_rotary_factor"])
-    match rope.get("rope_type", rope.get("type", "default")):
+    given = settings.get(key, {})
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise settings.unsupported(key, given, "Supported: one set of values for all layers.")
+    settings.values = settings.values | {f"{key}.{name}": value for name, value in given.items()}
+    settings.require(**{f"{key}.partial_rotary_factor": 1})
+    theta = settings.number(f"{key}.rope_theta", settings.number("rope_theta", 10_000))
+    match given.get("rope_type", given.get("type", "default")):
         case "default":
             return RotarySpec(theta)
         case "linear":
-            return RotarySpec(theta, rope["factor"])
+            return RotarySpec(theta, settings.number(f"{key}.factor"))
         case "llama3":
-            context = rope["original_max_position_embeddings"]
-            wavelengths = context / rope["high_freq_factor"], context / rope["low_freq_factor"]
-            return RotarySpec(theta, rope["factor"], wavelengths)
+            return RotarySpec(theta, settings.number(f"{key}.factor"), _wavelengths(settings, key))
         case kind:
             raise settings.unsupported(key, kind, "Supported: default, linear and llama3.")
+
+
+def _wavelengths(settings: Settings, key: str) -> tuple[float, float]:
+    name = "original_max_position_embeddings"
+    context = settings.size(f"{key}.{name}", settings.size("max_position_embeddings"))
+    context = settings.size(name, context)  # the top level's wins
+    high, low = (settings.number(f"{key}.{end}_freq_factor") for end in ("high", "low"))
+    return context / high, context / low
 
 
 def weight_map(architecture: Architecture) -> WeightMap:

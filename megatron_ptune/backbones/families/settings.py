@@ -1,5 +1,6 @@
 """Reading a backbone's settings, and refusing by name what the blocks do not implement."""
 
+import math
 from typing import Any
 
 from megatron_ptune.pretrained.protocol import Pretrained
@@ -29,17 +30,31 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
+    def alias(self, **usual_keys: str) -> None:
+        """Let each key overrule the family's usual one, as transformers' `attribute_map` does."""
+        given = {usual: self.values[key] for key, usual in usual_keys.items() if key in self.values}
+        self.values = self.values | given
+
     def size(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
-        if not isinstance(value, int) or value < 1:
-            raise UserError(
-                f"{self._file} has {key}: {value!r}, not a positive whole "
-                "number. Restore the file that came with the weights."
-            )
+        if type(value) is not int or value < 1:
+            raise self.malformed(key, value, "a positive whole number")
         return value
 
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.malformed(key, value, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, *, default: bool) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.malformed(key, value, "true or false")
+        return bool(value)
+
     def activation(self, key: str, name: str) -> Activation:
-        if name not in _ACTIVATIONS:
+        if not isinstance(name, str) or name not in _ACTIVATIONS:
             raise self.unsupported(key, name)
         return _ACTIVATIONS[name]
 
@@ -54,6 +69,12 @@ class Settings:
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise self.unsupported(key, self.values[key])
+
+    def malformed(self, key: str, value: Any, expected: str) -> UserError:
+        return UserError(
+            f"{self._file} has {key}: {value!r}, not {expected}. Restore the file that came with "
+            "the weights."
+        )
 
     def unsupported(self, key: str, value: Any, hint: str = "") -> UserError:
         return UserError(

@@ -23,12 +23,20 @@ _ATTENTION_NAMES = {"query": ["q"], "key_value": ["k", "v"], "output": ["o"]}
 
 def describe(pretrained: Pretrained) -> Architecture:
     settings = Settings(pretrained)
-    settings.require(is_encoder_decoder=True)
+    # The decoder's depth defaults to `num_layers` as written, whatever its alias says.
+    decoder_layers = settings.size("num_decoder_layers", settings.get("num_layers"))
+    settings.alias(
+        hidden_size="d_model",
+        head_dim="d_kv",
+        num_attention_heads="num_heads",
+        num_hidden_layers="num_layers",
+    )
+    settings.require(is_encoder_decoder=True, sliding_window=None)
     hidden_size, heads = settings.size("d_model"), settings.size("num_heads")
     attention = AttentionSpec(
         heads=heads, key_heads=heads, head_size=settings.size("d_kv", 64), scale=1.0, causal=False
     )
-    norm = NormSpec("rms", settings.get("layer_norm_epsilon", 1e-6))
+    norm = NormSpec("rms", settings.number("layer_norm_epsilon", 1e-6))
     encoder_layer = LayerSpec(
         mixer=replace(attention, relative_bias_factor=1), mlp=_mlp(settings), norm=norm
     )
@@ -36,10 +44,10 @@ def describe(pretrained: Pretrained) -> Architecture:
         encoder_layer, mixer=replace(encoder_layer.mixer, causal=True), cross_attention=attention
     )
     encoder = (encoder_layer,) * settings.size("num_layers")
-    decoder = (decoder_layer,) * settings.size("num_decoder_layers", len(encoder))
-    tied_head = settings.get("tie_word_embeddings", True)
+    decoder = (decoder_layer,) * decoder_layers
+    tied_head = settings.flag("tie_word_embeddings", default=True)
     # transformers 5 saves every T5 as tied, and marks v1.1 by scale_decoder_outputs instead.
-    scales_outputs = settings.get("scale_decoder_outputs", tied_head)
+    scales_outputs = settings.flag("scale_decoder_outputs", default=tied_head)
     return Architecture(
         family="t5",
         kind="encoder_decoder",
@@ -54,8 +62,24 @@ def describe(pretrained: Pretrained) -> Architecture:
         ),
         tied_head=tied_head,
         head_scale=hidden_size**-0.5 if scales_outputs else 1.0,
-        decoder_start=settings.get("decoder_start_token_id", settings.get("pad_token_id", 0)),
+        decoder_start=_decoder_start(pretrained, settings),
     )
+
+
+def _decoder_start(pretrained: Pretrained, settings: Settings) -> int:
+    """transformers trains with the config's token, and generates with generation_config.json's."""
+    key = "decoder_start_token_id"
+    for_generation = pretrained.folder.settings("generation_config.json").get(key)
+    default = settings.get("pad_token_id", 0) if for_generation is None else for_generation
+    start = settings.get(key, default)
+    if type(start) is not int or not 0 <= start < settings.size("vocab_size"):
+        raise settings.malformed(key, start, "a token's id")
+    if for_generation not in (None, start):
+        raise pretrained.folder.error(
+            f"its {key} is {start} in config.json and {for_generation} in generation_config.json. "
+            "Make them the same"
+        )
+    return start
 
 
 def _mlp(settings: Settings) -> MlpSpec:
@@ -64,7 +88,8 @@ def _mlp(settings: Settings) -> MlpSpec:
     return MlpSpec(
         size=settings.size("d_ff"),
         activation=settings.activation("feed_forward_proj", settings.get("dense_act_fn", implied)),
-        gated=form.startswith("gated-"),
+        gated=settings.flag("is_gated_act", default=form.startswith("gated-")),
+        overflows_float16=True,
     )
 
 

@@ -28,6 +28,9 @@ class NemoModel:
     def end_tokens(self) -> frozenset[int]:
         return frozenset()
 
+    def decoding_settings(self) -> list[str]:
+        return []
+
     def weights(self, architecture: Architecture) -> Weights:
         from megatron_ptune.pretrained.nemo.nemo_weights import NemoWeights  # it needs torch
 
