@@ -3,6 +3,7 @@
 Hidden states are float32, [tokens, hidden size].
 """
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -125,9 +126,13 @@ class Mlp(Sublayer):
         self.spec = spec = layer.mlp
         up_size = 2 * spec.size if spec.gated else spec.size
         self.up = ColumnLinear(hidden_size, up_size, spec.bias, runtime)
+        if spec.overflows_float16 and runtime.dtype == torch.float16:
+            runtime = replace(runtime, dtype=torch.float32)
         self.down = RowLinear(spec.size, hidden_size, spec.bias, runtime)
 
     def forward(self, hidden: Tensor) -> Tensor:
         inner = self.up(self._branch_inputs(hidden))
-        inner = activate(inner, self.spec.activation, gated=self.spec.gated)
+        inner = activate(
+            inner, self.spec.activation, gated=self.spec.gated, dtype=self.down.weight.dtype
+        )
         return self._add_residual(hidden, self.down(inner))

@@ -40,9 +40,14 @@ _ACTIVATIONS: dict[Activation, tuple[Callable[[Tensor], Tensor], Callable[..., T
 }
 
 
-def activate(inputs: Tensor, activation: Activation, *, gated: bool) -> Tensor:
-    """With `gated`, the first half of each row is activated and multiplies the second."""
-    return _Activate.apply(inputs, activation, gated)
+def activate(
+    inputs: Tensor, activation: Activation, *, gated: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    """With `gated`, the first half of each row is activated and multiplies the second.
+
+    `dtype` is that of the work and the result, if it is not the inputs'.
+    """
+    return _Activate.apply(inputs, activation, gated, dtype or inputs.dtype)
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -56,8 +61,11 @@ class _Activate(torch.autograd.Function):
     """Keeps only its input, and writes both halves of a gated gradient into one tensor."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, activation: Activation, gated: bool) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, activation: Activation, gated: bool, dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(inputs)
+        inputs = inputs.to(dtype)
         ctx.activation, ctx.gated = activation, gated
         function, _ = _ACTIVATIONS[activation]
         if not gated:
@@ -66,17 +74,17 @@ class _Activate(torch.autograd.Function):
         return function(gate).mul_(linear)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (inputs,) = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        inputs = ctx.saved_tensors[0].to(gradient.dtype)
         function, derivative = _ACTIVATIONS[ctx.activation]
         if not ctx.gated:
-            return derivative(gradient, inputs), None, None
+            return derivative(gradient, inputs), None, None, None
         result = torch.empty_like(inputs)
         gate, linear = inputs.chunk(2, dim=1)
         gate_gradient, linear_gradient = result.chunk(2, dim=1)
         torch.mul(gradient, function(gate), out=linear_gradient)
         derivative(gradient * linear, gate, grad_input=gate_gradient)
-        return result, None, None
+        return result, None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -24,19 +24,24 @@ def estimate_memory(plan: RunPlan, matmul_bytes: int) -> list[StageMemory]:
     """`matmul_bytes` is the size of a number in the backbone's matmuls."""
     stages = range(len(plan.placement.stages))
     return [
-        StageMemory(_weights(plan, n) * matmul_bytes, _activations(plan, n, matmul_bytes))
+        StageMemory(_weights(plan, n, matmul_bytes), _activations(plan, n, matmul_bytes))
         for n in stages
     ]
 
 
-def _weights(plan: RunPlan, stage: int) -> int:
+def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     architecture, layers = plan.backbone.architecture, plan.placement.stages[stage]
     embeds = 0 in layers or architecture.encoder_layers in layers
     is_last = layers.stop == architecture.num_layers and architecture.generates
     tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
     whole = sum(map(architecture.layer_parameters, layers))
     whole += tables * architecture.vocab_size * architecture.hidden_size
-    return whole // plan.placement.layout.tensor
+    size = whole * matmul_bytes
+    if plan.kernels.precision == "16":
+        mlps = [architecture.layers[layer].mlp for layer in layers]
+        widened = sum(mlp.size for mlp in mlps if mlp.overflows_float16) * architecture.hidden_size
+        size += widened * (_FLOAT32 - matmul_bytes)
+    return size // plan.placement.layout.tensor
 
 
 def _activations(plan: RunPlan, stage: int, matmul_bytes: int) -> int:

@@ -81,6 +81,8 @@ class MlpSpec:
     activation: Activation
     gated: bool = False
     bias: bool = False
+    overflows_float16: bool = False
+    """In float16, the activation and the last projection are then kept in float32."""
 
     def parameters(self, hidden_size: int) -> int:
         matrices = 3 if self.gated else 2
