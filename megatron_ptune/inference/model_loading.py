@@ -26,7 +26,8 @@ def load_prompted_stage(
     unapplied = ", ".join(backbone.pretrained.decoding_settings())
     if unapplied and architecture.generates:
         logger.warning(
-            f"{backbone.folder.name} suggests {unapplied} for decoding. Only model.inference applies."
+            f"{backbone.folder.name}'s own decoding settings are not applied: {unapplied}. "
+            "Those of model.inference are."
         )
     return PromptedStage(stage, encoder, request.share_prefix), record_backbone(
         backbone, fingerprint

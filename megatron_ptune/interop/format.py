@@ -42,6 +42,8 @@ class ForeignPrompts:
     """None if the files do not say."""
     prompts: Callable[[Architecture], Sequence[Prompt]]
     encoder: StoredEncoder | None = None
+    check_backbone: Callable[[Backbone, Tokenizer], None] | None = None
+    """Refuses one that lacks something which the prompts were tuned with."""
 
 
 class Format(ABC):

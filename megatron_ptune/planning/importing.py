@@ -1,4 +1,4 @@
-"""Another tool's prompts, as an archive of ours. No backbone weights are read."""
+"""Another tool's prompts, as an archive of ours. The backbone is not loaded."""
 
 import os
 from collections.abc import Sequence
@@ -70,6 +70,8 @@ def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
         raise backbone.folder.error(
             f"the prompt is for {kind}. Give its own backbone with --backbone"
         )
+    if foreign.check_backbone is not None:
+        foreign.check_backbone(backbone, tokenizer)
     if not architecture.has_encoder:
         unread = (
             "decoder_seq_length",

@@ -16,7 +16,7 @@ from megatron_ptune.utils.text_files import read_json_object
 _GENERATION = "generation_config.json"
 # What steers transformers' `generate`, each with its value that does nothing. Settings such as
 # `temperature` and `length_penalty` act only through one of these.
-_DECODING_DEFAULTS = {
+_DECODING_DEFAULTS: dict[str, Any] = {
     "do_sample": False,
     "num_beams": 1,
     "penalty_alpha": 0,

@@ -27,8 +27,13 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swiglu": "silu",
     "squared-relu": "relu_squared",
 }
-# The first is the last stage's copy of a tied table. NeMo too skips unused positions.
-_LEFTOVERS = ("word_embeddings*", "*.position_embeddings.weight", "*inv_freq", "*_extra_state")
+_LEFTOVERS = (
+    "word_embeddings*",  # the last stage's copy of a tied table
+    "*.position_embeddings.weight",  # beside positions of another type
+    "*.final_layernorm.*",  # after post_ln layers
+    "*inv_freq",
+    "*_extra_state",
+)
 _Positions = LearnedPositions | RelativePositions | RotarySpec
 
 

@@ -2,17 +2,22 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.interop.format import FORMATS, Export, ForeignPrompts, Format, plain_template
+from megatron_ptune.interop.peft_extras import check_added_tokens, check_extra_tensors
 from megatron_ptune.interop.usage import USAGE, describe_usage, stored_usage
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_name
 from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
 
@@ -74,6 +79,7 @@ class PeftFormat(Format):
             method=f"{adapter.method} (from PEFT)",
             is_for_t5=adapter.is_for_t5,
             prompts=lambda architecture: [adapter.prompt(architecture)],
+            check_backbone=adapter.check_backbone,
         )
 
 
@@ -85,7 +91,7 @@ class _Adapter:
     def __init__(self, folder: Path) -> None:
         self._folder, settings = folder, read_json_object(folder / _CONFIG)
         kind, task = settings.get("peft_type"), settings.get("task_type")
-        if kind not in _METHODS or task not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        if kind not in _METHODS or task not in ("CAUSAL_LM", "SEQ_2_SEQ_LM", None):
             raise UserError(
                 f"{folder} is a {kind} adapter for {task}. Only {', '.join(_METHODS)} for "
                 "CAUSAL_LM or SEQ_2_SEQ_LM hold a prompt that can be imported."
@@ -93,30 +99,50 @@ class _Adapter:
         self.method = _METHODS[kind]
         self.backbone: str = settings.get("base_model_name_or_path") or ""
         self.revision: str | None = settings.get("revision")
-        self.is_for_t5 = task == "SEQ_2_SEQ_LM"
-        self._layers: int = settings.get("num_layers") or 0
+        self.is_for_t5 = None if task is None else task == "SEQ_2_SEQ_LM"
         self.length = settings.get("num_virtual_tokens")
+        self._layers: int | None = settings.get("num_layers")
+        self._submodules: int | None = settings.get("num_transformer_submodules")
+
+    def check_backbone(self, backbone: Backbone, tokenizer: Tokenizer) -> None:
+        extras = {key: tensor for key, tensor in self._tensors.items() if key != _KEY}
+        check_extra_tensors(self._folder, extras, backbone)
+        check_added_tokens(self._folder, tokenizer)
 
     def prompt(self, architecture: Architecture) -> Prompt:
+        table = self._tensors[_KEY].float().numpy()
+        if self.method == "prefix-tuning":
+            return self._prefix(table, architecture)
+        # For T5 it may hold twice as many rows, of which PEFT generates with the first half.
+        is_doubled = architecture.has_encoder and table.shape[:1] == (2 * (self.length or 0),)
+        return {EMBEDDINGS: table[: self.length] if is_doubled else table}
+
+    @cached_property
+    def _tensors(self) -> dict[str, Any]:
         from megatron_ptune.pretrained.weight_files import read_tensors  # it needs torch
 
         path = next(filter(Path.is_file, (self._folder / name for name in _WEIGHTS)), None)
         tensors = {} if path is None else read_tensors(path)
         if _KEY not in tensors:
             raise UserError(f"{self._folder} has no {_WEIGHTS[0]} with {_KEY}. Copy it again.")
-        # For T5 it may hold twice as many rows, of which PEFT reads the first half.
-        table = tensors[_KEY].float().numpy()[: self.length]
-        if self.method != "prefix-tuning":
-            return {EMBEDDINGS: table}
-        shape = (self._layers, 2, architecture.key_heads, architecture.head_size)
-        if table.shape[1:] != (np.prod(shape),) or self._layers < architecture.decoder_layers:
+        return tensors
+
+    def _prefix(self, table: NDArray[np.float32], architecture: Architecture) -> Prompt:
+        count = self._layers or architecture.encoder_layers or architecture.num_layers
+        shape = (count, 2, architecture.key_heads, architecture.head_size)
+        if table.shape[1:] != (np.prod(shape),) or count < architecture.decoder_layers:
             raise UserError(
                 f"{self._folder} is for a backbone with other layers or heads. Give the one that "
                 "it was tuned on with --backbone PATH."
             )
         layers, stride = table.reshape(len(table), *shape), _stride(architecture)
+        if self._submodules not in (None, stride):
+            raise UserError(
+                f"{self._folder} has num_transformer_submodules: {self._submodules}, and a prefix "
+                f"for this backbone is implemented only with {stride}. Check --backbone."
+            )
         return {
-            layer_name(architecture.encoder_layers + n): layers[:, stride * n % self._layers]
+            layer_name(architecture.encoder_layers + n): layers[:, stride * n % count]
             for n in range(architecture.decoder_layers)
         }
 
