@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
@@ -37,6 +38,12 @@ def _own_token_cache(tmp_path_factory):
 def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of one of `support.models.MODELS`. Do not change it."""
     return cache(lambda name: write_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def copy_of(tiny, tmp_path):
+    """`copy_of(name)` is a tiny model that the test may change."""
+    return lambda name: shutil.copytree(tiny(name), tmp_path / "backbone")
 
 
 @pytest.fixture(scope="session")

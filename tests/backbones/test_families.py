@@ -1,12 +1,13 @@
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
-from megatron_ptune import UserError
+from megatron_ptune import UserError, load, train
+from megatron_ptune.backbones.backbone import open_backbone
 from tests.support.models import MODELS, edit_config, load_reference
 from tests.support.oracles import (
+    assert_greedy_equals_transformers,
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
     assert_states_equal_transformers,
@@ -15,12 +16,8 @@ from tests.support.runs import (
     make_config,
     make_plan,
     make_train_step,
+    records,
 )
-
-
-@pytest.fixture
-def copy_of(tiny, tmp_path):
-    return lambda name: shutil.copytree(tiny(name), tmp_path / "backbone")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -81,6 +78,18 @@ def test_a_bin_file_cannot_run_code(copy_of, tmp_path):
         ("llama2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling: 'yarn'"),
         ("llama2", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 3}, "layer_types: 'sliding_attention'"),
+        ("mistral", {"layer_types": ["chunked_attention"] * 3}, "layer_types: 'chunked"),
+        ("mistral", {"layer_types": ["full_attention"]}, "not a list of 3 layers"),
+        ("llama2", {"sliding_window": 8}, "sliding_window: 8"),
+        ("llama2", {"is_causal": False}, "is_causal"),
+        ("bert", {"is_causal": True}, "is_causal"),
+        ("llama2", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ("llama2", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "rope_parameters"),
+        ("llama2", {"rope_scaling": {"type": "linear"}}, r"rope_scaling\.factor: None"),
+        ("llama2", {"tie_word_embeddings": "false"}, "'false', not true or false"),
+        ("t5", {"decoder_start_token_id": 3}, "3 in config.json and 0 in generation_config"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(copy_of, tmp_path, name, change, named):
@@ -88,6 +97,62 @@ def test_what_is_not_implemented_is_refused_by_name(copy_of, tmp_path, name, cha
     edit_config(folder, **change)
     with pytest.raises(UserError, match=named):
         make_plan(make_config(tmp_path, folder))
+
+
+_LLAMA3_ROPE = MODELS["llama3"][2]["rope_parameters"]
+_ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("mistral", {"layer_types": ["full_attention"] * 3}),
+        ("mistral", {"layer_types": _ALTERNATING}),
+        ("mistral", {"sliding_window": None, "max_position_embeddings": None}),
+        ("qwen2", {"sliding_window": 4, "layer_types": None}),
+        ("gpt2", {"num_attention_heads": 2}),
+        ("t5", {"num_attention_heads": 4, "num_heads": 2}),
+        ("flan-t5", {"feed_forward_proj": "relu"}),  # is_gated_act and dense_act_fn overrule it
+        ("llama3", {"original_max_position_embeddings": 16}),
+        ("llama3", {"rope_parameters": {k: x for k, x in _LLAMA3_ROPE.items() if "max" not in k}}),
+    ],
+)
+def test_settings_mean_what_they_do_in_transformers(copy_of, tmp_path, name, change):
+    folder = copy_of(name)
+    edit_config(folder, **change)
+    assert_logits_equal_transformers(tmp_path, folder)
+
+
+def test_layers_with_and_without_a_window_decode_as_in_transformers(copy_of, tmp_path):
+    folder = copy_of("mistral")
+    edit_config(folder, layer_types=_ALTERNATING)
+    archive = train(make_config(tmp_path, folder, {"trainer.max_steps": 1}))
+    assert_greedy_equals_transformers(archive, records(3))
+
+
+@pytest.mark.parametrize("name", ["llama2", "mistral", "qwen2", "qwen3"])
+def test_absent_keys_have_the_defaults_of_transformers(copy_of, name):
+    folder = copy_of(name)
+    absent = dict.fromkeys(["num_key_value_heads", "max_position_embeddings", "head_dim"])
+    edit_config(folder, hidden_size=128, num_attention_heads=64, **absent)
+    ours, theirs = open_backbone(str(folder)).architecture, AutoConfig.from_pretrained(folder)
+    assert ours.key_heads == theirs.num_key_value_heads
+    assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.head_size == getattr(theirs, "head_dim", 2)
+
+
+def test_an_adapter_beside_the_weights_is_refused(copy_of):
+    folder = copy_of("gpt2")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match=r"has an adapter_config\.json"):
+        load(backbone=folder)
+
+
+def test_the_backbones_own_decoding_settings_are_named(copy_of, caplog):
+    folder = copy_of("gpt2")
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.1, "num_beams": 1}')
+    load(backbone=folder).generate("a plum", tokens_to_generate=1)
+    assert "not applied: repetition_penalty=1.1." in caplog.text
 
 
 def test_weights_that_do_not_fit_the_config_are_named(copy_of, tmp_path):

@@ -2,9 +2,10 @@
 
 import pytest
 import sentencepiece
+import torch
 import transformers
 
-from megatron_ptune import train
+from megatron_ptune import load, train
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.opening import open_pretrained
@@ -13,6 +14,7 @@ from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from tests.support.oracles import (
     assert_chat_equals_transformers,
+    assert_float16_is_near_float32,
     assert_greedy_equals_transformers,
     assert_logits_equal_transformers,
     assert_loss_and_gradient_equal_peft,
@@ -57,6 +59,20 @@ def test_tokens_equal_transformers_and_only_trusted_text_is_special(name):
 def test_greedy_output_equals_transformers(tmp_path, name):
     archive = train(make_config(tmp_path, name, {"trainer.max_steps": 1}))
     assert_greedy_equals_transformers(archive, records(4))
+
+
+def test_flan_t5_in_float16_writes_what_transformers_does():
+    name, text = "google/flan-t5-small", "Translate to German: The house is small."
+    given = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float16)
+    (ours,) = load(None, ["trainer.precision=16"], backbone=name).generate(
+        text, tokens_to_generate=12
+    )
+    assert ours.tokens == theirs.generate(**given, max_new_tokens=12)[0, 1:].tolist()
+
+
+def test_flan_t5_trains_in_float16(tmp_path):
+    assert_float16_is_near_float32(tmp_path, "google/flan-t5-small")
 
 
 def test_t5s_sentencepiece_model_alone():

@@ -1,8 +1,10 @@
 """Tiny random backbones of each family, written by transformers."""
 
 import json
+import re
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.peer import load_model
 from tests.support.tokenizers import write_tokenizer
@@ -102,6 +104,34 @@ def edit_config(folder, **changes):
     path.write_text(
         json.dumps({k: v for k, v in settings.items() if changes.get(k, 0) is not None})
     )
+
+
+def edit_weights(folder, changes):
+    """A value of None removes the tensor."""
+    path = folder / "model.safetensors"
+    weights = load_file(path) | changes
+    save_file({k: v.clone() for k, v in weights.items() if v is not None}, path, {"format": "pt"})
+
+
+def hold_tables(folder, keys, *, equal=False):
+    """Leave the file only these of its tied tables: copies of the embedding, or each its own."""
+    weights = load_file(folder / "model.safetensors")
+    name = next(key for key in weights if re.search("wte|embed_tokens|shared|word_emb", key))
+    generator = torch.Generator().manual_seed(1)
+    tables = {key: weights[name].clone() for key in keys}
+    if not equal:
+        for table in tables.values():
+            # The first TP rank's rows stay equal, so the ranks see different things.
+            table[VOCAB_SIZE // 2 + 1 :].normal_(std=0.2, generator=generator)
+    edit_weights(folder, {name: None} | tables)
+    return folder
+
+
+def overflow_float16(folder):
+    """Make a T5's MLPs give outputs beyond float16's range, as the published models' do."""
+    weights = load_file(folder / "model.safetensors")
+    edit_weights(folder, {key: 3e4 * x for key, x in weights.items() if ".wo." in key})
+    return folder
 
 
 def load_reference(path):

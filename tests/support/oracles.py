@@ -63,6 +63,18 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
     assert relative_error(gradient, prompt.grad) < TOLERANCE
 
 
+def assert_float16_is_near_float32(folder, backbone, gradient_tolerance=1e-2):
+    """The loss and the prompt's gradient, under a loss scale as in training."""
+    results = []
+    for precision in ("16", "32"):
+        config = make_config(folder / precision, backbone, {"trainer.precision": precision})
+        plan, train_step = make_train_step(config)
+        results.append(loss_and_gradient(train_step, plan.data.training.rows, loss_scale=1024))
+    (loss, gradient), (expected_loss, expected_gradient) = results
+    assert abs(loss / expected_loss - 1) < 1e-2
+    assert relative_error(gradient, expected_gradient) < gradient_tolerance
+
+
 def reference_inputs(archive, rows):
     """transformers' model for an archive, and each row's input vectors with its task's prompt."""
     plan = open_tuned(archive, [])
@@ -124,11 +136,12 @@ def assert_chat_equals_transformers(folder, backbone, task):
     return plan
 
 
-def assert_states_equal_transformers(folder, backbone):
+def assert_states_equal_transformers(folder, backbone, reference=None):
     """BERT's last hidden states, at every position of rows that are packed together."""
     task = READING_TASKS[0] | {"total_virtual_tokens": 0}
     plan, train_step = make_train_step(make_config(folder, backbone, tasks=[task]))
-    rows, model = plan.data.training.rows, transformers.AutoModel.from_pretrained(backbone).eval()
+    rows = plan.data.training.rows
+    model = transformers.AutoModel.from_pretrained(reference or backbone).eval()
     with torch.no_grad():
         ours = train_step.runner.model.stage(
             train_step.runner.pack(dict(enumerate(rows))).microbatch, None, {}

@@ -166,14 +166,14 @@ def make_train_step(config):
     return plan, build_train_step(plan, world)[0]
 
 
-def loss_and_gradient(train_step, rows, micro_rows=None):
+def loss_and_gradient(train_step, rows, micro_rows=None, loss_scale=1.0):
     """The gradient of all tasks' vectors, or keys and values, one after another."""
     prompts = {
         task: {name: part.detach().requires_grad_() for name, part in parts.items()}
         for task, parts in train_step.table(step=1).items()
     }
     with reconfigured_microbatches(train_step.world, len(rows), micro_rows or len(rows)):
-        loss = train_step.runner.backward(rows, prompts)
+        loss = train_step.runner.backward(rows, prompts, loss_scale)
     gradients = [x.grad for parts in prompts.values() for k, x in parts.items() if k not in MODULES]
     return loss.item(), torch.cat(gradients)
 
