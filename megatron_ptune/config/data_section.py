@@ -1,17 +1,18 @@
 """`model.tokenizer` and `model.data`: the rows, and how they become tokens."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from megatron_ptune.config.section import (
     Count,
+    Integer,
     Name,
     Names,
     Positive,
+    Processes,
     Section,
     Share,
-    Size,
 )
 
 
@@ -35,10 +36,10 @@ class TokenizerConfig(Section):
 class DataAccessConfig(Section):
     """The keys that inference reads too."""
 
-    max_seq_length: Size | None = None
+    max_seq_length: Annotated[Integer, Field(ge=1)] | None = None  # transformers' 1e30 is none
     test_audio_path: Names = ()
     index_mapping_dir: Name | None = None
-    memmap_workers: Size | None = None
+    memmap_workers: Processes | None = None
 
 
 class DataConfig(DataAccessConfig):

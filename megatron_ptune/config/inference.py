@@ -5,26 +5,29 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from megatron_ptune.config.section import (
+    AnswerLength,
     Count,
+    Factor,
     Integer,
     Names,
     NonNegative,
-    Positive,
+    PositiveFactor,
     Section,
     SettingError,
     Size,
+    at_most,
 )
 
 
 class InferenceConfig(Section):
     greedy: bool | None = None
-    temperature: NonNegative | None = None
+    temperature: Factor | None = None
     top_k: Count = 0
     top_p: Annotated[NonNegative, Field(le=1)] = 1.0
-    repetition_penalty: Positive = 1.0
+    repetition_penalty: PositiveFactor = 1.0
     seed: Integer | None = None
-    tokens_to_generate: Size | None = None
-    min_tokens_to_generate: Count = 0
+    tokens_to_generate: AnswerLength | None = None
+    min_tokens_to_generate: Annotated[Count, at_most(1_000_000)] = 0
     end_strings: Names = ()
     add_BOS: bool | None = None  # noqa: N815 (NeMo's spelling)
     compute_logprob: bool = False

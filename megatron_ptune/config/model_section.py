@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.config.section import Name, Section, Size, SplitRank
+from megatron_ptune.config.section import AnswerLength, Name, Ranks, Section, SplitRank
 
 MatmulName = Literal["torch", "onednn", "onednn-packed"]
 
@@ -18,10 +18,10 @@ class BaseModelConfig(Section):
     tokenizer: TokenizerConfig = TokenizerConfig()
     speech_encoder: Name = "openai/whisper-tiny"
 
-    tensor_model_parallel_size: Size = 1
-    pipeline_model_parallel_size: Size = 1
+    tensor_model_parallel_size: Ranks = 1
+    pipeline_model_parallel_size: Ranks = 1
     pipeline_model_parallel_split_rank: SplitRank = None
-    data_parallel_size: Size | Literal["auto"] = 1
+    data_parallel_size: Ranks | Literal["auto"] = 1
     sequence_parallel: bool = False
 
     share_prefix: bool = True
@@ -30,7 +30,7 @@ class BaseModelConfig(Section):
     transformer_engine: bool = False
     fp8: bool = False
 
-    decoder_seq_length: Size | None = None
+    decoder_seq_length: AnswerLength | None = None
     inference: InferenceConfig = InferenceConfig()
 
     @field_validator("tokenizer", mode="before")

@@ -6,8 +6,8 @@ from pydantic import field_validator
 
 from megatron_ptune.config.section import (
     Count,
-    NonNegative,
-    Positive,
+    Factor,
+    PositiveFactor,
     Section,
     Share,
 )
@@ -20,7 +20,7 @@ class ScheduleConfig(Section):
     name: ScheduleName = "WarmupAnnealing"
     warmup_steps: Count | None = None
     constant_steps: Count = 0
-    min_lr: NonNegative = 0.0
+    min_lr: Factor = 0.0
 
     @field_validator("name", mode="before")
     @classmethod
@@ -35,9 +35,9 @@ class ScheduleConfig(Section):
 
 class OptimizerConfig(Section):
     name: OptimizerName | None = None
-    lr: Positive | None = None
-    module_lr: Positive | None = None
-    weight_decay: NonNegative = 0.0
+    lr: PositiveFactor | None = None
+    module_lr: PositiveFactor | None = None
+    weight_decay: Factor = 0.0
     betas: tuple[Share, Share] = (0.7, 0.9)
     momentum: Share | None = None
     sched: ScheduleConfig = ScheduleConfig()

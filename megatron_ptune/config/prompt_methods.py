@@ -1,15 +1,16 @@
 """`model.prompt_tuning` and `model.p_tuning`: how prompts are initialised, and their encoder."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from megatron_ptune.config.section import (
-    Positive,
+    PositiveFactor,
     Section,
     SettingError,
     Share,
     Size,
+    at_most,
 )
 
 EncoderType = Literal["tpmlp", "mlp", "lstm", "embedding"]
@@ -19,7 +20,7 @@ InitMethod = Literal["auto", "text", "vocab", "random", "task"]
 class PromptTuningConfig(Section):
     new_prompt_init_methods: tuple[InitMethod, ...] = ()
     new_prompt_init_text: tuple[str | None, ...] = ()
-    start_scale: Positive | None = None
+    start_scale: PositiveFactor | None = None
 
     @field_validator("new_prompt_init_methods", "new_prompt_init_text", mode="before")
     @classmethod
@@ -29,11 +30,11 @@ class PromptTuningConfig(Section):
 
 class PTuningConfig(Section):
     encoder_type: EncoderType = "tpmlp"
-    encoder_hidden: Size | None = None
-    num_layers: Size = 2
+    encoder_hidden: Annotated[Size, at_most(65_536)] | None = None
+    num_layers: Annotated[Size, at_most(100)] = 2
     dropout: Share = 0.0
-    init_std: Positive = 0.023
-    output_scale: Positive | None = None
+    init_std: PositiveFactor = 0.023
+    output_scale: PositiveFactor | None = None
 
     @model_validator(mode="after")
     def _enough_layers(self) -> Self:

@@ -13,6 +13,7 @@ from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.optimizer import OptimizerConfig
 from megatron_ptune.config.prompt_methods import PromptTuningConfig, PTuningConfig
 from megatron_ptune.config.section import (
+    BatchSize,
     Integer,
     Name,
     Names,
@@ -39,7 +40,7 @@ class ModelConfig(BaseModelConfig):
     prompt_tuning: PromptTuningConfig = PromptTuningConfig()
     p_tuning: PTuningConfig = PTuningConfig()
 
-    global_batch_size: Size = 16
+    global_batch_size: BatchSize = 16
     micro_batch_size: Size | None = None
     rampup_batch_size: tuple[Size, Size, Size] | None = None
     validation_global_batch_size: Size | None = None

@@ -4,9 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from megatron_ptune.utils.errors import suggest
+
+MAX_RANKS = 100_000
+MAX_VIRTUAL_TOKENS = 100_000
+_SMALLEST = 1e-30  # not far below, float32 has only 0
 
 
 class SettingError(ValueError):
@@ -78,11 +82,39 @@ def _spelt_out(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-Integer = Annotated[int, BeforeValidator(_not_boolean)]
-Count = Annotated[Integer, Field(ge=0)]
-Size = Annotated[Integer, Field(ge=1)]
-NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
+def _not_vanishing(value: float) -> float:
+    if 0 < value < _SMALLEST:
+        raise ValueError(f"is too small to compute with. Give at least {_SMALLEST}, not {value}")
+    return value
+
+
+def at_most(limit: float) -> AfterValidator:
+    """For values that no run can mean. docs/configuration.md lists the limits."""
+
+    def check(value: float) -> float:
+        if abs(value) > limit:
+            shown = f"{limit:,}" if limit <= 10**9 else f"{limit:.2g}"
+            raise ValueError(f"is beyond its limit of {shown}. Give a smaller number")
+        return value
+
+    return AfterValidator(check)
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean), at_most(2**128)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean), at_most(2**63 - 1)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean), at_most(2**63 - 1)]
+Ranks = Annotated[Size, at_most(MAX_RANKS)]
+Processes = Annotated[Size, at_most(1024)]
+BatchSize = Annotated[Size, at_most(1_000_000)]
+AnswerLength = Annotated[Size, at_most(1_000_000)]
+VirtualTokens = Annotated[Count, at_most(MAX_VIRTUAL_TOKENS)]
+_Number = Annotated[
+    float, BeforeValidator(_not_boolean), AfterValidator(_not_vanishing), at_most(1e30)
+]
+NonNegative = Annotated[_Number, Field(ge=0)]
 Positive = Annotated[NonNegative, Field(gt=0)]
+Factor = Annotated[NonNegative, at_most(1_000_000)]
+PositiveFactor = Annotated[Positive, at_most(1_000_000)]
 Share = Annotated[NonNegative, Field(lt=1)]
 Limit = Annotated[Size | None, BeforeValidator(lambda value: None if value == -1 else value)]
 SplitRank = Annotated[Limit, BeforeValidator(lambda value: None if value == 0 else value)]

@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from megatron_ptune.config.section import Count, Name, Names, Section, Size, check_keys
+from megatron_ptune.config.section import (
+    AnswerLength,
+    Name,
+    Names,
+    Section,
+    VirtualTokens,
+    check_keys,
+)
 
 Metric = Annotated[
     Literal["accuracy", "macro_f1", "token_f1", "bleu", "rouge", "entity_f1", "mrr"],
@@ -33,8 +40,8 @@ class TaskConfig(Section):
     before_system: str | None = None
     before_user: str | None = None
     chat_format: str | None = None
-    total_virtual_tokens: Count | None = None
-    virtual_token_splits: tuple[Count, ...] = ()
+    total_virtual_tokens: VirtualTokens | None = None
+    virtual_token_splits: tuple[VirtualTokens, ...] = ()
     answer_field: Name | None = None
     answer_only_loss: bool = True
     truncate_field: Name | None = None
@@ -43,7 +50,7 @@ class TaskConfig(Section):
     validation_ds: Names = ()
     test_ds: Names = ()
     validation_metric: Metric | None = None
-    tokens_to_generate: Size | None = None
+    tokens_to_generate: AnswerLength | None = None
     choices: Literal["auto"] | tuple[Name, ...] | None = None
 
     @model_validator(mode="before")

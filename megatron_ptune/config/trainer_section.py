@@ -8,8 +8,11 @@ from megatron_ptune.config.section import (
     Limit,
     NonNegative,
     Positive,
+    Processes,
+    Ranks,
     Section,
     Size,
+    at_most,
 )
 
 
@@ -36,13 +39,16 @@ def _seconds(duration: Any) -> Any:
             duration = dict(zip(list(units)[: len(parts)], parts, strict=True))
         if isinstance(duration, dict):
             return sum(units[unit] * float(amount) for unit, amount in duration.items())
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         raise ValueError("should be seconds, DD:HH:MM:SS, HH:MM:SS or as in {hours: 2}") from None
     return duration
 
 
 Interval = Annotated[
-    int | float, BeforeValidator(_decimal_stays_decimal), AfterValidator(_positive)
+    int | float,
+    BeforeValidator(_decimal_stays_decimal),
+    AfterValidator(_positive),
+    at_most(2**63 - 1),
 ]
 Duration = Annotated[Positive, BeforeValidator(_seconds)]
 Precision = Annotated[Literal["32", "bf16", "16"], BeforeValidator(_plain_precision)]
@@ -52,14 +58,14 @@ Accelerator = Literal["auto", "cpu", "gpu"]
 class MachineConfig(Section):
     """The keys that inference reads too."""
 
-    devices: Size | None = None
+    devices: Processes | None = None
     accelerator: Accelerator = "auto"
     precision: Precision | None = None
-    timeout: Duration = 1800.0
+    timeout: Annotated[Duration, at_most(10**9)] = 1800.0
 
 
 class TrainerConfig(MachineConfig):
-    num_nodes: Size | None = None
+    num_nodes: Ranks | None = None
     max_steps: Limit = None
     max_epochs: Limit = None
     val_check_interval: Interval = 1.0

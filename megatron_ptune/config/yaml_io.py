@@ -2,10 +2,10 @@
 
 import json
 import os
-import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +13,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from megatron_ptune.config.interpolation import escaped, for_omegaconf, resolve
+from megatron_ptune.config.limits import MAX_BYTES, Budget, check_yaml
 from megatron_ptune.config.section import Section, SettingError
 from megatron_ptune.config.task import is_template_key
 from megatron_ptune.utils.errors import UserError
@@ -21,10 +23,10 @@ from megatron_ptune.utils.text_files import TextFile, is_valid_unicode
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
 
-# Like templates, these hold the user's words, in which `${price}` is a dollar sign and a field.
-_VERBATIM_KEYS = frozenset({"new_prompt_init_text", "choices", "end_strings"})
 # YAML 1.1 takes these for line ends. While it reads, code points that no text uses stand in.
 _UNICODE_LINE_ENDS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
 
 
 def load_settings(
@@ -43,17 +45,24 @@ def load_settings(
         settings = OmegaConf.to_container(source)
     else:
         settings = source if isinstance(source, Mapping) else _read_yaml(origin)
+    budget = Budget(origin)
+    budget.add_tree(settings)
     try:
-        tree = OmegaConf.create(_escape(settings, verbatim=True))
+        tree = OmegaConf.create(for_omegaconf(settings, origin), flags={"allow_objects": True})
         for override in overrides:
-            _apply_override(tree, override)
-        resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+            key, value = _parse_override(override)
+            budget.subject = f"{origin}, with the override of {_SHORT.repr(key)},"
+            budget.add_tree(value, depth=1 + key.count(".") + key.count("["))
+            _apply_override(tree, key, for_omegaconf(value, origin, key))
+        resolved = resolve(tree, origin)
     except MissingMandatoryValue as error:
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise UserError(f"{origin}: a ${{...}} is nested too deeply. Write it out.") from None
     if adapt is not None:
-        adapt(cast(dict[str, Any], resolved), origin)
+        adapt(resolved, origin)
     return check_settings(schema, resolved, origin)
 
 
@@ -78,16 +87,11 @@ def check_settings(
 
 def to_yaml(settings: Mapping[str, Any]) -> str:
     """Text that loads back the same."""
-    return yaml.dump(as_literal(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def as_literal(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings in which `load_settings` finds nothing to interpolate."""
-    return dict(_escape(settings, verbatim=False))
+    return yaml.dump(escaped(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def as_override(key: str, value: Any) -> str:
-    return f"{key}={json.dumps(_escape(value, key, verbatim=False), ensure_ascii=False)}"
+    return f"{key}={json.dumps(escaped(value, key), ensure_ascii=False)}"
 
 
 def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
@@ -96,9 +100,6 @@ def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
 
 class _Loader(yaml.SafeLoader):
     """YAML that keeps values as typed, and refuses a repeated key instead of taking the last."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text.translate(str.maketrans(_UNICODE_LINE_ENDS, _STAND_INS)))
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -138,14 +139,20 @@ for _tag in ("bool", "float", "int", "timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_typed)
 
 
+def _load_yaml(text: str, origin: str) -> Any:
+    text = text.translate(str.maketrans(_UNICODE_LINE_ENDS, _STAND_INS))
+    check_yaml(text, origin)
+    return yaml.load(text, _Loader)
+
+
 def _read_yaml(path: str) -> dict[str, Any]:
-    with TextFile(path) as file:
+    with TextFile(path, max_bytes=MAX_BYTES) as file:
         text = file.read()
     for number, line in enumerate(text.split("\n"), 1):
         if not is_valid_unicode(line):
             raise UserError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.")
     try:
-        settings = yaml.load(text, _Loader)
+        settings = _load_yaml(text, path)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
@@ -158,10 +165,9 @@ def _read_yaml(path: str) -> dict[str, Any]:
     return settings
 
 
-def _apply_override(tree: DictConfig, override: str) -> None:
-    key, value = _parse_override(override)
+def _apply_override(tree: DictConfig, key: str, value: Any) -> None:
     try:
-        OmegaConf.update(tree, key, _escape(value, key, verbatim=True))
+        OmegaConf.update(tree, key, value)
     except (TypeError, ValueError, IndexError) as error:
         raise UserError(
             f"{key} cannot be set ({str(error).splitlines()[0]}). An entry of a list goes by its "
@@ -176,21 +182,16 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if is_template_key(key.rpartition(".")[2]) and text != "null":
         return key, text
     try:
-        return key, yaml.load(text, _Loader)
+        return key, _load_yaml(text, f"the override of {key}")
     except yaml.YAMLError:
         raise UserError(f"{override!r}: the value is not valid YAML. Put it in quotes.") from None
 
 
-def _escape(value: Any, key: str = "", *, verbatim: bool) -> Any:
-    """A copy in plain types, with `${` escaped in the verbatim keys, or else in all the others."""
-    if isinstance(value, Mapping):
-        return {name: _escape(item, str(name), verbatim=verbatim) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escape(item, key, verbatim=verbatim) for item in value]
-    if isinstance(value, str):
-        is_verbatim = any(x in _VERBATIM_KEYS or is_template_key(x) for x in key.split("."))
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if is_verbatim == verbatim else value
-    return value if isinstance(value, int | float | None) else str(value)
+def _shown(value: Any) -> str:
+    try:
+        return _SHORT.repr(value)
+    except ValueError:  # Python does not print thousands of digits
+        return "a number this long"
 
 
 def _describe(details: ErrorDetails, settings: Any) -> tuple[str, str]:
@@ -204,13 +205,14 @@ def _describe(details: ErrorDetails, settings: Any) -> tuple[str, str]:
     cause = details.get("ctx", {}).get("error")
     if isinstance(cause, SettingError):
         key += f".{cause.key}"
+    given = _shown(details["input"])
     if cause is not None:
         problem = str(cause)
     elif details["type"] == "missing":
         problem = "is required"
     elif details["type"] == "model_type":
-        problem = f"should be a section with keys of its own, not {details['input']!r}"
+        problem = f"should be a section with keys of its own, not {given}"
     else:
         expected = details["msg"].removeprefix("Input ").replace("tuple", "list")
-        problem = f"{expected}, not {details['input']!r}"
+        problem = f"{expected}, not {given}"
     return key.lstrip("."), problem if problem[-1] in ".?" else f"{problem}."

@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_ptune.config.limits import read_json_settings
 from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.interop.format import Export
 from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.specs.task_spec import RowFormat, TaskSpec
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.text_files import read_json_object
 
 USAGE = "ptune.json"
 
@@ -56,7 +56,7 @@ def stored_usage(path: Path | None) -> dict[str, Any] | None:
     """The settings of `model` that an export of ours came with."""
     if path is None or not path.is_file():
         return None
-    usage = read_json_object(path)
+    usage = read_json_settings(path)
     if not isinstance(usage.get("tasks"), list):
         raise UserError(f"{path} has no tasks. Export the prompt again, or delete this file.")
     inference = {"end_strings": usage.get("stop_strings")}

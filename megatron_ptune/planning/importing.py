@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
+from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.interop.format import FORMATS, ForeignPrompts, format_names
 from megatron_ptune.planning.config_reading import read_config
@@ -60,7 +61,8 @@ def import_prompts(
 
 
 def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
-    config = read_config({"model": foreign.settings}, overrides, origin=str(foreign.origin))
+    settings = as_literal({"model": foreign.settings})  # only the user's overrides interpolate
+    config = read_config(settings, overrides, origin=str(foreign.origin))
     backbone = _open_backbone_of(foreign, config.model)
     architecture, model = backbone.architecture, config.model
     prompts = foreign.prompts(architecture)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.data_section import DataConfig
+from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.load_schema import (
     LoadConfig,
     LoadModelConfig,
@@ -15,7 +16,7 @@ from megatron_ptune.config.load_schema import (
     full_override,
 )
 from megatron_ptune.config.schema import Config, ModelConfig
-from megatron_ptune.config.yaml_io import ConfigSource, as_literal, backbone_override, load_settings
+from megatron_ptune.config.yaml_io import ConfigSource, backbone_override, load_settings
 from megatron_ptune.data.token_cache import TokenCache
 from megatron_ptune.interop.nemo.training_config import adapt_nemo_settings
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from megatron_ptune.config.section import SettingError, check_keys
+from megatron_ptune.config.section import MAX_VIRTUAL_TOKENS, SettingError, check_keys
 from megatron_ptune.config.task import TURN_KEYS, TaskConfig
 from megatron_ptune.config.yaml_io import check_settings
 from megatron_ptune.objectives.objective import OBJECTIVES, Objective, option_keys
@@ -119,6 +119,10 @@ def _virtual_token_splits(task: TaskConfig, markers: int) -> tuple[int, ...]:
         raise SettingError(
             "virtual_token_splits",
             f"adds up to {sum(splits)}, but total_virtual_tokens is {total}. Make them equal",
+        )
+    if sum(splits) > MAX_VIRTUAL_TOKENS:
+        raise SettingError(
+            "virtual_token_splits", f"adds up to more than {MAX_VIRTUAL_TOKENS:,}. Give fewer"
         )
     return splits
 

@@ -34,6 +34,7 @@ _CANDIDATES = ["ascii", "utf-8", "utf-8-sig", *_WIDE, *_CODE_PAGES]
 # One accented word can pass for Cyrillic, at a confidence of about 0.02.
 _CONFIDENCE_TO_REFUSE = 0.05
 
+_MAX_JSON_BYTES = 64_000_000  # a backbone's vocabulary or index of weights can have tens of MB
 _BLOCK_SIZE = 1 << 16
 _OPENING_SIZE = 24
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,1000}")
@@ -56,8 +57,13 @@ class TextFile:
     Bytes that are damaged in a UTF-8 file become lone surrogates, for the caller to place.
     """
 
-    def __init__(self, path: str | Path, remark: Callable[[str], None] | None = None) -> None:
-        self._path = path
+    def __init__(
+        self,
+        path: str | Path,
+        remark: Callable[[str], None] | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        self._path, self._max_bytes = path, max_bytes
         self._remark = remark or (lambda text: logger.warning(f"{path} {text}"))
         self._file = open_binary(path)
         try:
@@ -84,9 +90,11 @@ class TextFile:
     def _open_text(self) -> io.TextIOWrapper:
         content: Any = self._file
         if not content.seekable():  # a config may come through a pipe
-            content = io.BufferedReader(io.BytesIO(content.read()))
+            content = self._in_memory(content)
         if content.peek(2).startswith(_GZIP):
             content = gzip.GzipFile(fileobj=content)
+        if self._max_bytes is not None:
+            content = self._in_memory(content)
         start = content.peek(8)
         for signature, kind in _OTHER_FORMATS.items():
             if start.startswith(signature):
@@ -107,6 +115,16 @@ class TextFile:
             "several, its letters are now wrong: save it as UTF-8."
         )
         return io.TextIOWrapper(content, "cp1252")
+
+    def _in_memory(self, file: BinaryIO) -> io.BufferedReader:
+        limit = self._max_bytes
+        content = file.read(-1 if limit is None else limit + 1)
+        if limit is not None and len(content) > limit:
+            raise UserError(
+                f"{self._path} has more than {limit:,} bytes, too many for a file of settings. "
+                "Check that it is the right file."
+            )
+        return io.BufferedReader(io.BytesIO(content))
 
     def _explained(self, action: Callable[..., Any], *arguments: int) -> Any:
         try:
@@ -142,11 +160,11 @@ def is_valid_unicode(text: str) -> bool:
     return True
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    with TextFile(path) as file:
+def read_json_object(path: Path, max_bytes: int = _MAX_JSON_BYTES) -> dict[str, Any]:
+    with TextFile(path, max_bytes=max_bytes) as file:
         try:
             content = json.loads(file.read())
-        except ValueError as error:
+        except (RecursionError, ValueError) as error:
             raise UserError(f"{path} is not valid JSON ({error}). Fetch it again.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. Fetch it again.")

@@ -14,6 +14,8 @@ from typing import Any
 
 import yaml
 
+from megatron_ptune.config.limits import MAX_BYTES, Budget, check_yaml
+from megatron_ptune.config.section import MAX_RANKS
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
@@ -64,6 +66,8 @@ class NemoArchive(ModelFolder):
         self._refuse_other_kinds([str(path.relative_to(root)) for path in root.glob("*/*")])
         self.config = self._read_config()
         self.layout = Layout(self._parallel_size("tensor"), self._parallel_size("pipeline"))
+        if self.layout.world_size > MAX_RANKS:
+            raise self.error(f"its {CONFIG} names more than {MAX_RANKS:,} ranks. Copy it again")
 
     def artifact(self, cited: str) -> Path:
         """A file that the config names: `nemo:NAME` is inside, and another may be."""
@@ -97,11 +101,15 @@ class NemoArchive(ModelFolder):
         path = self.find(CONFIG)
         if path is None:
             raise self.error(f"has no {CONFIG}. Name an archive that NeMo 1.x saved")
-        with TextFile(path) as file:
-            try:
-                config = yaml.safe_load(file.read())
-            except yaml.YAMLError:
-                config = None
+        with TextFile(path, max_bytes=MAX_BYTES) as file:
+            text = file.read()
+        origin = f"{self.name}: {CONFIG}"
+        try:
+            check_yaml(text, origin)
+            config = yaml.safe_load(text)
+        except (yaml.YAMLError, RecursionError, ValueError):
+            config = None
+        Budget(origin).add_tree(config)  # aliases may nest it deeper than it is written
         if not isinstance(config, dict):
             raise self.error(f"its {CONFIG} is damaged. Copy it again")
         return config
@@ -131,6 +139,8 @@ class NemoArchive(ModelFolder):
                 self._refuse_other_kinds([member.name])
                 if name.is_absolute() or ".." in name.parts:
                     raise self.error(f"its member {member.name!r} points outside it. Do not use it")
+                if name.name == CONFIG and member.size > MAX_BYTES:
+                    raise self.error(f"its {CONFIG} has over {MAX_BYTES:,} bytes. Do not use it")
                 source = tar.extractfile(member) if member.isreg() else None
                 if source is not None and (name.name == WEIGHTS) == weights:
                     with explained_write_errors(self._root):

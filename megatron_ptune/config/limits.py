@@ -1,0 +1,91 @@
+"""How large a config may be, ours or another tool's. docs/configuration.md states the limits.
+
+OmegaConf limits aliases only from 2.4, and only in YAML that it reads itself.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.text_files import read_json_object
+
+MAX_BYTES = 4_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+_SHRINK = "Make it smaller: see Limits in docs/configuration.md."
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass
+class Budget:
+    """Counts values and their text, and refuses at the first that goes over a limit."""
+
+    subject: str
+    max_values: int = MAX_VALUES
+    values: int = field(default=0, init=False)
+    characters: int = field(default=0, init=False)
+
+    def add(self, values: int, characters: int, depth: int) -> None:
+        self.values += values
+        self.characters += characters
+        if depth > MAX_DEPTH:
+            raise self.refusal(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+        if self.values > self.max_values:
+            raise self.refusal(f"comes to more than {self.max_values:,} values")
+        if self.characters > MAX_BYTES:
+            raise self.refusal(f"comes to more than {MAX_BYTES:,} characters")
+
+    def add_tree(self, value: Any, depth: int = 0) -> None:
+        """What occurs twice counts twice, since it will be copied."""
+        self.add(1, len(value) if isinstance(value, str | bytes) else 0, depth)
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                self.add_tree(key, depth + 1)
+                self.add_tree(item, depth + 1)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                self.add_tree(item, depth + 1)
+
+    def refusal(self, fault: str) -> UserError:
+        return UserError(f"{self.subject} {fault}. {_SHRINK}")
+
+
+def check_yaml(text: str, origin: str) -> None:
+    """Before it is loaded, since loading recurses and expands `<<`. Raises YAMLError too."""
+    try:
+        _count_events(text, origin, _FAST_LOADER)
+    except (yaml.YAMLError, UnicodeError):  # the loader that reads it has the last word
+        _count_events(text, origin, yaml.SafeLoader)
+
+
+def read_json_settings(path: Path) -> dict[str, Any]:
+    settings = read_json_object(path, MAX_BYTES)
+    Budget(str(path)).add_tree(settings)
+    return settings
+
+
+def _count_events(text: str, origin: str, loader: Any) -> None:
+    budget = Budget(origin)
+    unfinished: list[tuple[str | None, int, int]] = []  # an anchor, and the counts before it
+    anchored: dict[str | None, tuple[int, int]] = {}
+    for event in yaml.parse(text, loader):
+        budget.subject = f"{origin}, line {event.start_mark.line + 1}: the YAML"
+        if isinstance(event, yaml.AliasEvent):
+            budget.subject += ", with its aliases written out,"
+            if any(event.anchor == anchor for anchor, _, _ in unfinished):
+                raise budget.refusal("contains itself")
+            budget.add(*anchored.get(event.anchor, (1, 0)), len(unfinished))
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = 1, len(event.value)
+            budget.add(1, len(event.value), len(unfinished))
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, budget.values, budget.characters))
+            budget.add(1, 0, len(unfinished) - 1)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values, characters = unfinished.pop()
+            anchored[anchor] = budget.values - values, budget.characters - characters
