@@ -6,18 +6,17 @@ turn, so rows need no Jinja, values cannot become special tokens, and an archive
 
 import json
 import re
-from datetime import datetime
-from functools import partial
+import signal
+import subprocess
+import sys
 from itertools import product
-from typing import NoReturn
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from megatron_ptune.config.limits import MAX_BYTES
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.template_syntax import STRIP_METHODS, escape_braces
+from megatron_ptune.tokenization import jinja_worker
 from megatron_ptune.tokenization.tokenizer import Tokenizer
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import PtuneError, UserError
 from megatron_ptune.utils.text_files import TextFile
 
 _ROLES = {"system": "system", "user": "user", "answer": "assistant"}
@@ -30,13 +29,15 @@ _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 def read_chat_format(task: str, has_system: bool, folder: ModelFolder, tokenizer: Tokenizer) -> str:
     template = _ChatTemplate(folder, tokenizer, task)
     slots = [slot for slot in _ROLES if slot != "system" or has_system]
-    bare = template.render({slot: _STAND_INS[slot] for slot in slots})
-    stand_ins = [re.escape(_STAND_INS[slot]) for slot in slots]
-    found = re.fullmatch("(.*)".join(["", *stand_ins, ""]), bare, re.S)
-    if found is None or bare.count("\ufdd0") != len(slots):
+    turns_as_is = {slot: _STAND_INS[slot] for slot in slots}
+    padded = {slot: f"{_PADDING}{_STAND_INS[slot]}{_PADDING}" for slot in slots[:-1]}
+    bare, with_padding = template.render(turns_as_is, turns_as_is | padded)
+    pattern = "(.*)".join(["", *map(re.escape, turns_as_is.values()), ""])
+    found = re.fullmatch(pattern, bare, re.S) if bare.count("\ufdd0") == len(slots) else None
+    if found is None:
         raise template.refusal("changes, repeats or leaves out a turn's text")
     *leads, tail = found.groups()
-    methods = _strip_methods(template, slots, bare)
+    methods = _strip_methods(template, padded, bare, with_padding)
 
     special = sorted(tokenizer.special_ids, key=len, reverse=True)
     end_of_turn = re.search("|".join(map(re.escape, special)) or "(?!)", tail)
@@ -55,10 +56,10 @@ def read_chat_format(task: str, has_system: bool, folder: ModelFolder, tokenizer
     return f"{opening}{{before_system}}{''.join(turns)}{escape_braces(tail)}"
 
 
-def _strip_methods(template: "_ChatTemplate", slots: list[str], bare: str) -> dict[str, str]:
+def _strip_methods(
+    template: "_ChatTemplate", padded: dict[str, str], bare: str, rendered: str
+) -> dict[str, str]:
     """For each turn before the answer, what the template does to white space at its ends."""
-    padded = {slot: f"{_PADDING}{_STAND_INS[slot]}{_PADDING}" for slot in slots[:-1]}
-    rendered = template.render(padded | {"answer": _STAND_INS["answer"]})
     for choice in product(STRIP_METHODS, repeat=len(padded)):
         expected, methods = bare, dict(zip(padded, choice, strict=True))
         for slot, method in methods.items():
@@ -70,15 +71,13 @@ def _strip_methods(template: "_ChatTemplate", slots: list[str], bare: str) -> di
 
 
 class _ChatTemplate:
-    """Rendered with the settings and names that transformers gives it."""
-
     def __init__(self, folder: ModelFolder, tokenizer: Tokenizer, task: str) -> None:
         self._name, self._task, self._tokenizer = folder.name, task, tokenizer
         settings = folder.settings("special_tokens_map.json")
         settings |= folder.settings("tokenizer_config.json")
         source = settings.get("chat_template")
         if path := folder.find("chat_template.jinja"):
-            with TextFile(path) as file:
+            with TextFile(path, max_bytes=MAX_BYTES) as file:
                 source = file.read()
         elif isinstance(source, list):
             source = next((x["template"] for x in source if x["name"] == "default"), None)
@@ -98,28 +97,30 @@ class _ChatTemplate:
             for key, token in (roles | named).items()
             if isinstance(token, str | dict)
         }
-        self._now = datetime.now()
 
-    def render(self, turns: dict[str, str]) -> str:
-        def raise_exception(message: str) -> NoReturn:
-            raise TemplateError(message)
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    def render(self, *chats: dict[str, str]) -> list[str]:
+        shared = {"tools": None, "documents": None, "add_generation_prompt": False} | self._tokens
+        contexts = []
+        for turns in chats:
+            messages = [{"role": _ROLES[slot], "content": text} for slot, text in turns.items()]
+            contexts.append(shared | {"messages": messages})
+        worker = subprocess.run(
+            [sys.executable, "-P", jinja_worker.__file__],
+            input=json.dumps({"source": self._source, "contexts": contexts}).encode(),
+            capture_output=True,
+            process_group=0,  # a signal to the job is for the job to handle
         )
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        try:
-            return environment.from_string(self._source).render(
-                messages=[{"role": _ROLES[slot], "content": text} for slot, text in turns.items()],
-                tools=None,
-                documents=None,
-                add_generation_prompt=False,
-                raise_exception=raise_exception,
-                strftime_now=self._now.strftime,
-                **self._tokens,
+        if worker.returncode == -signal.SIGPROF:
+            raise self.refusal(f"runs for more than {jinja_worker.CPU_SECONDS} seconds")
+        if worker.returncode:
+            raise PtuneError(
+                f"The process that renders the chat template of {self._name} ended with status "
+                f"{worker.returncode}. {worker.stderr.decode(errors='replace')[-500:]}"
             )
-        except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise self.refusal(f"fails ({error})") from None
+        answer = json.loads(worker.stdout)
+        if "fault" in answer:
+            raise self.refusal(answer["fault"])
+        return list(answer["texts"])
 
     def split_bos(self, text: str) -> tuple[str, str]:
         """Where the BOS is just the token that opens every turn, it stays in its turn."""
