@@ -27,6 +27,8 @@ from megatron_ptune.planning.model_plan import (
     open_untuned,
     saved_layout,
 )
+from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.utils.errors import RunInterruptedError, UserError, counted
 from megatron_ptune.utils.logs import get_logger, is_first_rank, printable
 from megatron_ptune.utils.text_files import with_nulls
@@ -52,35 +54,49 @@ def generate(options: Namespace) -> None:
             for text in batch:
                 if not text.strip():
                     print_result("")  # so that the lines in and out stay aligned
-                elif options.json:
-                    print_result(json.dumps(asdict(next(results))))
                 else:
-                    print_result(printable(next(results).one_line()))
+                    _print_answer(next(results), as_json=options.json)
 
     _run(plan, options, job)
 
 
 def predict(options: Namespace) -> None:
     if options.config is not None and not (options.archive or options.output):
-        config = load_settings(PredictConfig, options.config, options.overrides)
-        archive, files, output = (
-            config.virtual_prompt_model_file,
-            config.files,
-            config.pred_file_path,
-        )
-        overrides = _overrides_of(config, options.backbone)
-        check_output(Path(output).expanduser(), [options.config])
+        _predict_as_nemo(options)
     elif options.config is None and options.data and options.output:
-        archive, files, output = options.archive, options.data, options.output
-        overrides = overrides_in(options)
+        plan = open_tuned(options.archive, overrides_in(options))
+        _predict_files(plan, options.data, options.output, options)
     else:
         raise UserError("Give ARCHIVE DATA --output FILE, or else --config FILE.")
 
+
+def _predict_files(plan: ModelPlan, files: list[str], output: str, options: Namespace) -> None:
     def job(model: TunedModel) -> None:
         rows = model.predict(files, output, task=options.task)
         logger.info(f"wrote {counted(rows, 'line')} to {output}")
 
-    _run(open_tuned(archive, overrides), options, job)
+    _run(plan, options, job)
+
+
+def _predict_as_nemo(options: Namespace) -> None:
+    config = load_settings(PredictConfig, options.config, options.overrides)
+    overrides = _overrides_of(config, options.backbone)
+    if config.pred_file_path is not None:
+        check_output(Path(config.pred_file_path).expanduser(), [options.config])
+    plan = open_bare(overrides) if config.archive is None else open_tuned(config.archive, overrides)
+
+    def print_answers(model: TunedModel) -> None:
+        for result in model.generate(config.inputs, task=options.task):
+            _print_answer(result, as_json=config.inference.compute_logprob)
+
+    if config.pred_file_path is None:
+        _run(plan, options, print_answers)
+    else:
+        _predict_files(plan, config.files, config.pred_file_path, options)
+
+
+def _print_answer(result: Generation, *, as_json: bool) -> None:
+    print_result(json.dumps(asdict(result)) if as_json else printable(result.one_line()))
 
 
 def evaluate(options: Namespace) -> None:
@@ -99,12 +115,17 @@ def evaluate(options: Namespace) -> None:
 
 
 def _overrides_of(config: PredictConfig, backbone: str | None) -> list[str]:
+    if not (config.archive or config.backbone or backbone):
+        raise UserError("The config names no model. Set gpt_model_file, or give --backbone.")
     if unread := config.without_effect():
         logger.warning(f"These have no effect here: {', '.join(unread)}.")
     overrides = [as_override(key, value) for key, value in config.overrides().items()]
     overrides += backbone_override(backbone)
     if config.wants_saved_layout:
-        saved = saved_layout(Path(config.virtual_prompt_model_file).expanduser(), overrides)
+        if config.archive is None:
+            saved = open_pretrained(backbone or str(config.backbone), None).saved_layout
+        else:
+            saved = saved_layout(Path(config.archive).expanduser(), overrides)
         overrides += [as_override(*item) for item in config.layout_overrides(saved).items()]
     return overrides
 

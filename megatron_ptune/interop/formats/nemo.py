@@ -18,7 +18,7 @@ from megatron_ptune.interop.format import (
 )
 from megatron_ptune.interop.nemo.training_config import NEMO_TASK_KEYS, use_nemos_template_defaults
 from megatron_ptune.interop.usage import USAGE, describe_usage, shared_row_format, stored_usage
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive, is_nemo
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import EMBEDDINGS, ENCODER_INPUTS
@@ -63,7 +63,10 @@ class NemoFormat(Format):
         # NeMo does not reshard: the prompts must be laid out as their backbone is.
         layout = export.backbone.pretrained.saved_layout
         tables = {task.spec.name: task.prompt[EMBEDDINGS] for task in export.tasks}
-        members = prompt_files(_config_for_nemo(export, layout), tables, layout)
+        config = _config_for_nemo(export, layout)
+        if "${" in str(config):  # no escape lasts: NeMo resolves a config more than once
+            logger.warning(f"{output} has ${{...}} as text, which NeMo itself would interpolate.")
+        members = prompt_files(config, tables, layout)
         return {output: tar_bytes(members | {f"./{USAGE}": describe_usage(export)})}
 
     def recognises(self, path: Path) -> bool:
@@ -73,6 +76,7 @@ class NemoFormat(Format):
         from megatron_ptune.interop.nemo.prompt_tables import read_prompts  # it needs torch
 
         source = NemoArchive(str(path), "prompts")
+        _check_shapes(source)
         tensors, encoder = read_prompts(source)
         tables = {name: tensor.numpy() for name, tensor in tensors.items()}
         if encoder is not None:
@@ -118,6 +122,22 @@ def _config_for_nemo(export: Export, layout: Layout) -> dict[str, Any]:
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
     }
+
+
+def _check_shapes(source: NemoArchive) -> None:
+    """A `${...}` in place of a section is text, like any other."""
+    kinds = {"data": dict, "task_templates": list, "new_tasks": list, "existing_tasks": list}
+    wrong = [
+        key for key, kind in kinds.items() if not isinstance(source.config.get(key) or kind(), kind)
+    ]
+    if not wrong and not all(
+        isinstance(x, dict) for x in source.config.get("task_templates") or ()
+    ):
+        wrong = ["task_templates"]
+    if wrong:
+        raise source.error(
+            f"{wrong[0]} in its {CONFIG} is not written out as NeMo saves it. Correct it"
+        )
 
 
 def _templates(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

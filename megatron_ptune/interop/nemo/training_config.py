@@ -1,6 +1,7 @@
 """What NeMo's own YAML files have beyond our schema, and where its defaults differ from ours."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from megatron_ptune.pretrained.nemo.nemo_file import is_nemo
@@ -31,7 +32,10 @@ _MEANINGLESS = {
         "save_nemo_on_train_end always_save_nemo filename model_parallel_size"
     ),
     "exp_manager.early_stopping_callback_params": "verbose strict",
-    "model": "save_nemo_on_validation_end megatron_amp_O2 precision target nemo_version",
+    "model": (
+        "save_nemo_on_validation_end megatron_amp_O2 precision target nemo_version "
+        "pseudo_token_base encoder_seq_length report_validation_accuracy"
+    ),
     "model.data": (
         "train_cache_data_path validation_cache_data_path test_cache_data_path load_cache"
     ),
@@ -43,6 +47,7 @@ _FIXED = {
     "trainer.resume_from_checkpoint": (None, "A run resumes by itself; or use model.restore_path"),
     "trainer.check_val_every_n_epoch": (1, "Use trainer.val_check_interval"),
     "trainer.limit_val_batches": (1.0, "Use a smaller validation file"),
+    "model.lm_finetune": (False, "The backbone is always frozen: leave it out"),
     "model.data.min_seq_length": (1, "No row is dropped: remove the short ones from the file"),
     "model.data.ul2_prompt_token": (None, "Write the token at the start of the template"),
     "model.optim.sched.reduce_on_plateau": (False, "Choose a schedule in sched.name"),
@@ -106,12 +111,32 @@ def _as_nemo_would(settings: _Settings) -> None:
     if isinstance(trainer := settings.get("trainer"), dict):
         trainer["accelerator"] = accelerator_here(trainer.get("accelerator"))
     model = settings["model"]
+    _convert_batch_size(settings)
     if model.get("virtual_prompt_style") == "p-tuning" and not model.get("p_tuning"):
         model["p_tuning"] = {}
     encoder = model.get("p_tuning")
     is_used = model.get("virtual_prompt_style") == "p-tuning" and isinstance(encoder, dict)
     if is_used and encoder.get("encoder_type") != "embedding":
         encoder["output_scale"] = encoder.get("output_scale") or 1.0  # its rates presume that
+    if is_used and "num_layers" in encoder and not encoder.get("encoder_type"):
+        logger.warning(
+            "model.p_tuning has no encoder_type, so it is tpmlp. For the encoder of NeMo 1.11 and "
+            "earlier, add model.p_tuning.encoder_type=lstm."
+        )
+
+
+def _convert_batch_size(settings: _Settings) -> None:
+    """Release 1.9 gives the rows of one replica, and no global size."""
+    model, trainer = settings["model"], _section(settings, "trainer")
+    if "batch_size" not in model or model.get("global_batch_size") is not None:
+        return
+    with suppress(OverflowError, TypeError, ValueError, ZeroDivisionError):  # the schema names it
+        ranks = int(trainer.get("devices") or 1) * int(trainer.get("num_nodes") or 1)
+        tensor = int(model.get("tensor_model_parallel_size") or 1)
+        pipeline = int(model.get("pipeline_model_parallel_size") or 1)
+        replicas = max(1, ranks // (tensor * pipeline))
+        model["global_batch_size"] = int(str(model["batch_size"])) * replicas
+        del model["batch_size"]
 
 
 def _name_other_defaults(settings: _Settings) -> None:
