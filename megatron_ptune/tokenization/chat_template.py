@@ -23,6 +23,8 @@ _ROLES = {"system": "system", "user": "user", "answer": "assistant"}
 # With the characters that a template might escape or change.
 _STAND_INS = {slot: f"\ufdd0{slot} <É> & \"'\\\n\n  {slot}\ufdd1" for slot in _ROLES}
 _PADDING = " \n"
+_BY_HAND = "Write the turns out in a prompt_template"
+_WITHOUT_SYSTEM = "Move any system text into user, or write the turns out in a prompt_template"
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
@@ -111,15 +113,17 @@ class _ChatTemplate:
             process_group=0,  # a signal to the job is for the job to handle
         )
         if worker.returncode == -signal.SIGPROF:
-            raise self.refusal(f"runs for more than {jinja_worker.CPU_SECONDS} seconds")
+            raise self.refusal("runs for too long", _BY_HAND)
         if worker.returncode:
             raise PtuneError(
                 f"The process that renders the chat template of {self._name} ended with status "
                 f"{worker.returncode}. {worker.stderr.decode(errors='replace')[-500:]}"
             )
         answer = json.loads(worker.stdout)
-        if "fault" in answer:
-            raise self.refusal(answer["fault"])
+        if "excess" in answer:
+            raise self.refusal(answer["excess"], _BY_HAND)
+        if "error" in answer:
+            raise self.refusal(f"fails ({answer['error']})")
         return list(answer["texts"])
 
     def split_bos(self, text: str) -> tuple[str, str]:
@@ -128,8 +132,7 @@ class _ChatTemplate:
         is_bos = "bos_token" in self._source or self._tokenizer.special.starts_with_bos
         return (bos, text.removeprefix(bos)) if is_bos and text.startswith(bos) else ("", text)
 
-    def refusal(self, fault: str) -> UserError:
+    def refusal(self, fault: str, fix: str = _WITHOUT_SYSTEM) -> UserError:
         return UserError(
-            f"For the task {self._task!r}, the chat template of {self._name} {fault}. Move any "
-            "system text into user, or write the turns out in a prompt_template."
+            f"For the task {self._task!r}, the chat template of {self._name} {fault}. {fix}."
         )

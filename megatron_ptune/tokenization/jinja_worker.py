@@ -11,23 +11,32 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn
 
-CPU_SECONDS = 0.5
+_SECONDS_TO_COMPILE = 10
+_SECONDS_TO_RENDER = 0.5
 _MEMORY_MB = 512
 _MAX_CHARACTERS = 100_000
 
 
 def _render(source: str, contexts: list[dict[str, Any]]) -> list[str]:
     """With the settings and names that transformers gives it."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # the parent imports this file too
+    from jinja2 import pass_context  # the parent imports this file too, and needs no Jinja
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols"],
+        # These two keep the compiler from working out expressions, such as 9 ** (9 ** 9).
+        optimized=False,
+        finalize=pass_context(lambda _, value: value),
     )
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = datetime.now().strftime
-    _limit_this_process()
+    _limit_memory()
+    _limit_time(_SECONDS_TO_COMPILE)
     template = environment.from_string(source)
+    _limit_time(_SECONDS_TO_RENDER)
     return [template.render(context) for context in contexts]
 
 
@@ -35,27 +44,32 @@ def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _limit_this_process() -> None:
-    """Processor time is counted, so a busy machine refuses nothing more."""
+def _limit_memory() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = _MEMORY_MB * 2**20
     if sys.platform == "linux" and (soft == resource.RLIM_INFINITY or limit < soft):
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def _limit_time(seconds: float) -> None:
+    """Processor time is counted, so a busy machine refuses nothing more."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    if len(request["source"]) > _MAX_CHARACTERS:
+        return {"excess": f"has more than {_MAX_CHARACTERS:,} characters"}
     try:
         texts = _render(request["source"], request["contexts"])
     except ImportError:
         raise
     except MemoryError:
-        return {"fault": f"needs more than {_MEMORY_MB} MB"}
+        return {"excess": f"needs more than {_MEMORY_MB} MB"}
     except Exception as error:  # a template can raise anything
-        return {"fault": f"fails ({str(error)[:500]})"}
+        return {"error": str(error)[:500]}
     if max(map(len, texts)) > _MAX_CHARACTERS:
-        return {"fault": f"writes more than {_MAX_CHARACTERS:,} characters"}
+        return {"excess": f"writes more than {_MAX_CHARACTERS:,} characters"}
     return {"texts": texts}
 
 

@@ -97,6 +97,10 @@ def test_an_archive_and_a_resumed_run_keep_the_format_that_they_began_with(chat_
     [
         (None, {}, "has no chat template"),
         ("{{ raise_exception('no system role') }}", {}, r"fails \(no system role\)"),
+        ("{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3, {}, "runs for too long"),
+        ("{{ 'x' * 10**12 }}", {}, "needs more than 512 MB"),
+        ("{{ 'x' * 10**6 }}", {}, "writes more than 100,000 characters"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", {}, "fails .maximum recursion"),
         ("{{ messages | tojson }}", {}, "changes, repeats or leaves out"),
         ("{{ messages[-2].content }}{{ messages[-1].content }}", {"system": "a"}, "leaves out"),
         ("", {"prompt_template": "{text}{label}"}, "user: is for a chat"),
