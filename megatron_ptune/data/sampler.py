@@ -43,6 +43,9 @@ class Sampler:
             return max_steps
         steps = consumed_samples = 0
         while steps != max_steps and (size := self._size_at(consumed_samples)):
+            if size == self.batch_size:  # any ramp is over, and the rest may be too many to walk
+                steps += -((consumed_samples - self.max_epochs * self.rows) // size)
+                return steps if max_steps is None else min(steps, max_steps)
             steps, consumed_samples = steps + 1, consumed_samples + size
         return steps
 

@@ -39,7 +39,8 @@ class ProgressBar:
         self._bar.live.stop()
 
     def show(self, done: int, detail: str, seconds_each: float, *, deserves_a_line: bool) -> None:
-        detail += f"  {timedelta(seconds=round((self.total - done) * seconds_each))} left"
+        seconds = min((self.total - done) * seconds_each, 1e12)  # a run may have no real end
+        detail += f"  {timedelta(seconds=round(seconds))} left"
         if not self._bar.disable:
             self._bar.update(self._task, completed=done, description=detail)
         elif deserves_a_line or done == self.total:

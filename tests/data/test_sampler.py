@@ -52,6 +52,9 @@ def test_the_batch_grows_in_equal_stretches_of_the_ramp():
 def test_the_nearer_limit_ends_the_run():
     sampler = Sampler(rows=10, seed=1, batch_size=4, max_epochs=2)
     assert [sampler.count_steps(limit) for limit in (3, 9, None)] == [3, 5, 5]
+    assert (
+        Sampler(rows=10, seed=1, batch_size=4, max_epochs=10**12).count_steps(None) == 25 * 10**11
+    )
 
 
 BLENDS = st.lists(st.tuples(st.integers(1, 9), st.floats(0.1, 5)), min_size=1, max_size=4)
