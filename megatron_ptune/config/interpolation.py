@@ -15,7 +15,7 @@ from megatron_ptune.utils.errors import UserError
 _MAX_LENGTH = 2_000
 _MAX_IN_A_VALUE = 32
 _MAX_CHAIN = 32
-_MAX_RESULTS = 5_000
+_MAX_RESULTS = 10_000
 
 # Like templates, these hold the user's words, in which `${price}` is a dollar sign and a field.
 _VERBATIM_KEYS = frozenset({"new_prompt_init_text", "choices", "end_strings"})
@@ -75,12 +75,10 @@ class _Resolver:
 
     def __init__(self, tree: DictConfig, origin: str) -> None:
         self._tree, self._origin = tree, origin
-        self._budget = Budget(f"{origin}: what ${{...}} gives", _MAX_RESULTS)
+        self._budget = Budget(origin, _MAX_RESULTS)
         self._pending = dict(enumerate(_interpolations(OmegaConf.to_container(tree), ())))
 
     def resolve_all(self) -> None:
-        if len(self._pending) > _MAX_RESULTS:
-            raise self._budget.refusal(f"comes to more than {_MAX_RESULTS:,} values")
         for number in self._pending:
             self._hide(number)
         for number in list(self._pending):

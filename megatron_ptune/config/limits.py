@@ -14,8 +14,9 @@ from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
 
 MAX_BYTES = 4_000_000
-MAX_VALUES = 100_000
-MAX_DEPTH = 32
+_MAX_VALUES = 100_000
+_MAX_DEPTH = 32
+_MAX_INTERPOLATIONS = 5_000
 
 _SHRINK = "Make it smaller: see Limits in docs/configuration.md."
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -26,28 +27,35 @@ class Budget:
     """Counts values and their text, and refuses at the first that goes over a limit."""
 
     subject: str
-    max_values: int = MAX_VALUES
+    max_values: int = _MAX_VALUES
     values: int = field(default=0, init=False)
     characters: int = field(default=0, init=False)
+    interpolations: int = field(default=0, init=False)
 
     def add(self, values: int, characters: int, depth: int) -> None:
         self.values += values
         self.characters += characters
-        if depth > MAX_DEPTH:
-            raise self.refusal(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+        if depth > _MAX_DEPTH:
+            raise self.refusal(f"is nested more than {_MAX_DEPTH} deep, or contains itself")
         if self.values > self.max_values:
             raise self.refusal(f"comes to more than {self.max_values:,} values")
         if self.characters > MAX_BYTES:
             raise self.refusal(f"comes to more than {MAX_BYTES:,} characters")
 
+    def add_text(self, text: str, depth: int) -> None:
+        self.add(1, len(text), depth)
+        self.interpolations += text.count("${")
+        if self.interpolations > _MAX_INTERPOLATIONS:
+            raise self.refusal(f"has more than {_MAX_INTERPOLATIONS:,} ${{...}}")
+
     def add_tree(self, value: Any, depth: int = 0) -> None:
         """What occurs twice counts twice, since it will be copied."""
-        self.add(1, len(value) if isinstance(value, str | bytes) else 0, depth)
+        self.add_text(str(value) if isinstance(value, str | bytes) else "", depth)
         if isinstance(value, Mapping):
             for key, item in value.items():
                 self.add_tree(key, depth + 1)
                 self.add_tree(item, depth + 1)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | set):
             for item in value:
                 self.add_tree(item, depth + 1)
 
@@ -57,6 +65,7 @@ class Budget:
 
 def check_yaml(text: str, origin: str) -> None:
     """Before it is loaded, since loading recurses and expands `<<`. Raises YAMLError too."""
+    Budget(origin).add(0, len(text), 0)
     try:
         _count_events(text, origin, _FAST_LOADER)
     except (yaml.YAMLError, UnicodeError):  # the loader that reads it has the last word
@@ -74,7 +83,8 @@ def _count_events(text: str, origin: str, loader: Any) -> None:
     unfinished: list[tuple[str | None, int, int]] = []  # an anchor, and the counts before it
     anchored: dict[str | None, tuple[int, int]] = {}
     for event in yaml.parse(text, loader):
-        budget.subject = f"{origin}, line {event.start_mark.line + 1}: the YAML"
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        budget.subject = f"{origin}, line {line}: the YAML"
         if isinstance(event, yaml.AliasEvent):
             budget.subject += ", with its aliases written out,"
             if any(event.anchor == anchor for anchor, _, _ in unfinished):
@@ -82,7 +92,7 @@ def _count_events(text: str, origin: str, loader: Any) -> None:
             budget.add(*anchored.get(event.anchor, (1, 0)), len(unfinished))
         elif isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor] = 1, len(event.value)
-            budget.add(1, len(event.value), len(unfinished))
+            budget.add_text(event.value, len(unfinished))
         elif isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, budget.values, budget.characters))
             budget.add(1, 0, len(unfinished) - 1)

@@ -16,6 +16,8 @@ from megatron_ptune.config.section import (
 EncoderType = Literal["tpmlp", "mlp", "lstm", "embedding"]
 InitMethod = Literal["auto", "text", "vocab", "random", "task"]
 
+_MAX_ENCODER_WEIGHTS = 1_000_000_000
+
 
 class PromptTuningConfig(Section):
     new_prompt_init_methods: tuple[InitMethod, ...] = ()
@@ -30,7 +32,7 @@ class PromptTuningConfig(Section):
 
 class PTuningConfig(Section):
     encoder_type: EncoderType = "tpmlp"
-    encoder_hidden: Annotated[Size, at_most(65_536)] | None = None
+    encoder_hidden: Annotated[Size, at_most(100_000)] | None = None
     num_layers: Annotated[Size, at_most(100)] = 2
     dropout: Share = 0.0
     init_std: PositiveFactor = 0.023
@@ -42,4 +44,15 @@ class PTuningConfig(Section):
             raise SettingError("num_layers", "should be 2 or more for an mlp")
         if self.encoder_type == "lstm" and self.num_layers < 2 and self.dropout:
             raise SettingError("dropout", "acts between LSTM layers. Set num_layers to 2 or more")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        layers = self.num_layers
+        squares = {"mlp": layers - 2, "lstm": 24 * layers - 12}.get(self.encoder_type, 0)
+        if squares * (self.encoder_hidden or 0) ** 2 > _MAX_ENCODER_WEIGHTS:
+            raise SettingError(
+                "encoder_hidden",
+                f"gives more than {_MAX_ENCODER_WEIGHTS:,} weights. Lower it or num_layers",
+            )
         return self

@@ -100,21 +100,23 @@ def at_most(limit: float) -> AfterValidator:
     return AfterValidator(check)
 
 
-Integer = Annotated[int, BeforeValidator(_not_boolean), at_most(2**128)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean), at_most(2**63 - 1)]
-Size = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean), at_most(2**63 - 1)]
-Ranks = Annotated[Size, at_most(MAX_RANKS)]
-Processes = Annotated[Size, at_most(1024)]
-BatchSize = Annotated[Size, at_most(1_000_000)]
-AnswerLength = Annotated[Size, at_most(1_000_000)]
-VirtualTokens = Annotated[Count, at_most(MAX_VIRTUAL_TOKENS)]
-_Number = Annotated[
-    float, BeforeValidator(_not_boolean), AfterValidator(_not_vanishing), at_most(1e30)
-]
-NonNegative = Annotated[_Number, Field(ge=0)]
+_Whole = Annotated[int, BeforeValidator(_not_boolean)]
+_FromZero = Annotated[_Whole, Field(ge=0)]
+_FromOne = Annotated[_Whole, Field(ge=1)]
+Integer = Annotated[_Whole, at_most(2**128)]
+Count = Annotated[_FromZero, at_most(2**63 - 1)]
+Size = Annotated[_FromOne, at_most(2**63 - 1)]
+Ranks = Annotated[_FromOne, at_most(MAX_RANKS)]
+Processes = Annotated[_FromOne, at_most(1024)]
+BatchSize = Annotated[_FromOne, at_most(1_000_000)]
+AnswerLength = Annotated[_FromOne, at_most(1_000_000)]
+VirtualTokens = Annotated[_FromZero, at_most(MAX_VIRTUAL_TOKENS)]
+
+_Real = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0), AfterValidator(_not_vanishing)]
+NonNegative = Annotated[_Real, at_most(1e30)]
 Positive = Annotated[NonNegative, Field(gt=0)]
-Factor = Annotated[NonNegative, at_most(1_000_000)]
-PositiveFactor = Annotated[Positive, at_most(1_000_000)]
+Factor = Annotated[_Real, at_most(1_000_000)]
+PositiveFactor = Annotated[Factor, Field(gt=0)]
 Share = Annotated[NonNegative, Field(lt=1)]
 Limit = Annotated[Size | None, BeforeValidator(lambda value: None if value == -1 else value)]
 SplitRank = Annotated[Limit, BeforeValidator(lambda value: None if value == 0 else value)]

@@ -58,7 +58,9 @@ def load_settings(
     except MissingMandatoryValue as error:
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:
-        raise UserError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}.") from None
+        raise UserError(
+            f"{origin}: {error.full_key}: {str(error).splitlines()[0].rstrip('.')}."
+        ) from None
     except RecursionError:
         raise UserError(f"{origin}: a ${{...}} is nested too deeply. Write it out.") from None
     if adapt is not None:

@@ -1,5 +1,7 @@
 """Configs with every key that NeMo's example files have."""
 
+import json
+
 import pytest
 import yaml
 
@@ -63,6 +65,7 @@ def test_training_and_prediction_run_as_they_are(nemo_config, tmp_path, capsys, 
         "pred_file_path": "???",
         "pipeline_model_parallel_split_rank": -1,
         "data_paths": ["val.jsonl"],
+        "inference": {"greedy": "False", "all_probs": "False", "batch_size": 1},
     }
     (tmp_path / "infer.yaml").write_text(yaml.safe_dump(inference))
     assert exit_status("predict", "--config-name", "infer.yaml", "pred_file_path=out.txt") == 0
@@ -106,6 +109,7 @@ def test_the_old_name_of_the_backbone(nemo_config):
     [
         "trainer.accumulate_grad_batches=4",
         "model.data.min_seq_length=9",
+        "model.lm_finetune=True",
         "model.optim.sched.reduce_on_plateau=true",
     ],
 )
@@ -145,3 +149,75 @@ def test_a_parallel_size_of_minus_one_is_the_backbones(devices, sizes):
     assert config.wants_saved_layout
     assert not [key for key in config.overrides() if key.endswith("parallel_size")]
     assert list(config.layout_overrides(saved_layout(path, [])).values()) == sizes
+
+
+def test_the_keys_of_the_earliest_releases(nemo_config, capsys):
+    old = "lm_finetune=False pseudo_token_base=P_ encoder_seq_length=9 batch_size=3"
+    old += " report_validation_accuracy=False global_batch_size=null p_tuning.encoder_type=null"
+    layout = ["trainer.devices=4", "trainer.num_nodes=2", "model.tensor_model_parallel_size=2"]
+    config = read_config(
+        nemo_config("prompt_lstm"), [*layout, *(f"model.{x}" for x in old.split())]
+    )
+    assert config.model.global_batch_size == 3 * 4
+    assert "encoder_type=lstm" in capsys.readouterr().err
+
+
+WITH_PROMPTS = """
+inference: {greedy: True, all_probs: False, tokens_to_generate: 4, compute_logprob: False}
+trainer: {devices: 1, accelerator: gpu, logger: False, use_distributed_sampler: False}
+tensor_model_parallel_size: -1
+megatron_amp_O2: False
+checkpoint_dir: null
+prompts: [the river, a review]
+server: False
+port: 1
+chatbot_config: {user: Me}
+"""
+GPT, PROMPT = FIXTURES / "gpt_tp1.nemo", FIXTURES / "prompt_tpmlp.nemo"
+
+
+@pytest.fixture
+def predict(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "infer.yaml").write_text(WITH_PROMPTS)
+    return lambda *overrides: exit_status("predict", "--config", "infer.yaml", *overrides)
+
+
+@pytest.mark.parametrize("key", ["gpt_model_file", "model_file"])
+def test_a_backbone_answers_the_prompts_in_the_file(predict, capsys, key):
+    assert predict(f"{key}={GPT}") == 0
+    said = capsys.readouterr()
+    results = load(backbone=GPT).generate(["the river", "a review"], tokens_to_generate=4)
+    assert said.out.splitlines() == [result.one_line() for result in results]
+    assert "no effect here: port, chatbot_config" in said.err
+
+
+def test_with_tuned_prompts_they_are_rows_or_files(predict, tmp_path, capsys):
+    rows = expected("prompt_tpmlp")["rows"]
+    lines = [result.one_line() for result in load(PROMPT).generate(rows, tokens_to_generate=4)]
+    as_in_1_9 = ["virtual_prompt_model=True", f"model_file={PROMPT}"]
+    assert predict(*as_in_1_9, f"prompts={json.dumps(rows)}") == 0
+    assert capsys.readouterr().out.splitlines() == lines
+
+    write_rows(tmp_path / "rows.jsonl", rows)
+    files = ["prompts=[rows.jsonl]", "pred_file_path=out.txt"]
+    assert predict(f"virtual_prompt_model_file={PROMPT}", *files) == 0
+    assert (tmp_path / "out.txt").read_text().splitlines() == lines
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("inference.all_probs=True", "all_probs: is not supported"),
+        ("server=True", "server: is not supported"),
+        ("checkpoint_dir=somewhere", "checkpoint_dir: is not supported"),
+        ("pred_file_path=out.txt", "pred_file_path: is for files"),
+        ("model_file=a gpt_model_file=b", "model_file: names what gpt_model_file does"),
+        ("data_paths=a", "virtual_prompt_model_file: is required"),
+        ("data_paths=a virtual_prompt_model_file=b", "prompts: cannot go with files"),
+        ("", "names no model"),
+    ],
+)
+def test_what_an_inference_file_cannot_ask_for(predict, capsys, overrides, message):
+    assert predict(*overrides.split()) == 2
+    assert message in capsys.readouterr().err

@@ -1,9 +1,12 @@
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from megatron_ptune import PtuneError, UserError, train
+from megatron_ptune.planning.job import read_job
+from megatron_ptune.training.launch import launch
 from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
@@ -100,9 +103,11 @@ def test_too_little_disk_space_is_known_before_the_first_step(run, monkeypatch):
         run({})
 
 
-def test_an_update_that_overflows_is_never_stored(run, tmp_path):
+def test_an_update_that_overflows_is_never_stored(tiny, tmp_path):
+    job = read_job(make_config(tmp_path, tiny("gpt2"), {"trainer.max_steps": 1}))
+    beyond_limits = {"model.optim.lr": 1e30, "model.optim.weight_decay": 1e30}
     with pytest.raises(PtuneError, match="has overflowed, and was not saved"):
-        run({"model.optim": {"lr": 1e30, "weight_decay": 1e30}, "trainer.max_steps": 1})
+        launch(replace(job, config=job.config.with_values(beyond_limits)), restart=False)
     assert not list((tmp_path / "run").glob("checkpoints/step_*"))
 
 

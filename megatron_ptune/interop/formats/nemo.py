@@ -37,6 +37,7 @@ _DEFAULT_ROW_FORMAT = {
     "add_sentinel_to_input": True,
     "decoder_starts_with_pad": False,
 }
+_SECTIONS = {"data": dict, "task_templates": list, "new_tasks": list, "existing_tasks": list}
 _KEYS_ONLY_T5_HAS = ("add_sentinel_to_input", "ul2_prompt_token")
 
 
@@ -73,16 +74,17 @@ class NemoFormat(Format):
         return is_nemo(path)
 
     def read(self, path: Path) -> ForeignPrompts:
-        from megatron_ptune.interop.nemo.prompt_tables import read_prompts  # it needs torch
-
         source = NemoArchive(str(path), "prompts")
         _check_shapes(source)
+        usage = stored_usage(source.find(USAGE))
+        from megatron_ptune.interop.nemo.prompt_tables import read_prompts  # it needs torch
+
         tensors, encoder = read_prompts(source)
         tables = {name: tensor.numpy() for name, tensor in tensors.items()}
         if encoder is not None:
             tables |= _shared_table(source.config, next(iter(tables.values())))
         settings = _model_settings(source, {name: len(table) for name, table in tables.items()})
-        settings = stored_usage(source.find(USAGE)) or settings
+        settings = usage or settings
 
         prompts, stored = [{EMBEDDINGS: table} for table in tables.values()], None
         if encoder is not None and encoder.spec is not None:
@@ -126,18 +128,12 @@ def _config_for_nemo(export: Export, layout: Layout) -> dict[str, Any]:
 
 def _check_shapes(source: NemoArchive) -> None:
     """A `${...}` in place of a section is text, like any other."""
-    kinds = {"data": dict, "task_templates": list, "new_tasks": list, "existing_tasks": list}
-    wrong = [
-        key for key, kind in kinds.items() if not isinstance(source.config.get(key) or kind(), kind)
-    ]
-    if not wrong and not all(
-        isinstance(x, dict) for x in source.config.get("task_templates") or ()
-    ):
-        wrong = ["task_templates"]
-    if wrong:
-        raise source.error(
-            f"{wrong[0]} in its {CONFIG} is not written out as NeMo saves it. Correct it"
-        )
+    fault = f"in its {CONFIG} is not written out as NeMo saves it. Correct it"
+    for key, kind in _SECTIONS.items():
+        if not isinstance(source.config.get(key) or kind(), kind):
+            raise source.error(f"{key} {fault}")
+    if not all(isinstance(task, dict) for task in source.config.get("task_templates") or ()):
+        raise source.error(f"an entry of task_templates {fault}")
 
 
 def _templates(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -8,13 +8,13 @@ import numpy as np
 import safetensors.numpy
 
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.config.limits import read_json_settings
 from megatron_ptune.interop.format import FORMATS, Export, ForeignPrompts, Format, plain_template
 from megatron_ptune.interop.usage import USAGE, describe_usage, stored_usage
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_name
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.text_files import read_json_object
 
 _CONFIG = "adapter_config.json"
 
@@ -83,7 +83,7 @@ def _folder_of(path: Path) -> Path:
 
 class _Adapter:
     def __init__(self, folder: Path) -> None:
-        self._folder, settings = folder, read_json_object(folder / _CONFIG)
+        self._folder, settings = folder, read_json_settings(folder / _CONFIG)
         kind, task = settings.get("peft_type"), settings.get("task_type")
         if kind not in _METHODS or task not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
             raise UserError(
