@@ -18,7 +18,7 @@ from megatron_ptune.interop.format import (
 )
 from megatron_ptune.interop.nemo.training_config import NEMO_TASK_KEYS, use_nemos_template_defaults
 from megatron_ptune.interop.usage import USAGE, describe_usage, shared_row_format, stored_usage
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive, is_nemo
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import EMBEDDINGS, ENCODER_INPUTS
@@ -37,6 +37,7 @@ _DEFAULT_ROW_FORMAT = {
     "add_sentinel_to_input": True,
     "decoder_starts_with_pad": False,
 }
+_SECTIONS = {"data": dict, "task_templates": list, "new_tasks": list, "existing_tasks": list}
 _KEYS_ONLY_T5_HAS = ("add_sentinel_to_input", "ul2_prompt_token")
 
 
@@ -63,22 +64,27 @@ class NemoFormat(Format):
         # NeMo does not reshard: the prompts must be laid out as their backbone is.
         layout = export.backbone.pretrained.saved_layout
         tables = {task.spec.name: task.prompt[EMBEDDINGS] for task in export.tasks}
-        members = prompt_files(_config_for_nemo(export, layout), tables, layout)
+        config = _config_for_nemo(export, layout)
+        if "${" in str(config):  # no escape lasts: NeMo resolves a config more than once
+            logger.warning(f"{output} has ${{...}} as text, which NeMo itself would interpolate.")
+        members = prompt_files(config, tables, layout)
         return {output: tar_bytes(members | {f"./{USAGE}": describe_usage(export)})}
 
     def recognises(self, path: Path) -> bool:
         return is_nemo(path)
 
     def read(self, path: Path) -> ForeignPrompts:
+        source = NemoArchive(str(path), "prompts")
+        _check_shapes(source)
+        usage = stored_usage(source.find(USAGE))
         from megatron_ptune.interop.nemo.prompt_tables import read_prompts  # it needs torch
 
-        source = NemoArchive(str(path), "prompts")
         tensors, encoder = read_prompts(source)
         tables = {name: tensor.numpy() for name, tensor in tensors.items()}
         if encoder is not None:
             tables |= _shared_table(source.config, next(iter(tables.values())))
         settings = _model_settings(source, {name: len(table) for name, table in tables.items()})
-        settings = stored_usage(source.find(USAGE)) or settings
+        settings = usage or settings
 
         prompts, stored = [{EMBEDDINGS: table} for table in tables.values()], None
         if encoder is not None and encoder.spec is not None:
@@ -118,6 +124,16 @@ def _config_for_nemo(export: Export, layout: Layout) -> dict[str, Any]:
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
     }
+
+
+def _check_shapes(source: NemoArchive) -> None:
+    """A `${...}` in place of a section is text, like any other."""
+    fault = f"in its {CONFIG} is not written out as NeMo saves it. Correct it"
+    for key, kind in _SECTIONS.items():
+        if not isinstance(source.config.get(key) or kind(), kind):
+            raise source.error(f"{key} {fault}")
+    if not all(isinstance(task, dict) for task in source.config.get("task_templates") or ()):
+        raise source.error(f"an entry of task_templates {fault}")
 
 
 def _templates(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
