@@ -36,6 +36,13 @@ _V1_SPECIAL_TOKEN_KEYS = (
     "add_eos_to_decoder_output",
     "decoder_starts_with_pad",
 )
+_V1_UNLIMITED_KEYS = (
+    "tokens_to_generate",
+    "min_tokens_to_generate",
+    "temperature",
+    "repetition_penalty",
+)
+_V2_LIMIT = 1_000_000
 _V1_IDENTITY_KEYS = (
     "model.seed",
     "model.speech_encoder",
@@ -134,9 +141,17 @@ def _v1_defaults(model: _Json) -> _Json:
     data = model["data"]
     return {
         "row_format": {key: data[key] for key in ("max_seq_length", *_V1_SPECIAL_TOKEN_KEYS)},
-        "decoding": model["inference"],
-        "decoder_seq_length": model["decoder_seq_length"],
+        "decoding": {
+            key: _v1_limited(value) if key in _V1_UNLIMITED_KEYS else value
+            for key, value in model["inference"].items()
+        },
+        "decoder_seq_length": _v1_limited(model["decoder_seq_length"]),
     }
+
+
+def _v1_limited(value: float | None) -> float | None:
+    """A number that large stood for "no limit", and must not keep its archive from opening."""
+    return None if value is None else min(value, _V2_LIMIT)
 
 
 def _v1_task(model: _Json, task: _Json, tuning: _Json, encoder: int | None) -> _Json:
@@ -152,7 +167,7 @@ def _v1_task(model: _Json, task: _Json, tuning: _Json, encoder: int | None) -> _
         # An imported task could have `auto`, which nothing had resolved.
         "choices": task["choices"] if isinstance(task["choices"], list) else [],
         "validation_metric": task["validation_metric"],
-        "tokens_to_generate": task["tokens_to_generate"],
+        "tokens_to_generate": _v1_limited(task["tokens_to_generate"]),
         "tuning": tuning | {key: task[key] for key in inputs},
         "encoder": encoder,
     }

@@ -20,7 +20,8 @@ OLD, NEW = "a" * 40, "b" * 40
 def test_init_gives_a_config_that_works_from_anywhere(tiny, tmp_path, capsys):
     folder = tmp_path / 'odd: "name" é'
     assert exit_status("init", folder, "--slurm") == 0
-    assert exit_status("check", "--config", folder / "config.yaml", "--backbone", tiny("gpt2")) == 0
+    tiny_t5 = ["--backbone", tiny("t5"), "model.data.allow_unknown_answers=true"]
+    assert exit_status("check", "--config", folder / "config.yaml", *tiny_t5) == 0
     assert "40 validation rows" in capsys.readouterr().out
     for script in (ROOT / "launch").glob("*.sbatch"):
         assert (folder / script.name).read_bytes() == script.read_bytes()

@@ -29,6 +29,8 @@ exp_manager:
   early_stopping_callback_params: {monitor: val_loss, patience: 10, verbose: True, strict: False}}
 """
 
+TINY_VOCABULARY = "model.data.allow_unknown_answers=true"  # it lacks letters of the rows
+
 
 @pytest.fixture
 def nemo_config(tmp_path, monkeypatch):
@@ -90,6 +92,7 @@ def test_a_hub_backbone_is_told_of_other_defaults_and_of_overflow(nemo_config, t
         tiny("t5"),
         "trainer.precision=16",
         "model.data.decoder_starts_with_pad=null",
+        TINY_VOCABULARY,
     ]
     assert exit_status("check", "--config", nemo_config("prompt_t5_mlp"), *changes) == 0
     said = capsys.readouterr().err
@@ -129,7 +132,13 @@ def test_nemos_t5_settings_work_on_a_t5_without_bos(nemo_config, tiny, capsys):
     metric = ["model.report_validation_metric=true", "model.validation_metric=bleu", monitor]
     assert (
         exit_status(
-            "check", "--config", nemo_config("prompt_t5_mlp"), "--backbone", tiny("t5"), *metric
+            "check",
+            "--config",
+            nemo_config("prompt_t5_mlp"),
+            "--backbone",
+            tiny("t5"),
+            TINY_VOCABULARY,
+            *metric,
         )
         == 0
     )

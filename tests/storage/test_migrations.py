@@ -1,5 +1,6 @@
 """Files of format version 1, read and written again in the present one."""
 
+import hashlib
 import json
 import shutil
 import tarfile
@@ -14,7 +15,7 @@ from megatron_ptune.storage.checkpoint import read_checkpoint
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.storage.manifest import FORMAT_VERSIONS, MANIFEST
 from megatron_ptune.storage.shards import encode_arrays
-from megatron_ptune.storage.tar import read_tar
+from megatron_ptune.storage.tar import read_tar, write_tar
 from tests.release.pinned import cases_with, pinned
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -111,3 +112,15 @@ def test_a_resumed_run_goes_on_in_the_present_version(release, tmp_path, capsys)
     # The identity that it wrote is that of the same run.
     train(case["config"], [f"exp_manager.explicit_log_dir={folder}", keep_all])
     assert f"resuming after step {steps[-1]}" in capsys.readouterr().err
+
+
+def test_a_length_beyond_todays_limit_is_lowered_to_it(tmp_path):
+    files = read_tar(FIXTURES / "archive-v1.ptune")
+    config, manifest = json.loads(files["config.json"]), json.loads(files[MANIFEST])
+    config["model"]["inference"]["tokens_to_generate"] = 10**9
+    config["model"]["task_templates"][0]["tokens_to_generate"] = 10**9
+    files["config.json"] = json.dumps(config).encode()
+    manifest["sha256"]["config.json"] = hashlib.sha256(files["config.json"]).hexdigest()
+    write_tar(tmp_path / "long.ptune", files | {MANIFEST: json.dumps(manifest).encode()})
+    task, *_ = read_archive(tmp_path / "long.ptune").tasks.values()
+    assert task.spec.tokens_to_generate == task.spec.decoding.tokens_to_generate == 10**6

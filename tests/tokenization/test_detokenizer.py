@@ -1,9 +1,14 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.data.rows import TokenizedInput
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.inference.sequences import DecodeSequence
 from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.specs.sampling_params import SamplingParams
 from megatron_ptune.tokenization.detokenizer import Detokenizer
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 
@@ -49,3 +54,14 @@ def test_a_stray_byte_spoils_nothing_before_it(tokenizer):
     cut_short = text_of(tokenizer, asked, answer[:4])
     assert cut_short == "烫\N{REPLACEMENT CHARACTER}"
     assert text_of(tokenizer, asked, answer[:4] + answer[6:]) == f"{cut_short} is"
+
+
+@pytest.mark.parametrize("min_tokens", [0, 4])
+def test_an_end_string_may_be_spelt_in_bytes(tokenizer, min_tokens):
+    asked, whole = tokenizer.encode("a壶"), tokenizer.encode("a壶烫。is")
+    params = SamplingParams(max_tokens=20, min_tokens=min_tokens, stop_strings=("。",))
+    request = Request(None, "here", TokenizedInput(source=None, text=np.array(asked)), params)
+    sequence, answer = DecodeSequence(0, request, tokenizer, None), iter(whole[len(asked) :])
+    while sequence.result is None:
+        sequence.accept(next(answer), 0.0)
+    assert (sequence.result.text, sequence.result.finish_reason) == ("烫", "stop")
