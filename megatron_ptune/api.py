@@ -187,6 +187,8 @@ class TunedModel:
         builders = {name: router.builder(name) for name in tasks}
         for name, spec in tasks.items():
             OBJECTIVES[spec.objective].check_scorable(builders[name].encoder, examples.of(name))
+            if examples.of(name) and (reason := OBJECTIVES[spec.objective].why_unmeasured(spec)):
+                logger.warning(reason)
 
         rows = router.limits.max_sequences * layout.data
         batch = BatchSizes(rows, micro_batch_size(layout, rows, examples.mean_length()))

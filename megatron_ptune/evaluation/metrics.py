@@ -1,15 +1,13 @@
 """Scores of predicted answers against the true ones. Every row counts, also a repeated one."""
 
-import re
-import string
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-Texts = Sequence[str]
+from megatron_ptune.evaluation.entities import entity_f1
+from megatron_ptune.evaluation.words import RougeTokenizer, bleu_text, squad_words
 
-_ARTICLES = re.compile(r"\b(a|an|the)\b")
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+Texts = Sequence[str]
 
 
 def _accuracy(predictions: Texts, answers: Texts) -> dict[str, float]:
@@ -26,60 +24,31 @@ def _macro_f1(predictions: Texts, answers: Texts) -> dict[str, float]:
 def _token_f1(predictions: Texts, answers: Texts) -> dict[str, float]:
     """SQuAD's: words compared without case, punctuation and articles."""
 
-    def words(text: str) -> Counter[str]:
-        return Counter(_ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
-
-    def f1(predicted: Counter[str], true: Counter[str]) -> float:
+    def f1(prediction: str, answer: str) -> float:
+        predicted = Counter(squad_words(prediction, answer))
+        true = Counter(squad_words(answer, answer))
         total = predicted.total() + true.total()
         return 2 * (predicted & true).total() / total if total else 1.0
 
-    return {"token_f1": fmean(map(f1, map(words, predictions), map(words, answers)))}
+    return {"token_f1": fmean(map(f1, predictions, answers))}
 
 
 def _bleu(predictions: Texts, answers: Texts) -> dict[str, float]:
     from sacrebleu import BLEU  # slow to import
 
-    return {"bleu": BLEU(force=True).corpus_score(predictions, [answers]).score}
+    predicted = list(map(bleu_text, predictions, answers))
+    true = list(map(bleu_text, answers, answers))
+    return {"bleu": BLEU(force=True).corpus_score(predicted, [true]).score}
 
 
 def _rouge(predictions: Texts, answers: Texts) -> dict[str, float]:
     from rouge_score import rouge_scorer, tokenizers  # slow to import
 
     kinds = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_L": "rougeL"}
-    # Left to choose its own tokenizer, the scorer logs that, which sets up the root logger.
-    stemming = tokenizers.DefaultTokenizer(use_stemmer=True)
-    scorer = rouge_scorer.RougeScorer(list(kinds.values()), tokenizer=stemming)
+    tokenizer = RougeTokenizer(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
+    scorer = rouge_scorer.RougeScorer(list(kinds.values()), tokenizer=tokenizer)
     scores = list(map(scorer.score, answers, predictions))
     return {name: fmean(score[kind].fmeasure for score in scores) for name, kind in kinds.items()}
-
-
-def _entity_f1(predictions: Texts, answers: Texts) -> dict[str, float]:
-    """CoNLL's: an entity counts only with its type and both its ends right."""
-    predicted, true = _all_entities(predictions), _all_entities(answers)
-    hits = len(predicted & true)
-    return {
-        "entity_f1": 2 * hits / max(1, len(predicted) + len(true)),
-        "entity_precision": hits / max(1, len(predicted)),
-        "entity_recall": hits / max(1, len(true)),
-    }
-
-
-def _all_entities(rows: Texts) -> set[tuple[int, str, int, int]]:
-    return {(number, *x) for number, tags in enumerate(rows) for x in _entities(tags.split())}
-
-
-def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each one's type, first word and last word, from IOB or IOBES tags. A bare type means I-."""
-    entities: list[tuple[str, int, int]] = []
-    open_kind = None
-    for place, tag in enumerate(tags):
-        role, kind = (tag[0], tag[2:]) if re.match("[BIES]-", tag) else ("I", tag)
-        if role in "IE" and kind == open_kind:
-            entities[-1] = (kind, entities[-1][1], place)
-        elif tag != "O":
-            entities.append((kind, place, place))
-        open_kind = kind if role in "BI" and tag != "O" else None
-    return entities
 
 
 def ranking_metrics(ranks: Sequence[int]) -> dict[str, float]:
@@ -92,5 +61,5 @@ METRICS: dict[str, Callable[[Texts, Texts], dict[str, float]]] = {
     "token_f1": _token_f1,
     "bleu": _bleu,
     "rouge": _rouge,
-    "entity_f1": _entity_f1,
+    "entity_f1": entity_f1,
 }

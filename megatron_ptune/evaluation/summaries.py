@@ -15,7 +15,7 @@ from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 def full_report(scored: Sequence[Scored], tasks: Iterable[TaskSpec]) -> dict[str, Any]:
     """What `ptune evaluate` prints. Each metric is over the rows whose objective has it."""
-    metrics_of = {task.name: OBJECTIVES[task.objective].metrics for task in tasks}
+    metrics_of = {task.name: OBJECTIVES[task.objective].metrics_of(task) for task in tasks}
     metrics = dict.fromkeys(metric for each in metrics_of.values() for metric in each)
 
     def summary(rows: Sequence[Scored]) -> dict[str, Any]:
@@ -45,12 +45,19 @@ def validation_summary(
     answered = [one for one in scored if one.example.answer]
     if answered:
         summary["val_accuracy"] = fmean(_is_right(one, tokenizer) for one in answered)
-    by_metric = grouped(answered, lambda x: tasks[x.row.task].validation_metric or "accuracy")
+    metric_of = {name: validation_metric(task) for name, task in tasks.items()}
+    by_metric = grouped(answered, lambda x: metric_of[x.row.task])
     for metric in sorted(by_metric.keys() - {"accuracy"}):
         values = _measure(metric, by_metric[metric])
         summary[f"val_{metric}"] = next(iter(values.values()))
         summary |= {f"val_{name}": value for name, value in values.items()}
     return summary
+
+
+def validation_metric(task: TaskSpec) -> str:
+    """Accuracy stands in for one that the task's answers do not allow."""
+    metric, possible = task.validation_metric, OBJECTIVES[task.objective].metrics_of(task)
+    return metric if metric is not None and metric in possible else "accuracy"
 
 
 def grouped(scored: Sequence[Scored], key: Callable[[Example], str]) -> dict[str, list[Scored]]:

@@ -69,6 +69,18 @@ class Objective(ABC):
     def warnings(self, task: TaskSpec) -> list[str]:
         return []
 
+    def metrics_of(self, task: TaskSpec) -> tuple[str, ...]:
+        """Those of `metrics` that mean something for this task's choices."""
+        return self.metrics
+
+    def why_unmeasured(self, task: TaskSpec) -> str | None:
+        """A notice, if the task's `validation_metric` is not among those."""
+        return None
+
+    def check_metric(self, task: TaskSpec) -> None:
+        """Raise UserError if a new run should not start without its `validation_metric`."""
+        return
+
     @abstractmethod
     def check_scorable(self, encoder: RowEncoder, examples: Examples) -> None:
         """Raise UserError for validation or test rows that could not be scored."""

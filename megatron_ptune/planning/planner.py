@@ -19,6 +19,7 @@ from megatron_ptune.planning.prompt_planning import plan_prompts
 from megatron_ptune.planning.resume import chosen_keys, digest_inputs, with_earlier_choices
 from megatron_ptune.planning.run_checks import (
     check_dashboards,
+    check_metrics,
     check_monitors,
     check_nemo_path,
     check_scorable,
@@ -91,6 +92,7 @@ def plan_run(
         model, layout, (training or scored).mean_length()
     )
     validation = without_ragged_batch(model, splits.validation, validation_batch.global_size)
+    check_metrics(prompts.tasks.values(), resumes=resumed is not None)
     check_monitors(config.exp_manager, prompts.tasks.values(), validation)
     data = RunData(
         training=training, validation=validation, test=splits.test, sampler=_sampler(config, splits)

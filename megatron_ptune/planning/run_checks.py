@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron_ptune.config.experiment import ExperimentConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.evaluation.summaries import validation_metric
 from megatron_ptune.interop.exporting import why_not_exportable
 from megatron_ptune.interop.usage import shared_row_format
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
@@ -17,6 +18,9 @@ from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.storage.archive import StoredTask
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 
 def check_dashboards(manager: ExperimentConfig) -> None:
@@ -34,6 +38,16 @@ def check_scorable(
     for task in tasks:
         encoder = row_encoder_for(task, tokenizer, architecture)
         OBJECTIVES[task.objective].check_scorable(encoder, examples.of(task.name))
+
+
+def check_metrics(tasks: Iterable[TaskSpec], *, resumes: bool) -> None:
+    """A run that is under way cannot change its metric, so it only gets the notice."""
+    for task in tasks:
+        objective = OBJECTIVES[task.objective]
+        if not resumes:
+            objective.check_metric(task)
+        if reason := objective.why_unmeasured(task):
+            logger.warning(reason)
 
 
 def check_nemo_path(
@@ -66,7 +80,7 @@ def check_monitors(
     measured = {"val_loss"}
     for task in tasks:
         if task.template.answer_field and validation.is_of(task.name).any():
-            measured |= {"val_accuracy", f"val_{task.validation_metric}"}
+            measured |= {"val_accuracy", f"val_{validation_metric(task)}"}
     for rule in (manager.checkpoint_callback_params, manager.early_stopping):
         if rule is not None and rule.monitor not in measured:
             raise UserError(

@@ -10,13 +10,16 @@ from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.rows import Row, TokenizedInput
 from megatron_ptune.objectives.builtin.classification import ClassificationObjective
 from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.specs.tag_schemes import has_known_scheme, may_mark_spans
 from megatron_ptune.specs.task_spec import TaskSpec
-from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.errors import UserError, counted
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from megatron_ptune.objectives.outputs import Outputs
+
+_TAGS_SHOWN = 12
 
 
 class TagEncoder(TextEncoder):
@@ -64,13 +67,23 @@ class TokenClassificationObjective(ClassificationObjective):
     def labels_in(self, answer: str) -> list[str]:
         return answer.split()
 
-    def warnings(self, task: TaskSpec) -> list[str]:
-        if "O" in task.choices:
-            return []
-        return [
-            f"{task.name!r} has no tag O, so entity_f1 counts every word as part of an entity. If "
-            "some are outside, tag them O."
-        ]
+    def metrics_of(self, task: TaskSpec) -> tuple[str, ...]:
+        return self.metrics if has_known_scheme(task.choices) else ("accuracy",)
+
+    def why_unmeasured(self, task: TaskSpec) -> str | None:
+        if task.validation_metric != "entity_f1" or has_known_scheme(task.choices):
+            return None
+        shown = ", ".join(task.choices[:_TAGS_SHOWN]) + ", ..." * (len(task.choices) > _TAGS_SHOWN)
+        return (
+            f"entity_f1 cannot be measured for {task.name!r}: its tags ({shown}) are not IOB, "
+            "IOBES, BILOU or BMES. Write them as O, B-PER, I-PER and so on; or, if they are no "
+            "entities, give the task validation_metric: accuracy."
+        )
+
+    def check_metric(self, task: TaskSpec) -> None:
+        reason = self.why_unmeasured(task)
+        if reason and may_mark_spans(task.choices):
+            raise UserError(reason)
 
     def _takes_fields(self, count: int) -> bool:
         return count == 1

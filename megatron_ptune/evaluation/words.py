@@ -1,0 +1,63 @@
+"""The words that the metrics count, in any script. English keeps each metric's usual ones.
+
+Where a script has no spaces between its words, each character stands for one.
+"""
+
+import re
+import string
+import unicodedata
+from collections.abc import Callable
+
+import regex
+
+# Line_Break=SA is Thai, Lao, Khmer, Burmese and their kin.
+_UNSPACED = (
+    r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Line_Break=SA}]"
+    r"&&[\p{L}\p{Nl}]--\p{Block=Spacing_Modifier_Letters}]"
+)
+_CHARACTER = regex.compile(rf"{_UNSPACED}\p{{M}}*", regex.V1)
+_WIDE_SIGN = regex.compile(r"[[\p{P}\p{S}\uff00-\uffef]--\p{ASCII}]\p{M}*", regex.V1)
+# Vowel signs are marks, and Persian and Indic words have joiners in them.
+_WORD = regex.compile(r"[\p{L}\p{Nd}\p{Nl}][\p{L}\p{Nd}\p{Nl}\p{M}\u200c\u200d]*")
+_OTHER_LETTER = regex.compile(r"[\p{L}--\p{ASCII}]", regex.V1)
+_PUNCTUATION = regex.compile(r"\p{P}")
+
+_ARTICLES = re.compile(r"\b(a|an|the)\b")
+_NO_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class RougeTokenizer:
+    """rouge-score's own drops every letter but a to z."""
+
+    def __init__(self, english: Callable[[str], list[str]]) -> None:
+        self._english = english
+
+    def tokenize(self, text: str) -> list[str]:
+        tokens = []
+        for word in _WORD.findall(_spaced(_composed(text).lower())):
+            tokens += self._english(word) if word.isascii() else [word]
+        return tokens
+
+
+def squad_words(text: str, answer: str) -> list[str]:
+    """Without case, punctuation and articles. The row's true `answer` decides the rules."""
+    text = _composed(text).lower().translate(_NO_ASCII_PUNCTUATION)
+    if _OTHER_LETTER.search(_composed(answer)):
+        text = _PUNCTUATION.sub("", text)
+    return _spaced(_ARTICLES.sub(" ", text)).split()
+
+
+def bleu_text(text: str, answer: str) -> str:
+    """For sacreBLEU's default tokenizer. The row's true `answer` decides the rules."""
+    text = _composed(text)
+    if _CHARACTER.search(answer):
+        return _spaced(_WIDE_SIGN.sub(r" \g<0> ", text))
+    return text
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _spaced(text: str) -> str:
+    return _CHARACTER.sub(r" \g<0> ", text)

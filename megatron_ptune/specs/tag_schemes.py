@@ -1,0 +1,27 @@
+"""The ways of tagging words that entities can be read from: IOB, IOBES, BILOU and BMES."""
+
+import re
+from collections.abc import Collection
+
+OUTSIDE = "O"
+
+_TAG = re.compile(r"([BIESLUM])(?:-(.+))?")
+_ROLES_OF_SCHEMES = (set("BIES"), set("BILU"), set("BMES"))
+_AS_IOBES = str.maketrans("LUM", "ESI")
+_SPAN_TAG = re.compile(r"\d+|[BI][-_.:/].+|.+[-_.:/][BI]", re.IGNORECASE)
+
+
+def has_known_scheme(tags: Collection[str]) -> bool:
+    matches = [_TAG.fullmatch(tag) for tag in tags if tag != OUTSIDE]
+    roles = {match[1] if match else None for match in matches}
+    return any(roles <= scheme for scheme in _ROLES_OF_SCHEMES)
+
+
+def may_mark_spans(tags: Collection[str]) -> bool:
+    """As `B_PER`, `PER-B` and numbers may, and parts of speech do not."""
+    return any(_SPAN_TAG.fullmatch(tag) for tag in tags)
+
+
+def role_and_type(tag: str) -> tuple[str, str]:
+    """Of a tag in a known scheme. The role is as IOBES spells it, and the type may be empty."""
+    return tag[0].translate(_AS_IOBES), tag[2:]
