@@ -13,29 +13,31 @@ from megatron_ptune.config.yaml_io import ConfigSource, backbone_override
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import load_examples
-from megatron_ptune.data.records import BadRowError, Problems, Record, attachment_types
+from megatron_ptune.data.python_rows import is_one_input, listed_inputs
 from megatron_ptune.evaluation.scoring import score_examples
 from megatron_ptune.evaluation.summaries import full_report
+from megatron_ptune.inference.call_inputs import requests_for
 from megatron_ptune.inference.prediction_files import PredictionJob, check_output
 from megatron_ptune.inference.request_router import RequestRouter, check_task_is_known
-from megatron_ptune.inference.requests import Request
-from megatron_ptune.interop.format import INPUTS_ONLY
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
+from megatron_ptune.parallel.turns import own_turn
 from megatron_ptune.planning.defaults import micro_batch_size
 from megatron_ptune.planning.from_answers import with_answer_length
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.specs.hyperparameters import BatchSizes
-from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, check_fits
+from megatron_ptune.specs.layout import LayoutError
+from megatron_ptune.specs.prompt import PROJECTOR
 from megatron_ptune.specs.task_spec import TaskSpec
-from megatron_ptune.speech import looks_like_attachment
 from megatron_ptune.storage.matching import check_backbone
 from megatron_ptune.training.launch import launch
+from megatron_ptune.utils import call_arguments as check
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
+from megatron_ptune.utils.plain_values import plain_copy
 from megatron_ptune.utils.progress_bar import RowProgress
 
 if TYPE_CHECKING:
@@ -55,8 +57,12 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool 
     `restart` set aside. A mistake in the config or the data raises UserError; a signal or the time
     limit raises RunInterruptedError, after a checkpoint is saved.
     """
-    adopt_slurm_rank()
-    return launch(read_job(config, overrides), restart=restart)
+    config, overrides = check.as_config(config), check.as_overrides(overrides)
+    restart = check.as_switch("restart", restart)
+    with own_turn():
+        adopt_slurm_rank()
+        job = read_job(config, overrides)
+    return launch(job, restart=restart)
 
 
 def load(
@@ -70,13 +76,18 @@ def load(
     `overrides` are `key=value` strings, such as the layout. Under torchrun, every rank makes the
     same calls and gets the same results.
     """
-    adopt_slurm_rank()
-    overrides = [*overrides, *backbone_override(backbone)]
-    plan = open_bare(overrides) if archive is None else open_tuned(archive, overrides)
-    if needs_ranks_started(plan.placement.layout):
-        raise UserError("load() cannot start ranks. Run your script with torchrun.")
-    model = TunedModel(plan)
-    _ = model.predictor
+    overrides = [*check.as_overrides(overrides), *_backbone_override(backbone)]
+    path = None if archive is None else check.as_path("archive", archive)
+    with own_turn():
+        adopt_slurm_rank()
+        try:
+            plan = open_bare(overrides) if path is None else open_tuned(path, overrides)
+        except LayoutError as error:
+            raise error.needing_a_launcher() from None
+        if needs_ranks_started(plan.placement.layout):
+            raise UserError("load() cannot start ranks. Run your script with torchrun.")
+        model = TunedModel(plan)
+        _ = model.predictor
     return model
 
 
@@ -88,21 +99,33 @@ def prompt_embeds(
     backbone: PathLike | None = None,
 ) -> Any:
     """As `TunedModel.prompt_embeds`, without loading more of the backbone than its embeddings."""
-    model = TunedModel(open_tuned(archive, backbone_override(backbone)))
-    return model.prompt_embeds(inputs, task=task)
+    with own_turn():
+        plan = open_tuned(check.as_path("archive", archive), _backbone_override(backbone))
+    return TunedModel(plan).prompt_embeds(inputs, task=task)
+
+
+def _backbone_override(backbone: PathLike | None) -> list[str]:
+    return [] if backbone is None else backbone_override(check.as_path("backbone", backbone))
 
 
 class TunedModel:
-    """A frozen backbone with its tasks' prompts. `**options` are the keys of `model.inference`."""
+    """A frozen backbone with its tasks' prompts. `**options` are the keys of `model.inference`.
+
+    Calls from several threads take turns.
+    """
 
     def __init__(self, source: ModelPlan) -> None:
+        if not isinstance(source, ModelPlan):
+            raise UserError("A TunedModel comes from megatron_ptune.load(archive).")
         self._plan = source
+        self._speech_tasks = {name for name, x in source.prompts.items() if PROJECTOR in x}
 
     @property
     def tasks(self) -> list[str]:
         return list(self._plan.tasks)
 
     @cached_property
+    @own_turn()
     def predictor(self) -> "Predictor":
         """Internal. Loads the weights, which commands leave until the data has been checked."""
         from megatron_ptune.inference.model_loading import load_prompted_stage
@@ -134,27 +157,32 @@ class TunedModel:
         An input is a row of fields, or the text of a task's only field. With `plain`, or on a bare
         backbone, it is a whole prompt, or a row of `prompt` and (for T5) `decoder_prompt`.
         """
+        plain, task = check.as_switch("plain", plain), check.as_task(task)
         if plain and task is not None:
             raise UserError("A plain prompt has no task. Give one or the other.")
         router = self._router({} if plain else self._plan.tasks, task, options)
-        requests = self._requests(inputs, router)
-        return [result for _, result in self.predictor.answer(requests, lambda x: x, router.limits)]
+        is_one = is_one_input(inputs, lambda: router.input_fields)
+        # Before our turn: a generator of inputs is the caller's code, and may wait for a thread.
+        given = [inputs] if is_one else listed_inputs(inputs)
+        with own_turn():
+            requests = requests_for(given, router, self._speech_tasks)
+            answers = self.predictor.answer(requests, lambda x: x, router.limits)
+            return [result for _, result in answers]
 
     def prompt_embeds(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
         """An input's float32 tensor [tokens, hidden], virtual tokens included; for several, a list.
 
         It is what vLLM takes as `prompt_embeds` and transformers as `inputs_embeds`.
         """
-        plan, vectors = self._plan, []
-        for request in self._requests(inputs, self._router(plan.tasks, task, {})):
-            prompt = plan.prompts.get(request.task or "", {})
-            if prompt and EMBEDDINGS not in prompt:
-                raise UserError(f"prompt_embeds cannot give {request.task!r}: {INPUTS_ONLY}.")
-            if request.input.attachments:
-                raise UserError(f"{request.origin}: prompt_embeds takes text, not speech.")
-            vectors.append(self._embedding_reader.embed(request.input, prompt))
-        return vectors[0] if isinstance(inputs, str | Mapping) else vectors
+        router = self._router(self._plan.tasks, check.as_task(task), {})
+        is_one = is_one_input(inputs, lambda: router.input_fields)
+        given = [inputs] if is_one else listed_inputs(inputs)
+        with own_turn():
+            requests = requests_for(given, router, self._speech_tasks)
+            vectors = list(map(self._embedding_reader.embed, requests))
+        return vectors[0] if is_one else vectors
 
+    @own_turn()
     def predict(
         self,
         data: PathLike | Sequence[PathLike],
@@ -164,8 +192,9 @@ class TunedModel:
         **options: Any,
     ) -> int:
         """Write a line for each row of `data`, as JSON if `output` ends in .jsonl. Counts them."""
+        task, output = check.as_task(task), Path(check.as_path("output", output)).expanduser()
         router = self._router(self._plan.tasks, task, options)
-        sources, output = self._sources(data, task), Path(output).expanduser()
+        sources = self._sources(data, task)
         inputs: list[str | Path] = [source.pattern for source in sources]
         check_output(output, [*inputs, *filter(None, [self._plan.path])])
         job = PredictionJob(sources, output, router)
@@ -173,11 +202,12 @@ class TunedModel:
         job.write(self.predictor, rows)
         return rows
 
+    @own_turn()
     def evaluate(
         self, data: PathLike | Sequence[PathLike], *, task: str | None = None, **options: Any
     ) -> dict[str, Any]:
         """`rows`, `loss` and every metric; and the same under `tasks` and under `files`."""
-        plan, layout = self._plan, self._plan.placement.layout
+        plan, layout, task = self._plan, self._plan.placement.layout, check.as_task(task)
         if not plan.tasks:
             raise UserError("A bare backbone has no task to evaluate. Load an archive.")
         check_task_is_known(task, plan.tasks)
@@ -203,14 +233,13 @@ class TunedModel:
     def _embedding_reader(self) -> "EmbeddingReader":
         from megatron_ptune.inference.embeds import EmbeddingReader
 
-        for task, prompt in self._plan.prompts.items():
-            check_fits(task, prompt, self._plan.backbone.architecture)
-        return EmbeddingReader(self._plan.backbone)
+        return EmbeddingReader(self._plan.backbone, self._plan.prompts)
 
+    @own_turn()
     def _router(
         self, tasks: Mapping[str, TaskSpec], task: str | None, options: Mapping[str, Any]
     ) -> RequestRouter:
-        plan = self._plan
+        plan, options = self._plan, plain_copy(options)
         router = RequestRouter(tasks, plan.plain, plan.backbone, plan.tokenizer, options, task)
         for sentence in router.options_without_effect():
             logger.warning(sentence)
@@ -218,10 +247,10 @@ class TunedModel:
 
     def _sources(self, data: PathLike | Sequence[PathLike], task: str | None) -> list[FileSource]:
         """One for each file."""
-        patterns = [data] if isinstance(data, str | os.PathLike) else list(data)
+        patterns = check.as_paths("data", data)
         if not patterns:
             raise UserError("No data file was given.")
-        paths = [path for pattern in patterns for path in FileSource(os.fspath(pattern)).paths()]
+        paths = [path for pattern in patterns for path in FileSource(pattern).paths()]
         return [FileSource(path, task, self._plan.audio_shards) for path in paths]
 
     def _labelled_rows(self, data: PathLike | Sequence[PathLike], task: str | None) -> Examples:
@@ -232,34 +261,6 @@ class TunedModel:
         }
         examples = load_examples(self._sources(data, task), encoders, plan.tasks, plan.token_cache)
         for name in plan.tasks:
-            if not self._takes_attachments(name) and examples.of(name).total("external_tokens"):
+            if name not in self._speech_tasks and examples.of(name).total("external_tokens"):
                 raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")
         return examples
-
-    def _requests(self, inputs: Input | Iterable[Input], router: RequestRouter) -> list[Request]:
-        problems, requests = Problems(), []
-        for number, given in enumerate(
-            [inputs] if isinstance(inputs, str | Mapping) else inputs, 1
-        ):
-            origin = f"input {number}"
-            try:
-                requests.append(router.request_for(Record(origin, self._fields_of(given, router))))
-            except BadRowError as problem:
-                problems.add(origin, problem)
-        problems.raise_if_any()
-        return requests
-
-    def _fields_of(self, given: Input, router: RequestRouter) -> Mapping[str, Any]:
-        if isinstance(given, Mapping):
-            return given
-        if not isinstance(given, str):
-            raise BadRowError(f"is a {type(given).__name__}. Give text, or a row of fields.")
-        task = router.task_of(Record("", {}))
-        names = router.builder(task).encoder.input_fields
-        if len(names) != 1:
-            raise BadRowError(f"is text, but {task!r} takes a row with: {', '.join(names)}.")
-        names_a_file = self._takes_attachments(task) and looks_like_attachment(given)
-        return {names[0]: given} | attachment_types(names if names_a_file else ())
-
-    def _takes_attachments(self, task: str | None) -> bool:
-        return PROJECTOR in self._plan.prompts.get(task or "", {})

@@ -9,17 +9,22 @@ from megatron_ptune.parallel.environment import launched_ranks, local_ranks
 from megatron_ptune.specs.layout import LayoutFix
 
 
-def command_for(fix: LayoutFix) -> str:
+def command_for(fix: LayoutFix, *, has_nemo_keys: bool = False) -> str:
+    """NeMo's inference keys, which `predict --config` takes, are not under `model`."""
     script, *arguments = sys.argv
-    replaced = {override.partition("=")[0] for override in fix.overrides} | {"trainer.devices"}
-    arguments = [word for word in arguments if word.partition("=")[0] not in replaced]
+    overrides = [x.removeprefix("model.") if has_nemo_keys else x for x in fix.overrides]
+    replaced = {override.partition("=")[0] for override in overrides} | {"trainer.devices"}
+    end = arguments.index("--") if "--" in arguments else len(arguments)  # then come only inputs
+    words = [x for x in arguments[:end] if x.lstrip("+").partition("=")[0] not in replaced]
     is_ours = Path(script).name in ("ptune", "__main__.py")
     program = ["-m", "megatron_ptune"] if is_ours else [script]
     world_size = launched_ranks()
     if world_size is None:
         start = ["ptune"] if is_ours else ["python", *program]
-        return shlex.join([*start, *arguments, *fix.overrides, f"trainer.devices={fix.ranks}"])
-    return shlex.join([*_launcher(fix.ranks, world_size), *program, *arguments, *fix.overrides])
+        overrides.append(f"trainer.devices={fix.ranks}")
+    else:
+        start = [*_launcher(fix.ranks, world_size), *program]
+    return shlex.join([*start, *words, *overrides, *arguments[end:]])
 
 
 def _launcher(ranks: int, world_size: int) -> list[str]:

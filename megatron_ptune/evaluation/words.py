@@ -33,7 +33,7 @@ class RougeTokenizer:
         self._english = english
 
     def tokenize(self, text: str) -> list[str]:
-        tokens = []
+        tokens: list[str] = []
         for word in _WORD.findall(_spaced(_composed(text).lower())):
             tokens += self._english(word) if word.isascii() else [word]
         return tokens

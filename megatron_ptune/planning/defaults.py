@@ -67,14 +67,23 @@ def schedule(section: ScheduleConfig, total_steps: int) -> ScheduleSpec:
 
 def encoder_size(model: ModelConfig, architecture: Architecture, layout: Layout) -> int:
     """The hidden size of p-tuning's encoder, if there is one."""
-    size = model.p_tuning.encoder_hidden or architecture.hidden_size // 2
-    is_split = model.has_prompt_encoder and model.p_tuning.encoder_type == "tpmlp"
-    if is_split and size % layout.tensor:
+    size = _encoder_size(model, architecture)
+    if any(width % layout.tensor for width in split_encoder_widths(model, architecture)):
         raise UserError(
             f"model.p_tuning.encoder_hidden is {size}, which does not divide by "
             f"TP={layout.tensor}. Set it to {math.ceil(size / layout.tensor) * layout.tensor}."
         )
     return size
+
+
+def split_encoder_widths(model: ModelConfig, architecture: Architecture) -> list[int]:
+    """Those that TP has to divide."""
+    is_split = model.has_prompt_encoder and model.p_tuning.encoder_type == "tpmlp"
+    return [_encoder_size(model, architecture)] if is_split else []
+
+
+def _encoder_size(model: ModelConfig, architecture: Architecture) -> int:
+    return model.p_tuning.encoder_hidden or architecture.hidden_size // 2
 
 
 def optimizer_name(

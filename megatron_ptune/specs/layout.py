@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import UserError, counted
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,29 @@ class LayoutFix:
 class LayoutError(UserError):
     """A layout that does not fit the ranks or the backbone, and some that would."""
 
-    def __init__(self, problem: str, fix: LayoutFix, alternative: LayoutFix | None = None) -> None:
-        super().__init__(problem, fix, alternative)
+    def __init__(
+        self, problem: str, fix: LayoutFix, alternative: LayoutFix | None, starts_ranks: bool
+    ) -> None:
+        """`starts_ranks` is whether `trainer.devices` would, or else it takes a launcher."""
+        super().__init__(problem, fix, alternative, starts_ranks)
         self._problem, self._fix, self._alternative = problem, fix, alternative
+        self._starts_ranks = starts_ranks
+
+    def needing_a_launcher(self) -> "LayoutError":
+        return LayoutError(self._problem, self._fix, self._alternative, starts_ranks=False)
 
     def describe(self, spell: Callable[[LayoutFix], str]) -> str:
         message = f"{self._problem} This would work:\n  {spell(self._fix)}"
         if self._alternative is not None:
-            message += f"\nor, on {self._alternative.ranks} ranks:\n  {spell(self._alternative)}"
+            ranks = counted(self._alternative.ranks, "rank")
+            message += f"\nor, on {ranks}:\n  {spell(self._alternative)}"
         return message
 
     def __str__(self) -> str:
-        return self.describe(lambda fix: " ".join([*fix.overrides, f"trainer.devices={fix.ranks}"]))
+        return self.describe(self._as_overrides)
+
+    def _as_overrides(self, fix: LayoutFix) -> str:
+        words = [*fix.overrides, f"trainer.devices={fix.ranks}"]
+        if not self._starts_ranks:
+            words.append(f"(under torchrun, with {counted(fix.ranks, 'rank')})")
+        return " ".join(words)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.signals import handling_stop_signals
+from megatron_ptune.parallel.turns import own_turn
 from megatron_ptune.planning.job import Job
 from megatron_ptune.planning.planner import open_job
 from megatron_ptune.storage.run_folder import FolderTakenError, RunFolder
@@ -20,15 +21,17 @@ def launch(job: Job, *, restart: bool) -> Path:
     recorded: tuple[type[PtuneError], ...] = (RunInterruptedError, FolderTakenError)
     try:
         with handling_stop_signals(stop.receive):
-            backbone, placement = open_job(job)
+            with own_turn():
+                backbone, placement = open_job(job)
             # These imports take seconds, so they wait until the checks have passed.
             if needs_ranks_started(placement.layout):
                 recorded += (UserError,)
                 _train_in_local_ranks(job, placement.layout.world_size, restart)
             else:
-                from megatron_ptune.training.run import run_job
+                with own_turn():
+                    from megatron_ptune.training.run import run_job
 
-                run_job(job, backbone, placement, stop, restart=restart or not job.may_resume)
+                    run_job(job, backbone, placement, stop, restart=restart or not job.may_resume)
     except PtuneError as error:
         if is_first_rank() and not isinstance(error, recorded):
             folder.correct_status(str(error))

@@ -1,0 +1,107 @@
+"""Checking that a layout fits both the ranks and the backbone, and finding ones that would."""
+
+from dataclasses import replace
+
+from megatron_ptune.config.model_section import BaseModelConfig
+from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.parallel.environment import launched_ranks
+from megatron_ptune.planning.defaults import split_encoder_widths
+from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.layout import Layout, LayoutError, LayoutFix
+from megatron_ptune.utils.errors import counted
+
+_SPLIT_RANK = "model.pipeline_model_parallel_split_rank"
+
+
+def plan_layout(
+    model: BaseModelConfig, architecture: Architecture, world_size: int, nodes: int | None
+) -> Layout:
+    """The one that the config asks for. Or an error with the numbers, and layouts that fit."""
+    tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    replicas = max(1, world_size // (tensor * pipeline))
+    data = replicas if model.data_parallel_size == "auto" else model.data_parallel_size
+    asked = Layout(tensor, pipeline, data)
+    problems = _split_problems(architecture, asked, model.pipeline_model_parallel_split_rank)
+    if asked.world_size != world_size:
+        problems.insert(0, f"The world size is {world_size}, but {asked} needs {asked.world_size}.")
+    if not problems:
+        return asked
+
+    splits = _possible_splits(model, architecture, asked)
+    fix = _fix(model, architecture, replace(splits[0], data=data))
+    if fix.ranks != world_size and nodes not in (None, 1):
+        fix = replace(fix, overrides=(*fix.overrides, "trainer.num_nodes=null"))
+    alternative = None
+    if fix.ranks != world_size:
+        split = next(x for x in splits if world_size % x.world_size == 0)
+        alternative = _fix(model, architecture, replace(split, data=world_size // split.world_size))
+    raise LayoutError(" ".join(problems), fix, alternative, launched_ranks() is None)
+
+
+def _split_problems(
+    architecture: Architecture, layout: Layout, split_rank: int | None
+) -> list[str]:
+    problems = []
+    if any(width % layout.tensor for width in _split_widths(architecture)):
+        heads, key_heads, *mlp_sizes = _split_widths(architecture)
+        problems.append(
+            f"The backbone's {heads} attention heads, {key_heads} key/value heads and "
+            f"{' or '.join(map(str, mlp_sizes))} feed-forward units do not all divide by "
+            f"TP={layout.tensor}."
+        )
+    if layout.pipeline > architecture.num_layers:
+        problems.append(
+            f"The backbone's {counted(architecture.num_layers, 'layer')} cannot fill "
+            f"PP={layout.pipeline} stages."
+        )
+    stages = min(layout.pipeline, architecture.num_layers)
+    if split_rank is not None and split_rank not in _possible_split_ranks(architecture, stages):
+        problems.append(
+            f"{_SPLIT_RANK}={split_rank} does not divide {counted(stages, 'stage')} between "
+            f"{architecture.encoder_layers} encoder and {architecture.decoder_layers} decoder "
+            "layers."
+        )
+    return problems
+
+
+def _possible_splits(
+    model: BaseModelConfig, architecture: Architecture, asked: Layout
+) -> list[Layout]:
+    """Of one replica, with no more TP or PP than was asked for. The largest is first."""
+    widths = _split_widths(architecture)
+    if isinstance(model, ModelConfig):
+        widths += split_encoder_widths(model, architecture)
+    tensors = range(min(asked.tensor, *widths), 0, -1)
+    splits = [
+        Layout(tensor, stages)
+        for tensor in tensors
+        if not any(width % tensor for width in widths)
+        for stages in range(min(asked.pipeline, architecture.num_layers), 0, -1)
+    ]
+    return sorted(splits, key=lambda split: -split.world_size)
+
+
+def _fix(model: BaseModelConfig, architecture: Architecture, layout: Layout) -> LayoutFix:
+    overrides = []
+    sizes = {"tensor_model": layout.tensor, "pipeline_model": layout.pipeline, "data": layout.data}
+    for kind, size in sizes.items():
+        if model.value_of(f"{kind}_parallel_size") not in (size, "auto"):
+            overrides.append(f"model.{kind}_parallel_size={size}")
+    split_rank = model.pipeline_model_parallel_split_rank
+    split_ranks = _possible_split_ranks(architecture, layout.pipeline)
+    if split_rank is not None and split_rank not in split_ranks:
+        nearest = min(split_ranks, key=lambda rank: abs(rank - split_rank), default="null")
+        overrides.append(f"{_SPLIT_RANK}={nearest}")
+    if isinstance(model, ModelConfig) and model.cuda_graphs and layout.tensor * layout.pipeline > 1:
+        overrides.append("model.cuda_graphs=null")
+    return LayoutFix(layout.world_size, tuple(overrides))
+
+
+def _split_widths(architecture: Architecture) -> list[int]:
+    mlp_sizes = sorted({layer.mlp.size for layer in architecture.layers})
+    return [architecture.heads, architecture.key_heads, *mlp_sizes]
+
+
+def _possible_split_ranks(architecture: Architecture, stages: int) -> range:
+    fewest = max(1, stages - architecture.decoder_layers)
+    return range(fewest, min(architecture.encoder_layers, stages - 1) + 1)
