@@ -1,11 +1,14 @@
 """Results go to standard output, from the first rank."""
 
+import io
 import os
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import TextIO
 
 from megatron_ptune.utils.atomic import refuse_to_replace
+from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import is_first_rank
 
 
@@ -15,7 +18,32 @@ def print_result(text: str) -> None:
     try:
         print(text, flush=True)
     except BrokenPipeError:  # the reader has all that it wants, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
+    except OSError as error:
+        raise UserError(
+            f"Standard output cannot be written: {error.strerror}. Send it somewhere else."
+        ) from None
+
+
+def prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed before we started
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (it is never closed)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end the job
+
+
+def flush_streams() -> None:
+    """Drop what cannot be written, or Python tries again at exit and changes our status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            _discard(stream)
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def free_output(options: Namespace) -> Path:

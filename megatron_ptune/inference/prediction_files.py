@@ -65,8 +65,8 @@ class PredictionJob:
 
     def write(self, predictor: "Predictor", rows: int) -> None:
         """All ranks answer, and the leader writes."""
-        line, problems = json_line if self._is_json else text_line, Problems()
-        records = self._records(problems, quietly=True)
+        line = json_line if self._is_json else text_line
+        records = self._records_again(rows)
         with ExitStack() as stack:
             file = None
             if predictor.world.is_leader:
@@ -76,18 +76,38 @@ class PredictionJob:
                 if file is not None:
                     file.write(line(record, result))
                 progress.advance(1)
-            problems.raise_if_any()
         predictor.world.everyone.wait_for_first()  # no rank returns before the file is there
 
     def _records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:
         for source in self._sources:
             yield from read_records(source, self._router.input_fields, problems, quietly=quietly)
 
+    def _records_again(self, rows: int) -> Iterator[Record]:
+        """As many as were checked, or else an error."""
+        problems, count = Problems(), 0
+        for count, record in enumerate(self._records(problems, quietly=True), 1):
+            if count > rows:
+                raise self._changed(f"it had {counted(rows, 'row')}, and now has more")
+            yield record
+        if problems.count:
+            raise self._changed(problems.shown[0])
+        if count < rows:
+            raise self._changed(f"it had {counted(rows, 'row')}, and now has {count:,}")
+
+    def _changed(self, how: str) -> UserError:
+        files = ", ".join(source.pattern for source in self._sources)
+        return UserError(
+            f"The input ({files}) changed while it was read: {how.rstrip('.')}. Nothing was "
+            "written. Run the command again when the input is complete."
+        )
+
     def _request_for(self, record: Record) -> Request | Generation:
         try:
             return self._router.request_for(record)
         except TooLongError:
             return Generation("", [], "too_long")
+        except BadRowError as problem:
+            raise self._changed(f"{record.origin}: {problem}") from None
 
 
 def check_output(output: Path, inputs: Sequence[str | Path]) -> None:

@@ -46,6 +46,7 @@ _CHOSEN_ONCE = (
     "model.prompt_tuning.start_scale",
     "trainer.gradient_clip_val",
 )
+_MAY_FOLLOW_FROM_ROWS = (".tokens_to_generate", ".choices")
 _INIT_METHODS = "model.prompt_tuning.new_prompt_init_methods"
 _INIT_TEXTS = "model.prompt_tuning.new_prompt_init_text"
 
@@ -118,8 +119,13 @@ def check_plan_resumes(checkpoint: Checkpoint, plan: RunPlan) -> None:
     settings = identity_settings(plan.config)
     known = {k: x for k, x in settings.items() if x is not None or k not in _CHOSEN_ONCE}
     before = checkpoint.state.identity
-    # A changed template changes the rows too, and is the more useful thing to name.
-    differences = _differences(before.settings, known) or _differences(before.digests, plan.digests)
+    causes = {key: x for key, x in known.items() if not key.endswith(_MAY_FOLLOW_FROM_ROWS)}
+    # A changed template changes the rows, and changed rows those settings: name the first cause.
+    differences = (
+        _differences(before.settings, causes)
+        or _differences(before.digests, plan.digests)
+        or _differences(before.settings, known)
+    )
     _refuse_if_any(differences, checkpoint, plan)
     for key, value in before.settings.items():
         if key not in settings and value is not None:

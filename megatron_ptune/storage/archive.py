@@ -48,6 +48,7 @@ from megatron_ptune.storage.stored_schema import (
     TuningRecord,
 )
 from megatron_ptune.storage.tar import read_tar, write_tar
+from megatron_ptune.storage.unfinished_run import refuse_unfinished_run
 from megatron_ptune.utils.errors import UserError
 
 ARCHIVE_NAME = "prompts.ptune"
@@ -114,6 +115,8 @@ def read_archive(path: str | os.PathLike[str]) -> Archive:
     if Path(path).suffix == ".nemo":
         raise UserError(f"{path} is NeMo's. Make an archive of it first, with `ptune import`.")
     path = archive_path(path)
+    if path.name == ARCHIVE_NAME and not os.path.lexists(path):
+        refuse_unfinished_run(path.parent)
     version, files = verified("archive", path, read_tar(path).get)
     with explained_damage(path):
         return archive_from_files(migrated("archive", version, files))

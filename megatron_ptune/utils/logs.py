@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 
 # With the controls of writing direction, which could reorder the text around them.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -47,7 +48,8 @@ class _ConsoleHandler(logging.Handler):
         if not self._is_shown_elsewhere(record):
             label = "notice: " if record.levelno >= logging.WARNING else ""
             # Looked up each time, since a progress bar redirects it.
-            print(label + self.format(record), file=sys.stderr, flush=True)
+            with suppress(OSError):  # a run outlives the reader of its log
+                print(label + self.format(record), file=sys.stderr, flush=True)
 
     def _is_shown_elsewhere(self, record: logging.LogRecord) -> bool:
         handlers = list(self._logger.handlers)

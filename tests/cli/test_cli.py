@@ -1,10 +1,22 @@
+import os
+import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.processes import PTUNE, exit_status, run
-from tests.support.runs import make_config, read_metrics, write_config
+from tests.support.runs import (
+    make_config,
+    read_metrics,
+    read_status,
+    records,
+    run_folder,
+    write_config,
+    write_rows,
+)
 from tests.support.terminal import use_terminal
+from tests.support.worker import train_until
 
 
 def test_overrides_stand_anywhere_and_backbone_replaces_the_path(tiny, tmp_path):
@@ -58,3 +70,68 @@ def test_a_layout_that_cannot_work_gets_a_whole_command(tiny, tmp_path, capsys, 
     monkeypatch.setattr(sys, "argv", ["ptune", *arguments])
     assert exit_status(*arguments) == 2
     assert f"\n  ptune {' '.join(arguments)} trainer.devices=2\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["generate", "predict"])
+def test_a_suggested_command_runs(tuned, tmp_path, capsys, monkeypatch, command):
+    rows, output = write_rows(tmp_path / "in.jsonl", records(1)), str(tmp_path / "out.txt")
+    nemo = {"virtual_prompt_model_file": str(tuned("gpt2")), "pred_file_path": output}
+    path = write_config(tmp_path, nemo | {"data_paths": [rows], "tensor_model_parallel_size": 3})
+    too_wide = "+model.tensor_model_parallel_size=3"
+    arguments = {
+        "generate": ["generate", str(tuned("gpt2")), too_wide, "--task", "kind", "--", "-plum"],
+        "predict": ["predict", "--config", path],
+    }[command]
+    monkeypatch.setattr(sys, "argv", ["ptune", *arguments])
+    assert exit_status(*arguments) == 2
+    _, *suggested = shlex.split(capsys.readouterr().err.partition("or, on 1 rank:")[2])
+    assert exit_status(*suggested) == 0
+    assert len(capsys.readouterr().out.splitlines()) == (command == "generate")
+
+
+@pytest.fixture
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        yield pipe
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stream", "status"),
+    [("--help", "stdout", 0), ("prompts list ARCHIVE", "stdout", 0), ("tune", "stderr", 2)],
+)
+def test_a_closed_pipe_changes_no_status(
+    tuned, closed_pipe, monkeypatch, arguments, stream, status
+):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    words = arguments.replace("ARCHIVE", str(tuned("gpt2"))).split()
+    result = run([*PTUNE, *words], **{stream: closed_pipe})
+    assert (result.returncode, result.stdout or "", result.stderr or "") == (status, "", "")
+
+
+def test_a_run_outlives_the_reader_of_its_log(tiny, tmp_path, closed_pipe, monkeypatch):
+    config = make_config(tmp_path, tiny("gpt2"))
+    monkeypatch.setattr(sys, "stderr", closed_pipe)
+    assert exit_status("train", "--config", write_config(tmp_path, config)) == 0
+    assert read_status(config)["status"] == "finished"
+
+
+def test_a_full_standard_output_is_one_line(tuned, capsys, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert exit_status("prompts", "list", tuned("gpt2")) == 2
+    assert capsys.readouterr().err.startswith("error: Standard output cannot be written: No space")
+
+
+def test_an_interrupted_run_names_a_checkpoint_that_answers(tiny, tmp_path, capsys):
+    config = make_config(tmp_path, tiny("gpt2"))
+    train_until(config, 2)
+    folder = run_folder(config)
+    capsys.readouterr()
+    for command in (["generate", folder / "prompts.ptune", "x"], ["prompts", "list", folder]):
+        assert exit_status(*command) == 2
+        assert f"{folder} was interrupted" in capsys.readouterr().err
+    assert exit_status("generate", folder, "plum") == 2
+    checkpoint = capsys.readouterr().err.split()[-1].rstrip(".")
+    assert exit_status("generate", checkpoint, "plum") == 0

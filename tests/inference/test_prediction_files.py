@@ -6,7 +6,7 @@ import pytest
 from megatron_ptune import Generation, UserError, load
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.engine import Engine
-from megatron_ptune.inference.prediction_files import json_line, text_line
+from megatron_ptune.inference.prediction_files import PredictionJob, json_line, text_line
 from tests.support.runs import records, write_rows
 
 ROWS = records(9, ["kind", "echo"])
@@ -82,3 +82,28 @@ def test_the_output_cannot_replace_the_input_or_a_folder(model, tmp_path):
     for output, message in ((data, "would replace an input"), (tmp_path, "not a plain file")):
         with pytest.raises(UserError, match=message):
             model.predict(data, output)
+
+
+@pytest.mark.parametrize(
+    ("rows", "how"),
+    [
+        (ROWS[:4], "had 9 rows, and now has 4"),
+        (ROWS * 2, "had 9 rows, and now has more"),
+        ([*ROWS[:8], {"taskname": "kind"}], "line 9: has no field 'text'"),
+        ([*ROWS[:8], "text"], "line 9: "),
+    ],
+    ids=["fewer", "more", "bad row", "bad line"],
+)
+def test_an_input_that_changes_after_the_check_is_refused(
+    predict, tmp_path, monkeypatch, rows, how
+):
+    write = PredictionJob.write
+
+    def change_and_write(*arguments):
+        write_rows(tmp_path / "in.jsonl", rows)
+        write(*arguments)
+
+    monkeypatch.setattr(PredictionJob, "write", change_and_write)
+    with pytest.raises(UserError, match=f"in.jsonl. changed while it was read: .*{how}"):
+        predict(ROWS, tokens_to_generate=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]

@@ -165,6 +165,18 @@ def test_another_run_is_refused_and_nothing_changes(finished, tmp_path, override
     assert contents(run_folder(config)) == before
 
 
+def test_a_refusal_names_changed_rows_and_not_what_follows_from_them(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("gpt2"), ONE_STEP, [KIND_TASK | {"choices": "auto"}])
+    train(config)
+    with pytest.raises(UserError, match=r"'kind'.tokens_to_generate was \d+ and is now 40"):
+        train(config, ["model.task_templates.0.tokens_to_generate=40"])
+    longer = records(1)[0] | {"label": "a far longer answer than any before"}
+    write_rows(tmp_path / "train.jsonl", [*records(11), longer])
+    with pytest.raises(UserError, match="the training data was '11 rows") as raised:
+        train(config)
+    assert "'kind'" not in str(raised.value)
+
+
 def test_a_changed_option_of_the_objective_makes_another_run(tiny, tmp_path):
     config = make_config(tmp_path, tiny("bert"), {"trainer.max_steps": 1}, READING_TASKS[2:])
     train(config)
