@@ -1,14 +1,12 @@
-"""The layout never changes the answer: a run under torchrun equals that in one process."""
+"""A short run at a low rate under torchrun equals that in one process, within rounding."""
 
 from functools import cache
 from itertools import combinations, product
 
 import pytest
 
-from megatron_ptune.storage.archive import read_archive
-from tests.support.parity import TOLERANCE, Case, assert_same_run
+from tests.support.parity import Case, assert_same_run
 from tests.support.processes import LARGE_WORLD_SECONDS, run_in_one_world, waits_for_a_large_world
-from tests.support.runs import read_metrics, run_folder
 
 pytestmark = waits_for_a_large_world
 
@@ -29,7 +27,6 @@ PAIRWISE = [
     ("gpt2", "tpmlp", (2, 2, 1), 1),
     ("flan-t5", "table", (2, 2, 1), 4),
 ]
-AT_THE_DEFAULTS = Case("gpt2", "defaults", (2, 2, 1))
 CASES = [
     *(Case(*values, {"micro_batch_size": micro}) for *values, micro in PAIRWISE),
     *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
@@ -77,7 +74,7 @@ def sharded(case_config):
 
     @cache
     def run_world(ranks):
-        cases = [case for case in (*CASES, AT_THE_DEFAULTS) if case.ranks == ranks]
+        cases = [case for case in CASES if case.ranks == ranks]
         stopped = [case_config(case) | {"stop_after": 3} for case in cases if is_resumed(case)]
         return run_in_one_world(ranks, [*stopped, *map(case_config, cases)], LARGE_WORLD_SECONDS)
 
@@ -99,15 +96,3 @@ def test_every_pair_of_values_meets_in_some_case():
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_layout_gives_the_unsharded_answer(case, sharded, unsharded):
     assert_same_run(sharded(case), unsharded(case))
-
-
-@pytest.mark.distributed
-def test_at_the_default_optimiser_and_rate_the_first_step_is_the_unsharded_one(sharded, unsharded):
-    """Later steps drift apart, because Muon at that rate magnifies rounding."""
-    config, expected = sharded(AT_THE_DEFAULTS), unsharded(AT_THE_DEFAULTS)
-    chosen, chosen_alone = (read_archive(run_folder(x)).provenance for x in (config, expected))
-    assert chosen["model"]["optim"]["name"] == "muon"
-    assert chosen["model"]["optim"] == chosen_alone["model"]["optim"]
-    for key in ("train_loss", "grad_norm"):
-        first = read_metrics(expected, key)[0]
-        assert read_metrics(config, key)[0] == pytest.approx(first, rel=TOLERANCE), key

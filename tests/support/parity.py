@@ -19,13 +19,13 @@ COMMON = {
     "trainer.val_check_interval": 2,
     "trainer.gradient_clip_val": 0.05,
     # The default rate is for real backbones. On random ones it magnifies rounding step by step.
+    # steps.py tests that rate.
     "model.optim.lr": 0.01,
     "model.global_batch_size": 6,
     "model.validation_global_batch_size": 4,
 }
 METHODS = {
     "table": {},
-    "defaults": {"model.optim.lr": None, "trainer.gradient_clip_val": None},
     "tpmlp": TPMLP,
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},

@@ -15,6 +15,7 @@ from megatron_ptune import RunInterruptedError, load, train
 from megatron_ptune.parallel import failures
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.runs import make_train_step
+from tests.support.steps import record_steps
 
 
 def train_until(config, last_step):
@@ -55,6 +56,8 @@ if __name__ == "__main__":
             layers = (m.matrix for m in stage.layers.modules() if hasattr(m, "matrix"))
             count = sum(matrix.dense().numel() for matrix in layers)
             Path(f"{record}.{os.environ['RANK']}").write_text(str(count))
+        elif record := job.pop("record_steps", None):
+            record_steps(job, record)
         elif "method" in job:
             call_and_record(**job)
         else:

@@ -13,6 +13,7 @@ from tests.support.runs import (
     relative_error,
     vectors_of,
 )
+from tests.support.steps import assert_steps_repeat, default_config, record_steps
 
 
 def run_step(train_step, rows, step, lr, micro_rows=4):
@@ -65,3 +66,10 @@ def test_training_changes_nothing_but_the_prompts(tiny, tmp_path, name):
     assert all(map(torch.equal, weights, before))
     assert all(weight.grad is None for weight in weights)
     assert not torch.equal(vectors_of(train_step.table)["kind"], prompt)
+
+
+def test_along_a_default_run_each_step_is_the_same_in_other_microbatches(tiny, tmp_path):
+    config = default_config(tmp_path / "whole", tiny("gpt2"), {})
+    record_steps(config, tmp_path / "steps.pickle")
+    in_threes = default_config(tmp_path / "threes", tiny("gpt2"), {"model.micro_batch_size": 3})
+    assert_steps_repeat(tmp_path / "steps.pickle", config, in_threes)
