@@ -50,7 +50,8 @@ class Record:
     """By default, a path from the working directory."""
 
     def has(self, name: str) -> bool:
-        return any(self.fields[key] not in (None, "") for key in self._keys_for(name))
+        values = (self.fields[key] for key in self._keys_for(name))
+        return any(x != "" if isinstance(x, str) else x is not None for x in values)
 
     def text(self, name: str) -> str:
         return _as_text(name, self._value(name))
@@ -155,7 +156,7 @@ def task_of(
         if given is None and len(candidates) > 1:
             raise BadRowError(
                 "has no taskname, and there are several tasks. "
-                f"Name one of: {', '.join(candidates)}."
+                f"Name one of: {', '.join(candidates)}. At inference, --task or task= does so."
             )
         return given or next(iter(candidates))
     task = record.text("taskname")

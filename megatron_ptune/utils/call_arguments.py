@@ -1,8 +1,10 @@
 """The arguments of the public Python calls. One of a wrong type is a UserError that names it."""
 
+import errno
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from megatron_ptune.utils.errors import UserError
@@ -16,7 +18,7 @@ def wrong_type(name: str, value: Any, wanted: str) -> UserError:
 
 def as_path(name: str, value: Any, wanted: str = "a path") -> str:
     path = value.__fspath__() if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or "\0" in path:
+    if not isinstance(path, str) or not _can_name_a_file(path):
         raise wrong_type(name, value, wanted)
     return str(path)
 
@@ -61,6 +63,17 @@ def is_iterable(value: Any) -> bool:
     try:
         iter(value)
     except TypeError:
+        return False
+    return True
+
+
+def _can_name_a_file(path: str) -> bool:
+    """A file's content, given in place of its path, mostly cannot."""
+    try:
+        Path(path).expanduser().lstat()
+    except OSError as error:
+        return error.errno != errno.ENAMETOOLONG
+    except (ValueError, RuntimeError):  # a NUL, a lone surrogate, or an unknown user's home
         return False
     return True
 

@@ -160,6 +160,8 @@ def test_a_wrong_type_is_a_user_error_that_names_the_argument(model, tuned, call
         ("generate(inputs)", Path("rows.jsonl")),
         ("evaluate(data)", pd.DataFrame(ROWS)),
         ("evaluate(data)", ROWS),
+        pytest.param("evaluate(data)", str(ROWS * 9), id="content"),
+        ("load(archive)", "a\0b"),
     ],
 )
 def test_a_likely_slip_is_not_taken_for_something_else(model, tuned, call, value):
@@ -168,6 +170,6 @@ def test_a_likely_slip_is_not_taken_for_something_else(model, tuned, call, value
 
 
 def test_a_row_with_odd_keys_or_values_is_a_user_error(model):
-    for row in ({1: "plum"}, {"text": CIRCULAR}, {"text": "a", "taskname": np.eye(2)}):
+    for row in ({1: "plum"}, {"text": CIRCULAR}, {"text": "a", "taskname": pd.DataFrame(ROWS)}):
         with pytest.raises(UserError, match="input 1"):
             model.generate(row, task="kind")
