@@ -20,6 +20,7 @@ from megatron_ptune.planning.resume import chosen_keys, digest_inputs, with_earl
 from megatron_ptune.planning.row_checks import check_spelling, warn_of_slips
 from megatron_ptune.planning.run_checks import (
     check_dashboards,
+    check_metrics,
     check_monitors,
     check_nemo_path,
     check_scorable,
@@ -95,6 +96,7 @@ def plan_run(
         model, layout, (training or scored).mean_length()
     )
     validation = without_ragged_batch(model, splits.validation, validation_batch.global_size)
+    check_metrics(prompts.tasks.values(), resumes=resumed is not None)
     check_monitors(config.exp_manager, prompts.tasks.values(), validation)
     data = RunData(
         training=training, validation=validation, test=splits.test, sampler=_sampler(config, splits)
