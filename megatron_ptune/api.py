@@ -27,6 +27,7 @@ from megatron_ptune.planning.defaults import micro_batch_size
 from megatron_ptune.planning.from_answers import with_answer_length
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
+from megatron_ptune.planning.row_checks import check_spelling, warn_of_equal_choices
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.specs.hyperparameters import BatchSizes
 from megatron_ptune.specs.layout import LayoutError
@@ -119,6 +120,8 @@ class TunedModel:
             raise UserError("A TunedModel comes from megatron_ptune.load(archive).")
         self._plan = source
         self._speech_tasks = {name for name, x in source.prompts.items() if PROJECTOR in x}
+        for task in source.tasks.values():
+            warn_of_equal_choices(task, source.tokenizer)
 
     @property
     def tasks(self) -> list[str]:
@@ -219,6 +222,8 @@ class TunedModel:
             OBJECTIVES[spec.objective].check_scorable(builders[name].encoder, examples.of(name))
             if examples.of(name) and (reason := OBJECTIVES[spec.objective].why_unmeasured(spec)):
                 logger.warning(reason)
+            if not spec.choices:
+                check_spelling(spec, examples.of(name), plan.tokenizer, allow=True)
 
         rows = router.limits.max_sequences * layout.data
         batch = BatchSizes(rows, micro_batch_size(layout, rows, examples.mean_length()))

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
@@ -25,13 +26,22 @@ def check_spelling(task: TaskSpec, rows: Examples, tokenizer: Tokenizer, *, allo
     if not OBJECTIVES[task.objective].generates:
         return
     if task.choices:  # a choice is given back as typed, so it need only differ from the others
-        fault = _choices_with_equal_tokens(task, rows, tokenizer)
+        origins = {x.answer: f" ({x.row.origin})" for x in rows.distinct_answers()[0]}
+        fault = _choices_with_equal_tokens(task, tokenizer, origins)
     else:
         fault = _unspellable_answers(task, rows, tokenizer)
     if fault and allow:
         logger.warning(fault)
     elif fault:
         raise UserError(f"{fault} To train anyway, set model.data.allow_unknown_answers=true.")
+
+
+def warn_of_equal_choices(task: TaskSpec, tokenizer: Tokenizer) -> None:
+    """For a stored task, which an import, an earlier release or the user has let through."""
+    if not OBJECTIVES[task.objective].generates:
+        return
+    if fault := _choices_with_equal_tokens(task, tokenizer, origins={}):
+        logger.warning(fault)
 
 
 def warn_of_slips(task: TaskSpec, rows: Examples) -> None:
@@ -66,14 +76,15 @@ def _unspellable_answers(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -
     )
 
 
-def _choices_with_equal_tokens(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -> str | None:
+def _choices_with_equal_tokens(
+    task: TaskSpec, tokenizer: Tokenizer, origins: Mapping[str | None, str]
+) -> str | None:
     by_tokens = defaultdict(list)
     for choice in task.choices:
         by_tokens[tuple(tokenizer.encode(choice))].append(choice)
     groups = [choices for choices in by_tokens.values() if len(choices) > 1]
     if not groups:
         return None
-    origins = {x.answer: f" ({x.row.origin})" for x in rows.distinct_answers()[0]}
     lines = [
         " and ".join(f"{_visible(choice)}{origins.get(choice, '')}" for choice in choices)
         for choices in groups[:_GROUPS_SHOWN]

@@ -1,6 +1,6 @@
 import pytest
 
-from megatron_ptune import UserError
+from megatron_ptune import UserError, load, train
 from megatron_ptune.planning.preview import preview
 from tests.support.runs import KIND_TASK, make_config, make_plan, write_rows
 
@@ -37,6 +37,21 @@ def test_an_unknown_token_in_an_input_or_a_distinct_choice_is_no_fault(config_fo
 def test_choices_with_equal_tokens_stop_the_run(config_for, choices):
     with pytest.raises(UserError, match=r"'好评' \(.*line 1\) and '差评' \(.*line 3\)"):
         make_plan(config_for(["好评", "tool", "差评"], choices=choices))
+
+
+def test_a_stored_task_with_equal_choices_is_loaded_with_a_warning(config_for, capsys):
+    changes = ALLOW | {"trainer.max_steps": 1}
+    archive = train(config_for(["好评", "tool", "差评"], changes=changes, choices="auto"))
+    capsys.readouterr()
+    load(archive)
+    assert "cannot tell them apart:\n'好评' and '差评'" in capsys.readouterr().err
+
+
+def test_evaluate_warns_of_answers_that_cannot_be_spelt(config_for, tmp_path, capsys):
+    model = load(train(config_for(["tool", "fruit"], changes={"trainer.max_steps": 1})))
+    write_rows(tmp_path / "test.jsonl", [{"text": "a saw", "label": x} for x in ("tool", "好评")])
+    assert model.evaluate(tmp_path / "test.jsonl")["rows"] == 2
+    assert "cannot spell 1 answer of 'kind'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("twin", ["Café", "café.", "cafe\u0301", "\uff43afé", "caf\u200bé"])
