@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from megatron_ptune.batching.packing import common_length
 from megatron_ptune.data.rows import Row
+from megatron_ptune.kernels.attention.plan import common_length
 from megatron_ptune.kernels.linear import MATRICES, works
 from megatron_ptune.specs.architecture import Architecture
 

@@ -1,7 +1,4 @@
-"""The transformer layer that every family is built from, each from its own `LayerSpec`.
-
-Hidden states are float32, [tokens, hidden size].
-"""
+"""The transformer layer that every family is built from, each from its own `LayerSpec`."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -11,8 +8,10 @@ from torch import Tensor, nn
 
 from megatron_ptune.backbones.attention.backend import BatchAttention
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
+from megatron_ptune.backbones.recompute import recomputed
+from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.kernels.elementwise import activate
+from megatron_ptune.kernels.heads import HeadNorms
 from megatron_ptune.specs.architecture import AttentionSpec, LayerSpec
 
 
@@ -27,11 +26,11 @@ class Layer(nn.Module):
             )
         self.mlp = Mlp(spec, hidden_size, runtime)
 
-    def forward(self, hidden: Tensor, attention: BatchAttention) -> Tensor:
-        hidden = self.attention(hidden, attention)
+    def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
+        stream = self.attention(stream, attention)
         if self.cross_attention is not None:
-            hidden = self.cross_attention(hidden, attention)
-        return self.mlp(hidden)
+            stream = self.cross_attention(stream, attention)
+        return self.mlp(stream)
 
 
 class Sublayer(nn.Module):
@@ -43,76 +42,108 @@ class Sublayer(nn.Module):
         self.norm = Norm(layer.norm, hidden_size)
         self._is_pre_norm = layer.residual == "pre_norm"
 
-    def _branch_inputs(self, hidden: Tensor, num_tokens: int | None = None) -> Tensor:
+    def _branch_off(
+        self, stream: ResidualStream, count: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden states, and the branch's inputs."""
         if self._is_pre_norm:
-            hidden = self.norm(hidden)
-        return self.runtime.to_tp_region(hidden, num_tokens)
+            hidden, inputs = self._add_norm(stream, self.runtime.dtype)
+        else:
+            hidden = inputs = stream.total()
+        return hidden, self.runtime.to_tp_region(inputs, count)
 
-    def _add_residual(self, hidden: Tensor, branch_outputs: Tensor) -> Tensor:
-        hidden = hidden + branch_outputs
-        return hidden if self._is_pre_norm else self.norm(hidden)
+    def _rejoin(self, hidden: Tensor, branch: Tensor) -> ResidualStream:
+        stream = ResidualStream(hidden, branch)
+        if self._is_pre_norm:
+            return stream
+        _, normed = self._add_norm(stream, torch.float32)
+        return ResidualStream(normed)
+
+    def _add_norm(self, stream: ResidualStream, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if self.runtime.uses_te:
+            hidden = stream.total()
+            return hidden, self.norm(hidden).to(dtype)
+        return self.runtime.kernels.add_norm(*stream, self.norm.weights, dtype)
 
 
 class Attention(Sublayer):
     """The projections. What lies between them is the attention backend's work."""
 
-    def __init__(
-        self, layer: LayerSpec, spec: AttentionSpec, number: int, hidden_size: int, runtime: Runtime
-    ) -> None:
-        super().__init__(layer, hidden_size, runtime)
-        self.spec, self.number = spec, number
-        query_size, key_size = spec.heads * spec.head_size, spec.key_heads * spec.head_size
-        self.query = ColumnLinear(hidden_size, query_size, spec.input_bias, runtime)
-        self.key_value = ColumnLinear(hidden_size, 2 * key_size, spec.input_bias, runtime)
-        self.output = RowLinear(query_size, hidden_size, spec.output_bias, runtime)
+    def _attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
+        # The kernels keep no scores, so what there is to spare is queries, keys and values.
+        if self.runtime.recompute.granularity == "selective":
+            return recomputed(self._project_and_attend, inputs, attention)
+        return self._project_and_attend(inputs, attention)
 
-    def _queries(self, inputs: Tensor) -> Tensor:
-        return self.query(inputs).unflatten(1, (-1, self.spec.head_size))
-
-    def _keys_values(self, inputs: Tensor) -> Tensor:
-        return self.key_value(inputs).unflatten(1, (2, -1, self.spec.head_size))
+    def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
+        raise NotImplementedError
 
 
 class SelfAttention(Attention):
     def __init__(
         self, layer: LayerSpec, spec: AttentionSpec, number: int, hidden_size: int, runtime: Runtime
     ) -> None:
-        super().__init__(layer, spec, number, hidden_size, runtime)
-        norm = spec.query_key_norm
-        self.query_norm = nn.Identity() if norm is None else Norm(norm, spec.head_size)
-        self.key_norm = nn.Identity() if norm is None else Norm(norm, spec.head_size)
+        super().__init__(layer, hidden_size, runtime)
+        self.spec, self.number = spec, number
+        query_size, key_size = spec.heads * spec.head_size, spec.key_heads * spec.head_size
+        sizes = query_size, key_size, key_size
+        self.query_key_value = ColumnLinear(hidden_size, sizes, spec.input_bias, runtime)
+        self.output = RowLinear(query_size, hidden_size, spec.output_bias, runtime)
+        if spec.query_key_norm is not None:
+            self.query_norm = Norm(spec.query_key_norm, spec.head_size)
+            self.key_norm = Norm(spec.query_key_norm, spec.head_size)
 
-    def forward(self, hidden: Tensor, attention: BatchAttention) -> Tensor:
-        inputs = self._branch_inputs(hidden, attention.num_tokens)
-        keys_values = self._keys_values(inputs)
+    def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
+        hidden, inputs = self._branch_off(stream, attention.num_tokens)
         kept = attention.query_indices(self.number)
         if kept is not None:
-            inputs = inputs.index_select(0, kept)
-            hidden = self.runtime.gather_sp(hidden).index_select(0, kept)
-            hidden = self.runtime.scatter_sp(hidden)
-        queries = self._queries(inputs)
-        # Taking keys and values apart costs a copy, so it is done only if the keys change.
-        if self.spec.query_key_norm is not None or self.spec.rotary is not None:
-            keys, values = keys_values.unbind(1)
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-            queries, keys = attention.rotate(self.number, queries, keys)
-            queries = queries.to(values.dtype)
-            keys_values = torch.stack([keys.to(values.dtype), values], dim=1)
-        attended = attention.forward(self.number, queries, keys_values)
-        return self._add_residual(hidden, self.output(attended))
+            hidden = self.runtime.scatter_sp(self.runtime.gather_sp(hidden).index_select(0, kept))
+        return self._rejoin(hidden, self.output(self._attend(inputs, attention)))
+
+    def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
+        queries, keys_values = self.runtime.kernels.split_heads(
+            self.query_key_value(inputs).unflatten(1, (-1, self.spec.head_size)),
+            self.spec.key_heads // self.runtime.world.tensor.size,
+            self._head_norms(),
+            attention.rotation(self.number),
+        )
+        kept = attention.query_indices(self.number)
+        if kept is not None:
+            queries = queries.index_select(0, kept)
+        return attention.forward(self.number, queries, keys_values)
+
+    def _head_norms(self) -> HeadNorms | None:
+        if self.spec.query_key_norm is None:
+            return None
+        return HeadNorms(self.query_norm.weights, self.key_norm.weights)
 
 
 class CrossAttention(Attention):
-    def forward(self, hidden: Tensor, attention: BatchAttention) -> Tensor:
+    def __init__(
+        self, layer: LayerSpec, spec: AttentionSpec, number: int, hidden_size: int, runtime: Runtime
+    ) -> None:
+        super().__init__(layer, hidden_size, runtime)
+        self.spec, self.number = spec, number
+        query_size, key_size = spec.heads * spec.head_size, spec.key_heads * spec.head_size
+        self.query = ColumnLinear(hidden_size, [query_size], spec.input_bias, runtime)
+        self.key_value = ColumnLinear(hidden_size, [key_size, key_size], spec.input_bias, runtime)
+        self.output = RowLinear(query_size, hidden_size, spec.output_bias, runtime)
+
+    def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
         kept = attention.query_indices(self.number)
         num_tokens = attention.num_tokens if kept is None else len(kept)
-        queries = self._queries(self._branch_inputs(hidden, num_tokens))
+        hidden, inputs = self._branch_off(stream, num_tokens)
+        return self._rejoin(hidden, self.output(self._attend(inputs, attention)))
+
+    def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
+        queries = self.query(inputs).unflatten(1, (-1, self.spec.head_size))
         if attention.is_folded(self.number):
-            attended = attention.forward_folded(self.number, queries, self._key_value_weights)
-        else:
-            keys_values = None if attention.source is None else self._keys_values(attention.source)
-            attended = attention.forward_cross(self.number, queries, keys_values)
-        return self._add_residual(hidden, self.output(attended))
+            return attention.forward_folded(self.number, queries, self._key_value_weights)
+        keys_values = None if attention.source is None else self._keys_values(attention.source)
+        return attention.forward_cross(self.number, queries, keys_values)
+
+    def _keys_values(self, source: Tensor) -> Tensor:
+        return self.key_value(source).unflatten(1, (2, -1, self.spec.head_size))
 
     @cached_property
     def _key_value_weights(self) -> Tensor:
@@ -124,15 +155,14 @@ class Mlp(Sublayer):
     def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
         super().__init__(layer, hidden_size, runtime)
         self.spec = spec = layer.mlp
-        up_size = 2 * spec.size if spec.gated else spec.size
-        self.up = ColumnLinear(hidden_size, up_size, spec.bias, runtime)
+        up_sizes = [spec.size, spec.size] if spec.gated else [spec.size]
+        self.up = ColumnLinear(hidden_size, up_sizes, spec.bias, runtime)
         if spec.overflows_float16 and runtime.dtype == torch.float16:
             runtime = replace(runtime, dtype=torch.float32)
         self.down = RowLinear(spec.size, hidden_size, spec.bias, runtime)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        inner = self.up(self._branch_inputs(hidden))
-        inner = activate(
-            inner, self.spec.activation, gated=self.spec.gated, dtype=self.down.weight.dtype
-        )
-        return self._add_residual(hidden, self.down(inner))
+    def forward(self, stream: ResidualStream) -> ResidualStream:
+        spec, dtype = self.spec, self.down.weight.dtype
+        hidden, inputs = self._branch_off(stream)
+        inner = self.runtime.kernels.activate(self.up(inputs), spec.activation, spec.gated, dtype)
+        return self._rejoin(hidden, self.down(inner))

@@ -1,101 +1,119 @@
-"""Training through a CUDA graph, for microbatches that a GPU computes faster than Python asks."""
+"""Training a stage through CUDA graphs: one for each bucket of microbatch sizes."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.backbones.fused_choice import works_on_all
 from megatron_ptune.backbones.stage import Stage
+from megatron_ptune.batching.buckets import Bucket, Buckets
 from megatron_ptune.batching.microbatch import Microbatch
-from megatron_ptune.batching.static_batch import (
-    Shapes,
-    StaticBatch,
-    arrays_of,
-    count_pairs,
-    count_tokens,
-)
-from megatron_ptune.kernels.cuda_graph import Graph
+from megatron_ptune.batching.static_batch import IndexArrays, StaticBatch, arrays_of, sizes_for
+from megatron_ptune.kernels.attention.work_lists import Blocking
+from megatron_ptune.kernels.cuda_graph import Graph, warm_up
+from megatron_ptune.kernels.trial import outcome, require_agreement
 
-_HEADROOM = 1.125
-# Work is counted in a layer's multiplications. With about this much for each of its processors, a
-# GPU takes as long over a layer as the host does to launch it, and a graph's padding is a loss.
-_HALF_PRECISION_WORK = 1.5e9
-_FLOAT32_WORK = _HALF_PRECISION_WORK / 8
-_WORK_PER_PAIR_AND_FEATURE = 8
+# A replay sums shared keys' gradients in another order, and half precision magnifies that.
+_TOLERANCE = 0.1
 
 
-def most_work(runtime: Runtime) -> float:
-    processors = torch.cuda.get_device_properties(runtime.world.device).multi_processor_count
-    return processors * (_FLOAT32_WORK if runtime.dtype == torch.float32 else _HALF_PRECISION_WORK)
+@dataclass(frozen=True)
+class _Recording:
+    batch: StaticBatch
+    graph: Graph
+
+
+_Pool = dict[Bucket, _Recording]
+"""Graphs that share their memory, and so serve one microbatch at a time between them."""
 
 
 class CudaGraphRunner:
-    """Stands in for a stage that holds the whole backbone, on prompts of unchanging shapes.
+    """Stands in for a stage, on prompts of unchanging shapes.
 
-    It keeps one graph, a little larger than the largest microbatch so far, and records another
-    when that is outgrown. A microbatch that would take it past `work_limit` goes to the stage.
+    A pipeline's stages send each other padded states, so one whose graphs have failed still pads.
     """
 
-    def __init__(self, stage: Stage, work_limit: float) -> None:
-        self._stage, self._work_limit = stage, work_limit
-        self._static_batch: StaticBatch | None = None
-        self._graph: Graph | None = None
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._world = stage, stage.runtime.world
+        self._blocking = Blocking.of(stage.architecture.layers[0].mixer, stage.runtime.dtype)
+        self._buckets = Buckets()
+        self._pools: list[_Pool] = []
+        self._is_checked = False
+        self.has_failed = False
 
-    def __call__(self, batch: Microbatch, prompts: Mapping[str, Tensor]) -> Tensor:
-        is_a_probe = not any(map(len, prompts.values()))  # it has no backward pass to record
-        tokens = sum(len(run.ids) for run in (batch.source, batch.text) if run is not None)
-        # Padded arrays are slow to build for long rows, whose tokens alone may rule a graph out.
-        if is_a_probe or self._is_too_large(tokens, pairs=0):
-            return self._stage(batch, None, prompts)
-        arrays = arrays_of(batch)
-        shapes = self._shapes_to_hold({name: tuple(array.shape) for name, array in arrays.items()})
-        if self._is_too_large(count_tokens(shapes), count_pairs(shapes)):
-            return self._stage(batch, None, prompts)
+    def __call__(
+        self, batch: Microbatch, received: Tensor | None, prompts: Mapping[str, Tensor]
+    ) -> Tensor:
+        bucket = self._buckets.choose(Bucket.of(batch))
+        arrays = arrays_of(batch, bucket, self._blocking)
+        states = self._run_padded(bucket, arrays, received, prompts)
+        return states[: len(batch.output_indices)] if self._world.is_last_stage else states
 
-        if self._static_batch is None or shapes != self._static_batch.shapes:
-            self._graph = None  # so that its memory can serve the next
-            self._static_batch = StaticBatch(shapes, batch.text.ids.device)
-        self._static_batch.fill(arrays)
-        flat_prompts = torch.cat([prompt.flatten() for prompt in prompts.values()])
-        if self._graph is None:
-            prompt_shapes = {name: prompt.shape for name, prompt in prompts.items()}
-            run_stage = partial(self._run_stage, self._static_batch, prompt_shapes)
-            self._graph = Graph(run_stage, flat_prompts)
-        return self._graph(flat_prompts)[: len(batch.output_indices)]
+    def _run_padded(
+        self,
+        bucket: Bucket,
+        arrays: IndexArrays,
+        received: Tensor | None,
+        prompts: Mapping[str, Tensor],
+    ) -> Tensor:
+        shapes = {name: prompt.shape for name, prompt in prompts.items() if len(prompt)}
+        inputs = [torch.cat([prompts[name].flatten() for name in shapes])] if shapes else []
+        inputs += [] if received is None else [received]
+        pool = self._idle_pool()
+        if bucket in pool and pool[bucket].batch.holds(arrays):
+            pool[bucket].batch.fill(arrays)
+            return pool[bucket].graph(*inputs)
+
+        outgrown = pool.pop(bucket).batch.sizes if bucket in pool else {}
+        batch = StaticBatch(sizes_for(bucket, arrays, outgrown), self._blocking, self._world.device)
+        batch.fill(arrays)
+        run_stage = partial(self._run_stage, batch.microbatch(), shapes)
+        if self.has_failed or not inputs:  # a linear probe has no backward pass to record
+            return run_stage(*inputs)
+        # A graph that is larger than the others could not reuse their blocks of memory.
+        if all(sum(bucket) > sum(other) for other in pool):
+            pool.clear()
+        graph = self._record(run_stage, inputs, next((x.graph for x in pool.values()), None))
+        if graph is None:
+            self.has_failed, self._pools = True, []
+            pool.clear()
+            return run_stage(*inputs)
+        pool[bucket] = _Recording(batch, graph)
+        return graph(*inputs)
+
+    def _idle_pool(self) -> _Pool:
+        """A pipeline has several microbatches in flight, and so as many pools."""
+        for pool in self._pools:
+            if not any(recording.graph.awaits_backward for recording in pool.values()):
+                return pool
+        self._pools.append({})
+        return self._pools[-1]
+
+    def _record(
+        self, run_stage: Callable[..., Tensor], inputs: Sequence[Tensor], neighbour: Graph | None
+    ) -> Graph | None:
+        """None if it fails on any TP rank. The first graph must give what the stage itself does."""
+        works = partial(works_on_all, self._world.tensor, "cuda_graphs")
+        expected = None
+        if not self._is_checked:
+            expected = warm_up(partial(outcome, run_stage, *inputs), self._world.device)
+            self._is_checked = True
+        graphs: list[Graph] = []
+        if not works(lambda: graphs.append(Graph(run_stage, inputs, neighbour))):
+            return None
+        if expected is not None:
+            found = outcome(graphs[0], *inputs)
+            if not works(partial(require_agreement, "a replay", found, expected, _TOLERANCE)):
+                return None
+        return graphs[0]
 
     def _run_stage(
-        self, batch: StaticBatch, prompt_shapes: Mapping[str, torch.Size], flat_prompts: Tensor
+        self, batch: Microbatch, shapes: Mapping[str, torch.Size], *inputs: Tensor
     ) -> Tensor:
-        parts = flat_prompts.split([shape.numel() for shape in prompt_shapes.values()])
-        prompts = {
-            name: part.view(shape)
-            for (name, shape), part in zip(prompt_shapes.items(), parts, strict=True)
-        }
-        return self._stage(batch.microbatch(), None, prompts)
-
-    def _shapes_to_hold(self, needed: Shapes) -> Shapes:
-        """The present shapes if they suffice. Otherwise larger ones, with room to spare."""
-        roomy = {name: _with_headroom(shape) for name, shape in needed.items()}
-        if self._static_batch is None:
-            return roomy
-        held = self._static_batch.shapes
-        if all(_larger(shape, held[name]) == held[name] for name, shape in needed.items()):
-            return held
-        return {name: _larger(shape, held[name]) for name, shape in roomy.items()}
-
-    def _is_too_large(self, tokens: int, pairs: int) -> bool:
-        architecture = self._stage.architecture
-        attention = _WORK_PER_PAIR_AND_FEATURE * pairs * architecture.hidden_size
-        return tokens * architecture.layer_parameters(0) + attention > self._work_limit
-
-
-def _with_headroom(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.ceil(_HEADROOM * size) for size in shape)
-
-
-def _larger(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
-    """In each dimension."""
-    return tuple(map(max, first, second))
+        """`inputs` are the prompts, flattened, if there are any, and then what was received."""
+        parts = inputs[0].split([shape.numel() for shape in shapes.values()]) if shapes else ()
+        prompts = {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        return self._stage(batch, None if self._world.is_first_stage else inputs[-1], prompts)

@@ -4,7 +4,8 @@ import os
 
 import torch
 
-from megatron_ptune.backbones.runtime import Runtime, flash_suits
+from megatron_ptune.backbones.fused_choice import choose_flash, choose_layer_kernels
+from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.config.model_section import MatmulName
 from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
@@ -14,6 +15,9 @@ from megatron_ptune.parallel.world import World
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.execution import KernelChoice, KernelRequest
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 _MEMORY_SHARE_TO_PACK = 1 / 16
@@ -52,28 +56,25 @@ def build_runtime(
         world=world,
         dtype=dtype,
         matrix=_matrix_class(request, choice, world.device),
-        flash=_uses_flash(request.flash_attention, architecture, world.device, dtype),
+        kernels=choose_layer_kernels(request.fused_kernels, architecture, world, dtype),
+        flash=choose_flash(request.flash_attention, architecture, world, dtype),
         sequence_parallel=request.sequence_parallel and world.tensor.size > 1,
         recompute=request.recompute,
     )
 
 
 def uses_cuda_graphs(request: KernelRequest, runtime: Runtime, *, has_attachments: bool) -> bool:
-    layout = runtime.world.layout
     conflicts = {
         "on a CPU": runtime.world.device.type != "cuda",
-        "with tensor or pipeline parallelism": layout.tensor * layout.pipeline > 1,
-        "with recomputed activations": request.recompute.granularity is not None,
         "with Transformer Engine": runtime.uses_te,
         "with speech": has_attachments,
     }
     conflict = next((name for name, applies in conflicts.items() if applies), None)
-    if request.cuda_graphs is None:
-        # A graph's attention is padded, so asking for flash rules it out.
-        return not (conflict or request.flash_attention)
     if request.cuda_graphs and conflict:
         raise UserError(f"model.cuda_graphs cannot be used {conflict}. Leave the setting out.")
-    return request.cuda_graphs
+    if request.cuda_graphs and runtime.flash is None:
+        logger.warning("model.cuda_graphs is off, because graphs need model.use_flash_attention.")
+    return request.cuda_graphs is not False and not conflict and runtime.flash is not None
 
 
 def _precision(request: KernelRequest, device: torch.device) -> Precision:
@@ -81,19 +82,6 @@ def _precision(request: KernelRequest, device: torch.device) -> Precision:
         return request.precision
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16" if has_bf16 else "32"
-
-
-def _uses_flash(
-    wanted: bool | None, architecture: Architecture, device: torch.device, dtype: torch.dtype
-) -> bool:
-    may_work = wanted is not False and device.type == "cuda" and dtype != torch.float32
-    flash = may_work and flash_suits(architecture, device, dtype)
-    if wanted and not flash:
-        raise UserError(
-            "model.use_flash_attention: it needs half precision, an Ampere GPU or a later one, "
-            "and a head size that PyTorch's kernel takes. Leave the setting out."
-        )
-    return flash
 
 
 def _matrix_class(

@@ -3,16 +3,15 @@
 Each layer's `split_dims` tells the loader which dimension of a parameter is divided over TP.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.runtime import Runtime
-from megatron_ptune.kernels.elementwise import rms_norm
 from megatron_ptune.kernels.linear import FrozenMatrix
+from megatron_ptune.kernels.norm import NormWeights, normalize
 from megatron_ptune.parallel.megatron_core import tensor_parallel
 from megatron_ptune.specs.architecture import Architecture, NormSpec
 
@@ -30,20 +29,24 @@ class FrozenLinear:
 
 
 class ColumnLinear(FrozenLinear, tensor_parallel.ColumnParallelLinear):
-    """Splits its outputs. Its input must come through `Runtime.to_tp_region`."""
+    """Splits its outputs. Its input must come through `Runtime.to_tp_region`.
+
+    It stacks projections of the given `sizes`, and a rank holds its slice of each in turn.
+    """
 
     split_dims: ClassVar = {"weight": 0, "bias": 0}
 
-    def __init__(self, inputs: int, outputs: int, bias: bool, runtime: Runtime) -> None:
+    def __init__(self, inputs: int, sizes: Sequence[int], bias: bool, runtime: Runtime) -> None:
         super().__init__(
             inputs,
-            outputs,
+            sum(sizes),
             config=runtime.megatron,
             init_method=None,
             bias=bias,
             disable_grad_reduce=True,
             tp_group=runtime.world.tensor.handle,
         )
+        self.slice_sizes = [size // runtime.world.tensor.size for size in sizes]
 
 
 class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
@@ -66,6 +69,8 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
         self._runtime = runtime
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self._runtime.world.tensor.size == 1:  # the matmul itself can then add the bias
+            return self.matrix(inputs, self.bias)
         return super().forward(self._runtime.padded(inputs))
 
 
@@ -102,12 +107,12 @@ class Norm(nn.Module):
         self.epsilon = spec.epsilon
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if spec.kind == "layer" else None
-        self.fused: Callable[[Tensor], Tensor] | None = None
-        """Transformer Engine's norm, if the loader has put one on these weights."""
+        self.te_norm: Callable[[Tensor], Tensor] | None = None
+        """Transformer Engine's, if the loader has put one on these weights."""
+
+    @property
+    def weights(self) -> NormWeights:
+        return NormWeights(self.weight, self.bias, self.epsilon)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.fused is not None:
-            return self.fused(hidden.float())
-        if self.bias is None:
-            return rms_norm(hidden.float(), self.weight, self.epsilon)
-        return F.layer_norm(hidden.float(), self.weight.shape, self.weight, self.bias, self.epsilon)
+        return normalize(hidden, self.weights) if self.te_norm is None else self.te_norm(hidden)

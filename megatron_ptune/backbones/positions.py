@@ -43,22 +43,6 @@ def rotary_frequencies(rotary: RotarySpec, head_size: int) -> Tensor:
     return torch.lerp(frequencies / rotary.factor, frequencies, kept)
 
 
-class Rotation:
-    """Rotates each pair of a head's features, one from each half, by its token's position."""
-
-    def __init__(self, frequencies: Tensor, positions: Tensor) -> None:
-        angles = positions[:, None, None] * frequencies
-        self._cos = angles.cos().repeat(1, 1, 2)
-        self._sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        width = self._cos.shape[-1]
-        if width < heads.shape[-1]:
-            return torch.cat([self(heads[..., :width]), heads[..., width:]], dim=-1)
-        swapped = heads.roll(width // 2, dims=-1)
-        return torch.addcmul(heads * self._cos, swapped, self._sin)
-
-
 class RelativeBias(nn.Module):
     """A score for each head and bucket of distance: exact when near, logarithmic when far."""
 
@@ -70,12 +54,11 @@ class RelativeBias(nn.Module):
         self._max_distance = relative.max_distance
         self._causal = causal
 
-    def forward(self, offsets: Tensor, factor: float) -> Tensor:
-        """Key less query positions, [rows, queries, keys], to [rows, heads, queries, keys]."""
+    def by_offset(self, factor: float) -> Tensor:
+        """[heads, offsets], by key less query position. Farther keys score as the farthest here."""
         limit = self._max_distance
-        every_offset = torch.arange(-limit, limit + 1, device=offsets.device)
-        by_offset = factor * self.weight[:, self._buckets(every_offset)]
-        return by_offset[:, offsets.clamp(-limit, limit) + limit].transpose(0, 1)
+        offsets = torch.arange(-limit, limit + 1, device=self.weight.device)
+        return factor * self.weight.index_select(1, self._buckets(offsets))
 
     def _buckets(self, offsets: Tensor) -> Tensor:
         count = self.weight.shape[1]

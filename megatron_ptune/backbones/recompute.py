@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.specs.execution import RecomputeSpec
 
-LayerCall = Callable[[Tensor], Tensor]
+LayerCall = Callable[[ResidualStream], ResidualStream]
 
 
 def run_layers(
@@ -40,6 +41,7 @@ def recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
 
 
 def _in_turn(layers: Sequence[LayerCall], hidden: Tensor) -> Tensor:
+    stream = ResidualStream(hidden)
     for layer in layers:
-        hidden = layer(hidden)
-    return hidden
+        stream = layer(stream)
+    return stream.total()

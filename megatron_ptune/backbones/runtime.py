@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ptune.kernels.flash_attention import flash_works
+from megatron_ptune.kernels.attention.work_lists import FlashKernel
+from megatron_ptune.kernels.layer_kernels import PLAIN, LayerKernels
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import TEMatrix
 from megatron_ptune.parallel.megatron_core import (
@@ -17,7 +18,6 @@ from megatron_ptune.parallel.megatron_core import (
     tensor_parallel,
 )
 from megatron_ptune.parallel.world import World
-from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.execution import RecomputeSpec
 
 
@@ -28,7 +28,9 @@ class Runtime:
     world: World
     dtype: torch.dtype
     matrix: type[FrozenMatrix]
-    flash: bool = False
+    kernels: LayerKernels = PLAIN
+    flash: FlashKernel | None = None
+    """None for tiled attention."""
     sequence_parallel: bool = False
     """Between matmuls, each TP rank holds its own share of the tokens."""
     recompute: RecomputeSpec = field(default_factory=RecomputeSpec)
@@ -76,10 +78,3 @@ class Runtime:
         return tensor_parallel.gather_from_sequence_parallel_region(
             hidden, tensor_parallel_output_grad=False, group=self.world.tensor.handle
         )
-
-
-def flash_suits(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether FlashAttention runs on this backbone's heads, and agrees with the padded form."""
-    heads = architecture.heads, architecture.key_heads, architecture.head_size
-    windows = {layer.mixer.window for layer in architecture.layers}
-    return all(flash_works(device, dtype, heads, window) for window in windows)

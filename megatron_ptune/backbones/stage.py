@@ -13,6 +13,7 @@ from megatron_ptune.backbones.positions import PositionTable, RelativeBias
 from megatron_ptune.backbones.recompute import run_layers
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.batching.microbatch import Microbatch, TokenRun
+from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
 from megatron_ptune.specs.architecture import Architecture, LearnedPositions, RelativePositions
@@ -66,7 +67,8 @@ class Stage(nn.Module):
         assert self.head_matrix is not None
         group = self.runtime.world.tensor
         bias = None if self.head_bias is None else self.head_bias.weight
-        return VocabularyShard(self.head_matrix, self.architecture.vocab_size, group, bias)
+        columns = LogitShard(self.head_matrix.outputs, self.architecture.vocab_size, group, bias)
+        return VocabularyShard(self.head_matrix, columns, self.runtime.kernels)
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""
@@ -180,5 +182,4 @@ class Stage(nn.Module):
             runtime.dtype,
             relative_bias=relative_bias,
             flash=runtime.flash,
-            recompute=runtime.recompute.granularity == "selective",
         )

@@ -48,16 +48,16 @@ def load_stage(
         else:
             setattr(module, kind, nn.Parameter(weight, requires_grad=False))
     if runtime.uses_te:
-        _fuse_norms(stage)
+        _use_te_norms(stage)
     if world.device.type == "cpu":
         reuse_freed_memory()
     return stage, reader.fingerprint.combined(world.everyone)
 
 
-def _fuse_norms(stage: Stage) -> None:
+def _use_te_norms(stage: Stage) -> None:
     for module in stage.modules():
         if isinstance(module, Norm):
-            module.fused = te_norm(module.weight, module.bias, module.epsilon)
+            module.te_norm = te_norm(module.weight, module.bias, module.epsilon)
 
 
 class _Reader:
@@ -70,7 +70,8 @@ class _Reader:
         weight = torch.zeros_like(module.get_parameter(kind), device=self._device)
         split_dim = getattr(module, "split_dims", {}).get(kind)
         padding = getattr(module, "padding", 0)
-        for target, source in zip(weight.chunk(len(sources)), sources, strict=True):
+        targets = weight.split(getattr(module, "slice_sizes", len(weight)))
+        for target, source in zip(targets, sources, strict=True):
             self._fill(target, source, split_dim, padding)
         return weight
 

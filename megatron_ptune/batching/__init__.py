@@ -1,1 +1,1 @@
-"""From rows to microbatches: packing, static batches and the KV cache."""
+"""From rows to microbatches: packing, buckets, static batches and the KV cache."""

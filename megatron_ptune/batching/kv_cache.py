@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ptune.kernels.padded_attention import Indices
+from megatron_ptune.kernels.attention.plan import Indices
 
 # Attention reads slot 0 as padding, and a masked NaN is still NaN. So that slot stays zero.
 _PADDING_SLOTS = 1

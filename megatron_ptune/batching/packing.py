@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
 from megatron_ptune.data.rows import EXTERNAL, InputSequence, TokenIds
-from megatron_ptune.kernels.padded_attention import AttentionPlan, Indices, Segment
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment, common_length
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.specs.external import Attachment
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -190,14 +190,6 @@ def pack_sequences(
         if sequence.second_start:
             packer.mark_second_type(packed.indices[sequence.second_start :])
     return packer.finish()
-
-
-def common_length(sequences: Sequence[TokenIds]) -> int:
-    """How many tokens they all start with."""
-    shortest = min(map(len, sequences))
-    starts = np.stack([ids[:shortest] for ids in sequences])
-    differs = np.flatnonzero((starts != starts[0]).any(axis=0))
-    return int(differs[0]) if len(differs) else shortest
 
 
 class _RunBuilder:

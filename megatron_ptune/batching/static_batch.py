@@ -4,103 +4,78 @@ Every array of a microbatch may be padded with zeros. The extra tokens are then 
 real token attends to them, and no loss reads them.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import fields
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ptune.batching.buckets import Bucket
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
-from megatron_ptune.kernels.padded_attention import (
-    AnyAttentionPlan,
-    AttentionPlan,
-    Bucket,
-    Indices,
-    PaddedPlan,
-    bucket_arrays,
-)
-from megatron_ptune.kernels.transfer import to_device
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices
+from megatron_ptune.kernels.attention.work_lists import ITEM_SIZE, Blocking, WorkLists, list_work
+from megatron_ptune.kernels.transfer import IndexBuffer
 
 IndexArrays = Mapping[str, Indices | Tensor]
-Shapes = Mapping[str, tuple[int, ...]]
+
+_TOKEN_ARRAYS = ("ids", "positions", "token_types")
+_SPARE_ITEMS = 32
 
 
-def arrays_of(batch: Microbatch) -> IndexArrays:
-    """All that a stage reads of it, with each attention plan as one bucket."""
-    runs = {"text": batch.text, "outputs": TokenRun(batch.output_indices, batch.output_queries)}
-    if batch.source is not None:
-        runs["source"] = batch.source
+def arrays_of(batch: Microbatch, bucket: Bucket, blocking: Blocking) -> IndexArrays:
+    """All that a stage reads of it, with work lists that cover the bucket's padding too."""
+    outputs = TokenRun(batch.output_indices, batch.output_queries)
     arrays: dict[str, Indices | Tensor] = {}
-    for name, run in runs.items():
-        arrays[f"{name}.ids"] = run.ids
-        arrays[f"{name}.positions"] = run.queries.positions
-        # Always there, since a graph that was recorded without them could not take a pair.
-        first_type = np.zeros(len(run.ids), np.int64)
-        arrays[f"{name}.token_types"] = first_type if run.token_types is None else run.token_types
-        arrays |= _plan_arrays(f"{name}.self", run.queries.self_plan)
-        if run.queries.cross_plan is not None:
-            arrays |= _plan_arrays(f"{name}.cross", run.queries.cross_plan)
+    for name, run in {"source": batch.source, "text": batch.text, "outputs": outputs}.items():
+        if run is None:
+            continue
+        arrays |= {f"{name}.ids": run.ids, f"{name}.positions": run.queries.positions}
+        if run.token_types is not None:
+            arrays[f"{name}.token_types"] = run.token_types
+        for kind, plan in {"self": run.queries.self_plan, "cross": run.queries.cross_plan}.items():
+            if isinstance(plan, AttentionPlan):
+                lists = list_work(plan, blocking, getattr(bucket, name))
+                arrays |= {f"{name}.{kind}.{field}": array for field, array in lists.items()}
     return arrays
 
 
-def _plan_arrays(name: str, plan: AnyAttentionPlan) -> dict[str, Indices]:
-    assert isinstance(plan, AttentionPlan)
-    arrays = bucket_arrays(plan.segments)
-    # A query's place depends on the static bucket's width, so it is kept as a row and a column.
-    counts = [len(segment.queries) for segment in plan.segments]
-    arrays["rows"] = np.repeat(np.arange(len(counts)), counts)
-    arrays["columns"] = np.concatenate([np.arange(count) for count in counts])
-    return {f"{name}.{field}": array for field, array in arrays.items()}
-
-
-def count_tokens(shapes: Shapes) -> int:
-    return sum(shapes[name][0] for name in ("source.ids", "text.ids") if name in shapes)
-
-
-def count_pairs(shapes: Shapes) -> int:
-    """Of queries and keys, in the largest bucket."""
-    plans = [name.removesuffix(".keys") for name in shapes if name.endswith(".keys")]
-    return max(math.prod(shapes[f"{plan}.queries"]) * shapes[f"{plan}.keys"][1] for plan in plans)
+def sizes_for(bucket: Bucket, arrays: IndexArrays, outgrown: Mapping[str, int]) -> dict[str, int]:
+    """The bucket's tokens exactly, and work lists with room for more than these."""
+    sizes = {name: max(_with_headroom(len(x)), outgrown.get(name, 0)) for name, x in arrays.items()}
+    for name, size in bucket._asdict().items():
+        sizes |= {f"{name}.{field}": size for field in _TOKEN_ARRAYS}
+    return sizes
 
 
 class StaticBatch:
-    def __init__(self, shapes: Shapes, device: torch.device) -> None:
-        self.shapes = shapes
-        self._sizes = [math.prod(shape) for shape in shapes.values()]
-        self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
-        self._tensors = self._views(self._buffer)
+    def __init__(self, sizes: Mapping[str, int], blocking: Blocking, device: torch.device) -> None:
+        self.sizes = sizes
+        self._buffer, self._blocking = IndexBuffer(sizes, device), blocking
+        self._tensors = self._buffer.tensors
+
+    def holds(self, arrays: IndexArrays) -> bool:
+        return all(len(array) <= self.sizes[name] for name, array in arrays.items())
 
     def fill(self, arrays: IndexArrays) -> None:
-        """What is still on the host goes over in one copy."""
-        host = torch.zeros(len(self._buffer), dtype=torch.int64)
-        for name, view in self._views(host).items():
-            array = arrays[name]
-            if isinstance(array, np.ndarray):
-                corner = tuple(slice(size) for size in array.shape)
-                view.numpy()[corner] = array
-        self._buffer.copy_(to_device(host.numpy(), self._buffer.device))
-        for name, array in arrays.items():
-            if isinstance(array, Tensor):
-                self._tensors[name][: len(array)] = array
+        self._buffer.fill(arrays)
 
     def microbatch(self) -> Microbatch:
-        """Made of work on the device alone, so a graph that records this call can repeat it."""
-        source = self._run("source") if "source.ids" in self.shapes else None
+        """Views of the fixed tensors, and so whatever was last filled in."""
+        source = self._run("source") if self.sizes["source.ids"] else None
         outputs = self._run("outputs")
         return Microbatch(source, self._run("text"), outputs.ids, outputs.queries)
 
     def _run(self, name: str) -> TokenRun:
-        cross = self._plan(f"{name}.cross") if f"{name}.cross.keys" in self.shapes else None
-        queries = Queries(self._tensors[f"{name}.positions"], self._plan(f"{name}.self"), cross)
-        return TokenRun(self._tensors[f"{name}.ids"], queries, self._tensors[f"{name}.token_types"])
+        ids, positions, token_types = (self._tensors[f"{name}.{field}"] for field in _TOKEN_ARRAYS)
+        cross = self._work(f"{name}.cross.") if f"{name}.cross.keys" in self._tensors else None
+        return TokenRun(ids, Queries(positions, self._work(f"{name}.self."), cross), token_types)
 
-    def _plan(self, name: str) -> PaddedPlan:
-        bucket = Bucket(*(self._tensors[f"{name}.{field.name}"] for field in fields(Bucket)))
-        rows, columns = self._tensors[f"{name}.rows"], self._tensors[f"{name}.columns"]
-        return PaddedPlan([bucket], rows * bucket.queries.shape[1] + columns)
+    def _work(self, prefix: str) -> WorkLists:
+        lists = {
+            k.removeprefix(prefix): x for k, x in self._tensors.items() if k.startswith(prefix)
+        }
+        return WorkLists(self._blocking, **lists)
 
-    def _views(self, buffer: Tensor) -> dict[str, Tensor]:
-        parts = zip(self.shapes.items(), buffer.split(self._sizes), strict=True)
-        return {name: part.view(shape) for (name, shape), part in parts}
+
+def _with_headroom(size: int) -> int:
+    """In whole items. A list that is empty stays so, which saves its launches."""
+    return size and ITEM_SIZE * (3 * size // (2 * ITEM_SIZE) + _SPARE_ITEMS)

@@ -27,6 +27,7 @@ class BaseModelConfig(Section):
     share_prefix: bool = True
     matmul: Literal["auto", MatmulName] = "auto"
     use_flash_attention: bool | None = None
+    fused_kernels: bool | None = None
     transformer_engine: bool = False
     fp8: bool = False
 

@@ -4,56 +4,41 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.kernels.cross_entropy import LogitShard
+from megatron_ptune.kernels.layer_kernels import LayerKernels
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.parallel.megatron_core import tensor_parallel
-from megatron_ptune.parallel.world import Group
 
 LOGITS_PER_CHUNK = 2**23
-_GPU_LOGITS_PER_CHUNK = 2**25  # smaller chunks would be done before the next is launched
+GPU_LOGITS_PER_CHUNK = 2**27  # a matmul over fewer targets would wait for the head's weights
 
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """This rank's rows of the head. Rows from `vocab_size` on only even out the shards."""
+    """This rank's rows of the head."""
 
     matrix: FrozenMatrix
-    vocab_size: int
-    group: Group
-    bias: Tensor | None = None
-
-    @property
-    def first_id(self) -> int:
-        return self.group.rank * self.matrix.outputs
+    columns: LogitShard
+    kernels: LayerKernels
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.matrix(hidden).float()
-        if self.bias is not None:
-            logits += self.bias
-        real_tokens = max(0, self.vocab_size - self.first_id)
-        logits[:, real_tokens:] = -torch.inf
-        return logits
+        return self.columns.logits(self.matrix(hidden))
 
     def whole_logits(self, hidden: Tensor) -> Tensor:
-        return self.group.all_gather(self.logits(hidden), dim=1)[:, : self.vocab_size]
+        logits = self.columns.group.all_gather(self.logits(hidden), dim=1)
+        return logits[:, : self.columns.vocab_size]
 
     def chunks(self, labels: Tensor) -> list[slice]:
-        logits = LOGITS_PER_CHUNK if labels.is_cpu else _GPU_LOGITS_PER_CHUNK
-        size = max(1, logits // self.matrix.outputs)
+        logits = LOGITS_PER_CHUNK if labels.is_cpu else GPU_LOGITS_PER_CHUNK
+        size = max(1, logits // self.columns.width)
         return [slice(start, start + size) for start in range(0, len(labels), size)]
-
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.group.size == 1:  # two kernels, where megatron-core's takes dozens
-            return F.cross_entropy(logits, labels, reduction="none")
-        return tensor_parallel.vocab_parallel_cross_entropy(logits, labels)
 
     def best_tokens(self, logits: Tensor) -> Tensor:
         """Each row's most likely token in the whole vocabulary; the lowest id on a tie."""
         scores, ids = logits.max(dim=1)
-        scores = self.group.all_gather(scores[None])
-        ids = self.group.all_gather(ids[None] + self.first_id)
+        scores = self.columns.group.all_gather(scores[None])
+        ids = self.columns.group.all_gather(ids[None] + self.columns.first_id)
         return ids.gather(0, scores.argmax(dim=0, keepdim=True))[0]
 
 
@@ -69,7 +54,7 @@ def score_tokens(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple
     for chunk in head.chunks(labels):
         logits = head.logits(hidden[chunk])
         best[chunk] = head.best_tokens(logits)
-        losses[chunk] = head.losses(logits, labels[chunk])
+        losses[chunk] = head.columns.losses(logits, labels[chunk])
     return losses, best
 
 
@@ -81,12 +66,7 @@ class _TokenLosses(torch.autograd.Function):
         losses = hidden.new_empty(len(labels), dtype=torch.float32)
         gradients = torch.empty_like(hidden)
         for chunk in head.chunks(labels):
-            logits = head.logits(hidden[chunk]).requires_grad_()
-            with torch.enable_grad():
-                loss = head.losses(logits, labels[chunk])
-            (logit_gradients,) = torch.autograd.grad(loss, logits, torch.ones_like(loss))
-            losses[chunk] = loss
-            gradients[chunk] = head.matrix.backward(logit_gradients.to(hidden.dtype))
+            losses[chunk], gradients[chunk] = _chunk_loss(head, hidden[chunk], labels[chunk])
         ctx.save_for_backward(gradients)
         return losses
 
@@ -94,3 +74,8 @@ class _TokenLosses(torch.autograd.Function):
     def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None]:
         (gradients,) = ctx.saved_tensors
         return (gradients * loss_gradients[:, None]).to(gradients.dtype), None, None
+
+
+def _chunk_loss(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    losses, gradients = head.kernels.cross_entropy(head.matrix(hidden), labels, head.columns)
+    return losses, head.matrix.backward(gradients)

@@ -1,7 +1,9 @@
 """From the host's arrays to a device's tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,3 +15,29 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+class IndexBuffer:
+    """Named arrays of integers in one tensor, so that they all reach the device in one copy."""
+
+    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+        self._starts, end = {}, 0
+        for name, size in sizes.items():
+            self._starts[name] = end
+            end += size + size % 2  # Triton compiles a kernel anew for an address off 16 bytes
+        self._buffer = torch.empty(end, dtype=torch.int64, device=device)
+        self.tensors = {
+            name: self._buffer.narrow(0, start, sizes[name]) for name, start in self._starts.items()
+        }
+
+    def fill(self, arrays: Mapping[str, NDArray[np.int64] | Tensor]) -> None:
+        """An array that is short of its size, or missing, is padded with zeros."""
+        host = np.zeros(len(self._buffer), np.int64)
+        for name, array in arrays.items():
+            assert len(array) <= len(self.tensors[name])
+            if isinstance(array, np.ndarray):
+                host[self._starts[name] :][: len(array)] = array
+        self._buffer.copy_(to_device(host, self._buffer.device))
+        for name, array in arrays.items():
+            if isinstance(array, Tensor):
+                self.tensors[name][: len(array)] = array

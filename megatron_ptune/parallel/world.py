@@ -29,6 +29,10 @@ class Group:
         self.rank = handle.rank()
         self.size = handle.size()
 
+    @staticmethod
+    def alone() -> "Group":
+        return Group(dist.ProcessGroup(dist.HashStore(), 0, 1))
+
     def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)

@@ -92,8 +92,6 @@ def _fix(model: BaseModelConfig, architecture: Architecture, layout: Layout) -> 
     if split_rank is not None and split_rank not in split_ranks:
         nearest = min(split_ranks, key=lambda rank: abs(rank - split_rank), default="null")
         overrides.append(f"{_SPLIT_RANK}={nearest}")
-    if isinstance(model, ModelConfig) and model.cuda_graphs and layout.tensor * layout.pipeline > 1:
-        overrides.append("model.cuda_graphs=null")
     return LayoutFix(layout.world_size, tuple(overrides))
 
 

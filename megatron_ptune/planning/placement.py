@@ -36,6 +36,7 @@ def kernel_request(model: BaseModelConfig, machine: MachineConfig) -> KernelRequ
         precision=machine.precision,
         matmul=model.matmul,
         flash_attention=model.use_flash_attention,
+        fused_kernels=model.fused_kernels,
         transformer_engine=model.transformer_engine,
         fp8=model.fp8,
         sequence_parallel=model.sequence_parallel,

@@ -47,7 +47,7 @@ class PromptedStage:
                 rows[EMBEDDINGS].append(self._projected(task, attachment, parts))
         stacked = {name: x[0] if len(x) == 1 else torch.cat(x) for name, x in rows.items()}
         if self.graph_runner is not None and torch.is_grad_enabled():
-            return self.graph_runner(batch, stacked)
+            return self.graph_runner(batch, received, stacked)
         return self.stage(batch, received, stacked)
 
     def _projected(self, task: str, attachment: Attachment, parts: Parts) -> Tensor:

@@ -66,6 +66,8 @@ class AttentionSpec:
     def __post_init__(self) -> None:
         if self.window is not None and not self.causal:
             raise ValueError("a window is implemented only for causal attention")
+        if self.query_key_norm is not None and self.query_key_norm.kind != "rms":
+            raise ValueError("the norm of queries and keys is implemented only as an RMS norm")
 
     @property
     def head_shape(self) -> tuple[int, int, int]:

@@ -34,6 +34,7 @@ class KernelRequest:
     precision: Precision | None
     matmul: Literal["auto", MatmulName]
     flash_attention: bool | None
+    fused_kernels: bool | None
     transformer_engine: bool
     fp8: bool
     sequence_parallel: bool

@@ -1,6 +1,6 @@
 """From a plan to a step that can run: the ranks load their weights and initialise the prompts."""
 
-from megatron_ptune.backbones.graph_runner import CudaGraphRunner, most_work
+from megatron_ptune.backbones.graph_runner import CudaGraphRunner
 from megatron_ptune.backbones.kernel_choice import (
     build_runtime,
     choose_for_training,
@@ -46,7 +46,7 @@ def build_train_step(
 
     graph_runner = None
     if uses_cuda_graphs(plan.kernels, runtime, has_attachments=bool(prompts.external_widths)):
-        graph_runner = CudaGraphRunner(stage, most_work(runtime))
+        graph_runner = CudaGraphRunner(stage)
     model = PromptedStage(stage, plan.external_encoder, plan.kernels.share_prefix, graph_runner)
     train_step = TrainStep(
         table,

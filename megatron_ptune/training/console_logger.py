@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from megatron_ptune.kernels.layer_kernels import PLAIN
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.execution import KernelChoice
 from megatron_ptune.training.train_step import TrainStep
@@ -66,7 +67,9 @@ def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> It
     model = train_step.runner.model
     matmul = "Transformer Engine" if model.stage.runtime.uses_te else kernels.matmul
     yield f"{matmul}{' FP8' if plan.kernels.fp8 else ''} matmul"
-    yield f"{'flash' if model.stage.runtime.flash else 'padded'} attention"
+    yield f"{'flash' if model.stage.runtime.flash else 'tiled'} attention"
+    if model.stage.runtime.kernels is not PLAIN:
+        yield "fused kernels"
     if model.graph_runner is not None:
         yield "CUDA graphs"
     if train_step.optimizer is not None:

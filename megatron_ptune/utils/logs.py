@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+THIS_RANK_ALONE = {"this_rank_alone": True}
+"""As a record's `extra`: the first rank may not know of it, so whichever rank logs it shows it."""
+
+
 def get_logger(name: str) -> logging.Logger:
     """Filtered at the source, so that the program's own handlers get what the console does."""
     logger = logging.getLogger(name)
@@ -28,7 +32,7 @@ def get_logger(name: str) -> logging.Logger:
 
 def _printable_on_first_rank(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), None
-    return is_first_rank()
+    return is_first_rank() or hasattr(record, "this_rank_alone")
 
 
 def log_to_console(logger: logging.Logger) -> None:

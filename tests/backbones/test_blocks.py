@@ -13,8 +13,8 @@ from megatron_ptune.backbones.families import describe
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Segment
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.kernels.padded_attention import AttentionPlan, Segment
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.specs.architecture import (

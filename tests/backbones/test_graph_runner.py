@@ -1,12 +1,11 @@
-"""Padding to a graph's shapes, with the graph's function called in place of its replay."""
-
-import math
-from dataclasses import replace
+"""Training through graphs: real ones on a GPU, and tapes on a CPU."""
 
 import pytest
 
 from megatron_ptune.backbones import graph_runner
+from megatron_ptune.batching import buckets, static_batch
 from megatron_ptune.parallel.microbatches import reconfigured_microbatches
+from tests.support.devices import GPUS, TRITON_DEVICE, runs_triton
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,
@@ -18,53 +17,99 @@ from tests.support.runs import (
     make_train_step,
     relative_error,
 )
+from tests.support.taped_graphs import graphs_on, use_graphs
+
+pytestmark = runs_triton
+
+SETTINGS = {"model.use_flash_attention": True, "trainer.accelerator": "gpu" if GPUS else "cpu"}
+RECOMPUTE = {"model.activations_checkpoint_granularity": "full"}
 
 
 @pytest.fixture
 def recorded(monkeypatch):
-    functions = []
+    """The graphs so far. Buckets are as fine as suits tiny rows."""
+    graphs, record = [], graph_runner.Graph
 
-    def record(function, _example):
-        functions.append(function)
-        return function
+    def listed(*arguments):
+        graphs.append(record(*arguments))
+        return graphs[-1]
 
-    monkeypatch.setattr(graph_runner, "Graph", record)
-    return functions
-
-
-def with_graph_runner(config, work_limit=math.inf):
-    plan, train_step = make_train_step(config)
-    model = train_step.runner.model
-    graphs = graph_runner.CudaGraphRunner(model.stage, work_limit)
-    train_step.runner.model = replace(model, graph_runner=graphs)
-    return list(plan.data.training.rows), train_step
+    monkeypatch.setattr(graph_runner, "Graph", listed)
+    monkeypatch.setattr(buckets, "_MULTIPLE", 16)
+    with graphs_on(TRITON_DEVICE):
+        yield graphs
 
 
-@pytest.mark.parametrize("deep", [False, True])
-@pytest.mark.parametrize("name", ["gpt2", "mistral", "flan-t5", "bert"])
-def test_padding_changes_no_loss_or_gradient(tiny, tmp_path, recorded, name, deep):
-    tasks = READING_TASKS if name == "bert" else DEEP_TASKS if deep else [KIND_TASK, ECHO_TASK]
-    config = make_config(tmp_path, tiny(name), DEEP if deep else {}, tasks)
-    (rows, padded), (_, plain) = with_graph_runner(config), make_train_step(config)
-    for batch in (rows[:3], rows, rows[4:8]):
-        (loss, gradient), (expected_loss, expected) = (
-            loss_and_gradient(train_step, batch) for train_step in (padded, plain)
-        )
+class Pair:
+    """A step with graphs, beside the CPU's plain one."""
+
+    def __init__(self, folder, backbone, changes=None, tasks=(KIND_TASK,)):
+        plan, self._plain = make_train_step(make_config(folder, backbone, changes, tasks))
+        config = make_config(folder, backbone, (changes or {}) | SETTINGS, tasks)
+        self.rows, self.graphed = list(plan.data.training.rows), make_train_step(config)[1]
+        self.runner = use_graphs(self.graphed)
+
+    def assert_agree(self, rows):
+        loss, gradient = loss_and_gradient(self.graphed, rows)
+        expected_loss, expected = loss_and_gradient(self._plain, rows)
         assert loss == pytest.approx(expected_loss, rel=1e-5)
-        assert relative_error(gradient, expected) < 1e-4
-    assert len(recorded) == 2  # the third batch fits the second's graph
+        assert relative_error(gradient.cpu(), expected) < 1e-4
 
 
-def test_a_microbatch_past_the_limit_leaves_the_graph_as_it_is(tiny, tmp_path, recorded):
-    rows, train_step = with_graph_runner(make_config(tmp_path, tiny("gpt2")), work_limit=1e6)
-    for batch in (rows[:2], rows * 2, rows[:2]):
-        loss_and_gradient(train_step, batch)
+@pytest.mark.parametrize(
+    ("name", "changes", "tasks"),
+    [
+        ("gpt2", {}, [KIND_TASK, ECHO_TASK]),
+        ("mistral", DEEP | RECOMPUTE, DEEP_TASKS),
+        ("flan-t5", DEEP, DEEP_TASKS),
+        ("bert", {}, READING_TASKS),
+    ],
+)
+def test_a_replay_gives_other_rows_gradient(tiny, tmp_path, recorded, name, changes, tasks):
+    pair = Pair(tmp_path, tiny(name), changes, tasks)
+    for rows in (pair.rows[5:9], pair.rows[:3]):
+        pair.assert_agree(rows)
     assert len(recorded) == 1
+    assert not pair.runner.has_failed
+
+
+def test_microbatches_that_grow_and_shrink(tiny, tmp_path, recorded):
+    pair, counts = Pair(tmp_path, tiny("gpt2")), []
+    for size in (2, 8, 2, 8, 2):
+        pair.assert_agree(pair.rows[:size])
+        counts.append(len(recorded))
+    assert counts == [1, 2, 3, 3, 3]  # the small one is recorded again, in the large one's memory
+
+
+def test_work_lists_that_are_outgrown_only_grow(tiny, tmp_path, recorded, monkeypatch):
+    monkeypatch.setattr(buckets, "_MULTIPLE", 64)
+    monkeypatch.setattr(static_batch, "_SPARE_ITEMS", 1)
+    pair = Pair(tmp_path, tiny("gpt2"))
+    for size in (1, 3, 1, 3):
+        pair.assert_agree(pair.rows[:size])
+    assert len(recorded) == 2
+
+
+@pytest.mark.parametrize("fault", ["capture", "replay"])
+def test_a_failing_graph_falls_back(tiny, tmp_path, recorded, monkeypatch, caplog, fault):
+    record = graph_runner.Graph
+
+    def faulty(function, *rest):
+        if fault == "capture":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return record(lambda *inputs: 2 * function(*inputs), *rest)
+
+    monkeypatch.setattr(graph_runner, "Graph", faulty)
+    pair = Pair(tmp_path, tiny("gpt2"))
+    for rows in (pair.rows[:2], pair.rows[2:4]):
+        pair.assert_agree(rows)
+    assert pair.runner.has_failed
+    assert caplog.text.count("model.cuda_graphs is off") == 1
 
 
 def test_a_linear_probe_records_nothing(tiny, tmp_path, recorded):
     probe = READING_TASKS[0] | {"prompt_template": "{text}", "total_virtual_tokens": 0}
-    rows, train_step = with_graph_runner(make_config(tmp_path, tiny("bert"), tasks=[probe]))
-    with reconfigured_microbatches(train_step.world, len(rows), 4):
-        assert train_step.run(rows, 1, 0.01).grad_norm > 0
+    pair = Pair(tmp_path, tiny("bert"), tasks=[probe])
+    with reconfigured_microbatches(pair.graphed.world, 4, 4):
+        assert pair.graphed.run(pair.rows[:4], 1, 0.01).grad_norm > 0
     assert not recorded

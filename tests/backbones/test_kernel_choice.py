@@ -12,9 +12,10 @@ def test_transformer_engine_on_a_cpu_is_refused(tiny, tmp_path, key):
         make_train_step(make_config(tmp_path, tiny("gpt2"), {f"model.{key}": True}))
 
 
-def test_flash_attention_on_a_cpu_is_refused(tiny, tmp_path):
-    with pytest.raises(UserError, match=r"model\.use_flash_attention: it needs"):
-        make_train_step(make_config(tmp_path, tiny("gpt2"), {"model.use_flash_attention": True}))
+@pytest.mark.parametrize("key", ["model.use_flash_attention", "model.fused_kernels"])
+def test_triton_kernels_on_a_cpu_are_refused(tiny, tmp_path, key):
+    with pytest.raises(UserError, match=f"{key}: it needs a GPU"):
+        make_train_step(make_config(tmp_path, tiny("gpt2"), {key: True}))
 
 
 def test_cuda_graphs_on_a_cpu_are_refused(tiny, tmp_path):

@@ -1,3 +1,5 @@
+from itertools import groupby
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,6 @@ from megatron_ptune.batching.packing import (
     PackedSequence,
     Packer,
     PromptOffsets,
-    common_length,
     pack_sequences,
 )
 from megatron_ptune.config.inference import InferenceConfig
@@ -63,15 +64,19 @@ def sequence(task, text, source=None, attachments=()):
     return InputSequence(task, source, ids(*text), np.array([len(text) - 1]), attachments)
 
 
+def by_query(plan):
+    """Each query's keys, shared and own, and the one among them at its own position."""
+    keys, at_position = [[] for _ in range(plan.num_queries)], {}
+    for segment in plan.shared + plan.own:
+        for query, position in zip(segment.queries, segment.positions, strict=True):
+            at_position[query] = len(keys[query]) + position
+            keys[query] += segment.keys.tolist()
+    return [(row, at_position[query]) for query, row in enumerate(keys)]
+
+
 def keys_of(plan):
-    return [segment.keys.tolist() for segment in plan.segments]
-
-
-def test_common_length():
-    assert common_length([ids(1, 2, 3), ids(1, 2, 4), ids(1, 2, 3)]) == 2
-    assert common_length([ids(1, 2, 3), ids(1, 2)]) == 2
-    assert common_length([ids(1, 2), ids(3, 2)]) == 0
-    assert common_length([ids(1, 2), ids()]) == 0
+    """Each row's."""
+    return [keys for keys, _ in groupby(keys for keys, _ in by_query(plan))]
 
 
 @pytest.mark.parametrize("share_prefix", [False, True])
@@ -86,15 +91,13 @@ def test_each_output_sees_its_whole_row_and_nothing_else(share_prefix, rows):
     batch = pack_sequences(sequences, OFFSETS, CPU, share_prefix=share_prefix)
     at_key = DEEP_ROWS + batch.text.ids.tolist()
     expected = [STARTS[task][1] + tokens for task, tokens in rows]
-    seen = keys_of(batch.output_queries.self_plan)
+    seen = [keys for keys, _ in by_query(batch.output_queries.self_plan)]
     assert [[at_key[key] for key in keys] for keys in seen] == expected
     assert (batch.output_indices + len(DEEP_ROWS)).tolist() == [keys[-1] for keys in seen]
     assert batch.output_queries.positions.tolist() == [len(row) - 1 for row in expected]
 
-    segments = batch.text.queries.self_plan.segments
-    assert np.concatenate([x.queries for x in segments]).tolist() == [*range(len(batch.text.ids))]
-    for segment in segments:
-        assert (segment.keys[segment.positions] == segment.queries + len(DEEP_ROWS)).all()
+    own_keys = [keys[position] for keys, position in by_query(batch.text.queries.self_plan)]
+    assert own_keys == [*range(len(DEEP_ROWS), len(at_key))]
 
 
 def test_a_prefix_is_shared_within_a_task_only():

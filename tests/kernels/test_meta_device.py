@@ -1,33 +1,45 @@
 """A step on the meta device, which has no values: what only a GPU would otherwise show."""
 
-import math
-from dataclasses import replace
+from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.distributed._tools import fake_collectives  # noqa: F401 (collectives on meta tensors)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_ptune.backbones import graph_runner
-from megatron_ptune.backbones.weight_loading import load_stage
-from megatron_ptune.objectives.batch_runner import BatchRunner
 from megatron_ptune.parallel.microbatches import reconfigured_microbatches
-from megatron_ptune.planning.scales import choose_hyperparameters
-from megatron_ptune.prompts.table import PromptTable
-from megatron_ptune.training.train_step import TrainStep
-from tests.support.runs import DEEP, TPMLP, make_config, make_train_step
+from tests.support.dry_runs import launches_replaced, step_on_meta_device
+from tests.support.models import write_model
+from tests.support.runs import DEEP, TPMLP, make_config
 
-COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
+ATEN = torch.ops.aten
+COPIES = (ATEN._to_copy.default, ATEN.copy_.default)
+LAUNCH_NOTHING = {ATEN.empty, ATEN.empty_like, ATEN.new_empty, ATEN._unsafe_view}
+BF16 = {"trainer.precision": "bf16"}
 
 
 class OneDevice(TorchDispatchMode):
     """Fails an operation that mixes devices, as CUDA would. Reading a value fails by itself."""
 
+    def __init__(self):
+        super().__init__()
+        self.launches = Counter()
+
     def __torch_dispatch__(self, operation, _, arguments=(), options=None):
-        tensors = [x for x in tree_leaves((arguments, options)) if torch.is_tensor(x) and x.ndim]
-        assert operation in COPIES or len({x.device for x in tensors}) <= 1, operation
+        if operation not in COPIES:
+            self._require_one_device(operation, arguments, options)
+        if not operation.is_view and operation.overloadpacket not in LAUNCH_NOTHING:
+            self.launches[str(operation)] += 1
         return operation(*arguments, **(options or {}))
+
+    def launch(self, kernel, _grid, arguments, options):
+        self._require_one_device(kernel, arguments, options)
+        self.launches[f"{kernel.fn.__module__}.{kernel.fn.__name__}"] += 1
+
+    def _require_one_device(self, name, *arguments):
+        tensors = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.ndim]
+        assert len({x.device for x in tensors}) <= 1, name
 
 
 def test_the_mode_catches_both_faults():
@@ -39,35 +51,47 @@ def test_the_mode_catches_both_faults():
             on_meta.sum().item()
 
 
-@pytest.mark.parametrize("form", ["padded", "flash", "static"])
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
     ("name", "changes"), [("gpt2", TPMLP), ("qwen3", DEEP), ("mistral", {}), ("flan-t5", DEEP)]
 )
-def test_a_step_stays_on_its_device_and_reads_nothing(
-    tiny, tmp_path, name, changes, form, monkeypatch
-):
-    changes = changes | {"trainer.precision": "bf16", "model.micro_batch_size": 4}
-    plan, real = make_train_step(make_config(tmp_path, tiny(name), changes))
-    runtime = real.runner.model.stage.runtime
-    world = replace(runtime.world, device=torch.device("meta"))
-    stage, _ = load_stage(
-        plan.backbone.pretrained,
-        plan.backbone.architecture,
-        plan.placement.stages[0],
-        replace(runtime, world=world, flash=form == "flash"),
-    )
-    model = replace(real.runner.model, stage=stage)
-    if form == "static":
-        monkeypatch.setattr(graph_runner, "Graph", lambda function, _: function)
-        model = replace(model, graph_runner=graph_runner.CudaGraphRunner(stage, math.inf))
-    hyperparameters = choose_hyperparameters(plan, 1.0)
-    with torch.no_grad():
-        table = PromptTable(real.table(step=1), hyperparameters.encoder, plan.prompts.seed, world)
-    runner = BatchRunner(model, plan.prompts.tasks)
-    train_step = TrainStep(table, runner, hyperparameters.optimizer, None)
-    rows = plan.data.training.rows
-    with reconfigured_microbatches(world, len(rows), 4), OneDevice():
+def test_a_step_stays_on_its_device_and_reads_nothing(tiny, tmp_path, name, changes, fused):
+    config = make_config(tmp_path, tiny(name), changes | BF16)
+    rows, train_step = step_on_meta_device(config, fused=fused)
+    with (
+        reconfigured_microbatches(train_step.world, len(rows), 4),
+        OneDevice() as mode,
+        launches_replaced(mode.launch) if fused else nullcontext(),
+    ):
         totals = train_step.measure(rows, step=1, wants_to_stop=lambda: False)
         train_step.optimizer.step()
     assert totals.is_meta
-    assert all(parameter.grad.is_meta for parameter in table.parameters())
+    assert all(parameter.grad.is_meta for parameter in train_step.table.parameters())
+
+
+@pytest.mark.parametrize(("changes", "most"), [({}, 23), (DEEP, 24)], ids=["shallow", "deep"])
+def test_the_launches_of_a_llama_layer(tmp_path, changes, most):
+    """Forward and backward, with a shared prefix: what one more layer adds to a microbatch."""
+
+    def launches(layers):
+        folder = tmp_path / str(layers)
+        folder.mkdir()
+        backbone = write_model(folder, "llama2", num_hidden_layers=layers)
+        rows, train_step = step_on_meta_device(
+            make_config(folder, backbone, changes | BF16), fused=True
+        )
+        prompts = {
+            task: {name: part.detach().requires_grad_() for name, part in parts.items()}
+            for task, parts in train_step.table(step=1).items()
+        }
+        with (
+            reconfigured_microbatches(train_step.world, len(rows), len(rows)),
+            OneDevice() as mode,
+            launches_replaced(mode.launch),
+        ):
+            train_step.runner.backward(rows, prompts)
+        return mode.launches
+
+    one_layer = launches(4) - launches(3)
+    assert one_layer["aten.mm.default"] + one_layer["aten.addmm.default"] == 8
+    assert one_layer.total() <= most, one_layer

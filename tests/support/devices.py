@@ -1,5 +1,7 @@
 """Which tests can use this machine's GPUs."""
 
+import os
+
 import pytest
 import torch
 
@@ -7,6 +9,16 @@ GPUS = torch.cuda.device_count()
 USES_NCCL = GPUS >= 2
 ON_GPU = {"trainer.accelerator": "gpu"}
 needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU, and --gpus=1")
+
+INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
+TRITON_DEVICE = torch.device("cuda", 0) if GPUS else torch.device("cpu")
+# The interpreter computes in NumPy, which has no bfloat16.
+TRITON_DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * bool(GPUS)]
+FUSED_SETTINGS = {"model.use_flash_attention": True, "model.fused_kernels": True}
+runs_triton = [
+    pytest.mark.kernels,
+    pytest.mark.skipif(not (GPUS or INTERPRETS), reason="needs a GPU or TRITON_INTERPRET=1"),
+]
 
 
 def accelerator_for(ranks):

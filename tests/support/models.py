@@ -74,11 +74,11 @@ READERS = {
 }
 
 
-def write_model(folder, name, seed=0):
+def write_model(folder, name, seed=0, **changes):
     import transformers
 
     family, tokenizer_kind, settings = (MODELS | READERS)[name]
-    config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings)
+    config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings | changes)
     kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     kind = {"bert": "AutoModelForMaskedLM", "roberta": "AutoModel"}.get(name, kind)
     model = getattr(transformers, kind).from_config(config)

@@ -9,20 +9,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from megatron_ptune.backbones.attention.dispatch import AttentionKernel, KernelDispatcher
-from megatron_ptune.backbones.positions import RelativeBias, Rotation, rotary_frequencies
-from megatron_ptune.backbones.recompute import recomputed
+from megatron_ptune.backbones.attention.dispatch import KernelDispatcher
+from megatron_ptune.backbones.positions import RelativeBias, rotary_frequencies
 from megatron_ptune.batching.microbatch import Microbatch, Queries
-from megatron_ptune.kernels.folded_attention import FoldedAttention
+from megatron_ptune.kernels.attention.folded import FoldedAttention
+from megatron_ptune.kernels.attention.kernel import AttentionKernel
+from megatron_ptune.kernels.attention.work_lists import FlashKernel
+from megatron_ptune.kernels.heads import Rotation
 from megatron_ptune.specs.architecture import Architecture, RotarySpec
 from megatron_ptune.specs.prompt import layer_name
 
 
 class AttentionBackend:
-    """What holds for every microbatch, in some layers of one stack: the encoder or the decoder.
-
-    With `recompute`, the kernels keep no activations, and run again in the backward pass.
-    """
+    """What holds for every microbatch, in some layers of one stack: the encoder or the decoder."""
 
     def __init__(
         self,
@@ -32,8 +31,7 @@ class AttentionBackend:
         dtype: torch.dtype,
         *,
         relative_bias: RelativeBias | None = None,
-        flash: bool = False,
-        recompute: bool = False,
+        flash: FlashKernel | None = None,
     ) -> None:
         self.specs = {layer: architecture.layers[layer] for layer in layers}
         self.is_encoder = layers.start < architecture.encoder_layers
@@ -41,7 +39,6 @@ class AttentionBackend:
         self.dtype = dtype
         self.relative_bias = relative_bias
         self.flash = flash
-        self.recompute = recompute
         rotaries = {spec.mixer.rotary for spec in self.specs.values()}
         self.frequencies = {
             rotary: rotary_frequencies(rotary, architecture.head_size).to(device)
@@ -85,11 +82,12 @@ class BatchAttention:
         self.source = source
         """With a cache, it has only the rows that are new, and is None if there are none."""
         self._backend, self._batch, self._run = backend, batch, run
-        self._prompts, self._captured = prompts, captured
+        self._captured = captured
         self._cache = None if backend.is_encoder else batch.text_cache
+        self._deep_prompts = self._cast_deep_prompts(prompts) if self._cache is None else {}
 
-        flash = backend.flash and batch.may_flash
-        dispatcher = KernelDispatcher(backend.dtype, backend.relative_bias, flash=flash)
+        flash = backend.flash if batch.may_flash else None
+        dispatcher = KernelDispatcher(backend.dtype, backend.relative_bias, flash)
         self._kernels: dict[int, AttentionKernel] = {}
         self._cross_kernels: dict[int, AttentionKernel] = {}
         self._folded_kernels: dict[int, FoldedAttention] = {}
@@ -100,7 +98,6 @@ class BatchAttention:
             rotary: Rotation(frequencies, run.queries.positions)
             for rotary, frequencies in backend.frequencies.items()
         }
-        self._output_rotation = self._build_output_rotation()
 
     def query_indices(self, layer: int) -> Tensor | None:
         """The tokens that have a query in this layer and go on from it; None for all of them.
@@ -109,29 +106,20 @@ class BatchAttention:
         """
         return self._batch.output_indices if layer == self._backend.last_layer else None
 
-    def rotate(self, layer: int, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the layer's rotary positions, if it has any."""
+    def rotation(self, layer: int) -> Rotation | None:
         rotary = self._backend.specs[layer].mixer.rotary
-        if rotary is None:
-            return queries, keys
-        rotation = self._rotations[rotary]
-        if layer != self._backend.last_layer:
-            return rotation(queries), rotation(keys)
-        assert self._output_rotation is not None
-        return self._output_rotation(queries), rotation(keys)
+        return None if rotary is None else self._rotations[rotary]
 
     def forward(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
         """Self-attention, given the new tokens' keys and values. [queries, heads × head size]"""
-        name = layer_name(layer)
         if self._captured is not None:
-            self._captured[name] = keys_values
+            self._captured[layer_name(layer)] = keys_values
         if self._cache is not None:
             keys_values = self._cache.update(layer, keys_values)
-        elif name in self._prompts:
-            deep_prompts = self._prompts[name].to(keys_values.dtype)
-            keys_values = torch.cat([deep_prompts, keys_values])
+        elif layer in self._deep_prompts:
+            keys_values = torch.cat([self._deep_prompts[layer], keys_values])
         scale = self._backend.specs[layer].mixer.scale
-        return self._attend(self._kernels[layer], queries, keys_values, scale)
+        return self._kernels[layer](queries, keys_values, scale)
 
     def is_folded(self, layer: int) -> bool:
         """Whether its cross-attention is `forward_folded` rather than `forward_cross`."""
@@ -142,19 +130,11 @@ class BatchAttention:
         if self._batch.source_cache is not None:
             keys_values = self._batch.source_cache.update(layer, keys_values)
         assert keys_values is not None
-        kernel = self._cross_kernels[layer]
-        return self._attend(kernel, queries, keys_values, self._cross_scale(layer))
+        return self._cross_kernels[layer](queries, keys_values, self._cross_scale(layer))
 
     def forward_folded(self, layer: int, queries: Tensor, key_value_weights: Tensor) -> Tensor:
         """Cross-attention, given the weights that would make the keys and values of `source`."""
         return self._folded_kernels[layer](queries, key_value_weights, self._cross_scale(layer))
-
-    def _attend(
-        self, kernel: AttentionKernel, queries: Tensor, keys_values: Tensor, scale: float
-    ) -> Tensor:
-        if self._backend.recompute:
-            return recomputed(kernel, queries, keys_values, scale)
-        return kernel(queries, keys_values, scale)
 
     def _cross_scale(self, layer: int) -> float:
         spec = self._backend.specs[layer].cross_attention
@@ -173,15 +153,19 @@ class BatchAttention:
             return
         assert plan is not None
         # Folding makes no keys and values, so it has none to leave in a cache.
-        if self._batch.source_cache is None and dispatcher.should_fold(cross, plan):
+        folded = None
+        if self._batch.source_cache is None:
             assert self.source is not None
-            self._folded_kernels[layer] = dispatcher.folded_kernel(plan, self.source)
-        else:
+            folded = dispatcher.folded_kernel(cross, plan, self.source)
+        if folded is None:
             self._cross_kernels[layer] = dispatcher.kernel(cross, plan)
+        else:
+            self._folded_kernels[layer] = folded
 
-    def _build_output_rotation(self) -> Rotation | None:
-        spec = self._backend.specs.get(self._backend.last_layer)
-        if spec is None or spec.mixer.rotary is None:
-            return None
-        frequencies = self._backend.frequencies[spec.mixer.rotary]
-        return Rotation(frequencies, self._batch.output_queries.positions)
+    def _cast_deep_prompts(self, prompts: Mapping[str, Tensor]) -> dict[int, Tensor]:
+        """All the layers' at once, which spares each layer a launch in either pass."""
+        layers = [layer for layer in self._backend.specs if layer_name(layer) in prompts]
+        by_layer = [prompts[layer_name(layer)] for layer in layers]
+        if layers and self._backend.dtype != torch.float32:
+            by_layer = list(torch.stack(by_layer).to(self._backend.dtype))
+        return dict(zip(layers, by_layer, strict=True))

@@ -1,30 +1,21 @@
 """Which kernel computes a layer's attention."""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from megatron_ptune.backbones.positions import RelativeBias
-from megatron_ptune.kernels.flash_attention import FlashAttention, can_flash
-from megatron_ptune.kernels.folded_attention import FoldedAttention
-from megatron_ptune.kernels.padded_attention import (
-    AnyAttentionPlan,
-    AttentionPlan,
-    PaddedAttention,
-)
+from megatron_ptune.batching.microbatch import AnyAttentionPlan
+from megatron_ptune.kernels.attention.folded import FoldedAttention
+from megatron_ptune.kernels.attention.kernel import AttentionKernel, Masking
+from megatron_ptune.kernels.attention.plan import AttentionPlan
+from megatron_ptune.kernels.attention.tiled import TiledAttention
+from megatron_ptune.kernels.attention.work_lists import Blocking, FlashKernel, WorkLists
 from megatron_ptune.specs.architecture import AttentionSpec
 
 # Folding breaks even at `head_size` queries a row, but its matmuls are this much slower.
 _FOLDING_HANDICAP = 2
-
-
-class AttentionKernel(Protocol):
-    """Attention for one plan, with its masks and indices built."""
-
-    def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -40,35 +31,43 @@ class _Pattern:
 class KernelDispatcher:
     """Serves one microbatch. Layers that attend alike get the same kernel, and so share masks."""
 
-    def __init__(self, dtype: torch.dtype, relative_bias: RelativeBias | None, *, flash: bool):
-        self._dtype = dtype
-        self._relative_bias = relative_bias
-        self._flash = flash
+    def __init__(
+        self, dtype: torch.dtype, relative_bias: RelativeBias | None, flash: FlashKernel | None
+    ) -> None:
+        self._dtype, self._relative_bias, self._flash = dtype, relative_bias, flash
         self._kernels: dict[_Pattern, AttentionKernel] = {}
-        self._folded: dict[AnyAttentionPlan, FoldedAttention] = {}
+        self._folded: dict[AttentionPlan, FoldedAttention] = {}
 
     def kernel(self, spec: AttentionSpec, plan: AnyAttentionPlan) -> AttentionKernel:
         pattern = _Pattern(plan, spec.causal, spec.window, spec.relative_bias_factor)
         if pattern not in self._kernels:
-            self._kernels[pattern] = self._build(pattern)
+            self._kernels[pattern] = self._build(spec, plan)
         return self._kernels[pattern]
 
-    def should_fold(self, spec: AttentionSpec, plan: AnyAttentionPlan) -> bool:
-        if self._dtype != torch.float32 or spec.input_bias or spec.key_heads != spec.heads:
-            return False
-        return _FOLDING_HANDICAP * plan.most_queries <= spec.head_size
-
-    def folded_kernel(self, plan: AnyAttentionPlan, source: Tensor) -> FoldedAttention:
+    def folded_kernel(
+        self, spec: AttentionSpec, plan: AnyAttentionPlan, source: Tensor
+    ) -> FoldedAttention | None:
+        """None where folding would not pay."""
+        if self._flash is not None or self._dtype != torch.float32:
+            return None
+        assert isinstance(plan, AttentionPlan)
+        if spec.input_bias or spec.key_heads != spec.heads or plan.shared:
+            return None
+        if _FOLDING_HANDICAP * max(len(row.queries) for row in plan.own) > spec.head_size:
+            return None
         if plan not in self._folded:
             self._folded[plan] = FoldedAttention(plan, source)
         return self._folded[plan]
 
-    def _build(self, pattern: _Pattern) -> AttentionKernel:
-        plan, causal, window = pattern.plan, pattern.causal, pattern.window
-        if pattern.bias_factor is not None:  # FlashAttention takes no bias
+    def _build(self, spec: AttentionSpec, plan: AnyAttentionPlan) -> AttentionKernel:
+        bias = None
+        if spec.relative_bias_factor is not None:
             assert self._relative_bias is not None
-            bias = partial(self._relative_bias, factor=pattern.bias_factor)
-            return PaddedAttention(plan, self._dtype, causal=causal, window=window, bias=bias)
-        if self._flash and isinstance(plan, AttentionPlan) and can_flash(plan, causal=causal):
-            return FlashAttention(plan, causal=causal, window=window)
-        return PaddedAttention(plan, self._dtype, causal=causal, window=window)
+            bias = self._relative_bias.by_offset(spec.relative_bias_factor)
+        masking = Masking(spec.causal, spec.window, bias)
+        if self._flash is None:
+            assert isinstance(plan, AttentionPlan)
+            return TiledAttention(plan, masking)
+        if isinstance(plan, AttentionPlan):
+            plan = WorkLists.of(plan, Blocking.of(spec, self._dtype))
+        return self._flash(plan, masking)

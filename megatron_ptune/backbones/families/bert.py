@@ -13,8 +13,7 @@ from megatron_ptune.specs.architecture import (
 )
 
 _LAYER_NAMES = {
-    "attention.query": ["attention.self.query"],
-    "attention.key_value": ["attention.self.key", "attention.self.value"],
+    "attention.query_key_value": [f"attention.self.{part}" for part in ("query", "key", "value")],
     "attention.output": ["attention.output.dense"],
     "attention.norm": ["attention.output.LayerNorm"],
     "mlp.up": ["intermediate.dense"],

@@ -71,11 +71,10 @@ def weight_map(architecture: Architecture) -> WeightMap:
         weights[f"final_norm.{kind}"] = [_source(f"ln_f.{kind}")]
         for layer in range(architecture.num_layers):
             ours, theirs = f"layers.{layer}", f"h.{layer}"
-            query, key, value = (_source(f"{theirs}.attn.c_attn.{kind}", (i, 3)) for i in range(3))
+            thirds = [_source(f"{theirs}.attn.c_attn.{kind}", (i, 3)) for i in range(3)]
             weights |= {
                 f"{ours}.attention.norm.{kind}": [_source(f"{theirs}.ln_1.{kind}")],
-                f"{ours}.attention.query.{kind}": [query],
-                f"{ours}.attention.key_value.{kind}": [key, value],
+                f"{ours}.attention.query_key_value.{kind}": thirds,
                 f"{ours}.attention.output.{kind}": [_source(f"{theirs}.attn.c_proj.{kind}")],
                 f"{ours}.mlp.norm.{kind}": [_source(f"{theirs}.ln_2.{kind}")],
                 f"{ours}.mlp.up.{kind}": [_source(f"{theirs}.mlp.c_fc.{kind}")],

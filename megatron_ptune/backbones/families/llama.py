@@ -22,8 +22,7 @@ from megatron_ptune.specs.architecture import (
 
 _LAYER_NAMES = {
     "attention.norm": ["input_layernorm"],
-    "attention.query": ["self_attn.q_proj"],
-    "attention.key_value": ["self_attn.k_proj", "self_attn.v_proj"],
+    "attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "attention.query_norm": ["self_attn.q_norm"],
     "attention.key_norm": ["self_attn.k_norm"],
     "attention.output": ["self_attn.o_proj"],

@@ -216,18 +216,18 @@ def _layer_names(layer: LayerSpec) -> dict[str, list[str]]:
     if layer.cross_attention is not None and layer.residual == "pre_norm":
         cross_norm, mlp_norm = mlp_norm, cross_norm
     up = "mlp.dense_h_to_4h"
-    names = {
+    return {
         "attention.norm": ["input_layernorm"],
+        "attention.query_key_value": [f"self_attention.{x}" for x in ("query", "key", "value")],
+        "attention.output": ["self_attention.dense"],
         "cross_attention.norm": [cross_norm],
+        "cross_attention.query": ["inter_attention.query"],
+        "cross_attention.key_value": ["inter_attention.key", "inter_attention.value"],
+        "cross_attention.output": ["inter_attention.dense"],
         "mlp.norm": [mlp_norm],
         "mlp.up": [up, f"{up}_2"] if layer.mlp.gated else [up],
         "mlp.down": ["mlp.dense_4h_to_h"],
     }
-    for ours, theirs in (("attention", "self_attention"), ("cross_attention", "inter_attention")):
-        names[f"{ours}.query"] = [f"{theirs}.query"]
-        names[f"{ours}.key_value"] = [f"{theirs}.key", f"{theirs}.value"]
-        names[f"{ours}.output"] = [f"{theirs}.dense"]
-    return names
 
 
 register(

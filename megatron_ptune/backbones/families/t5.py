@@ -18,7 +18,8 @@ _ENCODER_WORDS, _DECODER_WORDS = "encoder.embed_tokens.weight", "decoder.embed_t
 _HEAD = "lm_head.weight"
 _LEFTOVERS = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
 _RELATIVE_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-_ATTENTION_NAMES = {"query": ["q"], "key_value": ["k", "v"], "output": ["o"]}
+_SELF_NAMES = {"query_key_value": ["q", "k", "v"], "output": ["o"]}
+_CROSS_NAMES = {"query": ["q"], "key_value": ["k", "v"], "output": ["o"]}
 
 
 def describe(pretrained: Pretrained) -> Architecture:
@@ -119,9 +120,9 @@ def weight_map(architecture: Architecture) -> WeightMap:
 
 def _layer_weights(layer: LayerSpec, our_layer: str, block: str) -> WeightMap:
     mlp_names = {"up": ["wi_0", "wi_1"] if layer.mlp.gated else ["wi"], "down": ["wo"]}
-    sublayers = [("attention", "SelfAttention", _ATTENTION_NAMES)]
+    sublayers = [("attention", "SelfAttention", _SELF_NAMES)]
     if layer.cross_attention is not None:
-        sublayers.append(("cross_attention", "EncDecAttention", _ATTENTION_NAMES))
+        sublayers.append(("cross_attention", "EncDecAttention", _CROSS_NAMES))
     sublayers.append(("mlp", "DenseReluDense", mlp_names))
     weights = {}
     for index, (sublayer, module, projections) in enumerate(sublayers):

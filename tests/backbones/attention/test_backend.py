@@ -13,7 +13,7 @@ from megatron_ptune.backbones.attention.backend import AttentionBackend
 from megatron_ptune.backbones.positions import RelativeBias
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
-from megatron_ptune.kernels.padded_attention import AttentionPlan, Segment
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Segment
 from megatron_ptune.specs.architecture import (
     Architecture,
     AttentionSpec,
@@ -125,13 +125,13 @@ def architecture_of(layers, kind="decoder"):
 class SelfAttentionCase:
     """Two layers of one spec: layer 0 has a query for each new token, and layer 1 for outputs."""
 
-    def __init__(self, spec, **options):
+    def __init__(self, spec):
         self.spec = spec
         self.bias = RelativeBias(RELATIVE, HEADS, causal=spec.causal).requires_grad_(False)
         self.bias.weight.normal_()
         architecture = architecture_of([layer_of(spec)] * 2)
         self.backend = AttentionBackend(
-            architecture, range(2), CPU, torch.float32, relative_bias=self.bias, **options
+            architecture, range(2), CPU, torch.float32, relative_bias=self.bias
         )
 
     def expected(self, rows, queries, keys_values):
@@ -167,13 +167,11 @@ def assert_same_values_and_gradients(ours, expected, inputs):
     torch.testing.assert_close(our_gradients, expected_gradients, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
 @each_of(SPECS | BIDIRECTIONAL_SPECS)
-def test_packed_rows_of_unlike_lengths(spec, recompute):
-    case = SelfAttentionCase(spec, recompute=recompute)
+def test_packed_rows_of_unlike_lengths(spec):
+    case = SelfAttentionCase(spec)
     rows = [last(len(keys), keys) for keys in np.split(np.arange(110), [5, 105, 106])]
     batch = batch_of(rows)
-    assert len(batch.text.queries.self_plan.padded.buckets) > 1
     inputs = random_queries(110), random_keys_values(110, spec)
     ours = case.backend.prepare(batch, {}).forward(0, *inputs)
     assert_same_values_and_gradients(ours, case.expected(rows, *inputs), inputs)
@@ -247,13 +245,13 @@ def test_prefill_and_decoding_through_the_kv_cache(spec):
 
 
 def test_like_layers_share_their_masks_and_unlike_ones_do_not(monkeypatch):
-    built, kernel = [], dispatch.PaddedAttention
+    built, kernel = [], dispatch.TiledAttention
 
-    def counted(*arguments, **options):
-        built.append(options["window"])
-        return kernel(*arguments, **options)
+    def counted(plan, masking):
+        built.append(masking.window)
+        return kernel(plan, masking)
 
-    monkeypatch.setattr(dispatch, "PaddedAttention", counted)
+    monkeypatch.setattr(dispatch, "TiledAttention", counted)
     specs = [CAUSAL, SPECS["window"], replace(CAUSAL, scale=1.0), SPECS["window"]]
     architecture = architecture_of(map(layer_of, [*specs, CAUSAL]))
     rows = [last(7, indices(range(7)))]
@@ -275,13 +273,10 @@ def test_each_layer_rotates_by_its_own_frequencies():
     specs = [CAUSAL, *(replace(CAUSAL, rotary=RotarySpec(theta)) for theta in (10.0, 500.0))]
     backend = AttentionBackend(architecture_of(map(layer_of, specs)), range(3), CPU, torch.float32)
     row, positions = last(6, indices(range(6))), torch.arange(6)
-    attention = backend.prepare(batch_of([row], [Row(row.keys, indices([2, 5]))]), {})
-    queries, keys = random_queries(6), random_queries(6)
-    torch.testing.assert_close(attention.rotate(0, queries, keys), (queries, keys))
-    expected = rotated(queries, positions, 10), rotated(keys, positions, 10)
-    torch.testing.assert_close(attention.rotate(1, queries, keys), expected)
-    expected = rotated(queries, positions, 500)[[2, 5]], rotated(keys, positions, 500)
-    torch.testing.assert_close(attention.rotate(2, queries[[2, 5]], keys), expected)
+    attention, heads = backend.prepare(batch_of([row]), {}), random_queries(6)
+    assert attention.rotation(0) is None
+    torch.testing.assert_close(attention.rotation(1)(heads), rotated(heads, positions, 10))
+    torch.testing.assert_close(attention.rotation(2)(heads), rotated(heads, positions, 500))
 
 
 class CrossAttentionCase:

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_ptune.kernels.elementwise import activate, rms_norm
+from megatron_ptune.kernels.activation import activate
+from megatron_ptune.kernels.norm import NormWeights, normalize
 
 FUNCTIONS = {
     "gelu": F.gelu,
@@ -30,14 +31,15 @@ def assert_same_values_and_gradients(ours, theirs):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_activations_equal_pytorchs(name):
     function = FUNCTIONS[name]
-    assert_same_values_and_gradients(lambda x: activate(x, name, gated=False), function)
+    assert_same_values_and_gradients(lambda x: activate(x, name, False, x.dtype), function)
     assert_same_values_and_gradients(
-        lambda x: activate(x, name, gated=True), lambda x: function(x[:, :16]) * x[:, 16:]
+        lambda x: activate(x, name, True, x.dtype), lambda x: function(x[:, :16]) * x[:, 16:]
     )
 
 
 def test_rms_norm_equals_pytorchs():
     weight = torch.linspace(-2, 2, 32)
     assert_same_values_and_gradients(
-        lambda x: rms_norm(x, weight, 1e-6), lambda x: F.rms_norm(x, [32], weight, 1e-6)
+        lambda x: normalize(x, NormWeights(weight, None, 1e-6)),
+        lambda x: F.rms_norm(x, [32], weight, 1e-6),
     )

@@ -1,4 +1,4 @@
-"""Norms and activations. PyTorch fuses them on a GPU; its CPU forms make needless passes."""
+"""The MLP's activation, in PyTorch alone."""
 
 import math
 from collections.abc import Callable
@@ -40,21 +40,9 @@ _ACTIVATIONS: dict[Activation, tuple[Callable[[Tensor], Tensor], Callable[..., T
 }
 
 
-def activate(
-    inputs: Tensor, activation: Activation, *, gated: bool, dtype: torch.dtype | None = None
-) -> Tensor:
-    """With `gated`, the first half of each row is activated and multiplies the second.
-
-    `dtype` is that of the work and the result, if it is not the inputs'.
-    """
-    return _Activate.apply(inputs, activation, gated, dtype or inputs.dtype)
-
-
-def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """With a frozen weight."""
-    if not hidden.is_cpu:
-        return F.rms_norm(hidden, weight.shape, weight, epsilon)
-    return _RmsNorm.apply(hidden, weight, epsilon)
+def activate(inputs: Tensor, activation: Activation, gated: bool, dtype: torch.dtype) -> Tensor:
+    """With `gated`, the first half of each row is activated and multiplies the second."""
+    return _Activate.apply(inputs, activation, gated, dtype)
 
 
 class _Activate(torch.autograd.Function):
@@ -85,20 +73,3 @@ class _Activate(torch.autograd.Function):
         torch.mul(gradient, function(gate), out=linear_gradient)
         derivative(gradient * linear, gate, grad_input=gate_gradient)
         return result, None, None, None
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
-        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        hidden, weight, scale = ctx.saved_tensors
-        gradient = gradient * weight
-        # The norm ignores its input's length, so the gradient's part along the input drops out.
-        along = torch.linalg.vecdot(gradient, hidden).unsqueeze(-1) * scale.square() / len(weight)
-        return gradient.addcmul_(hidden, along, value=-1).mul_(scale), None, None

@@ -1,0 +1,78 @@
+"""Whether a run uses the Triton kernels. All ranks do, if they pass a trial on each."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from megatron_ptune.kernels.attention.work_lists import FlashKernel
+from megatron_ptune.kernels.cross_entropy import LogitShard
+from megatron_ptune.kernels.layer_kernels import PLAIN, LayerKernels
+from megatron_ptune.kernels.trial import KernelTrial
+from megatron_ptune.parallel.world import Group, World
+from megatron_ptune.specs.architecture import Architecture, RelativePositions
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import THIS_RANK_ALONE, get_logger
+
+logger = get_logger(__name__)
+
+
+def choose_flash(
+    wanted: bool | None, architecture: Architecture, world: World, dtype: torch.dtype
+) -> FlashKernel | None:
+    def try_attention() -> None:
+        trial = KernelTrial(world.device, dtype, world.tensor.size)
+        positions = architecture.positions
+        reach = positions.max_distance if isinstance(positions, RelativePositions) else 0
+        specs = (x for layer in architecture.layers for x in (layer.mixer, layer.cross_attention))
+        for spec in dict.fromkeys(filter(None, specs)):
+            trial.attention(_fused().FlashAttention, spec, reach)
+
+    passed = _passes("use_flash_attention", wanted, try_attention, world)
+    return _fused().FlashAttention if passed else None
+
+
+def choose_layer_kernels(
+    wanted: bool | None, architecture: Architecture, world: World, dtype: torch.dtype
+) -> LayerKernels:
+    def try_layers() -> None:
+        trial = KernelTrial(world.device, dtype, world.tensor.size)
+        for spec in dict.fromkeys(architecture.layers):
+            trial.layer(_fused().FUSED, spec, architecture.hidden_size)
+        # Alone, since a rank that has failed would leave the others in a collective.
+        vocab_size = architecture.vocab_size
+        trial.loss(_fused().FUSED, LogitShard(vocab_size, vocab_size, Group.alone()))
+
+    return _fused().FUSED if _passes("fused_kernels", wanted, try_layers, world) else PLAIN
+
+
+def works_on_all(ranks: Group, key: str, attempt: Callable[[], object]) -> bool:
+    """Whether `attempt` raises on no rank. Otherwise the user is told that `key` is now off."""
+    failure = None
+    try:
+        attempt()
+    except Exception as error:  # a compiler, a driver or a device may raise anything
+        failure = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+    failure = next(filter(None, ranks.all_gather_object(failure)), None)
+    if failure is not None and ranks.rank == 0:
+        logger.warning(
+            f"model.{key} is off, because its check failed here ({failure}). The run goes on "
+            f"more slowly, with the same results. Set model.{key}=false to skip the check.",
+            extra=THIS_RANK_ALONE,
+        )
+    return failure is None
+
+
+def _passes(key: str, wanted: bool | None, trial: Callable[[], None], world: World) -> bool:
+    on_gpu = world.device.type == "cuda"
+    if wanted and not (on_gpu or os.environ.get("TRITON_INTERPRET") == "1"):
+        raise UserError(f"model.{key}: it needs a GPU. Leave the setting out.")
+    is_on = on_gpu if wanted is None else wanted
+    return is_on and works_on_all(world.everyone, key, trial)
+
+
+def _fused() -> ModuleType:
+    """Imported late, since a CPU's PyTorch comes without Triton."""
+    return import_module("megatron_ptune.kernels.fused")

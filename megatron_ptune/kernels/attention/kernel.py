@@ -1,0 +1,69 @@
+"""What an attention kernel provides, and its place in autograd.
+
+Queries are [tokens, heads, head size]. Keys and values are [tokens, 2, key heads, head size].
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+HIDDEN_SCORE = -1e30
+"""Finite, so that a query with no key in one part has a log-sum-exp that merges to nothing."""
+
+
+@dataclass(frozen=True)
+class Masking:
+    """What a key's distance from its query does to its score."""
+
+    causal: bool
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    bias: Tensor | None = None
+    """[heads, 2 × reach + 1], by key less query position. Farther keys take its first or last."""
+
+    @property
+    def reach(self) -> int:
+        return 0 if self.bias is None else self.bias.shape[1] // 2
+
+
+class Attended(NamedTuple):
+    """All that a backward pass needs. It has no scores, and no copy of a shared key."""
+
+    queries: Tensor
+    keys_values: Tensor
+    outputs: Tensor
+    log_sums: Tensor
+    """The log-sum-exp of each query's scores, [tokens, heads], in float32."""
+
+
+class AttentionKernel(ABC):
+    """Attention for one plan and one masking, made once for all the layers that use them."""
+
+    def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
+        """[tokens, heads × head size]"""
+        return _Attend.apply(queries, keys_values, scale, self).flatten(1)
+
+    @abstractmethod
+    def forward(self, queries: Tensor, keys_values: Tensor, scale: float) -> Attended: ...
+
+    @abstractmethod
+    def backward(self, gradient: Tensor, attended: Attended, scale: float) -> tuple[Tensor, Tensor]:
+        """The gradients of the queries, and of the keys and values."""
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys_values: Tensor, scale: float, kernel: AttentionKernel
+    ) -> Tensor:
+        attended = kernel.forward(queries, keys_values, scale)
+        ctx.save_for_backward(*attended)
+        ctx.scale, ctx.kernel = scale, kernel
+        return attended.outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.kernel.backward(gradient, Attended(*ctx.saved_tensors), ctx.scale), None, None

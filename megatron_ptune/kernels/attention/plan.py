@@ -1,0 +1,74 @@
+"""Who attends to whom in a microbatch.
+
+Keys that several rows start with are attended once, by all those rows' queries together. Each row
+attends to the rest of its keys alone, and the two results merge exactly by their log-sum-exps.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Some queries, and consecutive keys of their row, by their places in the run or the cache."""
+
+    queries: Indices
+    positions: Indices
+    """Each query's position, counted from the first of these keys."""
+    keys: Indices
+
+
+class AttentionPlan:
+    """Made from segments that have every query once, each with its row's keys from the first."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.device = device
+        self.num_queries = sum(len(segment.queries) for segment in segments)
+        self.own: list[Segment] = []
+        """Every query is in one of these."""
+        self.shared: list[Segment] = []
+        """The keys that come before their queries' own."""
+        by_first_key = defaultdict(list)
+        for segment in segments:
+            if len(segment.queries):
+                by_first_key[int(segment.keys[0])].append(segment)
+        for group in by_first_key.values():
+            self._add_group(group)
+
+    def _add_group(self, group: list[Segment]) -> None:
+        if len(group) == 1:
+            self.own += group
+            return
+        length = common_length([segment.keys for segment in group])
+        # Those that end with the common keys, as the prefix itself does, have nothing to merge.
+        within = [segment for segment in group if len(segment.keys) == length]
+        beyond = [segment for segment in group if len(segment.keys) > length]
+        if within:
+            self.own.append(_joined(within, length))
+        if beyond:
+            self.shared.append(_joined(beyond, length))
+        self.own += (Segment(x.queries, x.positions - length, x.keys[length:]) for x in beyond)
+
+
+def common_length(sequences: Sequence[NDArray[Any]]) -> int:
+    """How many entries they all start with."""
+    shortest = min(map(len, sequences))
+    starts = np.stack([sequence[:shortest] for sequence in sequences])
+    differs = np.flatnonzero((starts != starts[0]).any(axis=0))
+    return int(differs[0]) if len(differs) else shortest
+
+
+def _joined(segments: list[Segment], num_keys: int) -> Segment:
+    return Segment(
+        np.concatenate([segment.queries for segment in segments]),
+        np.concatenate([segment.positions for segment in segments]),
+        segments[0].keys[:num_keys],
+    )

@@ -1,0 +1,80 @@
+"""Attention in PyTorch alone, a tile at a time. It is the CPU's kernel, and a GPU's fallback."""
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.kernels.attention import dense
+from megatron_ptune.kernels.attention.kernel import HIDDEN_SCORE, Attended, AttentionKernel, Masking
+from megatron_ptune.kernels.attention.plan import AttentionPlan
+from megatron_ptune.kernels.attention.tiles import Tile, tile_plan
+
+# Masks are kept for all layers up to this many entries. The rest are built at each use.
+_KEPT_MASK_SIZE = 2**23
+
+
+class TiledAttention(AttentionKernel):
+    """It works in float32: a CPU's half-precision attention is several times slower."""
+
+    def __init__(self, plan: AttentionPlan, masking: Masking) -> None:
+        first_tiles, later_tiles = tile_plan(plan, masking)
+        self._tiles, self._merging = first_tiles + later_tiles, set(later_tiles)
+        self._kept_masks: dict[Tile, Tensor | None] = {}
+        room = _KEPT_MASK_SIZE
+        for tile in self._tiles:
+            if tile.mask_size <= room:
+                self._kept_masks[tile] = tile.mask()
+                room -= tile.mask_size
+
+    def forward(self, queries: Tensor, keys_values: Tensor, scale: float) -> Attended:
+        count, heads, head_size = queries.shape
+        # The last row of each takes the results of padding.
+        outputs = queries.new_zeros(count + 1, heads, head_size, dtype=torch.float32)
+        log_sums = outputs.new_full((count + 1, heads), HIDDEN_SCORE)
+        for tile in self._tiles:
+            operands = self._operands(tile, queries, keys_values, scale)
+            tile_outputs, tile_sums = map(_by_token, dense.attend(operands))
+            if tile in self._merging:
+                sums_so_far = log_sums.index_select(0, tile.slots)
+                share = (tile_sums - sums_so_far).sigmoid_()[:, :, None]
+                tile_outputs = outputs.index_select(0, tile.slots).lerp_(tile_outputs, share)
+                tile_sums = torch.logaddexp(sums_so_far, tile_sums)
+            outputs.index_copy_(0, tile.slots, tile_outputs)
+            log_sums.index_copy_(0, tile.slots, tile_sums)
+        return Attended(queries, keys_values, outputs[:count].to(queries.dtype), log_sums[:count])
+
+    def backward(self, gradient: Tensor, attended: Attended, scale: float) -> tuple[Tensor, Tensor]:
+        queries, keys_values, outputs, log_sums = attended
+        # An infinite log-sum-exp gives padding no weight on any key, and so no gradient.
+        log_sums = torch.cat([log_sums, torch.full_like(log_sums[:1], torch.inf)])
+        query_gradient = queries.new_zeros(queries.shape, dtype=torch.float32)
+        by_kind = query_gradient.new_zeros(2, len(keys_values), *keys_values.shape[2:])
+        for tile in self._tiles:
+            for_queries, for_keys, for_values = dense.attend_backward(
+                self._operands(tile, queries, keys_values, scale),
+                _gather(gradient, tile.queries, tile),
+                _gather(outputs, tile.queries, tile),
+                _gather(log_sums, tile.slots, tile),
+            )
+            query_gradient.index_add_(0, tile.queries, _by_token(for_queries))
+            by_kind[0].index_add_(0, tile.keys, _by_token(for_keys))
+            by_kind[1].index_add_(0, tile.keys, _by_token(for_values))
+        return query_gradient, by_kind.transpose(0, 1)
+
+    def _operands(
+        self, tile: Tile, queries: Tensor, keys_values: Tensor, scale: float
+    ) -> dense.Operands:
+        keys, values = _gather(keys_values, tile.keys, tile).movedim(3, 2).unbind(1)
+        mask = self._kept_masks[tile] if tile in self._kept_masks else tile.mask()
+        queries = _gather(queries, tile.queries, tile)
+        return dense.Operands(queries, keys, values, mask, tile.is_triangle, scale)
+
+
+def _gather(tokens: Tensor, indices: Tensor, tile: Tile) -> Tensor:
+    """[tokens, heads, ...] to [segments, heads, tokens, ...]."""
+    gathered = tokens.index_select(0, indices).float()
+    return gathered.unflatten(0, (tile.shape[0], -1)).transpose(1, 2)
+
+
+def _by_token(by_head: Tensor) -> Tensor:
+    """[segments, heads, tokens, ...] to [segments × tokens, heads, ...]."""
+    return by_head.transpose(1, 2).flatten(0, 1)

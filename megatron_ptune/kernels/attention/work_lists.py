@@ -1,0 +1,113 @@
+"""A plan as lists of work for FlashAttention: an item for each of its programs.
+
+The heads that share a key head are attended together, so a *row* is one query's one such head. An
+item of zeros is empty, which lets a list be padded to a fixed size.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ptune.kernels.attention.kernel import AttentionKernel, Masking
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment
+from megatron_ptune.kernels.transfer import IndexBuffer
+from megatron_ptune.specs.architecture import AttentionSpec
+
+ITEM_SIZE = 5
+"""Its first and end row, its segment's first and end key, and one entry that each list defines."""
+BLOCKS_PER_CHUNK = 32
+"""A key's gradient is summed over this many blocks of rows at a time, by programs in parallel."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    group: int
+    """How many heads share a key head."""
+    block: int
+    """How many rows, and how many keys, a program holds at once."""
+
+    @staticmethod
+    def of(spec: AttentionSpec, dtype: torch.dtype) -> "Blocking":
+        fits_shared_memory = dtype.itemsize == 2 and spec.head_size <= 128
+        return Blocking(spec.heads // spec.key_heads, 64 if fits_shared_memory else 32)
+
+
+@dataclass(frozen=True, eq=False)
+class WorkLists:
+    blocking: Blocking
+    queries: Tensor
+    """Each segment's, in order of position."""
+    positions: Tensor
+    keys: Tensor
+    shared_items: Tensor
+    """A block of rows, with the keys that they share."""
+    own_items: Tensor
+    """A block of rows, with their own keys. The last entry is 1 if they have shared keys too."""
+    key_items: Tensor
+    """A chunk of rows, with the block of keys that starts at the last entry."""
+
+    @staticmethod
+    def of(plan: AttentionPlan, blocking: Blocking) -> "WorkLists":
+        arrays = list_work(plan, blocking, plan.num_queries)
+        buffer = IndexBuffer({name: len(array) for name, array in arrays.items()}, plan.device)
+        buffer.fill(arrays)
+        return WorkLists(blocking, **buffer.tensors)
+
+
+FlashKernel = Callable[[WorkLists, Masking], AttentionKernel]
+"""The class of the kernel that takes them."""
+
+
+def list_work(plan: AttentionPlan, blocking: Blocking, num_queries: int) -> Mapping[str, Indices]:
+    """The arrays of `WorkLists`. Queries past the plan's are padding, and attend to key 0."""
+    padding = np.arange(plan.num_queries, num_queries)
+    own = [*plan.own, Segment(padding, np.zeros_like(padding), np.zeros(1, np.int64))]
+    segments = own + plan.shared
+    counts = np.array([len(segment.queries) for segment in segments])
+    key_counts = np.array([len(segment.keys) for segment in segments])
+    queries = np.concatenate([segment.queries for segment in segments])
+    positions = np.concatenate([segment.positions for segment in segments])
+    order = np.lexsort((positions, np.repeat(np.arange(len(segments)), counts)))
+    queries, positions = queries[order], positions[order]
+
+    row_ends, key_ends = blocking.group * counts.cumsum(), key_counts.cumsum()
+    bounds = np.stack(
+        [row_ends - blocking.group * counts, row_ends, key_ends - key_counts, key_ends], axis=1
+    )
+    has_shared = np.zeros(num_queries, np.int64)
+    has_shared[queries[num_queries:]] = 1
+    own_blocks = _cut_rows(bounds[: len(own)], blocking.block)
+    own_items = np.column_stack(
+        [own_blocks, has_shared[queries[own_blocks[:, 0] // blocking.group]]]
+    )
+    shared_items = np.pad(_cut_rows(bounds[len(own) :], blocking.block), ((0, 0), (0, 1)))
+
+    chunks = _cut_rows(bounds, BLOCKS_PER_CHUNK * blocking.block)
+    chunk_numbers, first_keys = _steps(chunks[:, 2], chunks[:, 3], blocking.block)
+    return {
+        "queries": queries,
+        "positions": positions,
+        "keys": np.concatenate([segment.keys for segment in segments]),
+        "shared_items": shared_items.ravel(),
+        "own_items": own_items[::-1].ravel(),  # late rows see the most keys, so they start first
+        "key_items": np.column_stack([chunks[chunk_numbers], first_keys]).ravel(),
+    }
+
+
+def _cut_rows(bounds: Indices, size: int) -> Indices:
+    """Each line of `bounds` becomes as many lines as give each at most `size` rows."""
+    numbers, starts = _steps(bounds[:, 0], bounds[:, 1], size)
+    pieces = bounds[numbers]
+    pieces[:, 0], pieces[:, 1] = starts, np.minimum(starts + size, pieces[:, 1])
+    return pieces
+
+
+def _steps(starts: Indices, ends: Indices, step: int) -> tuple[Indices, Indices]:
+    """Every value of each `range(start, end, step)`, after the number of its range."""
+    counts = -((starts - ends) // step)
+    numbers = np.repeat(np.arange(len(counts)), counts)
+    within = np.arange(len(numbers)) - (counts.cumsum() - counts)[numbers]
+    return numbers, starts[numbers] + step * within

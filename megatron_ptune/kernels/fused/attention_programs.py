@@ -1,0 +1,282 @@
+"""FlashAttention's algorithm, on the items of `WorkLists`. A program has one item and one key head.
+
+Queries and keys are found through their lists, so a key that many rows share is never copied.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from megatron_ptune.kernels.attention.kernel import HIDDEN_SCORE
+from megatron_ptune.kernels.attention.work_lists import ITEM_SIZE
+
+_HIDDEN_SCORE = tl.constexpr(HIDDEN_SCORE)
+_ITEM_SIZE = tl.constexpr(ITEM_SIZE)
+_FAR = tl.constexpr(2**30)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a program is compiled for."""
+
+    heads: int
+    key_heads: int
+    group: int
+    head_size: int
+    query_stride: int
+    key_stride: int
+    scale: float
+    causal: bool
+    window: int
+    """0 for none."""
+    reach: int
+    block: int
+    block_features: int
+    chunk: int
+
+
+@triton.jit
+def attend(
+    items: tl.tensor,
+    query_list: tl.tensor,
+    position_list: tl.tensor,
+    key_list: tl.tensor,
+    queries: tl.tensor,
+    keys_values: tl.tensor,
+    bias: tl.tensor,
+    log_sums: tl.tensor,
+    outputs: tl.tensor,
+    shape: tl.constexpr,
+) -> None:
+    row_start, row_end, key_start, key_end, has_shared = _item(items)
+    tokens, heads, positions, live = _rows(query_list, position_list, row_start, row_end, shape)
+    q = _load(queries, tokens * shape.query_stride + heads * shape.head_size, live, shape)
+    slots = tokens * shape.heads + heads
+    # The shared keys' result stands in for one key, whose score is their log-sum-exp.
+    resumes = tl.where(live, has_shared, 0) != 0
+    peak = tl.load(log_sums + slots, resumes, _HIDDEN_SCORE)
+    total = tl.full((shape.block,), 1.0, tl.float32)
+    result = _load(outputs, slots * shape.head_size, resumes, shape).to(tl.float32)
+
+    first, end = _seen_keys(positions, live, key_end - key_start, shape)
+    for start in range(first, end, shape.block):
+        key_positions = start + tl.arange(0, shape.block)
+        _, k, v = _keys(key_list + key_start, keys_values, key_positions, end, shape)
+        offsets = key_positions[None, :] - positions[:, None]
+        scores = _scores(q, k, bias, heads[:, None], offsets, key_positions[None, :] < end, shape)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp(scores - new_peak[:, None])
+        decay = tl.exp(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    _store(outputs, slots * shape.head_size, result / total[:, None], live, shape)
+    tl.store(log_sums + slots, peak + tl.log(total), live)
+
+
+@triton.jit
+def query_gradient(
+    items: tl.tensor,
+    query_list: tl.tensor,
+    position_list: tl.tensor,
+    key_list: tl.tensor,
+    queries: tl.tensor,
+    keys_values: tl.tensor,
+    bias: tl.tensor,
+    log_sums: tl.tensor,
+    outputs: tl.tensor,
+    output_gradient: tl.tensor,
+    means: tl.tensor,
+    gradient: tl.tensor,
+    shape: tl.constexpr,
+) -> None:
+    """It also leaves `means`: each row's weighted mean of the gradients of its weights."""
+    row_start, row_end, key_start, key_end, has_shared = _item(items)
+    tokens, heads, positions, live = _rows(query_list, position_list, row_start, row_end, shape)
+    q = _load(queries, tokens * shape.query_stride + heads * shape.head_size, live, shape)
+    slots = tokens * shape.heads + heads
+    starts = slots * shape.head_size
+    g = _load(output_gradient, starts, live, shape)
+    mean = tl.sum(g.to(tl.float32) * _load(outputs, starts, live, shape).to(tl.float32), 1)
+    tl.store(means + slots, mean, live)
+    log_sum = tl.load(log_sums + slots, live, float("inf"))
+    resumes = tl.where(live, has_shared, 0) != 0
+    result = _load(gradient, starts, resumes, shape).to(tl.float32)
+
+    first, end = _seen_keys(positions, live, key_end - key_start, shape)
+    for start in range(first, end, shape.block):
+        key_positions = start + tl.arange(0, shape.block)
+        _, k, v = _keys(key_list + key_start, keys_values, key_positions, end, shape)
+        offsets = key_positions[None, :] - positions[:, None]
+        scores = _scores(q, k, bias, heads[:, None], offsets, key_positions[None, :] < end, shape)
+        weights = tl.exp(scores - log_sum[:, None])
+        weight_gradient = tl.dot(g, tl.trans(v), input_precision="ieee")
+        score_gradient = shape.scale * weights * (weight_gradient - mean[:, None])
+        result = tl.dot(score_gradient.to(k.dtype), k, result, input_precision="ieee")
+    _store(gradient, starts, result, live, shape)
+
+
+@triton.jit
+def key_gradient(
+    items: tl.tensor,
+    query_list: tl.tensor,
+    position_list: tl.tensor,
+    key_list: tl.tensor,
+    queries: tl.tensor,
+    keys_values: tl.tensor,
+    bias: tl.tensor,
+    log_sums: tl.tensor,
+    output_gradient: tl.tensor,
+    means: tl.tensor,
+    gradient: tl.tensor,
+    shape: tl.constexpr,
+) -> None:
+    """Here keys run down and rows across, so that no matrix in registers is transposed."""
+    row_start, row_end, key_start, key_end, block_start = _item(items)
+    first, end = _seeing_rows(position_list, row_start, row_end, block_start - key_start, shape)
+    if first >= end:
+        return
+    key_positions = block_start - key_start + tl.arange(0, shape.block)
+    key_count = key_end - key_start
+    indices, k, v = _keys(key_list + key_start, keys_values, key_positions, key_count, shape)
+    is_key = key_positions < key_count
+    for_keys = tl.zeros((shape.block, shape.block_features), tl.float32)
+    for_values = tl.zeros((shape.block, shape.block_features), tl.float32)
+
+    for start in range(first, end, shape.block):
+        tokens, heads, positions, live = _rows(query_list, position_list, start, end, shape)
+        q = _load(queries, tokens * shape.query_stride + heads * shape.head_size, live, shape)
+        slots = tokens * shape.heads + heads
+        g = _load(output_gradient, slots * shape.head_size, live, shape)
+        offsets = key_positions[:, None] - positions[None, :]
+        scores = _scores(k, q, bias, heads[None, :], offsets, is_key[:, None], shape)
+        weights = tl.exp(scores - tl.load(log_sums + slots, live, float("inf"))[None, :])
+        for_values = tl.dot(weights.to(g.dtype), g, for_values, input_precision="ieee")
+        weight_gradient = tl.dot(v, tl.trans(g), input_precision="ieee")
+        mean = tl.load(means + slots, live, 0.0)
+        score_gradient = shape.scale * weights * (weight_gradient - mean[None, :])
+        for_keys = tl.dot(score_gradient.to(q.dtype), q, for_keys, input_precision="ieee")
+
+    starts = (indices * 2 * shape.key_heads + tl.program_id(1)) * shape.head_size
+    places, mask = _places(starts, is_key, shape)
+    tl.atomic_add(gradient + places, for_keys, mask, sem="relaxed")
+    places += shape.key_heads * shape.head_size
+    tl.atomic_add(gradient + places, for_values, mask, sem="relaxed")
+
+
+@triton.jit
+def _item(items: tl.tensor) -> tuple[tl.tensor, ...]:
+    item = items + tl.program_id(0) * _ITEM_SIZE
+    return (
+        tl.load(item).to(tl.int32),
+        tl.load(item + 1).to(tl.int32),
+        tl.load(item + 2).to(tl.int32),
+        tl.load(item + 3).to(tl.int32),
+        tl.load(item + 4).to(tl.int32),
+    )
+
+
+@triton.jit
+def _rows(
+    query_list: tl.tensor,
+    position_list: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    shape: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Each row's token, head and position, and whether there is such a row."""
+    rows = start + tl.arange(0, shape.block)
+    live = rows < end
+    tokens = tl.load(query_list + rows // shape.group, live, 0)
+    positions = tl.load(position_list + rows // shape.group, live, 0).to(tl.int32)
+    return tokens, tl.program_id(1) * shape.group + rows % shape.group, positions, live
+
+
+@triton.jit
+def _keys(
+    key_list: tl.tensor,
+    keys_values: tl.tensor,
+    positions: tl.tensor,
+    end: tl.tensor,
+    shape: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The indices, keys and values at these positions of a segment."""
+    live = positions < end
+    indices = tl.load(key_list + positions, live, 0)
+    starts = indices * shape.key_stride + tl.program_id(1) * shape.head_size
+    values = keys_values + shape.key_heads * shape.head_size
+    return indices, _load(keys_values, starts, live, shape), _load(values, starts, live, shape)
+
+
+@triton.jit
+def _seen_keys(
+    positions: tl.tensor, live: tl.tensor, count: tl.tensor, shape: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The range of the segment's keys that any of these rows sees."""
+    first = tl.zeros_like(count)
+    if shape.window:
+        first = tl.maximum(first, tl.min(tl.where(live, positions, _FAR)) + 1 - shape.window)
+    if shape.causal:
+        count = tl.minimum(count, tl.max(positions) + 1)
+    return first, count
+
+
+@triton.jit
+def _seeing_rows(
+    position_list: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    first_key: tl.tensor,
+    shape: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The range of a chunk's rows that see any of a block's keys. Rows are in order of position."""
+    rows = start + tl.arange(0, shape.chunk)
+    positions = tl.load(position_list + rows // shape.group, rows < end, _FAR)
+    if shape.window:
+        end = start + tl.sum((positions < first_key + shape.block - 1 + shape.window).to(tl.int32))
+    if shape.causal:
+        start += tl.sum((positions < first_key).to(tl.int32))
+    return start, end
+
+
+@triton.jit
+def _scores(
+    down: tl.tensor,
+    across: tl.tensor,
+    bias: tl.tensor,
+    heads: tl.tensor,
+    offsets: tl.tensor,
+    visible: tl.tensor,
+    shape: tl.constexpr,
+) -> tl.tensor:
+    """`offsets` are the keys' positions less the queries'."""
+    scores = shape.scale * tl.dot(down, tl.trans(across), input_precision="ieee")
+    if bias is not None:
+        columns = tl.minimum(tl.maximum(offsets, -shape.reach), shape.reach) + shape.reach
+        scores += tl.load(bias + heads * (2 * shape.reach + 1) + columns)
+    if shape.causal:
+        visible = visible & (offsets <= 0)
+    if shape.window:
+        visible = visible & (offsets > -shape.window)
+    return tl.where(visible, scores, _HIDDEN_SCORE)
+
+
+@triton.jit
+def _places(starts: tl.tensor, live: tl.tensor, shape: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    features = tl.arange(0, shape.block_features)[None, :]
+    return starts[:, None] + features, live[:, None] & (features < shape.head_size)
+
+
+@triton.jit
+def _load(tensor: tl.tensor, starts: tl.tensor, live: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    places, mask = _places(starts, live, shape)
+    return tl.load(tensor + places, mask, 0.0)
+
+
+@triton.jit
+def _store(
+    tensor: tl.tensor, starts: tl.tensor, heads: tl.tensor, live: tl.tensor, shape: tl.constexpr
+) -> None:
+    places, mask = _places(starts, live, shape)
+    tl.store(tensor + places, heads, mask)

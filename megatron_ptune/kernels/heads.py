@@ -1,0 +1,48 @@
+"""From the QKV projection to the heads that attention takes: split, normalised and rotated."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.kernels.norm import NormWeights, normalize
+
+
+class Rotation:
+    """Rotates each pair of a head's features, one from each half, by its token's position."""
+
+    def __init__(self, frequencies: Tensor, positions: Tensor) -> None:
+        angles = positions[:, None, None] * frequencies
+        self.width = 2 * len(frequencies)
+        """How many of a head's features are rotated, from its start."""
+        self.cos = angles.cos().repeat(1, 1, 2)
+        self.sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        if self.width < heads.shape[-1]:
+            return torch.cat([self(heads[..., : self.width]), heads[..., self.width :]], dim=-1)
+        swapped = heads.roll(self.width // 2, dims=-1)
+        return torch.addcmul(heads * self.cos, swapped, self.sin)
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms over each head, with one epsilon."""
+
+    query: NormWeights
+    key: NormWeights
+
+
+def split_heads(
+    projected: Tensor, key_heads: int, norms: HeadNorms | None, rotation: Rotation | None
+) -> tuple[Tensor, Tensor]:
+    """[tokens, query, key and value heads, head size] to the queries, and the keys and values."""
+    heads = projected.shape[1] - 2 * key_heads
+    if norms is None and rotation is None:
+        queries, keys_values = projected.split([heads, 2 * key_heads], dim=1)
+        return queries, keys_values.unflatten(1, (2, key_heads))
+    queries, keys, values = projected.split([heads, key_heads, key_heads], dim=1)
+    if norms is not None:
+        queries, keys = normalize(queries, norms.query), normalize(keys, norms.key)
+    if rotation is not None:
+        queries, keys = rotation(queries), rotation(keys)
+    return queries.to(values.dtype), torch.stack([keys.to(values.dtype), values], dim=1)

@@ -1,0 +1,50 @@
+"""Norms with frozen weights, in float32, in PyTorch alone."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    """A layer norm has one, and an RMS norm has none."""
+    epsilon: float
+
+
+def normalize(hidden: Tensor, norm: NormWeights) -> Tensor:
+    hidden, (weight, bias, epsilon) = hidden.float(), norm
+    if bias is not None:
+        return F.layer_norm(hidden, weight.shape, weight, bias, epsilon)
+    if hidden.is_cpu:
+        return _RmsNorm.apply(hidden, weight, epsilon)
+    return F.rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+def add_norm(
+    hidden: Tensor, branch: Tensor | None, norm: NormWeights, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The sum, in float32, and its norm in `dtype`."""
+    total = hidden if branch is None else hidden + branch
+    return total, normalize(total, norm).to(dtype)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """PyTorch's own makes needless passes on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        gradient = gradient * weight
+        # The norm ignores its input's length, so the gradient's part along the input drops out.
+        along = torch.linalg.vecdot(gradient, hidden).unsqueeze(-1) * scale.square() / len(weight)
+        return gradient.addcmul_(hidden, along, value=-1).mul_(scale), None, None

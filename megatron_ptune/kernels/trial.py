@@ -1,0 +1,117 @@
+"""Trying the fused kernels beside the plain ones, on a backbone's shapes, before a run."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ptune.kernels.attention.kernel import Masking
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Segment
+from megatron_ptune.kernels.attention.tiled import TiledAttention
+from megatron_ptune.kernels.attention.work_lists import Blocking, FlashKernel, WorkLists
+from megatron_ptune.kernels.cross_entropy import LogitShard
+from megatron_ptune.kernels.heads import HeadNorms, Rotation
+from megatron_ptune.kernels.layer_kernels import PLAIN, LayerKernels
+from megatron_ptune.kernels.norm import NormWeights
+from megatron_ptune.specs.architecture import AttentionSpec, LayerSpec, NormSpec
+
+_TOLERANCE = 0.03  # bfloat16's rounding is a tenth of this, and a wrong kernel is far beyond it
+_TOKENS = 5
+_PREFIX_LENGTH, _ROW_LENGTHS = 70, (3, 80)  # more than a block of each kind of key
+
+
+class DisagreementError(RuntimeError):
+    """A fast path did not give the plain one's result."""
+
+
+def outcome(function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
+    """The function's outputs, and then its inputs' gradients for a gradient made from those."""
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        result = function(*leaves)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+    values = [x.detach() for x in outputs]
+    gradients = torch.autograd.grad(outputs, leaves, [0.1 * (3 * x).sin() for x in values])
+    return [*values, *gradients]
+
+
+def require_agreement(
+    name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = _TOLERANCE
+) -> None:
+    for ours, plain in zip(found, expected, strict=True):
+        if not (ours.float() - plain.float()).norm() <= tolerance * plain.float().norm():
+            raise DisagreementError(f"{name} gave another result than the plain path")
+
+
+class KernelTrial:
+    """Each method raises if a kernel is wrong, or cannot be compiled. Sizes are one rank's."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, tensor_ranks: int) -> None:
+        self._device, self._dtype, self._ranks = device, dtype, tensor_ranks
+        self._generator = torch.Generator().manual_seed(0)
+
+    def attention(self, flash: FlashKernel, spec: AttentionSpec, reach: int) -> None:
+        prefix = np.arange(_PREFIX_LENGTH)
+        segments, count = [Segment(prefix, prefix, prefix)], len(prefix)
+        for length in _ROW_LENGTHS:
+            own = np.arange(count, count := count + length)
+            segments.append(Segment(own, len(prefix) + np.arange(length), np.append(prefix, own)))
+        plan = AttentionPlan(segments, self._device)
+        heads, key_heads = spec.heads // self._ranks, spec.key_heads // self._ranks
+        bias = None if spec.relative_bias_factor is None else self._random(heads, 2 * reach + 1)
+        # A short window, so that it hides some keys of these rows.
+        masking = Masking(spec.causal, spec.window and min(spec.window, _PREFIX_LENGTH), bias)
+        queries = self._random(count, heads, spec.head_size) / (spec.scale * spec.head_size**0.5)
+        keys_values = self._random(count, 2, key_heads, spec.head_size)
+        inputs = queries.to(self._dtype), keys_values.to(self._dtype)
+        work = WorkLists.of(plan, Blocking.of(spec, self._dtype))
+        found = outcome(partial(flash(work, masking), scale=spec.scale), *inputs)
+        expected = outcome(partial(TiledAttention(plan, masking), scale=spec.scale), *inputs)
+        require_agreement("attention", found, expected)
+
+    def layer(self, fused: LayerKernels, spec: LayerSpec, hidden_size: int) -> None:
+        dtype, mixer, mlp = self._dtype, spec.mixer, spec.mlp
+
+        def compare(name: str, call: Callable[..., Tensor | Sequence[Tensor]], *x: Tensor) -> None:
+            found, expected = (outcome(partial(call, kernels), *x) for kernels in (fused, PLAIN))
+            require_agreement(name, found, expected)
+
+        norm = self._norm(spec.norm, hidden_size)
+        hidden, branch = self._random(2, _TOKENS, hidden_size)
+        compare("the norm", lambda k, x, y: k.add_norm(x, y, norm, dtype), hidden, branch.to(dtype))
+
+        inner = self._random(_TOKENS, (1 + mlp.gated) * mlp.size // self._ranks).to(dtype)
+        compare(
+            "the activation", lambda k, x: k.activate(x, mlp.activation, mlp.gated, dtype), inner
+        )
+
+        heads, key_heads = mixer.heads // self._ranks, mixer.key_heads // self._ranks
+        projected = self._random(_TOKENS, heads + 2 * key_heads, mixer.head_size).to(dtype)
+        options = key_heads, self._head_norms(mixer), self._rotation(mixer)
+        compare("the rotation", lambda k, x: k.split_heads(x, *options), projected)
+
+    def loss(self, fused: LayerKernels, shard: LogitShard) -> None:
+        products = self._random(_TOKENS, shard.width).to(self._dtype)
+        labels = torch.linspace(0, shard.vocab_size - 1, _TOKENS, device=self._device).long()
+        found, expected = (k.cross_entropy(products.clone(), labels, shard) for k in (fused, PLAIN))
+        require_agreement("the loss", found, expected)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device)
+
+    def _norm(self, spec: NormSpec, width: int) -> NormWeights:
+        bias = self._random(width) if spec.kind == "layer" else None
+        return NormWeights(self._random(width), bias, spec.epsilon)
+
+    def _head_norms(self, spec: AttentionSpec) -> HeadNorms | None:
+        if spec.query_key_norm is None:
+            return None
+        return HeadNorms(*(self._norm(spec.query_key_norm, spec.head_size) for _ in range(2)))
+
+    def _rotation(self, spec: AttentionSpec) -> Rotation | None:
+        if spec.rotary is None:
+            return None
+        frequencies = self._random(int(spec.head_size * spec.rotary.fraction) // 2)
+        return Rotation(frequencies, torch.arange(_TOKENS, device=self._device))

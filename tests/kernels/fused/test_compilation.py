@@ -1,0 +1,92 @@
+"""Every kernel that a step launches, compiled for real GPUs with no driver."""
+
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from megatron_ptune.kernels.attention.kernel import Masking
+from megatron_ptune.kernels.attention.work_lists import ITEM_SIZE, Blocking, WorkLists
+from megatron_ptune.kernels.trial import outcome
+from megatron_ptune.parallel.microbatches import reconfigured_microbatches
+from tests.support.devices import GPUS, INTERPRETS
+from tests.support.dry_runs import launches_replaced, step_on_meta_device
+from tests.support.runs import DEEP, KIND_TASK, READING_TASKS, make_config
+
+triton = pytest.importorskip("triton")
+fused = pytest.importorskip("megatron_ptune.kernels.fused")
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.skipif(INTERPRETS or GPUS > 0, reason="needs the compiler, with no GPU in its way"),
+]
+
+H100, L40 = 90, 89
+SHARED_MEMORY = {H100: 227 * 1024, L40: 99 * 1024}
+
+
+def compiled_for(capability, work):
+    """The binaries of the kernels that `work` launches."""
+    binaries = {}
+
+    def compile_alone(kernel, grid, arguments, options):
+        binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        binaries[binary.hash] = binary
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,  # Triton caches by device
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", capability, 32),
+    )
+    with patch.object(triton.runtime.driver, "_active", driver), launches_replaced(compile_alone):
+        work()
+    for binary in binaries.values():
+        assert binary.asm["cubin"]
+        assert binary.metadata.shared <= SHARED_MEMORY[capability], binary.name
+    return binaries
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"trainer.precision": "bf16"}),
+        ("qwen3", {"trainer.precision": "bf16"} | DEEP),
+        ("gpt2", {"trainer.precision": 32}),
+        ("flan-t5", {"trainer.precision": 16}),
+        ("bert", {"trainer.precision": "bf16"}),
+    ],
+)
+def test_a_step_compiles_for_an_h100_once_for_all_sizes(tiny, tmp_path, name, changes):
+    tasks = READING_TASKS[:2] if name == "bert" else [KIND_TASK]
+    config = make_config(tmp_path, tiny(name), changes, tasks)
+    rows, train_step = step_on_meta_device(config, fused=True)
+
+    def step_on(rows):
+        with reconfigured_microbatches(train_step.world, len(rows), len(rows)):
+            train_step.measure(rows, step=1, wants_to_stop=lambda: False)
+
+    binaries = compiled_for(H100, lambda: step_on(rows))
+    names = {binary.name for binary in binaries.values()}
+    assert names >= {"attend", "query_gradient", "key_gradient", "_forward", "_backward"}
+    assert compiled_for(H100, lambda: step_on(rows[3:8])).keys() <= binaries.keys()
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_size"),
+    [
+        (H100, torch.bfloat16, 128),
+        (L40, torch.bfloat16, 128),
+        (L40, torch.bfloat16, 256),
+        (L40, torch.float32, 128),
+    ],
+    ids=str,
+)
+def test_attention_on_large_heads_fits_in_shared_memory(capability, dtype, head_size):
+    blocking = Blocking.of(SimpleNamespace(heads=32, key_heads=8, head_size=head_size), dtype)
+    work = WorkLists(blocking, *(torch.zeros(ITEM_SIZE, dtype=torch.int64) for _ in range(6)))
+    kernel = fused.FlashAttention(work, Masking(causal=True))
+    inputs = (torch.zeros(3, *shape, head_size, dtype=dtype) for shape in ((32,), (2, 8)))
+    binaries = compiled_for(capability, lambda: outcome(lambda *x: kernel(*x, 0.1), *inputs))
+    assert len(binaries) == 3
+    if dtype == torch.bfloat16:
+        assert all("mma" in binary.asm["ptx"] for binary in binaries.values()), "no tensor cores"

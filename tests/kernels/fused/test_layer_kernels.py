@@ -1,0 +1,86 @@
+"""Each fused kernel beside the plain one, which the families' tests hold to transformers."""
+
+from typing import get_args
+
+import pytest
+import torch
+
+from megatron_ptune.kernels.cross_entropy import LogitShard
+from megatron_ptune.kernels.heads import HeadNorms, Rotation
+from megatron_ptune.kernels.layer_kernels import PLAIN
+from megatron_ptune.kernels.norm import NormWeights
+from megatron_ptune.kernels.trial import outcome
+from megatron_ptune.parallel.world import Group
+from megatron_ptune.specs.architecture import Activation
+from tests.support.devices import TRITON_DEVICE, TRITON_DTYPES, runs_triton
+
+FUSED = pytest.importorskip("megatron_ptune.kernels.fused").FUSED
+pytestmark = [*runs_triton, pytest.mark.parametrize("dtype", TRITON_DTYPES, ids=str)]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape):
+    return torch.randn(shape).to(TRITON_DEVICE)
+
+
+def assert_close(found, expected, dtype):
+    tolerance = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+    for ours, plain in zip(found, expected, strict=True):
+        scale = plain.abs().max().item()
+        torch.testing.assert_close(ours, plain, rtol=0, atol=tolerance * scale)
+
+
+def assert_like_plain(call, dtype, *inputs):
+    """In outputs and gradients. Both get the plain outputs' gradient, so no error is magnified."""
+    results = []
+    for kernels in (PLAIN, FUSED):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        outputs = call(kernels, *leaves)
+        gradients = [x.detach().mul(3).sin() for x in (results[0] if results else outputs)]
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, gradients[: len(outputs)])])
+    assert_close(results[1], results[0], dtype)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("used", [slice(2), slice(1), slice(1, 2)], ids=["both", "sum", "norm"])
+def test_add_norm(dtype, has_bias, used):
+    norm = NormWeights(random(600), random(600) if has_bias else None, 1e-2)
+    hidden = (1 + random(5, 600)) * torch.logspace(-2, 2, 5, device=TRITON_DEVICE)[:, None]
+    branch = (hidden * random(5, 600)).to(dtype)
+    assert_like_plain(lambda k, x, y: k.add_norm(x, y, norm, dtype)[used], dtype, hidden, branch)
+    assert_like_plain(lambda k, x: k.add_norm(x, None, norm, dtype)[used], dtype, hidden)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", get_args(Activation))
+def test_activate(dtype, name, gated):
+    inputs = (3 * random(3, 2200)).to(dtype)
+    assert_like_plain(lambda k, x: [k.activate(x, name, gated, dtype)], dtype, inputs)
+
+
+def test_an_activation_can_be_wider_than_its_inputs(dtype):
+    inputs = torch.full((1, 8), 512, dtype=dtype, device=TRITON_DEVICE)
+    outputs, _ = outcome(lambda x: FUSED.activate(x, "gelu_tanh", True, torch.float32), inputs)
+    assert outputs.tolist() == [[512**2] * 4]
+
+
+@pytest.mark.parametrize(("has_norms", "rotated"), [(False, 24), (False, 8), (True, 24), (True, 0)])
+def test_split_heads(dtype, has_norms, rotated):
+    norms = HeadNorms(*(NormWeights(random(24), None, 1e-2) for _ in "qk")) if has_norms else None
+    positions = torch.tensor([0, 7, 300], device=TRITON_DEVICE)
+    rotation = Rotation(random(rotated // 2), positions) if rotated else None
+    projected = random(3, 15 + 2 * 3, 24).to(dtype)
+    assert_like_plain(lambda k, x: k.split_heads(x, 3, norms, rotation), dtype, projected)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_cross_entropy(dtype, has_bias):
+    shard = LogitShard(9001, 8998, Group.alone(), random(9001) if has_bias else None)
+    products = (10 * random(4, 9001)).to(dtype)
+    labels = torch.tensor([5, 0, 4096, 8997, 4095], device=TRITON_DEVICE)[1:]
+    found, expected = (k.cross_entropy(products.clone(), labels, shard) for k in (FUSED, PLAIN))
+    assert_close(found, expected, dtype)

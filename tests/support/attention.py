@@ -1,0 +1,84 @@
+"""Random microbatches for an attention kernel, and dense attention on each row alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from megatron_ptune.kernels.attention.kernel import Masking
+from megatron_ptune.kernels.attention.plan import Segment
+
+
+@dataclass
+class Case:
+    segments: list[Segment]
+    masking: Masking
+    queries: torch.Tensor
+    keys_values: torch.Tensor
+    scale: float = 0.3
+
+    def dense(self, queries, keys_values):
+        outputs, masking = [], self.masking
+        group = queries.shape[1] // keys_values.shape[2]
+        for row in self.segments:
+            keys, values = keys_values.double()[row.keys].repeat_interleave(group, dim=2).unbind(1)
+            scores = self.scale * torch.einsum("qhd,khd->hqk", queries.double()[row.queries], keys)
+            offsets = torch.arange(len(keys)) - torch.tensor(row.positions)[:, None]
+            if masking.bias is not None:
+                columns = offsets.clamp(-masking.reach, masking.reach) + masking.reach
+                scores = scores + masking.bias[:, columns]
+            if masking.causal:
+                scores = scores.masked_fill(offsets > 0, -torch.inf)
+            if masking.window is not None:
+                scores = scores.masked_fill(-offsets >= masking.window, -torch.inf)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
+        return torch.cat(outputs).flatten(1)
+
+    def assert_matches(self, kernel, device="cpu", dtype=torch.float32, tolerance=2e-5):
+        """In outputs and in both gradients."""
+        inputs = [x.to(dtype) for x in (self.queries, self.keys_values)]
+        exact = [x.double().requires_grad_() for x in inputs]
+        inputs = [x.detach().to(device).requires_grad_() for x in inputs]
+        ours, expected = kernel(*inputs, self.scale), self.dense(*exact)
+        gradient = expected.detach().mul(7).sin().to(dtype)
+        found = [ours, *torch.autograd.grad(ours, inputs, gradient.to(device))]
+        wanted = [expected, *torch.autograd.grad(expected, exact, gradient.double())]
+        found = [x.cpu().double() for x in found]
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
+
+
+@st.composite
+def cases(draw, longest=40):
+    """Tasks with and without a prefix, whose rows have all their queries or a few, in any slots."""
+    generator = np.random.default_rng(draw(st.integers(0, 2**32)))
+    slots = iter(generator.permutation(12 * longest))
+    every_query = draw(st.booleans())
+    rows = []
+
+    def take(count):
+        return np.array([next(slots) for _ in range(count)], np.int64)
+
+    for _ in range(draw(st.integers(1, 2))):
+        prefix = take(draw(st.sampled_from([0, 1, longest // 3, longest])))
+        if len(prefix) and draw(st.booleans()):  # otherwise it is a deep prompt
+            rows.append((np.arange(len(prefix)), prefix))
+        for length in draw(st.lists(st.integers(1, longest), min_size=1, max_size=4)):
+            keys = np.append(prefix, take(length))
+            some = generator.integers(len(keys), size=generator.integers(1, 6))
+            rows.append((np.arange(len(prefix), len(keys)) if every_query else some, keys))
+    ends = np.cumsum([len(positions) for positions, _ in rows])
+    segments = [
+        Segment(np.arange(end - len(positions), end), positions, keys)
+        for end, (positions, keys) in zip(ends, rows, strict=True)
+    ]
+
+    def random(*shape):
+        return torch.from_numpy(generator.standard_normal(shape, np.float32))
+
+    heads, key_heads, size = draw(st.sampled_from([(2, 2, 8), (4, 2, 16), (3, 1, 20)]))
+    causal = draw(st.booleans())
+    window = draw(st.none() | st.integers(1, 2 * longest)) if causal else None
+    masking = Masking(causal, window, random(heads, 2 * 9 + 1) if draw(st.booleans()) else None)
+    queries, keys_values = random(ends[-1], heads, size), random(12 * longest, 2, key_heads, size)
+    return Case(segments, masking, queries, keys_values)
