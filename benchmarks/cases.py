@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from megatron_ptune.parallel.world import join_world
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.planner import open_job, plan_run
 from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.execution import KernelChoice
 from megatron_ptune.training.build import build_train_step
 from megatron_ptune.training.train_step import TrainStep
@@ -26,11 +27,15 @@ class Case:
     """A folder with training.jsonl and test.jsonl. A row's last field is its answer."""
     batch: int = 16
     virtual_tokens: int = 20
+    deep: bool = False
+    max_length: int | None = None
+    """Longer rows are truncated. By default, to the backbone's positions."""
+    pretrained: Pretrained | None = None
+    """Supplies the weights, for a backbone whose folder has none."""
 
     def __str__(self) -> str:
-        return (
-            f"{Path(self.backbone).name}, {self.data.name} × {self.batch}, V={self.virtual_tokens}"
-        )
+        prompt = f"V={self.virtual_tokens}{' deep' if self.deep else ''}"
+        return f"{Path(self.backbone).name}, {self.data.name} × {self.batch}, {prompt}"
 
     def config(self) -> dict[str, Any]:
         with (self.data / "training.jsonl").open(encoding="utf-8") as file:
@@ -45,21 +50,30 @@ class Case:
             "answer_field": answer,
             "truncate_field": max(inputs, key=lambda field: len(str(row[field]))),
         }
+        data = {
+            "train_ds": str(self.data / "training.jsonl"),
+            "max_seq_length": self.max_length,
+            "add_bos": False,  # PEFT can put nothing before the virtual tokens
+        }
         return {
             "trainer": {"precision": 32},
             "model": {
                 "language_model_path": self.backbone,
                 "global_batch_size": self.batch,
                 "task_templates": [task],
-                # PEFT can put nothing before the virtual tokens.
-                "data": {"train_ds": str(self.data / "training.jsonl"), "add_bos": False},
+                "virtual_prompt_style": "deep-prompt-tuning" if self.deep else "prompt-tuning",
+                "data": data,
             },
         }
 
     def plan(self, *overrides: str) -> RunPlan:
         """Its prompt starts as plain embeddings, as the peer's would."""
-        job = read_job(self.config(), ["model.prompt_tuning.start_scale=1", *overrides])
-        return plan_run(job, *open_job(job))
+        start = [] if self.deep else ["model.prompt_tuning.start_scale=1"]
+        job = read_job(self.config(), [*start, *overrides])
+        backbone, placement = open_job(job)
+        if self.pretrained is not None:
+            backbone = replace(backbone, pretrained=self.pretrained)
+        return plan_run(job, backbone, placement)
 
     def train_step(self, *overrides: str) -> tuple[RunPlan, TrainStep, KernelChoice]:
         plan = self.plan(*overrides)

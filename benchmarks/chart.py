@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from pathlib import Path
 
 _WIDTH, _LABELS, _ROW, _TOP, _BAR = 760, 290, 30, 44, 12
 _SERIES = (("#1f6feb", "default matmul"), ("#a5c8ff", "with PEFT's matmul"))
@@ -40,7 +39,3 @@ def draw_chart(speedups: Mapping[str, Sequence[float]]) -> str:
     size = f'width="{_WIDTH}" height="{height}" font-family="sans-serif" font-size="11"'
     lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"]
     return "\n".join(lines)
-
-
-def write_chart(path: Path, speedups: Mapping[str, Sequence[float]]) -> None:
-    path.write_text(draw_chart(speedups), encoding="utf-8")

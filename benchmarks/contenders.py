@@ -4,23 +4,29 @@ import time
 from collections.abc import Sequence
 from multiprocessing.pool import Pool
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.cases import Case
-from benchmarks.peer import load_model, padded_batch, with_prompt
+from benchmarks.peer import compile_by_region, load_model, padded_batch, with_prompt
 from megatron_ptune.data.rows import Row
 from megatron_ptune.parallel.microbatches import reconfigured_microbatches
+from megatron_ptune.specs.prompt import EMBEDDINGS, layer_name
 
 # Every optimiser runs, but none moves its prompt, so that losses and gradients stay comparable.
 _RATE = 0.0
+_LOSS_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
+
+
+def losses_agree(loss: float, expected: float, dtype: torch.dtype) -> bool:
+    return abs(loss / expected - 1) < _LOSS_TOLERANCES[dtype]
 
 
 class Contender:
     prompt: Tensor
+    """What trains; of our deep prompt, the first layer's part."""
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
@@ -30,14 +36,19 @@ class Contender:
         """Without the first step, which warms up."""
         return median(self.seconds[1:])
 
-    def timed_step(self, rows: Sequence[Row]) -> tuple[float, Tensor]:
-        """The loss, and the direction of the prompt's gradient."""
+    def timed_step(self, rows: Sequence[Row]) -> float:
+        """Returns the loss."""
         started = time.perf_counter()
         loss = self._step(rows)
-        assert self.prompt.grad is not None
-        gradient = self.prompt.grad.float().cpu()  # this waits for a GPU
+        if self.prompt.is_cuda:
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - started)
-        return loss, gradient / gradient.norm()
+        return loss
+
+    def gradient_direction(self) -> Tensor:
+        assert self.prompt.grad is not None
+        gradient = self.prompt.grad.float().cpu().flatten()
+        return gradient / gradient.norm()
 
     def _step(self, rows: Sequence[Row]) -> float:
         raise NotImplementedError
@@ -47,20 +58,32 @@ class Ours(Contender):
     def __init__(self, case: Case, *overrides: str) -> None:
         super().__init__()
         self.plan, self._train_step, self.kernels = case.train_step(*overrides)
-        self.prompt = self._train_step.table.get_parameter("prompts.0.embeddings")
+        self.micro_rows = self.plan.loop.batch.micro_size
+        self.prompt = next(self._train_step.table.parameters())
+
+    def prompt_for_peer(self) -> Tensor:
+        (arrays,) = self._train_step.table.finished().values()
+        if EMBEDDINGS in arrays:
+            whole = arrays[EMBEDDINGS]
+        else:
+            whole = np.stack([arrays[layer_name(n)] for n in range(len(arrays))], axis=1)
+        return torch.tensor(whole, device=self.prompt.device)
 
     def _step(self, rows: Sequence[Row]) -> float:
-        train_step, micro_rows = self._train_step, self.plan.loop.batch.micro_size
-        with reconfigured_microbatches(train_step.world, len(rows), micro_rows):
+        train_step = self._train_step
+        with reconfigured_microbatches(train_step.world, len(rows), self.micro_rows):
             return train_step.run(rows, len(self.seconds) + 1, _RATE).loss
 
 
 class Peft(Contender):
-    """`dtype` is that of the weights. With `autocast`, products are in bfloat16 all the same."""
+    """`backbone` is a model, or the name of one to load in `dtype`.
+
+    With `autocast`, products are in bfloat16 whatever the weights are.
+    """
 
     def __init__(
         self,
-        backbone: str,
+        backbone: str | nn.Module,
         prompt: Tensor,
         dtype: torch.dtype = torch.float32,
         *,
@@ -68,11 +91,10 @@ class Peft(Contender):
         compiled: bool = False,
     ) -> None:
         super().__init__()
-        self._model, self.prompt = with_prompt(
-            load_model(backbone, dtype).to(prompt.device), prompt
-        )
+        model = load_model(backbone, dtype) if isinstance(backbone, str) else backbone
+        self._model, self.prompt = with_prompt(model.to(prompt.device), prompt)
         if compiled:
-            self._model.base_model.compile(dynamic=True)
+            compile_by_region(model)
         self._optimizer, self._autocast = torch.optim.AdamW([self.prompt], lr=_RATE), autocast
 
     def _step(self, rows: Sequence[Row]) -> float:
@@ -90,26 +112,34 @@ class Peft(Contender):
 class InPeerProcess(Contender):
     """PEFT in a process apart, where our settings of the memory allocator do not reach it."""
 
-    def __init__(self, pool: Pool, backbone: str, prompt: Tensor, **options: Any) -> None:
+    def __init__(
+        self, pool: Pool, backbone: str, prompt: Tensor, *, compiled: bool = False
+    ) -> None:
         super().__init__()
         self._pool = pool
-        arguments = backbone, prompt.cpu().numpy(), str(prompt.device)
-        self._number = pool.apply(_add_peer, arguments, options)
+        arguments = backbone, prompt.cpu().numpy(), str(prompt.device), compiled
+        self._number = pool.apply(_add_peer, arguments)
 
-    def timed_step(self, rows: Sequence[Row]) -> tuple[float, Tensor]:
-        loss, direction, seconds = self._pool.apply(_step_peer, (self._number, rows))
+    def timed_step(self, rows: Sequence[Row]) -> float:
+        loss, seconds = self._pool.apply(_step_peer, (self._number, rows))
         self.seconds.append(seconds)
-        return loss, torch.from_numpy(direction)
+        return loss
 
 
 _peers: list[Peft] = []
 
 
-def _add_peer(backbone: str, prompt: np.ndarray, device: str, **options: Any) -> int:
-    _peers.append(Peft(backbone, torch.tensor(prompt, device=device), **options))
+def drop_peers() -> None:
+    """To be run in the peers' process, which then serves the next case."""
+    _peers.clear()
+    torch.compiler.reset()
+
+
+def _add_peer(backbone: str, prompt: np.ndarray, device: str, compiled: bool) -> int:
+    _peers.append(Peft(backbone, torch.tensor(prompt, device=device), compiled=compiled))
     return len(_peers) - 1
 
 
-def _step_peer(number: int, rows: Sequence[Row]) -> tuple[float, np.ndarray, float]:
-    loss, direction = _peers[number].timed_step(rows)
-    return loss, direction.numpy(), _peers[number].seconds[-1]
+def _step_peer(number: int, rows: Sequence[Row]) -> tuple[float, float]:
+    loss = _peers[number].timed_step(rows)
+    return loss, _peers[number].seconds[-1]

@@ -16,8 +16,11 @@ from megatron_ptune.specs.architecture import Architecture
 _PER_WEIGHT, _PER_PAIR = 4, 12
 
 
-def needed_flops(architecture: Architecture, rows: Sequence[Row]) -> int:
-    """For rows of one task, with the prefix shared and T5's cross-attention in its cheaper form."""
+def needed_flops(architecture: Architecture, rows: Sequence[Row], *, deep: bool = False) -> int:
+    """For rows of one task, with the prefix shared and T5's cross-attention in its cheaper form.
+
+    A decoder's `deep` prompt is only attended to.
+    """
     hidden, heads = architecture.hidden_size, architecture.heads
     width = heads * architecture.head_size
     key_value = 2 * hidden * architecture.key_heads * architecture.head_size
@@ -26,11 +29,13 @@ def needed_flops(architecture: Architecture, rows: Sequence[Row]) -> int:
     weights, pairs = architecture.vocab_size * hidden * targets, 0
     if not architecture.has_encoder:
         prefix = common_length([row.text[:-1] for row in rows])
-        tokens = prefix + sum(len(row) - prefix for row in rows)
+        given = int((rows[0].text < 0).sum()) if deep else 0
+        tokens = prefix - given + sum(len(row) - prefix for row in rows)
         weights += (
             (layers - 1) * layer * tokens + key_value * tokens + (layer - key_value) * targets
         )
-        pairs += (layers - 1) * (prefix**2 + sum(len(row) ** 2 - prefix**2 for row in rows)) // 2
+        squares = prefix**2 - given**2 + sum(len(row) ** 2 - prefix**2 for row in rows)
+        pairs += (layers - 1) * squares // 2
         pairs += sum(int(row.target_positions.sum()) for row in rows)
         return _PER_WEIGHT * weights + _PER_PAIR * width * pairs
 
@@ -50,15 +55,18 @@ def needed_flops(architecture: Architecture, rows: Sequence[Row]) -> int:
 
 def peak_flops(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
     """The best of any routine on a large product."""
-    size = 8192 if device.type == "cuda" else 1536
+    # On a GPU, several products in a row hide the time that it takes to launch and to wait.
+    size, repeats = (8192, 8) if device.type == "cuda" else (1536, 1)
     inputs, fastest = torch.randn(size, size, dtype=dtype, device=device), float("inf")
     for kind in MATRICES.values():
         if works(kind, device, dtype):
             matrix = kind(inputs.clone())
             for _ in range(5):
                 started = time.perf_counter()
-                matrix(inputs)[0, 0].item()  # reading a value waits for a GPU
-                fastest = min(fastest, time.perf_counter() - started)
+                for _ in range(repeats):
+                    product = matrix(inputs)
+                product[0, 0].item()  # reading a value waits for a GPU
+                fastest = min(fastest, (time.perf_counter() - started) / repeats)
     return 2 * size**3 / fastest
 
 

@@ -14,11 +14,15 @@ from megatron_ptune.tokenization.tokenizer import Tokenizer
 _IGNORED = -100
 
 
+def avoid_cudnn_attention() -> None:
+    """It compiles each new shape, which would make most of PEFT's steps far slower."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
 
-    # cuDNN's attention compiles each new shape, which would make most of PEFT's steps far slower.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    avoid_cudnn_attention()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
@@ -27,10 +31,14 @@ def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
 
 
 def with_prompt(model: Any, prompt: Tensor) -> tuple[Any, nn.Parameter]:
-    """A PEFT model without dropout that starts from `prompt`, and its trainable tensor."""
+    """A PEFT model without dropout that starts from `prompt`, and its trainable tensor.
+
+    A decoder's deep prompt is [virtual tokens, layers, 2, key heads, head size].
+    """
     import peft
 
-    config = peft.PromptTuningConfig(
+    kind = peft.PromptTuningConfig if prompt.dim() == 2 else peft.PrefixTuningConfig
+    config = kind(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         num_virtual_tokens=len(prompt),
         num_transformer_submodules=1,
@@ -38,8 +46,19 @@ def with_prompt(model: Any, prompt: Tensor) -> tuple[Any, nn.Parameter]:
     peer = peft.get_peft_model(model, config).eval()
     parameter = peer.prompt_encoder["default"].embedding.weight
     with torch.no_grad():
-        parameter.copy_(prompt)
+        parameter.copy_(prompt.flatten(1))
     return peer, parameter
+
+
+def compile_by_region(model: Any) -> None:
+    """Each layer, which shares one compiled graph with the others, and a decoder's loss."""
+    # With a cache, as in prefix tuning, each layer's number makes its graph a different one.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    for module in model.modules():
+        if type(module).__name__ in model._no_split_modules:
+            module.compile(dynamic=True)
+    if not model.config.is_encoder_decoder:
+        model.loss_function = torch.compile(model.loss_function, dynamic=True)
 
 
 def padded_batch(rows: Sequence[Row]) -> dict[str, Tensor]:

@@ -4,33 +4,55 @@ import json
 import platform
 import re
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tables import RESULTS, ROOT
+from benchmarks.markdown import RESULTS, ROOT, Json, is_recorded, read
 from megatron_ptune.parallel.environment import usable_cores
 
 _LIBRARIES = {"PyTorch": "torch", "PEFT": "peft", "transformers": "transformers"}
+_CASE_KEYS = ("backbone", "data", "batch", "virtual_tokens", "deep")
 
 
-def record(name: str, command: str, cases: Sequence[Mapping[str, Any]], gpu: str = "") -> None:
+def provenance(command: str, gpu: str = "") -> Json:
     releases = {title: version(package).split(".")[:2] for title, package in _LIBRARIES.items()}
-    results = {
+    return {
         "hardware": gpu or _cpu(),
         "software": ", ".join(f"{title} {'.'.join(x)}" for title, x in releases.items()),
         "command": command,
         "commit": measured_commit(),
-        "cases": cases,
     }
+
+
+def record(name: str, command: str, cases: Sequence[Mapping[str, Any]], gpu: str = "") -> None:
+    results = provenance(command, gpu) | {"cases": cases}
     (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
-def measured_commit() -> str:
-    """With `-dirty` if a file has changed since, other than the results themselves."""
-    commit = _git("rev-parse", "--short", "HEAD")
-    changed = _git("diff", "--name-only", "HEAD", "--", ".", f":!{RESULTS.relative_to(ROOT)}")
+def record_speed_case(command: str, case: Json, gpu: str = "") -> None:
+    """The file's other cases stay, each with its own commit, if its source line still fits them."""
+    source, earlier = provenance(command, gpu), []
+    if is_recorded("speed"):
+        results = read("speed")
+        if all(results[key] == source[key] for key in ("hardware", "software")):
+            earlier = results["cases"]
+        else:
+            print("speed.json is from other hardware or software: starting anew.", file=sys.stderr)
+    cases = [*earlier, case | {"commit": source["commit"]}]
+    latest = {tuple(x[key] for key in _CASE_KEYS): x for x in cases}
+    record("speed", command, sorted(latest.values(), key=lambda x: not x["in_mean"]), gpu)
+
+
+def measured_commit() -> str | None:
+    """With `-dirty` if a file has changed since, other than the results; None without git."""
+    try:
+        commit = _git("rev-parse", "--short", "HEAD")
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        return None
+    changed = _git("diff", "--name-only", "HEAD", "--", ".", ":!benchmarks/results")
     return f"{commit}-dirty" if changed else commit
 
 
