@@ -34,11 +34,9 @@ test-newest:
 	$(MAKE) test-distributed PYTHON=python3.12 VENV=.venv-newest CONSTRAINTS=
 
 # It installs nothing. In a container that has the dev extra, run it with BIN=/usr/local/bin.
+# It writes gpu_check.json, in $OUT or else in build/.
 gpu-check:
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest tests/gpu --gpus=1
-	set -e; for size in 1B 7B; do HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.training \
-		--data examples/support-desk --backbone random:$$size --only bf16 --steps 30; done
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu.check $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
