@@ -20,6 +20,9 @@ _MAX_RESULTS = 10_000
 # Like templates, these hold the user's words, in which `${price}` is a dollar sign and a field.
 _VERBATIM_KEYS = frozenset({"new_prompt_init_text", "choices", "end_strings"})
 _UNRESOLVED = "_ptune_unresolved_"
+# These resolvers parse their argument, out of reach of the limits. A computed name may be theirs.
+_PARSER = re.compile(r"\$\{\s*(oc\.create|oc\.decode|[\w.]*\$\{[^}]*\}[\w.]*)\s*:")
+_COULD_GROW = re.compile(r"[\\&]|\$\{(?!\s*oc\.(create|decode|env)\s*:)")
 
 _Path = tuple[Any, ...]
 
@@ -54,6 +57,11 @@ def for_omegaconf(value: Any, origin: str, key: str = "") -> Any:
             raise UserError(
                 f"{origin}: {key}: a value with ${{...}} may have {_MAX_IN_A_VALUE} of them, and "
                 f"{_MAX_LENGTH:,} characters. Write it out."
+            )
+        if _PARSER.search(text) and _COULD_GROW.search(text):
+            raise UserError(
+                f"{origin}: {key}: oc.create and oc.decode take plain values and ${{oc.env:...}}, "
+                "but no other key, anchor or backslash. Write the value out."
             )
         return text
 
