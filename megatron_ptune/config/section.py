@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from megatron_ptune.utils.errors import suggest
 
 MAX_RANKS = 100_000
+MAX_PROCESSES = 1024
 MAX_VIRTUAL_TOKENS = 100_000
 _SMALLEST = 1e-30  # not far below, float32 has only 0
 
@@ -107,7 +108,7 @@ Integer = Annotated[_Whole, at_most(2**128)]
 Count = Annotated[_FromZero, at_most(2**63 - 1)]
 Size = Annotated[_FromOne, at_most(2**63 - 1)]
 Ranks = Annotated[_FromOne, at_most(MAX_RANKS)]
-Processes = Annotated[_FromOne, at_most(1024)]
+Processes = Annotated[_FromOne, at_most(MAX_PROCESSES)]
 BatchSize = Annotated[_FromOne, at_most(1_000_000)]
 AnswerLength = Annotated[_FromOne, at_most(1_000_000)]
 VirtualTokens = Annotated[_FromZero, at_most(MAX_VIRTUAL_TOKENS)]

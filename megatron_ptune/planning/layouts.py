@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.section import MAX_PROCESSES
 from megatron_ptune.parallel.environment import launched_ranks
 from megatron_ptune.planning.defaults import split_encoder_widths
 from megatron_ptune.specs.architecture import Architecture
@@ -35,7 +36,11 @@ def plan_layout(
     if fix.ranks != world_size:
         split = next(x for x in splits if world_size % x.world_size == 0)
         alternative = _fix(model, architecture, replace(split, data=world_size // split.world_size))
-    raise LayoutError(" ".join(problems), fix, alternative, launched_ranks() is None)
+    starts_ranks = launched_ranks() is None
+    if alternative is not None and starts_ranks and fix.ranks > MAX_PROCESSES:
+        problems.append(f"More than {MAX_PROCESSES:,} ranks need torchrun or srun.")
+        fix, alternative = alternative, None
+    raise LayoutError(" ".join(problems), fix, alternative, starts_ranks)
 
 
 def _split_problems(

@@ -58,7 +58,9 @@ class LayoutError(UserError):
         return self.describe(self._as_overrides)
 
     def _as_overrides(self, fix: LayoutFix) -> str:
-        words = [*fix.overrides, f"trainer.devices={fix.ranks}"]
+        words = list(fix.overrides)
+        if self._starts_ranks or fix.ranks == 1:  # else the launcher decides
+            words.append(f"trainer.devices={fix.ranks}")
         if not self._starts_ranks:
             words.append(f"(under torchrun, with {counted(fix.ranks, 'rank')})")
         return " ".join(words)

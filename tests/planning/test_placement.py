@@ -51,6 +51,7 @@ def test_a_layout_that_misses_the_ranks_names_the_overrides_that_fit(tiny, tmp_p
         {PP: 2, "trainer.devices": 3},
         {PP: 4, SPLIT_RANK: 1, "trainer.devices": 2},
         {PP: 2, SPLIT_RANK: 1},
+        {TP: 2, DP: 600},
         TPMLP | {TP: 4, "model.p_tuning.encoder_hidden": 6},
         TPMLP | {TP: 3, "model.p_tuning.encoder_hidden": 9, "trainer.devices": 3},
     ],
@@ -71,6 +72,15 @@ def test_a_suggestion_for_fewer_nodes_drops_their_count(tiny, tmp_path, monkeypa
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match=r"num_nodes=null .*under torchrun, with 1 rank"):
         make_plan(make_config(tmp_path, tiny("gpt2"), {"trainer.num_nodes": 2}))
+
+
+def test_a_launchers_ranks_are_not_suggested_as_devices(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2048")
+    config = make_config(tmp_path, tiny("gpt2"), {"model.global_batch_size": 2048})
+    with pytest.raises(UserError, match="with 2,048 ranks") as raised:
+        make_plan(config)
+    job = read_job(config, str(raised.value).splitlines()[-1].partition("(")[0].split())
+    assert plan_run(job, *open_job(job)).placement.layout.world_size == 2048
 
 
 def test_load_does_not_suggest_that_it_start_ranks(tuned):
