@@ -121,7 +121,7 @@ def _find_special(
         *(backend.token_to_id(name) for name in _USUAL_NAMES[role]),
     ]
     size = backend.get_vocab_size()
-    return next((id_ for id_ in candidates if id_ is not None and 0 <= id_ < size), None)
+    return next((id_ for id_ in candidates if isinstance(id_, int) and 0 <= id_ < size), None)
 
 
 def _adds_bos(backend: tokenizers.Tokenizer, bos: int, family: str | None) -> bool:

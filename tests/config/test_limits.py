@@ -8,11 +8,13 @@ import pytest
 import yaml
 
 from megatron_ptune import UserError
+from megatron_ptune.backbones.backbone import open_backbone
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.section import Section
 from megatron_ptune.config.yaml_io import load_settings
 from megatron_ptune.planning.config_reading import read_config
 from megatron_ptune.planning.importing import import_prompts
+from tests.support.models import edit_config
 from tests.support.short_config import SHORT, TASK, write_yaml
 
 
@@ -147,3 +149,30 @@ def test_numbers_that_stand_for_no_limit_are_taken(tmp_path):
         f"model.data.max_seq_length={int(1e30)}",
     ]
     assert read_config(write_yaml(tmp_path), overrides).model.seed == 2**64
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gpt2", "n_layer", 100_000),
+        ("gpt2", "n_positions", 10**9),
+        ("gpt2", "layer_norm_epsilon", 1e-60),
+        ("llama3", "num_hidden_layers", 100_000),
+        ("llama3", "vocab_size", 10**9),
+        ("llama3", "rms_norm_eps", 1e39),
+        ("t5", "num_decoder_layers", 100_000),
+        ("t5", "relative_attention_max_distance", 10**9),
+        pytest.param("bert", "layer_norm_eps", 10**400, id="beyond a float"),
+    ],
+)
+def test_an_absurd_value_of_a_backbone_is_refused_by_its_key(copy_of, name, key, value):
+    folder = copy_of(name)
+    edit_config(folder, **{key: value})
+    with pytest.raises(UserError, match=f"config.json has {key}: .*, not a .*number"):
+        open_backbone(str(folder))
+
+
+def test_a_backbones_length_may_stand_for_no_limit(copy_of):
+    folder = copy_of("mistral")
+    edit_config(folder, max_position_embeddings=10**12, sliding_window=10**12)
+    assert open_backbone(str(folder)).architecture.max_positions == 10**12

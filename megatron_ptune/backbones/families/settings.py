@@ -1,6 +1,5 @@
 """Reading a backbone's settings, and refusing by name what the blocks do not implement."""
 
-import math
 from typing import Any
 
 from megatron_ptune.pretrained.protocol import Pretrained
@@ -15,6 +14,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+# docs/configuration.md states these limits.
+_MAX_SIZE = 10_000_000
+_LAYER_COUNTS = ("num_layers", "num_hidden_layers", "num_decoder_layers", "n_layer")
+# A huge length can stand for "any".
+_LENGTHS = ("sliding_window", "max_position_embeddings", "original_max_position_embeddings")
+_MAX_SIZES = dict.fromkeys(_LAYER_COUNTS, 1_000) | dict.fromkeys(_LENGTHS, 2**63 - 1)
 
 
 class Settings:
@@ -39,12 +44,15 @@ class Settings:
         value = self.get(key, default)
         if type(value) is not int or value < 1:
             raise self.malformed(key, value, "a positive whole number")
+        limit = _MAX_SIZES.get(key.rpartition(".")[2], _MAX_SIZE)
+        if value > limit:
+            raise self.malformed(key, value, f"a number up to {limit:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.malformed(key, value, "a positive number")
+        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
+            raise self.malformed(key, value, "a positive number from 1e-30 to 1e30")
         return float(value)
 
     def flag(self, key: str, *, default: bool) -> bool:
