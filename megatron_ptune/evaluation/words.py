@@ -12,7 +12,8 @@ import regex
 
 # Line_Break=SA is Thai, Lao, Khmer, Burmese and their kin.
 _UNSPACED = (
-    r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Line_Break=SA}]"
+    r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Line_Break=SA}"
+    r"\p{Javanese}\p{Balinese}]"
     r"&&[\p{L}\p{Nl}]--\p{Block=Spacing_Modifier_Letters}]"
 )
 _CHARACTER = regex.compile(rf"{_UNSPACED}\p{{M}}*", regex.V1)
@@ -34,29 +35,29 @@ class RougeTokenizer:
 
     def tokenize(self, text: str) -> list[str]:
         tokens: list[str] = []
-        for word in _WORD.findall(_spaced(_composed(text).lower())):
+        for word in _WORD.findall(_spaced(_normalized(text).lower())):
             tokens += self._english(word) if word.isascii() else [word]
         return tokens
 
 
 def squad_words(text: str, answer: str) -> list[str]:
     """Without case, punctuation and articles. The row's true `answer` decides the rules."""
-    text = _composed(text).lower().translate(_NO_ASCII_PUNCTUATION)
-    if _OTHER_LETTER.search(_composed(answer)):
+    text = _normalized(text).lower().translate(_NO_ASCII_PUNCTUATION)
+    if _OTHER_LETTER.search(_normalized(answer)):
         text = _PUNCTUATION.sub("", text)
     return _spaced(_ARTICLES.sub(" ", text)).split()
 
 
 def bleu_text(text: str, answer: str) -> str:
     """For sacreBLEU's default tokenizer. The row's true `answer` decides the rules."""
-    text = _composed(text)
+    text = _normalized(text)
     if _CHARACTER.search(answer):
         return _spaced(_WIDE_SIGN.sub(r" \g<0> ", text))
     return text
 
 
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+def _normalized(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\N{ETHIOPIC WORDSPACE}", " ")
 
 
 def _spaced(text: str) -> str:
