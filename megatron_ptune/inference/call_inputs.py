@@ -8,6 +8,7 @@ from megatron_ptune.data.records import BadRowError, Problems, Record, attachmen
 from megatron_ptune.inference.request_router import RequestRouter
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.speech import looks_like_attachment
+from megatron_ptune.utils.plain_values import plain_value
 
 
 def requests_for(
@@ -33,6 +34,7 @@ def _fields_of(
         return fields
     if not isinstance(given, str):
         raise BadRowError(f"is a {type(given).__name__}. Give text, or a row of fields.")
+    given = plain_value(given)
     task = router.task_of(Record("", {}))
     names = router.builder(task).encoder.input_fields
     if len(names) != 1:

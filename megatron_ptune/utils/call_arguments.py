@@ -17,7 +17,7 @@ def wrong_type(name: str, value: Any, wanted: str) -> UserError:
 
 
 def as_path(name: str, value: Any, wanted: str = "a path") -> str:
-    path = value.__fspath__() if isinstance(value, os.PathLike) else value
+    path = value.__fspath__() if isinstance(value, os.PathLike) else plain_value(value)
     if not isinstance(path, str) or not _can_name_a_file(path):
         raise wrong_type(name, value, wanted)
     return str(path)
@@ -47,7 +47,7 @@ def as_overrides(value: Any) -> list[str]:
 def as_task(value: Any) -> str | None:
     if not isinstance(value, str | None):
         raise wrong_type("task", value, "a task's name")
-    return None if value is None else str(value)
+    return None if value is None else str(plain_value(value))
 
 
 def as_switch(name: str, value: Any) -> bool:

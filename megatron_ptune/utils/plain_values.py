@@ -1,6 +1,7 @@
-"""Python's own values for those of NumPy, pandas and torch."""
+"""Python's own values for those of NumPy, pandas and torch, and for enums."""
 
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ _MISSING_IN_PANDAS = ("NAType", "NaTType")
 
 def plain_value(value: Any) -> Any:
     """Only the value itself: a list's items may still need it."""
+    if isinstance(value, Enum):  # one that is also a text prints as its name
+        return value.value
     if isinstance(value, np.floating):
         return float(str(value))  # the digits that a float32 has: 0.1, not 0.10000000149
     if isinstance(value, np.datetime64 | np.timedelta64):

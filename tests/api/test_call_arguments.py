@@ -1,6 +1,7 @@
 """Values from NumPy and pandas are taken as a file's would be, and wrong types are UserErrors."""
 
 from decimal import Decimal
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from tests.support.runs import (
 )
 
 ROWS = records(3)
+Word = Enum("Word", {"FRUIT": "plum", "TASK": "kind"}, type=str)
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +44,17 @@ def vectors(model, inputs):
         (np.str_("plum"), "plum"),
         (np.array(7), "7"),
         (Decimal("1.50"), "1.50"),
+        (Word.FRUIT, "plum"),
     ],
 )
 def test_a_scalar_in_a_row_is_its_text(model, value, text):
     assert vectors(model, [{"text": value}]) == vectors(model, [text])
+
+
+def test_an_enum_is_its_value_as_an_input_and_as_a_task(model):
+    assert (
+        model.prompt_embeds([Word.FRUIT], task=Word.TASK)[0].tolist() == vectors(model, ["plum"])[0]
+    )
 
 
 @pytest.mark.parametrize(
