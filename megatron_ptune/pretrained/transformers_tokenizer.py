@@ -23,6 +23,8 @@ def convert(folder: Path, config: dict[str, Any]) -> str:
     kind = transformers.CONFIG_MAPPING[model_type] if is_known else transformers.PreTrainedConfig
     named = next(folder.glob("named.*"), None)
     if named is None:
+        if not is_known and config["tokenizer_class"] is None:
+            config["tokenizer_class"] = _usual_class(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, config=kind(**config), trust_remote_code=False
         )
@@ -34,6 +36,12 @@ def convert(folder: Path, config: dict[str, Any]) -> str:
     if backend.get_vocab_size() <= len(set(tokenizer.all_special_ids)) + 1:  # its stand-in
         raise ValueError(f"a {type(tokenizer).__name__} finds no vocabulary in these files")
     return str(backend.to_str())
+
+
+def _usual_class(folder: Path) -> str | None:
+    """Where the model's type does not tell. One in tokenizer_config.json overrules it."""
+    vocabulary = next(folder.glob("vocab.*"), None) or next(folder.glob("*.model"), None)
+    return None if vocabulary is None else _CLASSES[vocabulary.suffix]
 
 
 def _load_named(vocabulary: Path, model_type: str | None) -> Any:

@@ -154,3 +154,12 @@ def test_a_named_file_is_read_as_in_its_folder(folders, tmp_path, kind, is_besid
     encoder = encoder_for(folders(kind), V0 + "{a}:{y}", {"model": str(path)})
     text = "The Otter is 42漢字"
     assert real(tokens(encoder, a=text)) == reference_tokenizer(folders(kind)).encode(f"{text}:")
+
+
+@pytest.mark.parametrize("kind", ["gpt2-added-tokens", "bert", "bert-cased", "llama"])
+def test_a_model_type_that_transformers_lacks_is_read_by_its_files(folders, tmp_path, kind):
+    folder = shutil.copytree(folders(kind), tmp_path / "new")
+    (folder / "config.json").write_text('{"model_type": "newcomer"}')
+    encoder = encoder_for(folders(kind), V0 + "{a}:{y}", {"type": str(folder)})
+    text = "The Otter is 42<part>"
+    assert real(tokens(encoder, a=text)) == reference_tokenizer(folders(kind)).encode(f"{text}:")
