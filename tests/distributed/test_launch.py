@@ -47,9 +47,15 @@ def test_a_mistake_found_by_started_ranks_is_raised_in_the_caller(tiny, tmp_path
     assert "gone" not in capfd.readouterr().err
 
 
-def test_the_layout_is_checked_before_the_backbone_is_looked_for(tmp_path):
-    config = make_config(tmp_path, "/nowhere", {"model.tensor_model_parallel_size": 2})
+def test_the_layout_is_checked_before_any_weights_are_looked_for(copy_of, tmp_path):
+    backbone = copy_of("gpt2")
+    (backbone / "model.safetensors").unlink()
+    config = make_config(tmp_path, backbone, {"model.tensor_model_parallel_size": 2})
     path = write_config(tmp_path, config)
     result = run([*PTUNE, "train", "--config", path])
     assert result.returncode == 2
-    assert result.stderr.endswith(f"  ptune train --config {path} trainer.devices=2\n")
+    assert result.stderr.splitlines()[1:] == [
+        f"  ptune train --config {path} trainer.devices=2",
+        "or, on 1 rank:",
+        f"  ptune train --config {path} model.tensor_model_parallel_size=1 trainer.devices=1",
+    ]
