@@ -101,8 +101,12 @@ def _read_named(
 
 def _settings_files(folder: ModelFolder) -> dict[str, bytes]:
     """In UTF-8, however they were saved."""
-    contents = {name: folder.settings(name) for name in _SETTINGS}
-    return {name: json.dumps(content).encode() for name, content in contents.items() if content}
+    files = {}
+    for name in _SETTINGS:
+        if content := folder.settings(name):
+            content.pop("chat_template", None)  # it decides no token, so needs no new conversion
+            files[name] = json.dumps(content).encode()
+    return files
 
 
 def _settings(folder: ModelFolder) -> dict[str, Any]:
