@@ -1,7 +1,9 @@
 """Tiny random backbones of each family, written by transformers."""
 
+import io
 import json
 import re
+from contextlib import redirect_stderr
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -90,7 +92,8 @@ def write_model(folder, name, seed=0):
         for key, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and key.endswith("weight")
             parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
-    model.save_pretrained(folder)
+    with redirect_stderr(io.StringIO()):  # its progress bar, in whichever test comes first
+        model.save_pretrained(folder)
     if name == "flan-t5":
         edit_config(folder, tie_word_embeddings=False, scale_decoder_outputs=None)
     write_tokenizer(folder, tokenizer_kind)
