@@ -79,10 +79,13 @@ def check_settings(
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
-        # A union reports a key once for each of its types: the first is enough.
+        # A union reports a key once for each of its types: the first is enough, with any keyword.
         problems: dict[str, str] = {}
         for details in error.errors():
-            problems.setdefault(*_describe(details, settings))
+            key, problem = _describe(details, settings)
+            if key in problems and details["type"] == "literal_error":
+                problems[key] += f" It may also be {details['ctx']['expected']}."
+            problems.setdefault(key, problem)
         lines = [f"{origin}: {within}{key}: {problem}" for key, problem in problems.items()]
         raise UserError("\n".join(lines)) from None
 

@@ -41,6 +41,7 @@ def test_a_resolved_config_reads_back_the_same(load):
         ("model.context_parallel=true", r"model\.context_parallel: unknown or unsupported"),
         ("model.global_batch_size=0", r"global_batch_size: should be greater .*, not 0"),
         ("model.global_batch_size=true", "global_batch_size: should be a number, not true"),
+        ("model.data_parallel_size=Auto", "integer.*not 'Auto'. It may also be 'auto'"),
         ("model.optim.lr=.nan", r"model\.optim\.lr: should be"),
         ("model.optim=adamw", r"model\.optim: should be a section"),
         ("model.p_tuning.encoder_type=gru", "encoder_type: should be 'tpmlp', .* not 'gru'"),
