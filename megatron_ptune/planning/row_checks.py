@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from os.path import commonprefix
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
@@ -30,6 +31,7 @@ def check_spelling(task: TaskSpec, rows: Examples, tokenizer: Tokenizer, *, allo
         fault = _choices_with_equal_tokens(task, tokenizer, origins)
     else:
         fault = _unspellable_answers(task, rows, tokenizer)
+        _warn_of_respelt_answers(task, rows, tokenizer)
     if fault and allow:
         logger.warning(fault)
     elif fault:
@@ -74,6 +76,22 @@ def _unspellable_answers(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -
         f"{task.name!r}, so it could never write them:\n{problems}\nRespell them, or take another "
         "backbone. If they are labels, set the task's choices: auto."
     )
+
+
+def _warn_of_respelt_answers(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -> None:
+    """A tokenizer may fold line breaks, case or Unicode forms. The commonest answers are tried."""
+    for example in rows.distinct_answers()[0][:_MOST_LABELS]:
+        answer = example.answer or ""
+        ids = tokenizer.encode(answer)
+        written = tokenizer.decode(ids).strip()
+        if written != answer and tokenizer.unknown_id not in ids:
+            start = max(0, len(commonprefix([answer, written])) - _CONTEXT)
+            before, after = (_visible(x[start : start + 3 * _CONTEXT]) for x in (answer, written))
+            logger.warning(
+                f"The tokenizer changes some answers of {task.name!r}, so the backbone cannot "
+                f"write them exactly. {example.row.origin}: {before} becomes {after}."
+            )
+            return
 
 
 def _choices_with_equal_tokens(

@@ -27,6 +27,14 @@ def test_answers_that_cannot_be_spelt_stop_the_run(config_for, capsys):
     assert "cannot spell 2 answers" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("answer", ["a\ntool", "a  tool", "\uff41 tool"])
+def test_an_answer_that_the_tokenizer_changes_gets_a_warning(config_for, capsys, answer):
+    make_plan(config_for(["fruit", answer]))
+    assert f"line 2: {answer!r} becomes 'a tool'" in capsys.readouterr().err
+    make_plan(config_for(["fruit", answer], "gpt2"))
+    assert capsys.readouterr().err == ""
+
+
 def test_an_unknown_token_in_an_input_or_a_distinct_choice_is_no_fault(config_for, capsys):
     make_plan(config_for(["tool", "fruit"], text="好评"))
     make_plan(config_for(["[tool]", "[fruit]"], choices="auto"))
