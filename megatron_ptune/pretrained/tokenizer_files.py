@@ -101,8 +101,12 @@ def _read_named(
 
 def _settings_files(folder: ModelFolder) -> dict[str, bytes]:
     """In UTF-8, however they were saved."""
-    contents = {name: folder.settings(name) for name in _SETTINGS}
-    return {name: json.dumps(content).encode() for name, content in contents.items() if content}
+    files = {}
+    for name in _SETTINGS:
+        if content := folder.settings(name):
+            content.pop("chat_template", None)  # it decides no token, so needs no new conversion
+            files[name] = json.dumps(content).encode()
+    return files
 
 
 def _settings(folder: ModelFolder) -> dict[str, Any]:
@@ -121,7 +125,7 @@ def _find_special(
         *(backend.token_to_id(name) for name in _USUAL_NAMES[role]),
     ]
     size = backend.get_vocab_size()
-    return next((id_ for id_ in candidates if id_ is not None and 0 <= id_ < size), None)
+    return next((id_ for id_ in candidates if isinstance(id_, int) and 0 <= id_ < size), None)
 
 
 def _adds_bos(backend: tokenizers.Tokenizer, bos: int, family: str | None) -> bool:
