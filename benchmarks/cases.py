@@ -51,6 +51,7 @@ class Case:
             "truncate_field": max(inputs, key=lambda field: len(str(row[field]))),
         }
         data = {
+            "allow_unknown_answers": True,  # T5 cannot spell a few of squad's
             "train_ds": str(self.data / "training.jsonl"),
             "max_seq_length": self.max_length,
             "add_bos": False,  # PEFT can put nothing before the virtual tokens

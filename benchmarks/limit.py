@@ -7,9 +7,9 @@ from functools import cache
 import torch
 
 from megatron_ptune.data.rows import Row
-from megatron_ptune.kernels.attention.plan import common_length
 from megatron_ptune.kernels.linear import MATRICES, works
 from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.utils.prefixes import common_length
 
 # A product takes 2 operations a weight, forward and again backward. A query-key pair takes 4 a
 # feature forward, and twice that backward.

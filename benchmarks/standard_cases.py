@@ -48,11 +48,11 @@ def standard_cases(data: Path, scratch: Path, names: Sequence[str]) -> dict[str,
     }
     chosen = {name: case for name, case in cases.items() if name in names}
     if any(case.data == long for case in chosen.values()):
-        _write_long_rows(squad, long)
+        write_long_rows(squad, long, _LONG_ROW_TOKENS)
     return chosen
 
 
-def _write_long_rows(squad: Path, folder: Path) -> None:
+def write_long_rows(squad: Path, folder: Path, tokens: int) -> None:
     """Each context is followed by others, until it has more words than a row may have tokens."""
     with (squad / "training.jsonl").open(encoding="utf-8") as file:
         rows = [json.loads(line) for line in file]
@@ -60,6 +60,6 @@ def _write_long_rows(squad: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     with (folder / "training.jsonl").open("w", encoding="utf-8") as file:
         for row in rows[:_LONG_ROWS]:
-            while len(row["context"].split()) < _LONG_ROW_TOKENS:
+            while len(row["context"].split()) < tokens:
                 row["context"] += f" {next(others)}"
             print(json.dumps(row), file=file)

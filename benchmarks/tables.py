@@ -10,7 +10,6 @@ from pathlib import Path
 from benchmarks.gpu_tables import gpu, gpu_check, gpu_headline
 from benchmarks.markdown import (
     CASE_COLUMNS,
-    NOT_MEASURED,
     ROOT,
     case_cells,
     grid,
@@ -47,9 +46,13 @@ def bf16_error() -> str:
 def memory() -> str:
     rows = []
     for case in read("memory")["cases"]:
-        peft = f"{case['peft_mb']:,.0f}" if "peft_mb" in case else NOT_MEASURED
-        rows.append([*case_cells(case), f"{case['ours_mb']:,.0f}", peft])
-    return table("memory", [*CASE_COLUMNS, "Ours, MB", "PEFT, MB"], rows)
+        prompt = f"{case['virtual_tokens']:,}{', deep' if case['deep'] else ''}"
+        ours, estimate = case["ours_mb"], case["estimate_mb"]
+        sizes = [f"{ours:,}", f"{estimate:,} ({estimate / ours - 1:+.0%})"]
+        peft = f"{case['peft_mb']:,}" if "peft_mb" in case else ""
+        rows.append([*case_cells(case), prompt, *sizes, peft])
+    columns = ["Virtual tokens", "Ours, MB", "Estimate, MB", "PEFT, MB"]
+    return table("memory", [*CASE_COLUMNS, *columns], rows)
 
 
 def memory_estimates() -> str:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks import bf16, scaling
+from benchmarks import bf16, memory, scaling
 from benchmarks.cases import Case, case_parser, chosen_cases, gpu_name
 from benchmarks.recording import record, record_speed_case
 from benchmarks.speed import compare_speed
@@ -19,7 +19,7 @@ _DEFAULT_CASES = {
     "speed": DEFAULT,
     "bf16": DEFAULT,
     "bf16-error": ("gpt2-clinc", "gpt2-e2e", "t5-clinc", "t5-e2e"),
-    "memory": ("gpt2-clinc", "gpt2-squad"),
+    "memory": (),
     "ranks": ("gpt2-e2e", "t5-e2e"),
 }
 
@@ -55,7 +55,7 @@ def report(part: str, options: argparse.Namespace, scratch: Path) -> None:
     elif part == "bf16-error":
         figures = bf16.report_errors(cases, options.steps)
     elif part == "memory":
-        figures = scaling.report_memory(cases[-1], cases[0])
+        figures = memory.report_memory(cases or memory.memory_cases(options.data, scratch))
     else:
         figures = scaling.report_ranks(cases, scratch)
     if options.record and figures is not None:

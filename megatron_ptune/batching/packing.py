@@ -11,10 +11,11 @@ from torch import Tensor
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
 from megatron_ptune.data.rows import EXTERNAL, InputSequence, TokenIds
-from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment, common_length
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.specs.external import Attachment
 from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.utils.prefixes import common_length
 
 NO_KEYS: Indices = np.empty(0, np.int64)
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.batching.kv_cache import KVCache
 from megatron_ptune.data.rows import EXTERNAL, TokenIds
-from megatron_ptune.kernels.attention.plan import Indices, common_length
+from megatron_ptune.kernels.attention.plan import Indices
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.specs.prompt import layer_name
 from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.utils.prefixes import common_length
 
 
 @dataclass(frozen=True)

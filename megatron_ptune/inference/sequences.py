@@ -10,10 +10,11 @@ from megatron_ptune.batching.packing import NO_KEYS, PackedSequence, Packer
 from megatron_ptune.data.rows import NO_TOKENS, TokenIds
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sampling import SamplingState
-from megatron_ptune.kernels.attention.plan import Indices, common_length
+from megatron_ptune.kernels.attention.plan import Indices
 from megatron_ptune.specs.generation_result import FinishReason, Generation
 from megatron_ptune.tokenization.detokenizer import Detokenizer
 from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.prefixes import common_length
 
 
 class SequenceState:

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_ptune.kernels.budgets import GPU_LOGITS_PER_CHUNK, LOGITS_PER_CHUNK
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.layer_kernels import LayerKernels
 from megatron_ptune.kernels.linear import FrozenMatrix
-
-LOGITS_PER_CHUNK = 2**23
-GPU_LOGITS_PER_CHUNK = 2**27  # a matmul over fewer targets would wait for the head's weights
 
 
 @dataclass(frozen=True)

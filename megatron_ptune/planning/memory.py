@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
+from megatron_ptune.planning.activation_memory import FLOAT32, ActivationMemory
+from megatron_ptune.planning.peak_microbatch import peak_microbatch
 from megatron_ptune.planning.run_plan import RunPlan
 
-_FLOAT32 = 4
-_LOGIT_BYTES = 3 * _FLOAT32 * 2**23  # one chunk of the loss, with its softmax and gradient
-_LONG_ROW_PERCENTILE = 90
+# Copies of what trains: its gradients and the optimiser's state, and more within an update.
+_COPIES_IN_A_PASS = 4
+_COPIES_IN_AN_UPDATE = 10
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,15 @@ class StageMemory:
 
     weights: int
     activations: int
+    """All else that training holds at its peak."""
 
 
-def estimate_memory(plan: RunPlan, matmul_bytes: int) -> list[StageMemory]:
+def estimate_memory(plan: RunPlan, matmul_bytes: int, *, on_gpu: bool) -> list[StageMemory]:
     """`matmul_bytes` is the size of a number in the backbone's matmuls."""
-    stages = range(len(plan.placement.stages))
+    memory = ActivationMemory(plan, peak_microbatch(plan), matmul_bytes, on_gpu)
     return [
-        StageMemory(_weights(plan, n, matmul_bytes), _activations(plan, n, matmul_bytes))
-        for n in stages
+        StageMemory(_weights(plan, stage, matmul_bytes), _peak(plan, stage, memory))
+        for stage in range(len(plan.placement.stages))
     ]
 
 
@@ -40,43 +41,62 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     if plan.kernels.precision == "16":
         mlps = [architecture.layers[layer].mlp for layer in layers]
         widened = sum(mlp.size for mlp in mlps if mlp.overflows_float16) * architecture.hidden_size
-        size += widened * (_FLOAT32 - matmul_bytes)
+        size += widened * (FLOAT32 - matmul_bytes)
     return size // plan.placement.layout.tensor
 
 
-def _activations(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
-    """What the backward pass needs of every microbatch in flight, when its rows are long ones."""
-    architecture, layout, batch = plan.backbone.architecture, plan.placement.layout, plan.loop.batch
+def _peak(plan: RunPlan, stage: int, memory: ActivationMemory) -> int:
+    layers = plan.placement.stages[stage]
+    trained = memory.allocated(*(FLOAT32 * size for size in _trained_tensors(plan, layers)))
+    in_a_pass = _activations(plan, stage, memory) + _COPIES_IN_A_PASS * trained
+    return round(max(in_a_pass, _COPIES_IN_AN_UPDATE * trained))
+
+
+def _activations(plan: RunPlan, stage: int, memory: ActivationMemory) -> float:
+    """What the backward pass needs of every microbatch in flight, and its own temporaries."""
+    architecture, layout = plan.backbone.architecture, plan.placement.layout
     layers, recompute = plan.placement.stages[stage], plan.kernels.recompute
-    replica_rows = batch.global_size / layout.data
-    rows = min(batch.micro_size, math.ceil(replica_rows))
-    inputs, whole = zip(*(_layer_bytes(plan, n, rows, matmul_bytes) for n in layers), strict=True)
+    inputs = [memory.layer_input(layer) for layer in layers]
+    whole = [memory.kept(layer, selective=False) for layer in layers]
     count = recompute.layers
-    if recompute.granularity != "full":
-        kept = sum(whole)
+    if recompute.granularity is None:
+        kept, recomputed = sum(whole), 0.0
+    elif recompute.granularity == "selective":
+        by_layer = [memory.kept(layer, selective=True) for layer in layers]
+        kept, recomputed = sum(by_layer), max(whole) - max(by_layer)
     elif recompute.method == "uniform":
-        kept = sum(inputs[::count]) + max(whole) * min(count, len(whole))
+        kept, recomputed = sum(inputs[::count]), sum(sorted(whole)[-count:])
     else:
-        kept = sum(inputs[:count]) + sum(whole[count:])
-    in_flight = min(layout.pipeline - stage, math.ceil(replica_rows / rows))
-    has_head = layers.stop == architecture.num_layers and architecture.generates
-    return round(in_flight * kept + 2 * max(whole) + (_LOGIT_BYTES if has_head else 0))
+        kept, recomputed = sum(inputs[:count]) + sum(whole[count:]), max(whole)
+    microbatches = math.ceil(plan.loop.batch.global_size / (layout.data * memory.size.rows))
+    in_flight = min(layout.pipeline - stage, microbatches)
+    temporary = recomputed + max(map(memory.temporary, layers))
+    if layers.stop == architecture.num_layers and architecture.generates:
+        temporary = max(temporary, memory.loss())
+    return in_flight * (kept + memory.masks(layers)) + temporary
 
 
-def _layer_bytes(plan: RunPlan, layer: int, rows: int, matmul_bytes: int) -> tuple[float, float]:
-    """For a microbatch: the layer's input, and all that it keeps for the backward pass."""
-    architecture, tensor = plan.backbone.architecture, plan.placement.layout.tensor
-    examples = plan.data.training or plan.data.validation or plan.data.test
-    source = rows * float(np.percentile(examples.column("source_tokens"), _LONG_ROW_PERCENTILE))
-    text = rows * float(np.percentile(examples.column("text_tokens"), _LONG_ROW_PERCENTILE))
-    reads_source = layer < architecture.encoder_layers or not architecture.generates
-    tokens, spec = source if reads_source else text, architecture.layers[layer]
+def _trained_tensors(plan: RunPlan, layers: range) -> list[float]:
+    """How many numbers each has."""
+    architecture, tensors = plan.backbone.architecture, list[float]()
+    width = 2 * architecture.key_heads * architecture.head_size / plan.placement.layout.tensor
+    for task in plan.prompts.tasks.values():
+        if task.depth == "layers":
+            tensors += [task.template.virtual_tokens * width] * len(layers)
+        elif 0 in layers:
+            tensors.append(task.template.virtual_tokens * architecture.hidden_size)
+    if plan.config.model.has_prompt_encoder and 0 in layers:
+        tensors.append(_encoder_parameters(plan))
+    return tensors
 
-    state = _FLOAT32 * architecture.hidden_size / (tensor if plan.kernels.sequence_parallel else 1)
-    head = matmul_bytes * architecture.head_size / tensor
-    queries, keys = 2 * architecture.heads * head, 2 * architecture.key_heads * head
-    inner = matmul_bytes * spec.mlp.size * (1 + spec.mlp.gated) / tensor
-    kept = tokens * (2 * state + queries + keys + inner)
-    if spec.cross_attention is not None:
-        kept += text * (state + queries) + source * keys
-    return tokens * state, kept
+
+def _encoder_parameters(plan: RunPlan) -> float:
+    section, inner = plan.config.model.p_tuning, plan.prompts.encoder_size
+    hidden = plan.backbone.architecture.hidden_size
+    if section.encoder_type == "tpmlp":
+        return 2 * hidden * inner / plan.placement.layout.tensor
+    if section.encoder_type == "mlp":
+        return 2 * hidden * inner + (section.num_layers - 2) * inner**2
+    gates = 8 * inner  # four in each direction
+    lstm = gates * (hidden + inner) + (section.num_layers - 1) * gates * 3 * inner
+    return lstm + 2 * inner * (2 * inner + hidden)

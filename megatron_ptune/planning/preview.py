@@ -7,6 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
+from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.config.yaml_io import ConfigSource
 from megatron_ptune.data.encoder_rows import texts_of
 from megatron_ptune.data.examples import Examples
@@ -157,21 +158,29 @@ def _overlap(rows: Examples, training: Examples) -> str:
 
 
 def _run(plan: RunPlan) -> Iterator[str]:
-    batch, placement, precision = plan.loop.batch, plan.placement, plan.kernels.precision
+    batch, placement = plan.loop.batch, plan.placement
     yield (
         f"Run: {plan.prompts.method}, {counted(plan.loop.schedule.total_steps, 'step')} of "
         f"{batch.global_size} rows, at most {batch.micro_size} in a microbatch"
     )
     yield f"Layout: {placement.layout}, {counted(placement.layout.world_size, 'rank')}"
-    yield "Memory on a rank, estimated, without PyTorch's own:"
-    for name in [precision] if precision else ["32", "bf16"]:
-        estimates = estimate_memory(plan, 4 if name == "32" else 2)
-        for layers, memory in zip(placement.stages, estimates, strict=True):
-            yield (
-                f"  precision {name}, layers {layers[0] + 1}-{layers[-1] + 1}: "
-                f"{memory.weights / 1e6:,.0f} MB of weights + "
-                f"{memory.activations / 1e6:,.0f} MB of activations"
-            )
+    if placement.accelerator != "gpu":
+        yield from _memory(plan, plan.kernels.precision or "32", on_gpu=False)
+    if placement.accelerator != "cpu":
+        yield from _memory(plan, plan.kernels.precision or "bf16", on_gpu=True)
     yield f"Backbone: {plan.backbone.folder.whereabouts()}"
     if plan.prompts.external_widths:
         yield f"Speech encoder: {plan.external_encoder.whereabouts()}"
+
+
+def _memory(plan: RunPlan, precision: Precision, *, on_gpu: bool) -> Iterator[str]:
+    yield f"Memory of a rank on a {'GPU' if on_gpu else 'CPU'}, estimated, without PyTorch's own:"
+    estimates = estimate_memory(plan, 4 if precision == "32" else 2, on_gpu=on_gpu)
+    for layers, memory in zip(plan.placement.stages, estimates, strict=True):
+        yield (
+            f"  precision {precision}, layers {layers[0] + 1}-{layers[-1] + 1}: "
+            f"{memory.weights / 1e6:,.0f} MB of weights + "
+            f"{memory.activations / 1e6:,.0f} MB of activations"
+        )
+    if not on_gpu and plan.kernels.matmul in ("auto", "onednn-packed"):
+        yield "  Packed weights are held twice; model.matmul=torch avoids them."

@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from os.path import commonprefix
+
+import numpy as np
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
@@ -13,6 +14,7 @@ from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
+from megatron_ptune.utils.prefixes import common_length
 
 logger = get_logger(__name__)
 
@@ -85,7 +87,8 @@ def _warn_of_respelt_answers(task: TaskSpec, rows: Examples, tokenizer: Tokenize
         ids = tokenizer.encode(answer)
         written = tokenizer.decode(ids).strip()
         if written != answer and tokenizer.unknown_id not in ids:
-            start = max(0, len(commonprefix([answer, written])) - _CONTEXT)
+            alike = common_length([np.array(list(text), str) for text in (answer, written)])
+            start = max(0, alike - _CONTEXT)
             before, after = (_visible(x[start : start + 3 * _CONTEXT]) for x in (answer, written))
             logger.warning(
                 f"The tokenizer changes some answers of {task.name!r}, so the backbone cannot "

@@ -100,4 +100,4 @@ def test_the_estimate_counts_what_transformers_keeps_in_float32(tiny, tmp_path):
     plan = make_plan(make_config(tmp_path, tiny("t5"), {"trainer.precision": "16"}))
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny("t5"), dtype=torch.float16)
     matrices = [x for key, x in model.named_parameters() if x.ndim == 2 and "bias" not in key]
-    assert estimate_memory(plan, 2)[0].weights == sum(x.nbytes for x in matrices)
+    assert estimate_memory(plan, 2, on_gpu=True)[0].weights == sum(x.nbytes for x in matrices)

@@ -76,10 +76,21 @@ READERS = {
 }
 
 
+_SLIM = {
+    "gpt2": {"n_layer": 2, "n_head": 2},
+    "bert": {"num_hidden_layers": 2, "num_attention_heads": 2},
+    "t5": {"num_layers": 1, "num_heads": 2},
+}
+
+
 def write_model(folder, name, seed=0, **changes):
+    """With `slim-` before the name it has fewer layers and heads, for Triton's slow interpreter."""
     import transformers
 
+    is_slim, name = name.startswith("slim-"), name.removeprefix("slim-")
     family, tokenizer_kind, settings = (MODELS | READERS)[name]
+    if is_slim:
+        settings = settings | _SLIM.get(family, {"num_hidden_layers": 2})
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings | changes)
     kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     kind = {"bert": "AutoModelForMaskedLM", "roberta": "AutoModel"}.get(name, kind)

@@ -7,11 +7,12 @@ attends to the rest of its keys alone, and the two results merge exactly by thei
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from megatron_ptune.utils.prefixes import common_length
 
 Indices = NDArray[np.int64]
 
@@ -56,14 +57,6 @@ class AttentionPlan:
         if beyond:
             self.shared.append(_joined(beyond, length))
         self.own += (Segment(x.queries, x.positions - length, x.keys[length:]) for x in beyond)
-
-
-def common_length(sequences: Sequence[NDArray[Any]]) -> int:
-    """How many entries they all start with."""
-    shortest = min(map(len, sequences))
-    starts = np.stack([sequence[:shortest] for sequence in sequences])
-    differs = np.flatnonzero((starts != starts[0]).any(axis=0))
-    return int(differs[0]) if len(differs) else shortest
 
 
 def _joined(segments: list[Segment], num_keys: int) -> Segment:

@@ -7,9 +7,7 @@ from megatron_ptune.kernels.attention import dense
 from megatron_ptune.kernels.attention.kernel import HIDDEN_SCORE, Attended, AttentionKernel, Masking
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.tiles import Tile, tile_plan
-
-# Masks are kept for all layers up to this many entries. The rest are built at each use.
-_KEPT_MASK_SIZE = 2**23
+from megatron_ptune.kernels.budgets import KEPT_MASK_SIZE
 
 
 class TiledAttention(AttentionKernel):
@@ -19,7 +17,7 @@ class TiledAttention(AttentionKernel):
         first_tiles, later_tiles = tile_plan(plan, masking)
         self._tiles, self._merging = first_tiles + later_tiles, set(later_tiles)
         self._kept_masks: dict[Tile, Tensor | None] = {}
-        room = _KEPT_MASK_SIZE
+        room = KEPT_MASK_SIZE
         for tile in self._tiles:
             if tile.mask_size <= room:
                 self._kept_masks[tile] = tile.mask()

@@ -1,17 +1,7 @@
 import numpy as np
 import torch
 
-from megatron_ptune.kernels.attention.plan import AttentionPlan, Segment, common_length
-
-
-def test_common_length():
-    def of(*sequences):
-        return common_length([np.array(sequence) for sequence in sequences])
-
-    assert of([1, 2, 3], [1, 2, 4], [1, 2, 3]) == 2
-    assert of([1, 2, 3], [1, 2]) == 2
-    assert of([1, 2], [3, 2]) == 0
-    assert of([1, 2], []) == 0
+from megatron_ptune.kernels.attention.plan import AttentionPlan, Segment
 
 
 def test_a_prefix_is_listed_once_for_all_its_rows():

@@ -17,7 +17,7 @@ def assert_matches_dense_attention(case):
 @pytest.mark.parametrize("side", [12, tiles.SIDE])
 @given(cases())
 def test_tiles_of_any_size_give_dense_attention(side, case):
-    with patch.object(tiles, "SIDE", side), patch.object(tiled, "_KEPT_MASK_SIZE", 500):
+    with patch.object(tiles, "SIDE", side), patch.object(tiled, "KEPT_MASK_SIZE", 500):
         assert_matches_dense_attention(case)
 
 

@@ -1,0 +1,7 @@
+"""How much the kernels hold at once. Planning reads these too, and so they need no torch."""
+
+LOGITS_PER_CHUNK = 2**23
+GPU_LOGITS_PER_CHUNK = 2**27  # a matmul over fewer targets would wait for the head's weights
+
+KEPT_MASK_SIZE = 2**23
+"""Tiled attention keeps masks for all layers up to this many entries, and rebuilds the rest."""

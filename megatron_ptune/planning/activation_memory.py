@@ -1,0 +1,108 @@
+"""The tensors that a microbatch's layers and loss hold on one rank, in bytes."""
+
+from dataclasses import dataclass
+
+from megatron_ptune.kernels.budgets import GPU_LOGITS_PER_CHUNK, KEPT_MASK_SIZE, LOGITS_PER_CHUNK
+from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
+from megatron_ptune.planning.peak_microbatch import MicrobatchSize
+from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.specs.architecture import AttentionSpec
+
+FLOAT32 = 4
+# Measured with glibc, whose heap keeps holes where temporary tensors were.
+_HEAP_OVERHEAD = 1.7
+
+
+@dataclass(frozen=True)
+class ActivationMemory:
+    plan: RunPlan
+    size: MicrobatchSize
+    matmul_bytes: int
+    on_gpu: bool
+
+    def allocated(self, *tensors: float) -> float:
+        """What tensors of these sizes take from the system."""
+        in_heap = 0 if self.on_gpu else sum(size for size in tensors if size < REUSED_BYTES)
+        return sum(tensors) + (_HEAP_OVERHEAD - 1) * in_heap
+
+    def layer_input(self, layer: int) -> float:
+        return self.allocated(self._tokens(layer) * self._state)
+
+    def kept(self, layer: int, *, selective: bool) -> float:
+        """What a layer keeps for the backward pass."""
+        spec = self.plan.backbone.architecture.layers[layer]
+        tokens, queries = self._tokens(layer), self._queries(layer)
+        tensors = [tokens * self._state, queries * self._state, queries * self._inner(layer)]
+        if spec.cross_attention is not None:
+            tensors.append(queries * self._state)
+        if selective:
+            whole_state = self.matmul_bytes * self.plan.backbone.architecture.hidden_size
+            tensors += [tokens * whole_state] * (1 + (spec.cross_attention is not None))
+            return self.allocated(*tensors)
+        tensors += self._attention(spec.mixer, queries, tokens + self._deep_tokens)
+        if spec.cross_attention is not None:
+            tensors += self._attention(spec.cross_attention, queries, self.size.source)
+        return self.allocated(*tensors)
+
+    def temporary(self, layer: int) -> float:
+        """Beside that, at the peak of its backward pass: in the MLP, or in attention."""
+        mixer = self.plan.backbone.architecture.layers[layer].mixer
+        tokens, queries = self._tokens(layer), self._queries(layer)
+        in_mlp = [queries * self._inner(layer)] * 2
+        in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
+        states = self.allocated(*[tokens * self._state] * 2)
+        return states + max(self.allocated(*in_mlp), self.allocated(*in_attention))
+
+    def loss(self) -> float:
+        """One chunk of logits. The fused kernel overwrites them, and the plain one makes a copy."""
+        width = self.plan.backbone.architecture.vocab_size / self.plan.placement.layout.tensor
+        logits = self.size.outputs * width
+        if self.on_gpu:
+            return min(logits, GPU_LOGITS_PER_CHUNK) * self.matmul_bytes
+        return 2 * min(logits, LOGITS_PER_CHUNK) * FLOAT32
+
+    def masks(self, layers: range) -> float:
+        """Tiled attention's, for a window or a relative bias."""
+        if self.on_gpu:
+            return 0
+        by_stack: dict[bool, float] = {}
+        for layer in layers:
+            mixer = self.plan.backbone.architecture.layers[layer].mixer
+            length = self._tokens(layer) / self.size.rows
+            entries = self._tokens(layer) * length
+            if mixer.relative_bias_factor is not None:
+                by_stack[mixer.causal] = entries * mixer.heads / self.plan.placement.layout.tensor
+            elif mixer.window is not None and mixer.window < length:
+                by_stack[mixer.causal] = entries
+        return sum(FLOAT32 * min(entries, KEPT_MASK_SIZE) for entries in by_stack.values())
+
+    def _tokens(self, layer: int) -> float:
+        architecture = self.plan.backbone.architecture
+        reads_source = layer < architecture.encoder_layers or not architecture.generates
+        return self.size.source if reads_source else self.size.text
+
+    def _queries(self, layer: int) -> float:
+        is_last = layer == self.plan.backbone.architecture.num_layers - 1
+        return self.size.outputs if is_last else self._tokens(layer)
+
+    @property
+    def _deep_tokens(self) -> int:
+        tasks = self.plan.prompts.tasks.values()
+        return sum(task.template.virtual_tokens for task in tasks if task.depth == "layers")
+
+    @property
+    def _state(self) -> float:
+        """Of a token between matmuls."""
+        shares = self.plan.placement.layout.tensor if self.plan.kernels.sequence_parallel else 1
+        return FLOAT32 * self.plan.backbone.architecture.hidden_size / shares
+
+    def _inner(self, layer: int) -> float:
+        mlp = self.plan.backbone.architecture.layers[layer].mlp
+        return self.matmul_bytes * mlp.size * (1 + mlp.gated) / self.plan.placement.layout.tensor
+
+    def _attention(self, spec: AttentionSpec, queries: float, keys: float) -> list[float]:
+        """Queries, outputs, and keys with values; and as much again before a norm of the heads."""
+        head = self.matmul_bytes * spec.head_size / self.plan.placement.layout.tensor
+        for_queries, for_keys = queries * spec.heads * head, keys * 2 * spec.key_heads * head
+        before_norm = [for_queries + for_keys] if spec.query_key_norm else []
+        return [for_queries, for_queries, for_keys, *before_norm]

@@ -1,0 +1,15 @@
+"""What several arrays start with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def common_length(sequences: Sequence[NDArray[Any]]) -> int:
+    """How many entries they all start with."""
+    shortest = min(map(len, sequences))
+    starts = np.stack([sequence[:shortest] for sequence in sequences])
+    differs = np.flatnonzero((starts != starts[0]).any(axis=0))
+    return int(differs[0]) if len(differs) else shortest
