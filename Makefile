@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
 .PHONY: install demo lint gpu-check
-.PHONY: test test-distributed test-faults test-hub test-newest test-packaging test-slurm
+.PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging test-slurm
 .PHONY: bench bench-predict bench-data bench-quality tables
 
 install: $(INSTALLED)
@@ -28,6 +28,11 @@ test-distributed: install
 
 test-faults test-hub test-packaging test-slurm: install
 	$(BIN)/pytest -m $(@:test-%=%)
+
+# Without a GPU: the Triton kernels' values in the interpreter, then their compilation for one.
+test-kernels: install
+	TRITON_INTERPRET=1 $(BIN)/pytest -m kernels
+	$(BIN)/pytest -m kernels
 
 # The newest megatron-core, which needs Python 3.12.
 test-newest:

@@ -18,6 +18,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpus", type=int, help="use the GPUs if there are at least this many")
+    parser.addoption("--part", default="0/1", help="K/N runs every N-th test, from the K-th")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    number, parts = map(int, config.getoption("part").split("/"))
+    items[:] = items[number::parts]
 
 
 def pytest_configure(config):

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.cases import gpu_name
 from benchmarks.gpu.grid import FULL, OURS, TINY, Grid
-from benchmarks.gpu.pytest_run import run_pytest
+from benchmarks.gpu.pytest_run import run_pytest_in_parts
 from benchmarks.gpu.results_file import ResultsFile
 from benchmarks.gpu.turns import Turns
 from benchmarks.gpu_tables import check_report
@@ -25,6 +25,14 @@ from benchmarks.recording import provenance
 
 _SECONDS = 440  # which leaves the rest of eight minutes for starting and ending
 _SHARE_FOR_TESTS = 0.45
+_MOST_PARTS = 8
+_TESTS = [
+    "tests/gpu",
+    "tests/kernels/fused",
+    "tests/backbones/test_fused_choice.py",
+    "tests/backbones/test_graph_runner.py",
+    *("-m", ""),
+]
 
 
 def has_failed(results: Json) -> bool:
@@ -69,7 +77,9 @@ def main() -> None:
     ):
         if not options.no_tests:
             limit = _SHARE_FOR_TESTS * options.seconds
-            results.set_tests(run_pytest(["tests/gpu", "--gpus=1"], limit))
+            parts = min(_MOST_PARTS, len(os.sched_getaffinity(0)))
+            arguments = ["tests/gpu"] if options.tiny else _TESTS
+            results.set_tests(run_pytest_in_parts([*arguments, "--gpus=1"], limit, parts))
         turns.run()
     print(check_report(results.content))
     sys.exit(int(has_failed(results.content)))

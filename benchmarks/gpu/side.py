@@ -69,9 +69,11 @@ class Side:
         contender, plan, batches = self._contender, self._plans[size], self._batches[size]
         if isinstance(contender, Ours):
             contender.micro_rows = plan.loop.batch.micro_size
-        # The same rows twice, so that no timed step has a graph to record or a shape to compile.
+        # On the same rows, so that no timed step has a graph to record or a shape to compile.
         losses = self._run(batches)
         warm_up = sum(contender.seconds)
+        if isinstance(contender, Ours):
+            self._run(batches)  # a larger graph may have pushed the first ones out
         peak = peak_bytes(self._device, partial(self._run, batches))
         seconds = self._seconds[size] = list(contender.seconds)
         rates = [
@@ -88,6 +90,8 @@ class Side:
             "loss": round(mean(losses), 4),
             "notices": list(self._notices.messages),
         }
+        if fallbacks := [text for text in self._notices.messages if " is off, because" in text]:
+            figures |= {"not_measured": fallbacks[0], "failed": True}
         return figures, contender.gradient_direction().tolist()
 
     def busy_share(self, size: RowSize) -> float:

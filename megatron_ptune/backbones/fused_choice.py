@@ -1,5 +1,6 @@
 """Whether a run uses the Triton kernels. All ranks do, if they pass a trial on each."""
 
+import math
 import os
 from collections.abc import Callable
 from importlib import import_module
@@ -42,8 +43,8 @@ def choose_layer_kernels(
         for spec in dict.fromkeys(architecture.layers):
             trial.layer(_fused().FUSED, spec, architecture.hidden_size)
         # Alone, since a rank that has failed would leave the others in a collective.
-        vocab_size = architecture.vocab_size
-        trial.loss(_fused().FUSED, LogitShard(vocab_size, vocab_size, Group.alone()))
+        width = math.ceil(architecture.vocab_size / world.tensor.size)
+        trial.loss(_fused().FUSED, LogitShard(width, width, Group.alone()))
 
     return _fused().FUSED if _passes("fused_kernels", wanted, try_layers, world) else PLAIN
 
@@ -54,7 +55,7 @@ def works_on_all(ranks: Group, key: str, attempt: Callable[[], object]) -> bool:
     try:
         attempt()
     except Exception as error:  # a compiler, a driver or a device may raise anything
-        failure = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+        failure = _in_one_line(error)
     failure = next(filter(None, ranks.all_gather_object(failure)), None)
     if failure is not None and ranks.rank == 0:
         logger.warning(
@@ -63,6 +64,14 @@ def works_on_all(ranks: Group, key: str, attempt: Callable[[], object]) -> bool:
             extra=THIS_RANK_ALONE,
         )
     return failure is None
+
+
+def _in_one_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # Triton's own text starts with a place in the kernel's source.
+    message = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {message.strip().partition(os.linesep)[0]}"
 
 
 def _passes(key: str, wanted: bool | None, trial: Callable[[], None], world: World) -> bool:

@@ -1,8 +1,9 @@
 """A function and its backward pass, each recorded once as a CUDA graph."""
 
 import atexit
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -20,16 +21,15 @@ class Graph:
     def __init__(
         self, function: Callable[..., Tensor], examples: Sequence[Tensor], neighbour: "Graph | None"
     ) -> None:
-        stream = _recording_stream(examples[0].device)
-        # NCCL's watchdog thread makes calls that a stricter mode would refuse.
-        recording = partial(torch.cuda.graph, stream=stream, capture_error_mode="thread_local")
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         _live_graphs().add(self)
-        inputs = [example.detach().clone().requires_grad_() for example in examples]
-        with recording(self.forward, pool=None if neighbour is None else neighbour.forward.pool()):
+        # Other values than a replay gets, so that a check of the replay finds any that are stale.
+        inputs = [torch.zeros_like(example, requires_grad=True) for example in examples]
+        device = inputs[0].device
+        with _recording(self.forward, neighbour.forward.pool() if neighbour else None, device):
             outputs = function(*inputs)
         self.output_gradient = torch.empty_like(outputs)
-        with recording(self.backward, pool=self.forward.pool()):
+        with _recording(self.backward, self.forward.pool(), device):
             self.input_gradients = torch.autograd.grad(outputs, inputs, self.output_gradient)
         self.inputs, self.outputs = [x.detach() for x in inputs], outputs.detach()
         self.awaits_backward = False
@@ -69,9 +69,29 @@ class _Replay(torch.autograd.Function):
         return None, *(static.clone() for static in graph.input_gradients)
 
 
+@contextmanager
+def _recording(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> Iterator[None]:
+    """Destroying any graph frees its stream's cuBLAS workspace, so each gets its own in `pool`."""
+    stream = _recording_stream(device)
+    _free_cublas_workspaces()
+    try:
+        with (
+            torch.cuda.stream(stream),  # a capture that fails does not leave the stream by itself
+            # NCCL's watchdog thread makes calls that a stricter mode would refuse.
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        ):
+            yield
+    finally:
+        _free_cublas_workspaces()
+
+
+def _free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 @cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """One for all graphs, since only graphs of one stream can reuse each other's memory."""
     return torch.cuda.Stream(device)
 
 

@@ -93,7 +93,8 @@ class KernelTrial:
         compare("the rotation", lambda k, x: k.split_heads(x, *options), projected)
 
     def loss(self, fused: LayerKernels, shard: LogitShard) -> None:
-        products = self._random(_TOKENS, shard.width).to(self._dtype)
+        # Spread so widely that the softmax weighs as much in the gradient as the label does.
+        products = (8 * self._random(_TOKENS, shard.width)).to(self._dtype)
         labels = torch.linspace(0, shard.vocab_size - 1, _TOKENS, device=self._device).long()
         found, expected = (k.cross_entropy(products.clone(), labels, shard) for k in (fused, PLAIN))
         require_agreement("the loss", found, expected)

@@ -4,9 +4,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from megatron_ptune import load
+from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.layer_kernels import PLAIN
+from megatron_ptune.kernels.trial import DisagreementError, KernelTrial
+from megatron_ptune.parallel.world import Group
 from tests.support.devices import FUSED_SETTINGS, TRITON_DEVICE, runs_triton
 from tests.support.runs import (
     DEEP,
@@ -43,9 +47,11 @@ def runtime_of(config):
     ],
 )
 def test_training_equals_the_plain_path(tiny, tmp_path, name, changes, tasks):
-    plan, plain = make_train_step(make_config(tmp_path, tiny(name), changes, tasks))
+    plan, plain = make_train_step(make_config(tmp_path, tiny(f"slim-{name}"), changes, tasks))
     loss, gradient = loss_and_gradient(plain, plan.data.training.rows[:3])
-    _, train_step = make_train_step(make_config(tmp_path, tiny(name), changes | SETTINGS, tasks))
+    _, train_step = make_train_step(
+        make_config(tmp_path, tiny(f"slim-{name}"), changes | SETTINGS, tasks)
+    )
     runtime = train_step.runner.model.stage.runtime
     assert (runtime.kernels, runtime.flash) == (fused.FUSED, fused.FlashAttention)
     fused_loss, fused_gradient = loss_and_gradient(train_step, plan.data.training.rows[:3])
@@ -53,7 +59,7 @@ def test_training_equals_the_plain_path(tiny, tmp_path, name, changes, tasks):
     assert relative_error(fused_gradient.cpu(), gradient) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["mistral", "deep-t5"])
+@pytest.mark.parametrize("name", ["slim-mistral", "deep-slim-t5"])
 def test_decoding_equals_the_plain_path(tuned, name):
     rows = records(4, ["kind", "echo"])
     options = {"max_batch_size": 3, "compute_logprob": True, "tokens_to_generate": 3}
@@ -77,7 +83,7 @@ def test_attention_with_a_wrong_gradient_falls_back(tiny, tmp_path, monkeypatch,
         return for_queries, 0.9 * for_keys
 
     monkeypatch.setattr(fused.FlashAttention, "backward", wrong)
-    runtime = runtime_of(make_config(tmp_path, tiny("gpt2"), SETTINGS))
+    runtime = runtime_of(make_config(tmp_path, tiny("slim-gpt2"), SETTINGS))
     assert (runtime.kernels, runtime.flash) == (fused.FUSED, None)
     assert "model.use_flash_attention is off" in caplog.text
     assert "attention gave another result" in caplog.text
@@ -90,12 +96,22 @@ def test_each_wrong_layer_kernel_falls_back(tiny, tmp_path, monkeypatch, caplog,
 
     monkeypatch.setattr(fused, "FUSED", replace(PLAIN, **{kernel: wrong}))
     settings = SETTINGS | {"model.use_flash_attention": False}
-    assert runtime_of(make_config(tmp_path, tiny("mistral"), settings)).kernels is PLAIN
+    assert runtime_of(make_config(tmp_path, tiny("slim-mistral"), settings)).kernels is PLAIN
     assert "model.fused_kernels is off" in caplog.text
+
+
+def test_a_loss_without_its_softmax_fails_the_trial():
+    def wrong(products, labels, shard):
+        losses, gradients = PLAIN.cross_entropy(products, labels, shard)
+        return losses, gradients.clamp(max=0)
+
+    trial = KernelTrial(TRITON_DEVICE, torch.float32, tensor_ranks=1)
+    with pytest.raises(DisagreementError):
+        trial.loss(replace(PLAIN, cross_entropy=wrong), LogitShard(32_000, 32_000, Group.alone()))
 
 
 def test_without_triton_a_run_falls_back(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, fused.__name__, None)
-    runtime = runtime_of(make_config(tmp_path, tiny("gpt2"), SETTINGS))
+    runtime = runtime_of(make_config(tmp_path, tiny("slim-gpt2"), SETTINGS))
     assert (runtime.kernels, runtime.flash) == (PLAIN, None)
     assert caplog.text.count("ModuleNotFoundError") == 2

@@ -66,7 +66,7 @@ class Pair:
     ],
 )
 def test_a_replay_gives_other_rows_gradient(tiny, tmp_path, recorded, name, changes, tasks):
-    pair = Pair(tmp_path, tiny(name), changes, tasks)
+    pair = Pair(tmp_path, tiny(f"slim-{name}"), changes, tasks)
     for rows in (pair.rows[5:9], pair.rows[:3]):
         pair.assert_agree(rows)
     assert len(recorded) == 1
@@ -74,7 +74,7 @@ def test_a_replay_gives_other_rows_gradient(tiny, tmp_path, recorded, name, chan
 
 
 def test_microbatches_that_grow_and_shrink(tiny, tmp_path, recorded):
-    pair, counts = Pair(tmp_path, tiny("gpt2")), []
+    pair, counts = Pair(tmp_path, tiny("slim-gpt2")), []
     for size in (2, 8, 2, 8, 2):
         pair.assert_agree(pair.rows[:size])
         counts.append(len(recorded))
@@ -84,7 +84,7 @@ def test_microbatches_that_grow_and_shrink(tiny, tmp_path, recorded):
 def test_work_lists_that_are_outgrown_only_grow(tiny, tmp_path, recorded, monkeypatch):
     monkeypatch.setattr(buckets, "_MULTIPLE", 64)
     monkeypatch.setattr(static_batch, "_SPARE_ITEMS", 1)
-    pair = Pair(tmp_path, tiny("gpt2"))
+    pair = Pair(tmp_path, tiny("slim-gpt2"))
     for size in (1, 3, 1, 3):
         pair.assert_agree(pair.rows[:size])
     assert len(recorded) == 2
@@ -100,7 +100,7 @@ def test_a_failing_graph_falls_back(tiny, tmp_path, recorded, monkeypatch, caplo
         return record(lambda *inputs: 2 * function(*inputs), *rest)
 
     monkeypatch.setattr(graph_runner, "Graph", faulty)
-    pair = Pair(tmp_path, tiny("gpt2"))
+    pair = Pair(tmp_path, tiny("slim-gpt2"))
     for rows in (pair.rows[:2], pair.rows[2:4]):
         pair.assert_agree(rows)
     assert pair.runner.has_failed
@@ -109,7 +109,7 @@ def test_a_failing_graph_falls_back(tiny, tmp_path, recorded, monkeypatch, caplo
 
 def test_a_linear_probe_records_nothing(tiny, tmp_path, recorded):
     probe = READING_TASKS[0] | {"prompt_template": "{text}", "total_virtual_tokens": 0}
-    pair = Pair(tmp_path, tiny("bert"), tasks=[probe])
+    pair = Pair(tmp_path, tiny("slim-bert"), tasks=[probe])
     with reconfigured_microbatches(pair.graphed.world, 4, 4):
         assert pair.graphed.run(pair.rows[:4], 1, 0.01).grad_norm > 0
     assert not recorded

@@ -15,7 +15,7 @@ import pytest
 from benchmarks.gpu.check import has_failed
 from benchmarks.gpu.grid import COMPILED, OURS, PEFT, TINY, RowSize
 from benchmarks.gpu.meters import covered_length
-from benchmarks.gpu.pytest_run import run_pytest
+from benchmarks.gpu.pytest_run import run_pytest, run_pytest_in_parts
 from benchmarks.gpu.results_file import ResultsFile
 from benchmarks.gpu.turns import Turns
 from benchmarks.gpu.worker import OutOfTimeError, Worker, WorkerError
@@ -172,3 +172,11 @@ def test_the_outcome_of_the_tests_is_kept(tmp_path, monkeypatch, body, seconds, 
     assert tests["outcome"] == outcome
     assert len(tests["failures"]) == (outcome == "failed")
     assert has_failed({"tests": tests, "cases": []}) == (outcome != "passed")
+
+
+def test_the_parts_have_each_test_once_between_them():
+    path = "tests/batching/test_buckets.py"
+    whole, parts = run_pytest([path], 200), run_pytest_in_parts([path], 200, parts=2)
+    assert parts["outcome"] == "passed"
+    counts = [int(summary.split()[0]) for summary in parts["summary"].split("; ")]
+    assert (len(counts), sum(counts)) == (2, int(whole["summary"].split()[0]))

@@ -37,13 +37,13 @@ def test_a_gpu_gives_the_cpus_scores(tuned, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["mistral", "deep-mistral", "flan-t5"])
-def test_flash_decoding_writes_what_padded_decoding_does(tuned, name):
+def test_flash_decoding_writes_what_tiled_decoding_does(tuned, name):
     model = on("gpu", tuned(name), "model.use_flash_attention=true", precision=16)
-    flash, padded = (
+    flash, tiled = (
         [x.text for x in model.generate(ROWS, max_batch_size=4, enable_flash_decode=flashes)]
         for flashes in (True, False)
     )
-    assert flash == padded
+    assert flash == tiled
 
 
 def test_seeded_samples_do_not_depend_on_the_batch(tuned):

@@ -42,8 +42,8 @@ def p_tuning(kind):
 
 
 BF16 = {"trainer.precision": "bf16"}
-FLASH = BF16 | {"model.use_flash_attention": True}
 EAGER = {"model.cuda_graphs": False}
+FALLBACK = {"model.use_flash_attention": False, "model.fused_kernels": False}
 FP16 = {"trainer.precision": 16, "model.native_amp_init_scale": 128}
 OPTIMISERS = ("muon", "fused_adam", "adafactor")
 CASES = {
@@ -57,8 +57,9 @@ CASES = {
     "deep-muon": Case("flan-t5", DEEP | {"model.optim.name": "muon"}),
     "microbatches": Case("flan-t5", on_gpu_alone={"model.micro_batch_size": 1}),
     "recompute": Case("mistral", on_gpu_alone={"model.activations_checkpoint_granularity": "full"}),
-    "flash-mistral": Case("mistral", DEEP, FLASH, 0.05),
-    "flash-t5": Case("flan-t5", {}, FLASH, 0.05),
+    **{f"fallback-{name}": Case(name, {}, FALLBACK) for name in ("mistral", "flan-t5")},
+    "deep-bf16": Case("mistral", DEEP, BF16, 0.05),
+    "bf16-t5": Case("flan-t5", {}, BF16, 0.05),
     "bf16-qwen3": Case("qwen3", {}, BF16, 0.05),
     "bf16-bert": Case("bert", {}, BF16, 0.05),
     "fp16": Case("mistral", {}, FP16, 0.01),
@@ -75,9 +76,9 @@ def assert_same_losses(config, expected, tolerance):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
+def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, caplog, name):
     case, decoding = CASES[name], KIND_TASK | {"validation_metric": "token_f1"}
-    tasks = [decoding, DEEP_TASKS[1] if name.startswith(("deep", "flash-mistral")) else ECHO_TASK]
+    tasks = [decoding, DEEP_TASKS[1] if name.startswith("deep") else ECHO_TASK]
     tasks = READING_TASKS if case.model in READERS else tasks
     configs = []
     for device, placement in (("cpu", {}), ("gpu", ON_GPU | case.on_gpu_alone)):
@@ -85,6 +86,7 @@ def test_a_gpu_gives_the_cpus_losses(tiny, speech, tmp_path, name):
         config = make_config(tmp_path / device, tiny(case.model), changes, tasks)
         configs.append(with_speech(config, speech) if name == "speech" else config)
         train(configs[-1])
+    assert "is off, because" not in caplog.text  # a fallback would give the same losses
     assert_same_losses(configs[1], configs[0], case.tolerance)
 
 
@@ -103,6 +105,7 @@ def test_a_graph_gives_eager_gradients_as_microbatches_grow_and_shrink(
         )
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradient, expected) < 1e-4
+    assert not graphed.runner.model.graph_runner.has_failed
 
 
 def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
@@ -120,7 +123,7 @@ def test_a_run_under_torchrun_resumes_on_either_device(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [("gpt2", {}), ("mistral", FLASH), ("flan-t5", DEEP), ("flan-t5", EAGER)]
+    ("name", "changes"), [("gpt2", {}), ("mistral", BF16), ("flan-t5", DEEP), ("flan-t5", EAGER)]
 )
 def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, name, changes):
     plan, train_step = make_train_step(make_config(tmp_path, tiny(name), changes | ON_GPU))

@@ -13,8 +13,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from megatron_ptune import train
 from megatron_ptune.backbones import graph_runner
+from megatron_ptune.batching import buckets
 from megatron_ptune.kernels import cuda_graph
+from megatron_ptune.training import build
 from tests.support.dry_runs import launches_replaced
 
 
@@ -62,14 +65,14 @@ def taped_graphs():
     tapes = []
 
     @contextmanager
-    def record(tape, **_):
+    def record(tape, *_):
         with tape, launches_replaced(tape.launch):
             yield
         tapes.append(tape)
 
     with (
-        patch.multiple(torch.cuda, CUDAGraph=Tape, graph=record),
-        patch.object(cuda_graph, "_recording_stream", lambda _: None),
+        patch.object(torch.cuda, "CUDAGraph", Tape),
+        patch.object(cuda_graph, "_recording", record),
         patch.object(graph_runner, "warm_up", lambda work, _: work()),
     ):
         yield tapes
@@ -83,3 +86,14 @@ def use_graphs(train_step):
     model = train_step.runner.model
     train_step.runner.model = replace(model, graph_runner=graph_runner.CudaGraphRunner(model.stage))
     return train_step.runner.model.graph_runner
+
+
+def train_on_tapes(config):
+    """A whole run on a CPU, in buckets as fine as suits tiny rows."""
+    with (
+        taped_graphs() as tapes,
+        patch.object(build, "uses_cuda_graphs", lambda *_, **__: True),
+        patch.object(buckets, "_MULTIPLE", 16),
+    ):
+        train(config)
+    assert tapes

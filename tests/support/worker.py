@@ -16,6 +16,7 @@ from megatron_ptune.parallel import failures
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.runs import make_train_step
 from tests.support.steps import record_steps
+from tests.support.taped_graphs import train_on_tapes
 
 
 def train_until(config, last_step):
@@ -58,6 +59,8 @@ if __name__ == "__main__":
             Path(f"{record}.{os.environ['RANK']}").write_text(str(count))
         elif record := job.pop("record_steps", None):
             record_steps(job, record)
+        elif job.pop("on_tapes", False):
+            train_on_tapes(job)
         elif "method" in job:
             call_and_record(**job)
         else:

@@ -31,8 +31,12 @@ class Blocking:
 
     @staticmethod
     def of(spec: AttentionSpec, dtype: torch.dtype) -> "Blocking":
-        fits_shared_memory = dtype.itemsize == 2 and spec.head_size <= 128
-        return Blocking(spec.heads // spec.key_heads, 64 if fits_shared_memory else 32)
+        # The most that fits shared memory and, in float32, the registers.
+        if dtype.itemsize == 2:
+            block = 64 if spec.head_size <= 128 else 32
+        else:
+            block = 32 if spec.head_size <= 64 else 16
+        return Blocking(spec.heads // spec.key_heads, block)
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,8 +24,6 @@ class Shape:
     key_heads: int
     group: int
     head_size: int
-    query_stride: int
-    key_stride: int
     scale: float
     causal: bool
     window: int
@@ -43,15 +41,19 @@ def attend(
     position_list: tl.tensor,
     key_list: tl.tensor,
     queries: tl.tensor,
+    query_stride: tl.tensor,
     keys_values: tl.tensor,
+    key_stride: tl.tensor,
     bias: tl.tensor,
     log_sums: tl.tensor,
     outputs: tl.tensor,
     shape: tl.constexpr,
 ) -> None:
     row_start, row_end, key_start, key_end, has_shared = _item(items)
+    if row_start == row_end:
+        return
     tokens, heads, positions, live = _rows(query_list, position_list, row_start, row_end, shape)
-    q = _load(queries, tokens * shape.query_stride + heads * shape.head_size, live, shape)
+    q = _load(queries, tokens * query_stride + heads * shape.head_size, live, shape)
     slots = tokens * shape.heads + heads
     # The shared keys' result stands in for one key, whose score is their log-sum-exp.
     resumes = tl.where(live, has_shared, 0) != 0
@@ -62,7 +64,7 @@ def attend(
     first, end = _seen_keys(positions, live, key_end - key_start, shape)
     for start in range(first, end, shape.block):
         key_positions = start + tl.arange(0, shape.block)
-        _, k, v = _keys(key_list + key_start, keys_values, key_positions, end, shape)
+        _, k, v = _keys(key_list + key_start, keys_values, key_stride, key_positions, end, shape)
         offsets = key_positions[None, :] - positions[:, None]
         scores = _scores(q, k, bias, heads[:, None], offsets, key_positions[None, :] < end, shape)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -82,7 +84,9 @@ def query_gradient(
     position_list: tl.tensor,
     key_list: tl.tensor,
     queries: tl.tensor,
+    query_stride: tl.tensor,
     keys_values: tl.tensor,
+    key_stride: tl.tensor,
     bias: tl.tensor,
     log_sums: tl.tensor,
     outputs: tl.tensor,
@@ -93,8 +97,10 @@ def query_gradient(
 ) -> None:
     """It also leaves `means`: each row's weighted mean of the gradients of its weights."""
     row_start, row_end, key_start, key_end, has_shared = _item(items)
+    if row_start == row_end:
+        return
     tokens, heads, positions, live = _rows(query_list, position_list, row_start, row_end, shape)
-    q = _load(queries, tokens * shape.query_stride + heads * shape.head_size, live, shape)
+    q = _load(queries, tokens * query_stride + heads * shape.head_size, live, shape)
     slots = tokens * shape.heads + heads
     starts = slots * shape.head_size
     g = _load(output_gradient, starts, live, shape)
@@ -107,7 +113,7 @@ def query_gradient(
     first, end = _seen_keys(positions, live, key_end - key_start, shape)
     for start in range(first, end, shape.block):
         key_positions = start + tl.arange(0, shape.block)
-        _, k, v = _keys(key_list + key_start, keys_values, key_positions, end, shape)
+        _, k, v = _keys(key_list + key_start, keys_values, key_stride, key_positions, end, shape)
         offsets = key_positions[None, :] - positions[:, None]
         scores = _scores(q, k, bias, heads[:, None], offsets, key_positions[None, :] < end, shape)
         weights = tl.exp(scores - log_sum[:, None])
@@ -124,7 +130,9 @@ def key_gradient(
     position_list: tl.tensor,
     key_list: tl.tensor,
     queries: tl.tensor,
+    query_stride: tl.tensor,
     keys_values: tl.tensor,
+    key_stride: tl.tensor,
     bias: tl.tensor,
     log_sums: tl.tensor,
     output_gradient: tl.tensor,
@@ -134,19 +142,24 @@ def key_gradient(
 ) -> None:
     """Here keys run down and rows across, so that no matrix in registers is transposed."""
     row_start, row_end, key_start, key_end, block_start = _item(items)
+    if row_start == row_end:
+        return
     first, end = _seeing_rows(position_list, row_start, row_end, block_start - key_start, shape)
     if first >= end:
         return
     key_positions = block_start - key_start + tl.arange(0, shape.block)
     key_count = key_end - key_start
-    indices, k, v = _keys(key_list + key_start, keys_values, key_positions, key_count, shape)
+    indices, k, v = _keys(
+        key_list + key_start, keys_values, key_stride, key_positions, key_count, shape
+    )
     is_key = key_positions < key_count
-    for_keys = tl.zeros((shape.block, shape.block_features), tl.float32)
-    for_values = tl.zeros((shape.block, shape.block_features), tl.float32)
+    # Before Triton 3.9, tl.zeros does not take these sizes.
+    for_keys = tl.full((shape.block, shape.block_features), 0.0, tl.float32)
+    for_values = tl.full((shape.block, shape.block_features), 0.0, tl.float32)
 
     for start in range(first, end, shape.block):
         tokens, heads, positions, live = _rows(query_list, position_list, start, end, shape)
-        q = _load(queries, tokens * shape.query_stride + heads * shape.head_size, live, shape)
+        q = _load(queries, tokens * query_stride + heads * shape.head_size, live, shape)
         slots = tokens * shape.heads + heads
         g = _load(output_gradient, slots * shape.head_size, live, shape)
         offsets = key_positions[:, None] - positions[None, :]
@@ -197,6 +210,7 @@ def _rows(
 def _keys(
     key_list: tl.tensor,
     keys_values: tl.tensor,
+    key_stride: tl.tensor,
     positions: tl.tensor,
     end: tl.tensor,
     shape: tl.constexpr,
@@ -204,7 +218,7 @@ def _keys(
     """The indices, keys and values at these positions of a segment."""
     live = positions < end
     indices = tl.load(key_list + positions, live, 0)
-    starts = indices * shape.key_stride + tl.program_id(1) * shape.head_size
+    starts = indices * key_stride + tl.program_id(1) * shape.head_size
     values = keys_values + shape.key_heads * shape.head_size
     return indices, _load(keys_values, starts, live, shape), _load(values, starts, live, shape)
 

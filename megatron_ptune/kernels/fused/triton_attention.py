@@ -55,8 +55,6 @@ class FlashAttention(AttentionKernel):
             key_heads=key_heads,
             group=work.blocking.group,
             head_size=head_size,
-            query_stride=queries.stride(0),
-            key_stride=keys_values.stride(0),
             scale=scale,
             causal=masking.causal,
             window=masking.window or 0,
@@ -66,7 +64,14 @@ class FlashAttention(AttentionKernel):
             chunk=BLOCKS_PER_CHUNK * work.blocking.block,
         )
         lists = items, work.queries, work.positions, work.keys
-        inputs = queries, keys_values, masking.bias, log_sums
+        inputs = (
+            queries,
+            queries.stride(0),
+            keys_values,
+            keys_values.stride(0),
+            masking.bias,
+            log_sums,
+        )
         grid = len(items) // ITEM_SIZE, key_heads
         program[grid](*lists, *inputs, *tensors, shape, num_warps=4, num_stages=2)
 

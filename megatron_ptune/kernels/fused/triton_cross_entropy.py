@@ -13,27 +13,27 @@ _BLOCK = 4096
 def cross_entropy(products: Tensor, labels: Tensor, shard: LogitShard) -> tuple[Tensor, Tensor]:
     products, labels = products.contiguous(), labels.contiguous()
     inputs = products, shard.bias, labels
-    constants = shard.first_id, shard.real_tokens, shard.width, _BLOCK
+    columns = shard.first_id, shard.real_tokens, shard.width, _BLOCK
     log_sums = torch.empty_like(labels, dtype=torch.float32)
     label_logits = torch.empty_like(log_sums)
-    _statistics[(len(labels),)](*inputs, log_sums, label_logits, *constants, num_warps=8)
+    _statistics[(len(labels),)](*inputs, log_sums, label_logits, *columns, num_warps=8)
     if shard.group.size > 1:
         by_rank = shard.group.all_gather(torch.stack([log_sums, label_logits])[None])
         log_sums, label_logits = by_rank[:, 0].logsumexp(dim=0), by_rank[:, 1].sum(dim=0)
     grid = len(labels), triton.cdiv(shard.width, _BLOCK)
-    _write_gradient[grid](*inputs, log_sums, *constants, num_warps=8)
+    _write_gradient[grid](*inputs, log_sums, *columns, num_warps=8)
     return log_sums - label_logits, products
 
 
 # A chunk's labels start anywhere in their tensor.
-@triton.jit(do_not_specialize_on_alignment=["labels"])
+@triton.jit(do_not_specialize=["first_id"], do_not_specialize_on_alignment=["labels"])
 def _statistics(
     products: tl.tensor,
     bias: tl.tensor,
     labels: tl.tensor,
     log_sums: tl.tensor,
     label_logits: tl.tensor,
-    first_id: tl.constexpr,
+    first_id: tl.tensor,
     real_tokens: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
@@ -55,13 +55,13 @@ def _statistics(
     tl.store(label_logits + row, tl.where(is_here, _logits(products, bias, label, is_here), 0.0))
 
 
-@triton.jit(do_not_specialize_on_alignment=["labels"])
+@triton.jit(do_not_specialize=["first_id"], do_not_specialize_on_alignment=["labels"])
 def _write_gradient(
     products: tl.tensor,
     bias: tl.tensor,
     labels: tl.tensor,
     log_sums: tl.tensor,
-    first_id: tl.constexpr,
+    first_id: tl.tensor,
     real_tokens: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,

@@ -96,8 +96,10 @@ def _forward(
     if cos is not None:
         cosines, sines = _angles(cos, sin, token, features, shape)
         y = y * cosines + partner * sines
-    targets = _split_starts(queries, keys_values, token, heads, shape)
-    tl.store(targets + features, tl.where(is_value, x, y), live)
+    in_queries, in_keys = _split_starts(token, heads, shape)
+    tl.store(queries + in_queries + features, y, live & (heads < shape.heads))
+    y = tl.where(is_value, x, y)
+    tl.store(keys_values + in_keys + features, y, live & (heads >= shape.heads))
 
 
 @triton.jit
@@ -115,12 +117,12 @@ def _backward(
     token, heads, features, partners, live = _block(shape)
     starts = (token * (shape.heads + 2 * shape.key_heads) + heads) * shape.head_size
     is_value = heads >= shape.heads + shape.key_heads
-    sources = _split_starts(query_gradient, key_value_gradient, token, heads, shape)
-    incoming = tl.load(sources + features, live, 0.0).to(tl.float32)
+    incoming = _load_split(query_gradient, key_value_gradient, token, heads, features, live, shape)
     g = incoming
     if cos is not None:
         cosines, sines = _angles(cos, sin, token, features, shape)
-        g = g * cosines - tl.load(sources + partners, live, 0.0).to(tl.float32) * sines
+        other = _load_split(query_gradient, key_value_gradient, token, heads, partners, live, shape)
+        g = g * cosines - other * sines
     if query_weight is not None:
         x = tl.load(projected + starts + features, live, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.head_size + shape.epsilon)
@@ -143,16 +145,28 @@ def _block(shape: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _split_starts(
+    token: tl.tensor, heads: tl.tensor, shape: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each head starts if it is a query, and if it is a key or a value."""
+    in_queries = (token * shape.heads + heads) * shape.head_size
+    return in_queries, (token * 2 * shape.key_heads + heads - shape.heads) * shape.head_size
+
+
+@triton.jit
+def _load_split(
     queries: tl.tensor,
     keys_values: tl.tensor,
     token: tl.tensor,
     heads: tl.tensor,
+    features: tl.tensor,
+    live: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
-    """Where each head starts, in whichever of the two tensors has it."""
-    in_queries = queries + (token * shape.heads + heads) * shape.head_size
-    in_keys = keys_values + (token * 2 * shape.key_heads + heads - shape.heads) * shape.head_size
-    return tl.where(heads < shape.heads, in_queries, in_keys)
+    """In two loads, since one through a choice of pointers may not be vectorised."""
+    in_queries, in_keys = _split_starts(token, heads, shape)
+    from_queries = tl.load(queries + in_queries + features, live & (heads < shape.heads), 0.0)
+    from_keys = tl.load(keys_values + in_keys + features, live & (heads >= shape.heads), 0.0)
+    return from_queries.to(tl.float32) + from_keys.to(tl.float32)
 
 
 @triton.jit
