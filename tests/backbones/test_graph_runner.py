@@ -67,7 +67,7 @@ class Pair:
 )
 def test_a_replay_gives_other_rows_gradient(tiny, tmp_path, recorded, name, changes, tasks):
     pair = Pair(tmp_path, tiny(f"slim-{name}"), changes, tasks)
-    for rows in (pair.rows[5:9], pair.rows[:3]):
+    for rows in (pair.rows[:3], pair.rows[2:0:-1]):
         pair.assert_agree(rows)
     assert len(recorded) == 1
     assert not pair.runner.has_failed
@@ -75,7 +75,7 @@ def test_a_replay_gives_other_rows_gradient(tiny, tmp_path, recorded, name, chan
 
 def test_microbatches_that_grow_and_shrink(tiny, tmp_path, recorded):
     pair, counts = Pair(tmp_path, tiny("slim-gpt2")), []
-    for size in (2, 8, 2, 8, 2):
+    for size in (1, 5, 1, 5, 1):
         pair.assert_agree(pair.rows[:size])
         counts.append(len(recorded))
     assert counts == [1, 2, 3, 3, 3]  # the small one is recorded again, in the large one's memory

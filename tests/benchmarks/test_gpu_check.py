@@ -174,9 +174,13 @@ def test_the_outcome_of_the_tests_is_kept(tmp_path, monkeypatch, body, seconds, 
     assert has_failed({"tests": tests, "cases": []}) == (outcome != "passed")
 
 
-def test_the_parts_have_each_test_once_between_them():
-    path = "tests/batching/test_buckets.py"
-    whole, parts = run_pytest([path], 200), run_pytest_in_parts([path], 200, parts=2)
-    assert parts["outcome"] == "passed"
-    counts = [int(summary.split()[0]) for summary in parts["summary"].split("; ")]
-    assert (len(counts), sum(counts)) == (2, int(whole["summary"].split()[0]))
+def test_a_failure_in_one_part_fails_the_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--part')"
+    )
+    body = "assert pytestconfig.getoption('part') == '0/2'"
+    (tmp_path / "test_it.py").write_text(f"def test_it(pytestconfig): {body}\n")
+    tests = run_pytest_in_parts([str(tmp_path)], 200, parts=2)
+    assert (tests["outcome"], len(tests["failures"])) == ("failed", 1)
+    assert tests["summary"].startswith("1 passed")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron_ptune.api import TunedModel
+from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.predictor import Predictor
 from megatron_ptune.inference.requests import RequestBuilder
@@ -214,7 +215,10 @@ def raise_in(layer, error):
 
 
 def write_nans_in(layer, _error):
-    return layer.register_forward_pre_hook(lambda _, given: (given[0] * torch.nan, *given[1:]))
+    def hook(_, given):
+        return (ResidualStream(given[0].hidden * torch.nan),)
+
+    return layer.register_forward_pre_hook(hook)
 
 
 @BOTH_KINDS

@@ -75,7 +75,7 @@ def layer_inputs():
 
     def note(module, inputs):
         if isinstance(module, Layer):
-            seen.setdefault(module, []).append(len(inputs[0]))
+            seen.setdefault(module, []).append(len(inputs[0].hidden))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         yield seen
