@@ -59,6 +59,12 @@ class Tape(TorchDispatchMode):
         self._calls.clear()
 
 
+def _untaped_wait(work, wait=torch.distributed.Work.wait):
+    """gloo copies a result out of its own buffer as it waits. A replay's wait does that anew."""
+    with _disable_current_modes():
+        return wait(work)
+
+
 @contextmanager
 def taped_graphs():
     """Gives a list of the tapes that have been recorded."""
@@ -72,6 +78,7 @@ def taped_graphs():
 
     with (
         patch.object(torch.cuda, "CUDAGraph", Tape),
+        patch.object(torch.distributed.Work, "wait", _untaped_wait),
         patch.object(cuda_graph, "_recording", record),
         patch.object(graph_runner, "warm_up", lambda work, _: work()),
     ):
