@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_ptune.kernels.budgets import GPU_LOGITS_PER_CHUNK, KEPT_MASK_SIZE, LOGITS_PER_CHUNK
+from megatron_ptune.kernels.budgets import GPU_LOGITS_PER_CHUNK, KEPT_MASK_SIZE, LOGITS_PER_CHUNK, most_queries_to_fold
 from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
 from megatron_ptune.planning.peak_microbatch import MicrobatchSize
 from megatron_ptune.planning.run_plan import RunPlan
@@ -41,7 +41,7 @@ class ActivationMemory:
             return self.allocated(*tensors)
         tensors += self._attention(spec.mixer, queries, tokens + self._deep_tokens)
         if spec.cross_attention is not None:
-            tensors += self._attention(spec.cross_attention, queries, self.size.source)
+            tensors += self._cross_attention(spec.cross_attention, queries)
         return self.allocated(*tensors)
 
     def temporary(self, layer: int) -> float:
@@ -50,6 +50,8 @@ class ActivationMemory:
         tokens, queries = self._tokens(layer), self._queries(layer)
         in_mlp = [queries * self._inner(layer)] * 2
         in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
+        if not self.on_gpu:  # tiled attention works in float32
+            in_attention = [size * FLOAT32 / self.matmul_bytes for size in in_attention]
         states = self.allocated(*[tokens * self._state] * 2)
         return states + max(self.allocated(*in_mlp), self.allocated(*in_attention))
 
@@ -106,3 +108,12 @@ class ActivationMemory:
         for_queries, for_keys = queries * spec.heads * head, keys * 2 * spec.key_heads * head
         before_norm = [for_queries + for_keys] if spec.query_key_norm else []
         return [for_queries, for_queries, for_keys, *before_norm]
+
+    def _cross_attention(self, spec: AttentionSpec, queries: float) -> list[float]:
+        """Folded, it keeps widened queries and their scores, and no keys or values."""
+        can_fold = not self.on_gpu and self.matmul_bytes == FLOAT32 and not self._deep_tokens
+        if not can_fold or self.size.longest_text > most_queries_to_fold(spec):
+            return self._attention(spec, queries, self.size.source)
+        heads = queries * spec.heads / self.plan.placement.layout.tensor
+        widths = self.plan.backbone.architecture.hidden_size, self.size.source / self.size.rows
+        return [FLOAT32 * heads * width for width in widths]

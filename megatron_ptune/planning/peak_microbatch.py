@@ -20,6 +20,8 @@ class MicrobatchSize(NamedTuple):
     source: float
     text: float
     outputs: float
+    longest_text: int
+    """Of any row that the run may meet."""
 
 
 def peak_microbatch(plan: RunPlan) -> MicrobatchSize:
@@ -31,11 +33,13 @@ def peak_microbatch(plan: RunPlan) -> MicrobatchSize:
     sizes, prefixes = _packed_sizes(plan, examples)
 
     batches, is_whole_run = _first_batches(plan)
-    candidates = [_with_longest_row(sizes[numbers], rows) for numbers in batches]
+    groups = [sizes[numbers] for numbers in batches]
     if not is_whole_run:
-        candidates.append(_with_longest_row(sizes, rows))
-    source, text, outputs = max(candidates, key=sum)
-    return MicrobatchSize(rows, source, text + sum(sorted(prefixes)[-rows:]), outputs)
+        groups.append(sizes)
+    source, text, outputs = max((_with_longest_row(group, rows) for group in groups), key=sum)
+    text += sum(sorted(prefixes)[-rows:])
+    longest_text = max(int(group[:, 1].max()) for group in groups)
+    return MicrobatchSize(rows, source, text, outputs, longest_text)
 
 
 def _with_longest_row(sizes: NDArray[np.int64], rows: int) -> NDArray[np.float64]:

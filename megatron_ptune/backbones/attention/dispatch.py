@@ -12,10 +12,8 @@ from megatron_ptune.kernels.attention.kernel import AttentionKernel, Masking
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.tiled import TiledAttention
 from megatron_ptune.kernels.attention.work_lists import Blocking, FlashKernel, WorkLists
+from megatron_ptune.kernels.budgets import most_queries_to_fold
 from megatron_ptune.specs.architecture import AttentionSpec
-
-# Folding breaks even at `head_size` queries a row, but its matmuls are this much slower.
-_FOLDING_HANDICAP = 2
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,7 @@ class KernelDispatcher:
         if self._flash is not None or self._dtype != torch.float32:
             return None
         assert isinstance(plan, AttentionPlan)
-        if spec.input_bias or spec.key_heads != spec.heads or plan.shared:
-            return None
-        if _FOLDING_HANDICAP * max(len(row.queries) for row in plan.own) > spec.head_size:
+        if plan.shared or max(len(row.queries) for row in plan.own) > most_queries_to_fold(spec):
             return None
         if plan not in self._folded:
             self._folded[plan] = FoldedAttention(plan, source)
