@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-from megatron_ptune.kernels.budgets import GPU_LOGITS_PER_CHUNK, KEPT_MASK_SIZE, LOGITS_PER_CHUNK, most_queries_to_fold
+from megatron_ptune.kernels.budgets import (
+    GPU_LOGITS_PER_CHUNK,
+    KEPT_MASK_SIZE,
+    LOGITS_PER_CHUNK,
+    most_queries_to_fold,
+)
 from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
 from megatron_ptune.planning.peak_microbatch import MicrobatchSize
 from megatron_ptune.planning.run_plan import RunPlan

@@ -40,7 +40,12 @@ def test_the_tokens_are_those_that_packing_leaves(tiny, tmp_path, name, changes)
     plan, train_step = make_train_step(make_config(tmp_path, tiny(name), whole | changes, tasks))
     packed = train_step.runner.pack(dict(enumerate(plan.data.batch(0)))).microbatch
     source = 0 if packed.source is None else len(packed.source.ids)
-    assert peak_microbatch(plan)[:4] == (11, source, len(packed.text.ids), len(packed.output_indices))
+    assert peak_microbatch(plan)[:4] == (
+        11,
+        source,
+        len(packed.text.ids),
+        len(packed.output_indices),
+    )
 
 
 def test_one_long_row_among_short_ones_decides_it(tmp_path):

@@ -20,9 +20,10 @@ class FoldedAttention:
         batches = batch_by_size(plan.own, plan.device)
         self._tiles = [Tile(batch, plan, Masking(causal=False)) for batch in batches]
         self._masks = [tile.mask() for tile in self._tiles]
-        self._sources = self._gather(source, [tile.keys for tile in self._tiles])
+        self._sources = self._gather(source, [tile.keys.indices for tile in self._tiles])
         # Padding has the highest slot, and so comes last.
-        self._places = torch.cat([tile.slots for tile in self._tiles]).argsort()[: plan.num_queries]
+        slots = torch.cat([tile.slots.indices for tile in self._tiles])
+        self._places = slots.argsort()[: plan.num_queries]
 
     def __call__(self, queries: Tensor, key_value_weights: Tensor, scale: float) -> Tensor:
         """[queries, heads, head size] to [queries, heads × head size].
@@ -37,7 +38,7 @@ class FoldedAttention:
 
     def _attend_to_source(self, wide_queries: Tensor, scale: float) -> Tensor:
         """Both the queries and the result are [queries, heads, hidden size]."""
-        by_tile = self._gather(wide_queries, [tile.queries for tile in self._tiles])
+        by_tile = self._gather(wide_queries, [tile.queries.indices for tile in self._tiles])
         means = []
         for queries, source, mask in zip(by_tile, self._sources, self._masks, strict=True):
             scores = scale * (queries.flatten(1, 2) @ source.mT)

@@ -7,6 +7,7 @@ from megatron_ptune.kernels.attention import dense
 from megatron_ptune.kernels.attention.kernel import HIDDEN_SCORE, Attended, AttentionKernel, Masking
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.tiles import Tile, tile_plan
+from megatron_ptune.kernels.attention.token_index import TokenIndex
 from megatron_ptune.kernels.budgets import KEPT_MASK_SIZE
 
 
@@ -32,12 +33,12 @@ class TiledAttention(AttentionKernel):
             operands = self._operands(tile, queries, keys_values, scale)
             tile_outputs, tile_sums = map(_by_token, dense.attend(operands))
             if tile in self._merging:
-                sums_so_far = log_sums.index_select(0, tile.slots)
+                sums_so_far = tile.slots.read(log_sums)
                 share = (tile_sums - sums_so_far).sigmoid_()[:, :, None]
-                tile_outputs = outputs.index_select(0, tile.slots).lerp_(tile_outputs, share)
+                tile_outputs = tile.slots.read(outputs).lerp_(tile_outputs, share)
                 tile_sums = torch.logaddexp(sums_so_far, tile_sums)
-            outputs.index_copy_(0, tile.slots, tile_outputs)
-            log_sums.index_copy_(0, tile.slots, tile_sums)
+            tile.slots.write(outputs, tile_outputs)
+            tile.slots.write(log_sums, tile_sums)
         return Attended(queries, keys_values, outputs[:count].to(queries.dtype), log_sums[:count])
 
     def backward(self, gradient: Tensor, attended: Attended, scale: float) -> tuple[Tensor, Tensor]:
@@ -53,9 +54,9 @@ class TiledAttention(AttentionKernel):
                 _gather(outputs, tile.queries, tile),
                 _gather(log_sums, tile.slots, tile),
             )
-            query_gradient.index_add_(0, tile.queries, _by_token(for_queries))
-            by_kind[0].index_add_(0, tile.keys, _by_token(for_keys))
-            by_kind[1].index_add_(0, tile.keys, _by_token(for_values))
+            tile.queries.add(query_gradient, _by_token(for_queries))
+            tile.keys.add(by_kind[0], _by_token(for_keys))
+            tile.keys.add(by_kind[1], _by_token(for_values))
         return query_gradient, by_kind.transpose(0, 1)
 
     def _operands(
@@ -67,9 +68,9 @@ class TiledAttention(AttentionKernel):
         return dense.Operands(queries, keys, values, mask, tile.is_triangle, scale)
 
 
-def _gather(tokens: Tensor, indices: Tensor, tile: Tile) -> Tensor:
+def _gather(tokens: Tensor, index: TokenIndex, tile: Tile) -> Tensor:
     """[tokens, heads, ...] to [segments, heads, tokens, ...]."""
-    gathered = tokens.index_select(0, indices).float()
+    gathered = index.read(tokens).float()
     return gathered.unflatten(0, (tile.shape[0], -1)).transpose(1, 2)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_ptune.kernels.attention.kernel import HIDDEN_SCORE, Masking
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment
+from megatron_ptune.kernels.attention.token_index import TokenIndex
 from megatron_ptune.kernels.transfer import to_device
 
 # A tile has at most this many queries by this many keys, or as many pairs in another shape.
@@ -28,10 +29,10 @@ class Tile:
         keys = _pad([segment.keys for segment in segments], 0)
         self.shape = (*slots.shape, keys.shape[1])
         """Segments, queries and keys."""
-        self.slots = to_device(slots.ravel(), device)
+        self.slots = TokenIndex(slots.ravel(), device)
         """Where each query's result belongs. That of padding goes after the last query's."""
-        self.queries = self.slots.clamp(max=plan.num_queries - 1)
-        self.keys = to_device(keys.ravel(), device)
+        self.queries = TokenIndex(slots.ravel().clip(max=plan.num_queries - 1), device)
+        self.keys = TokenIndex(keys.ravel(), device)
 
         positions = _pad([segment.positions for segment in segments], 0)
         key_counts = np.array([len(segment.keys) for segment in segments])[:, None]
@@ -59,7 +60,7 @@ class Tile:
         if not self._needs_mask:
             return None
         masking = self._masking
-        key_positions = torch.arange(self.shape[2], device=self.keys.device)
+        key_positions = torch.arange(self.shape[2], device=self._positions.device)
         offsets = key_positions - self._positions[:, : self._mask_queries, None]
         visible = (key_positions < self._key_counts)[:, None]
         if masking.causal:
