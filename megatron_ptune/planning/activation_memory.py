@@ -14,8 +14,8 @@ from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.architecture import AttentionSpec
 
 FLOAT32 = 4
-# Measured with glibc, whose heap keeps holes where temporary tensors were.
-_HEAP_OVERHEAD = 1.7
+# glibc's heap keeps holes where temporary tensors were. Measured, this is from 1.3 to 2.
+_HEAP_OVERHEAD = 1.55
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,10 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
 
 def _peak(plan: RunPlan, stage: int, memory: ActivationMemory) -> int:
     layers = plan.placement.stages[stage]
-    trained = memory.allocated(*(FLOAT32 * size for size in _trained_tensors(plan, layers)))
-    in_a_pass = _activations(plan, stage, memory) + _COPIES_IN_A_PASS * trained
-    return round(max(in_a_pass, _COPIES_IN_AN_UPDATE * trained))
+    trained = [FLOAT32 * size for size in _trained_tensors(plan, layers)]
+    in_a_pass = _activations(plan, stage, memory) + _COPIES_IN_A_PASS * memory.allocated(*trained)
+    # An update's tensors are of one size, and so leave no holes in the heap.
+    return round(max(in_a_pass, _COPIES_IN_AN_UPDATE * sum(trained)))
 
 
 def _activations(plan: RunPlan, stage: int, memory: ActivationMemory) -> float:
