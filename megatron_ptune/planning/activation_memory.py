@@ -14,8 +14,8 @@ from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.architecture import AttentionSpec
 
 FLOAT32 = 4
-# glibc's heap keeps holes where temporary tensors were. Measured, this is from 1.3 to 2.
-_HEAP_OVERHEAD = 1.55
+# glibc's heap has holes where temporary tensors were. These are measured, for each byte in use.
+_HOLES_BY_KEPT, _HOLES_BY_TEMPORARY = 0.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class ActivationMemory:
     matmul_bytes: int
     on_gpu: bool
 
-    def allocated(self, *tensors: float) -> float:
+    def allocated(self, *tensors: float, temporary: bool = False) -> float:
         """What tensors of these sizes take from the system."""
         in_heap = 0 if self.on_gpu else sum(size for size in tensors if size < REUSED_BYTES)
-        return sum(tensors) + (_HEAP_OVERHEAD - 1) * in_heap
+        return sum(tensors) + in_heap * (_HOLES_BY_TEMPORARY if temporary else _HOLES_BY_KEPT)
 
     def layer_input(self, layer: int) -> float:
         return self.allocated(self._tokens(layer) * self._state)
@@ -57,8 +57,8 @@ class ActivationMemory:
         in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
         if not self.on_gpu:  # tiled attention works in float32
             in_attention = [size * FLOAT32 / self.matmul_bytes for size in in_attention]
-        states = self.allocated(*[tokens * self._state] * 2)
-        return states + max(self.allocated(*in_mlp), self.allocated(*in_attention))
+        states = [tokens * self._state] * 2
+        return max(self.allocated(*states, *x, temporary=True) for x in (in_mlp, in_attention))
 
     def loss(self) -> float:
         """One chunk of logits. The fused kernel overwrites them, and the plain one makes a copy."""

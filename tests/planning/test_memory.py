@@ -25,7 +25,7 @@ GRANULARITY = "model.activations_checkpoint_granularity"
     ],
 )
 def test_it_is_within_a_quarter(tmp_path, monkeypatch, name, rows, words, virtual_tokens, changes):
-    monkeypatch.setattr(activation_memory, "_HEAP_OVERHEAD", 1)
+    monkeypatch.setattr(activation_memory, "REUSED_BYTES", 0)  # no heap, and so no holes
     backbone = write_long_model(tmp_path / "backbone", name)
     config = long_rows_config(tmp_path, backbone, rows, words, changes, virtual_tokens)
     plan, peak = peak_of_a_step(config)
