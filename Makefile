@@ -19,8 +19,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/python examples/demo.py
 
+# The tiny models gain nothing from threads. A file stays in one process, with its fixtures.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 # All of tests/distributed, faults included. With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
