@@ -13,6 +13,7 @@ from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.kernels.heads import HeadNorms
 from megatron_ptune.specs.architecture import AttentionSpec, LayerSpec
+from megatron_ptune.specs.sharding import Share
 
 
 class Layer(nn.Module):
@@ -69,6 +70,13 @@ class Sublayer(nn.Module):
 class Attention(Sublayer):
     """The projections. What lies between them is the attention backend's work."""
 
+    def _shares(self, spec: AttentionSpec) -> tuple[Share, Share]:
+        """This rank's features of the queries, and of the keys or the values."""
+        group = self.runtime.world.tensor
+        split = spec.split(group.size)
+        queries, keys = split.queries(group.rank), split.keys(group.rank)
+        return queries.times(spec.head_size), keys.times(spec.head_size)
+
     def _attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
         # The kernels keep no scores, so what there is to spare is queries, keys and values.
         if self.runtime.recompute.granularity == "selective":
@@ -85,10 +93,11 @@ class SelfAttention(Attention):
     ) -> None:
         super().__init__(layer, hidden_size, runtime)
         self.spec, self.number = spec, number
-        query_size, key_size = spec.heads * spec.head_size, spec.key_heads * spec.head_size
-        sizes = query_size, key_size, key_size
-        self.query_key_value = ColumnLinear(hidden_size, sizes, spec.input_bias, runtime)
-        self.output = RowLinear(query_size, hidden_size, spec.output_bias, runtime)
+        queries, keys = self._shares(spec)
+        self._key_heads = keys.size // spec.head_size
+        shares = queries, keys, keys
+        self.query_key_value = ColumnLinear(hidden_size, shares, spec.input_bias, runtime)
+        self.output = RowLinear(queries, hidden_size, spec.output_bias, runtime)
         if spec.query_key_norm is not None:
             self.query_norm = Norm(spec.query_key_norm, spec.head_size)
             self.key_norm = Norm(spec.query_key_norm, spec.head_size)
@@ -103,7 +112,7 @@ class SelfAttention(Attention):
     def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
         queries, keys_values = self.runtime.kernels.split_heads(
             self.query_key_value(inputs).unflatten(1, (-1, self.spec.head_size)),
-            self.spec.key_heads // self.runtime.world.tensor.size,
+            self._key_heads,
             self._head_norms(),
             attention.rotation(self.number),
         )
@@ -124,10 +133,10 @@ class CrossAttention(Attention):
     ) -> None:
         super().__init__(layer, hidden_size, runtime)
         self.spec, self.number = spec, number
-        query_size, key_size = spec.heads * spec.head_size, spec.key_heads * spec.head_size
-        self.query = ColumnLinear(hidden_size, [query_size], spec.input_bias, runtime)
-        self.key_value = ColumnLinear(hidden_size, [key_size, key_size], spec.input_bias, runtime)
-        self.output = RowLinear(query_size, hidden_size, spec.output_bias, runtime)
+        queries, keys = self._shares(spec)
+        self.query = ColumnLinear(hidden_size, [queries], spec.input_bias, runtime)
+        self.key_value = ColumnLinear(hidden_size, [keys, keys], spec.input_bias, runtime)
+        self.output = RowLinear(queries, hidden_size, spec.output_bias, runtime)
 
     def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
         kept = attention.query_indices(self.number)
@@ -155,11 +164,12 @@ class Mlp(Sublayer):
     def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
         super().__init__(layer, hidden_size, runtime)
         self.spec = spec = layer.mlp
-        up_sizes = [spec.size, spec.size] if spec.gated else [spec.size]
-        self.up = ColumnLinear(hidden_size, up_sizes, spec.bias, runtime)
+        units = runtime.share_of(spec.size)
+        shares = [units, units] if spec.gated else [units]
+        self.up = ColumnLinear(hidden_size, shares, spec.bias, runtime)
         if spec.overflows_float16 and runtime.dtype == torch.float16:
             runtime = replace(runtime, dtype=torch.float32)
-        self.down = RowLinear(spec.size, hidden_size, spec.bias, runtime)
+        self.down = RowLinear(units, hidden_size, spec.bias, runtime)
 
     def forward(self, stream: ResidualStream) -> ResidualStream:
         spec, dtype = self.spec, self.down.weight.dtype

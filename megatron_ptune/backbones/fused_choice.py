@@ -24,10 +24,11 @@ def choose_flash(
     wanted: bool | None, architecture: Architecture, world: World, dtype: torch.dtype
 ) -> FlashKernel | None:
     def try_attention() -> None:
-        trial = KernelTrial(world.device, dtype, world.tensor.size)
+        trial = KernelTrial(world.device, dtype)
         positions = architecture.positions
         reach = positions.max_distance if isinstance(positions, RelativePositions) else 0
-        specs = (x for layer in architecture.layers for x in (layer.mixer, layer.cross_attention))
+        layers = architecture.per_rank(world.tensor.size).layers
+        specs = (x for layer in layers for x in (layer.mixer, layer.cross_attention))
         for spec in dict.fromkeys(filter(None, specs)):
             trial.attention(_fused().FlashAttention, spec, reach)
 
@@ -39,8 +40,8 @@ def choose_layer_kernels(
     wanted: bool | None, architecture: Architecture, world: World, dtype: torch.dtype
 ) -> LayerKernels:
     def try_layers() -> None:
-        trial = KernelTrial(world.device, dtype, world.tensor.size)
-        for spec in dict.fromkeys(architecture.layers):
+        trial = KernelTrial(world.device, dtype)
+        for spec in dict.fromkeys(architecture.per_rank(world.tensor.size).layers):
             trial.layer(_fused().FUSED, spec, architecture.hidden_size)
         # Alone, since a rank that has failed would leave the others in a collective.
         width = math.ceil(architecture.vocab_size / world.tensor.size)

@@ -38,7 +38,8 @@ class CudaGraphRunner:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._world = stage, stage.runtime.world
-        self._blocking = Blocking.of(stage.architecture.layers[0].mixer, stage.runtime.dtype)
+        mixer = stage.architecture.layers[0].mixer.per_rank(stage.runtime.world.tensor.size)
+        self._blocking = Blocking.of(mixer, stage.runtime.dtype)
         self._buckets = Buckets()
         self._pools: list[_Pool] = []
         self._is_checked = False

@@ -1,6 +1,7 @@
 """megatron-core's tensor-parallel layers, frozen and wired to our kernels.
 
-Each layer's `split_dims` tells the loader which dimension of a parameter is divided over TP.
+Each layer's `split_dims` tells the loader which dimension of a parameter is divided over TP,
+and its `shares` which parts of it this rank holds.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.norm import NormWeights, normalize
 from megatron_ptune.parallel.megatron_core import tensor_parallel
 from megatron_ptune.specs.architecture import Architecture, NormSpec
+from megatron_ptune.specs.sharding import Share
 
 
 class FrozenLinear:
@@ -31,22 +33,22 @@ class FrozenLinear:
 class ColumnLinear(FrozenLinear, tensor_parallel.ColumnParallelLinear):
     """Splits its outputs. Its input must come through `Runtime.to_tp_region`.
 
-    It stacks projections of the given `sizes`, and a rank holds its slice of each in turn.
+    It stacks projections, and a rank holds its share of each in turn.
     """
 
     split_dims: ClassVar = {"weight": 0, "bias": 0}
 
-    def __init__(self, inputs: int, sizes: Sequence[int], bias: bool, runtime: Runtime) -> None:
+    def __init__(self, inputs: int, shares: Sequence[Share], bias: bool, runtime: Runtime) -> None:
         super().__init__(
             inputs,
-            sum(sizes),
+            runtime.world.tensor.size * sum(share.size for share in shares),
             config=runtime.megatron,
             init_method=None,
             bias=bias,
             disable_grad_reduce=True,
             tp_group=runtime.world.tensor.handle,
         )
-        self.slice_sizes = [size // runtime.world.tensor.size for size in sizes]
+        self.shares = shares
 
 
 class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
@@ -54,9 +56,9 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
 
     split_dims: ClassVar = {"weight": 1}
 
-    def __init__(self, inputs: int, outputs: int, bias: bool, runtime: Runtime) -> None:
+    def __init__(self, inputs: Share, outputs: int, bias: bool, runtime: Runtime) -> None:
         super().__init__(
-            inputs,
+            runtime.world.tensor.size * inputs.size,
             outputs,
             config=runtime.megatron,
             init_method=None,
@@ -66,6 +68,7 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
             tp_group=runtime.world.tensor.handle,
         )
         self.sequence_parallel = runtime.sequence_parallel
+        self.shares = [inputs]
         self._runtime = runtime
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -80,14 +83,15 @@ class VocabularyTable(tensor_parallel.VocabParallelEmbedding):
     split_dims: ClassVar = {"weight": 0}
 
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        self.padding = -architecture.vocab_size % runtime.world.tensor.size
+        share = runtime.share_of(architecture.vocab_size)
         super().__init__(
-            architecture.vocab_size + self.padding,
+            runtime.world.tensor.size * share.size,
             architecture.hidden_size,
             config=runtime.megatron,
             init_method=None,
             tp_group=runtime.world.tensor.handle,
         )
+        self.shares = [share]
 
 
 class HeadBias(nn.Module):
@@ -95,7 +99,7 @@ class HeadBias(nn.Module):
 
     def __init__(self, head: VocabularyTable) -> None:
         super().__init__()
-        self.padding = head.padding
+        self.shares = head.shares
         self.weight = nn.Parameter(torch.empty(len(head.weight)))
 
 

@@ -13,6 +13,7 @@ from megatron_ptune.specs.architecture import (
     RelativePositions,
     RotarySpec,
 )
+from megatron_ptune.specs.sharding import Share
 
 
 class PositionTable(nn.Module):
@@ -48,9 +49,10 @@ class RelativeBias(nn.Module):
 
     split_dims: ClassVar = {"weight": 0}
 
-    def __init__(self, relative: RelativePositions, heads: int, *, causal: bool) -> None:
+    def __init__(self, relative: RelativePositions, heads: Share, *, causal: bool) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(heads, relative.buckets))
+        self.weight = nn.Parameter(torch.empty(heads.size, relative.buckets))
+        self.shares = [heads]
         self._max_distance = relative.max_distance
         self._causal = causal
 

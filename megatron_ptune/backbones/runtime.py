@@ -19,6 +19,7 @@ from megatron_ptune.parallel.megatron_core import (
 )
 from megatron_ptune.parallel.world import World
 from megatron_ptune.specs.execution import RecomputeSpec
+from megatron_ptune.specs.sharding import Share
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Runtime:
     @property
     def uses_te(self) -> bool:
         return issubclass(self.matrix, TEMatrix)
+
+    def share_of(self, size: int) -> Share:
+        """This rank's, of a dimension that is divided over TP."""
+        return Share.even(size, self.world.tensor.rank, self.world.tensor.size)
 
     def to_tp_region(self, hidden: Tensor, count: int | None = None) -> Tensor:
         """Hand hidden states to split projections. Their gradients are summed over TP, once.

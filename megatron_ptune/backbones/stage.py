@@ -30,6 +30,7 @@ class Stage(nn.Module):
     def __init__(self, architecture: Architecture, layers: range, runtime: Runtime) -> None:
         super().__init__()
         self.architecture, self.layer_numbers, self.runtime = architecture, layers, runtime
+        self.head_split = architecture.head_split(runtime.world.tensor.size)
         first_decoder = architecture.encoder_layers
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
         self._decoder_layers = range(max(layers.start, first_decoder), layers.stop)
@@ -169,14 +170,14 @@ class Stage(nn.Module):
         positions = self.architecture.positions
         if not layers or not isinstance(positions, RelativePositions):
             return None
-        heads = self.architecture.heads // self.runtime.world.tensor.size
+        heads = self.head_split.queries(self.runtime.world.tensor.rank)
         causal = self.architecture.layers[layers.start].mixer.causal
         return RelativeBias(positions, heads, causal=causal)
 
     def _make_backend(self, layers: range, relative_bias: RelativeBias | None) -> AttentionBackend:
         runtime = self.runtime
         return AttentionBackend(
-            self.architecture,
+            self.architecture.per_rank(runtime.world.tensor.size),
             layers,
             runtime.world.device,
             runtime.dtype,

@@ -1,5 +1,7 @@
 """Filling a stage from a checkpoint. A rank reads only its own slices, one tensor at a time."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -13,9 +15,9 @@ from megatron_ptune.backbones.unused_tensors import check_unused_tensors
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import te_norm
-from megatron_ptune.parallel.world import World
 from megatron_ptune.pretrained.protocol import Pretrained, Region, Weights
 from megatron_ptune.specs.architecture import Architecture
+from megatron_ptune.specs.sharding import Share
 from megatron_ptune.utils.errors import UserError
 
 
@@ -31,7 +33,7 @@ def load_stage(
     weights, sources_of = pretrained.weights(architecture), weight_map(architecture)
     used = [source for name, _ in whole.named_parameters() for source in sources_of[name]]
     check_unused_tensors(weights, used, FAMILIES[architecture.family].leftovers)
-    reader = _Reader(weights, world)
+    reader = _Reader(weights, world.device)
     # The loss takes the head's gradient itself, and FP8 is too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix
     for name in dict(stage.named_parameters()):
@@ -61,18 +63,21 @@ def _use_te_norms(stage: Stage) -> None:
 
 
 class _Reader:
-    def __init__(self, weights: Weights, world: World) -> None:
-        self._weights, self._group, self._device = weights, world.tensor, world.device
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        self._weights, self._device = weights, device
         self._tables: dict[str, Tensor] = {}
         self.fingerprint = Fingerprint()
 
     def parameter(self, module: nn.Module, kind: str, sources: list[TensorSource]) -> Tensor:
         weight = torch.zeros_like(module.get_parameter(kind), device=self._device)
         split_dim = getattr(module, "split_dims", {}).get(kind)
-        padding = getattr(module, "padding", 0)
-        targets = weight.split(getattr(module, "slice_sizes", len(weight)))
-        for target, source in zip(targets, sources, strict=True):
-            self._fill(target, source, split_dim, padding)
+        if split_dim is None:
+            split_dim, shares = 0, [Share.even(len(weight), 0, 1)]
+        else:
+            shares = cast(list[Share], module.shares)
+        targets = weight.split([share.size for share in shares], split_dim)
+        for target, source, share in zip(targets, sources, shares, strict=True):
+            self._fill(target, source, split_dim, share)
         return weight
 
     def table(self, module: VocabularyTable, source: TensorSource) -> Tensor:
@@ -87,12 +92,10 @@ class _Reader:
         self._tables[key] = table
         return table
 
-    def _fill(
-        self, target: Tensor, source: TensorSource, split_dim: int | None, padding: int
-    ) -> None:
-        """Copy this rank's slice of a source. `padding` rows of the whole are not in the file."""
+    def _fill(self, target: Tensor, source: TensorSource, split_dim: int, share: Share) -> None:
+        """Copy this rank's share of a source."""
         weights, key = self._weights, source.key_in(self._weights)
-        shape, region = self._locate(target.shape, source, split_dim, padding)
+        shape, region = _locate(target.shape, source, split_dim, share)
         if weights.shape(key) != tuple(shape):
             raise UserError(
                 f"{weights.name}: {key} has the shape {list(weights.shape(key))}, but its config "
@@ -104,23 +107,20 @@ class _Reader:
         self.fingerprint.add(source.keys[0], key, region, values)
         if source.transposed:
             values = values.T
-        target[: len(values)] = values
+        target.narrow(split_dim, 0, len(share.span)).copy_(values)
 
-    def _locate(
-        self, slice_shape: torch.Size, source: TensorSource, split_dim: int | None, padding: int
-    ) -> tuple[list[int], Region]:
-        """The shape that the checkpoint's tensor must have, and this rank's region of it."""
-        shape, starts = list(slice_shape), [0] * len(slice_shape)
-        if split_dim is not None:
-            starts[split_dim] = self._group.rank * shape[split_dim]
-            shape[split_dim] = self._group.size * shape[split_dim] - padding
-        index, parts = source.part
-        starts[0] += index * shape[0]
-        shape[0] *= parts
-        region = tuple(
-            slice(min(start, end), min(start + size, end))
-            for start, size, end in zip(starts, slice_shape, shape, strict=True)
-        )
-        if source.transposed:
-            return shape[::-1], region[::-1]
-        return shape, region
+
+def _locate(
+    local_shape: torch.Size, source: TensorSource, split_dim: int, share: Share
+) -> tuple[list[int], Region]:
+    """The shape that the checkpoint's tensor must have, and this rank's region of it."""
+    shape, spans = list(local_shape), [range(size) for size in local_shape]
+    shape[split_dim], spans[split_dim] = share.whole, share.span
+    index, parts = source.part
+    offset = index * shape[0]
+    spans[0] = range(offset + spans[0].start, offset + spans[0].stop)
+    shape[0] *= parts
+    region = tuple(slice(span.start, span.stop) for span in spans)
+    if source.transposed:
+        return shape[::-1], region[::-1]
+    return shape, region

@@ -48,8 +48,8 @@ def require_agreement(
 class KernelTrial:
     """Each method raises if a kernel is wrong, or cannot be compiled. Sizes are one rank's."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, tensor_ranks: int) -> None:
-        self._device, self._dtype, self._ranks = device, dtype, tensor_ranks
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
         self._generator = torch.Generator().manual_seed(0)
 
     def attention(self, flash: FlashKernel, spec: AttentionSpec, reach: int) -> None:
@@ -59,7 +59,7 @@ class KernelTrial:
             own = np.arange(count, count := count + length)
             segments.append(Segment(own, len(prefix) + np.arange(length), np.append(prefix, own)))
         plan = AttentionPlan(segments, self._device)
-        heads, key_heads = spec.heads // self._ranks, spec.key_heads // self._ranks
+        heads, key_heads = spec.heads, spec.key_heads
         bias = None if spec.relative_bias_factor is None else self._random(heads, 2 * reach + 1)
         # A short window, so that it hides some keys of these rows.
         masking = Masking(spec.causal, spec.window and min(spec.window, _PREFIX_LENGTH), bias)
@@ -82,12 +82,12 @@ class KernelTrial:
         hidden, branch = self._random(2, _TOKENS, hidden_size)
         compare("the norm", lambda k, x, y: k.add_norm(x, y, norm, dtype), hidden, branch.to(dtype))
 
-        inner = self._random(_TOKENS, (1 + mlp.gated) * mlp.size // self._ranks).to(dtype)
+        inner = self._random(_TOKENS, (1 + mlp.gated) * mlp.size).to(dtype)
         compare(
             "the activation", lambda k, x: k.activate(x, mlp.activation, mlp.gated, dtype), inner
         )
 
-        heads, key_heads = mixer.heads // self._ranks, mixer.key_heads // self._ranks
+        heads, key_heads = mixer.heads, mixer.key_heads
         projected = self._random(_TOKENS, heads + 2 * key_heads, mixer.head_size).to(dtype)
         options = key_heads, self._head_norms(mixer), self._rotation(mixer)
         compare("the rotation", lambda k, x: k.split_heads(x, *options), projected)

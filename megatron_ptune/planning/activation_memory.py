@@ -1,6 +1,7 @@
 """The tensors that a microbatch's layers and loss hold on one rank, in bytes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from megatron_ptune.kernels.budgets import (
     GPU_LOGITS_PER_CHUNK,
@@ -11,7 +12,7 @@ from megatron_ptune.kernels.budgets import (
 from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
 from megatron_ptune.planning.peak_microbatch import MicrobatchSize
 from megatron_ptune.planning.run_plan import RunPlan
-from megatron_ptune.specs.architecture import AttentionSpec
+from megatron_ptune.specs.architecture import Architecture, AttentionSpec
 
 FLOAT32 = 4
 # glibc's heap has holes where temporary tensors were. These are measured, for each byte in use.
@@ -35,13 +36,13 @@ class ActivationMemory:
 
     def kept(self, layer: int, *, selective: bool) -> float:
         """What a layer keeps for the backward pass."""
-        spec = self.plan.backbone.architecture.layers[layer]
+        spec = self._architecture.layers[layer]
         tokens, queries = self._tokens(layer), self._queries(layer)
         tensors = [tokens * self._state, queries * self._state, queries * self._inner(layer)]
         if spec.cross_attention is not None:
             tensors.append(queries * self._state)
         if selective:
-            whole_state = self.matmul_bytes * self.plan.backbone.architecture.hidden_size
+            whole_state = self.matmul_bytes * self._architecture.hidden_size
             tensors += [tokens * whole_state] * (1 + (spec.cross_attention is not None))
             return self.allocated(*tensors)
         tensors += self._attention(spec.mixer, queries, tokens + self._deep_tokens)
@@ -51,7 +52,7 @@ class ActivationMemory:
 
     def temporary(self, layer: int) -> float:
         """Beside that, at the peak of its backward pass: in the MLP, or in attention."""
-        mixer = self.plan.backbone.architecture.layers[layer].mixer
+        mixer = self._architecture.layers[layer].mixer
         tokens, queries = self._tokens(layer), self._queries(layer)
         in_mlp = [queries * self._inner(layer)] * 2
         in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
@@ -62,7 +63,7 @@ class ActivationMemory:
 
     def loss(self) -> float:
         """One chunk of logits. The fused kernel overwrites them, and the plain one makes a copy."""
-        width = self.plan.backbone.architecture.vocab_size / self.plan.placement.layout.tensor
+        width = self._architecture.vocab_size / self.plan.placement.layout.tensor
         logits = self.size.outputs * width
         if self.on_gpu:
             return min(logits, GPU_LOGITS_PER_CHUNK) * self.matmul_bytes
@@ -74,22 +75,26 @@ class ActivationMemory:
             return 0
         by_stack: dict[bool, float] = {}
         for layer in layers:
-            mixer = self.plan.backbone.architecture.layers[layer].mixer
+            mixer = self._architecture.layers[layer].mixer
             length = self._tokens(layer) / self.size.rows
             entries = self._tokens(layer) * length
             if mixer.relative_bias_factor is not None:
-                by_stack[mixer.causal] = entries * mixer.heads / self.plan.placement.layout.tensor
+                by_stack[mixer.causal] = entries * mixer.heads
             elif mixer.window is not None and mixer.window < length:
                 by_stack[mixer.causal] = entries
         return sum(FLOAT32 * min(entries, KEPT_MASK_SIZE) for entries in by_stack.values())
 
+    @cached_property
+    def _architecture(self) -> Architecture:
+        return self.plan.backbone.architecture.per_rank(self.plan.placement.layout.tensor)
+
     def _tokens(self, layer: int) -> float:
-        architecture = self.plan.backbone.architecture
+        architecture = self._architecture
         reads_source = layer < architecture.encoder_layers or not architecture.generates
         return self.size.source if reads_source else self.size.text
 
     def _queries(self, layer: int) -> float:
-        is_last = layer == self.plan.backbone.architecture.num_layers - 1
+        is_last = layer == self._architecture.num_layers - 1
         return self.size.outputs if is_last else self._tokens(layer)
 
     @property
@@ -101,15 +106,15 @@ class ActivationMemory:
     def _state(self) -> float:
         """Of a token between matmuls."""
         shares = self.plan.placement.layout.tensor if self.plan.kernels.sequence_parallel else 1
-        return FLOAT32 * self.plan.backbone.architecture.hidden_size / shares
+        return FLOAT32 * self._architecture.hidden_size / shares
 
     def _inner(self, layer: int) -> float:
-        mlp = self.plan.backbone.architecture.layers[layer].mlp
-        return self.matmul_bytes * mlp.size * (1 + mlp.gated) / self.plan.placement.layout.tensor
+        mlp = self._architecture.layers[layer].mlp
+        return self.matmul_bytes * mlp.size * (1 + mlp.gated)
 
     def _attention(self, spec: AttentionSpec, queries: float, keys: float) -> list[float]:
         """Queries, outputs, and keys with values; and as much again before a norm of the heads."""
-        head = self.matmul_bytes * spec.head_size / self.plan.placement.layout.tensor
+        head = self.matmul_bytes * spec.head_size
         for_queries, for_keys = queries * spec.heads * head, keys * 2 * spec.key_heads * head
         before_norm = [for_queries + for_keys] if spec.query_key_norm else []
         return [for_queries, for_queries, for_keys, *before_norm]
@@ -119,6 +124,6 @@ class ActivationMemory:
         can_fold = not self.on_gpu and self.matmul_bytes == FLOAT32 and not self._deep_tokens
         if not can_fold or self.size.longest_text > most_queries_to_fold(spec):
             return self._attention(spec, queries, self.size.source)
-        heads = queries * spec.heads / self.plan.placement.layout.tensor
-        widths = self.plan.backbone.architecture.hidden_size, self.size.source / self.size.rows
+        heads = queries * spec.heads
+        widths = self._architecture.hidden_size, self.size.source / self.size.rows
         return [FLOAT32 * heads * width for width in widths]

@@ -47,12 +47,23 @@ def _split_problems(
     architecture: Architecture, layout: Layout, split_rank: int | None
 ) -> list[str]:
     problems = []
-    if any(width % layout.tensor for width in _split_widths(architecture)):
-        heads, key_heads, *mlp_sizes = _split_widths(architecture)
+    heads, key_heads, mlp_sizes = (
+        architecture.heads,
+        architecture.key_heads,
+        _mlp_sizes(architecture),
+    )
+    if not architecture.head_split(layout.tensor).is_possible:
+        problem = f"TP={layout.tensor} must divide the backbone's {heads} attention heads."
+        if key_heads < heads:
+            problem = (
+                f"TP={layout.tensor} must divide the backbone's {key_heads} key/value heads, or be "
+                f"a multiple of that number up to its {heads} attention heads."
+            )
+        problems.append(problem)
+    if any(size % layout.tensor for size in mlp_sizes):
         problems.append(
-            f"The backbone's {heads} attention heads, {key_heads} key/value heads and "
-            f"{' or '.join(map(str, mlp_sizes))} feed-forward units do not all divide by "
-            f"TP={layout.tensor}."
+            f"TP={layout.tensor} must divide the backbone's {' and '.join(map(str, mlp_sizes))} "
+            "feed-forward units."
         )
     if layout.pipeline > architecture.num_layers:
         problems.append(
@@ -73,13 +84,14 @@ def _possible_splits(
     model: BaseModelConfig, architecture: Architecture, asked: Layout
 ) -> list[Layout]:
     """Of one replica, with no more TP or PP than was asked for. The largest is first."""
-    widths = _split_widths(architecture)
+    widths = _mlp_sizes(architecture)
     if isinstance(model, ModelConfig):
         widths += split_encoder_widths(model, architecture)
-    tensors = range(min(asked.tensor, *widths), 0, -1)
+    tensors = range(min(asked.tensor, architecture.heads), 0, -1)
     splits = [
         Layout(tensor, stages)
         for tensor in tensors
+        if architecture.head_split(tensor).is_possible
         if not any(width % tensor for width in widths)
         for stages in range(min(asked.pipeline, architecture.num_layers), 0, -1)
     ]
@@ -100,9 +112,8 @@ def _fix(model: BaseModelConfig, architecture: Architecture, layout: Layout) -> 
     return LayoutFix(layout.world_size, tuple(overrides))
 
 
-def _split_widths(architecture: Architecture) -> list[int]:
-    mlp_sizes = sorted({layer.mlp.size for layer in architecture.layers})
-    return [architecture.heads, architecture.key_heads, *mlp_sizes]
+def _mlp_sizes(architecture: Architecture) -> list[int]:
+    return sorted({layer.mlp.size for layer in architecture.layers})
 
 
 def _possible_split_ranks(architecture: Architecture, stages: int) -> range:

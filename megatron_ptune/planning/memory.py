@@ -31,18 +31,18 @@ def estimate_memory(plan: RunPlan, matmul_bytes: int, *, on_gpu: bool) -> list[S
 
 
 def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
-    architecture, layers = plan.backbone.architecture, plan.placement.stages[stage]
+    ranks, layers = plan.placement.layout.tensor, plan.placement.stages[stage]
+    architecture = plan.backbone.architecture.per_rank(ranks)
     embeds = 0 in layers or architecture.encoder_layers in layers
     is_last = layers.stop == architecture.num_layers and architecture.generates
     tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
-    whole = sum(map(architecture.layer_parameters, layers))
-    whole += tables * architecture.vocab_size * architecture.hidden_size
-    size = whole * matmul_bytes
+    size = tables * architecture.vocab_size * architecture.hidden_size * matmul_bytes // ranks
+    size += sum(map(architecture.layer_parameters, layers)) * matmul_bytes
     if plan.kernels.precision == "16":
         mlps = [architecture.layers[layer].mlp for layer in layers]
         widened = sum(mlp.size for mlp in mlps if mlp.overflows_float16) * architecture.hidden_size
         size += widened * (FLOAT32 - matmul_bytes)
-    return size // plan.placement.layout.tensor
+    return size
 
 
 def _peak(plan: RunPlan, stage: int, memory: ActivationMemory) -> int:
@@ -80,7 +80,9 @@ def _activations(plan: RunPlan, stage: int, memory: ActivationMemory) -> float:
 def _trained_tensors(plan: RunPlan, layers: range) -> list[float]:
     """How many numbers each has."""
     architecture, tensors = plan.backbone.architecture, list[float]()
-    width = 2 * architecture.key_heads * architecture.head_size / plan.placement.layout.tensor
+    split = architecture.head_split(plan.placement.layout.tensor)
+    heads = split.key_heads if split.copies > 1 else split.keys(0).size
+    width = 2 * heads * architecture.head_size
     for task in plan.prompts.tasks.values():
         if task.depth == "layers":
             tensors += [task.template.virtual_tokens * width] * len(layers)

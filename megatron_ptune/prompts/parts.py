@@ -19,6 +19,7 @@ from megatron_ptune.specs.prompt import (
     split_dim,
     virtual_parts,
 )
+from megatron_ptune.specs.sharding import HeadSplit
 
 Parts = Mapping[str, Mapping[str, Tensor]]
 """For each task, this rank's slices of the arrays that its stage reads."""
@@ -37,20 +38,32 @@ def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
             return layer in stage.layer_numbers
         return world.is_last_stage if name in (HEAD_WEIGHT, HEAD_BIAS) else world.is_first_stage
 
+    parts = {name: torch.tensor(array) for name, array in prompt.items() if is_here(name)}
     return {
-        name: world.tensor.shard(torch.tensor(array), split_dim(name)).to(world.device)
-        for name, array in prompt.items()
-        if is_here(name)
+        name: own_heads(name, x, stage.head_split, world).to(world.device)
+        for name, x in parts.items()
     }
 
 
-def whole_prompts(parts: Parts, world: World) -> dict[str, Prompt]:
+def own_heads(name: str, whole: Tensor, split: HeadSplit, world: World) -> Tensor:
+    dim, heads = split_dim(name), split.keys(world.tensor.rank).span
+    return whole if dim is None else whole.narrow(dim, heads.start, len(heads))
+
+
+def all_heads(name: str, part: Tensor, split: HeadSplit, world: World) -> Tensor:
+    """The reverse, for which all TP ranks must ask together."""
+    dim = split_dim(name)
+    if dim is None:
+        return part
+    parts = world.tensor.all_gather(part, dim).chunk(split.ranks, dim)
+    return torch.cat(parts[:: split.copies], dim)
+
+
+def whole_prompts(parts: Parts, split: HeadSplit, world: World) -> dict[str, Prompt]:
     """A copy of every task's prompt, on every rank. All ranks must ask together."""
 
     def joined(name: str, part: Tensor) -> NDArray[np.float32]:
-        dim = split_dim(name)
-        whole = part.detach() if dim is None else world.tensor.all_gather(part.detach(), dim)
-        return whole.cpu().numpy().copy()
+        return all_heads(name, part.detach(), split, world).cpu().numpy().copy()
 
     here = {task: {name: joined(name, x) for name, x in parts[task].items()} for task in parts}
     prompts: dict[str, Prompt] = {task: {} for task in parts}

@@ -9,24 +9,32 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from megatron_ptune.parallel.world import World
-from megatron_ptune.prompts.parts import Parts, whole_prompts
+from megatron_ptune.prompts.parts import Parts, all_heads, own_heads, whole_prompts
 from megatron_ptune.prompts.prompt_encoders import build_encoder
 from megatron_ptune.specs.hyperparameters import EncoderSpec
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_of, split_dim
+from megatron_ptune.specs.sharding import HeadSplit
 from megatron_ptune.utils.seeds import derive_seed
 
 
 class PromptTable(nn.Module):
     """Under p-tuning, each task's `embeddings` are its inputs to one shared encoder.
 
-    A stage may have nothing to train.
+    A stage may have nothing to train. Where ranks repeat key/value heads, each holds the whole of
+    a deep prompt and reads one head, so that optimisers and checkpoints never see a part twice.
     """
 
     def __init__(
-        self, initial: Parts, encoder: EncoderSpec | None, seed: int, world: World
+        self, initial: Parts, encoder: EncoderSpec | None, seed: int, heads: HeadSplit, world: World
     ) -> None:
         super().__init__()
         self._tasks, self._seed, self._world = list(initial), seed, world
+        self._heads, self._repeats_heads = heads, heads.copies > 1
+        if self._repeats_heads:
+            initial = {
+                task: {name: all_heads(name, x, heads, world) for name, x in parts.items()}
+                for task, parts in initial.items()
+            }
         self.prompts = nn.ModuleList(map(_TaskParameters, initial.values()))
         self.encoder: nn.Module = nn.Identity()
         self._output_scale = 1.0
@@ -41,7 +49,15 @@ class PromptTable(nn.Module):
         """The dimension of a parameter or buffer that is divided over TP, if any."""
         if name.startswith("encoder."):
             return getattr(self.encoder, "split_dims", {}).get(name.removeprefix("encoder."))
-        return split_dim(name.rpartition(".")[2])
+        return None if self._repeats_heads else split_dim(name.rpartition(".")[2])
+
+    def complete_gradients(self) -> None:
+        """After a backward pass, in which a repeated head got only this rank's queries' share."""
+        if not self._repeats_heads:
+            return
+        for name, parameter in self.prompts.named_parameters():
+            if parameter.grad is not None and layer_of(name.rpartition(".")[2]) is not None:
+                self._world.tensor.all_reduce_(parameter.grad)
 
     def stored_tensors(self) -> dict[str, Tensor]:
         return dict(self.named_parameters()) | dict(self.named_buffers())
@@ -64,13 +80,16 @@ class PromptTable(nn.Module):
     def finished(self) -> dict[str, Prompt]:
         """Each task's whole prompt as it is now, without dropout. All ranks ask together."""
         self.eval()
-        return whole_prompts(self._encode(), self._world)
+        return whole_prompts(self._encode(), self._heads, self._world)
 
     def _encode(self) -> Parts:
         parts = {task: prompt() for task, prompt in zip(self._tasks, self.prompts, strict=True)}
         for arrays in parts.values():
             if EMBEDDINGS in arrays:
                 arrays[EMBEDDINGS] = self._output_scale * self.encoder(arrays[EMBEDDINGS])
+            if self._repeats_heads:
+                for name, whole in arrays.items():
+                    arrays[name] = own_heads(name, whole, self._heads, self._world)
         return parts
 
     @contextmanager

@@ -1,8 +1,10 @@
 """What a backbone computes, layer by layer, whichever family it comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
+
+from megatron_ptune.specs.sharding import HeadSplit
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
 
@@ -73,6 +75,14 @@ class AttentionSpec:
     def head_shape(self) -> tuple[int, int, int]:
         return self.heads, self.key_heads, self.head_size
 
+    def split(self, ranks: int) -> HeadSplit:
+        return HeadSplit(self.heads, self.key_heads, ranks)
+
+    def per_rank(self, ranks: int) -> "AttentionSpec":
+        """With the heads that each of that many TP ranks computes."""
+        split = self.split(ranks)
+        return replace(self, heads=split.queries(0).size, key_heads=split.keys(0).size)
+
     def parameters(self, hidden_size: int) -> int:
         return 2 * (self.heads + self.key_heads) * self.head_size * hidden_size
 
@@ -109,6 +119,15 @@ class LayerSpec:
             return
         if cross.causal or cross.rotary or cross.relative_bias_factor or cross.query_key_norm:
             raise ValueError("cross-attention is implemented without positions or query/key norm")
+
+    def per_rank(self, ranks: int) -> "LayerSpec":
+        """With the heads and the feed-forward units of one of that many TP ranks."""
+        return replace(
+            self,
+            mixer=self.mixer.per_rank(ranks),
+            cross_attention=self.cross_attention and self.cross_attention.per_rank(ranks),
+            mlp=replace(self.mlp, size=self.mlp.size // ranks),
+        )
 
     def parameters(self, hidden_size: int) -> int:
         sublayers = (self.mixer, self.cross_attention, self.mlp)
@@ -181,6 +200,13 @@ class Architecture:
         layers = sum(layer.parameters(self.hidden_size) for layer in self.layers)
         head = self.vocab_size * self.hidden_size if self.generates else 0
         return layers + head
+
+    def head_split(self, ranks: int) -> HeadSplit:
+        return self.layers[0].mixer.split(ranks)
+
+    def per_rank(self, ranks: int) -> "Architecture":
+        """With the layers as one of that many TP ranks has them."""
+        return replace(self, layers=tuple(layer.per_rank(ranks) for layer in self.layers))
 
     def layer_parameters(self, layer: int) -> int:
         return self.layers[layer].parameters(self.hidden_size)

@@ -65,7 +65,7 @@ def _build_table(
 ) -> PromptTable:
     world = stage.runtime.world
     if hyperparameters is None:
-        return PromptTable({}, None, prompts.seed, world)
+        return PromptTable({}, None, prompts.seed, stage.head_split, world)
     initial = {}
     for name, task in prompts.tasks.items():
         stored = prompts.stored_starts.get(name)
@@ -75,7 +75,7 @@ def _build_table(
         virtual = initializer.virtual_tokens(task, prompts.inits[name], vectors, hyperparameters)
         modules = _initial_modules(task, prompts, initializer, stage.architecture.hidden_size)
         initial[name] = virtual | local_parts(modules, stage)
-    table = PromptTable(initial, hyperparameters.encoder, prompts.seed, world)
+    table = PromptTable(initial, hyperparameters.encoder, prompts.seed, stage.head_split, world)
     if prompts.stored_encoder is not None:
         weights = prompts.stored_encoder.weights.joined()
         table.load_whole({f"encoder.{name}": array for name, array in weights.items()})

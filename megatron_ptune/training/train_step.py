@@ -97,6 +97,7 @@ class TrainStep:
         outputs = [part for parts in prompts.values() for part in parts.values()]
         if outputs:
             torch.autograd.backward(outputs, self._reduced_gradients(detached, 1 / scale))
+            self.table.complete_gradients()
         return loss
 
     def _reduced_gradients(self, detached: Parts, factor: float) -> list[Tensor]:

@@ -105,7 +105,7 @@ def test_a_loss_without_its_softmax_fails_the_trial():
         losses, gradients = PLAIN.cross_entropy(products, labels, shard)
         return losses, gradients.clamp(max=0)
 
-    trial = KernelTrial(TRITON_DEVICE, torch.float32, tensor_ranks=1)
+    trial = KernelTrial(TRITON_DEVICE, torch.float32)
     with pytest.raises(DisagreementError):
         trial.loss(replace(PLAIN, cross_entropy=wrong), LogitShard(32_000, 32_000, Group.alone()))
 

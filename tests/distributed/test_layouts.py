@@ -41,6 +41,9 @@ CASES = [
         for layout in ((2, 1, 1), (2, 2, 1))
         for model, method in (("gpt2", "tpmlp"), ("qwen3", "deep"), ("flan-t5", "table"))
     ),
+    *(Case("qwen2-3to1", method, (2, 1, 1)) for method in ("table", "deep", "deep-muon")),
+    Case("qwen3-6to2", "deep", (4, 1, 1), {"sequence_parallel": True}),
+    Case("qwen2-3to1", "deep", (2, 2, 1)),
     Case("gpt_rope_tp2.nemo", "table", (4, 1, 1)),
     Case("t5_absolute.nemo", "table", (2, 2, 1)),
     Case("t5_relative.nemo", "deep", (1, 3, 1)),

@@ -33,7 +33,7 @@ CHANGES = {
     f"{KEEP}.save_best_model": False,
 }
 LEGS = [((2, 2, 1), 2), ((4, 1, 1), 3), ((1, 2, 2), 5), ((2, 1, 2), 7)]
-RUNS = [("gpt2", "adamw"), ("flan-t5", "adafactor"), ("t5", "deep")]
+RUNS = [("gpt2", "adamw"), ("flan-t5", "adafactor"), ("t5", "deep"), ("qwen3-6to2", "deep")]
 METHODS = {"adamw": TPMLP, "adafactor": TPMLP | {"model.optim.name": "adafactor"}, "deep": DEEP}
 
 

@@ -14,7 +14,7 @@ SPLIT_RANK = "model.pipeline_model_parallel_split_rank"
     [
         (
             {TP: 3, "trainer.devices": 3},
-            r"(?s)4 attention heads.*TP=3.*tensor_model_parallel_size=2",
+            r"(?s)TP=3 must divide.*4 attention heads.*tensor_model_parallel_size=2",
         ),
         ({PP: 6, "trainer.devices": 6}, r"(?s)5 layers.*PP=6.*pipeline_model_parallel_size=5"),
         (

@@ -41,6 +41,7 @@ def step_on_meta_device(config, *, fused):
     stage, _ = load_stage(backbone.pretrained, backbone.architecture, layers, runtime)
     hyperparameters = choose_hyperparameters(plan, 1.0)
     with torch.no_grad():
-        table = PromptTable(real.table(step=1), hyperparameters.encoder, plan.prompts.seed, world)
+        parts, encoder = real.table(step=1), hyperparameters.encoder
+        table = PromptTable(parts, encoder, plan.prompts.seed, stage.head_split, world)
     runner = BatchRunner(replace(real.runner.model, stage=stage), plan.prompts.tasks)
     return plan.data.training.rows, TrainStep(table, runner, hyperparameters.optimizer, None)

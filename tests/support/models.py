@@ -69,6 +69,13 @@ MODELS = {
         _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
 }
+# Heads that TP=2 or TP=4 has to repeat, with queries that it has to pad.
+_THREE_TO_ONE = {"num_attention_heads": 3, "num_key_value_heads": 1}
+_SIX_TO_TWO = {"num_attention_heads": 6, "head_dim": 10}
+FEW_KEY_HEADS = {
+    "qwen2-3to1": ("qwen2", "tokenizer.json", _LLAMA | _BYTE_LEVEL | _THREE_TO_ONE),
+    "qwen3-6to2": ("qwen3", "tokenizer.json", _LLAMA | _BYTE_LEVEL | _SIX_TO_TWO),
+}
 _BERT = {k: x for k, x in _LLAMA.items() if "token" not in k and "key_value" not in k}
 READERS = {
     "bert": ("bert", "vocab.txt", _BERT),
@@ -88,7 +95,7 @@ def write_model(folder, name, seed=0, **changes):
     import transformers
 
     is_slim, name = name.startswith("slim-"), name.removeprefix("slim-")
-    family, tokenizer_kind, settings = (MODELS | READERS)[name]
+    family, tokenizer_kind, settings = (MODELS | FEW_KEY_HEADS | READERS)[name]
     if is_slim:
         settings = settings | _SLIM.get(family, {"num_hidden_layers": 2})
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings | changes)

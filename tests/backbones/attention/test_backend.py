@@ -24,6 +24,7 @@ from megatron_ptune.specs.architecture import (
     RotarySpec,
 )
 from megatron_ptune.specs.prompt import layer_name
+from megatron_ptune.specs.sharding import Share
 
 CPU = torch.device("cpu")
 HEADS, HEAD_SIZE, HIDDEN_SIZE = 4, 8, 12
@@ -127,7 +128,9 @@ class SelfAttentionCase:
 
     def __init__(self, spec):
         self.spec = spec
-        self.bias = RelativeBias(RELATIVE, HEADS, causal=spec.causal).requires_grad_(False)
+        self.bias = RelativeBias(
+            RELATIVE, Share.even(HEADS, 0, 1), causal=spec.causal
+        ).requires_grad_(False)
         self.bias.weight.normal_()
         architecture = architecture_of([layer_of(spec)] * 2)
         self.backend = AttentionBackend(
