@@ -29,6 +29,7 @@ _MOST_PARTS = 8
 _TESTS = [
     "tests/gpu",
     "tests/kernels/fused",
+    "tests/kernels/test_fp8.py",
     "tests/backbones/test_fused_choice.py",
     "tests/backbones/test_graph_runner.py",
     *("-m", ""),

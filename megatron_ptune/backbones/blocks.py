@@ -136,6 +136,7 @@ class CrossAttention(Attention):
         queries, keys = self._shares(spec)
         self.query = ColumnLinear(hidden_size, [queries], spec.input_bias, runtime)
         self.key_value = ColumnLinear(hidden_size, [keys, keys], spec.input_bias, runtime)
+        self.key_value.may_be_quantized = False  # folded attention reads these weights itself
         self.output = RowLinear(queries, hidden_size, spec.output_bias, runtime)
 
     def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:

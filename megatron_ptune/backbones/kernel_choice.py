@@ -8,8 +8,9 @@ from megatron_ptune.backbones.fused_choice import choose_flash, choose_layer_ker
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.config.model_section import MatmulName
 from megatron_ptune.config.trainer_section import Precision
+from megatron_ptune.kernels.fp8 import check_fp8
 from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
-from megatron_ptune.kernels.transformer_engine import Fp8Matrix, TEMatrix, check_transformer_engine
+from megatron_ptune.kernels.transformer_engine import TEMatrix, check_transformer_engine
 from megatron_ptune.parallel.environment import local_ranks
 from megatron_ptune.parallel.world import World
 from megatron_ptune.specs.architecture import Architecture
@@ -52,6 +53,8 @@ def build_runtime(
     request: KernelRequest, choice: KernelChoice, architecture: Architecture, world: World
 ) -> Runtime:
     dtype = _DTYPES[choice.precision]
+    if request.fp8:
+        check_fp8(world.device, dtype)
     return Runtime(
         world=world,
         dtype=dtype,
@@ -60,6 +63,7 @@ def build_runtime(
         flash=choose_flash(request.flash_attention, architecture, world, dtype),
         sequence_parallel=request.sequence_parallel and world.tensor.size > 1,
         recompute=request.recompute,
+        fp8=request.fp8,
     )
 
 
@@ -67,6 +71,7 @@ def uses_cuda_graphs(request: KernelRequest, runtime: Runtime, *, has_attachment
     conflicts = {
         "on a CPU": runtime.world.device.type != "cuda",
         "with Transformer Engine": runtime.uses_te,
+        "with FP8": runtime.fp8,  # a bucket's padding would count in each tensor's scale
         "with speech": has_attachments,
     }
     conflict = next((name for name, applies in conflicts.items() if applies), None)
@@ -93,9 +98,9 @@ def _matrix_class(
             f"model.matmul: {choice.matmul} cannot multiply {dtype} on this {device.type}. "
             "Set model.matmul=torch."
         )
-    if request.transformer_engine or request.fp8:
-        check_transformer_engine(device, fp8=request.fp8)
-        return Fp8Matrix if request.fp8 else TEMatrix
+    if request.transformer_engine:
+        check_transformer_engine(device)
+        return TEMatrix
     return MATRICES[choice.matmul]
 
 

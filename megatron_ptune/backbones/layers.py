@@ -21,6 +21,7 @@ from megatron_ptune.specs.sharding import Share
 class FrozenLinear:
     matrix: FrozenMatrix
     """Set by the loader. `weight` stays on the meta device, for its shape."""
+    may_be_quantized = True
 
     def _forward_impl(self, input: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
         return self.matrix(input, bias)

@@ -35,6 +35,8 @@ class Runtime:
     sequence_parallel: bool = False
     """Between matmuls, each TP rank holds its own share of the tokens."""
     recompute: RecomputeSpec = field(default_factory=RecomputeSpec)
+    fp8: bool = False
+    """The layers' weights are quantised, and `matrix` is for the others."""
 
     @cached_property
     def megatron(self) -> TransformerConfig:

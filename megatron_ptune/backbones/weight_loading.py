@@ -13,6 +13,7 @@ from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.backbones.unused_tensors import check_unused_tensors
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
+from megatron_ptune.kernels.fp8 import Fp8Matrix
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import te_norm
 from megatron_ptune.pretrained.protocol import Pretrained, Region, Weights
@@ -34,7 +35,7 @@ def load_stage(
     used = [source for name, _ in whole.named_parameters() for source in sources_of[name]]
     check_unused_tensors(weights, used, FAMILIES[architecture.family].leftovers)
     reader = _Reader(weights, world.device)
-    # The loss takes the head's gradient itself, and FP8 is too coarse for logits.
+    # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix
     for name in dict(stage.named_parameters()):
         owner, _, kind = name.rpartition(".")
@@ -46,7 +47,8 @@ def load_stage(
         if module is stage.head:
             stage.head_matrix = head_matrix(weight)
         elif isinstance(module, FrozenLinear) and kind == "weight":
-            module.matrix = runtime.matrix(weight)
+            is_fp8 = runtime.fp8 and module.may_be_quantized
+            module.matrix = Fp8Matrix(weight) if is_fp8 else runtime.matrix(weight)
         else:
             setattr(module, kind, nn.Parameter(weight, requires_grad=False))
     if runtime.uses_te:

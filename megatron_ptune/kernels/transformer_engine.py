@@ -4,30 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.parallel.megatron_core import TransformerConfig, megatron_config, te_layers
 from megatron_ptune.utils.errors import UserError
 
-_FP8_MULTIPLE = 16
 
-
-def check_transformer_engine(device: torch.device, *, fp8: bool) -> None:
+def check_transformer_engine(device: torch.device) -> None:
     if not te_layers.HAVE_TE:
         raise UserError(
-            "model.transformer_engine and model.fp8 need Transformer Engine. Use NVIDIA's PyTorch "
-            "container or install the `transformer-engine` extra, or turn them off."
+            "model.transformer_engine needs Transformer Engine. Use NVIDIA's PyTorch container, "
+            "or install the `transformer-engine` extra with --no-build-isolation, or turn it off."
         )
     if device.type != "cuda":
-        raise UserError(
-            "Transformer Engine needs a GPU. Turn model.transformer_engine and fp8 off."
-        )
-    if fp8:
-        is_available, reason = te_layers.te.pytorch.is_fp8_available(return_reason=True)
-        if not is_available:
-            raise UserError(f"model.fp8: {reason} Turn it off.")
+        raise UserError("Transformer Engine needs a GPU. Turn model.transformer_engine off.")
 
 
 class TEMatrix(FrozenMatrix):
@@ -49,18 +40,6 @@ class TEMatrix(FrozenMatrix):
         return outputs if bias is None else outputs + bias
 
 
-class Fp8Matrix(TEMatrix):
-    """Each tensor is scaled by its own maximum, so there is no history to checkpoint."""
-
-    def __call__(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
-        if any(size % _FP8_MULTIPLE for size in self._weight.shape):
-            return super().__call__(inputs, bias)
-        padded = F.pad(inputs, (0, 0, 0, -len(inputs) % _FP8_MULTIPLE))
-        recipe = te_layers.te.common.recipe.Float8CurrentScaling()
-        with te_layers.te.pytorch.autocast(recipe=recipe):
-            return super().__call__(padded, bias)[: len(inputs)]
-
-
 def te_norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Callable[[Tensor], Tensor]:
     kind = "RMSNorm" if bias is None else "LayerNorm"
     config = replace(_config(weight.dtype), normalization=kind)
@@ -72,7 +51,4 @@ def te_norm(weight: Tensor, bias: Tensor | None, epsilon: float) -> Callable[[Te
 
 
 def _config(dtype: torch.dtype) -> TransformerConfig:
-    # A cache made during validation, without gradients, might lack what a backward pass needs.
-    return replace(
-        megatron_config(dtype), use_cpu_initialization=False, disable_parameter_transpose_cache=True
-    )
+    return replace(megatron_config(dtype), use_cpu_initialization=False)

@@ -37,12 +37,16 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     is_last = layers.stop == architecture.num_layers and architecture.generates
     tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
     size = tables * architecture.vocab_size * architecture.hidden_size * matmul_bytes // ranks
-    size += sum(map(architecture.layer_parameters, layers)) * matmul_bytes
+    specs, hidden = [architecture.layers[layer] for layer in layers], architecture.hidden_size
+    parameters = sum(spec.parameters(hidden) for spec in specs)
+    if plan.kernels.fp8:
+        crosses = filter(None, (spec.cross_attention for spec in specs))
+        unquantized = sum(2 * x.key_heads * x.head_size * hidden for x in crosses)
+        return size + parameters + unquantized * (matmul_bytes - 1)
     if plan.kernels.precision == "16":
-        mlps = [architecture.layers[layer].mlp for layer in layers]
-        widened = sum(mlp.size for mlp in mlps if mlp.overflows_float16) * architecture.hidden_size
+        widened = sum(spec.mlp.size for spec in specs if spec.mlp.overflows_float16) * hidden
         size += widened * (FLOAT32 - matmul_bytes)
-    return size
+    return size + parameters * matmul_bytes
 
 
 def _peak(plan: RunPlan, stage: int, memory: ActivationMemory) -> int:

@@ -66,7 +66,7 @@ def show_scores(title: str, scores: Mapping[str, Any]) -> None:
 def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> Iterator[str]:
     model = train_step.runner.model
     matmul = "Transformer Engine" if model.stage.runtime.uses_te else kernels.matmul
-    yield f"{matmul}{' FP8' if plan.kernels.fp8 else ''} matmul"
+    yield f"{'FP8' if plan.kernels.fp8 else matmul} matmul"
     yield f"{'flash' if model.stage.runtime.flash else 'tiled'} attention"
     if model.stage.runtime.kernels is not PLAIN:
         yield "fused kernels"

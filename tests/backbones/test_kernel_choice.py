@@ -6,10 +6,9 @@ from megatron_ptune import UserError
 from tests.support.runs import make_config, make_train_step
 
 
-@pytest.mark.parametrize("key", ["transformer_engine", "fp8"])
-def test_transformer_engine_on_a_cpu_is_refused(tiny, tmp_path, key):
+def test_transformer_engine_on_a_cpu_is_refused(tiny, tmp_path):
     with pytest.raises(UserError, match="Transformer Engine"):
-        make_train_step(make_config(tmp_path, tiny("gpt2"), {f"model.{key}": True}))
+        make_train_step(make_config(tmp_path, tiny("gpt2"), {"model.transformer_engine": True}))
 
 
 @pytest.mark.parametrize("key", ["model.use_flash_attention", "model.fused_kernels"])
