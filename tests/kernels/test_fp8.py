@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from megatron_ptune import UserError
+from megatron_ptune.backbones import weight_loading
 from megatron_ptune.kernels.fp8 import Fp8Matrix, check_fp8
+from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.trial import outcome
 from megatron_ptune.planning.memory import estimate_memory
 from tests.support.devices import GPUS, ON_GPU, TRITON_DEVICE
@@ -14,6 +16,24 @@ from tests.support.runs import loss_and_gradient, make_config, make_train_step
 pytestmark = pytest.mark.skipif(
     GPUS > 0 and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
 )
+
+
+def rounded(values, kind):
+    scale = values.abs().max() / torch.finfo(kind).max
+    return (values / scale).to(kind).float() * scale
+
+
+class SimulatedMatrix(FrozenMatrix):
+    """The recipe, in float32 products of rounded values."""
+
+    def __init__(self, weight):
+        super().__init__(rounded(weight, torch.float8_e4m3fn))
+
+    def backward(self, gradient):
+        return rounded(gradient, torch.float8_e5m2) @ self._weight
+
+    def _matmul(self, inputs, weight, bias):
+        return torch.nn.functional.linear(rounded(inputs, torch.float8_e4m3fn), weight, bias)
 
 
 def drawn(*shape):
@@ -53,26 +73,31 @@ def test_a_wrong_product_is_refused_at_the_start(monkeypatch):
         check_fp8(TRITON_DEVICE, torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("model", "sizes"),
-    [("llama3", {"hidden_size": 64, "intermediate_size": 96}), ("t5", {"d_model": 32, "d_ff": 48})],
-)
-def test_a_backbone_takes_the_estimated_memory_and_keeps_its_gradient(tmp_path, model, sizes):
-    backbone, steps = write_model(tmp_path / "backbone", model, **sizes), {}
-    for fp8 in (False, True):
-        changes = {"model.fp8": fp8} | (ON_GPU if GPUS else {})
-        plan, step = make_train_step(make_config(tmp_path, backbone, changes))
-        loss, gradient = loss_and_gradient(step, plan.data.training.rows[:8])
+@pytest.fixture(params=["llama3", "t5"])
+def step_of(request, tmp_path):
+    sizes = {
+        "llama3": {"hidden_size": 64, "intermediate_size": 96},
+        "t5": {"d_model": 32, "d_ff": 48},
+    }
+    backbone = write_model(tmp_path / "backbone", request.param, **sizes[request.param])
+    device = ON_GPU if GPUS else {}
+    return lambda fp8: make_train_step(make_config(tmp_path, backbone, device | {"model.fp8": fp8}))
+
+
+def test_a_step_is_that_of_the_recipe(step_of, monkeypatch):
+    plan, step = step_of(fp8=True)
+    loss, gradient = loss_and_gradient(step, plan.data.training.rows[:8])
+    monkeypatch.setattr(weight_loading, "Fp8Matrix", SimulatedMatrix)
+    expected = loss_and_gradient(step_of(fp8=True)[1], plan.data.training.rows[:8])
+    assert loss == pytest.approx(expected[0], rel=0.01)
+    assert torch.cosine_similarity(gradient.flatten(), expected[1].flatten(), dim=0) > 0.95
+
+
+def test_the_weights_shrink_as_estimated(step_of):
+    held, estimates = [], []
+    for plan, step in map(step_of, (False, True)):
         matrices = (getattr(x, "matrix", None) for x in step.runner.model.stage.layers.modules())
-        held = sum(matrix._weight.nbytes for matrix in filter(None, matrices))
-        steps[fp8] = (
-            loss,
-            gradient.flatten(),
-            held,
-            estimate_memory(plan, 4, on_gpu=True)[0].weights,
-        )
-    losses, gradients, held, estimates = zip(*steps.values(), strict=True)
-    assert losses[1] == pytest.approx(losses[0], rel=0.05)
-    assert torch.cosine_similarity(*gradients, dim=0) > 0.8
+        held.append(sum(matrix._weight.nbytes for matrix in filter(None, matrices)))
+        estimates.append(estimate_memory(plan, 4, on_gpu=True)[0].weights)
     assert held[1] < 0.4 * held[0]
     assert held[0] - held[1] == estimates[0] - estimates[1]
