@@ -20,7 +20,12 @@ from megatron_ptune.data.preprocessing import Preprocessor, preprocess
 from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
 from megatron_ptune.data.records import Problems
 from megatron_ptune.data.row_storage import INDEX
-from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, remove_partials
+from megatron_ptune.utils.atomic import (
+    WriteError,
+    atomic_write,
+    explained_write_errors,
+    remove_partials,
+)
 from megatron_ptune.utils.cache import (
     FileStamp,
     cache_key,
@@ -120,32 +125,25 @@ class TokenCache:
             if _content_digest(path) != digest:
                 raise UserError(f"{path} changed while it was being read. Run the command again.")
 
-        if not _can_write(self.folder):
-            logger.warning(
-                f"{self.folder} cannot be written, so {path} is tokenised for this start only. Set "
-                "model.data.index_mapping_dir or PTUNE_CACHE to another folder."
-            )
-            scratch = Path(tempfile.gettempdir())
-            with explained_write_errors(scratch), tempfile.TemporaryFile() as file:
-                write(file)
-                return TokenizedFile(path, file)
-        with file_lock(lock_path(entry)) as is_held:
-            if is_held:
-                remove_partials(entry)
-            if found := _read(path, entry, preprocessor):  # whoever held the lock has made it
-                return found
-            with atomic_write(entry) as new:
-                write(new)
-            with entry.open("rb") as made:
-                return TokenizedFile(path, made)
-
-
-def _can_write(folder: Path) -> bool:
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        return True
-    return False
+        with suppress(OSError, WriteError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with file_lock(lock_path(entry)) as is_held:
+                if is_held:
+                    remove_partials(entry)
+                if found := _read(path, entry, preprocessor):  # whoever held the lock has made it
+                    return found
+                with atomic_write(entry) as new:
+                    write(new)
+                with entry.open("rb") as made:
+                    return TokenizedFile(path, made)
+        logger.warning(
+            f"{self.folder} is full or cannot be written, so {path} is tokenised for this start "
+            "only. Set model.data.index_mapping_dir or PTUNE_CACHE to another folder."
+        )
+        scratch = Path(tempfile.gettempdir())
+        with explained_write_errors(scratch), tempfile.TemporaryFile() as file:
+            write(file)
+            return TokenizedFile(path, file)
 
 
 def _read(path: str, entry: Path, preprocessor: Preprocessor) -> TokenizedFile | None:

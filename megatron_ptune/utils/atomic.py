@@ -10,12 +10,16 @@ from typing import BinaryIO
 from megatron_ptune.utils.errors import UserError
 
 
+class WriteError(UserError):
+    """A file cannot be written, most often because its disk is full."""
+
+
 @contextmanager
 def explained_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(
+        raise WriteError(
             f"{path} cannot be written: {error.strerror}. Free some space or choose another "
             "folder, then run the command again."
         ) from None
