@@ -23,7 +23,8 @@ def submit(slurm, folder, script, *arguments):
     """As a user with two CPU cores would: the script less its GPUs, and with other sizes."""
     lines = (ROOT / "launch" / script).read_text().splitlines(keepends=True)
     (folder / script).write_text("".join(line for line in lines if "--gpus" not in line))
-    options = ["--parsable", "--nodes=1", "--ntasks-per-node=2", f"--output={folder}/log"]
+    options = ["--parsable", "--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1"]
+    options.append(f"--output={folder}/log")
     submitted = slurm("sbatch", *options, folder / script, *arguments)
     assert submitted.returncode == 0, submitted.stderr
     return submitted.stdout.strip()
