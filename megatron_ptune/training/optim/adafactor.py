@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.parallel.world import Group
+from megatron_ptune.parallel.group import Group
 
 _DECAY_EXPONENT = -0.8
 _EPSILON = 1e-30

@@ -34,12 +34,17 @@ def build_optimizer(spec: OptimizerSpec, table: PromptTable, world: World) -> to
     return apex or torch.optim.AdamW(groups, fused=on_gpu or None, **settings)
 
 
-def apex_adam(parameters: Any, settings: dict[str, Any]) -> torch.optim.Optimizer | None:
+def apex_adam(
+    groups: list[dict[str, Any]], settings: dict[str, Any]
+) -> torch.optim.Optimizer | None:
     """None without NVIDIA's Apex and its CUDA extensions."""
+    # Apex drops a group's pending updates if its last tensor is empty, as a linear probe's is.
+    groups = [group | {"params": [x for x in group["params"] if x.numel()]} for group in groups]
+    groups = [group for group in groups if group["params"]]
     try:
         from apex.optimizers import FusedAdam
 
-        optimizer = FusedAdam(parameters, adam_w_mode=True, **settings)
+        optimizer = FusedAdam(groups, adam_w_mode=True, **settings)
     except (ImportError, RuntimeError):
         return None
     optimizer.register_step_post_hook(_count_for_each_parameter)
