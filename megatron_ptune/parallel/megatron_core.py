@@ -1,5 +1,6 @@
 """The one door to megatron-core: imported quietly, and adapted where it assumes a GPU."""
 
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from typing import Any
 import torch
 
 from megatron_ptune.specs.layout import Layout
+
+# Release 0.21 imports this module, which warns of a CUDA toolkit that has no GPU.
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 
 with warnings.catch_warnings():
     # It warns about each optional NVIDIA library that is absent; we need none of them.
