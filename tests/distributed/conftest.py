@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from megatron_ptune import train
-from tests.support.devices import GPUS, USES_NCCL, accelerator_for
+from tests.support.devices import GPUS, NCCL_RANKS, accelerator_for, on_device
 from tests.support.models import READERS
 from tests.support.nemo import FIXTURES
-from tests.support.processes import run_in_one_world
+from tests.support.processes import ROOT, run_in_one_world
 from tests.support.runs import DEEP_TASKS, ECHO_TASK, KIND_TASK, READING_TASKS, make_config
 from tests.support.speech import with_speech
 
@@ -15,12 +15,16 @@ pytest.register_assert_rewrite("tests.support.parity")
 
 
 @pytest.fixture(scope="package", autouse=True)
-def _say_which_backend(pytestconfig):
-    if os.environ.get("REQUIRE_GPUS") and not USES_NCCL:
+def _choose_backend(pytestconfig):
+    if os.environ.get("REQUIRE_GPUS") and GPUS < 2:
         pytest.exit(f"REQUIRE_GPUS is set, and {GPUS} of 2 GPUs are visible.", returncode=1)
-    backend = f"NCCL up to {GPUS} ranks, and gloo beyond" if USES_NCCL else "gloo, on the CPU"
+    backend = f"NCCL up to {NCCL_RANKS} ranks, and gloo beyond" if GPUS else "gloo, on the CPU"
     with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-        print(f"\nParity and resume run on {backend}.")
+        print(f"\nThe distributed tests run on {backend}. GPUs: {GPUS}.")
+    with pytest.MonkeyPatch.context() as patch:
+        if GPUS == 1:
+            patch.setenv("PYTHONPATH", str(ROOT / "tests/support/one_gpu"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +34,7 @@ def case_config(tiny, speech, tmp_path_factory):
 
     def case_config(case, accelerator=None):
         accelerator = accelerator or accelerator_for(case.ranks)
-        changes = case.changes | {"trainer.accelerator": accelerator}
+        changes = case.changes | on_device(case.ranks) | {"trainer.accelerator": accelerator}
         backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
         tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
         tasks = READING_TASKS if case.model in READERS else tasks

@@ -3,13 +3,13 @@
 import pytest
 
 from megatron_ptune import train
-from tests.support.devices import FUSED_SETTINGS, INTERPRETS, USES_NCCL, accelerator_for
+from tests.support.devices import FUSED_SETTINGS, GPUS, INTERPRETS, accelerator_for
 from tests.support.processes import LARGE_WORLD_SECONDS, run_in_one_world, waits_for_a_large_world
 from tests.support.runs import DEEP, make_config, read_metrics
 
 pytestmark = [
     pytest.mark.kernels,
-    pytest.mark.skipif(not (USES_NCCL or INTERPRETS), reason="needs 2 GPUs or TRITON_INTERPRET=1"),
+    pytest.mark.skipif(not (GPUS or INTERPRETS), reason="needs a GPU or TRITON_INTERPRET=1"),
     waits_for_a_large_world,
 ]
 
@@ -34,7 +34,7 @@ def sharded(tiny, tmp_path_factory):
         )
         for name, (model, method, layout) in CASES.items()
     }
-    jobs = [config | {"on_tapes": not USES_NCCL} for config in configs.values()]
+    jobs = [config | {"on_tapes": not GPUS} for config in configs.values()]
     world = run_in_one_world(2, jobs, LARGE_WORLD_SECONDS)
     assert world.returncode == 0, world.stderr
     assert "is off, because" not in world.stderr

@@ -5,6 +5,7 @@ import pytest
 
 from megatron_ptune import train
 from megatron_ptune.storage.archive import read_archive
+from tests.support.devices import on_device
 from tests.support.models import HIDDEN_SIZE
 from tests.support.parity import LAYOUT_KEYS
 from tests.support.processes import LARGE_WORLD_SECONDS, run_in_one_world, waits_for_a_large_world
@@ -33,6 +34,7 @@ CHANGES = {
     f"{KEEP}.save_best_model": False,
 }
 LEGS = [((2, 2, 1), 2), ((4, 1, 1), 3), ((1, 2, 2), 5), ((2, 1, 2), 7)]
+NEXT_STOPS = [*(step for _, step in LEGS[1:]), None]
 RUNS = [("gpt2", "adamw"), ("flan-t5", "adafactor"), ("t5", "deep"), ("qwen3-6to2", "deep")]
 METHODS = {"adamw": TPMLP, "adafactor": TPMLP | {"model.optim.name": "adafactor"}, "deep": DEEP}
 
@@ -51,7 +53,13 @@ def config_for(tiny, tmp_path_factory):
         broken = config_for("broken", *run, (2, 2, 1))
         jobs += [config_for("unbroken", *run, (2, 2, 1))]
         jobs += [broken | {"stop_after": 2}, broken | {"stop_after": 6}, broken]
-        jobs += [config_for("moving", *run, layout) | {"stop_after": n} for layout, n in LEGS]
+        for (layout, step), next_stop in zip(LEGS, NEXT_STOPS, strict=True):
+            moving = config_for("moving", *run, layout)
+            fork = {"copy_run": str(run_folder(moving)), "stop_after": next_stop}
+            jobs += [
+                moving | {"stop_after": step},
+                config_for(f"stayed-{step}", *run, layout) | fork,
+            ]
     jobs += [config_for("weighed", *RUNS[0], (2, 2, 1)) | {"weigh": f"{root}/weighed-gpt2/held"}]
     world = run_in_one_world(4, jobs, LARGE_WORLD_SECONDS)
     assert world.returncode == 0, world.stderr
@@ -67,6 +75,30 @@ def test_on_the_same_layout_a_resumed_run_is_bit_exact(config_for, run):
 def test_a_run_that_changes_layout_at_every_resume_stays_within_rounding(config_for, run):
     moving, unbroken = config_for("moving", *run), config_for("unbroken", *run)
     train(moving)
+    for key in ("step", "train_loss", "val_loss"):
+        assert read_metrics(moving, key) == pytest.approx(read_metrics(unbroken, key), rel=1e-4)
+    # Over a whole run, rounding alone moves T5's gradient by 1e-3, even in one process. So each
+    # leg stands beside one that went on from the same checkpoint, on the layout that wrote it.
+    for (_, step), next_stop in zip(LEGS, NEXT_STOPS, strict=True):
+        stayed = config_for(f"stayed-{step}", *run)
+        assert read_metrics(stayed, "step")[-1] == (next_stop or 8)
+        for key in ("train_loss", "grad_norm", "val_loss"):
+            expected = read_metrics(stayed, key)
+            assert read_metrics(moving, key)[: len(expected)] == pytest.approx(expected, rel=1e-4)
+
+
+def test_two_ranks_change_layout_at_every_resume(tiny, tmp_path):
+    """Two, so that it runs over NCCL on any machine with a GPU."""
+
+    def config_for(name, layout):
+        sizes = {f"model.{key}": n for key, n in zip(LAYOUT_KEYS, layout, strict=True)}
+        return make_config(tmp_path / name, tiny("gpt2"), CHANGES | TPMLP | on_device(2) | sizes)
+
+    jobs = [config_for("moving", (2, 1, 1)) | {"stop_after": 2}]
+    jobs += [config_for("moving", (1, 2, 1)) | {"stop_after": 5}]
+    moving, unbroken = config_for("moving", (1, 1, 2)), config_for("unbroken", (2, 1, 1))
+    world = run_in_one_world(2, [*jobs, moving, unbroken])
+    assert world.returncode == 0, world.stderr
     for key in ("step", "train_loss", "grad_norm", "val_loss"):
         assert read_metrics(moving, key) == pytest.approx(read_metrics(unbroken, key), rel=1e-4)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 GPUS = torch.cuda.device_count()
-USES_NCCL = GPUS >= 2
+NCCL_RANKS = max(GPUS, 2) if GPUS else 0  # two can share a card: see one_gpu/sitecustomize.py
 ON_GPU = {"trainer.accelerator": "gpu"}
 needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU, and --gpus=1")
 
@@ -22,4 +22,13 @@ runs_triton = [
 
 
 def accelerator_for(ranks):
-    return "gpu" if USES_NCCL and ranks <= GPUS else "cpu"
+    return "gpu" if ranks <= NCCL_RANKS else "cpu"
+
+
+def on_device(ranks):
+    """Settings for a job of that many ranks. A short timeout frees the GPU from one that hangs."""
+    return {"trainer.accelerator": accelerator_for(ranks), "trainer.timeout": 180}
+
+
+def visible_gpus():
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS)))).split(",")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from dataclasses import asdict
@@ -12,9 +13,9 @@ from unittest.mock import patch
 import pytest
 
 from megatron_ptune import RunInterruptedError, load, train
-from megatron_ptune.parallel import failures
+from megatron_ptune.inference import model_runner
 from megatron_ptune.training.train_step import TrainStep
-from tests.support.runs import make_train_step
+from tests.support.runs import make_train_step, run_folder
 from tests.support.steps import record_steps
 from tests.support.taped_graphs import train_on_tapes
 
@@ -31,7 +32,6 @@ def train_until(config, last_step):
 
     with (
         patch.object(TrainStep, "run", signalled_step),
-        patch.object(failures, "_board", lambda: None),  # it holds one failure for a whole world
         pytest.raises(RunInterruptedError, match=f"SIGUSR1 after step {last_step}"),
     ):
         train(config)
@@ -48,8 +48,18 @@ def call_and_record(method, archive, overrides, inputs, options, record, keep):
     path.write_text(json.dumps(result, default=asdict))
 
 
+def call_sampling_otherwise(job):
+    """Each rank but the first draws other tokens, as a GPU's rounding can make it."""
+    draw, offset = model_runner.next_tokens, int(os.environ["RANK"])
+    with patch.object(model_runner, "next_tokens", lambda *x: (draw(*x) - offset).abs()):
+        call_and_record(**job)
+
+
 if __name__ == "__main__":
     for job in json.loads(Path(sys.argv[1]).read_text()):
+        if (source := job.pop("copy_run", None)) and os.environ["RANK"] == "0":
+            # The other ranks may still be writing that run's status.
+            shutil.copytree(source, run_folder(job), ignore=shutil.ignore_patterns("*status*"))
         if last_step := job.pop("stop_after", None):
             train_until(job, last_step)
         elif record := job.pop("weigh", None):
@@ -61,6 +71,8 @@ if __name__ == "__main__":
             record_steps(job, record)
         elif job.pop("on_tapes", False):
             train_on_tapes(job)
+        elif job.pop("samples_otherwise", False):
+            call_sampling_otherwise(job)
         elif "method" in job:
             call_and_record(**job)
         else:
