@@ -27,6 +27,7 @@ _SECONDS = 440  # which leaves the rest of eight minutes for starting and ending
 _SHARE_FOR_TESTS = 0.45
 _MOST_PARTS = 8
 _TESTS = [
+    "tests/distributed/test_bf16.py",
     "tests/gpu",
     "tests/kernels/fused",
     "tests/kernels/test_fp8.py",

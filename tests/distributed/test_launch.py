@@ -5,13 +5,16 @@ import shlex
 import pytest
 
 from megatron_ptune import UserError, train
+from tests.support.devices import on_device
 from tests.support.processes import PTUNE, run, torchrun
 from tests.support.runs import make_config, read_metrics, run_folder, write_config
 
 
 @pytest.mark.distributed
 def test_a_wrong_world_size_gives_one_message_with_a_command_that_works(tiny, tmp_path):
-    config = make_config(tmp_path, tiny("gpt2"), {"model.pipeline_model_parallel_size": 2})
+    config = make_config(
+        tmp_path, tiny("gpt2"), on_device(2) | {"model.pipeline_model_parallel_size": 2}
+    )
     arguments = ["launch/pretune.py", "--config", write_config(tmp_path, config)]
     failed = run([*torchrun(3), *arguments])
     assert failed.returncode != 0
@@ -29,8 +32,8 @@ def test_a_wrong_world_size_gives_one_message_with_a_command_that_works(tiny, tm
 
 @pytest.mark.distributed
 def test_trainer_devices_starts_the_ranks(tiny, tmp_path):
-    alone = make_config(tmp_path / "alone", tiny("t5"))
-    changes = {"trainer.devices": 2, "model.tensor_model_parallel_size": 2}
+    alone = make_config(tmp_path / "alone", tiny("t5"), on_device(2))
+    changes = on_device(2) | {"trainer.devices": 2, "model.tensor_model_parallel_size": 2}
     changes["exp_manager.report_rows"] = 2
     split = make_config(tmp_path / "split", tiny("t5"), changes)
     train(alone)
@@ -44,7 +47,7 @@ def test_trainer_devices_starts_the_ranks(tiny, tmp_path):
 def test_a_mistake_found_by_started_ranks_is_raised_in_the_caller(tiny, tmp_path, capfd):
     changes = {"trainer.devices": 2, "model.data_parallel_size": 2, "model.data.train_ds": "gone"}
     with pytest.raises(UserError, match="gone: no such file"):
-        train(make_config(tmp_path, tiny("gpt2"), changes))
+        train(make_config(tmp_path, tiny("gpt2"), on_device(2) | changes))
     assert "gone" not in capfd.readouterr().err
 
 

@@ -1,0 +1,27 @@
+"""A GPU's default precision on each kind of layout. `make gpu-check` runs these too."""
+
+import pytest
+
+from megatron_ptune import train
+from tests.support.devices import on_device
+from tests.support.parity import COMMON, LAYOUT_KEYS
+from tests.support.processes import run_in_one_world
+from tests.support.runs import make_config, read_metrics
+
+pytestmark = pytest.mark.distributed
+
+# bf16 keeps 8 bits, and each layout rounds its sums in other places.
+TOLERANCES = {"train_loss": 0.01, "val_loss": 0.01, "grad_norm": 0.1}
+
+
+@pytest.mark.parametrize("key", LAYOUT_KEYS)
+def test_two_ranks_give_the_answer_of_one(tiny, tmp_path, key):
+    changes = COMMON | on_device(2) | {"trainer.precision": "bf16", "model.micro_batch_size": 2}
+    alone = make_config(tmp_path / "alone", tiny("llama3"), changes)
+    split = make_config(tmp_path / "split", tiny("llama3"), changes | {f"model.{key}": 2})
+    world = run_in_one_world(2, [split])
+    assert world.returncode == 0, world.stderr
+    assert "is off" not in world.stderr  # no kernel fell back
+    train(alone)
+    for name, tolerance in TOLERANCES.items():
+        assert read_metrics(split, name) == pytest.approx(read_metrics(alone, name), rel=tolerance)
