@@ -5,6 +5,7 @@ torch takes seconds to import, so it waits until the config and the data have be
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,10 +20,12 @@ from megatron_ptune.evaluation.summaries import full_report
 from megatron_ptune.inference.call_inputs import requests_for
 from megatron_ptune.inference.prediction_files import PredictionJob, check_output
 from megatron_ptune.inference.request_router import RequestRouter, check_task_is_known
+from megatron_ptune.inference.requests import RequestDigest
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.parallel.turns import own_turn
+from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.planning.defaults import micro_batch_size
 from megatron_ptune.planning.from_answers import with_answer_length
 from megatron_ptune.planning.job import read_job
@@ -135,11 +138,12 @@ class TunedModel:
         from megatron_ptune.inference.predictor import Predictor
 
         plan = self._plan
-        model, loaded = load_prompted_stage(
-            plan.backbone, plan.placement, plan.kernels, plan.external_encoder
-        )
-        if plan.archive is not None:
-            check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
+        with self._together():
+            model, loaded = load_prompted_stage(
+                plan.backbone, plan.placement, plan.kernels, plan.external_encoder
+            )
+            if plan.archive is not None:
+                check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
         return Predictor(model, plan.tokenizer, plan.tasks.values(), plan.prompts)
 
     @property
@@ -169,8 +173,11 @@ class TunedModel:
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
             requests = requests_for(given, router, self._speech_tasks)
-            answers = self.predictor.answer(requests, lambda x: x, router.limits)
-            return [result for _, result in answers]
+            predictor = self.predictor
+            with self._together():
+                predictor.world.everyone.require_same({"the inputs": str(RequestDigest(requests))})
+                answers = predictor.answer(requests, lambda x: x, router.limits)
+                return [result for _, result in answers]
 
     def prompt_embeds(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
         """An input's float32 tensor [tokens, hidden], virtual tokens included; for several, a list.
@@ -202,7 +209,9 @@ class TunedModel:
         check_output(output, [*inputs, *filter(None, [self._plan.path])])
         job = PredictionJob(sources, output, router)
         rows = job.check()
-        job.write(self.predictor, rows)
+        predictor = self.predictor
+        with self._together():
+            job.write(predictor, rows)
         return rows
 
     @own_turn()
@@ -228,11 +237,15 @@ class TunedModel:
         rows = router.limits.max_sequences * layout.data
         batch = BatchSizes(rows, micro_batch_size(layout, rows, examples.mean_length()))
         predictor = self.predictor
-        with RowProgress(len(examples), passes=2) as progress:
+        with self._together(), RowProgress(len(examples), passes=2) as progress:
+            predictor.world.everyone.require_same({"the data": examples.summary()})
             scored = score_examples(
                 predictor, examples, builders, router.limits, batch, progress.advance
             )
         return full_report(scored, tasks.values())
+
+    def _together(self) -> AbstractContextManager[object]:
+        return watchdog().watching(self._plan.placement.timeout_seconds)
 
     @cached_property
     def _embedding_reader(self) -> "EmbeddingReader":

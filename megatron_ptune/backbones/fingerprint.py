@@ -13,8 +13,9 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from megatron_ptune.parallel.world import Group
+from megatron_ptune.parallel.group import Group
 from megatron_ptune.pretrained.protocol import Region
+from megatron_ptune.utils.errors import UserError
 
 
 class Fingerprint:
@@ -40,8 +41,13 @@ class Fingerprint:
     def combined(self, ranks: Group) -> str:
         # Ranks that read the same region report it under the same key, so it counts once.
         regions: dict[tuple[str, str, str], int] = {}
-        for sums in ranks.all_gather_object(self._sums):
-            regions |= sums
+        for rank, sums in enumerate(ranks.all_gather_object(self._sums)):
+            for place, checksum in sums.items():
+                if regions.setdefault(place, checksum) != checksum:
+                    raise UserError(
+                        f"Rank {rank} read another {place[1]} than a rank before it. Give every "
+                        "node a copy of the same backbone."
+                    )
         totals: Counter[tuple[str, str]] = Counter()
         for (name, key, _), checksum in regions.items():
             totals[name, key] += checksum

@@ -12,7 +12,8 @@ from megatron_ptune.kernels.attention.work_lists import FlashKernel
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.layer_kernels import PLAIN, LayerKernels
 from megatron_ptune.kernels.trial import KernelTrial
-from megatron_ptune.parallel.world import Group, World
+from megatron_ptune.parallel.group import Group
+from megatron_ptune.parallel.world import World
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import THIS_RANK_ALONE, get_logger

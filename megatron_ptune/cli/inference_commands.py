@@ -19,7 +19,8 @@ from megatron_ptune.data.records import BadRowError
 from megatron_ptune.inference.prediction_files import check_output
 from megatron_ptune.interop.nemo.predict_config import PredictConfig
 from megatron_ptune.parallel.environment import needs_ranks_started
-from megatron_ptune.parallel.signals import handling_stop_signals
+from megatron_ptune.parallel.signals import StopNow, handling_stop_signals
+from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.planning.model_plan import (
     ModelPlan,
     open_bare,
@@ -29,7 +30,7 @@ from megatron_ptune.planning.model_plan import (
 )
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.specs.generation_result import Generation
-from megatron_ptune.utils.errors import RunInterruptedError, UserError, counted
+from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger, is_first_rank, printable
 from megatron_ptune.utils.text_files import with_nulls
 
@@ -48,7 +49,7 @@ def generate(options: Namespace) -> None:
         plan, inputs = open_bare(overrides), [archive, *inputs]
 
     def job(model: TunedModel) -> None:
-        for batch in [inputs] if inputs else _typed_batches(model):
+        for batch in [inputs] if inputs else _typed_batches(model, plan.placement.timeout_seconds):
             rows = [_row_or_text(text) for text in batch if text.strip()]
             results = iter(model.generate(rows, task=options.task, plain=options.plain))
             for text in batch:
@@ -134,7 +135,7 @@ def _run(plan: ModelPlan, options: Namespace, job: Callable[[TunedModel], None])
     """Do the job here, or start the ranks that `trainer.devices` asks for on the same command."""
 
     def stop(*_: object) -> None:
-        raise RunInterruptedError("Stopped by a signal. No output file was changed.")
+        raise StopNow("Stopped by a signal. No output file was changed.")
 
     layout = plan.placement.layout
     with handling_stop_signals(stop):
@@ -146,7 +147,7 @@ def _run(plan: ModelPlan, options: Namespace, job: Callable[[TunedModel], None])
             job(TunedModel(plan))
 
 
-def _typed_batches(model: TunedModel) -> Iterator[list[str]]:
+def _typed_batches(model: TunedModel, timeout_seconds: float) -> Iterator[list[str]]:
     """Standard input, which the first rank reads: a line at a time from a person, else at once."""
     everyone = model.predictor.world.everyone
 
@@ -154,7 +155,11 @@ def _typed_batches(model: TunedModel) -> Iterator[list[str]]:
         lines = [sys.stdin.readline()] if sys.stdin.isatty() else sys.stdin.readlines()
         return [line.removeprefix("\ufeff").rstrip("\r\n") for line in lines if line]
 
-    while lines := everyone.broadcast_object(read() if is_first_rank() else []):
+    def share() -> list[str]:
+        with watchdog().watching(timeout_seconds), watchdog().excused():
+            return everyone.broadcast_object(read() if is_first_rank() else [])
+
+    while lines := share():
         yield lines
 
 

@@ -91,6 +91,9 @@ class Examples(Sequence[Example]):
         """Of the tokens, so it is the same for any file format, place or split into files."""
         return hashlib.sha256(self.column("token_hash").tobytes()).hexdigest()[:16]
 
+    def summary(self) -> str:
+        return f"{len(self):,} rows, {self.digest()}"
+
 
 class _Rows(Sequence[Row]):
     def __init__(self, examples: Examples) -> None:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from collections import Counter, deque
@@ -20,7 +19,7 @@ from megatron_ptune.data.records import BadRowError, Problems, Record, task_of
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.row_storage import INDEX, serialize_row
 from megatron_ptune.parallel.environment import usable_cores
-from megatron_ptune.parallel.signals import STOP_SIGNALS
+from megatron_ptune.parallel.signals import ignore_stop_signals
 from megatron_ptune.specs.external import AttachmentFinder
 from megatron_ptune.utils.cache import FileStamp
 from megatron_ptune.utils.errors import PtuneError
@@ -134,8 +133,7 @@ _worker_preprocessor: Preprocessor
 def _start_worker(preprocessor: Preprocessor, parent: int) -> None:
     global _worker_preprocessor
     _worker_preprocessor = preprocessor
-    for number in STOP_SIGNALS:  # the parent decides when to stop
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()  # the parent decides when to stop
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
 

@@ -3,6 +3,8 @@
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.kernel_choice import build_runtime, choose_for_inference
 from megatron_ptune.backbones.weight_loading import load_stage
+from megatron_ptune.parallel.connection import connect
+from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.prompts.prompted_stage import PromptedStage
 from megatron_ptune.specs.execution import KernelRequest, Placement
@@ -17,6 +19,10 @@ logger = get_logger(__name__)
 def load_prompted_stage(
     backbone: Backbone, placement: Placement, request: KernelRequest, encoder: ExternalEncoder
 ) -> tuple[PromptedStage, BackboneRecord]:
+    """All ranks call it together, under the watchdog."""
+    connect(placement)
+    with watchdog().excused():
+        backbone.folder.fetch_weights()
     world, architecture = join_world(placement), backbone.architecture
     runtime = build_runtime(
         request, choose_for_inference(request, world.device), architecture, world

@@ -190,6 +190,7 @@ class ModelRunner:
             logits = head.whole_logits(states[:count])
             unpenalised = logits.log_softmax(dim=1)
             chosen = next_tokens(logits, [x.sampling_state() for x in work.decoding])
+            self._world.tensor.broadcast_(chosen)  # a GPU's sums vary, and ranks must not part
             tokens += chosen.tolist()
             logprobs += unpenalised.gather(1, chosen[:, None])[:, 0].tolist()
         if work.scoring:

@@ -10,7 +10,7 @@ from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import read_records
 from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError, to_json
 from megatron_ptune.inference.request_router import RequestRouter
-from megatron_ptune.inference.requests import Request
+from megatron_ptune.inference.requests import Request, RequestDigest
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.utils.atomic import atomic_write
 from megatron_ptune.utils.errors import UserError, counted
@@ -31,6 +31,7 @@ class PredictionJob:
     def __init__(self, sources: Sequence[FileSource], output: Path, router: RequestRouter) -> None:
         self._sources, self._output, self._router = sources, output, router
         self._is_json = output.suffix.lower() == ".jsonl"
+        self._digest = RequestDigest()
 
     def check(self) -> int:
         """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
@@ -46,7 +47,9 @@ class PredictionJob:
             rows += 1
             clashes |= record.fields.keys() & added_fields
             try:
-                cut += self._router.request_for(record).input.truncated
+                request = self._router.request_for(record)
+                self._digest.add(request)
+                cut += request.input.truncated
             except TooLongError as problem:
                 too_long += 1
                 if too_long <= _TOO_LONG_SHOWN:
@@ -65,6 +68,7 @@ class PredictionJob:
 
     def write(self, predictor: "Predictor", rows: int) -> None:
         """All ranks answer, and the leader writes."""
+        predictor.world.everyone.require_same({"the data": f"{self._digest}, of {rows:,}"})
         line = json_line if self._is_json else text_line
         records = self._records_again(rows)
         with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """From a record and a call's options to what the engine is asked."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,24 @@ class Request:
     params: SamplingParams
     tail: str = ""
     """Text that the template puts after the answer. The model writes it, and we take it off."""
+
+
+class RequestDigest:
+    """Of requests' tasks and tokens, by which ranks tell that they were given the same."""
+
+    def __init__(self, requests: Iterable[Request] = ()) -> None:
+        self._hash, self._count = hashlib.sha256(), 0
+        for request in requests:
+            self.add(request)
+
+    def add(self, request: Request) -> None:
+        self._count += 1
+        self._hash.update(repr(request.task).encode())
+        for ids in (request.input.source, request.input.text):
+            self._hash.update(b"" if ids is None else ids.tobytes())
+
+    def __str__(self) -> str:
+        return f"{self._count:,} rows, {self._hash.hexdigest()[:16]}"
 
 
 class RequestBuilder:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.parallel.group import Group
 from megatron_ptune.parallel.megatron_core import tensor_parallel
-from megatron_ptune.parallel.world import Group
 
 
 @dataclass(frozen=True)

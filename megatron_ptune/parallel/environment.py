@@ -20,3 +20,8 @@ def usable_cores() -> int:
 
 def needs_ranks_started(layout: Layout) -> bool:
     return launched_ranks() is None and layout.world_size > 1
+
+
+def has_launcher() -> bool:
+    """Whether torchrun, our own launcher or, under srun, the first rank hosts a store."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.parallel.megatron_core import ModelType, megatron_config, schedules
+from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.parallel.world import World
 
 Batch = TypeVar("Batch")
@@ -29,6 +30,7 @@ def run_pipeline(
 
     def step(batches: Iterator[Batch], inbox: _Inbox) -> tuple[Tensor, Callable[..., Any]]:
         batch = next(batches)
+        watchdog().count_microbatch()
         states = forward(batch, inbox.received)
 
         def loss_function(states: Tensor) -> tuple[Tensor, int, Result]:

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the ports that Linux hands to outgoing connections
 _STEPS_APART = 16
+_ADOPTED = "PTUNE_SRUN_RANK"
 
 _hosted: list[object] = []
 
@@ -14,13 +15,19 @@ _hosted: list[object] = []
 def adopt_slurm_rank() -> None:
     """The first rank hosts the store in which ranks meet, and agree on a failure."""
     settings = rank_environment(os.environ)
-    os.environ.update(settings)
-    if settings.get("RANK") == "0":
+    if not settings:
+        return
+    os.environ.update(settings | {_ADOPTED: "1"})
+    if settings["RANK"] == "0":
         from torch.distributed import TCPStore
 
         host, port = settings["MASTER_ADDR"], int(settings["MASTER_PORT"])
         patience = timedelta(minutes=5)
         _hosted.append(TCPStore(host, port, None, True, patience, wait_for_workers=False))
+
+
+def first_rank_hosts_store() -> bool:
+    return _ADOPTED in os.environ
 
 
 def rank_environment(given: Mapping[str, str]) -> dict[str, str]:

@@ -106,8 +106,8 @@ def digest_inputs(
 ) -> dict[str, str]:
     """By content, so that files may move."""
     digests = {
-        "the training data": f"{len(training):,} rows, {training.digest()}",
-        "the validation data": f"{len(validation):,} rows, {validation.digest()}",
+        "the training data": training.summary(),
+        "the validation data": validation.summary(),
     }
     if restored is not None:
         digest = hashlib.sha256()

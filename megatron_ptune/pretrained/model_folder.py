@@ -76,6 +76,12 @@ class ModelFolder:
                 return sorted(set(index.values()))
         raise self.error("has no model.safetensors or pytorch_model.bin, whole or in shards")
 
+    def fetch_weights(self) -> None:
+        """All at once. They would otherwise come as they are read, while other ranks wait."""
+        if not self.is_local:
+            for filename in self.weight_files():
+                self.require(filename)
+
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_ptune.parallel.group import Group
 from megatron_ptune.parallel.megatron_core import megatron_config, tensor_parallel
-from megatron_ptune.parallel.world import Group
 from megatron_ptune.specs.hyperparameters import EncoderSpec
 
 

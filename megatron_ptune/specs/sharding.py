@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of a dimension of `whole` entries: those in `span`, then zeros up to `size`."""
+    """One rank's part of `whole` entries: those in `span`, and then zeros up to `size`."""
 
     whole: int
     span: range

@@ -27,6 +27,7 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 _CONFIG_HEADER = (
     b"# Written by megatron-ptune: every setting of this run, with the defaults filled in.\n"
 )
+_SHORT_REASON = 300  # characters, which fit a block of 4 kB however they are escaped
 
 
 class FolderTakenError(UserError):
@@ -68,9 +69,10 @@ class RunFolder:
                 logger.warning(
                     f"{self.path} cannot be locked ({error.strerror}). Start only one run in it."
                 )
-            with explained_write_errors(self.path):
+            with suppress(OSError):  # the lock holds on a full disk too
                 lock.truncate(0)
                 lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+            with explained_write_errors(self.path):
                 self._check_files_are_ours()
             yield
 
@@ -106,16 +108,25 @@ class RunFolder:
         write_atomically(self._config, _CONFIG_HEADER + to_yaml(config).encode())
 
     def write_status(self, status: Status, reason: str, step: int) -> None:
-        content = {"status": status, "reason": reason, "step": step}
-        write_atomically(self._status, json.dumps(content).encode() + b"\n")
+        write_atomically(self._status, _status_line(status, reason, step))
 
-    def correct_status(self, failure: str) -> None:
-        """After a failure that no rank could record, keep a script from waiting or requeueing."""
+    def write_last_status(self, status: Status, reason: str, step: int) -> None:
+        """Of a run that ends early. It raises nothing, which would hide the reason."""
+        try:
+            self.write_status(status, reason, step)
+        except UserError:
+            # A full disk has no room for a new file, but the old one has a block already.
+            with suppress(OSError), self._status.open("r+b") as file:
+                file.write(_status_line(status, reason[:_SHORT_REASON], step))
+                file.truncate()
+
+    def correct_status(self, status: Status, reason: str) -> None:
+        """After an end that no rank could record, keep a script from waiting or requeueing."""
         with suppress(UserError, OSError, ValueError, KeyError):
             last = json.loads(self._status.read_bytes())
-            if last["status"] in ("running", "interrupted"):
+            if last["status"] == "running" or (last["status"], status) == ("interrupted", "failed"):
                 with self.locked():
-                    self.write_status("failed", failure, last["step"])
+                    self.write_last_status(status, reason, last["step"])
 
     def write_test_report(self, report: dict[str, Any]) -> None:
         write_atomically(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
@@ -163,3 +174,7 @@ class RunFolder:
                     f"The run would replace {path}, which it did not write. Set "
                     "exp_manager.explicit_log_dir to a folder of the run's own."
                 )
+
+
+def _status_line(status: Status, reason: str, step: int) -> bytes:
+    return json.dumps({"status": status, "reason": reason, "step": step}).encode() + b"\n"

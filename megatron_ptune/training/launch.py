@@ -18,7 +18,7 @@ def launch(job: Job, *, restart: bool) -> Path:
     """Returns the archive's path."""
     stop, folder = StopRequests(job.max_seconds), RunFolder(job.run_folder)
     # A mistake that reaches us from started ranks has been recorded, or left alone, by them.
-    recorded: tuple[type[PtuneError], ...] = (RunInterruptedError, FolderTakenError)
+    recorded: tuple[type[PtuneError], ...] = (FolderTakenError,)
     try:
         with handling_stop_signals(stop.receive):
             with own_turn():
@@ -34,7 +34,8 @@ def launch(job: Job, *, restart: bool) -> Path:
                     run_job(job, backbone, placement, stop, restart=restart or not job.may_resume)
     except PtuneError as error:
         if is_first_rank() and not isinstance(error, recorded):
-            folder.correct_status(str(error))
+            was_stopped = isinstance(error, RunInterruptedError)
+            folder.correct_status("interrupted" if was_stopped else "failed", str(error))
         raise
     return folder.archive
 

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.parallel.connection import connect
+from megatron_ptune.parallel.watchdog import Watch, watchdog
 from megatron_ptune.parallel.world import World, join_world
 from megatron_ptune.planning.job import Job
 from megatron_ptune.planning.planner import plan_run
@@ -33,60 +35,81 @@ logger = get_logger(__name__)
 def run_job(
     job: Job, backbone: Backbone, placement: Placement, stop: StopRequests, *, restart: bool
 ) -> None:
-    world, folder = join_world(placement), RunFolder(job.run_folder)
-    claim = FolderClaim(folder, world)
-    with claim.held():
-        checkpoint = claim.find_checkpoint(restart=restart)
-        plan = plan_run(job, backbone, placement, checkpoint)
-        train_step, record = _build(plan, world, checkpoint)
-        checkpointer = Checkpointer(folder, plan.output.checkpoints, record, train_step)
-        progress = Progress() if checkpoint is None else checkpointer.restore(checkpoint)
+    with watchdog().watching(placement.timeout_seconds) as watch:
+        ranks = connect(placement)
+        claim = FolderClaim(RunFolder(job.run_folder), ranks)
+        watch.on_failure = claim.record_failure
+        with claim.held():
+            # Before any GPU is in use, since tokenising forks.
+            with watchdog().excused():
+                checkpoint = claim.find_checkpoint(restart=restart)
+                plan = plan_run(job, backbone, placement, checkpoint)
+                if checkpoint is not None:
+                    check_plan_resumes(checkpoint, plan)
+                plan.backbone.folder.fetch_weights()
+            ranks.require_same(plan.digests | {"the test data": plan.data.test.summary()})
+            reason = _run_plan(plan, checkpoint, claim, stop, watch)
+    logger.info(f"{reason}; wrote {claim.folder.archive} and report.html")
 
-        stop.defer()
-        claim.take(progress, record, checkpointer, resumes=checkpoint is not None)
-        show_start(plan, record.kernels, train_step)
-        if checkpoint is not None:
-            logger.info(f"resuming after step {progress.step}")
-        validator = Validator(plan, train_step.runner.model)
-        with ExitStack() as stack:
-            loggers = []
-            if world.is_leader:
-                settings = record.archive.provenance
-                loggers = stack.enter_context(open_loggers(plan, settings, folder, progress.step))
-            trainer = Trainer(
-                plan.loop,
-                plan.data,
-                train_step,
-                progress=progress,
-                checkpointer=checkpointer,
-                validator=validator,
-                loggers=loggers,
-                stop=stop,
-            )
-            reason = trainer.fit()
-            tasks, shards = checkpointer.final_tasks(progress), gather_shards(train_step)
-            if shards is not None:
-                write_final_archive(folder.archive, plan, record, tasks, shards)
 
-        prompts = {name: task.prompt for name, task in tasks.items() if task.arrays}
-        if plan.data.test:
-            scores = validator.test(prompts, trainer.stop_if_asked)
-            show_scores("test", scores)
-            if world.is_leader:
-                folder.write_test_report(scores)
-        comparisons = validator.compare(prompts, trainer.stop_if_asked)
+def _run_plan(
+    plan: RunPlan,
+    checkpoint: Checkpoint | None,
+    claim: FolderClaim,
+    stop: StopRequests,
+    watch: Watch,
+) -> str:
+    """Returns why the run is finished."""
+    world, folder = join_world(plan.placement), claim.folder
+    train_step, record = _build(plan, world, checkpoint)
+    checkpointer = Checkpointer(folder, plan.output.checkpoints, record, train_step)
+    progress = Progress() if checkpoint is None else checkpointer.restore(checkpoint)
+
+    stop.defer()
+    watch.outlives_launcher = True
+    claim.take(progress, record, checkpointer, resumes=checkpoint is not None)
+    show_start(plan, record.kernels, train_step)
+    if checkpoint is not None:
+        logger.info(f"resuming after step {progress.step}")
+    validator = Validator(plan, train_step.runner.model)
+    with ExitStack() as stack:
+        loggers = []
         if world.is_leader:
-            facts = RunFacts(world.device.type, record.kernels.precision, train_step.peak_lr)
-            folder.write_report(render_report(plan, facts, folder.read_metrics(), comparisons))
-        claim.finish(reason)
-    logger.info(f"{reason}; wrote {folder.archive} and report.html")
+            settings = record.archive.provenance
+            loggers = stack.enter_context(open_loggers(plan, settings, folder, progress.step))
+        stack.enter_context(watch.ending_on_error())  # a dashboard may be slow to close
+        trainer = Trainer(
+            plan.loop,
+            plan.data,
+            train_step,
+            progress=progress,
+            checkpointer=checkpointer,
+            validator=validator,
+            loggers=loggers,
+            stop=stop,
+        )
+        reason = trainer.fit()
+        tasks, shards = checkpointer.final_tasks(progress), gather_shards(train_step)
+        if shards is not None:
+            write_final_archive(folder.archive, plan, record, tasks, shards)
+
+    prompts = {name: task.prompt for name, task in tasks.items() if task.arrays}
+    if plan.data.test:
+        scores = validator.test(prompts, trainer.stop_if_asked)
+        show_scores("test", scores)
+        if world.is_leader:
+            folder.write_test_report(scores)
+    comparisons = validator.compare(prompts, trainer.stop_if_asked)
+    if world.is_leader:
+        facts = RunFacts(world.device.type, record.kernels.precision, train_step.peak_lr)
+        folder.write_report(render_report(plan, facts, folder.read_metrics(), comparisons))
+    claim.finish(reason)
+    return reason
 
 
 def _build(plan: RunPlan, world: World, resumed: Checkpoint | None) -> tuple[TrainStep, RunRecord]:
-    """Another run's checkpoint is refused before the weights load, as far as that can be told."""
     if resumed is None:
         return build_train_step(plan, world)
-    check_plan_resumes(resumed, plan)
     earlier = KernelChoice(resumed.state.precision, resumed.state.matmul)
     train_step, record = build_train_step(plan, world, earlier)
     check_run_resumes(resumed, plan, record.identity, record.archive.backbone)

@@ -1,11 +1,10 @@
 """Requests to stop: signals, the time limit and a launcher that has gone."""
 
-import os
 import signal
 import time
 
-from megatron_ptune.parallel.failures import has_launcher
-from megatron_ptune.utils.errors import RunInterruptedError
+from megatron_ptune.parallel.reporting import reporter
+from megatron_ptune.parallel.signals import StopNow
 
 # One Ctrl-C can arrive twice, from the terminal and from a launcher.
 _SECONDS_TO_INSIST = 2
@@ -16,7 +15,6 @@ class StopRequests:
 
     def __init__(self, max_seconds: float | None) -> None:
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
-        self._launcher = os.getppid() if has_launcher() else None
         self._deferred = False
         self._signal: signal.Signals | None = None
         self._signalled_at = 0.0
@@ -30,17 +28,16 @@ class StopRequests:
             return self._signal.name
         if self._deadline is not None and time.monotonic() >= self._deadline:
             return "trainer.max_time"
-        if self._launcher not in (None, os.getppid()):
+        if reporter().launcher_has_ended():
             return "the end of the launcher"
         return None
 
-    def receive(self, number: int, _: object) -> None:
-        received = signal.Signals(number)
+    def receive(self, received: signal.Signals) -> None:
         if self._signal is None:
             self._signal, self._signalled_at = received, time.monotonic()
             if not self._deferred:
-                raise RunInterruptedError(f"Stopped by {received.name} before the first step.")
+                raise StopNow(f"Stopped by {received.name} before the first step.")
         elif (
             received == signal.SIGINT and time.monotonic() > self._signalled_at + _SECONDS_TO_INSIST
         ):
-            raise RunInterruptedError("Stopped by a second Ctrl-C, without saving.")
+            raise StopNow("Stopped by a second Ctrl-C, without saving.")

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from megatron_ptune import PtuneError, UserError, train
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint import read_checkpoint
+from tests.support.devices import GPUS, on_device
 from tests.support.processes import PTUNE, kill_all, run, run_in_one_world, started, torchrun
 from tests.support.runs import (
     KEEP,
@@ -33,13 +34,17 @@ from tests.support.runs import (
 
 pytestmark = [pytest.mark.faults, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
-ENDLESS = TPMLP | {
-    "trainer.max_steps": 10**6,
-    "trainer.devices": 2,
-    "model.pipeline_model_parallel_size": 2,
-    "model.optim.sched": {"name": "constant", "warmup_steps": 2},
-    f"{KEEP}.every_n_train_steps": 2,
-}
+ENDLESS = (
+    TPMLP
+    | on_device(2)
+    | {
+        "trainer.max_steps": 10**6,
+        "trainer.devices": 2,
+        "model.pipeline_model_parallel_size": 2,
+        "model.optim.sched": {"name": "constant", "warmup_steps": 2},
+        f"{KEEP}.every_n_train_steps": 2,
+    }
+)
 
 
 @pytest.fixture
@@ -118,11 +123,15 @@ def test_a_run_survives_every_way_of_stopping_it(config, arguments, tiny, tmp_pa
         settings["trainer"]["max_steps"] = saved_steps(config)[-1] + 3
     world = run_in_one_world(2, [config, unbroken])
     assert world.returncode == 0, world.stderr
-    assert results(config) == results(unbroken)
+    if GPUS:  # whose sums are not repeatable to the bit
+        losses = pytest.approx(read_metrics(unbroken, "train_loss"), rel=1e-3)
+        assert read_metrics(config, "train_loss") == losses
+    else:
+        assert results(config) == results(unbroken)
 
 
 def test_the_time_limit_on_one_ranks_clock_stops_all(config, arguments):
-    faulty = [*torchrun(2), "-m", "tests.support.faulty", "an_hour_passes", "1"]
+    faulty = [*torchrun(2), "-m", "tests.support.faulty", "an_hour_passes:1"]
     result = run([*faulty, *arguments, "trainer.max_time=00:00:30:00"])
     assert result.stderr.count("Stopped by trainer.max_time after step 5") == 1
     assert (read_status(config)["status"], saved_steps(config)[-1]) == ("interrupted", 5)
@@ -131,7 +140,7 @@ def test_the_time_limit_on_one_ranks_clock_stops_all(config, arguments):
 def test_a_silent_rank_ends_the_job_after_the_timeout(config, arguments):
     with running([*PTUNE, *arguments, "trainer.timeout=8"], config) as (job, ranks):
         ranks[1].suspend()
-        assert "Rank 0 lost contact" in finish(job)
+        assert "Rank 0 has made no progress for 8 seconds" in finish(job)
         assert not ranks[1].is_running()
     assert "trainer.timeout" in read_status(config)["reason"]
 
@@ -145,7 +154,7 @@ def test_a_silent_rank_ends_the_job_after_the_timeout(config, arguments):
     ],
 )
 def test_a_fault_on_one_rank_ends_all_with_its_cause(config, arguments, capsys, fault, rank, cause):
-    result = run([*torchrun(2), "-m", "tests.support.faulty", fault, str(rank), *arguments])
+    result = run([*torchrun(2), "-m", "tests.support.faulty", f"{fault}:{rank}", *arguments])
     assert result.returncode != 0
     assert result.stderr.count("error: ") == result.stderr.count(cause) == 1
     status = read_status(config)
@@ -171,7 +180,9 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(config, tmp_path):
 def poisoned(tiny, tmp_path):
     """Two replicas, and 8 rows in file order, of which the third alone gives NaN."""
     backbone = shutil.copytree(tiny("qwen2"), tmp_path / "backbone")
-    config = make_config(tmp_path, backbone, {"trainer.max_steps": 4, "model.data.shuffle": False})
+    config = make_config(
+        tmp_path, backbone, on_device(2) | {"trainer.max_steps": 4, "model.data.shuffle": False}
+    )
     (token,) = make_plan(config).tokenizer.encode("#")
     weights = load_file(backbone / "model.safetensors")
     weights["model.embed_tokens.weight"][token] = float("nan")

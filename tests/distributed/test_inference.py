@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_ptune import load
 from tests.support.models import VOCAB_SIZE
-from tests.support.parity import TWO_RANKS, Call, assert_same_scores, read_result
+from tests.support.parity import FLOAT32, TWO_RANKS, Call, assert_same_scores, read_result
 from tests.support.processes import (
     LARGE_WORLD_SECONDS,
     PTUNE,
@@ -58,6 +58,8 @@ def calls(tuned, gloomy, tmp_path_factory):
     wanted = [(name, layout) for layout in TWO_RANKS for name in calls] + [("gloomy", "tp")]
     calls["gloomy"] = Call("generate", None, gloomy, [row["text"] for row in ROWS[:8]])
     jobs = [calls[name].job(layout, folder / f"{name}-{layout}") for name, layout in wanted]
+    calls["parting"] = calls["gpt2-sampled"]
+    jobs.append(calls["parting"].job("tp", folder / "parting-tp") | {"samples_otherwise": True})
     world = run_in_one_world(2, jobs, LARGE_WORLD_SECONDS)
     assert world.returncode == 0, world.stderr
 
@@ -82,6 +84,11 @@ def test_evaluation_equals_one_process(calls, model, layout):
     assert_same_scores(split, alone)
 
 
+def test_tp_ranks_all_take_the_first_ones_token(calls):
+    alone, split = calls("parting", "tp")
+    assert split == alone
+
+
 def test_the_best_token_may_be_in_either_shard_and_is_never_padding(calls):
     alone, split = calls("gloomy", "tp")
     assert split == alone
@@ -91,14 +98,14 @@ def test_the_best_token_may_be_in_either_shard_and_is_never_padding(calls):
 
 def test_the_launch_script_and_trainer_devices_write_the_same_file(tuned, tmp_path):
     data, archive = write_rows(tmp_path / "rows.jsonl", ROWS), str(tuned("flan-t5"))
-    load(archive).predict(data, tmp_path / "alone.txt")
+    load(archive, FLOAT32).predict(data, tmp_path / "alone.txt")
     commands = {
         "pp": [*torchrun(2), "launch/predict.py"],
         "dp": [*PTUNE, "predict", "trainer.devices=2"],
     }
     for layout, command in commands.items():
         output = str(tmp_path / f"{layout}.txt")
-        result = run([*command, archive, data, "--output", output, *TWO_RANKS[layout]])
+        result = run([*command, archive, data, "--output", output, *FLOAT32, *TWO_RANKS[layout]])
         assert result.returncode == 0, result.stderr
         assert result.stderr.count("wrote 41 lines") == 1
         assert Path(output).read_bytes() == (tmp_path / "alone.txt").read_bytes()

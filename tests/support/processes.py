@@ -1,11 +1,13 @@
 """Running the real program in real processes."""
 
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -75,3 +77,35 @@ def run_in_one_world(ranks, jobs, timeout=240):
         except subprocess.TimeoutExpired as error:
             stderr = f"{(error.stderr or b'').decode(errors='replace')}\n{error}"
             return subprocess.CompletedProcess(command, -signal.SIGKILL, "", stderr)
+
+
+def srun_environments(ranks):
+    """What srun gives each task. No launcher is there to end the others when one of them ends."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    job = {"JOB_ID": 1, "STEP_ID": 0, "NODEID": 0, "STEP_NODELIST": "127.0.0.1"}
+    job |= {"STEP_NUM_TASKS": ranks, "STEP_TASKS_PER_NODE": ranks}
+    tasks = [job | {"PROCID": rank, "LOCALID": rank} for rank in range(ranks)]
+    return [
+        {f"SLURM_{key}": str(x) for key, x in task.items()} | {"MASTER_PORT": str(port)}
+        for task in tasks
+    ]
+
+
+def run_as_srun(*commands, timeout=120):
+    """One rank for each command. Their exit statuses, and all that they wrote."""
+    with tempfile.TemporaryFile("a+") as log, ExitStack() as stack:
+        ranks = [
+            stack.enter_context(started(command, env=os.environ | task, stdout=log, stderr=log))
+            for command, task in zip(commands, srun_environments(len(commands)), strict=True)
+        ]
+        statuses = [rank.wait(timeout) for rank in ranks]
+        log.seek(0)
+        return statuses, log.read()
+
+
+def handles(process, number):
+    """Whether Python has got as far as installing a handler for the signal."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    caught = int(status.partition("SigCgt:")[2].split()[0], 16)
+    return bool(caught >> (number - 1) & 1)

@@ -90,6 +90,9 @@ class NemoArchive(ModelFolder):
         paths = [self._root / name for name in names]
         return [paths[start : start + tensor] for start in range(0, len(paths), tensor)]
 
+    def fetch_weights(self) -> None:
+        self._unpack(weights=True)
+
     def missing_weights(self) -> list[str]:
         return [WEIGHTS] if self._path.is_dir() and not any(self._path.rglob(WEIGHTS)) else []
 
