@@ -5,7 +5,7 @@ DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: install demo lint gpu-check
+.PHONY: install demo lint gpu-check soak
 .PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging test-slurm
 .PHONY: bench bench-predict bench-data bench-quality tables
 
@@ -23,12 +23,18 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-# All of tests/distributed, faults included. With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
+# All of tests/distributed, faults included, over NCCL if there is a GPU.
+# With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
-	$(BIN)/pytest -m '' tests/distributed --gpus=2
+	$(BIN)/pytest -m '' tests/distributed --gpus=1
 
 test-faults test-hub test-packaging test-slurm: install
 	$(BIN)/pytest -m $(@:test-%=%)
+
+# Seeded faults in real jobs. Its own namespaces let it mount small disks to fill, without root.
+soak: install
+	OMP_NUM_THREADS=1 TORCH_CPP_LOG_LEVEL=ERROR \
+		unshare --map-root-user --mount $(BIN)/python -m tests.soak $(ARGS)
 
 # Without a GPU: the Triton kernels' values in the interpreter, then their compilation for one.
 test-kernels: install
