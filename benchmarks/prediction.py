@@ -19,7 +19,7 @@ from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import read_records
 from megatron_ptune.data.records import Problems
 from megatron_ptune.inference.requests import RequestBuilder
-from megatron_ptune.parallel.world import choose_device
+from megatron_ptune.parallel.connection import choose_device
 from megatron_ptune.planning.model_plan import open_tuned
 
 

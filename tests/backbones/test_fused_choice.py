@@ -10,7 +10,7 @@ from megatron_ptune import load
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.layer_kernels import PLAIN
 from megatron_ptune.kernels.trial import DisagreementError, KernelTrial
-from megatron_ptune.parallel.world import Group
+from megatron_ptune.parallel.group import Group
 from tests.support.devices import FUSED_SETTINGS, TRITON_DEVICE, runs_triton
 from tests.support.runs import (
     DEEP,

@@ -10,7 +10,7 @@ from megatron_ptune.kernels.heads import HeadNorms, Rotation
 from megatron_ptune.kernels.layer_kernels import PLAIN
 from megatron_ptune.kernels.norm import NormWeights
 from megatron_ptune.kernels.trial import outcome
-from megatron_ptune.parallel.world import Group
+from megatron_ptune.parallel.group import Group
 from megatron_ptune.specs.architecture import Activation
 from tests.support.devices import TRITON_DEVICE, TRITON_DTYPES, runs_triton
 
