@@ -85,6 +85,7 @@ def test_the_config_can_name_another_tokenizer(tiny):
 
 
 def test_the_same_files_are_converted_once(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("PTUNE_CACHE", str(tmp_path / "cache"))  # other tests convert these too
     expected = load(tiny("gpt2")).spec
     monkeypatch.setattr(sys, "executable", "false")
     folder = shutil.copytree(tiny("gpt2"), tmp_path / "copy")
