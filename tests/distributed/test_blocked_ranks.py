@@ -21,6 +21,12 @@ def config(tiny, tmp_path):
     return make_config(tmp_path, tiny("gpt2"), changes)
 
 
+@pytest.fixture(autouse=True)
+def _quiet_as_ptune_is(monkeypatch):
+    """`ptune` sets this before it imports torch, which faulty.py has imported already."""
+    monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
 def run_with(faults, *arguments):
     command = [*FAULTY, faults, *arguments]
     return run_as_srun(command, command)
