@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.models import write_model
 from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.packaging
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_init_train_and_predict(tiny, tmp_path, source):
+def test_init_train_and_predict(tmp_path, source):
     def succeed(*command):
         result = run(list(map(str, command)), cwd=tmp_path)
         assert result.returncode == 0, result.stderr
@@ -31,7 +32,8 @@ def test_init_train_and_predict(tiny, tmp_path, source):
     assert Path(where).is_relative_to(site)
 
     succeed(scripts / "ptune", "init", "mine", "--slurm")
-    small = ["--backbone", tiny("t5"), "trainer.max_steps=2"]
+    backbone = write_model(tmp_path / "backbone", "gpt2", n_positions=256)  # for the starter's rows
+    small = ["--backbone", backbone, "trainer.max_steps=2"]
     succeed(scripts / "ptune", "train", "--config", "mine/config.yaml", *small)
     succeed(scripts / "ptune", "predict", "mine/run", "mine/validation.jsonl", "--output", "out")
     assert (tmp_path / "out").read_text().count("\n") == 40
