@@ -8,7 +8,6 @@ import time
 from contextlib import contextmanager
 
 import numpy as np
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -16,7 +15,15 @@ from megatron_ptune import PtuneError, UserError, train
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.storage.checkpoint import read_checkpoint
 from tests.support.devices import GPUS, on_device
-from tests.support.processes import PTUNE, kill_all, run, run_in_one_world, started, torchrun
+from tests.support.processes import (
+    PTUNE,
+    kill_all,
+    run,
+    run_in_one_world,
+    started,
+    started_ranks,
+    torchrun,
+)
 from tests.support.runs import (
     KEEP,
     TPMLP,
@@ -67,7 +74,7 @@ def running(command, config):
             assert job.poll() is None, job.stderr.read()
             assert time.monotonic() < deadline
             time.sleep(0.02)
-        ranks = sorted(psutil.Process(job.pid).children(), key=lambda p: p.environ()["RANK"])
+        ranks = started_ranks(job)
         try:
             yield job, ranks
         finally:

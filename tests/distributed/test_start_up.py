@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
+from functools import partial
 
 import psutil
 import pytest
 
+from tests.support import processes
 from tests.support.devices import on_device
 from tests.support.models import write_model
 from tests.support.processes import (
@@ -18,6 +19,7 @@ from tests.support.processes import (
     run_as_srun,
     srun_environments,
     started,
+    started_ranks,
 )
 from tests.support.runs import make_config, read_status, records, write_config, write_rows
 
@@ -35,11 +37,8 @@ def command(config, tmp_path):
     return [*PTUNE, "train", "--config", write_config(tmp_path, config)]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+# Often, since the moments to catch are short.
+wait_until = partial(processes.wait_until, interval=0.002)
 
 
 def is_importing_torch(process):
@@ -47,12 +46,8 @@ def is_importing_torch(process):
 
 
 def ranks_of(job):
-    def found():
-        children = psutil.Process(job.pid).children()
-        return [child for child in children if "RANK" in child.environ()]
-
-    wait_until(lambda: len(found()) == 2)
-    return found()
+    wait_until(lambda: len(started_ranks(job)) == 2)
+    return started_ranks(job)
 
 
 MOMENTS = {

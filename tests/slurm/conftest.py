@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+from tests.support.processes import wait_until
 
 SETTINGS = """
 ClusterName=ptune
@@ -50,12 +52,7 @@ class Cluster:
         options = {"capture_output": True, "text": True, "timeout": 120} | options
         return subprocess.run(arguments, env=self.environment, **options)
 
-    @staticmethod
-    def wait_until(condition, seconds=120):
-        deadline = time.monotonic() + seconds
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+    wait_until = staticmethod(partial(wait_until, interval=0.1))
 
 
 @pytest.fixture(scope="package")

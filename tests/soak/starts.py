@@ -4,19 +4,29 @@ import multiprocessing
 import signal
 import subprocess
 import time
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from tests.soak.faults import LAUNCHER
 from tests.soak.rank import run_rank
-from tests.support.processes import PTUNE, handles, kill_all, srun_environments, started
+from tests.support.processes import (
+    PTUNE,
+    handles,
+    kill_all,
+    srun_environments,
+    started,
+    started_ranks,
+    wait_until,
+)
 
 _LIMIT_SECONDS = 180
 _START_UP_SECONDS = 8  # for each rank, on a busy machine
 _BRIEF_SECONDS = 0.5
+
+_wait_until = partial(wait_until, seconds=_LIMIT_SECONDS)
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.soak.rank"])
@@ -63,10 +73,10 @@ def start_as_command(arguments, ranks, fault, files):
         _wait_until(lambda: handles(job, signal.SIGTERM))
         is_a_child = ranks > 1 and fault.target != LAUNCHER
         if is_a_child:
-            _wait_until(lambda: len(_ranks_of(launcher)) == ranks)
+            _wait_until(lambda: len(started_ranks(launcher)) == ranks)
         moment = time.monotonic() + fault.when * _START_UP_SECONDS * (1 if is_a_child else ranks)
         _wait_until(lambda: time.monotonic() > moment or _stamp(files.status) != earlier)
-        workers = _ranks_of(launcher)
+        workers = started_ranks(launcher)
         victim = workers[fault.target] if is_a_child else launcher
         try:
             fault.inject(victim.pid, files.filler)
@@ -80,14 +90,6 @@ def start_as_command(arguments, ranks, fault, files):
     return [] if fault.kind == "KILL" and not is_a_child else [job.returncode]
 
 
-def _ranks_of(launcher):
-    by_rank = {}
-    for child in launcher.children():
-        with suppress(psutil.Error, KeyError):
-            by_rank[child.environ()["RANK"]] = child
-    return [by_rank[rank] for rank in sorted(by_rank)]
-
-
 def _continue_soon(process):
     _wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
     time.sleep(_BRIEF_SECONDS)
@@ -96,11 +98,3 @@ def _continue_soon(process):
 
 def _stamp(path):
     return path.stat().st_mtime_ns if path.exists() else None
-
-
-def _wait_until(condition):
-    deadline = time.monotonic() + _LIMIT_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        time.sleep(0.02)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -109,3 +110,20 @@ def handles(process, number):
     status = Path(f"/proc/{process.pid}/status").read_text()
     caught = int(status.partition("SigCgt:")[2].split()[0], 16)
     return bool(caught >> (number - 1) & 1)
+
+
+def wait_until(condition, seconds=120, interval=0.02):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(interval)
+
+
+def started_ranks(launcher):
+    """Its children that have become ranks so far, in rank order."""
+    by_rank = {}
+    for child in psutil.Process(launcher.pid).children():
+        with suppress(psutil.Error, KeyError):
+            by_rank[int(child.environ()["RANK"])] = child
+    return [by_rank[rank] for rank in sorted(by_rank)]
