@@ -47,11 +47,8 @@ def _split_problems(
     architecture: Architecture, layout: Layout, split_rank: int | None
 ) -> list[str]:
     problems = []
-    heads, key_heads, mlp_sizes = (
-        architecture.heads,
-        architecture.key_heads,
-        _mlp_sizes(architecture),
-    )
+    heads, key_heads = architecture.heads, architecture.key_heads
+    mlp_sizes = _mlp_sizes(architecture)
     if not architecture.head_split(layout.tensor).is_possible:
         problem = f"TP={layout.tensor} must divide the backbone's {heads} attention heads."
         if key_heads < heads:
