@@ -1,6 +1,8 @@
 """A request to stop, at a moment when an ordinary exception would do harm or be lost."""
 
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from importlib import import_module
@@ -32,3 +34,19 @@ def test_a_signal_waits_for_the_end_of_an_import(tmp_path, monkeypatch):
 def test_a_library_that_catches_every_error_does_not_lose_it():
     with pytest.raises(RunInterruptedError), handling_stop_signals(stop), suppress(Exception):
         signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_signal_while_the_command_is_imported_gives_status_75():
+    script = """
+import os, signal, sys
+from megatron_ptune.cli import main
+
+def signal_on_import(event, arguments):
+    if event == "import" and arguments[0] == "megatron_ptune.cli.arguments":
+        os.kill(os.getpid(), signal.SIGTERM)
+
+sys.addaudithook(signal_on_import)
+main(["train", "--config", "absent.yaml"])
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.strip()) == (75, "Stopped by SIGTERM.")
