@@ -7,15 +7,21 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.kernels.linear import FrozenMatrix
-from megatron_ptune.parallel.megatron_core import TransformerConfig, megatron_config, te_layers
+from megatron_ptune.parallel.megatron_core import (
+    TE_IMPORT_ERROR,
+    TransformerConfig,
+    megatron_config,
+    te_layers,
+)
 from megatron_ptune.utils.errors import UserError
 
 
 def check_transformer_engine(device: torch.device) -> None:
-    if not te_layers.HAVE_TE:
+    if TE_IMPORT_ERROR is not None:
         raise UserError(
-            "model.transformer_engine needs Transformer Engine. Use NVIDIA's PyTorch container, "
-            "or install the `transformer-engine` extra with --no-build-isolation, or turn it off."
+            f"model.transformer_engine needs Transformer Engine ({TE_IMPORT_ERROR}). Use NVIDIA's "
+            "PyTorch container, or install the `transformer-engine` extra with "
+            "--no-build-isolation, or turn it off."
         )
     if device.type != "cuda":
         raise UserError("Transformer Engine needs a GPU. Turn model.transformer_engine off.")

@@ -2,10 +2,12 @@
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,9 +17,21 @@ from megatron_ptune.specs.layout import Layout
 # Release 0.21 imports this module, which warns of a CUDA toolkit that has no GPU.
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 
+
+def _hide_broken_transformer_engine() -> str | None:
+    """Returns why it cannot be imported. megatron-core would fail with it, even if it is off."""
+    try:
+        import_module("transformer_engine.pytorch")
+    except Exception as error:
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
 with warnings.catch_warnings():
     # It warns about each optional NVIDIA library that is absent; we need none of them.
     warnings.simplefilter("ignore")
+    TE_IMPORT_ERROR = _hide_broken_transformer_engine()
     from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
     from megatron.core.enums import ModelType
     from megatron.core.extensions import transformer_engine as te_layers
@@ -27,6 +41,7 @@ with warnings.catch_warnings():
     from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = [
+    "TE_IMPORT_ERROR",
     "MegatronState",
     "ModelType",
     "TransformerConfig",
