@@ -140,7 +140,11 @@ class TunedModel:
         plan = self._plan
         with self._together():
             model, loaded = load_prompted_stage(
-                plan.backbone, plan.placement, plan.kernels, plan.external_encoder
+                plan.backbone,
+                plan.placement,
+                plan.kernels,
+                plan.external_encoder,
+                plan.prompts.values(),
             )
             if plan.archive is not None:
                 check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)

@@ -19,6 +19,10 @@ class Backbone:
     def folder(self) -> ModelFolder:
         return self.pretrained.folder
 
+    def fetch_weights(self) -> None:
+        if not self.folder.is_local:
+            self.folder.fetch_weights()
+
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         return self.pretrained.end_tokens()

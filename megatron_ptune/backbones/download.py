@@ -14,6 +14,5 @@ def download_backbone(name: str, revision: str | None) -> ModelFolder:
         model.tokenizer()
         for filename in ("generation_config.json", "chat_template.jinja"):
             folder.find(filename)
-    for filename in folder.weight_files():
-        folder.require(filename)
+    folder.fetch_weights()
     return folder

@@ -1,5 +1,8 @@
 """Joining the ranks and loading a backbone's weights, for inference."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.backbones.kernel_choice import build_runtime, choose_for_inference
 from megatron_ptune.backbones.weight_loading import load_stage
@@ -9,20 +12,29 @@ from megatron_ptune.parallel.world import join_world
 from megatron_ptune.prompts.prompted_stage import PromptedStage
 from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.external import ExternalEncoder
+from megatron_ptune.specs.prompt import PROJECTOR, Prompt
 from megatron_ptune.storage.matching import record_backbone
 from megatron_ptune.storage.stored_schema import BackboneRecord
+from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
 
 def load_prompted_stage(
-    backbone: Backbone, placement: Placement, request: KernelRequest, encoder: ExternalEncoder
+    backbone: Backbone,
+    placement: Placement,
+    request: KernelRequest,
+    encoder: ExternalEncoder,
+    prompts: Iterable[Prompt],
 ) -> tuple[PromptedStage, BackboneRecord]:
     """All ranks call it together, under the watchdog."""
     connect(placement)
     with watchdog().excused():
-        backbone.folder.fetch_weights()
+        backbone.fetch_weights()
+        if any(PROJECTOR in prompt for prompt in prompts):
+            with suppress(UserError):  # rows of text do without it
+                encoder.fetch_weights()
     world, architecture = join_world(placement), backbone.architecture
     runtime = build_runtime(
         request, choose_for_inference(request, world.device), architecture, world

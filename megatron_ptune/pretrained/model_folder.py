@@ -78,9 +78,8 @@ class ModelFolder:
 
     def fetch_weights(self) -> None:
         """All at once. They would otherwise come as they are read, while other ranks wait."""
-        if not self.is_local:
-            for filename in self.weight_files():
-                self.require(filename)
+        for filename in self.weight_files():
+            self.require(filename)
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)

@@ -56,5 +56,8 @@ class ExternalEncoder(Protocol):
     def whereabouts(self) -> str:
         """A sentence on which of its files are on this machine."""
 
+    def fetch_weights(self) -> None:
+        """Ahead of their use, when other ranks would wait for them."""
+
     def embed(self, attachment: Attachment, device: "torch.device") -> NDArray[np.float32]:
         """[positions, width]"""

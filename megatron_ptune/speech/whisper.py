@@ -46,6 +46,9 @@ class WhisperEncoder:
     def whereabouts(self) -> str:
         return self._folder.whereabouts()
 
+    def fetch_weights(self) -> None:
+        _ = self._fetched
+
     def embed(self, attachment: Attachment, device: "torch.device") -> NDArray[np.float32]:
         """Each position holds four of Whisper's frames side by side."""
         key = cache_key(self._signature, attachment.digest)
@@ -90,8 +93,7 @@ class WhisperEncoder:
     @cached_property
     def _fetched(self) -> Path:
         config = self._folder.require("config.json")
-        for filename in self._folder.weight_files():
-            self._folder.require(filename)
+        self._folder.fetch_weights()
         return config.parent
 
     @cached_property

@@ -46,7 +46,9 @@ def run_job(
                 plan = plan_run(job, backbone, placement, checkpoint)
                 if checkpoint is not None:
                     check_plan_resumes(checkpoint, plan)
-                plan.backbone.folder.fetch_weights()
+                plan.backbone.fetch_weights()
+                if plan.prompts.external_widths:
+                    plan.external_encoder.fetch_weights()
             ranks.require_same(plan.digests | {"the test data": plan.data.test.summary()})
             reason = _run_plan(plan, checkpoint, claim, stop, watch)
     logger.info(f"{reason}; wrote {claim.folder.archive} and report.html")

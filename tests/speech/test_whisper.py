@@ -7,6 +7,7 @@ import transformers
 from megatron_ptune import UserError, train
 from megatron_ptune.speech import whisper
 from megatron_ptune.speech.audio import Recordings, read_samples
+from megatron_ptune.training import run
 from tests.support.runs import (
     relative_error,
 )
@@ -39,3 +40,17 @@ def test_the_encoder_runs_once_for_a_file_and_again_when_it_changes(loose, tmp_p
     (tmp_path / "clip.wav").write_bytes(tone(413))
     with pytest.raises(UserError, match="the training data was"):
         train(loose)
+
+
+def test_its_weights_are_fetched_before_the_ranks_can_wait_for_them(loose, tmp_path):
+    (tmp_path / "clip.wav").write_bytes(tone(411))
+    events = []
+    fetch, join = whisper.WhisperEncoder.fetch_weights, run.join_world
+    with (
+        patch.object(
+            whisper.WhisperEncoder, "fetch_weights", lambda x: events.append("fetch") or fetch(x)
+        ),
+        patch.object(run, "join_world", lambda x: events.append("join") or join(x)),
+    ):
+        train(loose)
+    assert events == ["fetch", "join"]
