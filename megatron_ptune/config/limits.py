@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.constructor import SafeConstructor
 
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
@@ -63,13 +64,16 @@ class Budget:
         return UserError(f"{self.subject} {fault}. {_SHRINK}")
 
 
-def check_yaml(text: str, origin: str) -> None:
-    """Before it is loaded, since loading recurses and expands `<<`. Raises YAMLError too."""
+def load_yaml(text: str, origin: str, constructor: type[SafeConstructor] = SafeConstructor) -> Any:
+    """It is counted first, since loading recurses and expands `<<`. Raises YAMLError too."""
     Budget(origin).add(0, len(text), 0)
     try:
         _count_events(text, origin, _FAST_LOADER)
-    except (yaml.YAMLError, UnicodeError):  # the loader that reads it has the last word
+        node = yaml.compose(text, _FAST_LOADER)
+    except (yaml.YAMLError, UnicodeError):  # the slow one takes more, and explains better
         _count_events(text, origin, yaml.SafeLoader)
+        node = yaml.compose(text, yaml.SafeLoader)
+    return None if node is None else constructor().construct_document(node)
 
 
 def read_json_settings(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from megatron_ptune.config.limits import MAX_BYTES, Budget, check_yaml
+from megatron_ptune.config.limits import MAX_BYTES, Budget, load_yaml
 from megatron_ptune.config.section import MAX_RANKS
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.layout import Layout
@@ -108,8 +108,7 @@ class NemoArchive(ModelFolder):
             text = file.read()
         origin = f"{self.name}: {CONFIG}"
         try:
-            check_yaml(text, origin)
-            config = yaml.safe_load(text)
+            config = load_yaml(text, origin)
         except (yaml.YAMLError, RecursionError, ValueError):
             config = None
         Budget(origin).add_tree(config)  # aliases may nest it deeper than it is written
