@@ -121,6 +121,11 @@ def test_a_key_that_would_change_the_result_is_refused(nemo_config, override):
         read_config(nemo_config("prompt_mlp"), [override])
 
 
+def test_the_p_tuning_that_nemo_turned_off_is_named():
+    with pytest.raises(UserError, match=r"task_processors is from NeMo 1\.8"):
+        read_config({"model": {"task_processors": []}})
+
+
 def test_nemo_path_never_replaces_the_backbone(nemo_config, capsys):
     same = f"model.nemo_path={FIXTURES / 'gpt_tp1.nemo'}"
     assert exit_status("check", "--config", nemo_config("prompt_mlp"), same) == 2

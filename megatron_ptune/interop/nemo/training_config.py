@@ -67,6 +67,11 @@ def adapt_nemo_settings(settings: _Settings, origin: str) -> None:
     model = settings.get("model")
     if not isinstance(model, dict):
         return
+    if "task_processors" in model:
+        raise UserError(
+            f"{origin}: model.task_processors is from NeMo 1.8's p-tuning, which 1.9 turned off. "
+            "Start from megatron_t5_prompt_learning.yaml, or from `ptune init`."
+        )
     if old := model.pop("pretrained_language_model_path", None):
         model["language_model_path"] = model.get("language_model_path") or old
     dropped = _drop_meaningless(settings)
