@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from megatron_ptune.backbones.families import describe
 from megatron_ptune.pretrained.model_folder import ModelFolder
@@ -26,6 +27,10 @@ class Backbone:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         return self.pretrained.end_tokens()
+
+    @cached_property
+    def token_rules(self) -> dict[str, Any]:
+        return self.pretrained.token_rules() if self.architecture.generates else {}
 
 
 def open_backbone(name: str, revision: str | None = None) -> Backbone:

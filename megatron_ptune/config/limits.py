@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from yaml.constructor import SafeConstructor
 
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
@@ -64,7 +63,7 @@ class Budget:
         return UserError(f"{self.subject} {fault}. {_SHRINK}")
 
 
-def load_yaml(text: str, origin: str, constructor: type[SafeConstructor] = SafeConstructor) -> Any:
+def load_yaml(text: str, origin: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
     """It is counted first, since loading recurses and expands `<<`. Raises YAMLError too."""
     Budget(origin).add(0, len(text), 0)
     try:
@@ -73,7 +72,7 @@ def load_yaml(text: str, origin: str, constructor: type[SafeConstructor] = SafeC
     except (yaml.YAMLError, UnicodeError):  # the slow one takes more, and explains better
         _count_events(text, origin, yaml.SafeLoader)
         node = yaml.compose(text, yaml.SafeLoader)
-    return None if node is None else constructor().construct_document(node)
+    return None if node is None else loader("").construct_document(node)
 
 
 def read_json_settings(path: Path) -> dict[str, Any]:

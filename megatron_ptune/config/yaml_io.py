@@ -12,7 +12,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from yaml.constructor import SafeConstructor
 
 from megatron_ptune.config.interpolation import escaped, for_omegaconf, resolve
 from megatron_ptune.config.limits import MAX_BYTES, Budget, load_yaml
@@ -104,7 +103,7 @@ def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
     return [] if path is None else [as_override("model.language_model_path", os.fspath(path))]
 
 
-class _Constructor(SafeConstructor):
+class _Loader(yaml.SafeLoader):
     """YAML that keeps values as typed, and refuses a repeated key instead of taking the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -140,14 +139,14 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.construct_text)
+_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_text)
 for _tag in ("bool", "float", "int", "timestamp", "value"):
-    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_typed)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_typed)
 
 
 def _load_yaml(text: str, origin: str) -> Any:
     text = text.translate(str.maketrans(_UNICODE_LINE_ENDS, _STAND_INS))
-    return load_yaml(text, origin, _Constructor)
+    return load_yaml(text, origin, _Loader)
 
 
 def _read_yaml(path: str) -> dict[str, Any]:

@@ -41,11 +41,10 @@ def load_prompted_stage(
     )
     layers = placement.stages[world.pipeline.rank]
     stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
-    unapplied = ", ".join(backbone.pretrained.decoding_settings())
-    if unapplied and architecture.generates:
+    strategy = ", ".join(f"{x}={y}" for x, y in backbone.pretrained.decoding_strategy().items())
+    if strategy and architecture.generates:
         logger.warning(
-            f"{backbone.folder.name}'s own decoding settings are not applied: {unapplied}. "
-            "Those of model.inference are."
+            f"model.inference takes the place of {backbone.folder.name}'s own defaults: {strategy}."
         )
     return PromptedStage(stage, encoder, request.share_prefix), record_backbone(
         backbone, fingerprint

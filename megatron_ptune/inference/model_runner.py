@@ -63,7 +63,8 @@ class ModelRunner:
         self._registry.acquire(request.task)
         if request.input.choices:
             return ScoreSequence(request_id, request)
-        return DecodeSequence(request_id, request, self._tokenizer, self._generator(request, seed))
+        generator = self._generator(request, seed)
+        return DecodeSequence(request_id, request, self._tokenizer, generator, self._world.device)
 
     def release(self, sequence: SequenceState) -> None:
         self._registry.release(sequence.request.task)

@@ -61,7 +61,7 @@ class RequestBuilder:
         self.encoder = row_encoder_for(task, tokenizer, self._architecture)
         tokenizer = self.encoder.tokenizer
         self._tail = tokenizer.decode(tokenizer.encode(self.encoder.answer_tail))
-        self._params = self._sampling_params(backbone.end_tokens | self.encoder.end_tokens)
+        self._params = self._sampling_params(backbone)
 
     def for_row(self, record: Record) -> Request:
         encoded = self.encoder.encode_input(record, self._params.max_tokens)
@@ -81,7 +81,7 @@ class RequestBuilder:
             encoded = encoded.continued(tokenizer.encode(start))
         return Request(None, record.origin, encoded, self._limited(encoded))
 
-    def _sampling_params(self, stop_tokens: frozenset[int]) -> SamplingParams:
+    def _sampling_params(self, backbone: Backbone) -> SamplingParams:
         task, options = self._task, self.options
         usual = task.tokens_to_generate or task.decoder_seq_length or _TOKENS_TO_GENERATE
         stop_strings = options.end_strings
@@ -97,8 +97,9 @@ class RequestBuilder:
             top_p=options.top_p,
             repetition_penalty=options.repetition_penalty,
             seed=options.seed,
-            stop_tokens=stop_tokens,
+            stop_tokens=backbone.end_tokens | self.encoder.end_tokens,
             stop_strings=stop_strings,
+            token_rules={} if task.choices else backbone.token_rules,
             logprobs=options.compute_logprob,
         )
 

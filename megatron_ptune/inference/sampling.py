@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megatron_ptune.inference.token_rules import LogitsProcessor
 from megatron_ptune.specs.sampling_params import SamplingParams
 
 
@@ -19,6 +20,7 @@ class SamplingState:
     forbidden: Collection[int]
     generator: torch.Generator | None
     """The row's own, so that its text does not depend on the other rows. None when greedy."""
+    processors: Sequence[LogitsProcessor] = ()
 
 
 def next_tokens(logits: Tensor, states: Sequence[SamplingState]) -> Tensor:
@@ -55,6 +57,9 @@ def _penalise(logits: Tensor, state: SamplingState) -> None:
     if penalty != 1 and state.seen:
         scores = logits[list(state.seen)]
         logits[list(state.seen)] = torch.where(scores < 0, scores * penalty, scores / penalty)
+    for process in state.processors:
+        seen = torch.tensor([state.seen], dtype=torch.int64, device=logits.device)
+        logits.copy_(process(seen, logits[None])[0])
     if state.forbidden:
         logits[[id_ for id_ in state.forbidden if id_ < len(logits)]] = -torch.inf
 

@@ -10,6 +10,7 @@ from megatron_ptune.batching.packing import NO_KEYS, PackedSequence, Packer
 from megatron_ptune.data.rows import NO_TOKENS, TokenIds
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sampling import SamplingState
+from megatron_ptune.inference.token_rules import logits_processors
 from megatron_ptune.kernels.attention.plan import Indices
 from megatron_ptune.specs.generation_result import FinishReason, Generation
 from megatron_ptune.tokenization.detokenizer import Detokenizer
@@ -47,10 +48,12 @@ class DecodeSequence(SequenceState):
         request: Request,
         tokenizer: Tokenizer,
         generator: torch.Generator | None,
+        device: torch.device,
     ) -> None:
         super().__init__(request_id, request)
         self._params, self._generator = request.params, generator
         self._given: list[int] = [id_ for id_ in request.input.text.tolist() if id_ >= 0]
+        self._processors = logits_processors(self._params, len(self._given), device)
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
         self._detokenizer = Detokenizer(tokenizer, self._given)
@@ -72,7 +75,8 @@ class DecodeSequence(SequenceState):
     def sampling_state(self) -> SamplingState:
         may_stop = len(self._tokens) >= self._params.min_tokens
         forbidden = () if may_stop else self._params.stop_tokens
-        return SamplingState(self._params, self._given + self._tokens, forbidden, self._generator)
+        seen = self._given + self._tokens
+        return SamplingState(self._params, seen, forbidden, self._generator, self._processors)
 
     def accept(self, token: int, logprob: float) -> None:
         self._tokens.append(token)

@@ -16,25 +16,29 @@ from megatron_ptune.utils.text_files import read_json_object
 _GENERATION = "generation_config.json"
 # What steers transformers' `generate`, each with its value that does nothing. Settings such as
 # `temperature` and `length_penalty` act only through one of these.
-_DECODING_DEFAULTS: dict[str, Any] = {
+_STRATEGY: dict[str, Any] = {
     "do_sample": False,
     "num_beams": 1,
     "penalty_alpha": 0,
-    "guidance_scale": 1,
     "repetition_penalty": 1,
-    "encoder_repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
     "min_length": 0,
     "min_new_tokens": 0,
-    "exponential_decay_length_penalty": None,
+    "stop_strings": [],
+}
+_TOKEN_RULES: dict[str, Any] = {
+    "sequence_bias": [],
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
-    "bad_words_ids": [],
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "stop_strings": [],
+}
+_UNSUPPORTED: dict[str, Any] = {
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
     "watermarking_config": None,
 }
 
@@ -67,18 +71,25 @@ class HuggingFaceModel:
             ids += listed if isinstance(listed, list) else [listed]
         return frozenset(id_ for id_ in ids if isinstance(id_, int))
 
-    def decoding_settings(self) -> list[str]:
-        settings = self.folder.settings(_GENERATION) or self.config
-        return [
-            f"{key}={settings[key]}"
-            for key, default in _DECODING_DEFAULTS.items()
-            if settings.get(key) not in (None, default)
-        ]
+    def decoding_strategy(self) -> dict[str, Any]:
+        return self._decoding_settings(_STRATEGY)
+
+    def token_rules(self) -> dict[str, Any]:
+        if unsupported := ", ".join(self._decoding_settings(_UNSUPPORTED)):
+            raise self.folder.error(
+                f"its {_GENERATION} sets {unsupported}, which is not supported. To generate "
+                "without that, take it out in a copy of the folder"
+            )
+        return self._decoding_settings(_TOKEN_RULES)
 
     def weights(self, architecture: Architecture) -> Weights:
         from megatron_ptune.pretrained.weight_files import WeightFiles  # it needs torch
 
         return WeightFiles(self.folder)
+
+    def _decoding_settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        settings = self.folder.settings(_GENERATION) or self.config
+        return {x: settings[x] for x in defaults if settings.get(x) not in (None, defaults[x])}
 
 
 def _has_adapter(folder: ModelFolder) -> bool:

@@ -49,7 +49,10 @@ class Pretrained(Protocol):
     def end_tokens(self) -> frozenset[int]:
         """Those that end an answer besides EOS. A chat model has one for the end of a turn."""
 
-    def decoding_settings(self) -> list[str]:
-        """Its authors' choices for decoding, as `key=value`. They are not applied."""
+    def decoding_strategy(self) -> dict[str, Any]:
+        """Its authors' defaults for what `model.inference` decides, by transformers' names."""
+
+    def token_rules(self) -> dict[str, Any]:
+        """The tokens that it must or must not write, by transformers' names."""
 
     def weights(self, architecture: Architecture) -> Weights: ...

@@ -1,6 +1,8 @@
 """How one request is decoded."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +18,8 @@ class SamplingParams:
     """With a seed, an input gets the same text whatever else is running."""
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    token_rules: Mapping[str, Any] = field(default_factory=dict)
+    """The backbone's own, such as `suppress_tokens`."""
     logprobs: bool = False
 
     @property

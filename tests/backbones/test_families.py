@@ -152,7 +152,7 @@ def test_the_backbones_own_decoding_settings_are_named(copy_of, caplog):
     folder = copy_of("gpt2")
     (folder / "generation_config.json").write_text('{"repetition_penalty": 1.1, "num_beams": 1}')
     load(backbone=folder).generate("a plum", tokens_to_generate=1)
-    assert "not applied: repetition_penalty=1.1." in caplog.text
+    assert "own defaults: repetition_penalty=1.1." in caplog.text
 
 
 def test_weights_that_do_not_fit_the_config_are_named(copy_of, tmp_path):

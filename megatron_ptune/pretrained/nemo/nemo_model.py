@@ -1,6 +1,7 @@
 """A legacy Megatron GPT or T5 in a `.nemo` file."""
 
 from functools import cached_property
+from typing import Any
 
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
@@ -29,8 +30,11 @@ class NemoModel:
     def end_tokens(self) -> frozenset[int]:
         return frozenset()
 
-    def decoding_settings(self) -> list[str]:
-        return []
+    def decoding_strategy(self) -> dict[str, Any]:
+        return {}
+
+    def token_rules(self) -> dict[str, Any]:
+        return {}
 
     def weights(self, architecture: Architecture) -> Weights:
         from megatron_ptune.pretrained.nemo.nemo_weights import NemoWeights  # it needs torch
