@@ -14,10 +14,10 @@ from megatron_ptune.config.yaml_io import ConfigSource, backbone_override
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import load_examples
-from megatron_ptune.data.python_rows import is_one_input, listed_inputs
+from megatron_ptune.data.python_rows import listed_inputs
 from megatron_ptune.evaluation.scoring import score_examples
 from megatron_ptune.evaluation.summaries import full_report
-from megatron_ptune.inference.call_inputs import requests_for
+from megatron_ptune.inference.call_inputs import is_single, requests_for
 from megatron_ptune.inference.prediction_files import PredictionJob, check_output
 from megatron_ptune.inference.request_router import RequestRouter, check_task_is_known
 from megatron_ptune.inference.requests import RequestDigest
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 PathLike = str | os.PathLike[str]
-Input = str | Mapping[str, Any]
+Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool = False) -> Path:
@@ -172,7 +172,7 @@ class TunedModel:
         if plain and task is not None:
             raise UserError("A plain prompt has no task. Give one or the other.")
         router = self._router({} if plain else self._plan.tasks, task, options)
-        is_one = is_one_input(inputs, lambda: router.input_fields)
+        is_one = is_single(inputs, router)
         # Before our turn: a generator of inputs is the caller's code, and may wait for a thread.
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
@@ -189,7 +189,7 @@ class TunedModel:
         It is what vLLM takes as `prompt_embeds` and transformers as `inputs_embeds`.
         """
         router = self._router(self._plan.tasks, check.as_task(task), {})
-        is_one = is_one_input(inputs, lambda: router.input_fields)
+        is_one = is_single(inputs, router)
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
             requests = requests_for(given, router, self._speech_tasks)

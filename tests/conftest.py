@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from megatron_ptune import train
+from tests.support.chats import write_chat_model
 from tests.support.models import write_model
 from tests.support.runs import DEEP, DEEP_TASKS, ECHO_TASK, KIND_TASK, make_config
 from tests.support.speech import write_speech
@@ -51,6 +52,12 @@ def tiny(tmp_path_factory):
 def copy_of(tiny, tmp_path):
     """`copy_of(name)` is a tiny model that the test may change."""
     return lambda name: shutil.copytree(tiny(name), tmp_path / "backbone")
+
+
+@pytest.fixture
+def chat_model(tiny, tmp_path):
+    """`chat_model(template)` is a tiny Llama with that chat template, always in the same folder."""
+    return lambda template: write_chat_model(tiny("llama3"), tmp_path / "model", template)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from megatron_ptune.api import TunedModel
 from megatron_ptune.cli.output import print_result
 from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.config.yaml_io import as_override, backbone_override, load_settings
-from megatron_ptune.data.readers.json_rows import parse_row
+from megatron_ptune.data.readers.json_rows import parse_row, parse_value
 from megatron_ptune.data.records import BadRowError
 from megatron_ptune.inference.prediction_files import check_output
 from megatron_ptune.interop.nemo.predict_config import PredictConfig
@@ -165,6 +165,8 @@ def _typed_batches(model: TunedModel, timeout_seconds: float) -> Iterator[list[s
 
 def _row_or_text(text: str) -> Any:
     try:
+        if re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"', text):
+            return parse_value(text)
         return parse_row(text) if re.match(r'\s*\{\s*"', text) else text
     except BadRowError as problem:
         raise UserError(f"{text[:60]!r} {problem}") from None

@@ -23,8 +23,12 @@ class MonitorConfig(Section):
         "val_token_f1",
         "val_bleu",
         "val_rouge",
+        "val_valid_json",
+        "val_field_accuracy",
+        "val_label_f1",
         "val_entity_f1",
         "val_mrr",
+        "val_custom",
     ] = "val_loss"
     mode: Literal["min", "max"] = "min"
 

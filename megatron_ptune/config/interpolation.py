@@ -18,7 +18,7 @@ _MAX_CHAIN = 32
 _MAX_RESULTS = 10_000
 
 # Like templates, these hold the user's words, in which `${price}` is a dollar sign and a field.
-_VERBATIM_KEYS = frozenset({"new_prompt_init_text", "choices", "end_strings"})
+_VERBATIM_KEYS = frozenset({"new_prompt_init_text", "choices", "end_strings", "answer_pattern"})
 _UNRESOLVED = "_ptune_unresolved_"
 # These resolvers parse their argument, out of reach of the limits. A computed name may be theirs.
 _PARSER = re.compile(r"\$\{\s*(oc\.create|oc\.decode|[\w.]*\$\{[^}]*\}[\w.]*)\s*:")

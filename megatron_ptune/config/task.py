@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, model_validator
+from pydantic import BeforeValidator, ConfigDict, JsonValue, field_validator, model_validator
 
 from megatron_ptune.config.section import (
     AnswerLength,
@@ -14,12 +14,33 @@ from megatron_ptune.config.section import (
     check_keys,
 )
 
+AnswerFormat = Literal["text", "any_of", "json"]
+AssistantTurns = Literal["all", "last"]
 Metric = Annotated[
-    Literal["accuracy", "macro_f1", "token_f1", "bleu", "rouge", "entity_f1", "mrr"],
+    Literal[
+        "accuracy",
+        "macro_f1",
+        "token_f1",
+        "bleu",
+        "rouge",
+        "valid_json",
+        "field_accuracy",
+        "label_f1",
+        "entity_f1",
+        "mrr",
+    ],
     BeforeValidator(lambda name: "macro_f1" if name == "f1" else name),
 ]
 
 TURN_KEYS = ("before_system", "system", "before_user", "user")
+CHAT_KEYS = (
+    *TURN_KEYS,
+    "chat_format",
+    "messages_field",
+    "assistant_turns",
+    "chat_template",
+    "chat_template_kwargs",
+)
 
 
 def is_template_key(key: str) -> bool:
@@ -33,6 +54,7 @@ class TaskConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     taskname: Name
+    former_name: Name | None = None
     objective: Name = "generation"
     prompt_template: str | None = None
     system: str | None = None
@@ -40,9 +62,16 @@ class TaskConfig(Section):
     before_system: str | None = None
     before_user: str | None = None
     chat_format: str | None = None
+    messages_field: Name | None = None
+    assistant_turns: AssistantTurns = "all"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[Name, JsonValue] | None = None
     total_virtual_tokens: VirtualTokens | None = None
     virtual_token_splits: tuple[VirtualTokens, ...] = ()
     answer_field: Name | None = None
+    answer_format: AnswerFormat = "text"
+    answer_pattern: Name | None = None
+    label_map: dict[Name, Name] | None = None
     answer_only_loss: bool = True
     truncate_field: Name | None = None
     init_from_task: Name | None = None
@@ -62,6 +91,11 @@ class TaskConfig(Section):
             check_keys(similar, cls.model_fields)
         return settings
 
+    @field_validator("label_map", mode="before")
+    @classmethod
+    def _names_in_order(cls, names: Any) -> Any:
+        return dict(enumerate(names)) if isinstance(names, list | tuple) else names
+
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
@@ -72,4 +106,4 @@ class TaskConfig(Section):
 
     @property
     def is_chat(self) -> bool:
-        return self.user is not None
+        return self.user is not None or self.messages_field is not None

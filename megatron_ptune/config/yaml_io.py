@@ -183,7 +183,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, separator, text = override.lstrip("+").partition("=")  # Hydra's mark of a new key
     if not (key and separator):
         raise UserError(f"{override!r} is not an override. Write it as trainer.max_steps=300.")
-    if is_template_key(key.rpartition(".")[2]) and text != "null":
+    name = key.rpartition(".")[2]
+    if (is_template_key(name) or name == "answer_pattern") and text != "null":
         return key, text
     try:
         return key, _load_yaml(text, f"the override of {key}")

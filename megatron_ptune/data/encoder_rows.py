@@ -10,7 +10,7 @@ from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import Labels, Row, TokenIds, TokenizedInput
 from megatron_ptune.specs.architecture import Architecture, LearnedPositions
 from megatron_ptune.specs.task_spec import TaskSpec
-from megatron_ptune.specs.template_syntax import Field, Part, Text
+from megatron_ptune.specs.template_syntax import Field, Part, Text, with_texts
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 # With the spaces around it, which RoBERTa would read as part of a text.
@@ -52,14 +52,20 @@ class TextEncoder(RowEncoder):
         tokenizer, special = self.tokenizer, self.tokenizer.special
         bos, eos = (tokenizer.spell([] if x is None else [x]) for x in (special.bos, special.eos))
         answer = Field(self.task.template.answer_field or "")
-        for index, part in enumerate(parts):
-            if isinstance(part, Text) and _BERT_TOKEN.search(part.text):
-                text = _BERT_TOKEN.sub(r"\1", part.text)
-                if text.endswith("[SEP]") and parts[index + 1 :] in ([], [answer]):
-                    text = text.removesuffix("[SEP]") + eos
-                separator = tokenizer.pair_format.separator
-                parts[index] = Text(text.replace("[SEP]", separator).replace("[CLS]", bos))
-        return parts
+        parts = with_texts(parts, lambda text: _BERT_TOKEN.sub(r"\1", text))
+        end = len(parts) - 1 - (parts[-1:] == [answer])
+        closing = parts[end]
+        is_closed = isinstance(closing, Text) and closing.text.endswith("[SEP]")
+        if isinstance(closing, Text) and is_closed:
+            parts[end] = Text(closing.text.removesuffix("[SEP]"))
+
+        def respell(text: str) -> str:
+            if "[SEP]" in text:
+                text = text.replace("[SEP]", tokenizer.pair_format.separator)
+            return text.replace("[CLS]", bos)
+
+        parts = with_texts(parts, respell)
+        return [*parts[: end + 1], Text(eos), *parts[end + 1 :]] if is_closed else parts
 
     def _second_start(self, ids: list[int]) -> int:
         eos = self.tokenizer.special.eos

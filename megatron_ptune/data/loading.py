@@ -27,11 +27,12 @@ def load_examples(
 ) -> Examples:
     """Rows of a known task that is not `wanted` are left out, counted and said."""
     files, problems, left_out = [], Problems(), Counter[str]()
+    known = {name: encoder.task.template.former_name for name, encoder in encoders.items()}
     for source in sources:
         tasks = sorted(task for task in wanted if source.task in (None, task))
         in_use = {task: encoders[task] for task in tasks}
         for path in source.paths():
-            preprocessor = Preprocessor(in_use, list(encoders), source.task, source.finder(path))
+            preprocessor = Preprocessor(in_use, known, source.task, source.finder(path))
             files.append(cache.open(path, preprocessor))
             summary = files[-1].summary
             for remark in summary.remarks:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
@@ -49,8 +49,8 @@ class Preprocessor:
 
     encoders: Mapping[str, RowEncoder]
     """Of the tasks whose rows are wanted from it. A row's index has its task's place here."""
-    known_tasks: Sequence[str]
-    """Rows of the others among these are only counted."""
+    known_tasks: Mapping[str, str | None]
+    """With their former names. Rows of the others among these are only counted."""
     file_task: str | None
     finder: AttachmentFinder
 

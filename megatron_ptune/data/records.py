@@ -13,6 +13,7 @@ from typing import Any
 from megatron_ptune.specs.external import Attachment, BadAttachmentError
 from megatron_ptune.speech import attachment_finder
 from megatron_ptune.utils.errors import UserError, counted, suggest
+from megatron_ptune.utils.nested import flattened
 from megatron_ptune.utils.text_files import is_valid_unicode
 
 _ATTACHMENT_TYPE = "SPEECH"
@@ -20,6 +21,7 @@ _PROBLEMS_SHOWN = 5
 
 Fields = dict[str, Any]
 
+_INDEX = re.compile(r"-?[0-9]{1,9}")
 _SEPARATORS = re.compile(r"[\s_\-\u200b\ufeff]")
 
 
@@ -50,23 +52,23 @@ class Record:
     """By default, a path from the working directory."""
 
     def has(self, name: str) -> bool:
-        values = (self.fields[key] for key in self._keys_for(name))
+        values = _values_at(self.fields, name)
         return any(x != "" if isinstance(x, str) else x is not None for x in values)
 
     def text(self, name: str) -> str:
-        return _as_text(name, self._value(name))
+        return as_text(name, self.value(name))
 
     def texts(self, name: str) -> list[str]:
-        value = _as_list(self._value(name))
-        return [_as_text(name, item) for item in (value if isinstance(value, list) else [value])]
+        value = unfolded(self.value(name), list)
+        return [as_text(name, item) for item in (value if isinstance(value, list) else [value])]
 
     def words(self, name: str) -> list[str]:
-        if isinstance(_as_list(self._value(name)), list):
+        if isinstance(unfolded(self.value(name), list), list):
             return self.texts(name)
         return self.text(name).split()
 
     def is_attachment(self, name: str) -> bool:
-        kinds = (self.fields[key] for key in self._keys_for(f"{name}_type"))
+        kinds = _values_at(self.fields, f"{name}_type")
         return any(str(kind).strip().upper() == _ATTACHMENT_TYPE for kind in kinds)
 
     def attachment(self, name: str) -> Attachment:
@@ -75,20 +77,42 @@ class Record:
         except BadAttachmentError as problem:
             raise BadRowError(f"the recording {problem}") from None
 
-    def _value(self, name: str) -> Any:
-        keys = self._keys_for(name)
-        if not keys:
-            hint = suggest(name, self.fields) if self.fields else "The row is empty."
+    def value(self, name: str) -> Any:
+        """`name` may be a path, as `answers.text.0` is."""
+        values = _values_at(self.fields, name)
+        if not values:
+            hint = suggest(name, flattened(self.fields)) if self.fields else "The row is empty."
             raise BadRowError(f"has no field {name!r}. {hint}")
-        value = self.fields[keys[0]]
-        if len(keys) > 1 or isinstance(value, Repeated):
+        if len(values) > 1 or isinstance(values[0], Repeated):
             raise BadRowError(f"has the field {name!r} more than once. Rename all but one.")
-        return value
+        return values[0]
 
-    def _keys_for(self, name: str) -> list[str]:
-        if name in self.fields:
-            return [name]
-        return [key for key in self.fields if plain_name(str(key)) == plain_name(name)]
+
+def _values_at(container: Any, path: str) -> list[Any]:
+    """A key may have dots of its own, so the longest that fits is taken."""
+    if isinstance(container, Repeated):
+        return [container]
+    if not isinstance(container, Mapping):
+        container = unfolded(container)
+    if isinstance(container, list):
+        index, _, rest = path.partition(".")
+        if not (_INDEX.fullmatch(index) and -len(container) <= int(index) < len(container)):
+            return []
+        return _values_at(container[int(index)], rest) if rest else [container[int(index)]]
+    if not isinstance(container, Mapping):
+        return []
+    key = path
+    while not (values := _values_named(container, key)) and "." in key:
+        key = key.rpartition(".")[0]
+    if key == path:
+        return values
+    return [found for value in values for found in _values_at(value, path[len(key) + 1 :])]
+
+
+def _values_named(fields: Mapping[str, Any], name: str) -> list[Any]:
+    if name in fields:
+        return [fields[name]]
+    return [value for key, value in fields.items() if plain_name(str(key)) == plain_name(name)]
 
 
 def attachment_types(names: Iterable[str]) -> Fields:
@@ -96,22 +120,26 @@ def attachment_types(names: Iterable[str]) -> Fields:
     return {f"{name}_type": _ATTACHMENT_TYPE for name in names}
 
 
-def _as_list(value: Any) -> Any:
-    """A table has no lists, so its writer spells them out, in JSON or as Python does."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+def unfolded(value: Any, kinds: type | tuple[type, ...] = (list, dict)) -> Any:
+    """A table has no lists or objects, so its writer spells them out, in JSON or as Python does."""
+    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                if isinstance(parsed := parse(value), list):
+                if isinstance(parsed := parse(value), kinds):
                     return parsed
     return value
 
 
-def _as_text(name: str, value: Any) -> str:
+def as_text(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | int | float):
         kind = "null" if value is None else f"a {type(value).__name__}"
-        raise BadRowError(f"the field {name!r} is {kind}. Give it as text.")
+        fix = "Give it as text"
+        if value and isinstance(value, list | dict):
+            first = next(iter(value)) if isinstance(value, dict) else 0
+            fix += f", or name a part of it, as in {name}.{first}"
+        raise BadRowError(f"the field {name!r} is {kind}. {fix}.")
     if not is_valid_unicode(str(value)):
         raise BadRowError(f"the field {name!r} is not valid Unicode. Save the file as UTF-8.")
     return str(value)
@@ -148,24 +176,37 @@ def to_json(value: Any) -> str:
 
 
 def task_of(
-    record: Record, names: Collection[str], given: str | None, wanted: Collection[str] = ()
+    record: Record, names: Mapping[str, str | None], given: str | None, wanted: Collection[str] = ()
 ) -> str:
-    """The task that a record names; or else the one given for its file, or the only one wanted."""
+    """The task that a record names; or else the one given for its file, or the only one wanted.
+
+    `names` has every task, with its `former_name`.
+    """
     if not record.has("taskname"):
         candidates = wanted or names
         if given is None and len(candidates) > 1:
             raise BadRowError(
-                "has no taskname, and there are several tasks. "
-                f"Name one of: {', '.join(candidates)}. At inference, --task or task= does so."
+                f"has no taskname, and there are several tasks. {_choose(candidates)}"
             )
         return given or next(iter(candidates))
     task = record.text("taskname")
     task = task if task in names else task.strip()
+    renamed = [name for name, former in names.items() if former == task]
+    if given in renamed or (given is None and renamed and task not in names):
+        if given is None and len(renamed) > 1:
+            raise BadRowError(
+                f"is for {task!r}, which several tasks were called. {_choose(renamed)}"
+            )
+        return given or renamed[0]
     if given is not None and task != given:
         raise BadRowError(f"has the taskname {task!r}, but is given as {given!r}. Make them agree.")
     if task not in names:
         raise BadRowError(f"the task {task!r} has no template. {suggest(task, names)}")
     return task
+
+
+def _choose(tasks: Iterable[str]) -> str:
+    return f"Name one of: {', '.join(tasks)}. At inference, --task or task= does so."
 
 
 class Problems:

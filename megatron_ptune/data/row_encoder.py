@@ -8,21 +8,34 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from megatron_ptune.data.answers import read_answers
 from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.data.records import BadRowError, Record, TooLongError, attachment_types
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds, TokenizedInput
 from megatron_ptune.data.template_filling import FilledTemplate, TemplateFiller
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.task_spec import TaskSpec
-from megatron_ptune.specs.template_syntax import Field, Marker, Part, Text
+from megatron_ptune.specs.template_syntax import (
+    Field,
+    Marker,
+    Part,
+    Text,
+    field_names,
+    present_parts,
+    with_texts,
+)
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.cache import source_digest
 from megatron_ptune.utils.errors import counted
+
+_END_OF_THOUGHT = "</think>"
 
 
 class RowEncoder:
     """Encodes one task's records for a backbone that writes the answer."""
 
+    answer_head = ""
+    """Text that the model writes before every answer, and that is no part of it."""
     ignored_options: ClassVar[tuple[str, ...]] = ()
     """The objective's options that decide no token. A change to any other tokenises anew."""
 
@@ -33,15 +46,16 @@ class RowEncoder:
         self._max_length = task.row_format.max_seq_length
         self._is_version_1 = task.row_format.tokenization_version == 1
         parts = [
-            Text(tokenizer.trust(part.text)) if isinstance(part, Text) else part
-            for part in self._template_parts()
+            part
+            for part in with_texts(self._template_parts(), tokenizer.trust)
             if task.depth == "input" or not isinstance(part, Marker)
         ]
         parts, self._answer_lead, self.answer_tail = _split_at(template.answer_field, parts)
         self._filler = TemplateFiller(
             parts, template.virtual_token_splits, tokenizer, splits_at_markers=self._is_version_1
         )
-        self.input_fields = list(dict.fromkeys(x.name for x in parts if isinstance(x, Field)))
+        self.input_fields = field_names(parts)
+        self._parts = parts
 
         self.boundaries = boundary_tokens(task.row_format, tokenizer, architecture)
         if template.is_chat:  # the chat format has its own BOS, and usually ends the turn itself
@@ -75,28 +89,31 @@ class RowEncoder:
 
     def inputs(self, record: Record) -> dict[str, Any]:
         """All of a record that its input is made of."""
-        texts = {name: record.text(name) for name in self.input_fields}
-        return texts | attachment_types(filter(record.is_attachment, self.input_fields))
+        names = field_names(present_parts(self._parts, record.has))
+        texts = {name: record.text(name) for name in names}
+        return texts | attachment_types(filter(record.is_attachment, names))
 
     def identity(self, inputs: dict[str, Any], row: Row) -> list[str]:
         """What rows that ask the same thing have in common, whatever the backbone."""
         typed = (str(x) for name, x in sorted(inputs.items()) if f"{name}_type" not in inputs)
         return [*typed, *(attachment.digest for attachment in row.attachments)]
 
+    def answers(self, record: Record) -> list[str]:
+        """All right ones."""
+        template = self.task.template
+        return [] if template.answer_field is None else read_answers(record, template)
+
     def answer(self, record: Record) -> str | None:
-        """Without white space at its ends, as a prediction is."""
-        name = self.task.template.answer_field
-        if name is None:
-            return None
-        if record.is_attachment(name):
-            raise BadRowError(f"the answer {name!r} is speech. Only an input can be.")
-        answer = record.text(name).strip()
-        if not answer:
-            raise BadRowError(f"the answer {name!r} is empty. Fill it in, or remove the row.")
-        return answer
+        """The one to learn."""
+        return next(iter(self.answers(record)), None)
 
     def encode(self, record: Record) -> Row:
         filled, answer_text = self._fill(record), self.answer(record)
+        if _END_OF_THOUGHT in (answer_text or "") and self._follows_a_thought:
+            raise BadRowError(
+                "its answer has reasoning, which would follow the template's own empty block. "
+                "Give the rows as conversations, with the task's messages_field."
+            )
         answer = [] if answer_text is None else self._encode_answer(answer_text, filled)
         source = None
         if self._has_encoder:
@@ -147,6 +164,10 @@ class RowEncoder:
             truncated=truncated,
             attachments=tuple(filled.attachments),
         )
+
+    @property
+    def _follows_a_thought(self) -> bool:
+        return _END_OF_THOUGHT in (self.task.template.chat_format or "").rpartition("{user")[2]
 
     @property
     def _decoder_opening(self) -> list[int]:

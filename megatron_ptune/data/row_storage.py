@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_ptune.data.answers import KnownAnswer
 from megatron_ptune.data.records import Record
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import Labels, Row
@@ -38,15 +39,22 @@ class Example:
     record: Record
     """Only the fields that the row's input is made of."""
     file: str
-    answer: str | None
+    answers: tuple[str, ...]
+    """All right ones."""
+
+    @property
+    def answer(self) -> str | None:
+        """The one that is learned."""
+        return next(iter(self.answers), None)
 
     def with_answer(self, answer_field: str | None) -> Record:
-        return replace(self.record, fields={**self.record.fields, answer_field or "": self.answer})
+        answer = {} if answer_field is None else {answer_field: KnownAnswer(self.answer)}
+        return replace(self.record, fields={**answer, **self.record.fields})
 
 
 def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:
     """The int32 tokens with the rest as JSON; and the index's columns after `task`."""
-    row, answer, inputs = encoder.encode(record), encoder.answer(record), encoder.inputs(record)
+    row, answers, inputs = encoder.encode(record), encoder.answers(record), encoder.inputs(record)
     ids = row.text if row.source is None else np.concatenate([row.source, row.text])
     tokens = ids.astype("<i4").tobytes()
     source_tokens = len(ids) - len(row.text)
@@ -60,18 +68,18 @@ def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int
         sum(attachment.positions for attachment in row.attachments),
         row.truncated,
         _hash("\0".join([row.task, *encoder.identity(inputs, row)]).encode()),
-        _hash((answer or "").encode()),
+        _hash("".join(answers[:1]).encode()),
         _hash(_what_is_learned(row, source_tokens, labels).encode() + tokens),
     )
     attachments = [astuple(attachment) for attachment in row.attachments]
-    rest = [record.origin, row.target_spans, answer, inputs, attachments, labels]
+    rest = [record.origin, row.target_spans, answers, inputs, attachments, labels]
     return tokens + json.dumps(rest).encode(), columns
 
 
 def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Example:
     source_tokens, text_tokens = int(entry["source_tokens"]), int(entry["text_tokens"])
     ids = np.frombuffer(content, "<i4", source_tokens + text_tokens).astype(np.int32)
-    place, spans, answer, inputs, attachments, labels = json.loads(content[ids.nbytes :])
+    place, spans, answers, inputs, attachments, labels = json.loads(content[ids.nbytes :])
     row = Row(
         task=task,
         origin=f"{file}, {place}",
@@ -84,7 +92,7 @@ def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Exa
         labels=None if labels is None else Labels(*map(tuple, labels)),
     )
     found = {attachment.name: attachment for attachment in row.attachments}
-    return Example(row, Record(row.origin, inputs, found.__getitem__), file, answer)
+    return Example(row, Record(row.origin, inputs, found.__getitem__), file, tuple(answers))
 
 
 def _what_is_learned(row: Row, source_tokens: int, labels: tuple[Any, ...] | None) -> str:

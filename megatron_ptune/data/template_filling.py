@@ -8,7 +8,7 @@ from itertools import accumulate
 from megatron_ptune.data.records import Record
 from megatron_ptune.data.rows import EXTERNAL
 from megatron_ptune.specs.external import Attachment
-from megatron_ptune.specs.template_syntax import Edge, Field, Marker, Part, Text
+from megatron_ptune.specs.template_syntax import Edge, Field, Marker, Part, Text, present_parts
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 
@@ -53,7 +53,7 @@ class TemplateFiller:
     ) -> FilledTemplate:
         """`tokenized` has the tokens of fields that are not to be read from the record."""
         filled, stretch = FilledTemplate(), list[Part]()
-        for part in self._parts:
+        for part in present_parts(self._parts, record.has):
             if isinstance(part, Marker) and self._splits_at_markers:
                 self._add_text(filled, stretch, record, tracked_field)
                 filled.ids += self._virtual_ids(part)

@@ -46,6 +46,9 @@ _FOOTER_BYTES = 8
 _SECONDS_PER_LINE = 10
 
 TOKENIZING_MODULES = (
+    "data.answers",
+    "data.conversation_source",
+    "data.conversations",
     "data.preprocessing",
     "data.readers",
     "data.readers.delimited",
@@ -61,6 +64,9 @@ TOKENIZING_MODULES = (
     "specs.template",
     "specs.template_syntax",
     "speech.audio",
+    "tokenization.chat_template",
+    "tokenization.chat_turns",
+    "tokenization.jinja_worker",
     "tokenization.tokenizer",
     "utils.text_files",
 )
@@ -73,7 +79,7 @@ class Summary(BaseModel):
     rows: int
     tasks: list[str]
     """Those that the index numbers."""
-    known_tasks: list[str]
+    known_tasks: dict[str, str | None]
     content_bytes: int
     first_problems: list[str]
     bad_rows: int
@@ -85,7 +91,7 @@ class Summary(BaseModel):
     def is_current(self, preprocessor: Preprocessor) -> bool:
         """Checks what the key leaves out, because it matters to few files."""
         has_other_rows = self.bad_rows or self.left_out
-        if has_other_rows and self.known_tasks != list(preprocessor.known_tasks):
+        if has_other_rows and self.known_tasks != preprocessor.known_tasks:
             return False
         if not self.attached_files:
             return True
@@ -174,7 +180,7 @@ def _write(file: BinaryIO, path: str, preprocessor: Preprocessor, workers: int |
     summary = Summary(
         rows=rows,
         tasks=list(preprocessor.encoders),
-        known_tasks=list(preprocessor.known_tasks),
+        known_tasks=dict(preprocessor.known_tasks),
         content_bytes=file.tell(),
         first_problems=[text.encode(errors="backslashreplace").decode() for text in problems.shown],
         bad_rows=problems.count,

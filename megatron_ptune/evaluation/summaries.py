@@ -86,4 +86,4 @@ def _is_right(scored: Scored, tokenizer: Tokenizer) -> bool:
         return scored.prediction == example.answer
     # The right tokens are no right answer if the tokenizer cannot spell it.
     spelt = tokenizer.decode(example.row.text[example.row.answer_start :].tolist())
-    return bool(scored.score.exact) and spelt.strip().startswith(example.answer or "")
+    return bool(scored.score.exact) and (example.answer or "") in spelt

@@ -3,12 +3,20 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from megatron_ptune.data.python_rows import fields_in
+from megatron_ptune.data.conversations import is_turn_list
+from megatron_ptune.data.python_rows import fields_in, is_one_input
 from megatron_ptune.data.records import BadRowError, Problems, Record, attachment_types
 from megatron_ptune.inference.request_router import RequestRouter
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.speech import looks_like_attachment
-from megatron_ptune.utils.plain_values import plain_value
+from megatron_ptune.utils.plain_values import plain_copy
+
+
+def is_single(inputs: Any, router: RequestRouter) -> bool:
+    """A list of turns is one conversation, and no list of rows."""
+    if router.takes_conversations and is_turn_list(inputs):
+        return True
+    return is_one_input(inputs, lambda: router.input_fields)
 
 
 def requests_for(
@@ -32,10 +40,14 @@ def _fields_of(
 ) -> Mapping[str, Any]:
     if (fields := fields_in(given)) is not None:
         return fields
-    if not isinstance(given, str):
+    given = plain_copy(given)
+    if not (isinstance(given, str) or is_turn_list(given)):
         raise BadRowError(f"is a {type(given).__name__}. Give text, or a row of fields.")
-    given = plain_value(given)
     task = router.task_of(Record("", {}))
+    if name := router.builder(task).encoder.task.template.messages_field:
+        return {name: given}
+    if not isinstance(given, str):
+        raise BadRowError(f"is a conversation, but {task!r} has no messages_field. Give a row.")
     names = router.builder(task).encoder.input_fields
     if len(names) != 1:
         raise BadRowError(f"is text, but {task!r} takes a row with: {', '.join(names)}.")

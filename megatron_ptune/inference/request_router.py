@@ -38,6 +38,7 @@ class RequestRouter:
         check_task_is_known(task, tasks)
         self._tasks, self._task, self._generates = tasks, task, backbone.architecture.generates
         self._plain, self._options = plain, options
+        self._names = {name: spec.template.former_name for name, spec in tasks.items()}
         self._build = partial(
             RequestBuilder, options=options, backbone=backbone, tokenizer=tokenizer
         )
@@ -56,7 +57,7 @@ class RequestRouter:
         return self._builders[task]
 
     def task_of(self, record: Record) -> str | None:
-        return task_of(record, self._tasks, self._task) if self._tasks else None
+        return task_of(record, self._names, self._task) if self._tasks else None
 
     def request_for(self, record: Record) -> Request:
         task = self.task_of(record)
@@ -68,6 +69,10 @@ class RequestRouter:
         names = list[str | None](self._tasks) or [None]
         encoders = [self.builder(name).encoder for name in names]
         return list(dict.fromkeys(name for x in encoders for name in x.input_fields))
+
+    @property
+    def takes_conversations(self) -> bool:
+        return any(task.template.messages_field for task in self._reachable)
 
     @property
     def wants_logprobs(self) -> bool:

@@ -28,6 +28,8 @@ class Request:
     params: SamplingParams
     tail: str = ""
     """Text that the template puts after the answer. The model writes it, and we take it off."""
+    head: str = ""
+    """The same before the answer, such as an empty block of reasoning."""
 
 
 class RequestDigest:
@@ -65,7 +67,8 @@ class RequestBuilder:
 
     def for_row(self, record: Record) -> Request:
         encoded = self.encoder.encode_input(record, self._params.max_tokens)
-        return Request(self._task.name, record.origin, encoded, self._limited(encoded), self._tail)
+        params, head = self._limited(encoded), self.encoder.answer_head
+        return Request(self._task.name, record.origin, encoded, params, self._tail, head)
 
     def for_plain_prompt(self, record: Record) -> Request:
         """A plain prompt is its author's template, so the special tokens in it work."""

@@ -106,8 +106,10 @@ class DecodeSequence(SequenceState):
         request = self.request
         if reason == "eos":
             text = text.removesuffix(request.tail)
+        if request.task is not None:
+            text = text.strip().removeprefix(request.head).lstrip()
         self.result = Generation(
-            text=text if request.task is None else text.strip(),
+            text=text,
             tokens=self._tokens,
             finish_reason=reason,
             logprobs=self._logprobs if self._params.logprobs else None,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from megatron_ptune.config.section import Section
 from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.data.conversation_rows import ConversationEncoder
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import InputSequence, Row
@@ -130,6 +131,8 @@ _kept_tokenizer = lru_cache(maxsize=8)(Tokenizer)
 def row_encoder_for(task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> RowEncoder:
     if task.tokenizer is not None:
         tokenizer = _kept_tokenizer(task.tokenizer)
+    if task.template.chat_template is not None:
+        return ConversationEncoder(task, tokenizer, architecture)
     return OBJECTIVES[task.objective].row_encoder(task, tokenizer, architecture)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from megatron_ptune.config.section import SettingError
-from megatron_ptune.config.task import TURN_KEYS, TaskConfig
+from megatron_ptune.config.task import CHAT_KEYS, TaskConfig
 from megatron_ptune.data.encoder_rows import TextEncoder, labels_of, texts_of
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import InputSequence, Row
@@ -24,7 +24,7 @@ class PoolingObjective(Objective):
     """Keys of a task that mean nothing to it, beyond those of generation."""
 
     def complete(self, task: TaskConfig) -> TaskConfig:
-        unused = (*TURN_KEYS, "tokens_to_generate", *self.unused_keys, "answer_only_loss")
+        unused = (*CHAT_KEYS, "tokens_to_generate", *self.unused_keys, "answer_only_loss")
         if keys := task.changed(*unused):
             raise SettingError(keys[0], f"is not for the objective {task.objective}. Leave it out")
         return task.with_values({"validation_metric": task.validation_metric or self.metrics[0]})

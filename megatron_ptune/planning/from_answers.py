@@ -48,7 +48,7 @@ def automatic_init(task: TaskSpec, training: Examples) -> PromptInit:
     """A prompt that starts from the words it has to produce has less to learn."""
     template = task.template
     distinct, counts = training.distinct_answers()
-    has_words = template.answer_field and OBJECTIVES[task.objective].answers_are_words
+    has_words = template.has_answer and OBJECTIVES[task.objective].answers_are_words
     if not has_words or len(distinct) > min(_FEW_ANSWERS, counts.sum() // 2):
         return PromptInit("vocab")
     answers = sorted(example.answer or "" for example in distinct)

@@ -94,7 +94,9 @@ def _of_the_data(model: ModelConfig) -> Iterator[str]:
     yield from unread("on rows that are tokenised already", *keys)
     if all(task.is_chat for task in model.new_templates):
         yield from unread("on a chat's own special tokens", "add_eos")
-        if model.data.add_bos and not all(task.chat_format for task in model.new_templates):
+        if model.data.add_bos and not all(
+            task.chat_format or task.chat_template for task in model.new_templates
+        ):
             yield "model.data.add_bos has no effect on a chat's own special tokens."
 
 

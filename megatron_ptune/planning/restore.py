@@ -12,12 +12,22 @@ from megatron_ptune.planning.task_specs import check_tokenizer_is_stored, prompt
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder, StoredTask
+from megatron_ptune.tokenization.chat_template import is_pinned_from
 from megatron_ptune.utils.errors import UserError, suggest
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-_TOKEN_KEYS = ("objective", "virtual_token_splits", "answer_field", "truncate_field")
+_TOKEN_KEYS = (
+    "objective",
+    "virtual_token_splits",
+    "answer_field",
+    "truncate_field",
+    "messages_field",
+    "chat_template_kwargs",
+    "answer_format",
+    "label_map",
+)
 """With the templates, what decides the tokens that a prompt is tuned among."""
 
 
@@ -118,6 +128,9 @@ def _task_lists(model: ModelConfig, archive: Archive) -> dict[str, Any]:
 def _existing(given: TaskConfig, stored: TaskConfig) -> TaskConfig:
     """What shaped the prompt must be as it was. What only inference reads may change."""
     given = given.with_values({"chat_format": given.chat_format or stored.chat_format})
+    source = given.chat_template
+    if source is None or is_pinned_from(stored.chat_template, source) or stored.chat_format:
+        given = given.with_values({"chat_template": stored.chat_template})
     now, then = dict(given), dict(stored)
     for key in (*filter(is_template_key, then), *_TOKEN_KEYS):
         if now.get(key) != then[key]:

@@ -17,6 +17,7 @@ from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.manifest import newer_release_error
 from megatron_ptune.storage.run_folder import FolderTakenError
 from megatron_ptune.storage.stored_schema import BackboneRecord, RunIdentity
+from megatron_ptune.tokenization.chat_template import is_pinned_from
 from megatron_ptune.utils.nested import flattened
 
 _IDENTITY_KEYS = (
@@ -151,7 +152,14 @@ def _with_earlier_chat_format(task: TaskConfig, archive: Archive) -> TaskConfig:
         return task
     earlier = archive.tasks[task.taskname].spec.template
     has_same_turns = (task.system is None) == (earlier.system is None)
-    return task.with_values({"chat_format": earlier.chat_format}) if has_same_turns else task
+    has_same_source = task.chat_template is None or is_pinned_from(
+        earlier.chat_template, task.chat_template
+    )
+    if not (has_same_turns and has_same_source):
+        return task
+    return task.with_values(
+        {"chat_format": earlier.chat_format, "chat_template": earlier.chat_template}
+    )
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -4,8 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-
-import numpy as np
+from typing import Any
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
@@ -14,7 +13,7 @@ from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
-from megatron_ptune.utils.prefixes import common_length
+from megatron_ptune.utils.prefixes import common_start
 
 logger = get_logger(__name__)
 
@@ -87,7 +86,7 @@ def _warn_of_respelt_answers(task: TaskSpec, rows: Examples, tokenizer: Tokenize
         ids = tokenizer.encode(answer)
         written = tokenizer.decode(ids).strip()
         if written != answer and tokenizer.unknown_id not in ids:
-            alike = common_length([np.array(list(text), str) for text in (answer, written)])
+            alike = len(common_start(answer, written))
             start = max(0, alike - _CONTEXT)
             before, after = (_visible(x[start : start + 3 * _CONTEXT]) for x in (answer, written))
             logger.warning(
@@ -121,10 +120,14 @@ def _always_empty_fields(rows: Examples) -> list[str]:
     empty = list(rows[0].record.fields) if rows else []
     for example in rows:
         fields = example.record.fields
-        empty = [name for name in empty if not "".join(fields.get(name, "absent")).strip()]
+        empty = [name for name in empty if _is_blank(fields.get(name, "absent"))]
         if not empty:
             break
     return empty
+
+
+def _is_blank(value: Any) -> bool:
+    return not "".join(map(str, value)).strip()
 
 
 def _labels_alike(task: TaskSpec, rows: Examples) -> list[str]:

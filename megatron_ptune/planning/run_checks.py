@@ -79,7 +79,7 @@ def check_monitors(
         raise UserError("Early stopping needs validation rows. Set model.data.validation_ds.")
     measured = {"val_loss"}
     for task in tasks:
-        if task.template.answer_field and validation.is_of(task.name).any():
+        if task.template.has_answer and validation.is_of(task.name).any():
             measured |= {"val_accuracy", f"val_{validation_metric(task)}"}
     for rule in (manager.checkpoint_callback_params, manager.early_stopping):
         if rule is not None and rule.monitor not in measured:

@@ -98,6 +98,7 @@ def _template(task: TaskConfig, spec: TaskSpec | None) -> TaskConfig:
     return task.with_values(
         {
             "chat_format": spec.template.chat_format,
+            "chat_template": spec.template.chat_template,
             "choices": spec.choices or None,
             "tokens_to_generate": spec.tokens_to_generate,
         }

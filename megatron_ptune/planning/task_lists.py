@@ -80,7 +80,7 @@ def _with_run_defaults(task: TaskConfig, model: ModelConfig) -> TaskConfig:
     values: dict[str, Any] = {
         "tokens_to_generate": task.tokens_to_generate or model.inference.tokens_to_generate
     }
-    if task.answer_field is not None:
+    if Template.of(task).has_answer:
         values["validation_metric"] = task.validation_metric or metric
     return task.with_values(values)
 

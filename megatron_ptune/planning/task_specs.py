@@ -1,20 +1,18 @@
 """From a task's settings to its spec, given the backbone and the tokenizer."""
 
-from dataclasses import replace
-
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
 from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.planning.chat_tasks import is_resolved, resolve_chat
 from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.specs.prompt import Depth
 from megatron_ptune.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.storage.archive import Archive
-from megatron_ptune.tokenization.chat_template import read_chat_format
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
@@ -68,10 +66,9 @@ def resolve_task(
     """`choices: auto` is left empty, for the training answers to fill."""
     _check_backbone_suits(task, backbone)
     template = Template.of(task)
-    if template.is_chat and template.chat_format is None:
+    if template.is_chat and not is_resolved(template):
         folder = tokenizer_folder(tokenizer_choice, backbone.folder)
-        chat_format = read_chat_format(task.taskname, task.system is not None, folder, tokenizer)
-        template = replace(template, chat_format=chat_format)
+        template = resolve_chat(task.taskname, template, folder, tokenizer)
     return TaskSpec(
         name=task.taskname,
         objective=task.objective,

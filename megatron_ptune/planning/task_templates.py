@@ -4,11 +4,18 @@ import re
 from collections.abc import Sequence
 
 from megatron_ptune.config.section import MAX_VIRTUAL_TOKENS, SettingError, check_keys
-from megatron_ptune.config.task import TURN_KEYS, TaskConfig
+from megatron_ptune.config.task import CHAT_KEYS, TURN_KEYS, TaskConfig
 from megatron_ptune.config.yaml_io import check_settings
 from megatron_ptune.objectives.objective import OBJECTIVES, Objective, option_keys
 from megatron_ptune.specs.template import FIRST_MARKER, Template
-from megatron_ptune.specs.template_syntax import Field, Marker, Part, Text
+from megatron_ptune.specs.template_syntax import (
+    Field,
+    Marker,
+    OptionalPart,
+    Part,
+    Text,
+    field_names,
+)
 from megatron_ptune.utils.errors import UserError, counted, suggest
 
 _VIRTUAL_TOKENS = 20
@@ -75,29 +82,46 @@ def _complete(task: TaskConfig, objective: Objective) -> TaskConfig:
 
 
 def _complete_chat(task: TaskConfig) -> TaskConfig:
-    chat_keys = task.changed(*TURN_KEYS, "chat_format")
+    chat_keys = task.changed(*CHAT_KEYS)
     if task.prompt_template is not None:
         if chat_keys:
             raise SettingError(chat_keys[0], "is for a chat. Leave it or prompt_template out")
         return task
     if not task.is_chat:
         key = "user" if chat_keys else "prompt_template"
-        raise SettingError(key, "is required: give a prompt_template, or for a chat a user")
-    if task.answer_field is None:
+        raise SettingError(
+            key, "is required: give a prompt_template, or for a chat a user or a messages_field"
+        )
+    if task.messages_field is not None:
+        _check_conversation(task)
+    elif task.changed("assistant_turns"):
+        raise SettingError("assistant_turns", "needs a messages_field")
+    elif task.answer_field is None:
         raise SettingError("answer_field", "is missing. Name the field of the assistant's turn")
     turns = [part for key in TURN_KEYS for part in Template.of(task).parsed(key)]
-    if Field(task.answer_field) in turns:
+    if task.answer_field in field_names(turns):
         raise SettingError(
             "answer_field", "is the assistant's turn. Take it out of the other turns"
         )
     has_virtual_tokens = task.virtual_token_splits or task.total_virtual_tokens != 0
     if has_virtual_tokens and not any(isinstance(part, Marker) for part in turns):
         task = task.with_values({"before_system": FIRST_MARKER + (task.before_system or "")})
+    if task.chat_format and task.chat_template:
+        raise SettingError("chat_template", "has no effect beside chat_format. Leave one out")
     if task.chat_format:
         for key in (*task.changed(*TURN_KEYS), "answer"):
             if not re.search(rf"\{{{key}[.}}]", task.chat_format):
                 raise SettingError("chat_format", f"has no {{{key}}}. Leave chat_format out")
     return task
+
+
+def _check_conversation(task: TaskConfig) -> None:
+    if keys := task.changed("user", "before_user", "chat_format", "truncate_field"):
+        raise SettingError(keys[0], "is not for a task with a messages_field. Leave it out")
+    if not Template.of(task).has_only_turns:
+        raise SettingError(
+            "messages_field", "puts the prompt first. Leave before_system and the markers out"
+        )
 
 
 def _virtual_token_splits(task: TaskConfig, markers: int) -> tuple[int, ...]:
@@ -128,7 +152,7 @@ def _virtual_token_splits(task: TaskConfig, markers: int) -> tuple[int, ...]:
 
 
 def _check_fields(task: TaskConfig, parts: list[Part]) -> None:
-    names = [part.name for part in parts if isinstance(part, Field)]
+    names = field_names(parts)
     if not names:
         raise SettingError(_main_key(task), "has no {field} for a row to fill")
     for key in ("answer_field", "truncate_field"):
@@ -140,17 +164,26 @@ def _check_fields(task: TaskConfig, parts: list[Part]) -> None:
 
 
 def _check_answer(task: TaskConfig, parts: list[Part]) -> None:
+    if task.answer_field is None and task.messages_field is not None:
+        if task.label_map or task.answer_format == "any_of":
+            raise SettingError(
+                task.changed("label_map", "answer_format")[0], "needs an answer_field"
+            )
+        return
     if task.answer_field is None:
-        if keys := task.changed("choices", "validation_metric"):
-            raise SettingError(keys[0], "needs an answer_field")
+        keys = ["choices", "validation_metric", "answer_format", "answer_pattern", "label_map"]
+        if given := task.changed(*keys):
+            raise SettingError(given[0], "needs an answer_field")
         if task.answer_only_loss:
-            last = [part.name for part in parts if isinstance(part, Field)][-1]
+            last = field_names(parts)[-1]
             raise SettingError(
                 "answer_field",
                 f"is missing. Name the field to predict ({last}?), or set answer_only_loss: false "
                 "to learn the whole text",
             )
         return
+    if task.answer_field in field_names(x for x in parts if isinstance(x, OptionalPart)):
+        raise SettingError("answer_field", "is in an optional part. Take it out of the {? ?}")
     after_answer = parts[parts.index(Field(task.answer_field)) + 1 :]
     if not all(isinstance(part, Text) for part in after_answer):
         raise SettingError(

@@ -47,6 +47,14 @@ class TemplateRecord(StoredRecord):
     answer_field: str | None
     answer_only_loss: bool
     truncate_field: str | None
+    messages_field: str | None = None
+    assistant_turns: Literal["all", "last"] = "all"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    answer_format: Literal["text", "any_of", "json"] = "text"
+    answer_pattern: str | None = None
+    label_map: dict[str, str] | None = None
+    former_name: str | None = None
 
 
 class RowFormatRecord(StoredRecord):

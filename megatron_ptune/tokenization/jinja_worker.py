@@ -1,4 +1,4 @@
-"""Renders a chat template, as a script in a process of its own: JSON in, JSON out.
+"""Renders chat templates, as a script in a process of its own: a line of JSON in, and one out.
 
 Jinja's sandbox limits neither time nor memory, and one expression can take all of either.
 """
@@ -8,7 +8,7 @@ import resource
 import signal
 import sys
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 _SECONDS_TO_COMPILE = 10
@@ -17,7 +17,8 @@ _MEMORY_MB = 512
 _MAX_CHARACTERS = 100_000
 
 
-def _render(source: str, contexts: list[dict[str, Any]]) -> list[str]:
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> Any:
     """With the settings and names that transformers gives it."""
     from jinja2 import pass_context  # the parent imports this file too, and needs no Jinja
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -32,12 +33,9 @@ def _render(source: str, contexts: list[dict[str, Any]]) -> list[str]:
     )
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = datetime.now().strftime
-    _limit_memory()
+    environment.globals["strftime_on"] = lambda day: partial(format, datetime.fromisoformat(day))
     _limit_time(_SECONDS_TO_COMPILE)
-    template = environment.from_string(source)
-    _limit_time(_SECONDS_TO_RENDER)
-    return [template.render(context) for context in contexts]
+    return environment.from_string(source)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -57,21 +55,29 @@ def _limit_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def _answer(request: dict[str, Any]) -> dict[str, Any]:
-    if len(request["source"]) > _MAX_CHARACTERS:
+def _answer(line: bytes) -> dict[str, str]:
+    source, context = json.loads(line)
+    if len(source) > _MAX_CHARACTERS:
         return {"excess": f"has more than {_MAX_CHARACTERS:,} characters"}
+    allowance = 1 + 10 * (len(line) // _MAX_CHARACTERS)  # a long conversation takes more of both
     try:
-        texts = _render(request["source"], request["contexts"])
+        template = _compiled(source)
+        _limit_time(_SECONDS_TO_RENDER * allowance)
+        text = template.render(context)
     except ImportError:
         raise
     except MemoryError:
         return {"excess": f"needs more than {_MEMORY_MB} MB"}
     except Exception as error:  # a template can raise anything
         return {"error": str(error)[:500]}
-    if max(map(len, texts)) > _MAX_CHARACTERS:
-        return {"excess": f"writes more than {_MAX_CHARACTERS:,} characters"}
-    return {"texts": texts}
+    finally:
+        _limit_time(0)
+    if len(text) > _MAX_CHARACTERS * allowance + 2 * len(line):
+        return {"excess": f"writes more than {_MAX_CHARACTERS * allowance:,} characters"}
+    return {"text": text}
 
 
 if __name__ == "__main__":
-    print(json.dumps(_answer(json.load(sys.stdin))))
+    _limit_memory()
+    for request in sys.stdin.buffer:
+        print(json.dumps(_answer(request)), flush=True)

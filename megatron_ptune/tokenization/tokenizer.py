@@ -37,10 +37,12 @@ class Tokenizer:
             token["content"]: token["id"] for token in settings["added_tokens"] if token["special"]
         }
         self.unknown_id = _unknown_id(settings["model"])
-        secret = secrets.token_hex(12)
-        self._aliases = {token: f"<{secret}{id_}>" for token, id_ in self.special_ids.items()}
+        self._secret = secret = f"{secrets.randbits(96):029}"  # digits, which have no case
+        self._aliases = {token: self.alias(id_) for token, id_ in self.special_ids.items()}
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._special_token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._special_start = re.compile(f"(?={self._special_token.pattern}).", re.S)
+        self._alias = re.compile(f"<{secret}([0-9]+)>")
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(_renamed(settings, self._aliases)))
 
     @property
@@ -71,6 +73,23 @@ class Tokenizer:
     def trust(self, text: str) -> str:
         """Let the special tokens that are written in `text` work."""
         return self._special_token.sub(lambda match: self._aliases[match[0]], text)
+
+    def shield(self, text: str) -> str:
+        """Keep its special tokens from `trust`, while it is part of a larger text."""
+        return self._special_start.sub(lambda match: f"{self._secret}_{ord(match[0]):07}", text)
+
+    def unshield(self, text: str) -> str:
+        return re.sub(f"{self._secret}_([0-9]{{7}})", lambda match: chr(int(match[1])), text)
+
+    def alias(self, id_: int) -> str:
+        """How a special token is written in trusted text."""
+        return f"<{self._secret}{id_}>"
+
+    def special_in(self, trusted: str) -> list[int]:
+        return list(map(int, self._alias.findall(trusted)))
+
+    def without_special(self, trusted: str) -> str:
+        return self._alias.sub("", trusted)
 
     def encode(self, text: str) -> list[int]:
         return list(self._backend.encode(text).ids)

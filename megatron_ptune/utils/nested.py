@@ -11,5 +11,5 @@ def flattened(values: Mapping[str, Any], prefix: str = "", separator: str = ".")
         if isinstance(value, Mapping):
             flat |= flattened(value, f"{prefix}{key}{separator}", separator)
         else:
-            flat[prefix + key] = value
+            flat[f"{prefix}{key}"] = value
     return flat

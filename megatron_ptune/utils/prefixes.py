@@ -1,5 +1,6 @@
 """What several arrays start with."""
 
+import os.path
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,3 +14,7 @@ def common_length(sequences: Sequence[NDArray[Any]]) -> int:
     starts = np.stack([sequence[:shortest] for sequence in sequences])
     differs = np.flatnonzero((starts != starts[0]).any(axis=0))
     return int(differs[0]) if len(differs) else shortest
+
+
+def common_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)

@@ -1,9 +1,7 @@
-import json
-import shutil
-
 import pytest
 
 from megatron_ptune import UserError, load, train
+from tests.support.chats import CONVERSATION_TEMPLATES
 from tests.support.oracles import assert_chat_equals_transformers
 from tests.support.runs import CHAT_TASK, make_config, make_plan, read_metrics, write_rows
 
@@ -23,25 +21,7 @@ TEMPLATES = {
         "[A] {{ messages[-1].content }} {{ eos_token }}"
     ),
 }
-
-
-@pytest.fixture
-def chat_model(tiny, tmp_path):
-    def chat_model(template):
-        folder = shutil.copytree(tiny("llama3"), tmp_path / "model", dirs_exist_ok=True)
-        definition = json.loads((folder / "tokenizer.json").read_text())
-        first = len(definition["model"]["vocab"])
-        for id_, name in enumerate(["<bos>", "<open>", "<mid>", "<close>"], first):
-            definition["added_tokens"].append(
-                definition["added_tokens"][0] | {"id": id_, "content": name}
-            )
-        (folder / "tokenizer.json").write_text(json.dumps(definition))
-        settings = {"bos_token": "<bos>", "eos_token": "<|endoftext|>", "add_bos_token": True}
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        return folder
-
-    return chat_model
+REWRITES = CONVERSATION_TEMPLATES["date-rewrite-and-call-end"]
 
 
 def spelt(plan, number=0):
@@ -55,6 +35,31 @@ def test_tokens_equal_apply_chat_template(chat_model, tmp_path, name, system):
     backbone = chat_model(TEMPLATES[name])
     plan = assert_chat_equals_transformers(tmp_path, backbone, CHAT_TASK | {"system": system})
     assert spelt(plan).startswith("****<open>" if name == "default-system" else "<bos>****")
+
+
+@pytest.mark.parametrize("system", [None, " Be {word} "])
+def test_a_template_that_rewrites_text_renders_each_row(chat_model, tmp_path, system):
+    task = CHAT_TASK | {"user": "{text}\n\n{word}", "system": system}
+    assert_chat_equals_transformers(tmp_path, chat_model(REWRITES), task)
+
+
+def test_a_rendered_rows_field_is_cut(chat_model, tmp_path):
+    config = make_config(
+        tmp_path, chat_model(REWRITES), tasks=[CHAT_TASK | {"truncate_field": "text"}]
+    )
+    write_rows(tmp_path / "train.jsonl", [{"text": "x" * 200, "word": "w", "label": "a"}])
+    plan = make_plan(config)
+    assert len(plan.data.training[0].row.text) == 96
+    assert spelt(plan).endswith("x w<close><open>assistant\na<close>")
+
+
+def test_an_answers_reasoning_never_follows_an_empty_block(chat_model, tmp_path):
+    config = make_config(
+        tmp_path, chat_model(CONVERSATION_TEMPLATES["reasoning"]), tasks=[CHAT_TASK]
+    )
+    write_rows(tmp_path / "train.jsonl", [{"text": "a", "word": "b", "label": "<think>c</think>d"}])
+    with pytest.raises(UserError, match=r"line 1: its answer has reasoning.*messages_field"):
+        make_plan(config)
 
 
 def test_markers_stand_before_or_inside_a_turn(chat_model, tmp_path):
@@ -101,8 +106,13 @@ def test_an_archive_and_a_resumed_run_keep_the_format_that_they_began_with(chat_
         ("{{ 'x' * 10**12 }}", {}, "needs more than 512 MB"),
         ("{{ 'x' * 10**6 }}", {}, "writes more than 100,000 characters"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", {}, "fails .maximum recursion"),
-        ("{{ messages | tojson }}", {}, "changes, repeats or leaves out"),
-        ("{{ messages[-2].content }}{{ messages[-1].content }}", {"system": "a"}, "leaves out"),
+        ("{{ messages | tojson }}", {}, "does not end the assistant's turn with a special token"),
+        (REWRITES, {"user": "{text}<|VIRTUAL_PROMPT_0|>"}, "changes, repeats or leaves out"),
+        (
+            REWRITES.replace("in messages", "in messages if m.role != 'system'"),
+            {"system": "a"},
+            "leaves out",
+        ),
         ("", {"prompt_template": "{text}{label}"}, "user: is for a chat"),
         ("", {"user": "{text} {label}"}, "answer_field: is the assistant's turn"),
         ("", {"user": None, "system": "a"}, "user: is required"),

@@ -30,10 +30,14 @@ _TOO_DEEP = f"is nested more than {MOST_NESTING} deep. Give each field as text."
 
 
 def parse_row(text: str) -> Fields:
+    return _checked(parse_value(text))
+
+
+def parse_value(text: str) -> Any:
     if "\0" in text:
         raise BadRowError("is not text. Save the file as JSON Lines in UTF-8.")
     try:
-        return _checked(_DECODER.decode(text), text)
+        return _shallow(_DECODER.decode(text), text)
     except json.JSONDecodeError as error:
         raise BadRowError(
             f"is not JSON ({error.msg}, column {error.colno}). Write one object on each line."
@@ -60,7 +64,7 @@ def read_json_array(file: TextFile) -> Iterator[Entry]:
         place = f"line {window.line}, item {item}"
         value, text = window.take_value(place)
         try:
-            if fields := _checked(value, text):
+            if fields := _checked(_shallow(value, text)):
                 yield place, fields
         except BadRowError as problem:
             yield place, problem
@@ -129,16 +133,20 @@ class _Window:
         self._place = place
 
 
-def _checked(value: Any, text: str) -> Fields:
+def _checked(value: Any) -> Fields:
     if not isinstance(value, dict):
         raise BadRowError('is not a JSON object. Write each row as {"text": "..."}.')
+    return value
+
+
+def _shallow(value: Any, text: str) -> Any:
     brackets = text.count("[") + text.count("{")  # far cheaper than walking every row
-    if brackets > MOST_NESTING and _depth(value) > MOST_NESTING:
+    if brackets > MOST_NESTING and isinstance(value, dict | list) and _depth(value) > MOST_NESTING:
         raise BadRowError(_TOO_DEEP)
     return value
 
 
-def _depth(value: Fields) -> int:
+def _depth(value: Fields | list[Any]) -> int:
     depth = 0
     containers: list[Any] = [value]
     while containers:

@@ -23,7 +23,7 @@ from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import EMBEDDINGS, ENCODER_INPUTS
 from megatron_ptune.specs.task_spec import SPECIAL_TOKEN_KEYS, TaskSpec
-from megatron_ptune.specs.template_syntax import Field, Text
+from megatron_ptune.specs.template_syntax import Field, OptionalPart, Text, field_names
 from megatron_ptune.storage.archive import StoredEncoder
 from megatron_ptune.storage.shards import Shards
 from megatron_ptune.storage.stored_schema import Sharding
@@ -54,6 +54,9 @@ class NemoFormat(Format):
             return "NeMo puts BOS first. Tune without model.data.bos_after_prompt"
         if any(isinstance(part, Text) and set(part.text) & set("{}") for part in template.parts):
             return "NeMo's templates have no literal braces"
+        is_nested = any("." in name for name in field_names(template.parts))
+        if is_nested or any(isinstance(part, OptionalPart) for part in template.parts):
+            return "NeMo's templates have no nested or optional fields"
         if template.answer_field and template.parts[-1] != Field(template.answer_field):
             return "NeMo needs the answer to end the template"
         return None

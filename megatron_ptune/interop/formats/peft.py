@@ -18,6 +18,7 @@ from megatron_ptune.interop.usage import USAGE, describe_usage, stored_usage
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_name
 from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.tokenization.chat_template import may_start_with_bos
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
 
@@ -45,7 +46,8 @@ class PeftFormat(Format):
             return "PEFT puts virtual tokens only at the very start. Keep one marker, there"
         if task.depth != "input":
             return None
-        if template.is_chat and not (template.chat_format or "").startswith("{before_system}"):
+        has_opening = not (template.chat_format or "{before_system}").startswith("{before_system}")
+        if has_opening or may_start_with_bos(template.chat_template or ""):
             return "PEFT puts virtual tokens before the chat's BOS. Use deep-prompt-tuning"
         if row_format.add_bos and not (row_format.bos_after_prompt or template.is_chat):
             return "PEFT puts virtual tokens before BOS. Tune with model.data.bos_after_prompt=true"

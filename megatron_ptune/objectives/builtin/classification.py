@@ -15,7 +15,7 @@ from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.specs.prompt import HEAD_BIAS, HEAD_WEIGHT, Prompt
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.specs.template import Template
-from megatron_ptune.specs.template_syntax import Field
+from megatron_ptune.specs.template_syntax import field_names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,7 +32,7 @@ class ClassificationObjective(PoolingObjective):
         if task.answer_field is None:
             raise SettingError("answer_field", "is missing. Name the field that has the label")
         parts = Template.of(task).parts
-        inputs = [x for x in parts if isinstance(x, Field) and x.name != task.answer_field]
+        inputs = [name for name in field_names(parts) if name != task.answer_field]
         if not self._takes_fields(len(inputs)):
             raise SettingError("prompt_template", "should have one {field}: the text, or the words")
         return task.with_values({"choices": task.choices or "auto"})

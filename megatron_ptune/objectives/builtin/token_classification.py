@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from megatron_ptune.data.answers import label_name
 from megatron_ptune.data.encoder_rows import TextEncoder, labelled_row
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.rows import Row, TokenizedInput
@@ -29,14 +30,15 @@ class TagEncoder(TextEncoder):
         (name,) = self.input_fields
         return {name: record.words(name)}
 
-    def answer(self, record: Record) -> str:
-        tags = record.words(self.task.template.answer_field or "")
+    def answers(self, record: Record) -> list[str]:
+        template = self.task.template
+        tags = [label_name(tag, template) for tag in record.words(template.answer_field or "")]
         if any(tag.split() != [tag] for tag in tags):
             raise BadRowError("has a tag that is empty or has a space in it. Rename that tag.")
-        return " ".join(tags)
+        return [" ".join(tags)]
 
     def encode(self, record: Record) -> Row:
-        text, tags = self.encode_input(record), self.answer(record).split()
+        text, tags = self.encode_input(record), self.answers(record)[0].split()
         if len(tags) != len(text.word_positions):
             counts = f"{counted(len(text.word_positions), 'word')} and {counted(len(tags), 'tag')}"
             raise BadRowError(f"has {counts}. Give one for each word.")

@@ -1,0 +1,154 @@
+"""Where a task finds a row's conversation, and what a conversation that is too long can lose."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from megatron_ptune.data.answers import read_answers
+from megatron_ptune.data.conversations import is_turn_list, read_options, read_turns
+from megatron_ptune.data.records import BadRowError, Record, unfolded
+from megatron_ptune.specs.template import Template
+from megatron_ptune.specs.template_syntax import Field, Text, field_names, present_parts
+from megatron_ptune.tokenization.chat_turns import Message
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+
+_INSTRUCTIONS = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    options: dict[str, Any]
+    """For the chat template."""
+
+    @property
+    def learned_turns(self) -> list[int]:
+        """A greeting that opens it answers nothing, and OpenAI's `weight: 0` excludes a turn."""
+        return [
+            number
+            for number, turn in enumerate(self.messages)
+            if number and turn["role"] == "assistant" and turn.get("weight") != 0
+        ]
+
+    def keeping(self, first: int, opening: Sequence[int]) -> "Conversation":
+        """The turns from `first` on, after some earlier ones."""
+        kept = [self.messages[number] for number in opening] + self.messages[first:]
+        return replace(self, messages=kept)
+
+
+class ConversationSource:
+    """The task has a `messages_field`, or else writes one `user` turn of the row's fields."""
+
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+        self._template, self._tokenizer = template, tokenizer
+
+    def question(self, record: Record) -> Conversation:
+        """Without the answer, if the row has it."""
+        conversation = self._given(record)
+        messages = conversation.messages
+        if messages[-1]["role"] == "assistant" and self._answer_field(record) is None:
+            messages = messages[:-1]
+        if all(turn["role"] in _INSTRUCTIONS for turn in messages):
+            raise BadRowError("has no turn to answer. Give it one of the user's.")
+        return replace(conversation, messages=messages)
+
+    def answered(self, record: Record) -> Conversation:
+        """It ends with the last turn to learn."""
+        conversation, name = self._given(record), self._answer_field(record)
+        if answers := self.answers(record):
+            conversation.messages.append({"role": "assistant", "content": answers[0]})
+        elif name is not None:
+            conversation.messages.extend(read_turns(record, name, "assistant"))
+        if not (turns := conversation.learned_turns):
+            raise BadRowError(
+                "has no turn of the assistant's to learn. Add one, or remove the row."
+            )
+        last = conversation.messages[turns[-1]]
+        if not (last["content"].strip() or "tool_calls" in last):
+            raise BadRowError("the assistant's last turn is empty. Fill it in, or remove the row.")
+        return replace(conversation, messages=conversation.messages[: turns[-1] + 1])
+
+    def answers(self, record: Record) -> list[str]:
+        """Those of an `answer_field` that holds no turns."""
+        name = self._template.answer_field
+        if name is None:
+            return []
+        is_turns = self._template.messages_field and is_turn_list(unfolded(record.value(name)))
+        return [] if is_turns else read_answers(record, self._template)
+
+    def fields(self, record: Record) -> dict[str, Any]:
+        """Of a labelled row: one that gives the same conversation."""
+        conversation, template = self.answered(record), self._template
+        *history, reply = conversation.messages
+        fields: dict[str, Any] = {template.messages_field or "": conversation.messages}
+        if template.answer_field is not None:
+            fields = {template.messages_field or "": history, template.answer_field: [reply]}
+        return fields | (
+            {"chat_template_kwargs": conversation.options} if conversation.options else {}
+        )
+
+    def shorter(self, record: Record, whole: Conversation) -> list[Callable[[], Conversation]]:
+        """Ways to make ever shorter versions of it."""
+        if self._template.messages_field is not None:
+            return _without_oldest_turns(whole)
+        name = self._template.truncate_field
+        if name is None or not record.has(name):
+            return []
+        text = record.text(name)
+
+        def cut_at(end: int) -> Conversation:
+            turns = self._written(record, {name: text[:end]})
+            return replace(whole, messages=turns + whole.messages[len(turns) :])
+
+        ends = [0, *self._tokenizer.encode_with_ends(text)[1][:-1]]
+        return [partial(cut_at, end) for end in reversed(ends)]
+
+    def _given(self, record: Record) -> Conversation:
+        name = self._template.messages_field
+        if name is None:
+            return Conversation(self._written(record, {}), {})
+        messages = read_turns(record, name, "user")
+        if messages[0]["role"] not in _INSTRUCTIONS:
+            if self._template.system is not None:
+                messages[:0] = self._written(record, {})
+            elif record.has("system"):  # ShareGPT's column
+                messages[:0] = [{"role": "system", "content": record.text("system")}]
+        return Conversation(messages, read_options(record))
+
+    def _answer_field(self, record: Record) -> str | None:
+        is_a_pair = self._template.messages_field == "prompt" and record.has("completion")
+        return self._template.answer_field or ("completion" if is_a_pair else None)
+
+    def _written(self, record: Record, texts: dict[str, str]) -> list[Message]:
+        """The task's own turns. `texts` stand in for some of the row's fields."""
+        turns = []
+        for role in ("system", "user"):
+            if getattr(self._template, role) is None:
+                continue
+            parts, content = present_parts(self._template.parsed(role), record.has), ""
+            if any(map(record.is_attachment, field_names(parts))):
+                raise BadRowError("has speech, which this chat template cannot be given.")
+            for part in parts:
+                if isinstance(part, Field):
+                    content += texts[part.name] if part.name in texts else record.text(part.name)
+                elif isinstance(part, Text):
+                    content += part.text
+            turns.append({"role": role, "content": content})
+        return turns
+
+
+def _without_oldest_turns(whole: Conversation) -> list[Callable[[], Conversation]]:
+    """Whole exchanges go first, and then the rounds of tool calls that follow the last question."""
+    roles = [turn["role"] for turn in whole.messages]
+    instructions = range(next(n for n, role in enumerate(roles) if role not in _INSTRUCTIONS))
+    questions = [number for number, role in enumerate(roles) if role == "user"]
+    versions: list[Callable[[], Conversation]] = [
+        partial(whole.keeping, first, instructions)
+        for first in questions
+        if first > len(instructions)
+    ]
+    for last in questions[-1:]:
+        replies = [n for n in range(last + 2, len(roles)) if roles[n] == "assistant"]
+        versions += [partial(whole.keeping, first, [*instructions, last]) for first in replies]
+    return versions

@@ -1,0 +1,66 @@
+"""A tiny chat model, and templates with the habits of the published ones."""
+
+import json
+import shutil
+
+SPECIAL = ["<bos>", "<open>", "<mid>", "<close>"]
+_CALLS = (
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }}"
+    "{{ call.function.arguments | tojson }}</call>{% endfor %}"
+)
+_ASK = "{% if add_generation_prompt %}<open>assistant\n{% endif %}"
+
+# Written for these tests. The generation tags are for transformers' own mask of the turns.
+CONVERSATION_TEMPLATES = {
+    "tools": (
+        "{% if tools %}<open>tools\n{{ tools | tojson }}<close>\n{% endif %}"
+        "{% for m in messages %}<open>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}" + _CALLS + "<close>{% endgeneration %}"
+        "{% else %}{{ m.content }}<close>{% endif %}{{ '\n' }}{% endfor %}" + _ASK
+    ),
+    "date-rewrite-and-call-end": (
+        "{{ bos_token }}{{ strftime_now('%d %b %Y') }}{% for m in messages %}"
+        "{% set text = m.content.replace('\n\n', '\n') | trim %}<open>{{ m.role }}\n"
+        "{% if m.role == 'assistant' %}{% generation %}{{ text }}" + _CALLS + ""
+        "{{ '<mid>' if m.tool_calls else '<close>' }}{% endgeneration %}"
+        "{% else %}{{ text }}<close>{% endif %}{% endfor %}" + _ASK
+    ),
+    "reasoning": (
+        "{% for m in messages %}<open>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "{% set text = m.content.split('</think>')[-1] %}"
+        "{% set thought = m.content.removesuffix(text) or '<think></think>' %}"
+        "{% if loop.last and enable_thinking is false %}{{ thought }}{% endif %}{% generation %}"
+        "{% if loop.last and enable_thinking is not false %}{{ thought }}{% endif %}"
+        "{{ text }}" + _CALLS + "<close>{% endgeneration %}"
+        "{% else %}{{ m.content }}<close>{% endif %}{% endfor %}" + _ASK + ""
+        "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+    ),
+    "system-in-last-question": (
+        "{% set last = messages | selectattr('role', '==', 'user') | list | last %}{{ bos_token }}"
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}"
+        "{% generation %} {{ m.content }}" + _CALLS + "{{ eos_token }}{% endgeneration %}"
+        "{% else %}[Q] {% if m is sameas last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}\n\n{% endif %}{{ m.content }}[A]{% endif %}{% endfor %}"
+    ),
+}
+
+
+def write_chat_model(source, folder, template):
+    folder = shutil.copytree(source, folder, dirs_exist_ok=True)
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    first = len(definition["model"]["vocab"])
+    for id_, name in enumerate(SPECIAL, first):
+        definition["added_tokens"].append(
+            definition["added_tokens"][0] | {"id": id_, "content": name}
+        )
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    settings = {"bos_token": "<bos>", "eos_token": "<|endoftext|>", "add_bos_token": True}
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def turns(*texts, system=None):
+    """The user's and the assistant's by turns."""
+    messages = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
+    return ([{"role": "system", "content": system}] if system else []) + messages
