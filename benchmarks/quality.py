@@ -18,6 +18,7 @@ import torch
 
 import megatron_ptune
 from benchmarks.cases import T5, Case, print_row
+from benchmarks.free_text import DEEP, LossTrial, loss_trials, print_losses
 from benchmarks.peer_tuning import tune_peer
 from benchmarks.recording import measured_commit
 from megatron_ptune.parallel.environment import usable_cores
@@ -87,7 +88,7 @@ def trials(case: Case) -> Iterator[Trial]:
     yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES.get(case.data.name, ()))
 
 
-def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
+def run_trial(trial: Trial | LossTrial, jobs: int) -> tuple[Trial | LossTrial, dict[str, Any]]:
     """`on` says which times can be compared."""
     torch.set_num_threads(max(1, usable_cores() // jobs))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
@@ -98,7 +99,7 @@ def run_trial(trial: Trial, jobs: int) -> tuple[Trial, dict[str, Any]]:
     return trial, trial.run() | source
 
 
-def run_all(due: list[Trial], jobs: int) -> None:
+def run_all(due: list[Trial | LossTrial], jobs: int) -> None:
     """A trial is handed out only when a worker is free, so a failure or Ctrl-C starts no other."""
     waiting = iter(due)
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
@@ -114,7 +115,7 @@ def stored() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
-def store(trial: Trial, result: dict[str, Any]) -> None:
+def store(trial: Trial | LossTrial, result: dict[str, Any]) -> None:
     result |= {"seconds": round(result["seconds"], 1), "score": round(result["score"], 4)}
     results = sorted((stored() | {str(trial): result}).items())
     lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(run)}" for name, run in results)
@@ -141,27 +142,32 @@ def print_case(case: Case, results: dict[str, Any]) -> None:
     print_row(name, *map(scores, (*_OURS, _PEFT, _LORA)), times)
 
 
-def is_due(trial: Trial, options: argparse.Namespace) -> bool:
-    is_stale = options.rerun == ("ours" if trial.method in _OURS else "peft")
+def is_due(trial: Trial | LossTrial, options: argparse.Namespace) -> bool:
+    is_stale = options.rerun == ("ours" if trial.method in (*_OURS, DEEP) else "peft")
     is_chosen = set(options.only) <= set(str(trial).split())
     return is_chosen and (is_stale or str(trial) not in stored())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help=f"holds {', '.join(_METRICS)}")
+    parser.add_argument(
+        "--data", type=Path, required=True, help=f"holds {', '.join(_METRICS)}, squad"
+    )
     parser.add_argument("--only", nargs="+", default=[], help="words that a run's name must have")
     parser.add_argument("--rerun", choices=["ours", "peft"], help="ignore that side's results")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     options = parser.parse_args()
     cases = [Case(backbone, options.data / name) for name in _METRICS for backbone in _PEFT_RATES]
-    due = [trial for case in cases for trial in trials(case) if is_due(trial, options)]
-    run_all(due, options.jobs)
+    every: list[Trial | LossTrial] = [trial for case in cases for trial in trials(case)]
+    every += loss_trials(options.data)
+    run_all([trial for trial in every if is_due(trial, options)], options.jobs)
     columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA, by rate", "Time to PEFT's best")
     print_row(*columns)
     print_row(*["---"] * len(columns))
     for case in cases:
         print_case(case, stored())
+    print()
+    print_losses(options.data, stored())
 
 
 if __name__ == "__main__":
