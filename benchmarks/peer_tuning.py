@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.peer import generate_answers, load_model, padded_batch, with_prompt
-from megatron_ptune.evaluation.metrics import METRICS
+from megatron_ptune.evaluation.metrics import scores_of
 from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.planning.run_plan import RunPlan
 
@@ -58,4 +58,4 @@ def _score(plan: RunPlan, peer: Any, metric: str) -> float:
     builder = RequestBuilder(task, {}, plan.backbone, plan.tokenizer)
     requests = [builder.for_row(example.record) for example in plan.data.test]
     texts = generate_answers(peer, requests, plan.tokenizer, _DECODED_AT_ONCE)
-    return METRICS[metric](texts, [example.answer or "" for example in plan.data.test])[metric]
+    return scores_of(metric, texts, [example.answer or "" for example in plan.data.test])[metric]

@@ -4,28 +4,33 @@ torch takes seconds to import, so it waits until the config and the data have be
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from megatron_ptune.config.yaml_io import ConfigSource, backbone_override
+from megatron_ptune.config.yaml_io import ConfigSource, as_override, backbone_override
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import load_examples
 from megatron_ptune.data.python_rows import listed_inputs
-from megatron_ptune.evaluation.scoring import score_examples
-from megatron_ptune.evaluation.summaries import full_report
-from megatron_ptune.inference.call_inputs import is_single, requests_for
+from megatron_ptune.data.readers.file_names import split_part
+from megatron_ptune.data.spool import spooled, with_spooled_rows
+from megatron_ptune.evaluation.custom_metric import MetricFunction
+from megatron_ptune.evaluation.scoring import Scored, score_examples
+from megatron_ptune.evaluation.summaries import Scorer
+from megatron_ptune.inference.call_inputs import answer_inputs, is_single, requests_for
 from megatron_ptune.inference.prediction_files import PredictionJob, check_output
 from megatron_ptune.inference.request_router import RequestRouter, check_task_is_known
-from megatron_ptune.inference.requests import RequestDigest
+from megatron_ptune.inference.requests import Request
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.parallel.turns import own_turn
 from megatron_ptune.parallel.watchdog import watchdog
+from megatron_ptune.planning.automatic.config_writing import config_for_data
 from megatron_ptune.planning.defaults import micro_batch_size
 from megatron_ptune.planning.from_answers import with_answer_length
 from megatron_ptune.planning.job import read_job
@@ -39,6 +44,7 @@ from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.storage.matching import check_backbone
 from megatron_ptune.training.launch import launch
 from megatron_ptune.utils import call_arguments as check
+from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.plain_values import plain_copy
@@ -51,18 +57,41 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 PathLike = str | os.PathLike[str]
+Data = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]] | Any
+"""Files, or rows: an iterable of mappings, or a table."""
 Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-def train(config: ConfigSource, overrides: Sequence[str] = (), *, restart: bool = False) -> Path:
+def train(
+    config: ConfigSource | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    restart: bool = False,
+    backbone: PathLike | None = None,
+    data: Data | None = None,
+    target: str | None = None,
+    output: PathLike | None = None,
+) -> Path:
     """Tune the prompts that a YAML file or a mapping describes, and return the archive's path.
+
+    Without a config, one is written for `backbone` and `data`, and left in the folder `output`.
 
     `overrides` are `key=value` strings. A run that is already in the folder is resumed, or with
     `restart` set aside. A mistake in the config or the data raises UserError; a signal or the time
     limit raises RunInterruptedError, after a checkpoint is saved.
     """
-    config, overrides = check.as_config(config), check.as_overrides(overrides)
+    overrides = [*check.as_overrides(overrides), *_backbone_override(backbone)]
     restart = check.as_switch("restart", restart)
+    if output is not None:
+        output = check.as_path("output", output)
+        overrides.append(as_override("exp_manager.explicit_log_dir", output))
+    if data is None and target is None:
+        config = check.as_config(with_spooled_rows(config, cache_folder()))
+    elif config is None and not (backbone is None or data is None or output is None):
+        adopt_slurm_rank()
+        config, overrides = config_for_data(data, target, Path(output).expanduser(), overrides), []
+    else:
+        raise UserError("Give train() a config, or else backbone, data and output.")
     with own_turn():
         adopt_slurm_rank()
         job = read_job(config, overrides)
@@ -176,12 +205,10 @@ class TunedModel:
         # Before our turn: a generator of inputs is the caller's code, and may wait for a thread.
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
-            requests = requests_for(given, router, self._speech_tasks)
+            requests = requests_for(given, router, self._speech_tasks, may_be_too_long=not is_one)
             predictor = self.predictor
             with self._together():
-                predictor.world.everyone.require_same({"the inputs": str(RequestDigest(requests))})
-                answers = predictor.answer(requests, lambda x: x, router.limits)
-                return [result for _, result in answers]
+                return answer_inputs(predictor, requests, router.limits)
 
     def prompt_embeds(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
         """An input's float32 tensor [tokens, hidden], virtual tokens included; for several, a list.
@@ -193,41 +220,55 @@ class TunedModel:
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
             requests = requests_for(given, router, self._speech_tasks)
-            vectors = list(map(self._embedding_reader.embed, requests))
+            vectors = [self._embedding_reader.embed(x) for x in requests if isinstance(x, Request)]
         return vectors[0] if is_one else vectors
 
-    @own_turn()
     def predict(
-        self,
-        data: PathLike | Sequence[PathLike],
-        output: PathLike,
-        *,
-        task: str | None = None,
-        **options: Any,
+        self, data: Data, output: PathLike, *, task: str | None = None, **options: Any
     ) -> int:
-        """Write a line for each row of `data`, as JSON if `output` ends in .jsonl. Counts them."""
+        """Write each row's answer, in the format that `output` ends in. Counts the rows."""
         task, output = check.as_task(task), Path(check.as_path("output", output)).expanduser()
         router = self._router(self._plan.tasks, task, options)
-        sources = self._sources(data, task)
-        inputs: list[str | Path] = [source.pattern for source in sources]
-        check_output(output, [*inputs, *filter(None, [self._plan.path])])
-        job = PredictionJob(sources, output, router)
-        rows = job.check()
-        predictor = self.predictor
-        with self._together():
-            job.write(predictor, rows)
+        with self._sources(data, task) as sources, own_turn():
+            inputs: list[str | Path] = [split_part(source.pattern)[0] for source in sources]
+            check_output(output, [*inputs, *filter(None, [self._plan.path])])
+            job = PredictionJob(sources, output, router)
+            rows = job.check()
+            predictor = self.predictor
+            with self._together():
+                job.write(predictor, rows)
         return rows
 
-    @own_turn()
     def evaluate(
-        self, data: PathLike | Sequence[PathLike], *, task: str | None = None, **options: Any
+        self,
+        data: Data,
+        *,
+        task: str | None = None,
+        metric: MetricFunction | None = None,
+        **options: Any,
     ) -> dict[str, Any]:
-        """`rows`, `loss` and every metric; and the same under `tasks` and under `files`."""
-        plan, layout, task = self._plan, self._plan.placement.layout, check.as_task(task)
+        """`rows`, `loss` and every metric; and the same under `tasks` and under `files`.
+
+        `metric(prediction, answer)` gives a number for a row. Their mean is reported as `custom`.
+        """
+        if not (metric is None or callable(metric)):
+            raise check.wrong_type("metric", metric, "a function of a prediction and an answer")
+        scored = self.score_rows(data, task, options)
+        return Scorer(self._plan.tasks.values(), metric).full_report(scored)
+
+    def score_rows(self, data: Data, task: str | None, options: Mapping[str, Any]) -> list[Scored]:
+        """Internal."""
+        with self._sources(data, check.as_task(task)) as sources, own_turn():
+            return self._score(sources, task, options)
+
+    def _score(
+        self, sources: list[FileSource], task: str | None, options: Mapping[str, Any]
+    ) -> list[Scored]:
+        plan, layout = self._plan, self._plan.placement.layout
         if not plan.tasks:
             raise UserError("A bare backbone has no task to evaluate. Load an archive.")
         check_task_is_known(task, plan.tasks)
-        examples = self._labelled_rows(data, task)
+        examples = self._labelled_rows(sources)
         tasks = {name: with_answer_length(x, examples.of(name)) for name, x in plan.tasks.items()}
         router = self._router(tasks, task, options)
         builders = {name: router.builder(name) for name in tasks}
@@ -243,10 +284,9 @@ class TunedModel:
         predictor = self.predictor
         with self._together(), RowProgress(len(examples), passes=2) as progress:
             predictor.world.everyone.require_same({"the data": examples.summary()})
-            scored = score_examples(
+            return score_examples(
                 predictor, examples, builders, router.limits, batch, progress.advance
             )
-        return full_report(scored, tasks.values())
 
     def _together(self) -> AbstractContextManager[object]:
         return watchdog().watching(self._plan.placement.timeout_seconds)
@@ -267,21 +307,26 @@ class TunedModel:
             logger.warning(sentence)
         return router
 
-    def _sources(self, data: PathLike | Sequence[PathLike], task: str | None) -> list[FileSource]:
-        """One for each file."""
-        patterns = check.as_paths("data", data)
-        if not patterns:
-            raise UserError("No data file was given.")
-        paths = [path for pattern in patterns for path in FileSource(pattern).paths()]
-        return [FileSource(path, task, self._plan.audio_shards) for path in paths]
+    @contextmanager
+    def _sources(self, data: Data, task: str | None) -> Iterator[list[FileSource]]:
+        """One for each file. It is entered before our turn, since rows may be the caller's code."""
+        plan = self._plan
+        with ExitStack() as stack:
+            if not isinstance(data, str | os.PathLike):
+                data = spooled("data", data, Path(stack.enter_context(TemporaryDirectory())))
+            patterns = check.as_paths("data", data)
+            if not patterns:
+                raise UserError("No data file was given.")
+            paths = [path for pattern in patterns for path in FileSource(pattern).paths()]
+            yield [FileSource(path, task, plan.audio_shards, plan.columns) for path in paths]
 
-    def _labelled_rows(self, data: PathLike | Sequence[PathLike], task: str | None) -> Examples:
+    def _labelled_rows(self, sources: list[FileSource]) -> Examples:
         plan = self._plan
         encoders = {
             name: row_encoder_for(spec, plan.tokenizer, plan.backbone.architecture)
             for name, spec in plan.tasks.items()
         }
-        examples = load_examples(self._sources(data, task), encoders, plan.tasks, plan.token_cache)
+        examples = load_examples(sources, encoders, plan.tasks, plan.token_cache)
         for name in plan.tasks:
             if name not in self._speech_tasks and examples.of(name).total("external_tokens"):
                 raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")

@@ -1,4 +1,4 @@
-"""`ptune prompts list`, `merge` and `remove`."""
+"""`ptune prompts list`, `merge`, `remove` and `rename`."""
 
 import json
 from argparse import Namespace
@@ -11,6 +11,7 @@ from megatron_ptune.storage.archive_editing import (
     describe_config,
     describe_tasks,
     merge_archives,
+    with_task_renamed,
     without_tasks,
 )
 from megatron_ptune.utils.errors import counted
@@ -40,6 +41,10 @@ def merge_prompts(options: Namespace) -> None:
 
 def remove_prompts(options: Namespace) -> None:
     _write(without_tasks(read_archive(options.archive), options.tasks), options)
+
+
+def rename_prompt(options: Namespace) -> None:
+    _write(with_task_renamed(read_archive(options.archive), options.task, options.name), options)
 
 
 def _summary(task: dict[str, Any]) -> str:

@@ -32,7 +32,8 @@ def _parse_command(command: Command, words: Sequence[str], literal: Sequence[str
         _choose_config(command, options)
 
     # Beside a config, any key may be meant. Elsewhere `x=1` may be an input or a file's name.
-    override = _ANY_OVERRIDE if getattr(options, "config", None) else _SECTION_OVERRIDE
+    takes_any_key = command.name == "train" or getattr(options, "config", None)
+    override = _ANY_OVERRIDE if takes_any_key else _SECTION_OVERRIDE
     options.overrides = [word.lstrip("+") for word in rest if override.match(word)]
     positionals = [word for word in rest if not override.match(word)]
     if extra := command.parse_positionals([*positionals, *literal], options):
@@ -46,5 +47,14 @@ def _choose_config(command: Command, options: Namespace) -> None:
         options.config = str(path) if path.suffix in (".yaml", ".yml") else f"{path}.yaml"
     elif options.config_name or options.config_path:
         command.flags.error("give --config FILE, or else --config-name NAME with any --config-path")
+    elif command.name == "train":
+        _check_training_source(command, options)
     elif options.config is None and command.name != "predict":
         command.flags.error("--config FILE is required")
+
+
+def _check_training_source(command: Command, options: Namespace) -> None:
+    if options.config is not None and (options.data or options.target):
+        command.flags.error("--data and --target take the place of --config. Give one or the other")
+    if options.config is None and not (options.backbone and options.data and options.output):
+        command.flags.error("--config FILE is required, or else --backbone, --data and --output")

@@ -78,11 +78,16 @@ def commands_with_overrides() -> dict[str, Command]:
 
 
 def _run_commands() -> tuple[Command, ...]:
-    train = Command("train", "tune the prompts that a config describes", "run_commands:train")
+    train = Command(
+        "train", "tune prompts, from a config or from a file of rows", "run_commands:train"
+    )
     summary = "show what a run would see, without loading weights"
     check = Command("check", summary, "run_commands:check")
     for command in (train, check):
         _add_config(command.flags, "a YAML config")
+    train.flags.add_argument("--data", metavar="FILE", help="rows to tune on, with no config")
+    train.flags.add_argument("--target", metavar="FIELD", help="with --data: the field to predict")
+    train.flags.add_argument("--output", metavar="RUN", help="the run's folder")
     train.flags.add_argument("--restart", action="store_true", help="set an old run aside")
     check.flags.add_argument("--rows", type=int, default=2, metavar="N", help="shown of each task")
     return train, check
@@ -92,7 +97,7 @@ def _inference_commands() -> tuple[Command, ...]:
     predict = Command("predict", "answer every row of a file", "inference_commands:predict")
     predict.add_positional("archive", _TUNED, "?")
     predict.add_positional("data", "files of rows", "*")
-    predict.flags.add_argument("--output", metavar="FILE", help="text; JSON if it ends in .jsonl")
+    predict.flags.add_argument("--output", metavar="FILE", help="text; or .jsonl, .csv or .tsv")
     _add_config(predict.flags, "NeMo's inference keys, in place of ARCHIVE, DATA and --output")
 
     summary = "score an archive or a checkpoint"
@@ -108,9 +113,18 @@ def _inference_commands() -> tuple[Command, ...]:
     generate.flags.add_argument("--plain", action="store_true", help="whole prompts, with no task")
     generate.flags.add_argument("--json", action="store_true", help="with tokens and finish reason")
 
-    for command in (predict, evaluate, generate):
+    compare = Command("compare", "score archives on the same rows", "compare_command:compare")
+    compare.add_positional("paths", "ARCHIVE ARCHIVE... DATA; ARCHIVE#TASK is one task of it", "+")
+    compare.flags.add_argument(
+        "--rows", type=int, default=20, metavar="N", help="changed ones shown"
+    )
+    compare.flags.add_argument("--json", action="store_true", help="with every changed row")
+
+    for command in (evaluate, compare):
+        command.flags.add_argument("--metric", metavar="FILE.py:FUNCTION", help="one of your own")
+    for command in (predict, evaluate, compare, generate):
         command.flags.add_argument("--task", metavar="NAME", help="the task of rows that name none")
-    return predict, evaluate, generate
+    return predict, evaluate, compare, generate
 
 
 def _interop_commands() -> tuple[Command, ...]:
@@ -150,7 +164,12 @@ def _add_prompts_commands(parser: argparse.ArgumentParser) -> None:
     remove.add_argument("tasks", nargs="+", metavar="task")
     remove.set_defaults(command="archive_commands:remove_prompts")
 
-    for writer in (merge, remove):
+    rename = subparsers.add_parser("rename", help="write an archive with a task under a new name")
+    for name in ("archive", "task", "name"):
+        rename.add_argument(name)
+    rename.set_defaults(command="archive_commands:rename_prompt")
+
+    for writer in (merge, remove, rename):
         _add_output(writer)
 
 

@@ -16,6 +16,7 @@ from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.config.yaml_io import as_override, backbone_override, load_settings
 from megatron_ptune.data.readers.json_rows import parse_row, parse_value
 from megatron_ptune.data.records import BadRowError
+from megatron_ptune.evaluation.custom_metric import MetricFunction, load_metric
 from megatron_ptune.inference.prediction_files import check_output
 from megatron_ptune.interop.nemo.predict_config import PredictConfig
 from megatron_ptune.parallel.environment import needs_ranks_started
@@ -58,7 +59,7 @@ def generate(options: Namespace) -> None:
                 else:
                     _print_answer(next(results), as_json=options.json)
 
-    _run(plan, options, job)
+    run_on_ranks(plan, options, job)
 
 
 def predict(options: Namespace) -> None:
@@ -76,7 +77,7 @@ def _predict_files(plan: ModelPlan, files: list[str], output: str, options: Name
         rows = model.predict(files, output, task=options.task)
         logger.info(f"wrote {counted(rows, 'line')} to {output}")
 
-    _run(plan, options, job)
+    run_on_ranks(plan, options, job)
 
 
 def _predict_as_nemo(options: Namespace) -> None:
@@ -91,7 +92,7 @@ def _predict_as_nemo(options: Namespace) -> None:
             _print_answer(result, as_json=config.inference.compute_logprob)
 
     if config.pred_file_path is None:
-        _run(plan, options, print_answers)
+        run_on_ranks(plan, options, print_answers)
     else:
         _predict_files(plan, config.files, config.pred_file_path, options)
 
@@ -109,10 +110,17 @@ def evaluate(options: Namespace) -> None:
     else:
         raise UserError("Give ARCHIVE DATA, or for the untuned baseline --config FILE DATA.")
 
-    def job(model: TunedModel) -> None:
-        print_result(json.dumps(with_nulls(model.evaluate(files, task=options.task))))
+    metric = metric_in(options)
 
-    _run(plan, options, job)
+    def job(model: TunedModel) -> None:
+        report = model.evaluate(files, task=options.task, metric=metric)
+        print_result(json.dumps(with_nulls(report)))
+
+    run_on_ranks(plan, options, job)
+
+
+def metric_in(options: Namespace) -> MetricFunction | None:
+    return None if options.metric is None else load_metric(options.metric, "--metric")
 
 
 def _overrides_of(config: PredictConfig, backbone: str | None) -> list[str]:
@@ -131,7 +139,7 @@ def _overrides_of(config: PredictConfig, backbone: str | None) -> list[str]:
     return overrides
 
 
-def _run(plan: ModelPlan, options: Namespace, job: Callable[[TunedModel], None]) -> None:
+def run_on_ranks(plan: ModelPlan, options: Namespace, job: Callable[[TunedModel], None]) -> None:
     """Do the job here, or start the ranks that `trainer.devices` asks for on the same command."""
 
     def stop(*_: object) -> None:

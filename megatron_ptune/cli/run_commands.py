@@ -32,4 +32,5 @@ def check(options: Namespace) -> None:
 
 
 def train(options: Namespace) -> None:
-    api.train(options.config, overrides_in(options), restart=options.restart)
+    sources = {key: getattr(options, key) for key in ("backbone", "data", "target", "output")}
+    api.train(options.config, options.overrides, restart=options.restart, **sources)

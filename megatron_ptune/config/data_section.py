@@ -37,6 +37,7 @@ class DataAccessConfig(Section):
     """The keys that inference reads too."""
 
     max_seq_length: Annotated[Integer, Field(ge=1)] | None = None  # transformers' 1e30 is none
+    columns: Names = ()
     test_audio_path: Names = ()
     index_mapping_dir: Name | None = None
     memmap_workers: Processes | None = None

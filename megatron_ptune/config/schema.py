@@ -47,6 +47,7 @@ class ModelConfig(BaseModelConfig):
     validation_micro_batch_size: Size | None = None
     validation_drop_last: bool = False
     validation_metric: Metric | None = None
+    metric_function: Name | None = None
 
     cuda_graphs: bool | None = None
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None

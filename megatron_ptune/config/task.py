@@ -41,6 +41,7 @@ CHAT_KEYS = (
     "chat_template",
     "chat_template_kwargs",
 )
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def is_template_key(key: str) -> bool:
@@ -95,6 +96,14 @@ class TaskConfig(Section):
     @classmethod
     def _names_in_order(cls, names: Any) -> Any:
         return dict(enumerate(names)) if isinstance(names, list | tuple) else names
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _switches_as_typed(cls, options: Any) -> Any:
+        """Our YAML keeps `False` as text, which a chat template would take for true."""
+        if not isinstance(options, dict):
+            return options
+        return {key: _SWITCHES.get(str(x).lower(), x) for key, x in options.items()}
 
     @property
     def options(self) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_ptune.data.readers.file_names import split_part
+from megatron_ptune.data.saved_datasets import saved_files
 from megatron_ptune.specs.external import AttachmentFinder
 from megatron_ptune.speech import attachment_finder
 from megatron_ptune.utils.errors import UserError
@@ -20,6 +22,8 @@ class FileSource:
     """The task of all its rows, if that is known."""
     shards: Sequence[str] = ()
     """The tars that hold the recordings that its rows name, if they are not loose files."""
+    columns: Sequence[str] = ()
+    """Those of its tables that have no header."""
 
     def finder(self, path: str) -> AttachmentFinder:
         """For the attachments that the rows of one of its files name."""
@@ -28,8 +32,10 @@ class FileSource:
     def paths(self) -> list[str]:
         # A file may have brackets in its name.
         path = str(Path(self.pattern).expanduser()) if self.pattern[:1] == "~" else self.pattern
-        if os.path.lexists(path) or not glob.has_magic(path):
+        if os.path.lexists(split_part(path)[0]) or not glob.has_magic(path):
             if Path(path).is_dir():
+                if files := saved_files(Path(path)):
+                    return files
                 raise UserError(
                     f"{path} is a folder. Name its files, as in {Path(path, '*.jsonl')}, or give "
                     "it as model.data.dataset_root."

@@ -8,6 +8,8 @@ from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.preprocessing import Preprocessor
 from megatron_ptune.data.readers import read_entries
+from megatron_ptune.data.readers.entries import Reading
+from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.data.records import BadRowError, Problems, Record
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import TokenCache
@@ -32,9 +34,11 @@ def load_examples(
         tasks = sorted(task for task in wanted if source.task in (None, task))
         in_use = {task: encoders[task] for task in tasks}
         for path in source.paths():
-            preprocessor = Preprocessor(in_use, known, source.task, source.finder(path))
+            preprocessor = Preprocessor(
+                in_use, known, source.task, source.finder(path), source.columns
+            )
             files.append(cache.open(path, preprocessor))
-            summary = files[-1].summary
+            path, summary = files[-1].path, files[-1].summary
             for remark in summary.remarks:
                 logger.warning(f"{path} {remark}")
             problems.extend((f"{path}, {x}" for x in summary.first_problems), summary.bad_rows)
@@ -62,10 +66,11 @@ def read_records(
             logger.warning(f"{path} {text}")
 
     for path in source.paths():
-        finder = source.finder(path)
-        for place, content in read_entries(path, names, partial(remark, path)):
+        finder, shown = source.finder(path), shown_name(path)
+        reading = Reading(names, source.columns, partial(remark, shown))
+        for place, content in read_entries(path, reading):
             if isinstance(content, BadRowError):
-                problems.add(f"{path}, {place}", content)
+                problems.add(f"{shown}, {place}", content)
             else:
-                yield Record(f"{path}, {place}", content, finder)
+                yield Record(f"{shown}, {place}", content, finder)
                 finder.consulted.clear()

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
@@ -53,10 +53,12 @@ class Preprocessor:
     """With their former names. Rows of the others among these are only counted."""
     file_task: str | None
     finder: AttachmentFinder
+    columns: Sequence[str]
 
     @property
     def signature(self) -> str:
-        return repr(([encoder.signature for encoder in self.encoders.values()], self.file_task))
+        signatures = [encoder.signature for encoder in self.encoders.values()]
+        return repr((signatures, self.file_task, tuple(self.columns)))
 
     @property
     def fields(self) -> list[str]:

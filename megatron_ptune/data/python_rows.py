@@ -20,6 +20,12 @@ def is_one_input(inputs: Any, field_names: Callable[[], Collection[str]]) -> boo
     return isinstance(inputs, str | Mapping) or hasattr(inputs, "_asdict")
 
 
+def is_table(value: Any) -> bool:
+    """Of pandas, Polars, Arrow or `datasets`."""
+    signs = ("itertuples", "to_dicts", "num_columns", "features")
+    return not isinstance(value, Mapping) and any(hasattr(type(value), sign) for sign in signs)
+
+
 def listed_inputs(inputs: Any) -> list[Any]:
     """A table gives its rows, although iterating over it would give its columns."""
     if hasattr(inputs, "itertuples"):  # pandas, by column, since a row would widen a float32

@@ -136,7 +136,7 @@ def as_text(name: str, value: Any) -> str:
     if not isinstance(value, str | int | float):
         kind = "null" if value is None else f"a {type(value).__name__}"
         fix = "Give it as text"
-        if value and isinstance(value, list | dict):
+        if isinstance(value, list | dict) and value:
             first = next(iter(value)) if isinstance(value, dict) else 0
             fix += f", or name a part of it, as in {name}.{first}"
         raise BadRowError(f"the field {name!r} is {kind}. {fix}.")

@@ -96,6 +96,9 @@ class TokenizedInput:
     attachments: tuple[Attachment, ...] = ()
     word_positions: tuple[int, ...] = ()
     """As in `Labels`."""
+    words: tuple[str, ...] = ()
+    spaced_words: str = ""
+    """The text that `words` are from."""
     second_start: int = 0
     """As in `InputSequence`."""
 

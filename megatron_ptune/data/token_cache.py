@@ -17,7 +17,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from megatron_ptune.data.preprocessing import Preprocessor, preprocess
-from megatron_ptune.data.readers import format_suffix, read_entries, refuse_pipe
+from megatron_ptune.data.readers import read_entries, refuse_pipe
+from megatron_ptune.data.readers.entries import Reading
+from megatron_ptune.data.readers.file_names import format_suffix, shown_name, split_part
 from megatron_ptune.data.records import Problems
 from megatron_ptune.data.row_storage import INDEX
 from megatron_ptune.utils.atomic import (
@@ -51,10 +53,14 @@ TOKENIZING_MODULES = (
     "data.conversations",
     "data.preprocessing",
     "data.readers",
+    "data.readers.arrow_tables",
+    "data.readers.conll",
     "data.readers.delimited",
     "data.readers.entries",
+    "data.readers.file_names",
+    "data.readers.headers",
     "data.readers.json_rows",
-    "data.readers.parquet",
+    "data.readers.workbook",
     "data.records",
     "data.row_storage",
     "data.rows",
@@ -68,6 +74,7 @@ TOKENIZING_MODULES = (
     "tokenization.chat_turns",
     "tokenization.jinja_worker",
     "tokenization.tokenizer",
+    "utils.prefixes",
     "utils.text_files",
 )
 """An edit to one of these, or to a task's row encoder, makes new entries. No other edit does."""
@@ -102,7 +109,7 @@ class Summary(BaseModel):
 class TokenizedFile:
     def __init__(self, path: str, entry: BinaryIO) -> None:
         """Raises ValueError if the entry is not whole."""
-        self.path = path
+        self.path = shown_name(path)
         self.content = content = mmap.mmap(entry.fileno(), 0, access=mmap.ACCESS_READ)
         end = len(content) - _FOOTER_BYTES
         start = end - int.from_bytes(content[end:])
@@ -121,7 +128,9 @@ class TokenCache:
     def open(self, path: str, preprocessor: Preprocessor) -> TokenizedFile:
         digest = _content_digest(path)
         code = [source_digest(f"megatron_ptune.{module}") for module in TOKENIZING_MODULES]
-        key = cache_key(digest, format_suffix(path), preprocessor.signature, code)
+        key = cache_key(
+            digest, format_suffix(path), split_part(path)[1], preprocessor.signature, code
+        )
         entry = entry_path(self.folder, "tokens", key)
         if found := _read(path, entry, preprocessor):
             return found
@@ -165,7 +174,7 @@ def _write(file: BinaryIO, path: str, preprocessor: Preprocessor, workers: int |
     problems, left_out, remarks = Problems(), Counter[str](), list[str]()
     attached_files: dict[str, FileStamp] = {}
     indexes, rows, last_line = [], 0, time.monotonic()
-    entries = read_entries(path, preprocessor.fields, remarks.append)
+    entries = read_entries(path, Reading(preprocessor.fields, preprocessor.columns, remarks.append))
     for chunk in preprocess(entries, preprocessor, workers):
         chunk.index["offset"] += file.tell()
         file.write(chunk.content)
@@ -176,7 +185,7 @@ def _write(file: BinaryIO, path: str, preprocessor: Preprocessor, workers: int |
         rows += len(chunk.index)
         if time.monotonic() > last_line + _SECONDS_PER_LINE:
             last_line = time.monotonic()
-            logger.info(f"tokenising {path}: {rows:,} rows so far")
+            logger.info(f"tokenising {shown_name(path)}: {rows:,} rows so far")
     summary = Summary(
         rows=rows,
         tasks=list(preprocessor.encoders),
@@ -195,7 +204,8 @@ def _write(file: BinaryIO, path: str, preprocessor: Preprocessor, workers: int |
     file.flush()
 
 
-def _content_digest(path: str) -> str:
+def _content_digest(name: str) -> str:
+    path, _ = split_part(name)
     refuse_pipe(path)
     with open_binary(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

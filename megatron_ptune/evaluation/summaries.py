@@ -1,11 +1,14 @@
 """Loss and metrics of scored rows: overall, by task and by file."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 from megatron_ptune.data.row_storage import Example
+from megatron_ptune.evaluation.answer_forms import compared_answer, compared_prediction
+from megatron_ptune.evaluation.custom_metric import CUSTOM, MetricFunction, custom_measure
+from megatron_ptune.evaluation.measures import EVERY_ROW, Measure
 from megatron_ptune.evaluation.metrics import METRICS, ranking_metrics
 from megatron_ptune.evaluation.scoring import Scored
 from megatron_ptune.objectives.objective import OBJECTIVES
@@ -13,51 +16,82 @@ from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 
-def full_report(scored: Sequence[Scored], tasks: Iterable[TaskSpec]) -> dict[str, Any]:
-    """What `ptune evaluate` prints. Each metric is over the rows whose objective has it."""
-    metrics_of = {task.name: OBJECTIVES[task.objective].metrics_of(task) for task in tasks}
-    metrics = dict.fromkeys(metric for each in metrics_of.values() for metric in each)
+class Scorer:
+    """For rows of these tasks. Each metric is over the rows whose task has it."""
 
-    def summary(rows: Sequence[Scored]) -> dict[str, Any]:
-        values: dict[str, Any] = {"rows": len(rows), "loss": _mean_loss(rows)}
-        for metric in metrics:
-            values |= _measure(
-                metric, [x for x in rows if metric in metrics_of[x.example.row.task]]
-            )
-        return values
+    def __init__(self, tasks: Iterable[TaskSpec], custom: MetricFunction | None = None) -> None:
+        self.tasks, self.custom = {task.name: task for task in tasks}, custom
 
-    overall = summary(scored)
+    def full_report(self, scored: Sequence[Scored]) -> dict[str, Any]:
+        """What `ptune evaluate` prints."""
 
-    def by(key: Callable[[Example], str]) -> dict[str, Any]:
-        groups = grouped(scored, key)
-        return {
-            name: summary(rows) if len(groups) > 1 else overall for name, rows in groups.items()
-        }
+        def summary(rows: Sequence[Scored]) -> dict[str, Any]:
+            values = self._scores(rows, lambda x: OBJECTIVES[x.objective].metrics_of(x))
+            scores = {name: x for each in values.values() for name, x in each.items()}
+            return {"rows": len(rows), "loss": mean_loss(rows), **scores}
 
-    return overall | {"tasks": by(lambda x: x.row.task), "files": by(lambda x: x.file)}
+        overall = summary(scored)
+
+        def by(key: Callable[[Example], str]) -> dict[str, Any]:
+            groups = grouped(scored, key)
+            return {name: summary(x) if len(groups) > 1 else overall for name, x in groups.items()}
+
+        return overall | {"tasks": by(lambda x: x.row.task), "files": by(lambda x: x.file)}
+
+    def validation_summary(self, scored: Sequence[Scored], tokenizer: Tokenizer) -> dict[str, Any]:
+        """`val_loss`, `val_rows`, `val_accuracy`, and each task's `validation_metrics`."""
+        summary = {"val_loss": mean_loss(scored), "val_rows": len(scored)}
+        answered = [one for one in scored if one.example.answer]
+        if answered:
+            summary["val_accuracy"] = fmean(self.is_right(one, tokenizer) for one in answered)
+        for metric, values in sorted(self._scores(answered, validation_metrics).items()):
+            if values and metric != "accuracy":
+                summary[f"val_{metric}"] = next(iter(values.values()))
+                summary |= {f"val_{k}": x for k, x in values.items() if not isinstance(x, dict)}
+        return summary
+
+    def measure(self, metric: str, scored: Sequence[Scored]) -> Measure:
+        """Of rows that all have a prediction."""
+        if metric == "mrr":
+            return ranking_metrics([one.score.rank or 0 for one in scored])
+        if metric == CUSTOM and self.custom is not None:
+            predictions = [one.prediction or "" for one in scored]
+            return custom_measure(self.custom, predictions, [x.example.answers for x in scored])
+        return METRICS[metric](*zip(*map(self._compared, scored), strict=True))
+
+    def is_right(self, scored: Scored, tokenizer: Tokenizer) -> bool:
+        if scored.prediction is not None:
+            prediction, answers = self._compared(scored)
+            return prediction in answers
+        # The right tokens are no right answer if the tokenizer cannot spell it.
+        example = scored.example
+        spelt = tokenizer.decode(example.row.text[example.row.answer_start :].tolist())
+        return bool(scored.score.exact) and (example.answer or "") in spelt
+
+    def _compared(self, scored: Scored) -> tuple[str, list[str]]:
+        template = self.tasks[scored.example.row.task].template
+        answers = [compared_answer(answer, template) for answer in scored.example.answers]
+        return compared_prediction(scored.prediction or "", template), answers
+
+    def _scores(
+        self, scored: Sequence[Scored], metrics_of: Callable[[TaskSpec], Sequence[str]]
+    ) -> dict[str, dict[str, Any]]:
+        """By metric."""
+        custom = [CUSTOM] if self.custom else []
+        metrics = {name: [*metrics_of(task), *custom] for name, task in self.tasks.items()}
+        rows = defaultdict(list)
+        for one in scored:
+            for metric in metrics[one.example.row.task] if one.prediction is not None else ():
+                rows[metric].append(one)
+        return {metric: self.measure(metric, each)(EVERY_ROW) for metric, each in rows.items()}
 
 
-def validation_summary(
-    scored: Sequence[Scored], tasks: Mapping[str, TaskSpec], tokenizer: Tokenizer
-) -> dict[str, Any]:
-    """`val_loss`, `val_rows`, `val_accuracy`, and each task's `validation_metric`."""
-    summary = {"val_loss": _mean_loss(scored), "val_rows": len(scored)}
-    answered = [one for one in scored if one.example.answer]
-    if answered:
-        summary["val_accuracy"] = fmean(_is_right(one, tokenizer) for one in answered)
-    metric_of = {name: validation_metric(task) for name, task in tasks.items()}
-    by_metric = grouped(answered, lambda x: metric_of[x.row.task])
-    for metric in sorted(by_metric.keys() - {"accuracy"}):
-        values = _measure(metric, by_metric[metric])
-        summary[f"val_{metric}"] = next(iter(values.values()))
-        summary |= {f"val_{name}": value for name, value in values.items()}
-    return summary
-
-
-def validation_metric(task: TaskSpec) -> str:
-    """Accuracy stands in for one that the task's answers do not allow."""
+def validation_metrics(task: TaskSpec) -> tuple[str, ...]:
+    """Accuracy stands in for a `validation_metric` that the task's answers do not allow."""
     metric, possible = task.validation_metric, OBJECTIVES[task.objective].metrics_of(task)
-    return metric if metric is not None and metric in possible else "accuracy"
+    if task.template.answer_format == "json":
+        return possible
+    return (metric if metric is not None and metric in possible else "accuracy",)
 
 
 def grouped(scored: Sequence[Scored], key: Callable[[Example], str]) -> dict[str, list[Scored]]:
@@ -67,23 +101,5 @@ def grouped(scored: Sequence[Scored], key: Callable[[Example], str]) -> dict[str
     return groups
 
 
-def _mean_loss(scored: Sequence[Scored]) -> float:
+def mean_loss(scored: Sequence[Scored]) -> float:
     return sum(x.score.loss for x in scored) / sum(x.score.targets for x in scored)
-
-
-def _measure(metric: str, scored: Sequence[Scored]) -> dict[str, float]:
-    """The metric over those rows that have a prediction; nothing if none has."""
-    if metric == "mrr":
-        ranks = [x.score.rank for x in scored if x.score.rank]
-        return ranking_metrics(ranks) if ranks else {}
-    pairs = [(x.prediction, x.example.answer or "") for x in scored if x.prediction is not None]
-    return METRICS[metric](*zip(*pairs, strict=True)) if pairs else {}
-
-
-def _is_right(scored: Scored, tokenizer: Tokenizer) -> bool:
-    example = scored.example
-    if scored.prediction is not None:
-        return scored.prediction == example.answer
-    # The right tokens are no right answer if the tokenizer cannot spell it.
-    spelt = tokenizer.decode(example.row.text[example.row.answer_start :].tolist())
-    return bool(scored.score.exact) and (example.answer or "") in spelt

@@ -1,15 +1,30 @@
-"""From the inputs of a Python call to requests."""
+"""From the inputs of a Python call to requests, and to their answers."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from megatron_ptune.data.conversations import is_turn_list
 from megatron_ptune.data.python_rows import fields_in, is_one_input
-from megatron_ptune.data.records import BadRowError, Problems, Record, attachment_types
+from megatron_ptune.data.records import (
+    BadRowError,
+    Problems,
+    Record,
+    TooLongError,
+    attachment_types,
+)
 from megatron_ptune.inference.request_router import RequestRouter
-from megatron_ptune.inference.requests import Request
+from megatron_ptune.inference.requests import Request, RequestDigest
+from megatron_ptune.specs.engine_limits import EngineLimits
+from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.speech import looks_like_attachment
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.plain_values import plain_copy
+from megatron_ptune.utils.progress_bar import RowProgress
+
+if TYPE_CHECKING:
+    from megatron_ptune.inference.predictor import Predictor
+
+logger = get_logger(__name__)
 
 
 def is_single(inputs: Any, router: RequestRouter) -> bool:
@@ -20,19 +35,44 @@ def is_single(inputs: Any, router: RequestRouter) -> bool:
 
 
 def requests_for(
-    inputs: Iterable[Any], router: RequestRouter, speech_tasks: Collection[str]
-) -> list[Request]:
-    """One message names the bad inputs."""
-    problems, requests = Problems(), []
+    inputs: Iterable[Any],
+    router: RequestRouter,
+    speech_tasks: Collection[str],
+    *,
+    may_be_too_long: bool = False,
+) -> list[Request | Generation]:
+    """One message names the bad inputs. One that `may_be_too_long` gets an empty answer instead."""
+    problems, too_long, requests = Problems(), Problems(), list[Request | Generation]()
     for number, given in enumerate(inputs, 1):
         origin = f"input {number}"
         try:
             fields = _fields_of(given, router, speech_tasks)
             requests.append(router.request_for(Record(origin, fields)))
+        except TooLongError as problem:
+            (too_long if may_be_too_long else problems).add(origin, problem)
+            requests.append(Generation("", [], "too_long"))
         except BadRowError as problem:
             problems.add(origin, problem)
     problems.raise_if_any()
+    if too_long.count:
+        logger.warning(f"Too long, with an empty answer:\n{too_long}")
     return requests
+
+
+def answer_inputs(
+    predictor: "Predictor", requests: Sequence[Request | Generation], limits: EngineLimits
+) -> list[Generation]:
+    digest = RequestDigest(x for x in requests if isinstance(x, Request))
+    predictor.world.everyone.require_same({"the inputs": f"{digest}, of {len(requests):,}"})
+    answers = predictor.answer(requests, lambda x: x, limits)
+    if len(requests) <= limits.max_sequences:
+        return [result for _, result in answers]
+    results = []
+    with RowProgress(len(requests)) as progress:
+        for _, result in answers:
+            results.append(result)
+            progress.advance(1)
+    return results
 
 
 def _fields_of(

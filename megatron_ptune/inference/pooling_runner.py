@@ -40,7 +40,9 @@ class PoolingRunner:
             results: dict[int, Generation] = {}
             for objective, outputs in runner.outputs(packed, states, prompts):
                 assert isinstance(objective, PoolingObjective)
-                results.update(zip(outputs.indices, objective.predict(outputs), strict=True))
+                for index, result in zip(outputs.indices, objective.predict(outputs), strict=True):
+                    task, given = tasks[rows[index].task], sequences[index].request.input
+                    results[index] = objective.finish(task, given, result)
             return states, results
 
         results = run_pipeline(

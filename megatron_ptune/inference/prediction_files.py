@@ -1,14 +1,21 @@
 """Rows in and lines out, one for one, in flat memory."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import read_records
-from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError, to_json
+from megatron_ptune.data.records import BadRowError, Problems, Record, TooLongError
+from megatron_ptune.inference.prediction_formats import (
+    DELIMITERS,
+    cells_line,
+    json_line,
+    table_line,
+    text_line,
+)
 from megatron_ptune.inference.request_router import RequestRouter
 from megatron_ptune.inference.requests import Request, RequestDigest
 from megatron_ptune.specs.generation_result import Generation
@@ -23,29 +30,29 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 _TOO_LONG_SHOWN = 5
-_UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
-_ADDED_FIELDS = ("prediction", "finish_reason", "probabilities", "embedding", "truncated")
 
 
 class PredictionJob:
     def __init__(self, sources: Sequence[FileSource], output: Path, router: RequestRouter) -> None:
         self._sources, self._output, self._router = sources, output, router
-        self._is_json = output.suffix.lower() == ".jsonl"
+        self._suffix = output.suffix.lower()
+        self._has_fields = self._suffix in (".jsonl", *DELIMITERS)
+        self._columns: dict[str, None] = {}
         self._digest = RequestDigest()
 
     def check(self) -> int:
         """Read all rows once, so that a bad one stops the job before it starts. Counts them."""
-        added_fields = set(_ADDED_FIELDS) if self._is_json else set()
-        if self._router.wants_logprobs:
-            if self._is_json:
-                added_fields |= {"tokens", "logprobs"}
-            else:
-                logger.warning("compute_logprob has no effect unless the output ends in .jsonl.")
+        added = ["prediction", "finish_reason", *self._router.result_fields]
+        if "logprobs" in added and not self._has_fields:
+            logger.warning(
+                "compute_logprob has no effect unless the output ends in .jsonl or .csv."
+            )
         problems, clashes = Problems(), set[str]()
         rows = cut = too_long = 0
         for record in self._records(problems):
             rows += 1
-            clashes |= record.fields.keys() & added_fields
+            self._columns |= dict.fromkeys(record.fields if self._suffix in DELIMITERS else ())
+            clashes |= record.fields.keys() & {*added, "truncated"}
             try:
                 request = self._router.request_for(record)
                 self._digest.add(request)
@@ -57,7 +64,8 @@ class PredictionJob:
             except BadRowError as problem:
                 problems.add(record.origin, problem)
         problems.raise_if_any()
-        if clashes:
+        self._columns |= dict.fromkeys([*added, *(["truncated"] if cut else [])])
+        if clashes and self._has_fields:
             names = ", ".join(sorted(clashes))
             logger.warning(f"The output may replace these fields of the rows: {names}.")
         if cut:
@@ -69,18 +77,26 @@ class PredictionJob:
     def write(self, predictor: "Predictor", rows: int) -> None:
         """All ranks answer, and the leader writes."""
         predictor.world.everyone.require_same({"the data": f"{self._digest}, of {rows:,}"})
-        line = json_line if self._is_json else text_line
+        header, line = self._format()
         records = self._records_again(rows)
         with ExitStack() as stack:
             file = None
             if predictor.world.is_leader:
                 file = stack.enter_context(atomic_write(self._output.resolve()))
+                file.write(header)
             progress = stack.enter_context(RowProgress(rows))
             for record, result in predictor.answer(records, self._request_for, self._router.limits):
                 if file is not None:
                     file.write(line(record, result))
                 progress.advance(1)
         predictor.world.everyone.wait_for_first()  # no rank returns before the file is there
+
+    def _format(self) -> tuple[bytes, Callable[[Record, Generation], bytes]]:
+        """The file's header, and what makes each line."""
+        if self._suffix not in DELIMITERS:
+            return b"", json_line if self._has_fields else text_line
+        columns, delimiter = list(self._columns), DELIMITERS[self._suffix]
+        return cells_line(columns, delimiter), partial(table_line, columns, delimiter)
 
     def _records(self, problems: Problems, *, quietly: bool = False) -> Iterator[Record]:
         for source in self._sources:
@@ -120,26 +136,6 @@ def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
     if any(output.resolve().is_relative_to(Path(path).expanduser().resolve()) for path in inputs):
         raise UserError(f"The output {output} would replace an input. Name another file.")
     if output.suffix == ".ptune":
-        raise UserError(f"The output {output} is named as an archive. End it in .txt or .jsonl.")
-
-
-def text_line(_: Record, generation: Generation) -> bytes:
-    return generation.one_line().encode() + b"\n"
-
-
-def json_line(record: Record, generation: Generation) -> bytes:
-    row = {
-        **record.fields,
-        "prediction": generation.text,
-        "finish_reason": generation.finish_reason,
-    }
-    if generation.probabilities is not None:
-        row["probabilities"] = generation.probabilities
-    if generation.embedding is not None:
-        row["embedding"] = generation.embedding
-    if generation.logprobs is not None:
-        row |= {"tokens": generation.tokens, "logprobs": generation.logprobs}
-    if generation.truncated:
-        row["truncated"] = True
-    line = _UNICODE_LINE_ENDS.sub(lambda match: f"\\u{ord(match[0]):04x}", to_json(row))
-    return line.encode(errors="backslashreplace") + b"\n"
+        raise UserError(
+            f"The output {output} is named as an archive. End it in .txt, .jsonl or .csv."
+        )

@@ -9,6 +9,7 @@ from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.data.records import Record, task_of
 from megatron_ptune.inference.requests import Request, RequestBuilder, merged_options
+from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.specs.engine_limits import EngineLimits
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
@@ -75,8 +76,13 @@ class RequestRouter:
         return any(task.template.messages_field for task in self._reachable)
 
     @property
-    def wants_logprobs(self) -> bool:
-        return any(merged_options(task, self._options).compute_logprob for task in self._reachable)
+    def result_fields(self) -> list[str]:
+        """Those of a `Generation` that only some tasks and options fill."""
+        tasks = self._reachable
+        names = [name for x in tasks for name in OBJECTIVES[x.objective].result_fields(x)]
+        if any(merged_options(task, self._options).compute_logprob for task in tasks):
+            names += ["tokens", "logprobs"]
+        return list(dict.fromkeys(names))
 
     def options_without_effect(self) -> list[str]:
         """A sentence for each."""

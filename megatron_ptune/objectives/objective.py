@@ -68,6 +68,10 @@ class Objective(ABC):
         """The choices that an answer is made of."""
         return [answer]
 
+    def result_fields(self, task: TaskSpec) -> list[str]:
+        """Those of a `Generation` that it fills beside the text."""
+        return ["probabilities"] if task.choices else []
+
     def warnings(self, task: TaskSpec) -> list[str]:
         return []
 

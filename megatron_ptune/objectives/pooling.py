@@ -9,9 +9,10 @@ from megatron_ptune.config.section import SettingError
 from megatron_ptune.config.task import CHAT_KEYS, TaskConfig
 from megatron_ptune.data.encoder_rows import TextEncoder, labels_of, texts_of
 from megatron_ptune.data.row_encoder import RowEncoder
-from megatron_ptune.data.rows import InputSequence, Row
+from megatron_ptune.data.rows import InputSequence, Row, TokenizedInput
 from megatron_ptune.objectives.objective import Objective
 from megatron_ptune.specs.generation_result import Generation
+from megatron_ptune.specs.task_spec import TaskSpec
 
 if TYPE_CHECKING:
     from megatron_ptune.objectives.outputs import Outputs
@@ -24,7 +25,13 @@ class PoolingObjective(Objective):
     """Keys of a task that mean nothing to it, beyond those of generation."""
 
     def complete(self, task: TaskConfig) -> TaskConfig:
-        unused = (*CHAT_KEYS, "tokens_to_generate", *self.unused_keys, "answer_only_loss")
+        unused = (
+            *CHAT_KEYS,
+            "tokens_to_generate",
+            "answer_pattern",
+            *self.unused_keys,
+            "answer_only_loss",
+        )
         if keys := task.changed(*unused):
             raise SettingError(keys[0], f"is not for the objective {task.objective}. Leave it out")
         return task.with_values({"validation_metric": task.validation_metric or self.metrics[0]})
@@ -42,3 +49,7 @@ class PoolingObjective(Objective):
     @abstractmethod
     def predict(self, outputs: "Outputs") -> list[Generation]:
         """For rows of one text, without labels."""
+
+    def finish(self, task: TaskSpec, given: TokenizedInput, result: Generation) -> Generation:
+        """With whatever needs the input's own text."""
+        return result

@@ -44,14 +44,20 @@ def with_answer_length(task: TaskSpec, examples: Examples) -> TaskSpec:
     return replace(task, tokens_to_generate=task.tokens_to_generate or 3 * longest // 2 or None)
 
 
+def few_answers(examples: Examples) -> list[str]:
+    """All different ones, if they are so few that they are labels. Otherwise none."""
+    distinct, _ = examples.distinct_answers()
+    if len(distinct) > min(_FEW_ANSWERS, len(examples) // 2):
+        return []
+    return sorted(example.answer or "" for example in distinct)
+
+
 def automatic_init(task: TaskSpec, training: Examples) -> PromptInit:
     """A prompt that starts from the words it has to produce has less to learn."""
     template = task.template
-    distinct, counts = training.distinct_answers()
-    has_words = template.has_answer and OBJECTIVES[task.objective].answers_are_words
-    if not has_words or len(distinct) > min(_FEW_ANSWERS, counts.sum() // 2):
+    answers = few_answers(training)
+    if not (answers and template.has_answer and OBJECTIVES[task.objective].answers_are_words):
         return PromptInit("vocab")
-    answers = sorted(example.answer or "" for example in distinct)
     frequencies = Counter(word for answer in answers for word in answer.split())
     words = [word for word, _ in frequencies.most_common(_MOST_INIT_WORDS)]
     if not template.is_chat:

@@ -63,6 +63,7 @@ class ModelPlan:
     external_encoder: ExternalEncoder
     token_cache: TokenCache
     audio_shards: Sequence[str]
+    columns: Sequence[str]
     allow_other_backbone: bool
     archive: Archive | None = None
     path: Path | None = None
@@ -240,5 +241,6 @@ def _plan(
         external_encoder=open_encoder(model.speech_encoder, token_cache.folder),
         token_cache=token_cache,
         audio_shards=model.data.test_audio_path,
+        columns=model.data.columns,
         allow_other_backbone=model.allow_other_backbone,
     )

@@ -9,6 +9,7 @@ from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.sampler import Sampler
+from megatron_ptune.evaluation.custom_metric import load_metric
 from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.planning import defaults
 from megatron_ptune.planning.ineffective import settings_without_effect
@@ -97,7 +98,8 @@ def plan_run(
     )
     validation = without_ragged_batch(model, splits.validation, validation_batch.global_size)
     check_metrics(prompts.tasks.values(), resumes=resumed is not None)
-    check_monitors(config.exp_manager, prompts.tasks.values(), validation)
+    custom = model.metric_function
+    check_monitors(config.exp_manager, prompts.tasks.values(), validation, has_custom=bool(custom))
     data = RunData(
         training=training, validation=validation, test=splits.test, sampler=_sampler(config, splits)
     )
@@ -117,6 +119,7 @@ def plan_run(
         loop=loop,
         loss_scale=_loss_scale_spec(model),
         validation_batch=validation_batch,
+        metric_function=load_metric(custom, "model.metric_function") if custom else None,
         output=output,
         digests=digest_inputs(training, validation, restored),
         chosen=chosen,

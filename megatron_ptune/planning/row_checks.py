@@ -8,10 +8,12 @@ from typing import Any
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
+from megatron_ptune.evaluation.answer_forms import last_match
 from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.planning.from_answers import few_answers
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
-from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.errors import UserError, counted, first_few
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.prefixes import common_start
 
@@ -20,6 +22,7 @@ logger = get_logger(__name__)
 _MOST_LABELS = 2000
 _GROUPS_SHOWN = 5
 _CONTEXT = 20
+_CLASS_NUMBER = re.compile(r"-?[0-9]{1,3}(\.0)?")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 
 
@@ -50,12 +53,38 @@ def warn_of_equal_choices(task: TaskSpec, tokenizer: Tokenizer) -> None:
 def warn_of_slips(task: TaskSpec, rows: Examples) -> None:
     for name in _always_empty_fields(rows):
         logger.warning(f"The field {name!r} is empty in every row of {task.name!r}.")
+    _warn_of_numbered_labels(task, rows)
+    _warn_of_answers_without_pattern(task, rows)
     groups = _labels_alike(task, rows)
     if groups:
         lines = "".join(f"\n  {group}" for group in groups[:_GROUPS_SHOWN])
         logger.warning(
             f"{task.name!r} has labels that differ only in case, punctuation or Unicode form "
             f"({counted(len(groups), 'group')}). They are learned as different answers:{lines}"
+        )
+
+
+def _warn_of_numbered_labels(task: TaskSpec, rows: Examples) -> None:
+    if not (rows and _CLASS_NUMBER.fullmatch(rows[0].answer or "")):
+        return
+    labels = task.choices or few_answers(rows)
+    are_numbers = len(labels) > 1 and all(map(_CLASS_NUMBER.fullmatch, labels))
+    if are_numbers and OBJECTIVES[task.objective].generates and not task.template.label_map:
+        logger.warning(
+            f"The answers of {task.name!r} are numbers ({first_few(labels)}). If they stand for "
+            "classes, name those in the task's label_map, as in {0: world, 1: sports}: on AG News, "
+            "numbers scored 15 points below names."
+        )
+
+
+def _warn_of_answers_without_pattern(task: TaskSpec, rows: Examples) -> None:
+    if task.template.answer_pattern is None:
+        return
+    tried = rows.distinct_answers()[0][:_MOST_LABELS]
+    if misses := [x.row.origin for x in tried if not last_match(x.answer or "", task.template)]:
+        logger.warning(
+            f"The answer_pattern of {task.name!r} is not in some answers, which are then compared "
+            f"whole: {first_few(misses)}."
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_ptune.config.experiment import ExperimentConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.examples import Examples
-from megatron_ptune.evaluation.summaries import validation_metric
+from megatron_ptune.evaluation.summaries import validation_metrics
 from megatron_ptune.interop.exporting import why_not_exportable
 from megatron_ptune.interop.usage import shared_row_format
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
@@ -73,19 +73,24 @@ def check_nemo_path(
 
 
 def check_monitors(
-    manager: ExperimentConfig, tasks: Iterable[TaskSpec], validation: Examples
+    manager: ExperimentConfig, tasks: Iterable[TaskSpec], validation: Examples, *, has_custom: bool
 ) -> None:
     if manager.early_stopping is not None and not validation:
         raise UserError("Early stopping needs validation rows. Set model.data.validation_ds.")
     measured = {"val_loss"}
     for task in tasks:
         if task.template.has_answer and validation.is_of(task.name).any():
-            measured |= {"val_accuracy", f"val_{validation_metric(task)}"}
+            names = ["accuracy", *validation_metrics(task), *["custom"] * has_custom]
+            measured |= {f"val_{name}" for name in names}
     for rule in (manager.checkpoint_callback_params, manager.early_stopping):
         if rule is not None and rule.monitor not in measured:
+            metric = rule.monitor.removeprefix("val_")
+            setting = (
+                "model.metric_function" if metric == "custom" else f"validation_metric: {metric}"
+            )
             raise UserError(
                 f"exp_manager monitors {rule.monitor}, which is not measured. It needs validation "
-                f"rows with answers, and validation_metric: {rule.monitor.removeprefix('val_')}."
+                f"rows with answers, and {setting}."
             )
 
 

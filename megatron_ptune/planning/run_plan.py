@@ -11,6 +11,7 @@ from megatron_ptune.config.schema import Config
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.sampler import Sampler
+from megatron_ptune.evaluation.custom_metric import MetricFunction
 from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.hyperparameters import BatchSizes, LossScaleSpec, PromptInit, ScheduleSpec
@@ -85,6 +86,7 @@ class RunPlan:
     loop: LoopSpec
     loss_scale: LossScaleSpec
     validation_batch: BatchSizes
+    metric_function: MetricFunction | None
     output: OutputSpec
     digests: dict[str, str]
     chosen: list[str]

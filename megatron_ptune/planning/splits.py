@@ -12,8 +12,10 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import load_examples
-from megatron_ptune.data.readers import SUFFIXES, format_suffix
+from megatron_ptune.data.readers import RARER_SUFFIXES, SUFFIXES
+from megatron_ptune.data.readers.file_names import format_suffix
 from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.saved_datasets import saved_splits
 from megatron_ptune.data.token_cache import TokenCache
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, counted
@@ -29,6 +31,12 @@ _STEMS: dict[Split, str] = {
     "validation_ds": "validation",
     "test_ds": "test",
 }
+SPLIT_NAMES: dict[Split, tuple[str, ...]] = {
+    "train_ds": ("train", "training"),
+    "validation_ds": ("validation", "valid", "val", "dev"),
+    "test_ds": ("test",),
+}
+"""As data sets are published."""
 
 
 @dataclass(frozen=True)
@@ -81,15 +89,19 @@ def split_sources(model: ModelConfig, split: Split) -> list[FileSource]:
     if not shared and data.dataset_root is not None:
         shared = _files_in_root(Path(data.dataset_root).expanduser(), split)
     shards = getattr(data, f"{prefix}_audio_path")
-    sources = [FileSource(path, None, shards) for path in shared]
+    sources = [FileSource(path, None, shards, data.columns) for path in shared]
     for task in model.new_templates:
-        sources += [FileSource(path, task.taskname, shards) for path in getattr(task, split)]
+        sources += [
+            FileSource(path, task.taskname, shards, data.columns) for path in getattr(task, split)
+        ]
     return sources
 
 
 def _files_in_root(root: Path, split: Split) -> list[str]:
+    if saved := saved_splits(root):
+        return [str(root / name) for name in SPLIT_NAMES[split] if name in saved][:1]
     try:
-        files = sorted(path for path in root.iterdir() if format_suffix(path) in SUFFIXES)
+        files = sorted(x for x in root.iterdir() if format_suffix(x) in SUFFIXES + RARER_SUFFIXES)
     except OSError as error:
         raise UserError(
             f"model.data.dataset_root: {root}: {error.strerror}. Name a folder that holds "
@@ -100,6 +112,8 @@ def _files_in_root(root: Path, split: Split) -> list[str]:
         return path.name.lower().removesuffix(".gz").removesuffix(format_suffix(path))
 
     found = [path for path in files if stem_of(path) == _STEMS[split]]
+    # A workbook often lies beside the CSV that was saved from it.
+    found = [path for path in found if format_suffix(path) in SUFFIXES] or found
     if len(found) > 1:
         names = " and ".join(path.name for path in found)
         raise UserError(f"model.data.dataset_root has {names}. Name one in model.data.{split}.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_ptune.config.prompt_methods import InitMethod
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.section import SettingError
 from megatron_ptune.config.task import TaskConfig, is_template_key
 from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.specs.template import Template, parse_setting
@@ -82,7 +83,10 @@ def _with_run_defaults(task: TaskConfig, model: ModelConfig) -> TaskConfig:
     }
     if Template.of(task).has_answer:
         values["validation_metric"] = task.validation_metric or metric
-    return task.with_values(values)
+    try:
+        return objective.complete(task.with_values(values))
+    except SettingError as error:
+        raise UserError(f"model.{error.key}, for {task.taskname!r}: {error}.") from None
 
 
 def _inits(model: ModelConfig) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What a request is answered with."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["eos", "stop", "length", "choice", "embedding", "too_long"]
 
@@ -17,11 +17,13 @@ class Generation:
     logprobs: list[float] | None = None
     """With `compute_logprob`, each token's log-probability before penalties and temperature."""
     probabilities: dict[str, float] | None = None
-    """For a task with choices, the probability of each. They add up to one."""
+    """For a task with choices, the probability of each. Those of one answer add up to one."""
     truncated: bool = False
     """Whether the input was cut to fit."""
     embedding: list[float] | None = None
     """For a retrieval task, the query's or the document's. Its length is one."""
+    entities: list[dict[str, Any]] | None = None
+    """For a tagger: each one's `type`, `text`, `start`, `end`, `start_word` and `end_word`."""
 
     def one_line(self) -> str:
         """The text, or the embedding's numbers, for a file that has a line for each input."""

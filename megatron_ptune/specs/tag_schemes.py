@@ -1,7 +1,7 @@
 """The ways of tagging words that entities can be read from: IOB, IOBES, BILOU and BMES."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 OUTSIDE = "O"
 
@@ -22,6 +22,15 @@ def may_mark_spans(tags: Collection[str]) -> bool:
     return any(_SPAN_TAG.fullmatch(tag) for tag in tags)
 
 
-def role_and_type(tag: str) -> tuple[str, str]:
-    """Of a tag in a known scheme. The role is as IOBES spells it, and the type may be empty."""
-    return tag[0].translate(_AS_IOBES), tag[2:]
+def entity_spans(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each one's type, first word and last word. A tag that continues nothing starts one."""
+    entities: list[tuple[str, int, int]] = []
+    open_kind = None
+    for place, tag in enumerate(tags):
+        role, kind = tag[0].translate(_AS_IOBES), tag[2:]
+        if role in "IE" and kind == open_kind:
+            entities[-1] = (kind, entities[-1][1], place)
+        elif tag != OUTSIDE:
+            entities.append((kind, place, place))
+        open_kind = kind if role in "BI" else None
+    return entities

@@ -1,4 +1,4 @@
-"""Describing, merging and removing the tasks of archives. No task changes by a bit."""
+"""Describing, merging, removing and renaming the tasks of archives. No task changes by a bit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,8 +53,8 @@ def merge_archives(paths: Sequence[str]) -> Archive:
         for name, task in archive.tasks.items():
             if name in tasks:
                 raise UserError(
-                    f"Both {homes[name]} and {path} have the task {name!r}. Take it out of one "
-                    "with `ptune prompts remove`."
+                    f"Both {homes[name]} and {path} have the task {name!r}. Give one another name "
+                    "with `ptune prompts rename`, or take it out with `ptune prompts remove`."
                 )
             tokenizer = task.spec.tokenizer or archive.tokenizer
             kept = None if tokenizer == archives[0].tokenizer else tokenizer
@@ -86,6 +86,21 @@ def without_tasks(archive: Archive, names: Sequence[str]) -> Archive:
     if not kept:
         raise UserError("That would leave the archive with no task. Delete the file instead.")
     return replace(archive, tasks=kept)
+
+
+def with_task_renamed(archive: Archive, old: str, new: str) -> Archive:
+    """Rows that have its first name are still its rows."""
+    check_has_tasks(archive, [old])
+    if new in archive.tasks:
+        raise UserError(f"The archive has a task {new!r} already. Choose another name.")
+    if not new or new != new.strip():
+        raise UserError(f"{new!r} is no name for a task. Give one without spaces at its ends.")
+    task = archive.tasks[old]
+    first_name = task.spec.template.former_name or old
+    template = replace(task.spec.template, former_name=None if first_name == new else first_name)
+    renamed = replace(task, spec=replace(task.spec, name=new, template=template))
+    tasks = [renamed if other is task else other for other in archive.tasks.values()]
+    return replace(archive, tasks={x.spec.name: x for x in tasks})
 
 
 def _conditions(archive: Archive, backbone: BackboneRecord) -> dict[str, Any]:

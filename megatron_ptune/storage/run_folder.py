@@ -44,6 +44,7 @@ class RunFolder:
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
         self._test = self.path / "test.json"
+        self._standings = self.path / "standings.json"
         self._status = self.path / "status.json"
 
     @property
@@ -94,6 +95,7 @@ class RunFolder:
             self.wandb,
             self._report,
             self._test,
+            self._standings,
             self._metrics,
             self._config,
             self._status,
@@ -128,8 +130,10 @@ class RunFolder:
                 with self.locked():
                     self.write_last_status(status, reason, last["step"])
 
-    def write_test_report(self, report: dict[str, Any]) -> None:
-        write_atomically(self._test, json.dumps(with_nulls(report), indent=1).encode() + b"\n")
+    def write_scores(self, test: dict[str, Any] | None, standings: list[dict[str, Any]]) -> None:
+        for path, scores in ((self._test, test), (self._standings, {"standings": standings})):
+            if scores is not None:
+                write_atomically(path, json.dumps(with_nulls(scores), indent=1).encode() + b"\n")
 
     def write_report(self, page: bytes) -> None:
         write_atomically(self._report, page)
@@ -167,6 +171,7 @@ class RunFolder:
             self._status: b'{"status": "',
             self._report: b"<!DOCTYPE html>\n<!-- Written by megatron-ptune.",
             self._test: b'{\n "rows": ',
+            self._standings: b'{\n "standings": ',
         }
         for path, opening in openings.items():
             if path.exists() and not path.read_bytes().startswith(opening):

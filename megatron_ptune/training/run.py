@@ -50,8 +50,8 @@ def run_job(
                 if plan.prompts.external_widths:
                     plan.external_encoder.fetch_weights()
             ranks.require_same(plan.digests | {"the test data": plan.data.test.summary()})
-            reason = _run_plan(plan, checkpoint, claim, stop, watch)
-    logger.info(f"{reason}; wrote {claim.folder.archive} and report.html")
+            closing = _run_plan(plan, checkpoint, claim, stop, watch)
+    logger.info(closing)
 
 
 def _run_plan(
@@ -61,7 +61,7 @@ def _run_plan(
     stop: StopRequests,
     watch: Watch,
 ) -> str:
-    """Returns why the run is finished."""
+    """Returns its closing lines: why it is finished, and how each task stands."""
     world, folder = join_world(plan.placement), claim.folder
     train_step, record = _build(plan, world, checkpoint)
     checkpointer = Checkpointer(folder, plan.output.checkpoints, record, train_step)
@@ -96,17 +96,17 @@ def _run_plan(
             write_final_archive(folder.archive, plan, record, tasks, shards)
 
     prompts = {name: task.prompt for name, task in tasks.items() if task.arrays}
-    if plan.data.test:
-        scores = validator.test(prompts, trainer.stop_if_asked)
-        show_scores("test", scores)
-        if world.is_leader:
-            folder.write_test_report(scores)
-    comparisons = validator.compare(prompts, trainer.stop_if_asked)
+    outcome = validator.conclude(prompts, trainer.stop_if_asked)
+    if outcome.test is not None:
+        show_scores("test", outcome.test)
     if world.is_leader:
         facts = RunFacts(world.device.type, record.kernels.precision, train_step.peak_lr)
-        folder.write_report(render_report(plan, facts, folder.read_metrics(), comparisons))
+        folder.write_scores(outcome.test, [x.as_json() for x in outcome.standings])
+        folder.write_report(render_report(plan, facts, folder.read_metrics(), outcome))
     claim.finish(reason)
-    return reason
+    # Validation rows have chosen the checkpoint, so test rows have the last word.
+    closing = {x.task: str(x) for x in outcome.standings if x.task in prompts}
+    return "\n".join([f"{reason}; wrote {folder.archive} and report.html", *closing.values()])
 
 
 def _build(plan: RunPlan, world: World, resumed: Checkpoint | None) -> tuple[TrainStep, RunRecord]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from megatron_ptune.data.records import BadRowError
 from megatron_ptune.data.row_storage import Example
+from megatron_ptune.evaluation.baselines import Standing, standing
 from megatron_ptune.evaluation.scoring import Scored, score_examples
-from megatron_ptune.evaluation.summaries import full_report, grouped, validation_summary
+from megatron_ptune.evaluation.summaries import Scorer, grouped
 from megatron_ptune.inference.predictor import Predictor
 from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
+from megatron_ptune.planning.from_answers import few_answers
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.prompts.prompted_stage import PromptedStage
 from megatron_ptune.specs.engine_limits import EngineLimits
@@ -21,15 +21,35 @@ from megatron_ptune.specs.task_spec import TaskSpec
 
 _Prompts = Mapping[str, Prompt]
 _Callback = Callable[[], None]
+_Row = TypeVar("_Row")
+
+_TEST_ROWS_COMPARED = 2000
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Some validation rows of one task, without virtual tokens and with its prompt."""
+    """Some rows of one task, without virtual tokens and with its prompt."""
 
     before: dict[str, Any]
     after: dict[str, Any]
-    scored: list[Scored]
+    wrong: list[Scored]
+    standing: Standing | None
+    """None for a task that has no answers."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the finished prompts do."""
+
+    test: dict[str, Any] | None
+    """What `ptune evaluate` reports."""
+    on_validation: dict[str, Comparison]
+    on_test: dict[str, Comparison]
+
+    @property
+    def standings(self) -> list[Standing]:
+        comparisons = [*self.on_validation.values(), *self.on_test.values()]
+        return [x.standing for x in comparisons if x.standing is not None]
 
 
 class Validator:
@@ -43,66 +63,101 @@ class Validator:
         self._tasks = {
             name: _seeded(x, plan.prompts.seed) for name, x in plan.prompts.tasks.items()
         }
-        # Greedy exact match needs no decoding: it follows from the pass that gives the loss.
-        self._decoded = [x.name for x in self._tasks.values() if x.validation_metric or x.choices]
+        self._scorer = Scorer(self._tasks.values(), plan.metric_function)
 
     def validate(self, prompts: _Prompts, between_batches: _Callback) -> dict[str, Any]:
         """`val_loss`, `val_rows` and `val_<metric>`, and the same for each task under `tasks`."""
-        scored = self._score(self._data.validation, prompts, self._decoded, between_batches)
+        decoded = [x for x in self._tasks.values() if self._scorer.custom or _needs_decoding(x)]
+        scored = self._score(self._data.validation, prompts, decoded, between_batches)
         by_task = grouped(scored, lambda example: example.row.task)
         return self._summary(scored) | {"tasks": {t: self._summary(x) for t, x in by_task.items()}}
 
-    def test(self, prompts: _Prompts, between_batches: _Callback) -> dict[str, Any]:
-        """What `ptune evaluate` reports."""
-        scored = self._score(self._data.test, prompts, self._tasks, between_batches)
-        return full_report(scored, self._tasks.values())
+    def conclude(self, prompts: _Prompts, between_batches: _Callback) -> Outcome:
+        tested = self._score(self._data.test, prompts, self._tasks.values(), between_batches)
+        tested_by_task = grouped(tested, lambda example: example.row.task)
+        on_validation, on_test = {}, {}
+        for name, task in self._tasks.items() if self._report_rows else ():
+            if sample := _spread(self._data.validation.of(name), self._report_rows):
+                scored = self._score(sample, prompts, [task], between_batches)
+                on_validation[name] = self._compare("validation", scored, prompts, between_batches)
+            if scored := _spread(tested_by_task[name], max(self._report_rows, _TEST_ROWS_COMPARED)):
+                on_test[name] = self._compare("test", scored, prompts, between_batches)
+        return Outcome(self._scorer.full_report(tested) if tested else None, on_validation, on_test)
 
-    def compare(self, prompts: _Prompts, between_batches: _Callback) -> dict[str, Comparison]:
-        comparisons = {}
-        for name, task in self._tasks.items():
-            rows = self._data.validation.of(name)
-            count = min(self._report_rows, len(rows))
-            if not count:
-                continue
-            sample = list(rows.where(np.arange(count) * len(rows) // count))
-            scored = self._score(sample, prompts, [name], between_batches)
-            after = self._summary(scored)
-            before = self._untuned(task, sample, between_batches) if prompts else after
-            comparisons[name] = Comparison(before, after, scored)
-        return comparisons
+    def _compare(
+        self, split: str, scored: list[Scored], prompts: _Prompts, between_batches: _Callback
+    ) -> Comparison:
+        task, examples = self._tasks[scored[0].example.row.task], [x.example for x in scored]
+        held, after = self._held_to_choices(task), self._summary(scored)
+        untuned = self._untuned(held, examples, between_batches) if prompts else []
+        before = self._summary(untuned) if untuned else {} if prompts else after
+        if scored[0].prediction is None:
+            return Comparison(before, after, [], None)
+        wrong = [one for one in scored if not self._scorer.is_right(one, self._tokenizer)]
+        is_held = bool(held.choices)
+        return Comparison(
+            before, after, wrong, standing(self._scorer, split, scored, untuned, is_held=is_held)
+        )
+
+    def _held_to_choices(self, task: TaskSpec) -> TaskSpec:
+        """An untuned model that writes freely scores nothing, only for not knowing the labels."""
+        if task.choices or not (OBJECTIVES[task.objective].generates and task.template.has_answer):
+            return task
+        labels = few_answers((self._data.training + self._data.validation).of(task.name))
+        return replace(task, choices=tuple(labels))
 
     def _untuned(
         self, task: TaskSpec, examples: list[Example], between_batches: _Callback
-    ) -> dict[str, Any]:
+    ) -> list[Scored]:
         if OBJECTIVES[task.objective].has_head or task.name in self._with_attachments:
-            return {}  # there is no answer without the trained module
+            return []  # there is no answer without the trained module
         architecture, answer_field = self._backbone.architecture, task.template.answer_field
         encoder = row_encoder_for(replace(task, depth=None), self._tokenizer, architecture)
         try:
             bare = [replace(x, row=encoder.encode(x.with_answer(answer_field))) for x in examples]
-        except BadRowError:  # a row that has nothing but virtual tokens before its answer
-            return {}
-        return self._summary(self._score(bare, {}, self._decoded, between_batches))
+            for example in bare if task.choices else ():
+                encoder.encode_input(example.record)
+        except BadRowError:  # it is empty without virtual tokens, or has no room for a choice
+            return []
+        return self._score(bare, {}, [task], between_batches)
 
     def _score(
         self,
         examples: Sequence[Example],
         prompts: _Prompts,
-        decoded: Iterable[str],
+        decoded: Iterable[TaskSpec],
         between_batches: _Callback,
     ) -> list[Scored]:
-        tasks = {n: x if n in prompts else replace(x, depth=None) for n, x in self._tasks.items()}
+        if not examples:
+            return []
+
+        def as_prompted(task: TaskSpec) -> TaskSpec:
+            return task if task.name in prompts else replace(task, depth=None)
+
         builders = {
-            n: RequestBuilder(tasks[n], {}, self._backbone, self._tokenizer) for n in decoded
+            x.name: RequestBuilder(as_prompted(x), {}, self._backbone, self._tokenizer)
+            for x in decoded
         }
-        limits = EngineLimits.of(next(iter(tasks.values())).decoding)
-        predictor = Predictor(self._model, self._tokenizer, tasks.values(), prompts)
+        tasks = list(map(as_prompted, self._tasks.values()))
+        predictor = Predictor(self._model, self._tokenizer, tasks, prompts)
+        limits = EngineLimits.of(tasks[0].decoding)
         return score_examples(
             predictor, examples, builders, limits, self._batch, lambda _: between_batches()
         )
 
     def _summary(self, scored: Sequence[Scored]) -> dict[str, Any]:
-        return validation_summary(scored, self._tasks, self._tokenizer)
+        return self._scorer.validation_summary(scored, self._tokenizer)
+
+
+def _needs_decoding(task: TaskSpec) -> bool:
+    """Greedy exact match needs none: it follows from the pass that gives the loss."""
+    is_exact = task.template.answer_format == "text" and task.template.answer_pattern is None
+    return bool(task.validation_metric or task.choices) or not is_exact
+
+
+def _spread(rows: Sequence[_Row], most: int) -> list[_Row]:
+    count = min(most, len(rows))
+    return [rows[number * len(rows) // count] for number in range(count)]
 
 
 def _seeded(task: TaskSpec, seed: int) -> TaskSpec:

@@ -18,6 +18,7 @@ ENTRY_PATHS = {
     "speech": "speech/{0}/{1}.npy",
     "nemo": "nemo-{0}{1}",
     "tokenizers": "{0}{1}.tokenizer",
+    "rows": "rows-{0}{1}",
 }
 """For each kind of entry, given its key's first two digits and the rest."""
 

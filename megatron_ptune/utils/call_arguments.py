@@ -24,7 +24,7 @@ def as_path(name: str, value: Any, wanted: str = "a path") -> str:
 
 
 def as_paths(name: str, value: Any) -> list[str]:
-    wanted = "a file's path, or a list of paths"
+    wanted = "a file's path, a list of paths, or rows"
     if isinstance(value, str | os.PathLike):
         return [as_path(name, value, wanted)]
     return [as_path(f"Each item of {name}", x, "a path") for x in _items(name, value, wanted)]

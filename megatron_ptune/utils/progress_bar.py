@@ -1,4 +1,4 @@
-"""Showing how far a job is: a bar on a terminal, and plain lines anywhere else."""
+"""Showing how far a job is: a bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import logging
 import sys
@@ -14,20 +14,22 @@ from megatron_ptune.utils.logs import get_logger, is_first_rank
 logger = get_logger(__name__)
 
 _SECONDS_PER_LINE = 10
+_SECONDS_PER_REDRAW = 0.2
 
 
 class ProgressBar:
     def __init__(self, unit: str, total: int) -> None:
         self.total, self._unit = total, unit
-        is_watched = is_first_rank() and sys.stderr.isatty()
+        is_shown = is_first_rank() and logger.isEnabledFor(logging.INFO)
+        self._cell = _NotebookBar() if is_shown and _is_in_a_notebook() else None
         self._bar = Progress(
             TextColumn(unit),
             MofNCompleteColumn(),
             BarColumn(),
             TextColumn("{task.description}"),
-            console=Console(stderr=True, soft_wrap=True),
+            console=Console(stderr=True, soft_wrap=True, force_jupyter=False),
             redirect_stdout=False,
-            disable=not (is_watched and logger.isEnabledFor(logging.INFO)),
+            disable=not (is_shown and sys.stderr.isatty()) or self._cell is not None,
         )
         self._task = self._bar.add_task("", total=total)
 
@@ -41,7 +43,9 @@ class ProgressBar:
     def show(self, done: int, detail: str, seconds_each: float, *, deserves_a_line: bool) -> None:
         seconds = min((self.total - done) * seconds_each, 1e12)  # a run may have no real end
         detail += f"  {timedelta(seconds=round(seconds))} left"
-        if not self._bar.disable:
+        if self._cell is not None:
+            self._cell.show(done, self.total, f"{self._unit} {done}/{self.total}  {detail}")
+        elif not self._bar.disable:
             self._bar.update(self._task, completed=done, description=detail)
         elif deserves_a_line or done == self.total:
             logger.info(f"{self._unit} {done}/{self.total}  {detail}")
@@ -64,3 +68,23 @@ class RowProgress(ProgressBar):
             self._last_line = now
         done = self._visits // self._passes
         self.show(done, f"{rate:,.1f} rows/s", 1 / rate, deserves_a_line=is_due)
+
+
+class _NotebookBar:
+    """One output that is updated in place. Rich's own would need ipywidgets."""
+
+    def __init__(self) -> None:
+        self._output = sys.modules["IPython.display"].display({}, raw=True, display_id=True)
+        self._last_drawn = 0.0
+
+    def show(self, done: int, total: int, text: str) -> None:
+        if done < total and time.monotonic() < self._last_drawn + _SECONDS_PER_REDRAW:
+            return
+        self._last_drawn = time.monotonic()
+        bar = f'<progress value="{done}" max="{total}"></progress> {text}'
+        self._output.update({"text/plain": text, "text/html": bar}, raw=True)
+
+
+def _is_in_a_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

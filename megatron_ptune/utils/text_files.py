@@ -175,6 +175,8 @@ def with_nulls(value: Any) -> Any:
     """JSON has no infinity or NaN."""
     if isinstance(value, dict):
         return {key: with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_nulls, value))
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

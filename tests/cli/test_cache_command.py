@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from megatron_ptune import load, train
+from megatron_ptune.data.spool import spooled
 from megatron_ptune.pretrained import tokenizer_conversion
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.pretrained.opening import open_pretrained
@@ -17,7 +18,7 @@ from tests.support.runs import contents, make_config, make_plan, results
 from tests.support.speech import tone
 
 PATTERNS = {"tokens": "*.tokens", "speech": "speech/*/*.npy", "nemo": "nemo-*"}
-PATTERNS |= {"tokenizers": "*.tokenizer"}
+PATTERNS |= {"tokenizers": "*.tokenizer", "rows": "rows-*"}
 KEY = "0123456789abcdef" * 2
 
 
@@ -41,6 +42,7 @@ def use(folder, tiny, speech, tmp_path, monkeypatch):
         "speech": lambda: encoder.embed(recording, "cpu"),
         "nemo": lambda: NemoArchive(str(FIXTURES / "gpt_tp1.nemo")).shards(),
         "tokenizers": lambda: open_pretrained(str(tiny("gpt2"))).tokenizer(),
+        "rows": lambda: spooled("train_ds", [{"text": "a"}], folder),
     }
     return lambda kind: users[kind]()
 
@@ -76,16 +78,18 @@ def test_it_shows_the_folder_and_each_kinds_size(entries, folder, capsys):
         "  speech: 1 entry, 0.0 MB",
         f"  nemo: 1 entry, {unpacked / 1e6:.1f} MB",
         "  tokenizers: 1 entry, 0.0 MB",
+        "  rows: 1 entry, 0.0 MB",
     ]
     assert kept(entries) == list(PATTERNS)
 
 
 def test_pruning_deletes_what_has_not_been_used_for_so_long(entries, folder, capsys):
-    for kind, days in (("tokens", 31), ("speech", 29), ("nemo", 1), ("tokenizers", 10)):
+    for kind, days in zip(PATTERNS, (31, 29, 1, 10, 5), strict=True):
         age([entries[kind]], days)
     for options, left in [
-        ([], ["speech", "nemo", "tokenizers"]),
-        (["--older-than", "20"], ["nemo", "tokenizers"]),
+        ([], ["speech", "nemo", "tokenizers", "rows"]),
+        (["--older-than", "20"], ["nemo", "tokenizers", "rows"]),
+        (["--older-than", "7"], ["nemo", "rows"]),
         (["--older-than", "1.5"], ["nemo"]),
         (["--older-than", "0"], []),
     ]:
@@ -111,7 +115,7 @@ def test_other_files_are_neither_counted_nor_deleted(folder, capsys):
         (folder / name).write_text(name)
     age(folder.rglob("*"), 100)
     assert exit_status("cache") == 0
-    assert capsys.readouterr().out.count(": 0 entries") == 4
+    assert capsys.readouterr().out.count(": 0 entries") == len(PATTERNS)
     (folder / f".{KEY}.tokens.1a2b3c4d.partial").write_text("what a killed start left")
     assert exit_status("cache", "prune", "--older-than", "0") == 0
     assert contents(folder) == {name: name.encode() for name in names}
@@ -141,7 +145,7 @@ def test_dir_names_another_folder(folder, tiny, tmp_path, capsys):
 def test_a_missing_folder_is_empty_and_is_not_made(folder, capsys):
     assert exit_status("cache") == exit_status("cache", "prune") == 0
     output = capsys.readouterr()
-    assert output.out.count(": 0 entries") == 4
+    assert output.out.count(": 0 entries") == len(PATTERNS)
     assert "deleted 0 entries" in output.err
     assert not folder.exists()
 

@@ -104,9 +104,22 @@ def test_what_is_assumed_or_passed_over_is_said(read, capsys):
     assert "rows.csv has 1 line above its header on line 2" in said
 
 
-def test_quotes_in_a_tsv_without_quoting_are_text(read):
-    rows = [('"Hi" she said', "a"), ('"never closed', "b"), ("plain", "c")]
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hi" she said', '"never closed', "plain"],
+        ['"It was late', "plain", 'so we left."'],
+        ['"Rain" is a song.', '"All of it, quoted."'],
+        ['"All of it."'],
+    ],
+)
+def test_quotes_in_a_tsv_without_quoting_are_text(read, texts):
+    rows = [(text, "a") for text in texts]
     assert read("rows.tsv", "".join(f"{a}\t{b}\n" for a, b in [NAMES, *rows])) == rows
+
+
+def test_a_spreadsheets_tsv_quotes_a_value_for_its_comma(read):
+    assert read("rows.tsv", 'text\tlabel\n"one, two"\ta\n') == [("one, two", "a")]
 
 
 def test_json_values_stay_as_typed_and_are_written_back_so(read, tmp_path):
@@ -152,7 +165,7 @@ def test_damage_gives_rows_or_a_message_and_never_a_crash(read, name, place, dam
         ("a.csv", "text,label\na,b\nTotal\n", "line 3: has 1 value"),
         ("a.csv", 'text,label\n"a,b\nc,d\n', r"line 2: has a quote that does not enclose[^\n]*$"),
         ("a.csv", "text,label,label\na,b,c\n", "line 2: has the field 'label' more than once"),
-        ("a.tsv", 'text\tlabel\n"a\tb\nc"\td\n', "line 2: is one row or 2"),
+        ("a.tsv", 'text\tlabel\n"a\tb\nc"\td\n"""e"""\tf', "line 2: is one row or 2"),
         ("a.jsonl", '{"text": "a", "text": "b", "label": "c"}', "'text' more than once"),
         ("a.jsonl", '{"Text": "a", "TEXT": "b", "label": "c"}', "'text' more than once"),
         ("a.jsonl", '{"text": ' + "[" * 101 + "]" * 101 + "}", "line 1: is nested more than 100"),

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -18,6 +19,7 @@ from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import TOKENIZING_MODULES, TokenCache
 from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.utils.cache import source_digest
+from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.runs import (
     CHAT_TASK,
     DEEP,
@@ -43,10 +45,12 @@ CANNOT_CHANGE_TOKENS = {
     "specs.architecture": "what is read of it shows in the boundary ids and limits, in the key",
     "specs.task_spec": "it holds values, and those that an encoder reads are in the key",
     "speech": "it picks the finder, whose signature an entry holds",
+    "tokenization.jinja_client": "it passes texts on as they are",
     "utils.atomic": "it writes bytes as they are",
     "utils.cache": "it makes keys and locks",
     "utils.errors": "it words the messages about bad rows",
     "utils.logs": "it shows messages",
+    "utils.nested": "it lists the fields for a message",
     "utils.registry": "it looks the objective up",
 }
 
@@ -225,17 +229,24 @@ def write_every_kind_of_file(folder):
     (folder / "rows.csv").write_bytes("Title\ntext,label\ncafé,tool\n".encode("cp1252"))
     (folder / "rows.tsv.gz").write_bytes(gzip.compress(b"text\tlabel\na saw\ttool\n"))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
+    pandas.DataFrame(rows).to_excel(folder / "rows.xlsx")
 
 
-def test_all_the_code_that_runs_to_tokenise_is_in_the_key(tiny, tmp_path):
+def test_all_the_code_that_runs_to_tokenise_is_in_the_key(tiny, chat_model, tmp_path):
     chat = CHAT_TASK | {"chat_format": "{before_system}Q: {user.strip} A: {answer}"}
     cases = [("gpt2", KIND_TASK, "rows.*"), ("t5", KIND_TASK, "rows.*")]
     cases += [("gpt2", chat, "train.jsonl")]
     cases += [("bert", task, "train.jsonl") for task in READING_TASKS]
     write_every_kind_of_file(tmp_path)
-    outside_signatures = set()
+    write_rows(tmp_path / "chats.jsonl", [{"text": turns("a", "b", "c", "d", system="s")}])
+    cases += [("chat", {"taskname": "kind", "messages_field": "text"}, "chats.jsonl")]
+    chatting = chat_model(CONVERSATION_TEMPLATES["system-in-last-question"])
+    outside_signatures = {"tokenization.jinja_worker"}  # it runs in a process of its own
     for name, task, pattern in cases:
-        plan = make_plan(make_config(tmp_path, tiny(name), tasks=[task]))
+        config = make_config(tmp_path, chatting if name == "chat" else tiny(name), tasks=[task])
+        if name == "chat":
+            config["model"]["data"] = {"train_ds": str(tmp_path / pattern)}
+        plan = make_plan(config)
         (spec,) = plan.prompts.tasks.values()
         sources, cache = [FileSource(str(tmp_path / pattern))], TokenCache(tmp_path / "cache")
         with tracing_modules() as modules:

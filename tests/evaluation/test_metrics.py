@@ -8,8 +8,7 @@ from seqeval import metrics as seqeval
 from seqeval.scheme import BILOU, IOB2, IOBES
 from sklearn.metrics import accuracy_score, f1_score
 
-from megatron_ptune.evaluation.metrics import METRICS
-from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.evaluation.metrics import scores_of
 from megatron_ptune.specs.tag_schemes import has_known_scheme
 
 PAIRS = [
@@ -27,8 +26,8 @@ def test_metrics_equal_the_libraries_own():
     predictions, answers = map(list, zip(*PAIRS, strict=True))
     ours = {
         k: v
-        for metric in map(METRICS.get, OBJECTIVES["generation"].metrics)
-        for k, v in metric(predictions, answers).items()
+        for metric in ("accuracy", "macro_f1", "token_f1", "bleu", "rouge")
+        for k, v in scores_of(metric, predictions, answers).items()
     }
     scorer = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     assert ours == pytest.approx(
@@ -56,12 +55,12 @@ def test_metrics_equal_the_libraries_own():
     ],
 )
 def test_entities_count_whole(predicted, true, hits, found):
-    scores = METRICS["entity_f1"]([predicted], [true])
+    scores = scores_of("entity_f1", [predicted], [true])
     assert list(scores.values()) == pytest.approx([2 * hits / (found + 2), hits / found, hits / 2])
 
 
 def text_scores(prediction, answer):
-    metrics = (METRICS[name]([prediction], [answer]) for name in ("rouge", "bleu", "token_f1"))
+    metrics = (scores_of(name, [prediction], [answer]) for name in ("rouge", "bleu", "token_f1"))
     return {name: value for scores in metrics for name, value in scores.items()}
 
 
@@ -95,7 +94,7 @@ def test_chinese_bleu_is_that_of_sacrebleus_chinese_tokenizer():
     predictions = ["这个“水壶”又能烧水了。", "我买了2台iPhone 15、很贵", "今天天气不错"]
     answers = ["这个“水壶”又能正常烧水了。", "我买了3台iPhone 15、不贵", "今天的天气很不错…"]
     expected = sacrebleu.corpus_bleu(predictions, [answers], tokenize="zh").score
-    assert METRICS["bleu"](predictions, answers) == {"bleu": pytest.approx(expected)}
+    assert scores_of("bleu", predictions, answers) == {"bleu": pytest.approx(expected)}
 
 
 @pytest.mark.parametrize(("prediction", "answer"), [("«Да»", "да"), ("好的", "好的。")])
@@ -117,7 +116,7 @@ def test_english_with_typography_scores_as_in_the_libraries():
 
 
 def assert_equals_seqeval(predicted, true, respell=lambda tag: tag, **mode):
-    ours = METRICS["entity_f1"](*([" ".join(row) for row in rows] for rows in (predicted, true)))
+    ours = scores_of("entity_f1", *([" ".join(row) for row in rows] for rows in (predicted, true)))
     given = [[list(map(respell, row)) for row in rows] for rows in (true, predicted)]
     theirs = (seqeval.f1_score, seqeval.precision_score, seqeval.recall_score)
     assert list(ours.values()) == pytest.approx([score(*given, **mode) for score in theirs])

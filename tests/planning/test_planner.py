@@ -46,7 +46,7 @@ def test_a_run_without_speech_never_looks_for_the_speech_encoder(tiny, tmp_path)
 @pytest.mark.parametrize(
     ("name", "task", "suited"),
     [
-        ("bert", KIND_TASK, "classification, retrieval or token-classification"),
+        ("bert", KIND_TASK, "classification, .*, retrieval or token-classification"),
         ("gpt2", READING_TASKS[0], "generation"),
     ],
 )

@@ -8,9 +8,11 @@ def token_ids(model, data):
 
     The k-th virtual token is ~k, and a frame of speech is -2**31.
     """
+    with model._sources(data, None) as sources:
+        rows = model._labelled_rows(sources).rows
     return [
         {"encoder": [] if row.source is None else row.source.tolist(), "decoder": row.text.tolist()}
-        for row in model._labelled_rows(data, None).rows
+        for row in rows
     ]
 
 

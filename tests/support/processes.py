@@ -31,6 +31,10 @@ def exit_status(*arguments):
     return raised.value.code
 
 
+def ptune(*arguments):
+    assert exit_status(*arguments) == 0
+
+
 def torchrun(ranks):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     return [*launcher, "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -61,7 +62,8 @@ def test_an_end_string_may_be_spelt_in_bytes(tokenizer, min_tokens):
     asked, whole = tokenizer.encode("a壶"), tokenizer.encode("a壶烫。is")
     params = SamplingParams(max_tokens=20, min_tokens=min_tokens, stop_strings=("。",))
     request = Request(None, "here", TokenizedInput(source=None, text=np.array(asked)), params)
-    sequence, answer = DecodeSequence(0, request, tokenizer, None), iter(whole[len(asked) :])
+    sequence = DecodeSequence(0, request, tokenizer, None, torch.device("cpu"))
+    answer = iter(whole[len(asked) :])
     while sequence.result is None:
         sequence.accept(next(answer), 0.0)
     assert (sequence.result.text, sequence.result.finish_reason) == ("烫", "stop")

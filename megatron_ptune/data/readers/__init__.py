@@ -1,23 +1,35 @@
 """Reading a data file of any supported format, a row at a time and in bounded memory."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from megatron_ptune.data.readers.arrow_tables import read_arrow, read_parquet
+from megatron_ptune.data.readers.conll import is_conll, read_conll
 from megatron_ptune.data.readers.delimited import read_delimited
-from megatron_ptune.data.readers.entries import Entry, UnreadableError
-from megatron_ptune.data.readers.json_rows import read_json_array, read_json_lines
-from megatron_ptune.data.readers.parquet import is_parquet, read_parquet
+from megatron_ptune.data.readers.entries import Entry, Reading, UnreadableError
+from megatron_ptune.data.readers.file_names import (
+    SPOOL_SUFFIX,
+    format_suffix,
+    shown_name,
+    split_part,
+)
+from megatron_ptune.data.readers.json_rows import (
+    key_of_rows,
+    read_json_array,
+    read_json_lines,
+    read_json_member,
+    read_spool,
+)
+from megatron_ptune.data.readers.workbook import read_workbook
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.text_files import TextFile
+from megatron_ptune.utils.text_files import TextFile, open_binary
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_JSON_SUFFIXES = (*_LINES_SUFFIXES, ".json")
 SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+RARER_SUFFIXES = (".xlsx", ".arrow", ".conll", ".conllu")
 
 _OPENING_SIZE = 4096
-
-
-def format_suffix(path: str | Path) -> str:
-    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 def refuse_pipe(path: str) -> None:
@@ -25,29 +37,42 @@ def refuse_pipe(path: str) -> None:
         raise UserError(f"{path} is read twice, so it cannot be a pipe. Save it to a file.")
 
 
-def read_entries(
-    path: str, names: Collection[str], remark: Callable[[str], None]
-) -> Iterator[Entry]:
-    """`names` are the fields that are looked for: they tell a table's header from its title.
-
-    `remark` is told, in words that follow the file's name, of anything assumed or passed over.
-    """
+def read_entries(name: str, reading: Reading) -> Iterator[Entry]:
+    path, part = split_part(name)
     refuse_pipe(path)
     suffix = format_suffix(path)
+    with open_binary(path) as file:
+        signature = file.read(4)
     try:
-        if suffix == ".parquet" or is_parquet(path):
+        if suffix in (".xlsx", ".xlsm"):
+            yield from read_workbook(path, part, reading)
+        elif part is not None:
+            with TextFile(path, reading.remark) as text:
+                yield from read_json_member(text, part)
+        elif suffix == SPOOL_SUFFIX:
+            yield from read_spool(path)
+        elif suffix == ".parquet" or signature == b"PAR1":
             yield from read_parquet(path)
-            return
-        with TextFile(path, remark) as file:
-            opening = file.read(_OPENING_SIZE).lstrip("\ufeff \t\n")
-            file.rewind()
-            first, second = opening[:1], opening[1:].lstrip()[:1]
-            is_json = suffix in _JSON_SUFFIXES or first in ("{", "[", "")
-            if suffix in (".csv", ".tsv") or not is_json:
-                yield from read_delimited(file, names, remark, tabs_first=suffix != ".csv")
-            elif first == "[" and second in ("{", "]", ""):
-                yield from read_json_array(file)
-            else:
-                yield from read_json_lines(file)
+        elif suffix == ".arrow":
+            yield from read_arrow(path)
+        else:
+            with TextFile(path, reading.remark) as text:
+                yield from _read_text(text, suffix, reading)
     except UnreadableError as error:
-        raise UserError(f"{path}, {error}") from None
+        raise UserError(f"{shown_name(name)}, {error}") from None
+
+
+def _read_text(file: TextFile, suffix: str, reading: Reading) -> Iterator[Entry]:
+    opening = file.read(_OPENING_SIZE).lstrip("\ufeff \t\n")
+    file.rewind()
+    first, second = opening[:1], opening[1:].lstrip()[:1]
+    is_json = suffix in _JSON_SUFFIXES or first in ("{", "[", "")
+    if suffix not in (*_JSON_SUFFIXES, ".csv") and is_conll(opening, suffix):
+        return read_conll(file, reading, is_universal=suffix == ".conllu")
+    if suffix in (".csv", ".tsv") or not is_json:
+        return read_delimited(file, reading, tabs_first=suffix != ".csv")
+    if first == "[" and second in ("{", "]", ""):
+        return read_json_array(file)
+    if suffix not in _LINES_SUFFIXES and (key := key_of_rows(file, reading)) is not None:
+        return read_json_member(file, key)
+    return read_json_lines(file)

@@ -1,110 +1,111 @@
 """CSV and TSV, as spreadsheets and scripts write them. Every value is text."""
 
 import csv
+import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from itertools import islice, zip_longest
+from collections.abc import Callable, Iterator
+from itertools import dropwhile, islice
 
 from megatron_ptune.data.readers.entries import (
     MOST_CHARACTERS,
     Entry,
+    Reading,
     UnreadableError,
     numbered_lines,
     too_large,
 )
-from megatron_ptune.data.records import BadRowError, Fields, as_fields, plain_name
+from megatron_ptune.data.readers.headers import (
+    LINES_SEARCHED,
+    Header,
+    find_header,
+    no_header,
+    remark_on_titles,
+)
+from megatron_ptune.data.records import BadRowError, Fields
 from megatron_ptune.utils.errors import counted
 from megatron_ptune.utils.text_files import TextFile
 
-_LINES_SEARCHED = 30
 _QUOTE_FIX = 'Put the value in quotes, and write "" for each quote in it.'
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 Line = tuple[int, str]
 
 
-@dataclass(frozen=True)
-class _Header:
-    number: int
-    delimiter: str
-    names: list[str]
-    is_spaced: bool
-    """Whether a space follows each delimiter, and so is no part of a value."""
-
-
-def read_delimited(
-    file: TextFile, names: Collection[str], remark: Callable[[str], None], *, tabs_first: bool
-) -> Iterator[Entry]:
+def read_delimited(file: TextFile, reading: Reading, *, tabs_first: bool) -> Iterator[Entry]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS + 1))
-    lines = numbered_lines(file)
-    first = next((line for line in lines if line[1].strip()), None)
-    if first is None:
+    top = list(islice(dropwhile(lambda x: not x[1].strip(), numbered_lines(file)), LINES_SEARCHED))
+    if not top:
         return
-    top = [first, *islice(lines, _LINES_SEARCHED - 1)]
-    header = _find_header(top, names, "\t,;|" if tabs_first else ",;\t|")
+    header = find_header(_candidates(top, "\t,;|" if tabs_first else ",;\t|"), reading)
+    if header is None:
+        raise UnreadableError(f"line {top[0][0]}: {no_header(top[0][1], reading)}")
+    titles = [text for number, text in top if number < header.number and text.strip(',;| \t\n"')]
+    remark_on_titles(len(titles), header, reading)
 
-    above = [text for number, text in top if number < header.number]
-    if titles := [text for text in above if text.strip(',;| \t\n"')]:
-        passed = counted(len(titles), "line")
-        remark(f"has {passed} above its header on line {header.number}: passed over.")
+    def lines() -> Iterator[Line]:
+        file.rewind()
+        return islice(numbered_lines(file), header.number, None)
 
-    below = deque((number, text) for number, text in top if number > header.number)
-    for number, cells in _Rows(below, lines, header):
+    own_line = dict(top).get(header.number, "")
+    rows: Iterator[tuple[int, list[str] | BadRowError]]
+    if header.delimiter == "\t" and '"' not in own_line and _quotes_are_text(lines(), header):
+        reading.remark("does not quote its values, so its quotes are read as text.")
+        rows = ((number, text.removesuffix("\n").split("\t")) for number, text in lines())
+    else:
+        spaced = own_line.count(f"{header.delimiter} ")
+        rows = iter(_Rows(lines(), header, 0 < spaced == own_line.count(header.delimiter)))
+    for number, cells in rows:
         if isinstance(cells, BadRowError):
             yield f"line {number}", cells
-            continue
-        stripped = [cell.strip() for cell in cells]
-        if any(stripped) and stripped != header.names:  # joined files repeat their header
+        elif header.is_row(cells):
             yield f"line {number}", _fields(header, cells)
 
 
-def _find_header(lines: list[Line], names: Collection[str], delimiters: str) -> _Header:
-    """The first line that has the most of the wanted names."""
-    wanted = {plain_name(name) for name in (*names, "taskname")}
+def _candidates(lines: list[Line], delimiters: str) -> list[Header]:
     candidates = []
     for number, line in lines:
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            columns = [cell.strip() for cell in cells]
-            is_spaced = delimiter in line and line.count(f"{delimiter} ") == line.count(delimiter)
-            candidates.append(_Header(number, delimiter, columns, is_spaced))
-
-    def matches(header: _Header) -> int:
-        return len(wanted.intersection(map(plain_name, header.names)))
-
-    best = max(candidates, key=matches)
-    if not matches(best):
-        number, line = lines[0]
-        raise UnreadableError(
-            f"line {number}: found {line.strip()[:80]!r} and no header. Start the table with a "
-            f"line that names its columns: {', '.join(names)}."
-        )
-    if len(best.names) != 1:
-        return best
-    # A title such as `Text` names one field too, but has fewer columns than the header.
-    rivals = [header for header in candidates if matches(header) == matches(best)]
-    return max(rivals, key=lambda header: len([name for name in header.names if name]))
+            candidates.append(Header(number, [cell.strip() for cell in cells], delimiter))
+    return candidates
 
 
-def _fields(header: _Header, cells: list[str]) -> Fields | BadRowError:
-    columns = len(header.names)
-    # Spreadsheets add empty columns on the right, which a row need not have.
-    needed = max(place for place, name in enumerate(header.names, 1) if name)
-    is_short = len(cells) < needed
-    is_long = any(map(str.strip, cells[columns:]))
+def _quotes_are_text(lines: Iterator[Line], header: Header) -> bool:
+    """Many TSV files know no quoting. They show it by quotes that no writer of CSV would put so."""
+    has_stray_quote = has_leading_quote = False
+    for _, line in lines:
+        if '"' not in line:
+            continue
+        cells = line.removesuffix("\n").split("\t")
+        if len(cells) != len(header.names):  # a value with a tab or a line end in it
+            return False
+        for cell in (cell for cell in cells if '"' in cell):
+            quoted = _QUOTED.fullmatch(cell)
+            if quoted and '"' in quoted[1]:
+                return False
+            has_leading_quote |= cell.startswith('"')
+            # Spreadsheets quote a value for its comma too.
+            has_stray_quote |= quoted is None or not (quoted[1] == "" or "," in quoted[1])
+    return has_stray_quote and has_leading_quote
+
+
+def _fields(header: Header, cells: list[str]) -> Fields | BadRowError:
+    is_short = len(cells) < header.width
+    is_long = any(map(str.strip, cells[len(header.names) :]))
     if is_short or is_long:
         fix = "Fill in the rest." if is_short else _QUOTE_FIX
         found = counted(len(cells), "value")
-        return BadRowError(f"has {found} between {header.delimiter!r}, not {needed}. {fix}")
-    pairs = zip_longest(header.names, cells[:columns], fillvalue="")
-    return as_fields([(name, cell) for name, cell in pairs if name or cell])
+        return BadRowError(f"has {found} between {header.delimiter!r}, not {header.width}. {fix}")
+    return header.fields(cells)
 
 
 class _Rows:
     """Splits lines into cells. After a broken quote, it goes on from the next line."""
 
-    def __init__(self, waiting: deque[Line], rest: Iterator[Line], header: _Header) -> None:
-        self._waiting, self._rest, self._header = waiting, rest, header
+    def __init__(self, lines: Iterator[Line], header: Header, is_spaced: bool) -> None:
+        """With `is_spaced`, a space follows each delimiter, and so is no part of a value."""
+        self._rest, self._header, self._is_spaced = lines, header, is_spaced
+        self._waiting: deque[Line] = deque()
         self._taken: list[Line] = []
         self._size = 0
 
@@ -113,7 +114,7 @@ class _Rows:
         reader = csv.reader(
             _Pull(self._next_line),
             delimiter=header.delimiter,
-            skipinitialspace=header.is_spaced,
+            skipinitialspace=self._is_spaced,
             strict=True,
         )
         while True:

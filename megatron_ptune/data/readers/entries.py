@@ -1,8 +1,9 @@
 """What every reader gives, and how large a row may be."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from megatron_ptune.data.records import BadRowError, Fields
+from megatron_ptune.data.records import BadRowError, Fields, plain_name
 from megatron_ptune.utils.text_files import TextFile
 
 MOST_CHARACTERS = 1_000_000
@@ -10,6 +11,24 @@ MOST_NESTING = 100
 
 Entry = tuple[str, Fields | BadRowError]
 """A row's place in its file, such as `line 7`, and its fields or why they cannot be read."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader is told."""
+
+    names: Collection[str]
+    """The fields that are looked for, if they are known. They tell a header from a title."""
+    columns: Sequence[str]
+    """The names of the columns of a table that has no header."""
+    remark: Callable[[str], None]
+    """Told, in words that follow the file's name, of anything assumed or passed over."""
+
+    def count_wanted(self, given: Iterable[str]) -> int:
+        """A nested field is found in the column that its path starts with."""
+        outermost = (name.partition(".")[0] for name in self.names)
+        wanted = set(map(plain_name, (*self.names, *outermost, "taskname")))
+        return len(wanted.intersection(map(plain_name, given)))
 
 
 class UnreadableError(Exception):

@@ -1,4 +1,4 @@
-"""JSON Lines, and one JSON array of rows."""
+"""JSON Lines, and a JSON array of rows: by itself, or under a key of an object."""
 
 import json
 import re
@@ -10,12 +10,14 @@ from megatron_ptune.data.readers.entries import (
     MOST_CHARACTERS,
     MOST_NESTING,
     Entry,
+    Reading,
     UnreadableError,
     numbered_lines,
     too_large,
 )
 from megatron_ptune.data.records import BadRowError, Fields, Number, as_fields
-from megatron_ptune.utils.text_files import TextFile
+from megatron_ptune.utils.errors import suggest
+from megatron_ptune.utils.text_files import TextFile, open_binary
 
 # Not strict, so that a tab typed into a string is a tab.
 _DECODER = json.JSONDecoder(
@@ -55,23 +57,100 @@ def read_json_lines(file: TextFile) -> Iterator[Entry]:
             yield f"line {number}", problem
 
 
+def read_spool(path: str) -> Iterator[Entry]:
+    with open_binary(path) as file:
+        for number, line in enumerate(file, 1):
+            text = line.decode(errors="surrogateescape")
+            if len(text) > MOST_CHARACTERS:
+                raise too_large(f"row {number}")
+            try:
+                yield f"row {number}", parse_row(text)
+            except BadRowError as problem:
+                yield f"row {number}", problem
+
+
 def read_json_array(file: TextFile) -> Iterator[Entry]:
     window = _Window(file)
-    window.take("[")
-    for item in count(1):
-        if window.take("]"):
-            break
-        place = f"line {window.line}, item {item}"
-        value, text = window.take_value(place)
+    yield from _entries(window)
+    if window.next_character():
+        raise UnreadableError(f"line {window.line}: there is more after the array. Keep one array.")
+
+
+def read_json_member(file: TextFile, key: str) -> Iterator[Entry]:
+    """The file is one object, and its rows are the array under `key`."""
+    window, keys = _Window(file), []
+    for name in _members(window):
+        if name == key and window.next_character() == "[":
+            yield from _entries(window)
+            return
+        keys += [name] if _pass_value(window) else []
+    hint = suggest(key, keys) if keys else "Leave the # and the key out."
+    raise UnreadableError(f"key {key!r}: the file has no array of rows there. {hint}")
+
+
+def key_of_rows(file: TextFile, reading: Reading) -> str | None:
+    """If the file is one object that is no row itself, but has an array of them."""
+    window, holds_rows, is_whole = _Window(file), {}, False
+    try:
+        for name in _members(window):
+            holds_rows[name] = _pass_value(window)
+        is_whole = not window.next_character()
+    except UnreadableError:
+        if window.line > 2:  # JSON Lines with a broken first row would have failed sooner
+            raise
+    file.rewind()
+    keys = [name for name in holds_rows if holds_rows[name]]
+    if not (is_whole and keys) or reading.count_wanted(holds_rows):
+        return None
+    if len(keys) > 1:
+        raise UnreadableError(
+            f"keys {', '.join(keys)}: each has rows. Add one to the file's name, as in #{keys[0]}."
+        )
+    return keys[0]
+
+
+def _members(window: "_Window") -> Iterator[str]:
+    """An object's keys. The caller takes each one's value."""
+    if not window.take("{"):
+        raise UnreadableError(f"line {window.line}: is no JSON object, so it has no keys.")
+    while not window.take("}"):
+        window.next_character()
+        name, _ = window.take_value(f"line {window.line}")
+        if not window.take(":"):
+            raise UnreadableError(f"line {window.line}: a colon is missing.")
+        window.next_character()
+        yield str(name)
+        if not window.take(",") and window.next_character() != "}":
+            raise UnreadableError(f"line {window.line}: a comma or the closing }} is missing.")
+
+
+def _pass_value(window: "_Window") -> bool:
+    """Whether it was an array with an object in it."""
+    if window.next_character() != "[":
+        window.take_value(f"line {window.line}")
+        return False
+    return sum(isinstance(value, dict) for _, value, _ in _items(window)) > 0
+
+
+def _entries(window: "_Window") -> Iterator[Entry]:
+    for place, value, text in _items(window):
         try:
             if fields := _checked(_shallow(value, text)):
                 yield place, fields
         except BadRowError as problem:
             yield place, problem
+
+
+def _items(window: "_Window") -> Iterator[tuple[str, Any, str]]:
+    """An array's, each with its place and its text."""
+    window.take("[")
+    for item in count(1):
+        if window.take("]"):
+            break
+        place = f"line {window.line}, item {item}"
+        yield place, *window.take_value(place)
         if not window.take(",") and window.next_character() != "]":
             raise UnreadableError(f"line {window.line}: a comma or the closing ] is missing.")
-    if window.next_character():
-        raise UnreadableError(f"line {window.line}: there is more after the array. Keep one array.")
 
 
 class _Window:

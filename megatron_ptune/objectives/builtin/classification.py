@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class ClassificationObjective(PoolingObjective):
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
     has_head = True
+    unused_keys: ClassVar[tuple[str, ...]] = ("answer_format",)
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         task = super().complete(task)
@@ -66,7 +67,7 @@ class ClassificationObjective(PoolingObjective):
         by_row = self._logits(outputs)
         losses, scores = self._losses(outputs, by_row), []
         for row, logits, loss in zip(outputs.rows, by_row, losses, strict=True):
-            prediction = _best_labels(outputs.tasks[row.task], logits)
+            prediction = self._prediction(outputs.tasks[row.task], logits)
             scores.append(RowScore(loss.item(), row.num_targets, prediction=prediction))
         return scores
 
@@ -74,7 +75,7 @@ class ClassificationObjective(PoolingObjective):
         results = []
         for row, logits in zip(outputs.rows, self._logits(outputs), strict=True):
             task = outputs.tasks[row.task]
-            text, probabilities = _best_labels(task, logits), self._probabilities(task, logits)
+            text, probabilities = self._prediction(task, logits), self._probabilities(task, logits)
             results.append(Generation(text, [], "choice", None, probabilities, row.truncated))
         return results
 
@@ -84,6 +85,9 @@ class ClassificationObjective(PoolingObjective):
     def _features(self, outputs: "Outputs") -> list["Tensor"]:
         """For each row, [targets, hidden]."""
         return outputs.mean_pooled()
+
+    def _prediction(self, task: TaskSpec, logits: "Tensor") -> str:
+        return " ".join(task.choices[index] for index in logits.argmax(dim=1).tolist())
 
     def _probabilities(self, task: TaskSpec, logits: "Tensor") -> dict[str, float] | None:
         return dict(zip(task.choices, logits[0].softmax(0).tolist(), strict=True))
@@ -103,10 +107,6 @@ class ClassificationObjective(PoolingObjective):
             classes = np.array([[choices.index(label)] for label in labels_of(row).names])
             losses.append(-logits.log_softmax(1).gather(1, outputs.to_device(classes)).sum())
         return losses
-
-
-def _best_labels(task: TaskSpec, logits: "Tensor") -> str:
-    return " ".join(task.choices[index] for index in logits.argmax(dim=1).tolist())
 
 
 OBJECTIVES.register("classification", ClassificationObjective())

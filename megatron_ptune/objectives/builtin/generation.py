@@ -4,24 +4,46 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
+from megatron_ptune.config.section import SettingError
+from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import InputSequence, Row
 from megatron_ptune.objectives.objective import OBJECTIVES, FirstPass, Objective, RowScore
+from megatron_ptune.specs.task_spec import TaskSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from megatron_ptune.objectives.outputs import Outputs
 
+_TEXT_METRICS = ("accuracy", "macro_f1", "token_f1", "bleu", "rouge")
+_JSON_METRICS = ("valid_json", "field_accuracy", "label_f1")
+
 
 class GenerationObjective(Objective):
     generates = True
-    metrics = ("accuracy", "macro_f1", "token_f1", "bleu", "rouge")
+    metrics = (*_TEXT_METRICS, *_JSON_METRICS)
     row_encoder = RowEncoder
+
+    def complete(self, task: TaskConfig) -> TaskConfig:
+        if task.validation_metric in _JSON_METRICS and task.answer_format != "json":
+            raise SettingError("validation_metric", "needs answer_format: json")
+        try:
+            regex.compile(task.answer_pattern or "")
+        except regex.error as error:
+            raise SettingError("answer_pattern", f"is no regular expression ({error})") from None
+        return task
+
+    def metrics_of(self, task: TaskSpec) -> tuple[str, ...]:
+        suited: tuple[str | None, ...] = _TEXT_METRICS
+        if task.template.answer_format == "json":
+            suited = ("accuracy", *_JSON_METRICS, task.validation_metric)
+        return tuple(metric for metric in self.metrics if metric in suited)
 
     def check_scorable(self, encoder: RowEncoder, examples: Examples) -> None:
         """A row that fits with its answer may not with a longer choice."""

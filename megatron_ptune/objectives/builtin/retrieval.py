@@ -75,7 +75,7 @@ class RetrievalObjective(PoolingObjective):
     metrics = ("mrr",)
     options = RetrievalOptions
     row_encoder = RetrievalEncoder
-    unused_keys = ("choices",)
+    unused_keys = ("choices", "answer_format", "label_map")
     answers_are_words = False
 
     def complete(self, task: TaskConfig) -> TaskConfig:
@@ -98,6 +98,9 @@ class RetrievalObjective(PoolingObjective):
                 "truncate_field": _QUERY,
             }
         )
+
+    def result_fields(self, task: TaskSpec) -> list[str]:
+        return ["embedding"]
 
     def check_scorable(self, encoder: RowEncoder, examples: Examples) -> None:
         problems = Problems()

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_ptune.data.answers import label_name
 from megatron_ptune.data.encoder_rows import TextEncoder, labelled_row
-from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.records import BadRowError, Record, unfolded
 from megatron_ptune.data.rows import Row, TokenizedInput
 from megatron_ptune.objectives.builtin.classification import ClassificationObjective
 from megatron_ptune.objectives.objective import OBJECTIVES
-from megatron_ptune.specs.tag_schemes import has_known_scheme, may_mark_spans
+from megatron_ptune.specs.generation_result import Generation
+from megatron_ptune.specs.tag_schemes import entity_spans, has_known_scheme, may_mark_spans
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.utils.errors import UserError, counted
 
@@ -62,15 +63,20 @@ class TagEncoder(TextEncoder):
         # A word that the tokenizer drops is read at the next token, or at the last.
         last = len(filled.tracked) - 1
         positions = tuple(shift + filled.tracked[min(first, last)][1] for first in firsts)
+        given = unfolded(record.value(name), list)
         return TokenizedInput(
-            source=self._array(ids), word_positions=positions, second_start=self._second_start(ids)
+            source=self._array(ids),
+            word_positions=positions,
+            words=tuple(words),
+            spaced_words=given if isinstance(given, str) else " ".join(words),
+            second_start=self._second_start(ids),
         )
 
 
 class TokenClassificationObjective(ClassificationObjective):
     metrics = ("entity_f1", "accuracy")
     row_encoder = TagEncoder
-    unused_keys = ("truncate_field",)
+    unused_keys = ("truncate_field", "answer_format")
     answers_are_words = False
 
     def labels_in(self, answer: str) -> list[str]:
@@ -78,6 +84,23 @@ class TokenClassificationObjective(ClassificationObjective):
 
     def metrics_of(self, task: TaskSpec) -> tuple[str, ...]:
         return self.metrics if has_known_scheme(task.choices) else ("accuracy",)
+
+    def result_fields(self, task: TaskSpec) -> list[str]:
+        return ["entities"] if has_known_scheme(task.choices) else []
+
+    def finish(self, task: TaskSpec, given: TokenizedInput, result: Generation) -> Generation:
+        if not has_known_scheme(task.choices):
+            return result
+        text, starts, end = given.spaced_words, [], 0
+        for word in given.words:
+            starts.append(text.index(word, end))
+            end = starts[-1] + len(word)
+        entities = []
+        for kind, first, last in entity_spans(result.text.split()):
+            start, end = starts[first], starts[last] + len(given.words[last])
+            place = {"start": start, "end": end, "start_word": first, "end_word": last + 1}
+            entities.append({"type": kind, "text": text[start:end], **place})
+        return replace(result, entities=entities)
 
     def why_unmeasured(self, task: TaskSpec) -> str | None:
         if task.validation_metric != "entity_f1" or has_known_scheme(task.choices):

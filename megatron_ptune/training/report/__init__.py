@@ -9,11 +9,16 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from megatron_ptune.data.conversations import is_turn_list
+from megatron_ptune.evaluation.baselines import Standing, shown, with_interval
+from megatron_ptune.evaluation.intervals import Estimate
 from megatron_ptune.evaluation.scoring import Scored
 from megatron_ptune.planning.run_plan import RunPlan
+from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.training.report.charts import line_chart
-from megatron_ptune.training.validator import Comparison
+from megatron_ptune.training.validator import Comparison, Outcome
 from megatron_ptune.utils.logs import printable
+from megatron_ptune.utils.nested import flattened
 
 _SHOWN = 10
 _CHARACTERS_SHOWN = 400
@@ -31,26 +36,28 @@ class RunFacts:
     lr: float
 
 
-def render_report(
-    plan: RunPlan, ran: RunFacts, lines: Sequence[Line], comparisons: Mapping[str, Comparison]
-) -> bytes:
+def render_report(plan: RunPlan, ran: RunFacts, lines: Sequence[Line], outcome: Outcome) -> bytes:
     """`lines` are those of metrics.jsonl."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters |= {"score": _score, "text": _text}
+    environment.filters |= {"score": _score, "text": _text, "interval": _interval, "field": _field}
     template = environment.from_string((files(__name__) / "page.html").read_text("utf-8"))
     steps = [line for line in lines if "train_loss" in line]
     page = template.render(
         name=plan.output.name,
         facts=_facts(plan, ran, steps),
         charts=_charts(steps, [line for line in lines if "val_rows" in line]),
-        tasks={task: _TaskView.of(comparison) for task, comparison in comparisons.items()},
+        tasks={name: _TaskView.of(task, outcome) for name, task in plan.prompts.tasks.items()},
     )
     return page.encode(errors="backslashreplace")
 
 
 @dataclass(frozen=True)
 class _TaskView:
+    template: str
+    standings: list[Standing]
+    test: dict[str, Any]
     rows: int
+    """Of validation, as the rest is."""
     scores: dict[str, tuple[float | None, float]]
     """Before and after."""
     wrong: int
@@ -58,12 +65,15 @@ class _TaskView:
     errors: list[Scored]
 
     @staticmethod
-    def of(comparison: Comparison) -> "_TaskView":
-        before, after, scored = comparison.before, comparison.after, comparison.scored
-        wrong = [one for one in scored if one.prediction not in (None, one.example.answer)]
+    def of(task: TaskSpec, outcome: Outcome) -> "_TaskView":
+        comparison = outcome.on_validation.get(task.name, Comparison({}, {}, [], None))
+        before, after, wrong = comparison.before, comparison.after, comparison.wrong
         pairs = Counter((one.example.answer, one.prediction) for one in wrong)
         return _TaskView(
-            rows=len(scored),
+            template=printable(task.template.summary),
+            standings=[x for x in outcome.standings if x.task == task.name and task.depth],
+            test=flattened((outcome.test or {}).get("tasks", {}).get(task.name, {})),
+            rows=after.get("val_rows", 0),
             scores={
                 _title(key): (before.get(key), x)
                 for key, x in after.items()
@@ -113,9 +123,19 @@ def _title(key: str) -> str:
 
 
 def _score(value: float | None, name: str) -> str:
-    if value is None:
-        return "none"
-    return f"{value:.1%}" if name == "accuracy" else f"{value:.3f}"
+    return "none" if value is None else shown(name, value)
+
+
+def _interval(score: Estimate, metric: str, sign: str = "") -> str:
+    return with_interval(metric, score, sign)
+
+
+def _field(value: object) -> str:
+    """Of a conversation, the last turn that the assistant was given."""
+    if isinstance(value, list) and is_turn_list(value):
+        given = [turn["content"] for turn in value if turn["role"] != "assistant"]
+        value = (given or [value[-1]["content"]])[-1]
+    return _text(value)
 
 
 def _text(value: object) -> str:

@@ -1,0 +1,45 @@
+"""A metric's form. The work on each row is done once, so that rows can be resampled cheaply."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.intp] | slice
+Measure = Callable[[Rows], dict[str, Any]]
+"""The scores of some of the rows. The first is the metric's own; a mapping holds details."""
+Texts = Sequence[str]
+Answers = Sequence[Texts]
+"""For each row, all right ones."""
+
+EVERY_ROW = slice(None)
+
+
+def means(values: Mapping[str, Sequence[float]]) -> Measure:
+    """Of a value for each row."""
+    arrays = {name: np.array(column, np.float64) for name, column in values.items()}
+    return lambda rows: {name: float(array[rows].mean()) for name, array in arrays.items()}
+
+
+def best_match(
+    score: Callable[[str, str], float], predictions: Texts, answers: Answers
+) -> list[float]:
+    """Each prediction's score against the right answer that suits it best."""
+    pairs = zip(predictions, answers, strict=True)
+    return [max(score(prediction, answer) for answer in right) for prediction, right in pairs]
+
+
+def counts_by_name(
+    names: Sequence[Sequence[str]], order: Sequence[str]
+) -> Callable[[Rows], NDArray[Any]]:
+    """Given the names that each row has: how often each of `order` occurs in some rows."""
+    numbers = {name: number for number, name in enumerate(order)}
+    found = [(row, numbers[x]) for row, each in enumerate(names) for x in each if x in numbers]
+    owners, codes = np.array(found, np.intp).reshape(-1, 2).T
+
+    def count(rows: Rows) -> NDArray[Any]:
+        repeats = np.bincount(np.arange(len(names))[rows], minlength=len(names))
+        return np.bincount(codes, repeats[owners], minlength=len(order))
+
+    return count

@@ -1,0 +1,54 @@
+"""What `--data` names: rows, a file, or a folder or mapping of splits."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.readers import RARER_SUFFIXES, SUFFIXES
+from megatron_ptune.data.readers.arrow_tables import read_features
+from megatron_ptune.data.readers.file_names import format_suffix
+from megatron_ptune.data.saved_datasets import saved_splits
+from megatron_ptune.data.spool import spooled
+from megatron_ptune.planning.splits import SPLIT_NAMES, Split
+from megatron_ptune.utils.call_arguments import as_paths
+from megatron_ptune.utils.errors import UserError
+
+
+def files_by_split(data: Any, spool: Path) -> dict[Split, list[str]]:
+    """With whole paths, which hold from any directory. Rows are written to files in `spool`."""
+    parts = data if isinstance(data, Mapping) else _parts_of_a_folder(data) or {"train": data}
+    files = {}
+    for split, names in SPLIT_NAMES.items():
+        for name in [name for name in names if name in parts][:1]:
+            paths = as_paths("data", spooled(name, parts[name], spool))
+            files[split] = [str(Path(path).expanduser().absolute()) for path in paths]
+    if not files.get("train_ds"):
+        raise UserError("data has no training rows. Give rows, a file, or splits with `train`.")
+    return files
+
+
+def features_of(data: Any, first_file: str) -> Mapping[str, Any]:
+    """What `datasets` knows of the columns, such as the names of their classes."""
+    training: Any = data.get("train") if isinstance(data, Mapping) else data
+    if hasattr(type(training), "features"):  # and no DataFrame's column of that name
+        return {} if training.features is None else dict(training.features.to_dict())
+    path = FileSource(first_file).paths()[0]
+    return read_features(path) if format_suffix(path) in (".parquet", ".arrow") else {}
+
+
+def _parts_of_a_folder(data: Any) -> dict[str, list[str]]:
+    """By the first word of a file's name, as in train-00000-of-00002.parquet."""
+    if not (isinstance(data, str | Path) and (folder := Path(data).expanduser()).is_dir()):
+        return {}
+    parts = {name: [str(folder / name)] for name in saved_splits(folder)}
+    known = {name for names in SPLIT_NAMES.values() for name in names}
+    for path in sorted(folder.iterdir()):
+        name = re.split("[-.]", path.name.lower())[0]
+        if name in known and format_suffix(path) in SUFFIXES + RARER_SUFFIXES:
+            parts.setdefault(name, []).append(str(path))
+    for name, paths in parts.items():
+        if len(set(map(format_suffix, paths))) > 1:
+            raise UserError(f"{folder} has {name} rows in several formats. Name one file.")
+    return parts

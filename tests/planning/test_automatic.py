@@ -1,0 +1,195 @@
+"""`ptune train --backbone --data --output`: the config that it chooses."""
+
+import csv
+
+import datasets
+import pandas
+import pytest
+import yaml
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.config.yaml_io import as_override, backbone_override
+from megatron_ptune.planning.automatic.config_writing import config_for_data
+from tests.support.chats import CONVERSATION_TEMPLATES, turns
+from tests.support.processes import ptune
+from tests.support.runs import make_plan, records, write_rows
+
+MARKER = "<|VIRTUAL_PROMPT_0|>"
+SHORT = ["trainer.max_steps=2", "trainer.precision=32"]
+
+
+@pytest.fixture
+def chosen(tiny, chat_model, tmp_path):
+    """`chosen(row)` is the task for the rows `row(0)`, `row(1)` and so on. It must also plan."""
+
+    def chosen(row, backbone="gpt2", target=None):
+        folder = (
+            chat_model(CONVERSATION_TEMPLATES["tools"]) if backbone == "chat" else tiny(backbone)
+        )
+        run = tmp_path / "run"
+        overrides = [
+            *backbone_override(folder),
+            as_override("exp_manager.explicit_log_dir", str(run)),
+        ]
+        data = [row(n) for n in range(12)] if callable(row) else row
+        config = config_for_data(data, target, run, overrides)
+        make_plan(config)
+        return {k: x for k, x in config["model"]["task_templates"][0].items() if k != "taskname"}
+
+    return chosen
+
+
+def test_labels_are_named_by_their_twin_and_identifiers_are_left_out(chosen):
+    assert chosen(lambda n: {"id": n, "text": f"t{n}", "label": n % 2, "name": "ab"[n % 2]}) == {
+        "prompt_template": MARKER + "Text: {text}\nLabel: {label}",
+        "answer_field": "label",
+        "label_map": {"0": "a", "1": "b"},
+        "truncate_field": "text",
+        "choices": "auto",
+    }
+
+
+def test_a_field_that_holds_the_whole_row_is_no_input(chosen):
+    def alpaca(n):
+        row = {"instruction": f"do {n}", "input": "x" * (n % 2), "output": f"y{n}"}
+        return row | {"text": " ".join(row.values())}
+
+    task = chosen(alpaca, "chat")
+    assert task["user"] == "Instruction: {instruction}{?\nInput: {input}?}"
+    assert (task["answer_field"], "choices" in task) == ("output", False)
+
+
+def test_squad_has_several_right_answers(chosen):
+    task = chosen(
+        lambda n: {"context": f"a{n} b", "q": f"{n}?", "answers": {"text": [f"a{n}"], "start": [0]}}
+    )
+    assert (
+        task["prompt_template"]
+        == MARKER + "Context: {context}\nQ: {q}\nAnswers text: {answers.text}"
+    )
+    assert task["answer_format"] == "any_of"
+
+
+@pytest.mark.parametrize(
+    ("row", "backbone", "expected"),
+    [
+        (
+            lambda n: {"conversations": turns(f"{n}", "a")},
+            "chat",
+            {"messages_field": "conversations"},
+        ),
+        (
+            lambda n: {"prompt": turns(f"{n}"), "completion": turns("", "a")[1:]},
+            "chat",
+            {"messages_field": "prompt", "answer_field": "completion"},
+        ),
+        (
+            lambda n: {"prompt": f"{n}", "messages": turns(f"{n}", "a")},
+            "chat",
+            {"messages_field": "messages"},
+        ),
+        (lambda n: {"text": f"t{n}", "output": {"a": n}}, "gpt2", {"answer_format": "json"}),
+        (lambda n: {"message": f"t{n}", "team": "ab"[n % 2]}, "t5", {"answer_field": "team"}),
+        (
+            lambda n: {"#1 ID": n, "#1 String": f"a{n}", "#2 String": f"b{n}", "Quality": n % 2},
+            "bert",
+            {
+                "objective": "classification",
+                "prompt_template": MARKER + "{#1 String} [SEP] {#2 String}",
+            },
+        ),
+        (
+            lambda n: {"text": f"t{n}", "labels": ["a"] * (n % 2)},
+            "bert",
+            {"objective": "multi-label-classification"},
+        ),
+        (
+            lambda n: {
+                "pos_tags": [1, 2, 3],
+                "tokens": ["a", "b", f"{n}"],
+                "ner_tags": ["O", "O", "B-x"],
+            },
+            "bert",
+            {"objective": "token-classification", "prompt_template": MARKER + "{tokens}"},
+        ),
+        (
+            lambda n: {"query": f"{n}", "pos_doc": "a", "neg_doc": ["b"]},
+            "bert",
+            {"objective": "retrieval"},
+        ),
+    ],
+)
+def test_the_shape_of_the_rows_is_found(chosen, row, backbone, expected):
+    task = chosen(row, backbone)
+    assert {key: task.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "backbone", "target", "message"),
+    [
+        (lambda n: {"mr": f"a{n}", "text": f"b{n}"}, "gpt2", None, "--target .*: mr, text"),
+        (lambda n: {"text": f"a{n}", "label": "b"}, "gpt2", "lable", "Did you mean 'label'"),
+        (lambda n: {"messages": turns("a", "b")}, "gpt2", None, "has no chat template"),
+        (lambda n: {"text": "a", "summary": f"{n}" * 50}, "bert", None, "holds no labels"),
+        (
+            lambda n: {"taskname": f"t{n % 2}", "text": "a", "label": "b"},
+            "gpt2",
+            None,
+            "several tasks",
+        ),
+    ],
+)
+def test_what_cannot_be_told_is_asked(chosen, row, backbone, target, message):
+    with pytest.raises(UserError, match=message):
+        chosen(row, backbone, target)
+
+
+def test_the_names_of_a_datasets_classes_are_used(chosen, tmp_path):
+    rows = datasets.Dataset.from_list([{"text": f"t{n}", "label": n % 2} for n in range(12)])
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    rows.save_to_disk(tmp_path / "saved")
+    (tmp_path / "hub").mkdir()
+    rows.to_parquet(tmp_path / "hub/train-00000-of-00001.parquet")
+    for data in (rows, datasets.DatasetDict(train=rows), tmp_path / "saved", tmp_path / "hub"):
+        assert chosen(data)["label_map"] == {"0": "no", "1": "yes"}
+
+
+def test_the_command_leaves_a_config_that_resumes_its_run(tiny, tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows((x["text"], x["label"]) for x in records(20))
+    command = ["train", "--backbone", tiny("gpt2"), "--data", "rows.csv", "--output", "run", *SHORT]
+    ptune(*command, "model.data.columns=[text,kind]")
+    assert "answer_field: 'kind'" in caplog.text
+    assert "for the majority answer" in caplog.text
+    left = tmp_path / "run/task.yaml"
+    assert yaml.safe_load(left.read_text())["model"]["virtual_prompt_style"] == "deep-prompt-tuning"
+    monkeypatch.chdir("/")
+    train(left, ["trainer.max_steps=3"])
+    assert "resuming after step 2" in caplog.text
+
+    monkeypatch.chdir(tmp_path)
+    left.write_text("edited")
+    ptune(*command, "model.data.columns=[text,kind]")
+    assert (left.read_text(), (tmp_path / "run/task-2.yaml").exists()) == ("edited", True)
+
+
+def test_python_does_the_same_in_one_call(tiny, tmp_path):
+    rows = [{"${x}": x["text"], "word": x["word"], "label": x["label"]} for x in records(20)]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    losses = [
+        load(
+            train(
+                None,
+                SHORT,
+                backbone=tiny("gpt2"),
+                data=data,
+                target="word",
+                output=tmp_path / name / "run",
+            )
+        ).evaluate(file)["loss"]
+        for name, data in (("a", file), ("b", pandas.DataFrame(rows)))
+    ]
+    assert losses[0] == losses[1]
+    with pytest.raises(UserError, match="a config, or else backbone, data and output"):
+        train(backbone=tiny("gpt2"), data=file)
