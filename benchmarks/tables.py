@@ -110,9 +110,12 @@ def speech() -> str:
 
 
 def starter() -> str:
-    before, after = (case["validation_accuracy"] for case in read("starter")["cases"])
-    change = f"from {before:.1%} untuned to **{after:.1%}**"
-    return f"On the example's model-labelled validation rows, accuracy goes {change}."
+    majority, untuned, tuned = (case["validation_accuracy"] for case in read("starter")["cases"])
+    return (
+        f"On the example's 40 model-labelled validation rows, accuracy is **{tuned:.1%}**. The "
+        f"majority answer\ngets {majority:.1%}, and the untuned model held to the five teams "
+        f"{untuned:.1%}."
+    )
 
 
 def headline() -> str:

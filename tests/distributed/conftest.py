@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_ptune import train
+from tests.support.chats import with_conversations
 from tests.support.devices import GPUS, NCCL_RANKS, accelerator_for, on_device
 from tests.support.models import READERS
 from tests.support.nemo import FIXTURES
@@ -39,6 +40,8 @@ def case_config(tiny, speech, tmp_path_factory):
         tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
         tasks = READING_TASKS if case.model in READERS else tasks
         config = make_config(root / accelerator / str(case), backbone, changes, tasks)
+        if case.method.endswith("chat"):
+            return with_conversations(config)
         return with_speech(config, speech) if case.method == "speech" else config
 
     return case_config

@@ -49,6 +49,7 @@ CASES = [
     Case("t5_relative.nemo", "deep", (1, 3, 1)),
     *(Case("bert", "table", layout, {"micro_batch_size": 2}) for layout in LAYOUTS),
     Case("roberta", "deep", (2, 2, 1), {"sequence_parallel": True}),
+    *(Case("qwen3", x, layout) for x in ("chat", "deep-chat") for layout in ((1, 1, 2), (2, 2, 1))),
     Case("gpt2", "speech", (2, 2, 1)),
     Case("flan-t5", "speech", (1, 1, 3)),
     Case("gpt2", "adafactor", (2, 2, 1)),

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
+
+from tests.support.runs import write_rows
 
 SPECIAL = ["<bos>", "<open>", "<mid>", "<close>"]
 _CALLS = (
@@ -58,6 +61,21 @@ def write_chat_model(source, folder, template):
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def with_conversations(config):
+    """A config whose rows have become conversations of one or two exchanges."""
+    model = config["model"]
+    for (path,) in model["data"].values():
+        rows = map(json.loads, Path(path).read_text().splitlines())
+        chats = [turns(*[x["word"], x["label"]] * (1 + n % 2)) for n, x in enumerate(rows)]
+        write_rows(Path(path), [{"messages": messages} for messages in chats])
+    template = CONVERSATION_TEMPLATES["tools"].replace("<close>", "<|endoftext|>")
+    model["task_templates"] = [
+        {"taskname": "chat", "messages_field": "messages", "total_virtual_tokens": 3}
+        | {"chat_template": template.replace("<open>", ""), "choices": "auto"}
+    ]
+    return config
 
 
 def turns(*texts, system=None):

@@ -30,6 +30,8 @@ METHODS = {
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "deep": DEEP,
+    "chat": {},
+    "deep-chat": DEEP,
     "muon": {"model.optim.name": "muon"},
     "deep-muon": DEEP | {"model.optim.name": "muon"},
     "speech": {"model.optim.module_lr": 1e-4},
