@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from megatron_ptune.config.yaml_io import ConfigSource, as_override, backbone_override
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
-from megatron_ptune.data.loading import load_examples
 from megatron_ptune.data.python_rows import listed_inputs
 from megatron_ptune.data.readers.file_names import split_part
 from megatron_ptune.data.spool import spooled, with_spooled_rows
@@ -25,21 +24,20 @@ from megatron_ptune.inference.call_inputs import answer_inputs, is_single, reque
 from megatron_ptune.inference.prediction_files import PredictionJob, check_output
 from megatron_ptune.inference.request_router import RequestRouter, check_task_is_known
 from megatron_ptune.inference.requests import Request
-from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.parallel.environment import needs_ranks_started
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.parallel.turns import own_turn
 from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.planning.automatic.config_writing import config_for_data
 from megatron_ptune.planning.defaults import micro_batch_size
+from megatron_ptune.planning.evaluation_plan import check_rows, labelled_rows
 from megatron_ptune.planning.from_answers import with_answer_length
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
-from megatron_ptune.planning.row_checks import check_spelling, warn_of_equal_choices
+from megatron_ptune.planning.row_checks import warn_of_equal_choices
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.specs.hyperparameters import BatchSizes
 from megatron_ptune.specs.layout import LayoutError
-from megatron_ptune.specs.prompt import PROJECTOR
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.storage.matching import check_backbone
 from megatron_ptune.training.launch import launch
@@ -151,7 +149,6 @@ class TunedModel:
         if not isinstance(source, ModelPlan):
             raise UserError("A TunedModel comes from megatron_ptune.load(archive).")
         self._plan = source
-        self._speech_tasks = {name for name, x in source.prompts.items() if PROJECTOR in x}
         for task in source.tasks.values():
             warn_of_equal_choices(task, source.tokenizer)
 
@@ -205,7 +202,9 @@ class TunedModel:
         # Before our turn: a generator of inputs is the caller's code, and may wait for a thread.
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
-            requests = requests_for(given, router, self._speech_tasks, may_be_too_long=not is_one)
+            requests = requests_for(
+                given, router, self._plan.speech_tasks, may_be_too_long=not is_one
+            )
             predictor = self.predictor
             with self._together():
                 return answer_inputs(predictor, requests, router.limits)
@@ -219,7 +218,7 @@ class TunedModel:
         is_one = is_single(inputs, router)
         given = [inputs] if is_one else listed_inputs(inputs)
         with own_turn():
-            requests = requests_for(given, router, self._speech_tasks)
+            requests = requests_for(given, router, self._plan.speech_tasks)
             vectors = [self._embedding_reader.embed(x) for x in requests if isinstance(x, Request)]
         return vectors[0] if is_one else vectors
 
@@ -257,28 +256,21 @@ class TunedModel:
         return Scorer(self._plan.tasks.values(), metric).full_report(scored)
 
     def score_rows(self, data: Data, task: str | None, options: Mapping[str, Any]) -> list[Scored]:
-        """Internal."""
-        with self._sources(data, check.as_task(task)) as sources, own_turn():
-            return self._score(sources, task, options)
+        """Internal. What `evaluate` sums up."""
+        task = check.as_task(task)
+        if self._plan.tasks:
+            check_task_is_known(task, self._plan.tasks)
+        with self._sources(data, task) as sources, own_turn():
+            return self._score(labelled_rows(self._plan, sources), task, options)
 
     def _score(
-        self, sources: list[FileSource], task: str | None, options: Mapping[str, Any]
+        self, examples: Examples, task: str | None, options: Mapping[str, Any]
     ) -> list[Scored]:
         plan, layout = self._plan, self._plan.placement.layout
-        if not plan.tasks:
-            raise UserError("A bare backbone has no task to evaluate. Load an archive.")
-        check_task_is_known(task, plan.tasks)
-        examples = self._labelled_rows(sources)
         tasks = {name: with_answer_length(x, examples.of(name)) for name, x in plan.tasks.items()}
         router = self._router(tasks, task, options)
         builders = {name: router.builder(name) for name in tasks}
-        for name, spec in tasks.items():
-            OBJECTIVES[spec.objective].check_scorable(builders[name].encoder, examples.of(name))
-            if examples.of(name) and (reason := OBJECTIVES[spec.objective].why_unmeasured(spec)):
-                logger.warning(reason)
-            if not spec.choices:
-                check_spelling(spec, examples.of(name), plan.tokenizer, allow=True)
-
+        check_rows(plan, examples, builders)
         rows = router.limits.max_sequences * layout.data
         batch = BatchSizes(rows, micro_batch_size(layout, rows, examples.mean_length()))
         predictor = self.predictor
@@ -316,18 +308,6 @@ class TunedModel:
                 data = spooled("data", data, Path(stack.enter_context(TemporaryDirectory())))
             patterns = check.as_paths("data", data)
             if not patterns:
-                raise UserError("No data file was given.")
+                raise UserError("data is empty. Give files or rows.")
             paths = [path for pattern in patterns for path in FileSource(pattern).paths()]
             yield [FileSource(path, task, plan.audio_shards, plan.columns) for path in paths]
-
-    def _labelled_rows(self, sources: list[FileSource]) -> Examples:
-        plan = self._plan
-        encoders = {
-            name: row_encoder_for(spec, plan.tokenizer, plan.backbone.architecture)
-            for name, spec in plan.tasks.items()
-        }
-        examples = load_examples(sources, encoders, plan.tasks, plan.token_cache)
-        for name in plan.tasks:
-            if name not in self._speech_tasks and examples.of(name).total("external_tokens"):
-                raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")
-        return examples

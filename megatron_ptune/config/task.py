@@ -72,6 +72,7 @@ class TaskConfig(Section):
     answer_field: Name | None = None
     answer_format: AnswerFormat = "text"
     answer_pattern: Name | None = None
+    empty_answer: Name | None = None
     label_map: dict[Name, Name] | None = None
     answer_only_loss: bool = True
     truncate_field: Name | None = None

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from megatron_ptune.data.nested_cells import unfolded
 from megatron_ptune.data.readers.json_rows import parse_value
-from megatron_ptune.data.records import BadRowError, Record, as_text, to_json, unfolded
+from megatron_ptune.data.records import BadRowError, Record, as_text, to_json
 from megatron_ptune.specs.template import Template
 
 _OTHER_FORMATS = (
@@ -32,8 +33,13 @@ def read_answers(record: Record, template: Template) -> list[str]:
         raise BadRowError(f"the answer {name!r} is a {type(value).__name__}. {_OTHER_FORMATS}")
     texts = record.texts(name) if template.answer_format == "any_of" else [record.text(name)]
     answers = [label_name(text.strip(), template) for text in texts if text.strip()]
+    if not answers and template.empty_answer is not None:
+        return [template.empty_answer]
     if not answers:
-        raise BadRowError(f"the answer {name!r} is empty. Fill it in, or remove the row.")
+        raise BadRowError(
+            f"the answer {name!r} is empty. Fill it in, remove the row, or give the task an "
+            "empty_answer."
+        )
     return list(dict.fromkeys(answers))
 
 
@@ -47,7 +53,10 @@ def label_name(label: str, template: Template) -> str:
         if key in names:
             return names[key]
     if label not in names.values():
-        raise BadRowError(f"the label {label!r} is not in the task's label_map. Add it there.")
+        raise BadRowError(
+            f"the label {label!r} is not in the task's label_map. Add it there; or "
+            "if it means no label, set model.data.skip_bad_rows=true."
+        )
     return label
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from megatron_ptune.data.answers import read_answers
 from megatron_ptune.data.conversations import is_turn_list, read_options, read_turns
-from megatron_ptune.data.records import BadRowError, Record, unfolded
+from megatron_ptune.data.nested_cells import unfolded
+from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.specs.template import Template
 from megatron_ptune.specs.template_syntax import Field, Text, field_names, present_parts
 from megatron_ptune.tokenization.chat_turns import Message
@@ -28,8 +30,14 @@ class Conversation:
         return [
             number
             for number, turn in enumerate(self.messages)
-            if number and turn["role"] == "assistant" and turn.get("weight") != 0
+            if number > self.first_turn and turn["role"] == "assistant" and turn.get("weight") != 0
         ]
+
+    @property
+    def first_turn(self) -> int:
+        """After the system's."""
+        roles = (turn["role"] for turn in self.messages)
+        return len(list(takewhile(_INSTRUCTIONS.__contains__, roles)))
 
     def keeping(self, first: int, opening: Sequence[int]) -> "Conversation":
         """The turns from `first` on, after some earlier ones."""
@@ -49,13 +57,18 @@ class ConversationSource:
         messages = conversation.messages
         if messages[-1]["role"] == "assistant" and self._answer_field(record) is None:
             messages = messages[:-1]
-        if all(turn["role"] in _INSTRUCTIONS for turn in messages):
+        if len(messages) <= conversation.first_turn:
             raise BadRowError("has no turn to answer. Give it one of the user's.")
         return replace(conversation, messages=messages)
 
     def answered(self, record: Record) -> Conversation:
         """It ends with the last turn to learn."""
         conversation, name = self._given(record), self._answer_field(record)
+        if name is not None and conversation.messages[-1]["role"] == "assistant":
+            raise BadRowError(
+                f"its turns end with the assistant's, and {name!r} would be a second answer. End "
+                "them with the user's turn, or leave the task's answer_field out."
+            )
         if answers := self.answers(record):
             conversation.messages.append({"role": "assistant", "content": answers[0]})
         elif name is not None:
@@ -141,7 +154,7 @@ class ConversationSource:
 def _without_oldest_turns(whole: Conversation) -> list[Callable[[], Conversation]]:
     """Whole exchanges go first, and then the rounds of tool calls that follow the last question."""
     roles = [turn["role"] for turn in whole.messages]
-    instructions = range(next(n for n, role in enumerate(roles) if role not in _INSTRUCTIONS))
+    instructions = range(whole.first_turn)
     questions = [number for number, role in enumerate(roles) if role == "user"]
     versions: list[Callable[[], Conversation]] = [
         partial(whole.keeping, first, instructions)

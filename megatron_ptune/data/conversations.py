@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from megatron_ptune.data.records import BadRowError, Record, as_text, to_json, unfolded
+from megatron_ptune.data.nested_cells import unfolded
+from megatron_ptune.data.records import BadRowError, Record, as_text, to_json
 from megatron_ptune.tokenization.chat_turns import Message
 from megatron_ptune.utils.errors import suggest
 from megatron_ptune.utils.text_files import is_valid_unicode
-
-OPTION_FIELDS = ("tools", "documents", "chat_template_kwargs")
-"""Those of a row that its chat template is given as well."""
 
 _SPEAKERS = {
     "system": ("system",),
@@ -42,15 +40,18 @@ def read_turns(record: Record, name: str, role_of_text: str) -> list[Message]:
 
 
 def read_options(record: Record) -> dict[str, Any]:
-    """For the chat template."""
-    options: dict[str, Any] = {}
-    for name in filter(record.has, OPTION_FIELDS):
-        value, kind = unfolded(record.value(name)), dict if name == OPTION_FIELDS[-1] else list
-        if not isinstance(value, kind):
-            raise BadRowError(f"the field {name!r} is no JSON {kind.__name__}. Write it as one.")
-        if value:
-            options |= _plain(value if isinstance(value, dict) else {name: value}, name)
-    return options
+    """The fields of a row that its chat template is given as well."""
+    options = {x: _json_field(record, x, list) for x in ("tools", "documents") if record.has(x)}
+    if record.has("chat_template_kwargs"):
+        options |= _json_field(record, "chat_template_kwargs", dict)
+    return {name: value for name, value in options.items() if value != []}
+
+
+def _json_field(record: Record, name: str, kind: type) -> Any:
+    value = unfolded(record.value(name))
+    if not isinstance(value, kind):
+        raise BadRowError(f"the field {name!r} is no JSON {kind.__name__}. Write it as one.")
+    return _plain(value, name)
 
 
 def _is_turn(value: Any) -> bool:
@@ -100,9 +101,9 @@ def _tool_calls(given: Any, place: str) -> list[Message]:
     return nested
 
 
-def _plain(value: Mapping[str, Any], place: str) -> dict[str, Any]:
+def _plain(value: Any, place: str) -> Any:
     """With numbers as numbers, which a template writes without quotes."""
     text = to_json(value)
     if not is_valid_unicode(text):
         raise BadRowError(f"the field {place!r} is not valid Unicode. Save the file as UTF-8.")
-    return dict(json.loads(text))
+    return json.loads(text)

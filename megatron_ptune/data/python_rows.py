@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
+from megatron_ptune.data.nested_cells import without_null_members
 from megatron_ptune.data.records import Fields, Number, as_fields, plain_name
 from megatron_ptune.utils.call_arguments import is_iterable, wrong_type
 from megatron_ptune.utils.plain_values import plain_copy, plain_value
@@ -34,10 +35,10 @@ def listed_inputs(inputs: Any) -> list[Any]:
         return [_fields(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
     for method in ("to_dicts", "to_pylist"):  # Polars and Arrow
         if hasattr(inputs, method):
-            return list(getattr(inputs, method)())
+            return list(map(_without_padding, getattr(inputs, method)()))
     if hasattr(inputs, "columns") or isinstance(inputs, bytes) or not is_iterable(inputs):
         raise wrong_type("inputs", inputs, _WANTED)
-    return list(inputs)
+    return list(map(_without_padding, inputs) if is_table(inputs) else inputs)
 
 
 def fields_in(given: Any) -> Fields | None:
@@ -47,6 +48,11 @@ def fields_in(given: Any) -> Fields | None:
     if not (isinstance(given, Mapping) or _is_series(given)):
         return None
     return _fields(given.items())
+
+
+def _without_padding(row: Mapping[str, Any]) -> Fields:
+    """Arrow gives an object every key that the column's others have."""
+    return {name: without_null_members(value) for name, value in row.items()}
 
 
 def _fields(pairs: Iterable[tuple[Any, Any]]) -> Fields:

@@ -1,15 +1,14 @@
 """A row as its file has it, and what can be wrong with one."""
 
-import ast
 import json
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from megatron_ptune.data.nested_cells import ArrowFields, unfolded, without_null_members
 from megatron_ptune.specs.external import Attachment, BadAttachmentError
 from megatron_ptune.speech import attachment_finder
 from megatron_ptune.utils.errors import UserError, counted, suggest
@@ -85,7 +84,8 @@ class Record:
             raise BadRowError(f"has no field {name!r}. {hint}")
         if len(values) > 1 or isinstance(values[0], Repeated):
             raise BadRowError(f"has the field {name!r} more than once. Rename all but one.")
-        return values[0]
+        is_padded = isinstance(self.fields, ArrowFields)
+        return without_null_members(values[0]) if is_padded else values[0]
 
 
 def _values_at(container: Any, path: str) -> list[Any]:
@@ -118,16 +118,6 @@ def _values_named(fields: Mapping[str, Any], name: str) -> list[Any]:
 def attachment_types(names: Iterable[str]) -> Fields:
     """The fields that mark these ones as naming a file, and not holding text."""
     return {f"{name}_type": _ATTACHMENT_TYPE for name in names}
-
-
-def unfolded(value: Any, kinds: type | tuple[type, ...] = (list, dict)) -> Any:
-    """A table has no lists or objects, so its writer spells them out, in JSON or as Python does."""
-    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                if isinstance(parsed := parse(value), kinds):
-                    return parsed
-    return value
 
 
 def as_text(name: str, value: Any) -> str:

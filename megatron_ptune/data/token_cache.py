@@ -51,6 +51,7 @@ TOKENIZING_MODULES = (
     "data.answers",
     "data.conversation_source",
     "data.conversations",
+    "data.nested_cells",
     "data.preprocessing",
     "data.readers",
     "data.readers.arrow_tables",

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from megatron_ptune.evaluation.custom_metric import CUSTOM
 from megatron_ptune.evaluation.intervals import Estimate, estimate, gain, score_of
+from megatron_ptune.evaluation.measures import Measure
 from megatron_ptune.evaluation.scoring import Scored
 from megatron_ptune.evaluation.summaries import Scorer
 from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.specs.label_sets import are_labels
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.utils.errors import counted
 
 _WORDS_IN_A_LABEL = 3
+_ANSWERS_TRIED = 3
 _ANSWER_SHOWN = 40
+_ROWS_TO_RESAMPLE = 30
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,20 @@ class Standing:
     metric: str
     tuned: Estimate
     baselines: list[Baseline]
+    seen: int = 0
+    """How many of the rows have the input of a training row."""
 
     @property
     def verdict(self) -> str:
+        """All that should make a reader doubt the score."""
+        sentences = [self._against_baselines()]
+        if self.seen:
+            sentences.append(f"{self.seen:,} of these rows are in the training data too.")
+        if self.metric != "accuracy" and self.rows < _ROWS_TO_RESAMPLE:
+            sentences.append("On so few rows, the interval is too narrow.")
+        return " ".join(filter(None, sentences))
+
+    def _against_baselines(self) -> str:
         unbeaten = [x.name for x in self.baselines if x.gain.value <= 0]
         unclear = [x.name for x in self.baselines if x.gain.low <= 0]
         if len(unbeaten) > 1:
@@ -61,23 +76,40 @@ class Standing:
 
 
 def standing(
-    scorer: Scorer, split: str, tuned: Sequence[Scored], untuned: Sequence[Scored], *, is_held: bool
+    scorer: Scorer,
+    split: str,
+    tuned: Sequence[Scored],
+    untuned: Sequence[Scored],
+    *,
+    is_held: bool,
+    seen: int,
 ) -> Standing:
     """`untuned` is the same rows, or none. With `is_held`, it chose among the labels."""
-    task = scorer.tasks[tuned[0].example.row.task]
-    metric, others = main_metric(scorer, task, tuned), {}
-    if metric != "mrr":
-        # That of these very rows: the training rows' could make a weaker baseline.
-        ((answer, _),) = Counter(one.example.answer or "" for one in tuned).most_common(1)
-        quoted = repr(answer if len(answer) <= _ANSWER_SHOWN else f"{answer[:_ANSWER_SHOWN]}…")
-        others[f"the majority answer ({quoted})"] = [replace(x, prediction=answer) for x in tuned]
+    task, rows = scorer.tasks[tuned[0].example.row.task], len(tuned)
+    metric = main_metric(scorer, task, tuned)
+    others = {} if metric == "mrr" else dict([_majority(scorer, metric, tuned)])
     if untuned:
-        others[f"the untuned model{' held to the choices' if is_held else ''}"] = list(untuned)
-    ours, baselines = scorer.measure(metric, tuned), []
-    for name, scored in others.items():
-        theirs = scorer.measure(metric, scored)
-        baselines.append(Baseline(name, score_of(theirs), gain(ours, theirs, len(tuned))))
-    return Standing(task.name, split, len(tuned), metric, estimate(ours, len(tuned)), baselines)
+        name = "the untuned model held to the choices" if is_held else "the untuned model"
+        others[name] = scorer.measure(metric, untuned)
+    ours = scorer.measure(metric, tuned)
+    baselines = [Baseline(name, score_of(x), gain(ours, x, rows)) for name, x in others.items()]
+    return Standing(task.name, split, rows, metric, estimate(ours, rows), baselines, seen)
+
+
+def _majority(scorer: Scorer, metric: str, scored: Sequence[Scored]) -> tuple[str, Measure]:
+    """The best of these very rows' commonest answers: the training rows' could be weaker."""
+    answers, labels = list(map(scorer.right_answers, scored)), scored[0].example.row.labels
+    if labels is not None and labels.word_positions:
+        tags = [right[0].split() for right in answers]
+        ((tag, _),) = Counter(tag for row in tags for tag in row).most_common(1)
+        guesses = {tag: [" ".join([tag] * len(row)) for row in tags]}
+    else:
+        commonest = Counter(x for right in answers for x in right).most_common(_ANSWERS_TRIED)
+        guesses = {answer: [answer] * len(scored) for answer, _ in commonest}
+    measures = {x: scorer.measure_guesses(metric, guesses[x], scored) for x in guesses}
+    best = max(measures, key=lambda answer: score_of(measures[answer]))
+    quoted = repr(best if len(best) <= _ANSWER_SHOWN else f"{best[:_ANSWER_SHOWN]}…")
+    return f"the majority answer ({quoted})", measures[best]
 
 
 def main_metric(scorer: Scorer, task: TaskSpec, scored: Sequence[Scored]) -> str:
@@ -92,8 +124,8 @@ def main_metric(scorer: Scorer, task: TaskSpec, scored: Sequence[Scored]) -> str
     if template.answer_format == "json":
         return "label_f1" if answers[0].startswith("[") else "accuracy"
     is_short = all(len(answer.split()) <= _WORDS_IN_A_LABEL for answer in answers)
-    are_labels = task.choices or is_short or len(set(answers)) <= len(answers) // 2
-    return "accuracy" if are_labels or template.answer_pattern else "token_f1"
+    is_exact = task.choices or is_short or are_labels(len(set(answers)), len(answers))
+    return "accuracy" if is_exact or template.answer_pattern else "token_f1"
 
 
 def shown(metric: str, value: float, sign: str = "") -> str:

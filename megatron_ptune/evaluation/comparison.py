@@ -87,11 +87,17 @@ def _result(contender: Contender, first: Contender, metric: str) -> Result:
     changed = [
         ChangedRow(new.example.row.origin, new.example.answer, old.prediction, new.prediction, x)
         for old, new, x in zip(first.scored, scored, row_gains(ours, theirs, rows), strict=True)
-        if old.prediction != new.prediction
+        if _has_changed(old, new)
     ]
     changed.sort(key=lambda row: -abs(row.gain))
     difference = None if contender is first else gain(ours, theirs, rows)
     return Result(contender.name, mean_loss(scored), estimate(ours, rows), difference, changed)
+
+
+def _has_changed(old: Scored, new: Scored) -> bool:
+    """Two tasks may spell the right label differently."""
+    are_right = all(one.prediction in one.example.answers for one in (old, new))
+    return old.prediction != new.prediction and not are_right
 
 
 def _check_measurable(contender: Contender, metric: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.evaluation.answer_forms import compared_answer, compared_prediction
 from megatron_ptune.evaluation.custom_metric import CUSTOM, MetricFunction, custom_measure
-from megatron_ptune.evaluation.measures import EVERY_ROW, Measure
+from megatron_ptune.evaluation.measures import EVERY_ROW, Measure, Texts
 from megatron_ptune.evaluation.metrics import METRICS, ranking_metrics
 from megatron_ptune.evaluation.scoring import Scored
 from megatron_ptune.objectives.objective import OBJECTIVES
@@ -59,6 +59,19 @@ class Scorer:
             return custom_measure(self.custom, predictions, [x.example.answers for x in scored])
         return METRICS[metric](*zip(*map(self._compared, scored), strict=True))
 
+    def measure_guesses(self, metric: str, guesses: Texts, scored: Sequence[Scored]) -> Measure:
+        """As if the rows had these final answers, in the form of `right_answers`."""
+        answers = list(map(self.right_answers, scored))
+        if metric == CUSTOM and self.custom is not None:
+            return custom_measure(self.custom, guesses, answers)
+        return METRICS[metric](guesses, answers)
+
+    def right_answers(self, scored: Scored) -> list[str]:
+        """As they are compared. The user's own metric is given them whole."""
+        if self.custom is not None:
+            return list(scored.example.answers)
+        return self._compared(scored)[1]
+
     def is_right(self, scored: Scored, tokenizer: Tokenizer) -> bool:
         if scored.prediction is not None:
             prediction, answers = self._compared(scored)
@@ -80,8 +93,8 @@ class Scorer:
         custom = [CUSTOM] if self.custom else []
         metrics = {name: [*metrics_of(task), *custom] for name, task in self.tasks.items()}
         rows = defaultdict(list)
-        for one in scored:
-            for metric in metrics[one.example.row.task] if one.prediction is not None else ():
+        for one in (one for one in scored if one.prediction is not None):
+            for metric in metrics[one.example.row.task]:
                 rows[metric].append(one)
         return {metric: self.measure(metric, each)(EVERY_ROW) for metric, each in rows.items()}
 

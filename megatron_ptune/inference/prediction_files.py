@@ -135,6 +135,8 @@ def check_output(output: Path, inputs: Sequence[str | Path]) -> None:
         raise UserError(f"The output {output} is not a plain file. Name a file to write.")
     if any(output.resolve().is_relative_to(Path(path).expanduser().resolve()) for path in inputs):
         raise UserError(f"The output {output} would replace an input. Name another file.")
+    if output.suffix.lower() in (".json", ".xlsx", ".parquet"):
+        logger.warning(f"{output} will be lines of text. For fields, end it in .jsonl or .csv.")
     if output.suffix == ".ptune":
         raise UserError(
             f"The output {output} is named as an archive. End it in .txt, .jsonl or .csv."

@@ -6,6 +6,7 @@ from dataclasses import replace
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.objectives.objective import OBJECTIVES, check_choices
 from megatron_ptune.specs.hyperparameters import PromptInit
+from megatron_ptune.specs.label_sets import are_labels
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.specs.template_syntax import Text
 from megatron_ptune.utils.errors import UserError
@@ -14,7 +15,6 @@ from megatron_ptune.utils.logs import get_logger
 logger = get_logger(__name__)
 
 _MOST_CHOICES = 1000
-_FEW_ANSWERS = 200
 _MOST_INIT_WORDS = 200
 
 
@@ -47,7 +47,7 @@ def with_answer_length(task: TaskSpec, examples: Examples) -> TaskSpec:
 def few_answers(examples: Examples) -> list[str]:
     """All different ones, if they are so few that they are labels. Otherwise none."""
     distinct, _ = examples.distinct_answers()
-    if len(distinct) > min(_FEW_ANSWERS, len(examples) // 2):
+    if not are_labels(len(distinct), len(examples)):
         return []
     return sorted(example.answer or "" for example in distinct)
 

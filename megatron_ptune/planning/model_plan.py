@@ -38,7 +38,7 @@ from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.layout import Layout
-from megatron_ptune.specs.prompt import Prompt
+from megatron_ptune.specs.prompt import PROJECTOR, Prompt
 from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.speech import open_encoder
@@ -71,6 +71,10 @@ class ModelPlan:
     @cached_property
     def prompts(self) -> dict[str, Prompt]:
         return {} if self.archive is None else self.archive.prompts
+
+    @property
+    def speech_tasks(self) -> set[str]:
+        return {name for name, prompt in self.prompts.items() if PROJECTOR in prompt}
 
 
 def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelPlan:

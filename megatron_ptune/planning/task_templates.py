@@ -165,14 +165,13 @@ def _check_fields(task: TaskConfig, parts: list[Part]) -> None:
 
 def _check_answer(task: TaskConfig, parts: list[Part]) -> None:
     if task.answer_field is None and task.messages_field is not None:
-        if task.label_map or task.answer_format == "any_of":
-            raise SettingError(
-                task.changed("label_map", "answer_format")[0], "needs an answer_field"
-            )
+        keys = ["label_map", "empty_answer", *["answer_format"] * (task.answer_format == "any_of")]
+        if given := task.changed(*keys):
+            raise SettingError(given[0], "needs an answer_field")
         return
     if task.answer_field is None:
         keys = ["choices", "validation_metric", "answer_format", "answer_pattern", "label_map"]
-        if given := task.changed(*keys):
+        if given := task.changed(*keys, "empty_answer"):
             raise SettingError(given[0], "needs an answer_field")
         if task.answer_only_loss:
             last = field_names(parts)[-1]
@@ -190,6 +189,8 @@ def _check_answer(task: TaskConfig, parts: list[Part]) -> None:
             "chat_format" if task.is_chat else "prompt_template",
             f"has a field or marker after the answer. Put {{{task.answer_field}}} last",
         )
+    if task.empty_answer and task.answer_format == "json":
+        raise SettingError("empty_answer", "is not for JSON, where [] is an answer. Leave it out")
     if task.truncate_field == task.answer_field:
         raise SettingError("truncate_field", "is the answer, which is never cut. Name another")
 

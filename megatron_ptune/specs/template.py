@@ -32,6 +32,7 @@ class Template:
     answer_field: str | None = None
     answer_format: AnswerFormat = "text"
     answer_pattern: str | None = None
+    empty_answer: str | None = None
     label_map: dict[str, str] | None = None
     answer_only_loss: bool = True
     truncate_field: str | None = None

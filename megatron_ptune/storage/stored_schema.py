@@ -53,6 +53,7 @@ class TemplateRecord(StoredRecord):
     chat_template_kwargs: dict[str, JsonValue] | None = None
     answer_format: Literal["text", "any_of", "json"] = "text"
     answer_pattern: str | None = None
+    empty_answer: str | None = None
     label_map: dict[str, str] | None = None
     former_name: str | None = None
 

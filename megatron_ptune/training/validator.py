@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from megatron_ptune.data.records import BadRowError
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.evaluation.baselines import Standing, standing
@@ -18,6 +20,9 @@ from megatron_ptune.prompts.prompted_stage import PromptedStage
 from megatron_ptune.specs.engine_limits import EngineLimits
 from megatron_ptune.specs.prompt import Prompt
 from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _Prompts = Mapping[str, Prompt]
 _Callback = Callable[[], None]
@@ -76,7 +81,8 @@ class Validator:
         tested = self._score(self._data.test, prompts, self._tasks.values(), between_batches)
         tested_by_task = grouped(tested, lambda example: example.row.task)
         on_validation, on_test = {}, {}
-        for name, task in self._tasks.items() if self._report_rows else ():
+        compared = self._tasks if self._report_rows else {}
+        for name, task in compared.items():
             if sample := _spread(self._data.validation.of(name), self._report_rows):
                 scored = self._score(sample, prompts, [task], between_batches)
                 on_validation[name] = self._compare("validation", scored, prompts, between_batches)
@@ -89,15 +95,20 @@ class Validator:
     ) -> Comparison:
         task, examples = self._tasks[scored[0].example.row.task], [x.example for x in scored]
         held, after = self._held_to_choices(task), self._summary(scored)
-        untuned = self._untuned(held, examples, between_batches) if prompts else []
-        before = self._summary(untuned) if untuned else {} if prompts else after
+        untuned, before = [], after
+        if prompts:
+            untuned = self._untuned(held, examples, between_batches)
+            before = self._summary(untuned) if untuned else {}
         if scored[0].prediction is None:
             return Comparison(before, after, [], None)
         wrong = [one for one in scored if not self._scorer.is_right(one, self._tokenizer)]
-        is_held = bool(held.choices)
-        return Comparison(
-            before, after, wrong, standing(self._scorer, split, scored, untuned, is_held=is_held)
+        rows = getattr(self._data, split).of(task.name)
+        is_seen = np.isin(rows.column("input_hash"), self._data.training.column("input_hash"))
+        seen = sum(_spread(is_seen.tolist(), len(scored)))
+        result = standing(
+            self._scorer, split, scored, untuned, is_held=bool(held.choices), seen=seen
         )
+        return Comparison(before, after, wrong, result)
 
     def _held_to_choices(self, task: TaskSpec) -> TaskSpec:
         """An untuned model that writes freely scores nothing, only for not knowing the labels."""
@@ -115,9 +126,10 @@ class Validator:
         encoder = row_encoder_for(replace(task, depth=None), self._tokenizer, architecture)
         try:
             bare = [replace(x, row=encoder.encode(x.with_answer(answer_field))) for x in examples]
-            for example in bare if task.choices else ():
+            for example in bare:
                 encoder.encode_input(example.record)
-        except BadRowError:  # it is empty without virtual tokens, or has no room for a choice
+        except BadRowError as problem:  # it is empty without its prompt, or too long for a choice
+            logger.warning(f"{task.name!r} cannot be scored untuned: a row {problem}")
             return []
         return self._score(bare, {}, [task], between_batches)
 

@@ -128,6 +128,8 @@ def test_the_loss_can_be_on_some_turns_only(config_for):
     )
     assert their_tokenizer(config).decode([x for x, is_target in last if is_target]) == "y<close>"
     assert tokens_and_targets(config_for([{"messages": weighted}])) == [last]
+    (greeted,) = tokens_and_targets(config_for([{"messages": turns(system="s") + messages[1:]}]))
+    assert [x for x in greeted if x[1]] == [x for x in last if x[1]]
 
 
 def test_no_text_of_a_row_becomes_a_special_token(config_for):
@@ -179,6 +181,14 @@ def test_a_bad_conversation_is_named(config_for, messages, message):
 def test_an_option_that_the_template_does_not_read_gets_a_notice(config_for, caplog):
     make_plan(config_for(ROWS, chat_template_kwargs={"enable_thinking": False}))
     assert "enable_thinking has no effect" in caplog.text
+
+
+def test_arguments_that_would_be_learned_in_quotes_get_a_notice(config_for, caplog):
+    make_plan(config_for(ROWS))
+    assert "arguments are JSON text" not in caplog.text
+    calling = WITH_A_CALL[1] | {"tool_calls": [{"name": "weigh", "arguments": '{"n": 2}'}]}
+    make_plan(config_for([{"messages": [WITH_A_CALL[0], calling]}]))
+    assert "line 1: a tool call's arguments are JSON text" in caplog.text
 
 
 def test_the_untuned_loss_and_answers_are_transformers(config_for):

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from megatron_ptune import UserError, load, train
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import read_records
+from megatron_ptune.data.nested_cells import unfolded
 from megatron_ptune.data.records import Problems, Record
+from megatron_ptune.data.spool import spooled
 from megatron_ptune.specs.template_syntax import Field, parse_template, spell_field
 from tests.support.runs import KIND_TASK, make_config, make_plan, records, results, write_rows
 
@@ -58,6 +60,26 @@ def test_a_path_reaches_into_objects_lists_and_cells(spelt):
 @given(st.text("ab{}?` \"'#.\n", min_size=1).filter(lambda name: "`}" not in name + "`"))
 def test_any_column_can_be_named(name):
     assert parse_template(spell_field(name)) == [Field(name)]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [["it's", 'a "b"', "array(c"] * 9, [0, -3], {"text": ["a", "b"], "start": [1]}, {"text": []}],
+)
+def test_a_cell_as_datasets_writes_it(tmp_path, value):
+    datasets.Dataset.from_list([{"text": "a", "label": value}]).to_csv(tmp_path / "rows.csv")
+    assert unfolded(read(tmp_path / "rows.csv")[0]["label"]) == value
+
+
+def test_arrows_padding_is_not_learned(tiny, tmp_path):
+    rows = datasets.Dataset.from_list([{"text": "t", "label": x} for x in ({"a": 1}, {"b": 2})])
+    rows.to_parquet(tmp_path / "rows.parquet")
+    for data in (str(tmp_path / "rows.parquet"), spooled("rows", rows, tmp_path)):
+        changes = {"model.data.train_ds": data, "model.data.validation_ds": None}
+        config = make_config(
+            tmp_path, tiny("gpt2"), changes, [KIND_TASK | {"answer_format": "json"}]
+        )
+        assert [x.answer for x in make_plan(config).data.training] == ['{"a": 1}', '{"b": 2}']
 
 
 def test_an_optional_part_vanishes_with_its_field(spelt):

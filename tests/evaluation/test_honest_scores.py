@@ -94,6 +94,33 @@ def test_the_closing_line_and_the_report_give_the_baselines(tiny, tmp_path, capl
         assert text in page
 
 
+@pytest.mark.parametrize(
+    ("backbone", "task", "row", "majority"),
+    [
+        ("gpt2", {"answer_pattern": r"#(\d)"}, lambda n: {"label": f"{n} so #{min(n, 1)}"}, 0.75),
+        ("gpt2", {"answer_pattern": r"#(\d)"}, lambda n: {"label": "7"}, 1),
+        ("gpt2", {"answer_format": "any_of"}, lambda n: {"label": [f"{n}", "yes"]}, 1),
+        (
+            "bert",
+            READING_TASKS[1] | {"validation_metric": "accuracy"},
+            lambda n: {"words": ["a"] * (n + 1), "tags": ["O"] * (n + 1)},
+            1,
+        ),
+    ],
+)
+def test_the_majority_answer_is_as_the_metric_sees_it(
+    tiny, tmp_path, backbone, task, row, majority
+):
+    config = make_config(
+        tmp_path, tiny(backbone), {"exp_manager.report_rows": 9}, [KIND_TASK | task]
+    )
+    for name in ("train", "valid"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": f"t{n}"} | row(n) for n in range(4)])
+    (standing,) = json.loads(train(config).with_name("standings.json").read_text())["standings"]
+    assert standing["baselines"][0]["score"] == majority
+    assert "4 of these rows are in the training data too." in standing["verdict"]
+
+
 def test_two_versions_share_an_archive_and_are_compared(tiny, tmp_path, capsys):
     def tune(name, changes):
         return str(train(make_config(tmp_path / name, tiny("bert"), changes, READING_TASKS[:1])))

@@ -10,12 +10,13 @@ import yaml
 from megatron_ptune import UserError, load, train
 from megatron_ptune.config.yaml_io import as_override, backbone_override
 from megatron_ptune.planning.automatic.config_writing import config_for_data
+from megatron_ptune.specs.template_syntax import field_names, parse_template
 from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.processes import ptune
 from tests.support.runs import make_plan, records, write_rows
 
 MARKER = "<|VIRTUAL_PROMPT_0|>"
-SHORT = ["trainer.max_steps=2", "trainer.precision=32"]
+SHORT = ["trainer.max_steps=2", "trainer.precision=32", "model.matmul=torch"]
 
 
 @pytest.fixture
@@ -40,7 +41,9 @@ def chosen(tiny, chat_model, tmp_path):
 
 
 def test_labels_are_named_by_their_twin_and_identifiers_are_left_out(chosen):
-    assert chosen(lambda n: {"id": n, "text": f"t{n}", "label": n % 2, "name": "ab"[n % 2]}) == {
+    assert chosen(
+        lambda n: {"id": n, "text": f"t{n}", "label": n % 2, "label_text": "ab"[n % 2]}
+    ) == {
         "prompt_template": MARKER + "Text: {text}\nLabel: {label}",
         "answer_field": "label",
         "label_map": {"0": "a", "1": "b"},
@@ -57,6 +60,70 @@ def test_a_field_that_holds_the_whole_row_is_no_input(chosen):
     task = chosen(alpaca, "chat")
     assert task["user"] == "Instruction: {instruction}{?\nInput: {input}?}"
     assert (task["answer_field"], "choices" in task) == ("output", False)
+
+
+def essay(n):
+    return f"a longer text, number {n}"
+
+
+@pytest.mark.parametrize(
+    ("row", "target", "inputs"),
+    [
+        (
+            lambda n: {"text": essay(n), "gold_label": "ab"[n % 2], "annotator_labels": ["a"]},
+            None,
+            ["text"],
+        ),
+        (
+            lambda n: {"text": essay(n), "kind": "ab"[n % 2], "fine": "abcd"[n % 4]},
+            "kind",
+            ["text"],
+        ),
+        (
+            lambda n: {"text": essay(n), "kind": "ab"[n % 2], "day": "xyz"[n % 3]},
+            "kind",
+            ["text", "day"],
+        ),
+        (lambda n: {"problem": essay(n), "solution": f"so {n}", "answer": n}, None, ["problem"]),
+        (lambda n: {"q": essay(n), "output": {"value": n, "normal": n}}, "output.value", ["q"]),
+        (lambda n: {"q": essay(n), "chosen": f"a{n}", "rejected": f"b{n}"}, "chosen", ["q"]),
+        (
+            lambda n: {"q": essay(n), "response": f"r{n}", "label": "ab"[n % 2]},
+            "label",
+            ["q", "response"],
+        ),
+        (
+            lambda n: {"text": f"A{n} is in B{n}.", "of": f"A{n}", "answer": f"B{n}"},
+            None,
+            ["text", "of"],
+        ),
+        (lambda n: {"input": str([n] * 13), "qid1": n, "output": f"{n}"}, None, ["input"]),
+        (lambda n: {"Class Index": n % 2, "Title": essay(n)}, None, ["Title"]),
+    ],
+)
+def test_the_inputs_are_the_fields_that_do_not_give_the_answer_away(chosen, row, target, inputs):
+    template = chosen([row(n) for n in range(24)], target=target)["prompt_template"]
+    assert field_names(parse_template(template))[:-1] == inputs
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_table_as_pandas_saves_it(chosen, tmp_path, caplog, suffix):
+    texts = [f"Hi {n},\na, b, c, d\nd, e, f, g\nh, i, j, k" for n in range(12)]
+    frame, path = (
+        pandas.DataFrame({"text": texts, "label": list("ab" * 6)}),
+        tmp_path / f"a.{suffix}",
+    )
+    (frame.to_csv if suffix == "csv" else frame.to_excel)(path)
+    assert chosen(path)["prompt_template"] == MARKER + "Text: {text}\nLabel: {label}"
+    assert "left out: '' (an identifier)" in caplog.text
+
+
+def test_splits_that_are_not_used_are_named(chosen, caplog):
+    rows = [{"text": f"t{n}", "label": n % 2} for n in range(12)]
+    unlabelled = [row | {"label": -1} for row in rows]
+    chosen({"train_sft": rows, "dev_a": rows, "dev_b": rows, "test": unlabelled})
+    assert "Not used: dev_a, dev_b." in caplog.text
+    assert "Not used, since it has no answers: test." in caplog.text
 
 
 def test_squad_has_several_right_answers(chosen):
@@ -88,10 +155,25 @@ def test_squad_has_several_right_answers(chosen):
             "chat",
             {"messages_field": "messages"},
         ),
+        (
+            lambda n: {"messages": turns("a", "b", f"{n}"), "response": "c"},
+            "chat",
+            {"answer_field": "response"},
+        ),
+        (
+            lambda n: {"q": f"{n}", "answers": ["a"] * (n % 2)},
+            "gpt2",
+            {"empty_answer": "unanswerable"},
+        ),
+        (
+            lambda n: {"text": f"{n}", "label": ["a", "b", "a, b"][n % 3]},
+            "bert",
+            {"objective": "multi-label-classification"},
+        ),
         (lambda n: {"text": f"t{n}", "output": {"a": n}}, "gpt2", {"answer_format": "json"}),
         (lambda n: {"message": f"t{n}", "team": "ab"[n % 2]}, "t5", {"answer_field": "team"}),
         (
-            lambda n: {"#1 ID": n, "#1 String": f"a{n}", "#2 String": f"b{n}", "Quality": n % 2},
+            lambda n: {"#1 ID": n, "#1 String": f"a{n}", "#2 String": f"b{n}", "label": n % 2},
             "bert",
             {
                 "objective": "classification",
@@ -129,6 +211,10 @@ def test_the_shape_of_the_rows_is_found(chosen, row, backbone, expected):
     [
         (lambda n: {"mr": f"a{n}", "text": f"b{n}"}, "gpt2", None, "--target .*: mr, text"),
         (lambda n: {"text": f"a{n}", "label": "b"}, "gpt2", "lable", "Did you mean 'label'"),
+        (lambda n: {"a": f"a{n}", "b": f"b{n}", "lang": "xy"[n % 2]}, "gpt2", None, "--target"),
+        (lambda n: {"A saw": f"a{n}", "x": "xy"[n % 2]}, "gpt2", None, "named as a label is"),
+        (lambda n: {"text": "a", "label": n / 4}, "bert", None, "holds no labels"),
+        (lambda n: {"messages": turns("a", "b"), "x": "c"}, "chat", "x", "a second answer"),
         (lambda n: {"messages": turns("a", "b")}, "gpt2", None, "has no chat template"),
         (lambda n: {"text": "a", "summary": f"{n}" * 50}, "bert", None, "holds no labels"),
         (

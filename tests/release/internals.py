@@ -1,5 +1,6 @@
 """All that these tests need from inside the package. When a module moves, only this changes."""
 
+from megatron_ptune.planning.evaluation_plan import labelled_rows
 from megatron_ptune.storage.archive import read_archive
 
 
@@ -9,7 +10,7 @@ def token_ids(model, data):
     The k-th virtual token is ~k, and a frame of speech is -2**31.
     """
     with model._sources(data, None) as sources:
-        rows = model._labelled_rows(sources).rows
+        rows = labelled_rows(model._plan, sources).rows
     return [
         {"encoder": [] if row.source is None else row.source.tolist(), "decoder": row.text.tolist()}
         for row in rows

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from megatron_ptune.data.nested_cells import ArrowFields
 from megatron_ptune.data.readers.entries import MOST_CHARACTERS, Entry, too_large
 from megatron_ptune.data.records import Number, as_fields
 from megatron_ptune.utils.errors import UserError
@@ -62,7 +63,7 @@ def _entries(batches: Iterable[Any]) -> Iterator[Entry]:
     for number, pairs in enumerate(_rows(batches), 1):
         if sum(len(value) for _, value in pairs if isinstance(value, str)) > MOST_CHARACTERS:
             raise too_large(f"row {number}")
-        yield f"row {number}", as_fields(pairs)
+        yield f"row {number}", ArrowFields(as_fields(pairs))
 
 
 def _rows(batches: Iterable[Any]) -> Iterator[list[tuple[str, Any]]]:

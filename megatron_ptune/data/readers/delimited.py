@@ -36,7 +36,10 @@ def read_delimited(file: TextFile, reading: Reading, *, tabs_first: bool) -> Ite
     top = list(islice(dropwhile(lambda x: not x[1].strip(), numbered_lines(file)), LINES_SEARCHED))
     if not top:
         return
-    header = find_header(_candidates(top, "\t,;|" if tabs_first else ",;\t|"), reading)
+    delimiters = "\t,;|" if tabs_first else ",;\t|"
+    header = find_header(
+        _candidates(top if reading.names else _whole_rows(top), delimiters), reading
+    )
     if header is None:
         raise UnreadableError(f"line {top[0][0]}: {no_header(top[0][1], reading)}")
     titles = [text for number, text in top if number < header.number and text.strip(',;| \t\n"')]
@@ -52,8 +55,9 @@ def read_delimited(file: TextFile, reading: Reading, *, tabs_first: bool) -> Ite
         reading.remark("does not quote its values, so its quotes are read as text.")
         rows = ((number, text.removesuffix("\n").split("\t")) for number, text in lines())
     else:
-        spaced = own_line.count(f"{header.delimiter} ")
-        rows = iter(_Rows(lines(), header, 0 < spaced == own_line.count(header.delimiter)))
+        sample = "".join(text for _, text in top) if reading.columns else own_line
+        is_spaced = 0 < sample.count(f"{header.delimiter} ") == sample.count(header.delimiter)
+        rows = iter(_Rows(lines(), header, is_spaced))
     for number, cells in rows:
         if isinstance(cells, BadRowError):
             yield f"line {number}", cells
@@ -68,6 +72,17 @@ def _candidates(lines: list[Line], delimiters: str) -> list[Header]:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             candidates.append(Header(number, [cell.strip() for cell in cells], delimiter))
     return candidates
+
+
+def _whole_rows(lines: list[Line]) -> list[Line]:
+    """A quoted value's further lines can look like anything, so they join its first."""
+    rows: list[Line] = []
+    for number, text in lines:
+        if rows and rows[-1][1].count('"') % 2:
+            rows[-1] = rows[-1][0], rows[-1][1] + text
+        else:
+            rows.append((number, text))
+    return [(number, text.replace("\n", " ")) for number, text in rows]
 
 
 def _quotes_are_text(lines: Iterator[Line], header: Header) -> bool:

@@ -16,7 +16,7 @@ LINES_SEARCHED = 30
 @dataclass(frozen=True)
 class Header:
     number: int
-    """Of its line. 0 if the names were given instead."""
+    """Of its line. If the names were given instead, of the last line before the rows."""
     names: list[str]
     delimiter: str = ""
 
@@ -38,13 +38,9 @@ class Header:
 def find_header(candidates: list[Header], reading: Reading) -> Header | None:
     """The candidates are the first lines, each split by every delimiter, the likeliest first."""
     if reading.columns:
-        given = set(map(plain_name, reading.columns))
-        own = (x for x in candidates if set(map(plain_name, x.names)) == given)
-        fitting = Counter(x.delimiter for x in candidates if len(x.names) == len(reading.columns))
-        delimiter = max(fitting, key=fitting.__getitem__, default=candidates[0].delimiter)
-        return next(own, Header(0, list(reading.columns), delimiter))
+        return _with_columns(candidates, reading.columns)
     if not reading.names:
-        return _first_of_the_usual_width(candidates)
+        return _likeliest(candidates)
 
     def matches(header: Header) -> int:
         return reading.count_wanted(header.names)
@@ -72,8 +68,19 @@ def remark_on_titles(count: int, header: Header, reading: Reading) -> None:
         reading.remark(f"has {passed} above its header on line {header.number}: passed over.")
 
 
-def _first_of_the_usual_width(candidates: list[Header]) -> Header:
-    """For want of names to look for. A title is narrower than the rows."""
-    tables = [x for x in candidates if sum(map(bool, x.names)) > 1] or candidates[:1]
-    (usual, _), *_ = Counter((x.delimiter, len(x.names)) for x in tables).most_common(1)
-    return next(x for x in tables if (x.delimiter, len(x.names)) == usual)
+def _with_columns(candidates: list[Header], columns: Sequence[str]) -> Header:
+    """They are given for all of a run's tables, and some may have a header after all."""
+    given = set(map(plain_name, columns))
+    own = (x for x in candidates if given <= set(map(plain_name, x.names)))
+    fitting = Counter(x.delimiter for x in candidates if len(x.names) == len(columns))
+    delimiter = max(fitting, key=fitting.__getitem__, default=candidates[0].delimiter)
+    is_excels_hint = candidates[0].names[0].startswith("sep=")
+    return next(own, Header(candidates[0].number * is_excels_hint, list(columns), delimiter))
+
+
+def _likeliest(candidates: list[Header]) -> Header:
+    """For want of names to look for: the first that has as many as the rows mostly have values."""
+    tables = [x for x in candidates if x.width > 1] or candidates[:1]
+    (usual, _), *_ = Counter((x.delimiter, x.width) for x in tables).most_common(1)
+    delimiter, width = usual
+    return next(x for x in tables if x.delimiter == delimiter and x.width >= width)

@@ -51,7 +51,7 @@ def _choose_sheet(book: Any, name: str | None, reading: Reading) -> tuple[Any, H
             Header(number, [str(cell).strip() for cell in cells])
             for number, cells in islice(_filled_rows(sheets[title]), LINES_SEARCHED)
         ]
-        if top and (header := find_header(_of_equal_width(top), reading)):
+        if top and (header := find_header(top, reading)):
             tables[title] = sheets[title], header
         first_line = first_line or " ".join(top[0].names if top else [])
     if not tables:
@@ -62,11 +62,6 @@ def _choose_sheet(book: Any, name: str | None, reading: Reading) -> tuple[Any, H
             f"#{next(iter(tables))}."
         )
     return next(iter(tables.values()))
-
-
-def _of_equal_width(rows: list[Header]) -> list[Header]:
-    width = max(row.width for row in rows)
-    return [Header(x.number, (x.names + [""] * width)[:width]) for x in rows]
 
 
 def _entries(sheet: Any, header: Header, reading: Reading) -> Iterator[Entry]:

@@ -9,7 +9,8 @@ from megatron_ptune.config.section import SettingError
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.answers import label_name
 from megatron_ptune.data.encoder_rows import TextEncoder, labelled_row, labels_of
-from megatron_ptune.data.records import Record, to_json, unfolded
+from megatron_ptune.data.nested_cells import unfolded
+from megatron_ptune.data.records import Record, to_json
 from megatron_ptune.data.rows import Row
 from megatron_ptune.objectives.builtin.classification import ClassificationObjective
 from megatron_ptune.objectives.objective import OBJECTIVES
@@ -42,7 +43,7 @@ class MultiLabelEncoder(TextEncoder):
 class MultiLabelObjective(ClassificationObjective):
     metrics = ("label_f1", "accuracy")
     row_encoder = MultiLabelEncoder
-    unused_keys = ()
+    unused_keys = ("empty_answer",)
     answers_are_words = False
 
     def complete(self, task: TaskConfig) -> TaskConfig:

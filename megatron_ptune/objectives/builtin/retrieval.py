@@ -75,7 +75,7 @@ class RetrievalObjective(PoolingObjective):
     metrics = ("mrr",)
     options = RetrievalOptions
     row_encoder = RetrievalEncoder
-    unused_keys = ("choices", "answer_format", "label_map")
+    unused_keys = ("choices", "answer_format", "label_map", "empty_answer")
     answers_are_words = False
 
     def complete(self, task: TaskConfig) -> TaskConfig:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_ptune.data.answers import label_name
 from megatron_ptune.data.encoder_rows import TextEncoder, labelled_row
-from megatron_ptune.data.records import BadRowError, Record, unfolded
+from megatron_ptune.data.nested_cells import unfolded
+from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.rows import Row, TokenizedInput
 from megatron_ptune.objectives.builtin.classification import ClassificationObjective
 from megatron_ptune.objectives.objective import OBJECTIVES
@@ -76,7 +77,7 @@ class TagEncoder(TextEncoder):
 class TokenClassificationObjective(ClassificationObjective):
     metrics = ("entity_f1", "accuracy")
     row_encoder = TagEncoder
-    unused_keys = ("truncate_field", "answer_format")
+    unused_keys = ("truncate_field", "answer_format", "empty_answer")
     answers_are_words = False
 
     def labels_in(self, answer: str) -> list[str]:

@@ -2,18 +2,19 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.yaml_io import load_settings, to_yaml
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import read_records
-from megatron_ptune.data.readers.file_names import shown_name
+from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX, shown_name
 from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.planning.automatic.given_data import features_of, files_by_split
 from megatron_ptune.planning.automatic.survey import Survey, survey_rows
@@ -22,7 +23,7 @@ from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
 from megatron_ptune.tokenization.chat_template import read_chat_template
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
 from megatron_ptune.utils.call_arguments import wrong_type
-from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.errors import UserError, counted, first_few
 from megatron_ptune.utils.logs import get_logger, is_first_rank
 
 logger = get_logger(__name__)
@@ -33,7 +34,7 @@ _FEWEST_HELD_OUT, _MOST_HELD_OUT = 100, 1000
 _HEADER = "# Chosen for these rows. Edit it, then: ptune train --config THIS_FILE --restart\n"
 
 
-def config_for_data(data: Any, target: Any, output: Path, overrides: Sequence[str]) -> Any:
+def config_for_data(data: Any, target: Any, output: Path, overrides: Sequence[str]) -> Settings:
     """`overrides` name the backbone and the run's folder. The config has them applied."""
     if not isinstance(target, str | None):
         raise wrong_type("target", target, "a field's name")
@@ -41,29 +42,11 @@ def config_for_data(data: Any, target: Any, output: Path, overrides: Sequence[st
     given = load_settings(Config, {"model": {}}, general)
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
     files = files_by_split(data, output / "data")
-    name = shown_name(files["train_ds"][0])
-
-    def records(paths: Sequence[str] = files["train_ds"]) -> Iterator[Record]:
-        problems = Problems()
-        for path in paths:
-            source = FileSource(path, columns=given.model.data.columns)
-            yield from read_records(source, (), problems, quietly=True)
-        if not given.model.data.skip_bad_rows:
-            problems.raise_if_any()
-
-    survey, architecture = survey_rows(records()), backbone.architecture
-    if not survey.rows:
-        raise UserError(f"{name}: has no rows. Name a file that has some.")
-    is_decoder = architecture.generates and not architecture.has_encoder
-    chats = is_decoder and read_chat_template(
-        tokenizer_folder(given.model.tokenizer, backbone.folder)
-    )
-    features = features_of(data, files["train_ds"][0])
-    chooser = TaskChooser(name, survey, records, features, architecture.generates, bool(chats))
-    task = {"taskname": _task_name(survey, output, name)} | chooser.choose(target)
-    if not _has_answers(next(records(files.get("test_ds", ())), None), task):
-        files.pop("test_ds", None)
-
+    chooser = _chooser(given, backbone, files["train_ds"], features_of(data, files["train_ds"][0]))
+    survey, chosen = chooser.survey, chooser.choose(target)
+    task = {"taskname": _task_name(survey, files["train_ds"][0]), **chosen.settings}
+    if "test_ds" in files and not _has_answers(_records(given, files["test_ds"]), task):
+        logger.warning(f"Not used, since it has no answers: {shown_name(files.pop('test_ds')[0])}.")
     settings = {
         "name": task["taskname"],
         "trainer": _length(given, survey.rows),
@@ -74,35 +57,66 @@ def config_for_data(data: Any, target: Any, output: Path, overrides: Sequence[st
         },
     }
     config = load_settings(Config, as_literal(settings), overrides)
-    whole_paths = {
-        "model.language_model_path": backbone.folder.lasting_name,
-        "exp_manager.explicit_log_dir": str(output.absolute()),
-    }
-    chosen = config.with_values(whole_paths).model_dump(mode="json", exclude_unset=True)
+    written = _with_whole_paths(config, backbone).model_dump(mode="json", exclude_unset=True)
     if is_first_rank():
-        path = _leave(_HEADER + to_yaml(chosen), output)
-        logger.info("\n".join(_description(config, survey, path)))
-    return as_literal(chosen)
+        path = _leave(_HEADER + to_yaml(written), output)
+        logger.info("\n".join(_description(config, survey.rows, chosen.left_out, path)))
+    return dict(as_literal(written))
 
 
-def _task_name(survey: Survey, output: Path, file: str) -> str:
-    names = next(
-        (x.values for key, x in survey.columns.items() if plain_name(key) == "taskname"), ()
-    )
+def _chooser(
+    given: Config, backbone: Backbone, paths: list[str], features: Mapping[str, Any]
+) -> TaskChooser:
+    name, records = shown_name(paths[0]), partial(_records, given, paths)
+    survey, architecture = survey_rows(records()), backbone.architecture
+    if not survey.rows:
+        raise UserError(f"{name}: has no rows. Name a file that has some.")
+    is_decoder = architecture.generates and not architecture.has_encoder
+    folder = tokenizer_folder(given.model.tokenizer, backbone.folder)
+    chats = is_decoder and read_chat_template(folder) is not None
+    return TaskChooser(name, survey, records, features, architecture.generates, chats)
+
+
+def _records(given: Config, paths: Sequence[str]) -> Iterator[Record]:
+    problems, data = Problems(), given.model.data
+    for path in paths:
+        yield from read_records(FileSource(path, columns=data.columns), (), problems, quietly=True)
+    if not data.skip_bad_rows:
+        problems.raise_if_any()
+
+
+def _task_name(survey: Survey, file: str) -> str:
+    """It decides which rows are held out, so it follows from the data and not from the run."""
+    named = [column for key, column in survey.columns.items() if plain_name(key) == "taskname"]
+    names = sorted(named[0].values) if named else []
     if len(names) > 1:
         raise UserError(
-            f"{file}: has rows of several tasks ({', '.join(sorted(names)[:5])}). Give one task's "
+            f"{shown_name(file)}: has rows of several tasks ({first_few(names)}). Give one task's "
             "rows, or write a config with a template for each."
         )
-    return next(iter(names), output.absolute().name or "task")
+    if names:
+        return names[0]
+    if file.endswith(SPOOL_SUFFIX):
+        return "rows"
+    stem = Path(file).name.partition(".")[0]
+    return (Path(file).parent.name if stem.startswith("train") else stem) or "rows"
 
 
-def _has_answers(first_row: Record | None, task: Settings) -> bool:
+def _has_answers(records: Iterator[Record], task: Settings) -> bool:
     """A published test split often has no labels, or -1 in their place."""
     name = task.get("answer_field")
-    if first_row is None or name is None:
-        return first_row is not None
-    return first_row.has(name) and str(first_row.value(name)) != "-1"
+    return name is None or any(x.has(name) and str(x.value(name)) != "-1" for x in records)
+
+
+def _with_whole_paths(config: Config, backbone: Backbone) -> Config:
+    """So that it works from any directory."""
+    paths = {
+        "model.language_model_path": backbone.folder.lasting_name,
+        "exp_manager.explicit_log_dir": str(Path(config.run_folder).expanduser().absolute()),
+    }
+    if ".py:" in (metric := config.model.metric_function or ""):
+        paths["model.metric_function"] = str(Path(metric).expanduser().absolute())
+    return config.with_values(paths)
 
 
 def _length(given: Config, rows: int) -> Settings:
@@ -133,14 +147,18 @@ def _leave(text: str, folder: Path) -> Path:
     return path
 
 
-def _description(config: Config, survey: Survey, path: Path) -> Iterator[str]:
+def _description(
+    config: Config, rows: int, left_out: Mapping[str, str], path: Path
+) -> Iterator[str]:
     model = config.model
     (task,), data = model.task_templates, model.data
-    yield f"chosen for {counted(survey.rows, 'row')}:"
+    yield f"chosen for {counted(rows, 'row')}:"
     yield f"  method: {model.method}, objective {task.objective}"
     for key, value in task.model_dump(exclude_unset=True, exclude={"objective"}).items():
         shown = dict(islice(value.items(), 5)) if isinstance(value, dict) else value
         yield f"  {key}: {shown!r}{'' if shown == value else ' ...'}"
+    if left_out:
+        yield f"  left out: {', '.join(f'{name!r} ({why})' for name, why in left_out.items())}"
     held_out = f"{data.validation_share:.1%} of the rows, held out"
     yield f"  validation: {', '.join(map(shown_name, data.validation_ds)) or held_out}"
     if data.test_ds:

@@ -14,18 +14,30 @@ from megatron_ptune.data.spool import spooled
 from megatron_ptune.planning.splits import SPLIT_NAMES, Split
 from megatron_ptune.utils.call_arguments import as_paths
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+_SUFFIXES = (*SUFFIXES, *RARER_SUFFIXES, ".txt")
 
 
 def files_by_split(data: Any, spool: Path) -> dict[Split, list[str]]:
     """With whole paths, which hold from any directory. Rows are written to files in `spool`."""
     parts = data if isinstance(data, Mapping) else _parts_of_a_folder(data) or {"train": data}
-    files = {}
+    files, unused = {}, list(map(str, parts))
     for split, names in SPLIT_NAMES.items():
-        for name in [name for name in names if name in parts][:1]:
-            paths = as_paths("data", spooled(name, parts[name], spool))
+        found = [x for x in unused if x in names] or [x for x in unused if _first_word(x) in names]
+        if len(found) == 1:
+            paths = as_paths("data", spooled(_first_word(found[0]), parts[found[0]], spool))
             files[split] = [str(Path(path).expanduser().absolute()) for path in paths]
+            unused.remove(found[0])
     if not files.get("train_ds"):
-        raise UserError("data has no training rows. Give rows, a file, or splits with `train`.")
+        fix = f"Give one of its splits: {', '.join(unused)}" if unused else "Give some"
+        raise UserError(f"data has no training rows, or several splits of them. {fix}.")
+    if unused:
+        logger.warning(
+            f"Not used: {', '.join(unused)}. Name one in model.data.validation_ds or test_ds."
+        )
     return files
 
 
@@ -39,16 +51,20 @@ def features_of(data: Any, first_file: str) -> Mapping[str, Any]:
 
 
 def _parts_of_a_folder(data: Any) -> dict[str, list[str]]:
-    """By the first word of a file's name, as in train-00000-of-00002.parquet."""
+    """By the start of a file's name, as in train-00000-of-00002.parquet."""
     if not (isinstance(data, str | Path) and (folder := Path(data).expanduser()).is_dir()):
         return {}
     parts = {name: [str(folder / name)] for name in saved_splits(folder)}
     known = {name for names in SPLIT_NAMES.values() for name in names}
     for path in sorted(folder.iterdir()):
         name = re.split("[-.]", path.name.lower())[0]
-        if name in known and format_suffix(path) in SUFFIXES + RARER_SUFFIXES:
+        if _first_word(name) in known and format_suffix(path) in _SUFFIXES:
             parts.setdefault(name, []).append(str(path))
     for name, paths in parts.items():
         if len(set(map(format_suffix, paths))) > 1:
             raise UserError(f"{folder} has {name} rows in several formats. Name one file.")
     return parts
+
+
+def _first_word(split: str) -> str:
+    return split.partition("_")[0]

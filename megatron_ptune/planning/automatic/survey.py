@@ -1,27 +1,33 @@
 """What the fields of a file's rows hold, from one pass over them."""
 
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from megatron_ptune.data.conversations import is_turn_list
-from megatron_ptune.data.records import Record, unfolded
+from megatron_ptune.data.nested_cells import unfolded
+from megatron_ptune.data.records import Record
+from megatron_ptune.specs.label_sets import MOST_LABELS, are_labels
 
 Kind = Literal["text", "list", "object", "turns"]
 
-MOST_LABELS = 200
-_ROWS_KEPT = 200
-_MOST_ITEMS = 12
+MOST_ITEMS = 12
+"""Of a list, each of which can be a field of the template."""
+_SAMPLE_ROWS = 500
 
 
 @dataclass
 class Column:
     """A field, or a part of one."""
 
+    parent: str | None
     filled: int = 0
     characters: int = 0
     kinds: Counter[Kind] = field(default_factory=Counter)
+    is_plain: bool = True
+    """Whether every row gives it as text, even if that spells out a list or an object."""
     values: set[str] = field(default_factory=set)
     """Its different texts, until they are too many for labels."""
 
@@ -32,7 +38,8 @@ class Column:
 
     @property
     def has_labels(self) -> bool:
-        return self.kind == "text" and 1 < len(self.values) <= min(MOST_LABELS, self.filled // 2)
+        different = len(self.values)
+        return self.kind == "text" and different > 1 and are_labels(different, self.filled)
 
 
 @dataclass
@@ -40,43 +47,52 @@ class Survey:
     rows: int = 0
     columns: dict[str, Column] = field(default_factory=dict)
     """Under their paths. One that no row fills is not among them."""
-    first_rows: list[Record] = field(default_factory=list)
+    sample: list[Record] = field(default_factory=list)
+    """From all over the file, which may be sorted by label."""
+
+    @property
+    def outermost(self) -> list[str]:
+        return [name for name, column in self.columns.items() if column.parent is None]
+
+    def ancestors(self, name: str) -> list[str]:
+        """From the outermost on."""
+        parent = self.columns[name].parent
+        return [] if parent is None else [*self.ancestors(parent), parent]
 
 
 def survey_rows(records: Iterable[Record]) -> Survey:
-    survey = Survey()
+    survey, draw = Survey(), random.Random(0)
     for record in records:
         survey.rows += 1
-        if survey.rows <= _ROWS_KEPT:
-            survey.first_rows.append(record)
-        for path, kind, value in _parts(record.fields, ""):
-            column = survey.columns.setdefault(path, Column())
+        if survey.rows <= _SAMPLE_ROWS:
+            survey.sample.append(record)
+        elif (place := draw.randrange(survey.rows)) < _SAMPLE_ROWS:
+            survey.sample[place] = record
+        for path, parent, kind, given in _parts(record.fields, None):
+            column = survey.columns.setdefault(path, Column(parent))
             column.filled += 1
             column.kinds[kind] += 1
-            if kind == "text":
-                column.characters += len(str(value))
-                if len(column.values) <= MOST_LABELS:
-                    column.values.add(str(value).strip())
+            if isinstance(given, list | dict):
+                column.is_plain = False
+                continue
+            column.characters += len(str(given))
+            if len(column.values) <= MOST_LABELS:
+                column.values.add(str(given).strip())
     return survey
 
 
-def _parts(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Kind, Any]]:
+def _parts(
+    fields: Mapping[Any, Any], parent: str | None
+) -> Iterator[tuple[str, str | None, Kind, Any]]:
     for key, given in fields.items():
-        path, value = f"{prefix}{key}", unfolded(given)
+        path, value = str(key) if parent is None else f"{parent}.{key}", unfolded(given)
         if is_turn_list(value):
-            yield path, "turns", value
+            yield path, parent, "turns", given
         elif isinstance(value, dict):
-            yield path, "object", value
-            yield from _parts(value, f"{path}.")
+            yield path, parent, "object", given
+            yield from _parts(value, path)
         elif isinstance(value, list):
-            yield path, "list", value
-            yield from _parts(dict(enumerate(value[: _MOST_ITEMS + 1])), f"{path}.")
+            yield path, parent, "list", given
+            yield from _parts(dict(enumerate(value[: MOST_ITEMS + 1])), path)
         elif value not in (None, ""):
-            yield path, "text", value
-
-
-def is_in_a_long_list(path: str, survey: Survey) -> bool:
-    """Only its first items have been looked at."""
-    steps = path.split(".")
-    lists = (".".join(steps[:count]) for count in range(1, len(steps)))
-    return any(f"{name}.{_MOST_ITEMS}" in survey.columns for name in lists)
+            yield path, parent, "text", given

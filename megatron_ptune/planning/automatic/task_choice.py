@@ -1,27 +1,33 @@
 """The task that suits a file's rows and a backbone."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ptune.data.conversations import read_turns
 from megatron_ptune.data.records import BadRowError, Record, plain_name
-from megatron_ptune.planning.automatic.row_shape import (
-    find_inputs,
-    find_target,
-    find_twin,
-    find_words,
-)
-from megatron_ptune.planning.automatic.survey import Survey
+from megatron_ptune.planning.automatic.inputs import choose_inputs
+from megatron_ptune.planning.automatic.survey import Column, Survey
+from megatron_ptune.planning.automatic.targets import find_target, label_names, tagged_field
 from megatron_ptune.specs.template import FIRST_MARKER
 from megatron_ptune.specs.template_syntax import escape_braces, spell_field
 from megatron_ptune.utils.errors import UserError
 
 _SEVERAL_ANSWERS = ("answers", "answers.text", "references", "targets", "outputs")
+_READ_WITH_TURNS = ("taskname", "system", "tools", "documents", "chattemplatekwargs")
 _LABEL_LENGTH = 40
+_FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*")
 
 Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ChosenTask:
+    settings: Settings
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Fields, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -34,63 +40,75 @@ class TaskChooser:
     generates: bool
     chats: bool
 
-    def choose(self, target: str | None) -> Settings:
+    def choose(self, given: str | None) -> ChosenTask:
         columns = self.survey.columns
-        turns = [name for name, column in columns.items() if column.kind == "turns"]
-        if turns:
-            return self._conversation(turns, target)
-        if not self.generates and target is None and {"query", "pos_doc"} <= columns.keys():
-            return {"objective": "retrieval"}
-        target = find_target(self.survey, target, self.file)
+        if turns := [name for name, column in columns.items() if column.kind == "turns"]:
+            return self._conversation(turns, given)
+        if not self.generates and given is None and {"query", "pos_doc"} <= columns.keys():
+            return ChosenTask({"objective": "retrieval"})
+        target = find_target(self.survey, given, self.file)
         if f"{target}.text" in columns and columns[f"{target}.text"].kind == "list":
             target += ".text"  # as SQuAD has it
-        twin, names = find_twin(self.survey, target, self.records)
-        answer: Settings = {"answer_field": target}
-        are_numbers = all(label.lstrip("-").isdigit() for label in names)
-        if label_map := _class_names(self.features.get(target)) or (are_numbers and names):
-            answer["label_map"] = label_map
-        if not self.generates and (words := find_words(self.survey, target)):
-            template = FIRST_MARKER + spell_field(words)
-            return {"objective": "token-classification", "prompt_template": template, **answer}
-        inputs = find_inputs(self.survey, target, twin)
+        if words := tagged_field(self.survey, target):
+            return self._tagging(words, target)
+        inputs, left_out = choose_inputs(self.survey, target)
         if not inputs:
-            raise UserError(f"{self.file}: has no field of text to predict {target!r} from.")
-        # Those that every row has come first, so that a template never starts with a gap.
-        if columns[inputs[0]].filled < self.survey.rows:
+            reasons = "".join(f" {name!r} is {why}." for name, why in left_out.items())
+            raise self._refusal(
+                f"has no field of text to predict {target!r} from.{reasons} Each row should be an "
+                "object or a line of a table, with a field for its input"
+            )
+        if columns[inputs[0]].filled < self.survey.rows:  # a template must not start with a gap
             inputs.sort(key=lambda name: -columns[name].filled)
         task = self._writing(inputs, target) if self.generates else self._reading(inputs, target)
-        return task | answer | {"truncate_field": max(inputs, key=lambda x: columns[x].characters)}
+        longest = max(inputs, key=lambda name: columns[name].characters)
+        return ChosenTask(task | self._answer(target) | {"truncate_field": longest}, left_out)
 
-    def _conversation(self, turns: list[str], target: str | None) -> Settings:
+    def _answer(self, target: str) -> Settings:
+        names = _class_names(self.features.get(target))
+        names = names or label_names(self.survey, target, self.records)
+        return {"answer_field": target} | ({"label_map": names} if names else {})
+
+    def _conversation(self, turns: list[str], given: str | None) -> ChosenTask:
         if not self.chats:
-            raise UserError(
-                f"{self.file}: its rows are conversations, but the backbone has no chat template. "
-                "Name a chat model."
+            raise self._refusal(
+                "has conversations, but the backbone has no chat template. Name a chat model"
             )
-        columns = self.survey.columns
-        if target is not None:
-            target = find_target(self.survey, target, self.file)
-        elif "completion" in columns:
-            target = "completion"
-        if target is not None and "prompt" in columns and self._is_a_reply(target):
-            return {"messages_field": "prompt", "answer_field": target}
+        target = None if given is None else find_target(self.survey, given, self.file)
+        if "prompt" in self.survey.columns and (target or "completion") in self.survey.columns:
+            reply = target or "completion"
+            if self._roles(reply, "assistant")[0] == "assistant":
+                turns, target = ["prompt"], reply
         if target in turns:
-            return {"messages_field": target}
+            turns, target = [target], None
         if len(turns) > 1 and "messages" not in turns:
-            raise UserError(
-                f"{self.file}: which conversation is to be learned? Name it with --target (in "
-                f"Python, target=): {', '.join(turns)}."
+            raise self._refusal(
+                "which conversation is to be learned? Name it with --target (in Python, target=): "
+                + ", ".join(turns)
             )
-        task = {"messages_field": "messages" if "messages" in turns else turns[0]}
-        return task | ({"answer_field": target} if target else {})
+        name = "messages" if "messages" in turns else turns[0]
+        unanswered = sum(
+            self._roles(name, "user", x)[-1] != "assistant" for x in self.survey.sample
+        )
+        if target is None and unanswered == len(self.survey.sample):
+            target = find_target(self.survey, None, self.file)
+        task = {"messages_field": name} | ({} if target is None else self._answer(target))
+        unread = (x for x in self.survey.outermost if plain_name(x) not in _READ_WITH_TURNS)
+        return ChosenTask(task, {x: "not a turn" for x in unread if x not in (name, target)})
 
-    def _is_a_reply(self, name: str) -> bool:
-        """And no whole conversation, which would have the prompt in it."""
+    def _roles(self, name: str, role_of_text: str, row: Record | None = None) -> list[str]:
         with suppress(BadRowError):  # training names the row
-            return (
-                read_turns(self.survey.first_rows[0], name, "assistant")[0]["role"] == "assistant"
-            )
-        return True
+            return [x["role"] for x in read_turns(row or self.survey.sample[0], name, role_of_text)]
+        return ["assistant"]
+
+    def _tagging(self, words: str, target: str) -> ChosenTask:
+        if self.generates:
+            raise self._refusal(f"has a tag for each word of {words!r}. Name a backbone like BERT")
+        task = {
+            "objective": "token-classification",
+            "prompt_template": FIRST_MARKER + spell_field(words),
+        }
+        return ChosenTask(task | self._answer(target))
 
     def _writing(self, inputs: list[str], target: str) -> Settings:
         column, task = self.survey.columns[target], Settings()
@@ -100,31 +118,32 @@ class TaskChooser:
         if self.chats:
             task["user"] = text
         else:
-            task["prompt_template"] = (
-                f"{FIRST_MARKER}{text}\n{_title(target)}: {spell_field(target)}"
-            )
-        if column.kind != "text":
-            is_any_of = column.kind == "list" and plain_name(target) in _SEVERAL_ANSWERS
-            task["answer_format"] = "any_of" if is_any_of else "json"
+            answer = f"{_title(target)}: {spell_field(target)}"
+            task["prompt_template"] = f"{FIRST_MARKER}{text}\n{answer}"
+        if column.kind == "list" and plain_name(target) in _SEVERAL_ANSWERS:
+            task["answer_format"] = "any_of"
+            first = self.survey.columns.get(f"{target}.0")
+            if first is not None and first.filled < self.survey.rows:
+                task["empty_answer"] = "unanswerable"
+        elif column.kind != "text":
+            task["answer_format"] = "json"
         elif column.has_labels:
             task["choices"] = "auto"
         return task
 
     def _reading(self, inputs: list[str], target: str) -> Settings:
         column = self.survey.columns[target]
-        is_free_text = column.kind == "text" and column.characters > _LABEL_LENGTH * column.filled
-        if column.kind == "object" or (is_free_text and not column.has_labels):
-            raise UserError(
-                f"{self.file}: {target!r} holds no labels, and the backbone cannot write text. "
-                "Name a backbone that can, or another --target."
+        has_several = column.kind == "list" or _has_joined_labels(column)
+        is_long = column.characters > _LABEL_LENGTH * column.filled and not column.has_labels
+        is_measured = any(map(_FRACTION.fullmatch, column.values))
+        if not has_several and (column.kind == "object" or is_long or is_measured):
+            raise self._refusal(
+                f"{target!r} holds no labels, and the backbone cannot write text. Name a backbone "
+                "that can, or another --target"
             )
-        return {
-            "objective": "multi-label-classification"
-            if column.kind == "list"
-            else "classification",
-            "prompt_template": FIRST_MARKER
-            + self._joined(inputs, list(map(spell_field, inputs)), " [SEP] "),
-        }
+        text = self._joined(inputs, list(map(spell_field, inputs)), " [SEP] ")
+        objective = "multi-label-classification" if has_several else "classification"
+        return {"objective": objective, "prompt_template": FIRST_MARKER + text}
 
     def _joined(self, inputs: list[str], texts: list[str], separator: str) -> str:
         """A field that some rows lack takes its text with it."""
@@ -134,6 +153,15 @@ class TaskChooser:
             is_optional = self.survey.columns[name].filled < self.survey.rows and len(inputs) > 1
             parts.append(f"{{?{text}?}}" if is_optional else text)
         return "".join(parts)
+
+    def _refusal(self, fault: str) -> UserError:
+        return UserError(f"{self.file}: {fault}.")
+
+
+def _has_joined_labels(column: Column) -> bool:
+    """A label may have a comma of its own, but then its parts are no labels."""
+    joined = [x.split(",") for x in column.values if "," in x]
+    return any(all(part.strip() in column.values for part in parts) for parts in joined)
 
 
 def _title(name: str) -> str:
