@@ -23,9 +23,12 @@ from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.training.train_step import TrainStep
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CELLS = ((T5, "e2e"), ("distilbert/distilgpt2", "e2e"), (CHAT_MODEL, "squad"))
+LORA_RATES = {
+    (T5, "e2e"): (0.001, 0.003, 0.01),
+    ("distilbert/distilgpt2", "e2e"): (0.001, 0.003, 0.01),
+    (CHAT_MODEL, "squad"): (0.0003, 0.001, 0.003),
+}
 DEEP, LORA = "deep-loss", "lora-loss"
-RATES = (0.001, 0.003, 0.0003)
 
 _STEPS, _BATCH, _RANK = 100, 8, 16
 # Rows of like length go together, which spares the peer most of its padding.
@@ -69,8 +72,8 @@ class LossTrial:
 
 
 def loss_trials(data: Path) -> Iterator[LossTrial]:
-    for backbone, name in CELLS:
-        yield from (LossTrial(backbone, data / name, LORA, rate) for rate in RATES)
+    for (backbone, name), rates in LORA_RATES.items():
+        yield from (LossTrial(backbone, data / name, LORA, rate) for rate in rates)
         yield LossTrial(backbone, data / name, DEEP, 1234)
 
 
