@@ -40,6 +40,7 @@ from megatron_ptune.specs.hyperparameters import BatchSizes
 from megatron_ptune.specs.layout import LayoutError
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.storage.matching import check_backbone
+from megatron_ptune.storage.stored_schema import BackboneRecord
 from megatron_ptune.training.launch import launch
 from megatron_ptune.utils import call_arguments as check
 from megatron_ptune.utils.cache import cache_folder
@@ -135,6 +136,28 @@ def prompt_embeds(
     return TunedModel(plan).prompt_embeds(inputs, task=task)
 
 
+def load_predictor(plan: ModelPlan) -> tuple["Predictor", BackboneRecord]:
+    """Internal. All ranks call it together."""
+    from megatron_ptune.inference.model_loading import decode_graphs, load_prompted_stage
+    from megatron_ptune.inference.predictor import Predictor
+
+    with watchdog().watching(plan.placement.timeout_seconds):
+        model, loaded = load_prompted_stage(
+            plan.backbone,
+            plan.placement,
+            plan.kernels,
+            plan.external_encoder,
+            plan.prompts.values(),
+        )
+        if plan.archive is not None:
+            check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
+        size, graphs = plan.kernels.kv_cache_tokens, decode_graphs(model, plan.kernels)
+        predictor = Predictor(
+            model, plan.tokenizer, plan.tasks.values(), plan.prompts, size, graphs
+        )
+    return predictor, loaded
+
+
 def _backbone_override(backbone: PathLike | None) -> list[str]:
     return [] if backbone is None else backbone_override(check.as_path("backbone", backbone))
 
@@ -160,21 +183,7 @@ class TunedModel:
     @own_turn()
     def predictor(self) -> "Predictor":
         """Internal. Loads the weights, which commands leave until the data has been checked."""
-        from megatron_ptune.inference.model_loading import load_prompted_stage
-        from megatron_ptune.inference.predictor import Predictor
-
-        plan = self._plan
-        with self._together():
-            model, loaded = load_prompted_stage(
-                plan.backbone,
-                plan.placement,
-                plan.kernels,
-                plan.external_encoder,
-                plan.prompts.values(),
-            )
-            if plan.archive is not None:
-                check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
-        return Predictor(model, plan.tokenizer, plan.tasks.values(), plan.prompts)
+        return load_predictor(self._plan)[0]
 
     @property
     def answerer(self) -> "Predictor":

@@ -1,7 +1,5 @@
 """Choosing the precision and the kernels, alike on all ranks."""
 
-import os
-
 import torch
 
 from megatron_ptune.backbones.fused_choice import choose_flash, choose_layer_kernels
@@ -11,7 +9,7 @@ from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.kernels.fp8 import check_fp8
 from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
 from megatron_ptune.kernels.transformer_engine import TEMatrix, check_transformer_engine
-from megatron_ptune.parallel.environment import local_ranks
+from megatron_ptune.parallel.environment import host_memory, local_ranks
 from megatron_ptune.parallel.world import World
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.execution import KernelChoice, KernelRequest
@@ -112,5 +110,4 @@ def _fastest_matmul(architecture: Architecture, world: World, dtype: torch.dtype
         return "torch"
     copies_here = local_ranks() / (world.tensor.size * world.pipeline.size)
     weight_bytes = architecture.parameters * dtype.itemsize * copies_here
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return "onednn-packed" if weight_bytes < _MEMORY_SHARE_TO_PACK * memory else "onednn"
+    return "onednn-packed" if weight_bytes < _MEMORY_SHARE_TO_PACK * host_memory() else "onednn"

@@ -33,8 +33,8 @@ class Stage(nn.Module):
         self.head_split = architecture.head_split(runtime.world.tensor.size)
         first_decoder = architecture.encoder_layers
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
-        self._decoder_layers = range(max(layers.start, first_decoder), layers.stop)
-        self._starts_decoder = first_decoder in layers
+        self.decoder_layers = range(max(layers.start, first_decoder), layers.stop)
+        self.starts_decoder = first_decoder in layers
         self._is_last = layers.stop == architecture.num_layers
         starts_encoder = 0 in self._encoder_layers
         ends_encoder = first_decoder - 1 in layers
@@ -45,7 +45,7 @@ class Stage(nn.Module):
             self.layers[str(number)] = Layer(spec, number, architecture.hidden_size, runtime)
 
         self.embedding = VocabularyTable(architecture, runtime) if 0 in layers else None
-        embeds_answer = architecture.has_encoder and self._starts_decoder
+        embeds_answer = architecture.has_encoder and self.starts_decoder
         self.decoder_embedding = VocabularyTable(architecture, runtime) if embeds_answer else None
         self.encoder_norm = self._make_final_norm() if ends_encoder else None
         self.final_norm = self._make_final_norm() if self._is_last else None
@@ -56,11 +56,11 @@ class Stage(nn.Module):
         """Set by the loader, as each linear's `matrix` is."""
 
         self.encoder_positions = self._make_position_table() if starts_encoder else None
-        self.decoder_positions = self._make_position_table() if self._starts_decoder else None
+        self.decoder_positions = self._make_position_table() if self.starts_decoder else None
         self.encoder_bias = self._make_relative_bias(self._encoder_layers)
-        self.decoder_bias = self._make_relative_bias(self._decoder_layers)
+        self.decoder_bias = self._make_relative_bias(self.decoder_layers)
         self._encoder_backend = self._make_backend(self._encoder_layers, self.encoder_bias)
-        self._decoder_backend = self._make_backend(self._decoder_layers, self.decoder_bias)
+        self._decoder_backend = self._make_backend(self.decoder_layers, self.decoder_bias)
 
     @property
     def vocabulary(self) -> VocabularyShard:
@@ -96,19 +96,19 @@ class Stage(nn.Module):
             source = self._run_layers(self._encoder_layers, source, attention)
             if self.encoder_norm is not None:
                 source = self.encoder_norm(source)
-        if not self._decoder_layers:
+        if not self.decoder_layers:
             if source is None:  # a decoding step with no new row: idle, but it must send something
                 return torch.zeros(1, self.architecture.hidden_size, device=batch.text.ids.device)
             return source
 
-        if self._starts_decoder:
+        if self.starts_decoder:
             virtual = None if self.architecture.has_encoder else prompts.get(EMBEDDINGS)
             table = self.decoder_embedding or self.embedding
             hidden = self._embed(batch.text, table, virtual, self.decoder_positions)
         assert hidden is not None
         whole_source = self._source_for_decoder(batch, source)
         attention = self._decoder_backend.prepare(batch, prompts, whole_source, captured)
-        hidden = self._run_layers(self._decoder_layers, hidden, attention)
+        hidden = self._run_layers(self.decoder_layers, hidden, attention)
         if self._is_last:
             return self._outputs(hidden, len(batch.output_indices))
         return hidden if source is None else torch.cat([source, hidden])

@@ -1,38 +1,46 @@
-"""The KV cache: keys and values that outlive a step, a token to a slot.
+"""The KV cache: keys and values that outlive a step, in pages of one token, which are called slots.
 
 Attention names its keys by slot, so a sequence's slots need not be neighbours, and sequences can
-share some.
+share some. A slot holds a decoder's token for self-attention, or an encoder's for cross-attention.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.kernels.attention.plan import Indices
 
-# Attention reads slot 0 as padding, and a masked NaN is still NaN. So that slot stays zero.
-_PADDING_SLOTS = 1
+# Slot 0 is never given out. It takes the keys and values of a CUDA graph's padding.
+_RESERVED_SLOTS = 1
 
 
 class KVCache:
-    """A slot is the same row in every layer's tensor. The tensors grow when slots run out."""
+    """A slot is the same row in every layer's tensor. The tensors grow, up to `size` slots."""
 
-    def __init__(self) -> None:
-        self.capacity = _PADDING_SLOTS
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.capacity = 0
+        """The slots that have their memory, or get it in the next `write`."""
         self._free: list[int] = []
         self._layers: dict[int, Tensor] = {}
 
     @property
     def slots_in_use(self) -> int:
-        return self.capacity - _PADDING_SLOTS - len(self._free)
+        return self.capacity - len(self._free)
+
+    def grow(self, capacity: int) -> None:
+        self._free[:0] = reversed(
+            range(self.capacity + _RESERVED_SLOTS, capacity + _RESERVED_SLOTS)
+        )
+        self.capacity = capacity
 
     def allocate(self, count: int) -> Indices:
-        if count > len(self._free):
-            grown = max(self.capacity + count, self.capacity * 3 // 2)
-            self._free[:0] = reversed(range(self.capacity, grown))
-            self.capacity = grown
+        needed = self.slots_in_use + count
+        assert needed <= self.size
+        if needed > self.capacity:
+            self.grow(min(self.size, max(needed, self.capacity * 3 // 2)))
         return np.array([self._free.pop() for _ in range(count)], np.int64)
 
     def free(self, slots: Indices) -> None:
@@ -41,9 +49,8 @@ class KVCache:
     def write(self, layer: int, slots: Tensor, keys_values: Tensor) -> None:
         """`keys_values` is [tokens, 2, key heads, head size]."""
         held = self._layers.get(layer, keys_values[:0])
-        if len(held) < self.capacity:
-            room = held.new_zeros(self.capacity - len(held), *held.shape[1:])
-            held = self._layers[layer] = torch.cat([held, room])
+        if missing := self.capacity + _RESERVED_SLOTS - len(held):
+            held = self._layers[layer] = F.pad(held, (0, 0, 0, 0, 0, 0, 0, missing))
         held.index_copy_(0, slots, keys_values)
 
     def read(self, layer: int) -> Tensor:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import SlotMapping
+from megatron_ptune.kernels.attention.decode_plan import DecodePlan, MixedPlan
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.work_lists import WorkLists
 from megatron_ptune.specs.external import Attachment
 
-AnyAttentionPlan = AttentionPlan | WorkLists
+AnyAttentionPlan = AttentionPlan | DecodePlan | MixedPlan | WorkLists
 """A static batch has its plans as work lists, which only FlashAttention takes."""
 
 

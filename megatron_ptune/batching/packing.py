@@ -1,7 +1,7 @@
 """From sequences to a microbatch: one flat run of tokens, with shared prefixes kept once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,24 +61,13 @@ class PromptOffsets:
                 self.deep_rows += task.template.virtual_tokens
 
 
-@dataclass(frozen=True)
-class Caches:
-    """With these, each new token gets a slot, which whoever packed it must free."""
-
-    text: KVCache
-    source: KVCache | None
-    """Cross-attention's, if there is an encoder."""
-    deep_prompts: Mapping[str | None, Indices]
-    """The slots of `text` that hold each task's."""
-
-
 class Packer:
-    """Builds one microbatch."""
+    """Builds one microbatch. With a `cache`, every token that is added comes with its slot."""
 
     def __init__(
-        self, device: torch.device, prompts: PromptOffsets, caches: Caches | None = None
+        self, device: torch.device, prompts: PromptOffsets, cache: KVCache | None = None
     ) -> None:
-        self._device, self._prompts, self._caches = device, prompts, caches
+        self._device, self._prompts, self._cache = device, prompts, cache
         self._source, self._text, self._outputs = _RunBuilder(), _RunBuilder(), _RunBuilder()
         self._source_slots, self._text_slots = [NO_KEYS], [NO_KEYS]
         self._attachments: list[tuple[str, Attachment]] = []
@@ -90,22 +79,26 @@ class Packer:
         source: TokenIds | None,
         text: TokenIds,
         attachments: Sequence[Attachment] = (),
+        source_slots: Indices | None = None,
     ) -> tuple[TokenIds, PackedSequence]:
         """Add any encoder's input. Gives the text's ids, and any deep prompt at their start."""
         self._attachments += ((task or "", attachment) for attachment in attachments)
         text, deep_keys = self._renumber(task, text)
-        if self._caches is not None and task in self._caches.deep_prompts:
-            deep_keys = self._caches.deep_prompts[task]
         source_keys = None if source is None else self._add_source(task, source)
+        if source_slots is not None:
+            source_keys = source_slots
+            self._source_slots.append(source_slots)
         return text, PackedSequence.cached(deep_keys, source_keys)
 
-    def add_text(self, ids: TokenIds, after: PackedSequence) -> PackedSequence:
+    def add_text(
+        self, ids: TokenIds, after: PackedSequence, slots: Indices | None = None
+    ) -> PackedSequence:
         """Add tokens that continue a sequence. Gives the longer sequence."""
         indices = self._text.next_indices(len(ids))
-        if self._caches is None:
+        if slots is None:
             keys = indices + self._prompts.deep_rows
         else:
-            keys = self._caches.text.allocate(len(ids))
+            keys = slots
             self._text_slots.append(keys)
         whole = PackedSequence(
             np.append(after.indices, indices), np.append(after.keys, keys), after.source
@@ -121,15 +114,15 @@ class Packer:
         self._text.second_type.append(indices)
 
     def finish(self) -> Microbatch:
-        device, caches = self._device, self._caches
+        device = self._device
         outputs = self._outputs.finish(device)
         return Microbatch(
             self._source.finish(device) if self._source.length else None,
             self._text.finish(device),
             outputs.ids,
             outputs.queries,
-            self._slot_mapping(None if caches is None else caches.text, self._text_slots),
-            self._slot_mapping(None if caches is None else caches.source, self._source_slots),
+            self._slot_mapping(self._text_slots),
+            self._slot_mapping(self._source_slots),
             self._attachments,
         )
 
@@ -148,19 +141,18 @@ class Packer:
         return ids, (~ids[is_virtual]).astype(np.int64)
 
     def _add_source(self, task: str | None, ids: TokenIds) -> Indices:
-        """Gives the keys by which cross-attention finds these tokens."""
+        """Gives the keys by which cross-attention finds these tokens, without a cache."""
         ids, deep_keys = self._renumber(task, ids)
         start = len(deep_keys)
         indices = self._source.next_indices(len(ids) - start)
         keys = np.append(deep_keys, indices + self._prompts.deep_rows)
         self._source.add(ids[start:], np.arange(start, len(ids)), keys, None)
-        if self._caches is None or self._caches.source is None:
-            return indices
-        self._source_slots.append(self._caches.source.allocate(len(indices)))
-        return self._source_slots[-1]
+        return indices
 
-    def _slot_mapping(self, cache: KVCache | None, slots: list[Indices]) -> SlotMapping | None:
-        return None if cache is None else SlotMapping(cache, _joined(slots, self._device))
+    def _slot_mapping(self, slots: list[Indices]) -> SlotMapping | None:
+        return (
+            None if self._cache is None else SlotMapping(self._cache, _joined(slots, self._device))
+        )
 
 
 def pack_sequences(

@@ -1,8 +1,9 @@
 """`model.inference`: the options of decoding, which a task stores and a call may override."""
 
-from typing import Annotated, Self
+import json
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from megatron_ptune.config.section import (
     AnswerLength,
@@ -18,6 +19,19 @@ from megatron_ptune.config.section import (
     at_most,
 )
 
+CONSTRAINTS = ("json_schema", "regex")
+
+
+def _as_json_object(schema: Any) -> str:
+    """As text, which can be hashed. Its properties keep their order, which is the answer's."""
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(schema, dict):
+            return json.dumps(schema, allow_nan=False)
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise ValueError('should be a JSON object, such as {"type": "integer"}')
+
 
 class InferenceConfig(Section):
     greedy: bool | None = None
@@ -29,9 +43,12 @@ class InferenceConfig(Section):
     tokens_to_generate: AnswerLength | None = None
     min_tokens_to_generate: Annotated[Count, at_most(1_000_000)] = 0
     end_strings: Names = ()
+    json_schema: Annotated[str, BeforeValidator(_as_json_object)] | None = None
+    regex: Annotated[str, Field(min_length=1)] | None = None
     add_BOS: bool | None = None  # noqa: N815 (NeMo's spelling)
     compute_logprob: bool = False
     max_batch_size: Size = 32
+    max_batch_tokens: Size = 4096
     enable_flash_decode: bool | None = None
     inference_batch_times_seqlen_threshold: Size = 512
 
@@ -41,6 +58,13 @@ class InferenceConfig(Section):
             raise SettingError(
                 "min_tokens_to_generate", "is more than tokens_to_generate. Lower it"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _one_constraint(self) -> Self:
+        keys = self.changed(*CONSTRAINTS)
+        if keys and (others := keys[1:] + self.changed("min_tokens_to_generate")):
+            raise SettingError(others[0], f"cannot be used with {keys[0]}. Leave one out")
         return self
 
     @property

@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.config.section import AnswerLength, Name, Ranks, Section, SplitRank
+from megatron_ptune.config.section import AnswerLength, Name, Ranks, Section, Size, SplitRank
 
 MatmulName = Literal["torch", "onednn", "onednn-packed"]
 
@@ -28,9 +28,11 @@ class BaseModelConfig(Section):
     matmul: Literal["auto", MatmulName] = "auto"
     use_flash_attention: bool | None = None
     fused_kernels: bool | None = None
+    cuda_graphs: bool | None = None
     transformer_engine: bool = False
     fp8: bool = False
 
+    kv_cache_tokens: Size | None = None
     decoder_seq_length: AnswerLength | None = None
     inference: InferenceConfig = InferenceConfig()
 

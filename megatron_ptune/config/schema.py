@@ -49,7 +49,6 @@ class ModelConfig(BaseModelConfig):
     validation_metric: Metric | None = None
     metric_function: Name | None = None
 
-    cuda_graphs: bool | None = None
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None
     activations_checkpoint_method: Literal["uniform", "block"] = "uniform"
     activations_checkpoint_num_layers: Size = 1

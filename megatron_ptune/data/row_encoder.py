@@ -1,6 +1,7 @@
 """From a record to a row: the filled template gets its special tokens, and is cut to length."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
@@ -55,6 +56,7 @@ class RowEncoder:
             parts, template.virtual_token_splits, tokenizer, splits_at_markers=self._is_version_1
         )
         self.input_fields = field_names(parts)
+        self.required_fields = field_names(present_parts(parts, lambda _: False))
         self._parts = parts
 
         self.boundaries = boundary_tokens(task.row_format, tokenizer, architecture)
@@ -86,6 +88,11 @@ class RowEncoder:
         """Those that end an answer: EOS, and any special token of the template after the answer."""
         ends = (self.tokenizer.special.eos, *self.boundaries.answer_closing)
         return frozenset(id_ for id_ in ends if id_ is not None) | self._special_ids_in_tail
+
+    @cached_property
+    def answer_head_ids(self) -> list[int]:
+        """A space at their end belongs to the answer's first word, and is left out."""
+        return self.tokenizer.encode(self._answer_lead.rstrip(" "))
 
     def inputs(self, record: Record) -> dict[str, Any]:
         """All of a record that its input is made of."""
@@ -163,6 +170,19 @@ class RowEncoder:
             choices=choices,
             truncated=truncated,
             attachments=tuple(filled.attachments),
+        )
+
+    def encode_ids(self, ids: Sequence[int]) -> TokenizedInput:
+        """An input that is tokens already. Nothing is added to them."""
+        if len(ids) + (not self._has_encoder) > self._max_length:
+            raise TooLongError(
+                f"has {counted(len(ids), 'token')}, too many for model.data.max_seq_length "
+                f"{self._max_length}. Shorten it, or raise the limit."
+            )
+        if not self._has_encoder:
+            return TokenizedInput(source=None, text=self._array(list(ids)))
+        return TokenizedInput(
+            source=self._array(list(ids)), text=self._array(self._decoder_opening)
         )
 
     @property

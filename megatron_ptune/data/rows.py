@@ -103,8 +103,11 @@ class TokenizedInput:
     """As in `InputSequence`."""
 
     def __len__(self) -> int:
-        lengths = [len(self.text), *map(len, self.choices.values())]
-        return sum(lengths) + (0 if self.source is None else len(self.source))
+        return self.prompt_tokens + sum(map(len, self.choices.values()))
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.text) + (0 if self.source is None else len(self.source))
 
     def continued(self, ids: list[int]) -> Self:
         return replace(self, text=np.append(self.text, np.array(ids, np.int32)))

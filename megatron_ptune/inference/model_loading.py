@@ -4,7 +4,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.backbones.kernel_choice import build_runtime, choose_for_inference
+from megatron_ptune.backbones.decode_graphs import DecodeGraphs
+from megatron_ptune.backbones.kernel_choice import (
+    build_runtime,
+    choose_for_inference,
+    uses_cuda_graphs,
+)
 from megatron_ptune.backbones.weight_loading import load_stage
 from megatron_ptune.parallel.connection import connect
 from megatron_ptune.parallel.watchdog import watchdog
@@ -49,3 +54,13 @@ def load_prompted_stage(
     return PromptedStage(stage, encoder, request.share_prefix), record_backbone(
         backbone, fingerprint
     )
+
+
+def decode_graphs(model: PromptedStage, request: KernelRequest) -> DecodeGraphs | None:
+    stage = model.stage
+    is_wanted = uses_cuda_graphs(request, stage.runtime, has_attachments=False)
+    # Sequence parallelism would divide the padding among the ranks as well.
+    can_record = stage.architecture.generates and not stage.runtime.sequence_parallel
+    if request.cuda_graphs and not can_record:
+        logger.warning("model.cuda_graphs is for decoding, without model.sequence_parallel.")
+    return DecodeGraphs(stage) if is_wanted and can_record else None

@@ -8,6 +8,7 @@ from megatron_ptune.data.encoder_rows import labelled_row
 from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sequences import SequenceState
+from megatron_ptune.inference.step_output import StepOutput
 from megatron_ptune.objectives.batch_runner import BatchRunner, PackedRows
 from megatron_ptune.objectives.pooling import PoolingObjective
 from megatron_ptune.parallel.pipeline import run_pipeline
@@ -28,10 +29,22 @@ class PoolingRunner:
     def release(self, sequence: SequenceState) -> None:
         self._registry.release(sequence.request.task)
 
-    def forget(self, task: str) -> None:
-        """It caches nothing of a task."""
+    def reserve(self, sequence: SequenceState, budget: int) -> int:
+        return len(sequence.request.input)
 
-    def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> None:
+    def free(self, sequence: SequenceState) -> None:
+        """It caches nothing."""
+
+    def recover(self, sequences: Sequence[SequenceState]) -> None:
+        """It caches nothing."""
+
+    def shrink(self) -> None:
+        """It caches nothing."""
+
+    def forget(self, task: str) -> None:
+        """It caches nothing."""
+
+    def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> list[StepOutput]:
         rows = dict(enumerate(_as_row(sequence.request) for sequence in sequences))
         tasks, prompts = self._registry.select(row.task for row in rows.values())
         runner, world = BatchRunner(self._model, tasks), self._model.world
@@ -53,8 +66,7 @@ class PoolingRunner:
             backward=False,
         )
         (by_index,) = world.pipeline.broadcast_object(results, source=world.pipeline.size - 1)
-        for index, sequence in enumerate(sequences):
-            sequence.result = by_index[index]
+        return [StepOutput(x.request_id, result=by_index[n]) for n, x in enumerate(sequences)]
 
 
 def _as_row(request: Request) -> Row:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from itertools import islice, tee
 from typing import TypeVar
 
+from megatron_ptune.backbones.decode_graphs import DecodeGraphs
 from megatron_ptune.data.rows import Row
+from megatron_ptune.inference.cache_size import tokens_that_fit
 from megatron_ptune.inference.engine import Engine
 from megatron_ptune.inference.model_runner import ModelRunner
 from megatron_ptune.inference.pooling_runner import PoolingRunner
@@ -42,12 +44,15 @@ class Predictor:
         tokenizer: Tokenizer,
         tasks: Iterable[TaskSpec],
         prompts: Mapping[str, Prompt],
+        cache_tokens: int | None = None,
+        graphs: DecodeGraphs | None = None,
     ) -> None:
         self.model, self.world = model, model.world
         self._registry = PromptRegistry(model.stage)
         self.runner: ModelRunner | PoolingRunner
         if model.stage.architecture.generates:
-            self.runner = ModelRunner(model, self._registry, tokenizer)
+            cache_tokens = cache_tokens or tokens_that_fit(model.stage)
+            self.runner = ModelRunner(model, self._registry, tokenizer, cache_tokens, graphs)
         else:
             self.runner = PoolingRunner(model, self._registry)
         for task in tasks:
@@ -59,6 +64,9 @@ class Predictor:
     def remove_task(self, name: str) -> None:
         self._registry.remove(name)
         self.runner.forget(name)
+
+    def is_in_use(self, task: str) -> bool:
+        return self._registry.is_in_use(task)
 
     def new_engine(self, limits: EngineLimits) -> Engine:
         """This replica's."""
@@ -118,7 +126,11 @@ def answer_in_order(
                     engine.add_request(number, request)
             if not unsent:
                 return
-            results |= {x.request_id: x.result for x in engine.step() if x.result is not None}
+            for output in engine.step():
+                if output.error is not None:
+                    raise output.error
+                if output.result is not None:
+                    results[output.request_id] = output.result
             while unsent and unsent[0] in results:
                 yield results.pop(unsent.popleft())
     finally:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.inference import CONSTRAINTS, InferenceConfig
 from megatron_ptune.data.records import Record, task_of
 from megatron_ptune.inference.requests import Request, RequestBuilder, merged_options
 from megatron_ptune.objectives.objective import OBJECTIVES
@@ -15,7 +15,7 @@ from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError, suggest
 
-_READ_WITHOUT_GENERATING = ("max_batch_size", "add_BOS")
+_READ_WITHOUT_GENERATING = ("max_batch_size", "max_batch_tokens", "add_BOS")
 
 
 def check_task_is_known(task: str | None, tasks: Collection[str]) -> None:
@@ -47,7 +47,8 @@ class RequestRouter:
         self.limits = EngineLimits.of(
             merged_options(plain if task is None else tasks[task], options)
         )
-        if not self._generates:  # no row is decoding, for a long prefill to hold up
+        # Where no row is decoding, a long prefill holds up nothing.
+        if not self._generates and self.limits.max_step_tokens == EngineLimits.max_step_tokens:
             most_tokens = self.limits.max_sequences * backbone.architecture.max_positions
             self.limits = replace(self.limits, max_step_tokens=most_tokens)
 
@@ -94,6 +95,8 @@ class RequestRouter:
             if not self._generates and options.changed(*keys):
                 unread = ", ".join(options.changed(*keys))
                 sentences.append(f"These have no effect, since nothing is generated: {unread}.")
+            elif task.choices and (keys := options.changed(*CONSTRAINTS)):
+                sentences.append(f"{keys[0]} has no effect on {task.name!r}, which has choices.")
             add_bos = options.add_BOS
             if task.depth is not None and add_bos not in (None, task.row_format.add_bos):
                 sentences.append(f"add_BOS is {add_bos}, but the prompts were tuned the other way.")

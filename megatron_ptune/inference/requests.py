@@ -1,16 +1,18 @@
 """From a record and a call's options to what the engine is asked."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.config.inference import CONSTRAINTS, InferenceConfig
 from megatron_ptune.config.yaml_io import check_settings
 from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.rows import TokenizedInput
+from megatron_ptune.inference.grammars import grammar_for
 from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.specs.sampling_params import SamplingParams
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -30,6 +32,7 @@ class Request:
     """Text that the template puts after the answer. The model writes it, and we take it off."""
     head: str = ""
     """The same before the answer, such as an empty block of reasoning."""
+    streams: bool = False
 
 
 class RequestDigest:
@@ -63,11 +66,23 @@ class RequestBuilder:
         self.encoder = row_encoder_for(task, tokenizer, self._architecture)
         tokenizer = self.encoder.tokenizer
         self._tail = tokenizer.decode(tokenizer.encode(self.encoder.answer_tail))
-        self._params = self._sampling_params(backbone)
+        self._backbone = backbone
+        self._params = self._sampling_params()
 
-    def for_row(self, record: Record) -> Request:
-        encoded = self.encoder.encode_input(record, self._params.max_tokens)
-        params, head = self._limited(encoded), self.encoder.answer_head
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """Far cheaper than a new builder, for options that decide no token of the input."""
+        builder = copy(self)
+        builder.options = merged_options(replace(self._task, decoding=self.options), options)
+        builder._params = builder._sampling_params()
+        return builder
+
+    def for_row(self, record: Record, room: int | None = None) -> Request:
+        """It is cut, if it can be, to leave `room`; by default for the longest answer."""
+        encoded = self.encoder.encode_input(record, room or self._params.max_tokens)
+        head = self.encoder.answer_head
+        if self._params.grammar is not None:  # it binds the answer alone, so the head is given
+            encoded, head = encoded.continued(self.encoder.answer_head_ids), ""
+        params = self._limited(encoded)
         return Request(self._task.name, record.origin, encoded, params, self._tail, head)
 
     def for_plain_prompt(self, record: Record) -> Request:
@@ -84,12 +99,18 @@ class RequestBuilder:
             encoded = encoded.continued(tokenizer.encode(start))
         return Request(None, record.origin, encoded, self._limited(encoded))
 
-    def _sampling_params(self, backbone: Backbone) -> SamplingParams:
-        task, options = self._task, self.options
+    def for_plain_ids(self, origin: str, ids: Sequence[int]) -> Request:
+        encoded = self.encoder.encode_ids(ids)
+        return Request(None, origin, encoded, self._limited(encoded))
+
+    def _sampling_params(self) -> SamplingParams:
+        task, options, backbone = self._task, self.options, self._backbone
         usual = task.tokens_to_generate or task.decoder_seq_length or _TOKENS_TO_GENERATE
         stop_strings = options.end_strings
         boundaries = boundary_tokens(task.row_format, self._tokenizer, self._architecture)
-        if self._tail and not boundaries.answer_closing:
+        is_written = self._architecture.generates and not task.choices
+        grammar = grammar_for(options, self._tail, self._tokenizer) if is_written else None
+        if self._tail and not boundaries.answer_closing and grammar is None:
             # Without an EOS to learn, the tail is the only sign that the answer is over.
             stop_strings = (self._tail, *stop_strings)
         return SamplingParams(
@@ -103,20 +124,26 @@ class RequestBuilder:
             stop_tokens=backbone.end_tokens | self.encoder.end_tokens,
             stop_strings=stop_strings,
             token_rules={} if task.choices else backbone.token_rules,
+            grammar=grammar,
             logprobs=options.compute_logprob,
         )
 
+    def room_after(self, encoded: TokenizedInput) -> int | None:
+        """For the answer's tokens. T5's decoder may have no limit."""
+        if encoded.source is not None:
+            return self._task.decoder_seq_length
+        return max(1, self._task.row_format.max_seq_length - len(encoded.text))
+
     def _limited(self, encoded: TokenizedInput) -> SamplingParams:
-        """To the room that is left for the answer."""
         wanted = self._params.max_tokens
-        if encoded.source is None:
-            room = self._task.row_format.max_seq_length - len(encoded.text)
-        else:
-            room = self._task.decoder_seq_length or wanted
+        room = self.room_after(encoded) or wanted
         return self._params if wanted <= room else replace(self._params, max_tokens=room)
 
 
 def merged_options(task: TaskSpec, options: Mapping[str, Any]) -> InferenceConfig:
     if not options:
         return task.decoding
-    return check_settings(InferenceConfig, {**task.decoding.model_dump(), **options}, "options")
+    defaults = task.decoding.model_dump()
+    if options.keys() & CONSTRAINTS:  # it takes the place of the task's own, of either kind
+        defaults |= dict.fromkeys(CONSTRAINTS)
+    return check_settings(InferenceConfig, {**defaults, **options}, "options")

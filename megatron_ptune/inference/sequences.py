@@ -1,47 +1,36 @@
-"""A request while the engine works on it: decoded a token a step, or scored in one."""
+"""A request while the engine works on it: decoded a token a step, or scored in its prefill."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import torch
 
-from megatron_ptune.batching.packing import NO_KEYS, PackedSequence, Packer
+from megatron_ptune.batching.packing import PackedSequence, Packer
 from megatron_ptune.data.rows import NO_TOKENS, TokenIds
+from megatron_ptune.inference.answer_text import AnswerText
+from megatron_ptune.inference.grammars import GrammarMatcher
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sampling import SamplingState
+from megatron_ptune.inference.step_output import ScoredToken, StepOutput
 from megatron_ptune.inference.token_rules import logits_processors
 from megatron_ptune.kernels.attention.plan import Indices
 from megatron_ptune.specs.generation_result import FinishReason, Generation
 from megatron_ptune.tokenization.detokenizer import Detokenizer
 from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.prefixes import common_length
 
 
 class SequenceState:
     def __init__(self, request_id: Hashable, request: Request) -> None:
         self.request_id, self.request = request_id, request
-        self.result: Generation | None = None
-        self.packed: PackedSequence | None = None
-        """None until its prefill."""
-        self.slots: Indices = NO_KEYS
-        """Those of the KV cache to free at the end, which a shared prefix's are not."""
-
-    @property
-    def tokens_to_compute(self) -> int:
-        return len(self.request.input) if self.packed is None else 1
-
-    @property
-    def last_token(self) -> int | None:
-        return None
-
-    def extend(self, packer: Packer, ids: TokenIds, after: PackedSequence) -> PackedSequence:
-        whole = packer.add_text(ids, after)
-        self.slots = np.append(self.slots, whole.keys[len(after) :])
-        return whole
 
 
 class DecodeSequence(SequenceState):
+    choice_tokens = 0
+
     def __init__(
         self,
         request_id: Hashable,
@@ -51,69 +40,77 @@ class DecodeSequence(SequenceState):
         device: torch.device,
     ) -> None:
         super().__init__(request_id, request)
-        self._params, self._generator = request.params, generator
-        self._given: list[int] = [id_ for id_ in request.input.text.tolist() if id_ >= 0]
-        self._processors = logits_processors(self._params, len(self._given), device)
-        self._tokens: list[int] = []
+        params = request.params
+        self.tokens: list[int] = []
         self._logprobs: list[float] = []
-        self._detokenizer = Detokenizer(tokenizer, self._given)
-        self._protected = 0
-        """The characters of the first `min_tokens`, within which no stop string counts."""
+        self._prompt_tokens: list[ScoredToken] = []
+        self._seen: list[int] = [id_ for id_ in request.input.text.tolist() if id_ >= 0]
+        self._matcher = None
+        if params.grammar is not None:
+            self._matcher = GrammarMatcher(params.grammar, tokenizer, params.stop_tokens)
+        self._text = AnswerText(request, self._matcher or Detokenizer(tokenizer, self._seen))
+        processors = logits_processors(params, len(self._seen), device)
+        self._sampling = SamplingState(params, self._seen, (), generator, processors)
 
     @property
-    def last_token(self) -> int | None:
-        return self._tokens[-1] if self._tokens else None
+    def prefill_ids(self) -> TokenIds:
+        """After a pre-emption, its answer so far is part of them."""
+        return np.append(self.request.input.text, np.array(self.tokens, np.int32))
 
-    def pack(self, packer: Packer) -> None:
-        """Add the token that the last step drew, if any, and ask for the last state."""
-        assert self.packed is not None
-        if self._tokens:
-            earlier = PackedSequence.cached(self.packed.keys, self.packed.source)
-            self.packed = self.extend(packer, np.array(self._tokens[-1:], np.int32), earlier)
-        packer.add_outputs(self.packed, np.array([len(self.packed) - 1]))
+    @property
+    def reusable_tokens(self) -> int:
+        """How many may come from the prefix cache, which has no final states."""
+        if self.request.params.prompt_logprobs and not self.tokens:
+            return len(self._prompt_tokens)
+        return len(self.request.input.text) + len(self.tokens) - 1
+
+    def pack_scored(self, packer: Packer, prefilled: PackedSequence, _: Indices) -> TokenIds:
+        """Ask for the states that score its input, as far as that has come. Gives their labels."""
+        if not self.request.params.prompt_logprobs:
+            return NO_TOKENS
+        start = len(self._prompt_tokens)
+        labels = self.request.input.text[start + 1 : len(prefilled) + 1]
+        packer.add_outputs(prefilled, np.arange(start, start + len(labels)))
+        return labels
+
+    def accept_scores(self, scores: Sequence[ScoredToken]) -> None:
+        self._prompt_tokens += scores
 
     def sampling_state(self) -> SamplingState:
-        may_stop = len(self._tokens) >= self._params.min_tokens
-        forbidden = () if may_stop else self._params.stop_tokens
-        seen = self._given + self._tokens
-        return SamplingState(self._params, seen, forbidden, self._generator, self._processors)
+        params = self.request.params
+        if self._matcher is not None:
+            return replace(self._sampling, allowed=self._matcher.allowed())
+        if len(self.tokens) < params.min_tokens:
+            return replace(self._sampling, forbidden=params.stop_tokens)
+        return self._sampling
 
-    def accept(self, token: int, logprob: float) -> None:
-        self._tokens.append(token)
-        self._logprobs.append(logprob)
-        if token in self._params.stop_tokens:
-            self._finish(self._detokenizer.text, "eos")
-            return
-        self._detokenizer.add(token)
-        if (text := self._text_before_a_stop_string()) is not None:
-            self._finish(text, "stop")
-        elif len(self._tokens) >= self._params.max_tokens:
-            self._finish(self._detokenizer.text, "length")
+    def accept(self, token: ScoredToken) -> StepOutput:
+        request, params = self.request, self.request.params
+        prompt_tokens = () if self.tokens else self._prompt_tokens
+        if not params.max_tokens:
+            return StepOutput(self.request_id, (), "", prompt_tokens, self._result("length"))
+        if self._matcher is not None and (problem := self._matcher.objection_to(token.id)):
+            return StepOutput(self.request_id, error=UserError(f"{request.origin}: {problem}"))
+        self.tokens.append(token.id)
+        self._seen.append(token.id)
+        self._logprobs.append(token.logprob)
+        result = None
+        if token.id in params.stop_tokens:
+            result = self._result("eos")
+        else:
+            self._text.add(token.id)
+            if self._text.has_stopped or len(self.tokens) >= params.max_tokens:
+                result = self._result("stop" if self._text.has_stopped else "length")
+        text = self._text.news(None if result is None else result.text) if request.streams else ""
+        return StepOutput(self.request_id, (token,), text, prompt_tokens, result)
 
-    def _text_before_a_stop_string(self) -> str | None:
-        stops = self._params.stop_strings
-        if not stops:
-            return None
-        text = self._detokenizer.text
-        if len(self._tokens) <= self._params.min_tokens:
-            self._protected = len(text.rstrip("\N{REPLACEMENT CHARACTER}"))
-            return None
-        starts = [text.find(stop, max(0, self._protected - len(stop) + 1)) for stop in stops]
-        found = [start for start in starts if start >= 0]
-        return text[: min(found)] if found else None
-
-    def _finish(self, text: str, reason: FinishReason) -> None:
-        request = self.request
-        if reason == "eos":
-            text = text.removesuffix(request.tail)
-        if request.task is not None:
-            text = text.strip().removeprefix(request.head).lstrip()
-        self.result = Generation(
-            text=text,
-            tokens=self._tokens,
+    def _result(self, reason: FinishReason) -> Generation:
+        return Generation(
+            text=self._text.whole(has_ended=reason == "eos"),
+            tokens=self.tokens,
             finish_reason=reason,
-            logprobs=self._logprobs if self._params.logprobs else None,
-            truncated=request.input.truncated,
+            logprobs=self._logprobs if self.request.params.logprobs else None,
+            truncated=self.request.input.truncated,
         )
 
 
@@ -122,32 +119,44 @@ class ScoreSequence(SequenceState):
 
     def __init__(self, request_id: Hashable, request: Request) -> None:
         super().__init__(request_id, request)
+        self.prefill_ids = request.input.text
+        self.reusable_tokens = len(self.prefill_ids) - 1
         self._in_token_order = sorted(request.input.choices.items(), key=lambda x: x[1].tolist())
-        self.labels: TokenIds = np.concatenate([ids for _, ids in self._in_token_order])
-
-    def pack(self, packer: Packer) -> None:
-        assert self.packed is not None
-        given, previous, previous_ids = len(self.packed), self.packed, NO_TOKENS
+        self._branches: list[tuple[int, TokenIds]] = []
+        """For each, how many tokens it shares with the choice before it, and its others."""
+        previous = NO_TOKENS
         for _, ids in self._in_token_order:
-            shared = common_length([ids[:-1], previous_ids])
-            previous = self.extend(packer, ids[shared:-1], previous.prefix(given + shared))
-            previous_ids = ids[:-1]
-            packer.add_outputs(previous, np.arange(given - 1, len(previous)))
+            shared = common_length([ids[:-1], previous])
+            self._branches.append((shared, ids[shared:-1]))
+            previous = ids[:-1]
+        self.choice_tokens = sum(len(ids) for _, ids in self._branches)
 
-    def accept(self, logprobs: list[float]) -> None:
-        """`logprobs` are those of `labels`."""
-        choices, remaining = self.request.input.choices, iter(logprobs)
+    def pack_scored(self, packer: Packer, prefilled: PackedSequence, slots: Indices) -> TokenIds:
+        """After its input's last chunk, add the choices in these `slots`. Gives their labels."""
+        given, previous = len(prefilled), prefilled
+        if given < len(self.prefill_ids):
+            return NO_TOKENS
+        for shared, ids in self._branches:
+            previous = packer.add_text(ids, previous.prefix(given + shared), slots[: len(ids)])
+            slots = slots[len(ids) :]
+            packer.add_outputs(previous, np.arange(given - 1, len(previous)))
+        return np.concatenate([ids for _, ids in self._in_token_order])
+
+    def accept_scores(self, scores: Sequence[ScoredToken]) -> StepOutput:
+        choices, remaining = self.request.input.choices, iter(scores)
         by_choice = {
             choice: list(islice(remaining, len(ids))) for choice, ids in self._in_token_order
         }
-        totals = torch.tensor([sum(by_choice[choice]) for choice in choices], dtype=torch.float64)
-        probabilities = dict(zip(choices, totals.softmax(0).tolist(), strict=True))
+        totals = [sum(token.logprob for token in by_choice[choice]) for choice in choices]
+        shares = torch.tensor(totals, dtype=torch.float64).softmax(0).tolist()
+        probabilities = dict(zip(choices, shares, strict=True))
         best = max(probabilities, key=probabilities.__getitem__)
-        self.result = Generation(
+        result = Generation(
             text=best,
             tokens=choices[best].tolist(),
             finish_reason="choice",
-            logprobs=by_choice[best] if self.request.params.logprobs else None,
+            logprobs=[x.logprob for x in by_choice[best]] if self.request.params.logprobs else None,
             probabilities=probabilities,
             truncated=self.request.input.truncated,
         )
+        return StepOutput(self.request_id, by_choice[best], best, result=result)

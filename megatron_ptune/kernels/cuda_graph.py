@@ -1,4 +1,4 @@
-"""A function and its backward pass, each recorded once as a CUDA graph."""
+"""A function, and any backward pass of it, each recorded once as a CUDA graph."""
 
 import atexit
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ class Graph:
         self, function: Callable[..., Tensor], examples: Sequence[Tensor], neighbour: "Graph | None"
     ) -> None:
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        _live_graphs().add(self)
+        _live_graphs().update((self.forward, self.backward))
         # Other values than a replay gets, so that a check of the replay finds any that are stale.
         inputs = [torch.zeros_like(example, requires_grad=True) for example in examples]
         device = inputs[0].device
@@ -36,6 +36,29 @@ class Graph:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return _Replay.apply(self, *inputs)
+
+
+class ForwardGraph:
+    """As `Graph`, for a function that has no backward pass."""
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        examples: Sequence[Tensor],
+        neighbour: "ForwardGraph | None",
+        device: torch.device,
+    ) -> None:
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        _live_graphs().add(self._graph)
+        self._inputs = [torch.zeros_like(example) for example in examples]
+        with _recording(self._graph, neighbour._graph.pool() if neighbour else None, device):
+            self._outputs = function(*self._inputs)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        for static, given in zip(self._inputs, inputs, strict=True):
+            static.copy_(given)
+        self._graph.replay()
+        return self._outputs.clone()  # the next replay in the same memory overwrites them
 
 
 def warm_up(work: Callable[[], list[Tensor]], device: torch.device) -> list[Tensor]:
@@ -96,14 +119,13 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @cache
-def _live_graphs() -> WeakSet[Graph]:
+def _live_graphs() -> WeakSet[torch.cuda.CUDAGraph]:
     """NCCL cannot close while a graph holds its collectives. The last exit handler runs first."""
-    graphs = WeakSet[Graph]()
+    graphs = WeakSet[torch.cuda.CUDAGraph]()
 
     @atexit.register
     def release() -> None:
         for graph in graphs:
-            graph.forward.reset()
-            graph.backward.reset()
+            graph.reset()
 
     return graphs

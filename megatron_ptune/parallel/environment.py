@@ -25,3 +25,7 @@ def needs_ranks_started(layout: Layout) -> bool:
 def has_launcher() -> bool:
     """Whether torchrun, our own launcher or, under srun, the first rank hosts a store."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

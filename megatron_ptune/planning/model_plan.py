@@ -43,6 +43,7 @@ from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive
+from megatron_ptune.storage.archive_editing import have_same_tokens
 from megatron_ptune.storage.checkpoint import is_checkpoint, read_checkpoint
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
@@ -81,41 +82,62 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
     """An archive, a finished run's folder, or a checkpoint with its prompts as they were then."""
     path = Path(path).expanduser()
     archive = _read_tuned(path, overrides)
-    overrides = check_load_overrides(overrides)
-    # Overrides apply on top of each task's own defaults, which most tasks share.
-    stored = [task.spec for task in archive.tasks.values()]
-    distinct_defaults = dict.fromkeys([archive.defaults, *map(TaskDefaults.of, stored)])
-    configs = {x: _load_config(archive, x, overrides) for x in distinct_defaults}
+    configs = _load_configs(archive, overrides)
     config = configs[archive.defaults]
-    model = config.model
-    check_tokenizer_is_stored(model.tokenizer, archive)
+    model = config.model.with_values({"language_model_revision": _revision(archive, config.model)})
+    backbone, placement = place_backbone(model, config.trainer)
+    tokenizer = Tokenizer(archive.tokenizer)
+    tasks = _stored_tasks(archive, configs, backbone, tokenizer)
+    plain_defaults = _overridden(archive.defaults, model, backbone, tokenizer)
+    plan = _plan(config, backbone, placement, tokenizer, tasks, plain_defaults)
+    is_a_run = (path / ARCHIVE_NAME).is_file()
+    return replace(plan, archive=archive, path=path / ARCHIVE_NAME if is_a_run else path)
+
+
+def open_beside(base: ModelPlan, path: Path, overrides: Sequence[str]) -> ModelPlan:
+    """As `open_tuned`, on the backbone of `base`. The one that the archive names is not opened."""
+    archive = _read_tuned(path, overrides)
+    if not have_same_tokens(archive.tokenizer, base.tokenizer.spec):
+        raise UserError(
+            f"{path} has other tokens than {base.backbone.folder.name}: it was tuned on "
+            f"{archive.backbone.name}. Give it a server of its own."
+        )
+    tasks = _stored_tasks(archive, _load_configs(archive, overrides), base.backbone, base.tokenizer)
+    if archive.tokenizer != base.tokenizer.spec:
+        tasks = [replace(x, tokenizer=x.tokenizer or archive.tokenizer) for x in tasks]
+    return replace(base, tasks={x.name: x for x in tasks}, archive=archive, path=path)
+
+
+def _load_configs(archive: Archive, overrides: Sequence[str]) -> dict[TaskDefaults, LoadConfig]:
+    """Overrides apply on top of each task's own defaults, which most tasks share."""
+    overrides = check_load_overrides(overrides)
+    of_tasks = (TaskDefaults.of(task.spec) for task in archive.tasks.values())
+    distinct = dict.fromkeys([archive.defaults, *of_tasks])
+    configs = {x: _load_config(archive, x, overrides) for x in distinct}
+    check_tokenizer_is_stored(configs[archive.defaults].model.tokenizer, archive)
+    return configs
+
+
+def _stored_tasks(
+    archive: Archive,
+    configs: Mapping[TaskDefaults, LoadConfig],
+    backbone: Backbone,
+    tokenizer: Tokenizer,
+) -> list[TaskSpec]:
+    model, stored = configs[archive.defaults].model, [x.spec for x in archive.tasks.values()]
     templates = complete_templates(model.task_templates, "config")
     if len(templates) != len(stored):
         raise UserError(f"model.task_templates: the archive has {counted(len(stored), 'task')}.")
+    overridden = {x: _overridden(x, configs[x].model, backbone, tokenizer) for x in configs}
+    tasks = []
     for template, spec in zip(templates, stored, strict=True):
         check_choices_are_listed(template)
         if OBJECTIVES[spec.objective].has_head and template.listed_choices != spec.choices:
             raise UserError(f"The choices of {spec.name!r} are its head's, and cannot change.")
-
-    model = model.with_values({"language_model_revision": _revision(archive, model)})
-    backbone, placement = place_backbone(model, config.trainer)
-    tokenizer = Tokenizer(archive.tokenizer)
-    overridden = {x: _overridden(x, configs[x].model, backbone, tokenizer) for x in configs}
-    tasks = [
-        resolve_task(
-            template,
-            overridden[TaskDefaults.of(spec)],
-            spec.depth,
-            backbone,
-            tokenizer,
-            model.tokenizer,
-        )
-        for template, spec in zip(templates, stored, strict=True)
-    ]
-    tasks = [replace(x, tokenizer=spec.tokenizer) for x, spec in zip(tasks, stored, strict=True)]
-    plan = _plan(config, backbone, placement, tokenizer, tasks, overridden[archive.defaults])
-    is_a_run = (path / ARCHIVE_NAME).is_file()
-    return replace(plan, archive=archive, path=path / ARCHIVE_NAME if is_a_run else path)
+        defaults = overridden[TaskDefaults.of(spec)]
+        task = resolve_task(template, defaults, spec.depth, backbone, tokenizer, model.tokenizer)
+        tasks.append(replace(task, tokenizer=spec.tokenizer))
+    return tasks
 
 
 def saved_layout(path: Path, overrides: Sequence[str]) -> Layout:

@@ -41,6 +41,8 @@ def kernel_request(model: BaseModelConfig, machine: MachineConfig) -> KernelRequ
         fp8=model.fp8,
         sequence_parallel=model.sequence_parallel,
         share_prefix=model.share_prefix,
+        cuda_graphs=model.cuda_graphs,
+        kv_cache_tokens=model.kv_cache_tokens,
     )
 
 

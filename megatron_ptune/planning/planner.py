@@ -10,6 +10,7 @@ from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.evaluation.custom_metric import load_metric
+from megatron_ptune.inference.grammars import grammar_for
 from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.planning import defaults
 from megatron_ptune.planning.ineffective import settings_without_effect
@@ -91,6 +92,7 @@ def plan_run(
         # A run that has begun is not stopped for what it has been learning all along.
         is_allowed = model.data.allow_unknown_answers or resumed is not None
         check_spelling(task, rows, tokenizer, allow=is_allowed)
+    grammar_for(model.inference, "", tokenizer)  # or a bad one would fail the first validation
     check_scorable(prompts.tasks.values(), scored, tokenizer, backbone.architecture)
 
     batch, validation_batch = defaults.batch_sizes(
@@ -223,7 +225,7 @@ def _training_kernels(config: Config) -> KernelRequest:
         model.activations_checkpoint_num_layers,
     )
     request = kernel_request(model, config.trainer)
-    return replace(request, cuda_graphs=model.cuda_graphs, recompute=recompute)
+    return replace(request, recompute=recompute)
 
 
 def _output_spec(config: Config) -> OutputSpec:

@@ -29,10 +29,13 @@ class PromptRegistry:
             self.parts[task.name] = local_parts(prompt, self._stage)
         self.tasks[task.name] = task
 
+    def is_in_use(self, name: str) -> bool:
+        return self._unfinished[name] > 0
+
     def remove(self, name: str) -> None:
-        if self._unfinished[name]:
+        if self.is_in_use(name):
             raise ValueError(f"the task {name!r} has unfinished requests")
-        del self.tasks[name]
+        del self.tasks[name], self._unfinished[name]
         self.parts.pop(name, None)
 
     def acquire(self, name: str | None) -> None:

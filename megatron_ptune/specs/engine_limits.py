@@ -10,7 +10,7 @@ from megatron_ptune.config.inference import InferenceConfig
 class EngineLimits:
     max_sequences: int = 32
     max_step_tokens: int = 4096
-    """No further sequence joins a step that has this many tokens."""
+    """A longer prefill is taken in chunks, between which the other sequences decode."""
     pipeline_split_tokens: int = 512
     """A step with this many tokens goes through a pipeline in parts, so that stages overlap."""
     flash_decode: bool | None = None
@@ -20,6 +20,7 @@ class EngineLimits:
     def of(cls, options: InferenceConfig) -> Self:
         return cls(
             max_sequences=options.max_batch_size,
+            max_step_tokens=options.max_batch_tokens,
             pipeline_split_tokens=options.inference_batch_times_seqlen_threshold,
             flash_decode=options.enable_flash_decode,
         )

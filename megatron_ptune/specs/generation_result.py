@@ -23,7 +23,7 @@ class Generation:
     embedding: list[float] | None = None
     """For a retrieval task, the query's or the document's. Its length is one."""
     entities: list[dict[str, Any]] | None = None
-    """For a tagger: each one's `type`, `text`, `start`, `end`, `start_word` and `end_word`."""
+    """For a tagger: each one's `type`, `text`, place and `probability`."""
 
     def one_line(self) -> str:
         """The text, or the embedding's numbers, for a file that has a line for each input."""

@@ -20,7 +20,12 @@ class SamplingParams:
     stop_strings: tuple[str, ...] = ()
     token_rules: Mapping[str, Any] = field(default_factory=dict)
     """The backbone's own, such as `suppress_tokens`."""
+    grammar: str | None = None
+    """In llguidance's syntax, what the answer must match."""
     logprobs: bool = False
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    """Only for a plain prompt of a decoder."""
 
     @property
     def is_greedy(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from megatron_ptune.objectives.objective import with_every_option
+from megatron_ptune.specs.vocabulary import TokenizerSpec
 from megatron_ptune.storage.archive import Archive, read_archive
 from megatron_ptune.storage.stored_schema import BackboneRecord
 from megatron_ptune.utils.errors import UserError, suggest
@@ -103,19 +104,26 @@ def with_task_renamed(archive: Archive, old: str, new: str) -> Archive:
     return replace(archive, tasks={x.spec.name: x for x in tasks})
 
 
+def have_same_tokens(first: TokenizerSpec, second: TokenizerSpec) -> bool:
+    """Each id then means the same to both, though they may split a text differently."""
+    if first.special != second.special:
+        return False
+    return first == second or _vocabulary(first) == _vocabulary(second)
+
+
 def _conditions(archive: Archive, backbone: BackboneRecord) -> dict[str, Any]:
     """What all tasks of an archive share, and mean nothing without."""
     fingerprint = archive.backbone.fingerprint or backbone.fingerprint
     return {
         "the backbone's weights": (fingerprint, archive.backbone.hidden_size),
-        "the vocabulary": _vocabulary(archive),
+        "the vocabulary": _vocabulary(archive.tokenizer),
         "the special tokens": archive.tokenizer.special,
     }
 
 
-def _vocabulary(archive: Archive) -> dict[str, int]:
+def _vocabulary(spec: TokenizerSpec) -> dict[str, int]:
     """Less the special tokens, which one reading of a file has among its pieces and another not."""
-    tokenizer = tokenizers.Tokenizer.from_str(archive.tokenizer.definition)
+    tokenizer = tokenizers.Tokenizer.from_str(spec.definition)
     special = {x.content for x in tokenizer.get_added_tokens_decoder().values() if x.special}
     pieces = tokenizer.get_vocab(with_added_tokens=False)
     return {piece: id_ for piece, id_ in pieces.items() if piece not in special}

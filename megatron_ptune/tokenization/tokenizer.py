@@ -112,6 +112,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
+    def piece(self, id_: int) -> str:
+        """As the vocabulary writes it."""
+        return str(self._backend.id_to_token(id_))
+
     def spell(self, ids: Sequence[int]) -> str:
         """Decode, with the special tokens written out, and text that looks like one marked."""
         text = str(self._backend.decode(list(ids), skip_special_tokens=False))

@@ -63,6 +63,7 @@ class Validator:
     def __init__(self, plan: RunPlan, model: PromptedStage) -> None:
         self._model, self._backbone, self._tokenizer = model, plan.backbone, plan.tokenizer
         self._data, self._batch = plan.data, plan.validation_batch
+        self._cache_tokens = plan.kernels.kv_cache_tokens
         self._report_rows = plan.output.report_rows
         self._with_attachments = plan.prompts.external_widths.keys()
         self._tasks = {
@@ -151,7 +152,7 @@ class Validator:
             for x in decoded
         }
         tasks = list(map(as_prompted, self._tasks.values()))
-        predictor = Predictor(self._model, self._tokenizer, tasks, prompts)
+        predictor = Predictor(self._model, self._tokenizer, tasks, prompts, self._cache_tokens)
         limits = EngineLimits.of(tasks[0].decoding)
         return score_examples(
             predictor, examples, builders, limits, self._batch, lambda _: between_batches()

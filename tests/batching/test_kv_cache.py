@@ -15,7 +15,7 @@ def keys_values(numbers):
 
 
 def test_freed_slots_are_used_again_before_the_cache_grows():
-    cache = KVCache()
+    cache = KVCache(10_000)
     first, second = cache.allocate(5), cache.allocate(3)
     assert (len({*first, *second}), cache.slots_in_use) == (8, 8)
     capacity = cache.capacity
@@ -26,14 +26,14 @@ def test_freed_slots_are_used_again_before_the_cache_grows():
 
 
 def test_no_slots_can_be_taken_and_given_back():
-    cache = KVCache()
+    cache = KVCache(10_000)
     none = cache.allocate(0)
     cache.free(none)
     assert (none.shape, none.dtype, cache.slots_in_use) == ((0,), np.int64, 0)
 
 
 def test_growth_keeps_the_contents_and_their_type():
-    cache, values = KVCache(), keys_values([1, 2, 3]).bfloat16()
+    cache, values = KVCache(10_000), keys_values([1, 2, 3]).bfloat16()
     old = cache.allocate(3)
     cache.write(0, torch.tensor(old), values)
     new = cache.allocate(10 * cache.capacity)
@@ -42,7 +42,7 @@ def test_growth_keeps_the_contents_and_their_type():
 
 
 def test_a_token_at_a_time_grows_it_only_now_and_then():
-    cache, capacities = KVCache(), set()
+    cache, capacities = KVCache(10_000), set()
     for _ in range(1000):
         cache.allocate(1)
         capacities.add(cache.capacity)
@@ -51,7 +51,7 @@ def test_a_token_at_a_time_grows_it_only_now_and_then():
 
 
 def test_a_slot_mapping_stores_new_tokens_and_without_any_only_reads():
-    cache = KVCache()
+    cache = KVCache(10_000)
     slots = torch.tensor(cache.allocate(2))
     mapping, values = SlotMapping(cache, slots), keys_values([7, 8])
     assert torch.equal(mapping.update(0, values)[slots], values)
@@ -61,7 +61,7 @@ def test_a_slot_mapping_stores_new_tokens_and_without_any_only_reads():
 @given(st.lists(st.tuples(st.integers(0, 12), st.sets(st.integers(0, 40))), min_size=1))
 def test_it_holds_what_a_dict_would_and_the_padding_slot_stays_zero(rounds):
     """Each round writes some new tokens, and frees those at some places in the dict."""
-    cache, expected, written = KVCache(), {}, 0
+    cache, expected, written = KVCache(10_000), {}, 0
     for count, places in rounds:
         slots = cache.allocate(count)
         assert len(set(slots.tolist()) - {0, *expected}) == count
@@ -81,3 +81,8 @@ def test_it_holds_what_a_dict_would_and_the_padding_slot_stays_zero(rounds):
             values = keys_values([number + 1000 * layer for number in expected.values()])
             assert torch.equal(cache.read(layer)[list(expected)], values)
             assert not cache.read(layer)[:1].any()
+
+
+def test_it_never_grows_past_its_size():
+    cache = KVCache(100)
+    assert len({int(cache.allocate(1)[0]) for _ in range(100)}) == cache.capacity == 100

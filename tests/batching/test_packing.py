@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from megatron_ptune.batching.kv_cache import KVCache
 from megatron_ptune.batching.packing import (
-    Caches,
     PackedSequence,
     Packer,
     PromptOffsets,
@@ -136,25 +135,16 @@ def test_an_encoder_sees_a_deep_prompt_and_cross_attention_does_not():
         assert keys_of(queries.cross_plan) == [[0, 1], [2, 3, 4]]
 
 
-def test_with_a_kv_cache_a_later_step_packs_only_its_new_token():
-    text_cache, source_cache = KVCache(), KVCache()
-    deep_slots = text_cache.allocate(2)
-    caches = Caches(text_cache, source_cache, {"deep-2": deep_slots})
-    packer = Packer(CPU, OFFSETS, caches)
-    text, start = packer.begin("deep-2", ids(~0, ~1, 6, 7, 8), ids(~0, ~1, 0))
-    prefilled = packer.add_text(text[len(start) :], start)
+def test_with_a_kv_cache_tokens_are_found_by_their_slots():
+    cache = KVCache(100)
+    deep_slots, source_slots, slots = cache.allocate(2), cache.allocate(3), cache.allocate(1)
+    packer = Packer(CPU, OFFSETS, cache)
+    text, _ = packer.begin("deep-2", ids(~0, ~1, 6, 7, 8), ids(~0, ~1, 0), (), source_slots)
+    prefilled = packer.add_text(text[2:], PackedSequence.cached(deep_slots, source_slots), slots)
     packer.add_outputs(prefilled, np.array([2]))
-    prefill = packer.finish()
-    assert prefilled.keys.tolist() == [*deep_slots, *prefill.text_cache.slots.tolist()]
-    assert prefilled.source.tolist() == prefill.source_cache.slots.tolist()
-
-    packer = Packer(CPU, PromptOffsets(), caches)
-    longer = packer.add_text(ids(9), PackedSequence.cached(prefilled.keys, prefilled.source))
-    packer.add_outputs(longer, np.array([3]))
-    decode = packer.finish()
-    assert (decode.source, decode.text.ids.tolist()) == (None, [9])
-    assert decode.text.queries.positions.tolist() == [3]
-    (new_slot,) = decode.text_cache.slots.tolist()
-    assert keys_of(decode.text.queries.self_plan) == [[*prefilled.keys, new_slot]]
-    assert keys_of(decode.text.queries.cross_plan) == [prefilled.source.tolist()]
-    assert (text_cache.slots_in_use, source_cache.slots_in_use) == (4, 3)
+    batch = packer.finish()
+    assert batch.text.queries.positions.tolist() == [2]
+    assert batch.text_cache.slots.tolist() == slots.tolist()
+    assert batch.source_cache.slots.tolist() == source_slots.tolist()
+    assert keys_of(batch.text.queries.self_plan) == [[*deep_slots, *slots]]
+    assert keys_of(batch.text.queries.cross_plan) == [source_slots.tolist()]

@@ -162,4 +162,4 @@ def test_entities_come_as_spans_of_the_input(tiny, tmp_path):
     write_rows(tmp_path / "train.jsonl", [{"words": "a b", "tags": "I-x I-x"}])
     (result,) = load(train(config)).generate(" my  plum ")
     place = {"start": 1, "end": 9, "start_word": 0, "end_word": 2}
-    assert result.entities == [{"type": "x", "text": "my  plum", **place}]
+    assert result.entities == [{"type": "x", "text": "my  plum", "probability": 1, **place}]

@@ -9,13 +9,12 @@ import pytest
 import torch
 
 from megatron_ptune.api import TunedModel
-from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.data.records import Record
 from megatron_ptune.inference.predictor import Predictor
 from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.planning.model_plan import open_tuned
 from megatron_ptune.specs.engine_limits import EngineLimits
-from megatron_ptune.utils.errors import PtuneError
+from megatron_ptune.utils.errors import PtuneError, UserError
 from tests.support.runs import records
 
 ROWS = records(12)
@@ -36,10 +35,10 @@ class LoadedBackbone:
                 self.tasks[name] = replace(plan.tasks["kind"], name=name, choices=listed)
                 self.prompts[name] = plan.prompts["kind"]
 
-    def predictor(self, tasks=None):
+    def predictor(self, tasks=None, cache_tokens=None):
         """With an empty KV cache."""
         specs = [self.tasks[name] for name in tasks or self.tasks]
-        return Predictor(self.model, self.plan.tokenizer, specs, self.prompts)
+        return Predictor(self.model, self.plan.tokenizer, specs, self.prompts, cache_tokens)
 
     def request(self, task, row=0, **options):
         plan, options = self.plan, {"compute_logprob": True, "tokens_to_generate": 6} | options
@@ -89,8 +88,11 @@ def start(predictor, requests, limits=LIMITS):
 
 
 def slots_in_use(predictor):
-    caches = predictor.runner.kv_cache, predictor.runner.source_cache
-    return sum(cache.slots_in_use for cache in caches if cache is not None)
+    return predictor.runner.manager.cache.slots_in_use
+
+
+def slots_held(predictor):
+    return predictor.runner.manager.slots_held
 
 
 def unlike_requests(backbone):
@@ -114,12 +116,24 @@ def unlike_requests(backbone):
 
 @BOTH_KINDS
 @pytest.mark.parametrize(
-    ("joining", "limits"),
-    [(12, LIMITS), (1, LIMITS), (2, EngineLimits(max_sequences=3))],
-    ids=["at-once", "one-a-step", "queued"],
+    ("joining", "limits", "is_tight"),
+    [
+        (12, LIMITS, False),
+        (1, LIMITS, False),
+        (2, EngineLimits(max_sequences=3), False),
+        (12, EngineLimits(max_step_tokens=5), False),
+        (12, LIMITS, True),
+        (3, EngineLimits(max_step_tokens=7), True),
+    ],
+    ids=["at-once", "one-a-step", "queued", "chunked", "pre-empted", "chunked-and-pre-empted"],
 )
-def test_unlike_requests_that_join_midway_give_what_they_give_alone(backbone, joining, limits):
-    requests, engine = unlike_requests(backbone), backbone.predictor().new_engine(limits)
+def test_unlike_requests_that_join_midway_give_what_they_give_alone(
+    backbone, joining, limits, is_tight
+):
+    requests = {name: replace(x, streams=True) for name, x in unlike_requests(backbone).items()}
+    size = max(len(x.input) + x.params.max_tokens for x in requests.values()) + 4
+    predictor = backbone.predictor(cache_tokens=size if is_tight else None)
+    engine, texts = predictor.new_engine(limits), defaultdict(str)
     to_come, streamed, results = list(requests), defaultdict(list), {}
     while to_come or engine.num_unfinished:
         for request_id in to_come[:joining]:
@@ -127,14 +141,15 @@ def test_unlike_requests_that_join_midway_give_what_they_give_alone(backbone, jo
         del to_come[:joining]
         for output in engine.step():
             assert output.request_id not in results
-            streamed[output.request_id].append(output.token)
+            streamed[output.request_id] += [token.id for token in output.tokens]
+            texts[output.request_id] += output.text
             if output.result is not None:
                 results[output.request_id] = output.result
     backbone.assert_as_alone(results, requests)
     assert {x.finish_reason for x in results.values()} >= {"length", "stop", "choice"}
     for request_id, result in results.items():
-        is_written = result.finish_reason != "choice"
-        assert streamed[request_id] == (result.tokens if is_written else [None])
+        assert (streamed[request_id], texts[request_id]) == (result.tokens, result.text)
+    assert (engine.scheduler.preemptions > 0, slots_held(predictor)) == (is_tight, 0)
     assert engine.step() == []
 
 
@@ -160,17 +175,16 @@ def test_an_abort_frees_that_requests_slots_and_no_others(backbone, task, state)
         engine.step()
         twin_engine.step()
     assert engine.num_unfinished == (2 if state == "finished" else 3)
-    assert (slots_in_use(predictor) > slots_in_use(twin)) == (state == "running")
+    assert (slots_held(predictor) > slots_held(twin)) == (state == "running")
 
     for _ in range(2):
         engine.abort("doomed")
         assert engine.num_unfinished == 2
-        assert slots_in_use(predictor) == slots_in_use(twin)
+        assert slots_held(predictor) == slots_held(twin)
     requests["doomed"] = backbone.request(task, 3)
     engine.add_request("doomed", requests["doomed"])
     backbone.assert_as_alone(finish(engine), requests)
-    finish(twin_engine)
-    assert slots_in_use(predictor) == slots_in_use(twin)
+    assert slots_held(predictor) == 0
 
 
 @pytest.mark.parametrize("task", ["shallow", "deep", None])
@@ -184,6 +198,7 @@ def test_the_prefix_outlives_the_abort_of_the_input_that_it_came_from(backbone, 
     before = slots_in_use(predictor)
     engine.abort("first")
     assert slots_in_use(predictor) == before - 2  # the tokens that it had drawn and fed back
+    assert predictor.runner.manager.reused_tokens >= len(first.input.text) - 1
 
     # The other task's input would overwrite any slot of the prefix that had been freed.
     requests["other"] = backbone.request("shallow-choices", 1)
@@ -191,7 +206,7 @@ def test_the_prefix_outlives_the_abort_of_the_input_that_it_came_from(backbone, 
     for request_id in ("other", "later"):
         engine.add_request(request_id, requests[request_id])
     backbone.assert_as_alone(finish(engine), requests)
-    assert slots_in_use(predictor) == len(first.input.text) + len(requests["other"].input.text)
+    assert slots_held(predictor) == 0
 
 
 def test_an_id_is_refused_until_its_request_is_over(backbone):
@@ -214,25 +229,10 @@ def raise_in(layer, error):
     return layer.register_forward_pre_hook(hook)
 
 
-def write_nans_in(layer, _error):
-    def hook(_, given):
-        return (ResidualStream(given[0].hidden * torch.nan),)
-
-    return layer.register_forward_pre_hook(hook)
-
-
 @BOTH_KINDS
-@pytest.mark.parametrize(
-    ("fault", "error"),
-    [
-        (raise_in, torch.OutOfMemoryError),
-        (raise_in, KeyboardInterrupt),
-        (write_nans_in, PtuneError),
-    ],
-    ids=["out-of-memory", "interrupt", "nan"],
-)
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "beside-another-engine"])
-def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, fault, error, is_alone):
+def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, error, is_alone):
     """It fails one request that decodes, one that has a cached prefix, and two first inputs."""
     predictor, tasks = backbone.predictor(), ["shallow", "shallow", "deep", None]
     doomed = [backbone.request(task, row) for row, task in enumerate(tasks)]
@@ -247,17 +247,14 @@ def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, faul
 
     stage = backbone.model.stage
     first_decoder_layer = stage.layers[str(stage.architecture.encoder_layers)]
-    with fault(first_decoder_layer, error), pytest.raises(error):
+    with raise_in(first_decoder_layer, error), pytest.raises(error):
         engine.step()
     assert engine.num_unfinished == len(requests)
     if is_alone:  # the memory is given back, so that a smaller batch fits after it has run out
-        assert (slots_in_use(predictor), predictor.runner.kv_cache.capacity) == (0, 1)
+        assert (slots_in_use(predictor), predictor.runner.manager.cache.capacity) == (0, 0)
     else:
-        has_nans = predictor.runner.kv_cache.read(stage.architecture.num_layers - 1).isnan().any()
-        assert has_nans == (fault is write_nans_in)
         backbone.assert_as_alone(finish(other_engine), others)
-        prefix = 0 if stage.architecture.has_encoder else len(doomed[0].input.text)
-        assert slots_in_use(predictor) == prefix + backbone.tasks["deep"].template.virtual_tokens
+        assert slots_held(predictor) == 0
 
     for request_id, request in enumerate(doomed):
         requests[request_id] = request
@@ -270,12 +267,11 @@ def test_closing_a_batch_prediction_early_leaks_no_slot(backbone):
     predictor, limits = backbone.predictor(), EngineLimits(max_sequences=3)
     requests = [backbone.request("deep", row, tokens_to_generate=1 + row) for row in range(8)]
     expected = [result.tokens for _, result in predictor.answer(requests, lambda x: x, limits)]
-    at_rest = slots_in_use(predictor)
     answers = predictor.answer(requests, lambda x: x, limits)
     assert [next(answers)[1].tokens for _ in range(2)] == expected[:2]
-    assert slots_in_use(predictor) > at_rest
+    assert slots_held(predictor) > 0
     answers.close()
-    assert slots_in_use(predictor) == at_rest
+    assert slots_held(predictor) == 0
     predictor.remove_task("deep")
     assert slots_in_use(predictor) == 0
 
@@ -323,3 +319,41 @@ def test_a_request_for_a_task_that_is_gone_is_refused_and_fails_no_step(backbone
     with pytest.raises(ValueError, match="there is no task 'deep'"):
         engine.add_request(1, backbone.request("deep"))
     backbone.assert_as_alone(finish(engine), requests)
+
+
+@BOTH_KINDS
+@pytest.mark.parametrize("task", ["shallow", "deep", "deep-choices"])
+@pytest.mark.parametrize("logprobs", [True, False])
+def test_a_prompt_that_is_not_finite_fails_its_own_request_alone(backbone, task, logprobs):
+    predictor = backbone.predictor()
+    broken = {name: x * float("nan") for name, x in backbone.prompts[task].items()}
+    predictor.add_task(replace(backbone.tasks[task], name="broken"), broken)
+    doomed = replace(backbone.request(task, 1, compute_logprob=logprobs), task="broken")
+    requests = {row: backbone.request(task, row, compute_logprob=logprobs) for row in range(3)}
+    engine = start(predictor, {"doomed": doomed} | requests)
+    outputs = {x.request_id: x for x in engine.step()}
+    assert "not finite for row 1" in str(outputs.pop("doomed").error)
+    results = {n: x.result for n, x in outputs.items() if x.result} | finish(engine)
+    backbone.assert_as_alone(results, requests)
+    with pytest.raises(PtuneError, match="not finite"):
+        list(predictor.answer([doomed], lambda x: x, LIMITS))
+
+
+def test_an_input_that_the_cache_cannot_hold_is_refused_and_an_answer_ends_with_it(backbone):
+    request = backbone.request("deep", tokens_to_generate=30, min_tokens_to_generate=30)
+    with pytest.raises(UserError, match=r"row 0 needs .* Raise model.kv_cache_tokens"):
+        start(backbone.predictor(cache_tokens=len(request.input) - 1), {0: request})
+    results = finish(start(backbone.predictor(cache_tokens=len(request.input) + 3), {0: request}))
+    assert results[0].tokens == backbone.alone(request).tokens[:4]
+    assert results[0].finish_reason == "length"
+
+
+def test_a_long_prefill_does_not_hold_up_a_request_that_decodes(backbone):
+    steady = backbone.request("shallow", tokens_to_generate=30, min_tokens_to_generate=30)
+    engine = start(backbone.predictor(), {"steady": steady}, EngineLimits(max_step_tokens=3))
+    while not engine.step():
+        pass
+    long = backbone.request(None, 1)
+    engine.add_request("long", long)
+    steps = [[x.request_id for x in engine.step()] for _ in range((len(long.input) + 1) // 2)]
+    assert steps == [["steady"]] * (len(steps) - 1) + [["steady", "long"]]

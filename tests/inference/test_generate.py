@@ -90,8 +90,8 @@ def test_a_tasks_prefix_is_computed_once_and_slots_are_given_back(tuned, layer_i
     with_sharing, without = list(layer_inputs.values())[::4]
     assert with_sharing[0] == without[0]
     assert all(ours <= plain - 4 for ours, plain in zip(with_sharing[1:], without[1:], strict=True))
-    assert shared.predictor.runner.kv_cache.slots_in_use == with_sharing[0]
-    assert apart.predictor.runner.kv_cache.slots_in_use == 0
+    assert shared.predictor.runner.manager.slots_held == 0
+    assert apart.predictor.runner.manager.cache.slots_in_use == 0
 
 
 def test_a_waiting_row_joins_when_one_leaves_and_is_encoded_once(tuned, layer_inputs):
@@ -105,7 +105,7 @@ def test_a_waiting_row_joins_when_one_leaves_and_is_encoded_once(tuned, layer_in
     encoder, *_, decoder = layer_inputs.values()
     assert decoder == [2] * 6
     assert len(encoder) == 3
-    assert model.predictor.runner.source_cache.slots_in_use == 0
+    assert model.predictor.runner.manager.cache.slots_in_use == 0
 
 
 @pytest.mark.parametrize("name", ["gpt2", "flan-t5"])
@@ -215,12 +215,12 @@ def test_other_models_and_training_in_the_process_change_no_answer(tiny, tuned, 
     def answers(model):
         return model.generate(ROWS, compute_logprob=True, **SAMPLING), model.evaluate(data)
 
-    first = load(tuned("gpt2"))
-    first.generate(ROWS)  # a cached prefix rounds differently from a new one
-    first_answers = answers(first)
-    second = load(tuned("deep-flan-t5"), ["trainer.precision=bf16"])
-    second_answers = answers(second)
-    assert answers(first) == first_answers
+    def models():
+        return load(tuned("gpt2")), load(tuned("deep-flan-t5"), ["trainer.precision=bf16"])
+
+    # Call by call, since a cached prefix rounds differently from a new one.
+    expected = list(zip(*([answers(model) for _ in range(3)] for model in models()), strict=True))
+    first, second = models()
+    found = [(answers(first), answers(second)) for _ in range(2)]
     train(make_config(tmp_path, tiny("llama2"), TPMLP | {"model.micro_batch_size": 1}))
-    assert answers(first) == first_answers
-    assert answers(second) == second_answers
+    assert [*found, (answers(first), answers(second))] == expected

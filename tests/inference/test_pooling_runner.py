@@ -24,7 +24,7 @@ def test_a_task_stays_while_it_has_requests_and_takes_none_once_it_is_gone(archi
     with pytest.raises(ValueError, match="'kind' has unfinished requests"):
         predictor.remove_task("kind")
     (output,) = engine.step()
-    assert (output.token, output.result.finish_reason) == (None, "choice")
+    assert (output.tokens, output.result.finish_reason) == ((), "choice")
     predictor.remove_task("kind")
     with pytest.raises(ValueError, match="there is no task 'kind'"):
         engine.add_request(1, request)

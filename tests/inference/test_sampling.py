@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -8,18 +9,18 @@ from megatron_ptune.inference.sampling import SamplingState, filtered_probabilit
 from megatron_ptune.specs.sampling_params import SamplingParams
 
 
-def test_temperature_top_k_and_top_p_equal_transformers():
-    logits = 3 * torch.randn(5, 200, generator=torch.Generator().manual_seed(0))
-    expected = transformers.LogitsProcessorList(
-        [
-            transformers.TemperatureLogitsWarper(0.7),
-            transformers.TopKLogitsWarper(20),
-            transformers.TopPLogitsWarper(0.8),
+def test_each_rows_temperature_top_k_and_top_p_equal_transformers():
+    settings = list(product((0.7, 2.0), (1, 20, 200), (0.05, 0.8, 0.99, 1.0)))
+    logits = 3 * torch.randn(len(settings), 200, generator=torch.Generator().manual_seed(0))
+    params = [SamplingParams(max_tokens=1, temperature=t, top_k=k, top_p=p) for t, k, p in settings]
+    for ours, row, x in zip(filtered_probabilities(logits, params), logits, params, strict=True):
+        warpers = [
+            transformers.TemperatureLogitsWarper(x.temperature),
+            transformers.TopKLogitsWarper(x.top_k),
+            transformers.TopPLogitsWarper(x.top_p),
         ]
-    )(None, logits.clone()).softmax(1)
-    params = SamplingParams(max_tokens=1, temperature=0.7, top_k=20, top_p=0.8)
-    ours = filtered_probabilities(logits, params)
-    torch.testing.assert_close(ours / ours.sum(1, keepdim=True), expected)
+        expected = transformers.LogitsProcessorList(warpers)(None, row[None]).softmax(1)[0]
+        torch.testing.assert_close(ours / ours.sum(), expected)
 
 
 def test_samples_follow_the_distribution():

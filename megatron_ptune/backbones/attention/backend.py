@@ -13,7 +13,7 @@ from megatron_ptune.backbones.attention.dispatch import KernelDispatcher
 from megatron_ptune.backbones.positions import RelativeBias, rotary_frequencies
 from megatron_ptune.batching.microbatch import Microbatch, Queries
 from megatron_ptune.kernels.attention.folded import FoldedAttention
-from megatron_ptune.kernels.attention.kernel import AttentionKernel
+from megatron_ptune.kernels.attention.kernel import Attend
 from megatron_ptune.kernels.attention.work_lists import FlashKernel
 from megatron_ptune.kernels.heads import Rotation
 from megatron_ptune.specs.architecture import Architecture, RotarySpec
@@ -88,8 +88,8 @@ class BatchAttention:
 
         flash = backend.flash if batch.may_flash else None
         dispatcher = KernelDispatcher(backend.dtype, backend.relative_bias, flash)
-        self._kernels: dict[int, AttentionKernel] = {}
-        self._cross_kernels: dict[int, AttentionKernel] = {}
+        self._kernels: dict[int, Attend] = {}
+        self._cross_kernels: dict[int, Attend] = {}
         self._folded_kernels: dict[int, FoldedAttention] = {}
         for layer in backend.specs:
             self._choose_kernels(layer, dispatcher)

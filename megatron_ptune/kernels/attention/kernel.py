@@ -4,6 +4,7 @@ Queries are [tokens, heads, head size]. Keys and values are [tokens, 2, key head
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ class Attended(NamedTuple):
     outputs: Tensor
     log_sums: Tensor
     """The log-sum-exp of each query's scores, [tokens, heads], in float32."""
+
+
+Attend = Callable[[Tensor, Tensor, float], Tensor]
+"""From queries, keys and values, and the scores' scale, to [tokens, heads × head size]."""
 
 
 class AttentionKernel(ABC):

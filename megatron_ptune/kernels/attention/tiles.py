@@ -26,7 +26,8 @@ class Tile:
     def __init__(self, segments: Sequence[Segment], plan: AttentionPlan, masking: Masking) -> None:
         device, self._masking = plan.device, masking
         slots = _pad([segment.queries for segment in segments], plan.num_queries)
-        keys = _pad([segment.keys for segment in segments], 0)
+        # With its own key, since another row's NaN would be NaN even when masked.
+        keys = _pad([segment.keys for segment in segments], None)
         self.shape = (*slots.shape, keys.shape[1])
         """Segments, queries and keys."""
         self.slots = TokenIndex(slots.ravel(), device)
@@ -135,10 +136,12 @@ def _cut_keys(segment: Segment, masking: Masking, side: int) -> Iterator[Segment
         yield Segment(segment.queries, segment.positions - start, keys)
 
 
-def _pad(rows: list[Indices], filler: int) -> Indices:
+def _pad(rows: list[Indices], filler: int | None) -> Indices:
+    """Without a `filler`, each row repeats its last entry."""
     if len(rows) == 1:
         return rows[0][None]
-    padded = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    padded = np.empty((len(rows), max(map(len, rows))), np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
+        target[len(row) :] = row[-1] if filler is None else filler
     return padded

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ptune.kernels.attention.decode_plan import DecodePlan
 from megatron_ptune.kernels.attention.kernel import AttentionKernel, Masking
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.transfer import IndexBuffer
@@ -54,11 +55,17 @@ class WorkLists:
     """A chunk of rows, with the block of keys that starts at the last entry."""
 
     @staticmethod
-    def of(plan: AttentionPlan, blocking: Blocking) -> "WorkLists":
-        arrays = list_work(plan, blocking, plan.num_queries)
+    def of(plan: AttentionPlan | DecodePlan, blocking: Blocking) -> "WorkLists":
+        if isinstance(plan, DecodePlan):
+            arrays, in_place = (
+                list_decode_work(plan, blocking),
+                {"keys": plan.device_table.view(-1)},
+            )
+        else:
+            arrays, in_place = list_work(plan, blocking, plan.num_queries), {}
         buffer = IndexBuffer({name: len(array) for name, array in arrays.items()}, plan.device)
         buffer.fill(arrays)
-        return WorkLists(blocking, **buffer.tensors)
+        return WorkLists(blocking, **buffer.tensors, **in_place)
 
 
 FlashKernel = Callable[[WorkLists, Masking], AttentionKernel]
@@ -77,27 +84,52 @@ def list_work(plan: AttentionPlan, blocking: Blocking, num_queries: int) -> Mapp
     order = np.lexsort((positions, np.repeat(np.arange(len(segments)), counts)))
     queries, positions = queries[order], positions[order]
 
-    row_ends, key_ends = blocking.group * counts.cumsum(), key_counts.cumsum()
-    bounds = np.stack(
-        [row_ends - blocking.group * counts, row_ends, key_ends - key_counts, key_ends], axis=1
-    )
-    has_shared = np.zeros(num_queries, np.int64)
-    has_shared[queries[num_queries:]] = 1
-    own_blocks = _cut_rows(bounds[: len(own)], blocking.block)
-    own_items = np.column_stack(
-        [own_blocks, has_shared[queries[own_blocks[:, 0] // blocking.group]]]
-    )
-    shared_items = np.pad(_cut_rows(bounds[len(own) :], blocking.block), ((0, 0), (0, 1)))
-
+    bounds = _bounds(counts, key_counts.cumsum() - key_counts, key_counts.cumsum(), blocking)
     chunks = _cut_rows(bounds, BLOCKS_PER_CHUNK * blocking.block)
     chunk_numbers, first_keys = _steps(chunks[:, 2], chunks[:, 3], blocking.block)
     return {
         "queries": queries,
         "positions": positions,
         "keys": np.concatenate([segment.keys for segment in segments]),
-        "shared_items": shared_items.ravel(),
-        "own_items": own_items[::-1].ravel(),  # late rows see the most keys, so they start first
+        **_query_items(bounds[: len(own)], bounds[len(own) :], queries, num_queries, blocking),
         "key_items": np.column_stack([chunks[chunk_numbers], first_keys]).ravel(),
+    }
+
+
+def list_decode_work(plan: DecodePlan, blocking: Blocking) -> Mapping[str, Indices]:
+    """For a forward pass. The list of keys is the plan's table, which is on the device already."""
+    count, starts = len(plan.rows), plan.rows * plan.table.shape[1]
+    queries = np.concatenate([np.arange(count), *(x.queries for x in plan.shared)])
+    positions = plan.lengths[queries] - 1
+    positions[:count] -= plan.shared_lengths
+    leaders = np.array([x.queries[0] for x in plan.shared], np.int64)
+    own_starts = starts + plan.shared_lengths
+    bounds = _bounds(
+        np.array([1] * count + [len(x.queries) for x in plan.shared]),
+        np.append(own_starts, starts[leaders]),
+        np.append(starts + plan.lengths, own_starts[leaders]),
+        blocking,
+    )
+    items = _query_items(bounds[:count], bounds[count:], queries, count, blocking)
+    return {"queries": queries, "positions": positions, **items, "key_items": queries[:0]}
+
+
+def _bounds(counts: Indices, key_starts: Indices, key_ends: Indices, blocking: Blocking) -> Indices:
+    """For segments with these counts of queries, each one's first and end row and key."""
+    row_ends = blocking.group * counts.cumsum()
+    return np.stack([row_ends - blocking.group * counts, row_ends, key_starts, key_ends], axis=1)
+
+
+def _query_items(
+    own: Indices, shared: Indices, queries: Indices, num_queries: int, blocking: Blocking
+) -> dict[str, Indices]:
+    has_shared = np.zeros(num_queries, np.int64)
+    has_shared[queries[num_queries:]] = 1
+    blocks = _cut_rows(own, blocking.block)
+    own_items = np.column_stack([blocks, has_shared[queries[blocks[:, 0] // blocking.group]]])
+    return {
+        "shared_items": np.pad(_cut_rows(shared, blocking.block), ((0, 0), (0, 1))).ravel(),
+        "own_items": own_items[::-1].ravel(),  # late rows see the most keys, so they start first
     }
 
 

@@ -1,5 +1,6 @@
 """A tag for each word: a linear head on the final state of the word's first token."""
 
+import math
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import accumulate
@@ -89,7 +90,15 @@ class TokenClassificationObjective(ClassificationObjective):
     def result_fields(self, task: TaskSpec) -> list[str]:
         return ["entities"] if has_known_scheme(task.choices) else []
 
+    def predict(self, outputs: "Outputs") -> list[Generation]:
+        """With each tag's log-probability, which `finish` takes."""
+        return [
+            replace(result, logprobs=logits.log_softmax(1).amax(1).tolist())
+            for result, logits in zip(super().predict(outputs), self._logits(outputs), strict=True)
+        ]
+
     def finish(self, task: TaskSpec, given: TokenizedInput, result: Generation) -> Generation:
+        logprobs, result = result.logprobs or [], replace(result, logprobs=None)
         if not has_known_scheme(task.choices):
             return result
         text, starts, end = given.spaced_words, [], 0
@@ -100,7 +109,8 @@ class TokenClassificationObjective(ClassificationObjective):
         for kind, first, last in entity_spans(result.text.split()):
             start, end = starts[first], starts[last] + len(given.words[last])
             place = {"start": start, "end": end, "start_word": first, "end_word": last + 1}
-            entities.append({"type": kind, "text": text[start:end], **place})
+            entity = {"type": kind, "text": text[start:end], **place}
+            entities.append(entity | {"probability": math.exp(sum(logprobs[first : last + 1]))})
         return replace(result, entities=entities)
 
     def why_unmeasured(self, task: TaskSpec) -> str | None:

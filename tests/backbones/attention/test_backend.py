@@ -230,7 +230,7 @@ def test_the_last_layer_has_queries_only_at_the_outputs(spec):
 @torch.no_grad()
 def test_prefill_and_decoding_through_the_kv_cache(spec):
     """The cache holds the deep prompt, so the one that is passed must not be read."""
-    case, cache = SelfAttentionCase(spec), KVCache()
+    case, cache = SelfAttentionCase(spec), KVCache(10_000)
     every_slot = random_keys_values(32, spec)
     prompt_slots = cache.allocate(2)
     cache.write(0, torch.tensor(prompt_slots), every_slot[prompt_slots])
@@ -329,7 +329,7 @@ def test_cross_attention_folded_and_not(spec, count, is_folded):
 
 @torch.no_grad()
 def test_cross_attention_finds_an_earlier_steps_source_in_the_cache():
-    cache = KVCache()
+    cache = KVCache(10_000)
     slots = cache.allocate(11)
     case = CrossAttentionCase(BIDIRECTIONAL, 1, slots)
     steps = [(slots, case.source, case.keys_values), (slots[:0], None, None)]
@@ -345,7 +345,7 @@ def test_an_encoder_attends_over_the_source_and_leaves_the_decoders_cache_alone(
     layers = [layer_of(BIDIRECTIONAL), layer_of(CAUSAL, BIDIRECTIONAL)]
     architecture = architecture_of(layers, "encoder_decoder")
     rows = [last(5, indices(range(7))), last(3, indices(range(2), range(7, 10)))]
-    text_cache = SlotMapping(KVCache(), torch.tensor([0]))
+    text_cache = SlotMapping(KVCache(10_000), torch.tensor([0]))
     batch = batch_of([last(1, indices([0]))], text_cache=text_cache)
     batch = replace(batch, source=batch_of(rows).text)
     queries, keys_values = random_queries(8), random_keys_values(8, BIDIRECTIONAL)

@@ -1,0 +1,188 @@
+"""Which slots of the KV cache each running sequence has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from megatron_ptune.batching.decode_batch import DecodeBatch
+from megatron_ptune.batching.kv_cache import KVCache
+from megatron_ptune.batching.slot_table import SlotTable
+from megatron_ptune.data.rows import EXTERNAL, TokenIds
+from megatron_ptune.inference.cache_size import slot_shape
+from megatron_ptune.inference.prefix_cache import Prefix, PrefixCache
+from megatron_ptune.inference.sequences import DecodeSequence, ScoreSequence
+from megatron_ptune.kernels.attention.plan import Indices
+from megatron_ptune.kernels.transfer import to_device
+from megatron_ptune.prompts.prompt_registry import PromptRegistry
+from megatron_ptune.prompts.prompted_stage import PromptedStage
+from megatron_ptune.specs.prompt import layer_name
+
+CachedSequence = DecodeSequence | ScoreSequence
+
+
+@dataclass
+class Allocation:
+    prefix: Prefix
+    ids: TokenIds
+    """What the prefill covers, from position 0."""
+    keys: Indices
+    """The slots of those."""
+    source: Indices
+    choices: Indices
+    scheduled: int
+    """How many positions are in the cache, or will be after this step."""
+    chunk_start: int = 0
+    decoded: list[int] = field(default_factory=list)
+    """The slots of the tokens after the prefill."""
+    table_rows: list[int] = field(default_factory=list)
+
+    @property
+    def is_prefilled(self) -> bool:
+        return self.scheduled >= len(self.ids)
+
+    @property
+    def step_tokens(self) -> int:
+        if self.decoded:
+            return 1
+        others = len(self.source) + len(self.choices) if self.is_prefilled else 0
+        return self.scheduled - self.chunk_start + others
+
+
+class CacheManager:
+    """Unused prefixes are evicted before the cache takes more memory, unless it has it already."""
+
+    def __init__(self, model: PromptedStage, registry: PromptRegistry, size: int) -> None:
+        self._stage, self._registry = model.stage, registry
+        self._shares_prefixes, self._device = model.can_share_prefix, model.world.device
+        self.cache = KVCache(size)
+        self.prefixes = PrefixCache(self.cache)
+        self.allocations: dict[CachedSequence, Allocation] = {}
+        self.reused_tokens = 0
+        self._table = SlotTable(self._device)
+
+    @property
+    def slots_held(self) -> int:
+        """By running sequences. The rest of those in use can be evicted."""
+        return self.cache.slots_in_use - self.prefixes.evictable_slots
+
+    def take_all_memory(self) -> None:
+        self.cache.grow(self.cache.size)
+        stage = self._stage
+        nothing = torch.empty(0, *slot_shape(stage), dtype=stage.runtime.dtype, device=self._device)
+        for layer in stage.decoder_layers:
+            self.cache.write(layer, nothing.new_empty(0, dtype=torch.int64), nothing)
+
+    def reserve(self, sequence: CachedSequence, budget: int) -> int:
+        """The tokens that it computes in the next step; none if the cache has no room."""
+        allocation = self.allocations.get(sequence) or self._admit(sequence)
+        if allocation is None:
+            return 0
+        if not allocation.is_prefilled:
+            self._next_chunk(sequence, allocation, budget)
+        elif self.slots_held < self.cache.size:
+            allocation.decoded += self._allocate(1).tolist()
+            allocation.scheduled += 1
+        else:
+            return 0
+        return allocation.step_tokens
+
+    def free(self, sequence: CachedSequence) -> None:
+        if (allocation := self.allocations.pop(sequence, None)) is None:
+            return
+        own_keys = allocation.keys[len(allocation.prefix.all_slots()) :]
+        decoded = np.array(allocation.decoded, np.int64)
+        self.cache.free(np.concatenate([own_keys, allocation.source, allocation.choices, decoded]))
+        self.prefixes.release(allocation.prefix)
+        for row in allocation.table_rows:
+            self._table.free_row(row)
+
+    def decode_batches(
+        self, groups: Sequence[Sequence[DecodeSequence]]
+    ) -> list[DecodeBatch | None]:
+        """All at once, since a plan of the table does not outlast its growth."""
+        allocations = [self.allocations[sequence] for group in groups for sequence in group]
+        for allocation in allocations:
+            if not allocation.table_rows:
+                lists = filter(len, (allocation.keys, allocation.source))
+                allocation.table_rows += map(self._table.add_row, lists)
+        if allocations:
+            entries = [(x.table_rows[0], x.scheduled - 1, x.decoded[-1]) for x in allocations]
+            self._table.write(*np.array(entries).T)
+        return [self._decode_batch(group) if group else None for group in groups]
+
+    def _decode_batch(self, sequences: Sequence[DecodeSequence]) -> DecodeBatch:
+        allocations = [self.allocations[sequence] for sequence in sequences]
+        rows = np.array([x.table_rows for x in allocations]).T
+        self_plan = self._table.plan(rows[0], np.array([x.scheduled for x in allocations]))
+        cross_plan = None
+        if self._stage.architecture.has_encoder:
+            cross_plan = self._table.plan(rows[1], np.array([len(x.source) for x in allocations]))
+        ids = np.array([sequence.tokens[-1] for sequence in sequences])
+        slots = np.array([x.decoded[-1] for x in allocations])
+        return DecodeBatch(self.cache, ids, slots, self_plan, cross_plan)
+
+    def _admit(self, sequence: CachedSequence) -> Allocation | None:
+        """Its whole prefill gets slots at once, so that no half-done one waits for room."""
+        task, ids = sequence.request.task, sequence.prefill_ids
+        if task not in self.prefixes and not self._add_root(task, ids):
+            return None
+        prefix = self.prefixes.acquire(task, self._shareable(ids[: sequence.reusable_tokens]))
+        cached = prefix.all_slots()
+        counts = len(ids) - len(cached), self._source_tokens(sequence), sequence.choice_tokens
+        # With a slot to spare for each running sequence, or this one would be pre-empted at once.
+        if self.slots_held + sum(counts) + len(self.allocations) > self.cache.size:
+            self.prefixes.release(prefix)
+            return None
+        keys, source, choices = map(self._allocate, counts)
+        allocation = Allocation(prefix, ids, np.append(cached, keys), source, choices, len(cached))
+        self.allocations[sequence] = allocation
+        self.reused_tokens += len(cached)
+        return allocation
+
+    def _next_chunk(self, sequence: CachedSequence, allocation: Allocation, budget: int) -> None:
+        given, start, end = sequence.request.input, allocation.scheduled, len(allocation.ids)
+        if given.source is None and not given.attachments:  # those are read in one piece
+            end = min(end, start + budget)
+        allocation.chunk_start, allocation.scheduled = start, end
+        if not allocation.is_prefilled:
+            return
+        # Later sequences of this very step can use it: each layer writes before it attends.
+        known, ids = len(allocation.prefix.all_slots()), self._shareable(allocation.ids)
+        longer = self.prefixes.extend(
+            allocation.prefix, ids[known:], allocation.keys[known : len(ids)]
+        )
+        allocation.prefix = longer or allocation.prefix
+
+    def _add_root(self, task: str | None, ids: TokenIds) -> bool:
+        """The decoder reads a deep prompt from the KV cache, where this puts it."""
+        length = self._deep_tokens(task, ("layers", "decoder"))
+        if self.slots_held + length > self.cache.size:
+            return False
+        slots = self._allocate(length)
+        if task is not None and length:
+            parts, on_device = self._registry.parts[task], to_device(slots, self._device)
+            for layer in self._stage.decoder_layers:
+                part = parts[layer_name(layer)].to(self._stage.runtime.dtype)
+                self.cache.write(layer, on_device, part)
+        self.prefixes.add_root(task, ids[:length], slots)
+        return True
+
+    def _shareable(self, ids: TokenIds) -> TokenIds:
+        """Attachments all have one id, so sharing ends at the first."""
+        return ids[: np.cumprod(ids != EXTERNAL).sum() if self._shares_prefixes else 0]
+
+    def _source_tokens(self, sequence: CachedSequence) -> int:
+        source, task = sequence.request.input.source, sequence.request.task
+        return 0 if source is None else len(source) - self._deep_tokens(task, ("layers",))
+
+    def _deep_tokens(self, task: str | None, depths: tuple[str, ...]) -> int:
+        spec = None if task is None else self._registry.tasks[task]
+        return spec.template.virtual_tokens if spec and spec.depth in depths else 0
+
+    def _allocate(self, count: int) -> Indices:
+        cache = self.cache
+        while cache.slots_in_use + count > cache.capacity and self.prefixes.evictable_slots:
+            self.prefixes.evict_oldest()
+        return cache.allocate(count)
