@@ -73,7 +73,7 @@ def build_parser(commands: Mapping[str, Command]) -> argparse.ArgumentParser:
 
 
 def commands_with_overrides() -> dict[str, Command]:
-    commands = (*_run_commands(), *_inference_commands(), *_interop_commands())
+    commands = (*_run_commands(), *_inference_commands(), _serve_command(), *_interop_commands())
     return {command.name: command for command in commands}
 
 
@@ -125,6 +125,23 @@ def _inference_commands() -> tuple[Command, ...]:
     for command in (predict, evaluate, compare, generate):
         command.flags.add_argument("--task", metavar="NAME", help="the task of rows that name none")
     return predict, evaluate, compare, generate
+
+
+def _serve_command() -> Command:
+    serve = Command("serve", "answer over OpenAI's protocol", "serve_command:serve")
+    serve.add_positional("archive", f"{_TUNED}; all on one backbone", "*")
+    add = serve.flags.add_argument
+    add("--prompt-dir", metavar="DIR", help="serve its archives too, as they come and go")
+    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    add("--port", type=int, default=8000, help="0 takes a free one (%(default)s)")
+    add("--api-key", metavar="KEY", help="what clients must send; or set PTUNE_API_KEY")
+    for flag, default, meaning in (
+        ("--max-queue", 1024, "sequences that may wait"),
+        ("--max-body-bytes", 2**20, "in one request"),
+        ("--drain-seconds", 25, "to finish requests after a signal"),
+    ):
+        add(flag, type=int, default=default, metavar="N", help=f"{meaning} (%(default)s)")
+    return serve
 
 
 def _interop_commands() -> tuple[Command, ...]:

@@ -24,7 +24,7 @@ def _unsupported(instead: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-_Server = Annotated[bool, _unsupported("Set it to false; `ptune generate` answers typed lines")]
+_Server = Annotated[bool, _unsupported("Set it to false; `ptune serve` is the server")]
 _Checkpoint = Annotated[Name | None, _unsupported("Name a .nemo file in gpt_model_file")]
 
 

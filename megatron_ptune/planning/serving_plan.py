@@ -1,0 +1,108 @@
+"""What a server starts from: its backbone, and the tasks that may join it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.config.task import TaskConfig
+from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
+from megatron_ptune.planning.task_specs import resolve_task
+from megatron_ptune.planning.task_templates import complete_templates
+from megatron_ptune.specs.prompt import Prompt, check_fits
+from megatron_ptune.specs.server_settings import ServerSettings
+from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
+from megatron_ptune.storage.archive import archive_path, read_archive
+from megatron_ptune.storage.matching import check_backbone
+from megatron_ptune.storage.stored_schema import BackboneRecord
+from megatron_ptune.tokenization.chat_template import read_chat_template
+from megatron_ptune.utils.errors import UserError
+
+
+@dataclass(frozen=True, eq=False)
+class ServedTask:
+    spec: TaskSpec
+    prompt: Prompt | None
+
+
+def open_base(settings: ServerSettings) -> ModelPlan:
+    """Its backbone is the first archive's; or else the one named, or that of the folder's first."""
+    folder, overrides = settings.prompt_dir, settings.overrides
+    if folder is not None and not folder.is_dir():
+        raise UserError(f"--prompt-dir: {folder} is no folder. Make it first.")
+    keys = [override.partition("=")[0] for override in overrides]
+    has_one_archive = len(settings.archives) == 1 and folder is None
+    if not has_one_archive and any(key.startswith("model.task_templates") for key in keys):
+        raise UserError("model.task_templates counts one archive's tasks. Serve only that one.")
+    if settings.archives:
+        plan = open_tuned(settings.archives[0], overrides)
+    elif "model.language_model_path" in keys:
+        plan = open_bare(overrides)
+    elif folder is not None and (first := next(filter(_is_whole, archives_in(folder)), None)):
+        plan = open_tuned(first, overrides)
+    else:
+        raise UserError("Give an ARCHIVE, a --prompt-dir that has one, or --backbone.")
+    if (layout := plan.placement.layout).data > 1:
+        raise UserError(
+            f"A server is one replica, but its {layout.world_size} ranks would make "
+            f"{layout.data}. Raise model.tensor_model_parallel_size, or start several servers."
+        )
+    return plan
+
+
+def archives_in(folder: Path) -> list[Path]:
+    """Its own, and those of the runs in it. Raises OSError."""
+    paths = []
+    for entry in sorted(folder.iterdir()):
+        with suppress(PermissionError):  # another user's folder, such as lost+found
+            path = archive_path(entry)
+            if not entry.name.startswith(".") and path.suffix == ".ptune" and path.is_file():
+                paths.append(path)
+    return paths
+
+
+def backbone_name(plan: ModelPlan) -> str:
+    """As a model. Clients are not told a folder's path."""
+    folder = plan.backbone.folder
+    return Path(folder.lasting_name).resolve().name if folder.is_local else folder.name
+
+
+def backbone_task(plan: ModelPlan) -> ServedTask | None:
+    """What a bare backbone does beside plain prompts: a chat model chats, and BERT embeds."""
+    architecture, name = plan.backbone.architecture, backbone_name(plan)
+    if not architecture.generates:
+        settings = {"objective": "retrieval"}
+    elif not architecture.has_encoder and read_chat_template(plan.backbone.folder):
+        settings = {"messages_field": "messages"}
+    else:
+        return None
+    (task,) = complete_templates([TaskConfig.model_validate({"taskname": name, **settings})], name)
+    defaults = TaskDefaults.of(plan.plain)
+    spec = resolve_task(task, defaults, None, plan.backbone, plan.tokenizer, TokenizerConfig())
+    return ServedTask(spec, None)
+
+
+def served_tasks(plan: ModelPlan, base: ModelPlan, loaded: BackboneRecord) -> dict[str, ServedTask]:
+    """Those of the plan's archive, if they are for the backbone that was loaded."""
+    assert plan.archive is not None
+    stored = plan.archive.backbone
+    check_backbone(stored, loaded, insist=base.allow_other_backbone)
+    names = [loaded.name, base.archive and base.archive.backbone.name]
+    if stored.fingerprint is None and stored.name not in names and not base.allow_other_backbone:
+        raise UserError(
+            f"The prompts were imported for {stored.name}, and not for {loaded.name}. If the two "
+            "are the same, set model.allow_other_backbone=true."
+        )
+    if backbone_name(base) in plan.tasks:
+        raise UserError("A task has the backbone's own name. Use `ptune prompts rename`.")
+    for name, prompt in plan.prompts.items():
+        check_fits(name, prompt, base.backbone.architecture)
+    return {name: ServedTask(spec, plan.prompts.get(name)) for name, spec in plan.tasks.items()}
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        read_archive(path)
+    except UserError:
+        return False
+    return True

@@ -1,0 +1,76 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+
+from megatron_ptune.data.records import BadRowError, TooLongError
+from megatron_ptune.utils.errors import PtuneError, UserError
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_LONGEST_MESSAGE = 1000  # it may quote the request
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(BaseModel):
+    error: ErrorDetail
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message[:_LONGEST_MESSAGE])
+        self.status, self.param, self.code = status, param, code
+
+    def as_json(self) -> str:
+        """In ASCII, since what it quotes may not be valid Unicode."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        detail = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return json.dumps({"error": detail})
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        headers = headers or _HEADERS.get(self.status)
+        return Response(self.as_json(), self.status, headers, "application/json")
+
+
+def refusal(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param)
+
+
+def too_long(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param, "context_length_exceeded")
+
+
+def from_bad_row(param: str, problem: BadRowError) -> ApiError:
+    return (too_long if isinstance(problem, TooLongError) else refusal)(param, str(problem))
+
+
+def from_ptune_error(error: PtuneError) -> ApiError:
+    return ApiError(400 if isinstance(error, UserError) else 500, str(error))
+
+
+def from_invalid_body(error: RequestValidationError) -> ApiError:
+    """Of a union's complaints, the deepest is about the type that was meant."""
+    details: Mapping[str, Any] = max(error.errors(), key=lambda details: len(details["loc"]))
+    _, *path = details["loc"]
+    if details["type"] == "json_invalid":
+        return ApiError(400, f"The body is not valid JSON: {details['ctx']['error']}.")
+    if not path:
+        return ApiError(400, "Send a JSON object, with Content-Type: application/json.")
+    param = ".".join(
+        str(x) for x in path if x not in ("str", "constrained-str") and "[" not in str(x)
+    )
+    if details["type"] == "extra_forbidden":
+        return refusal(param, "is not supported. Leave it out.")
+    return refusal(param, f"{details['msg'].removeprefix('Value error, ')}.")

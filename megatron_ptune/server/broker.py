@@ -1,0 +1,135 @@
+"""Between the HTTP server's event loop and the engine's thread: admission, and the way back."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.inference.step_output import StepOutput
+from megatron_ptune.server.api_errors import ApiError, from_ptune_error
+from megatron_ptune.server.engine_loop import Abort, AddRequest, Command
+from megatron_ptune.server.prometheus import Metrics
+
+_Event = tuple[int, StepOutput] | ApiError
+
+
+class Job:
+    """The sequences of one HTTP request."""
+
+    def __init__(self) -> None:
+        self.requests: Sequence[Request] = ()
+        self.request_ids: list[Hashable] = []
+        self.arrived = time.monotonic()
+        self._events = asyncio.Queue[_Event]()
+
+    def put(self, event: _Event) -> None:
+        self._events.put_nowait(event)
+
+    async def outputs(self) -> AsyncIterator[tuple[int, StepOutput]]:
+        """With the number of their sequence. Raises ApiError."""
+        unfinished = len(self.requests)
+        while unfinished:
+            event = await self._events.get()
+            if isinstance(event, ApiError):
+                raise event
+            if (error := event[1].error) is not None:
+                raise from_ptune_error(error)
+            unfinished -= event[1].is_last
+            yield event
+
+
+@dataclass
+class _Ticket:
+    job: Job
+    number: int
+    has_output: bool = False
+
+
+class Broker:
+    def __init__(self, send: Callable[[Command], None], capacity: int, metrics: Metrics) -> None:
+        """`capacity` is in sequences, running or waiting."""
+        self._send, self._capacity, self._metrics = send, capacity, metrics
+        self.preparer = ThreadPoolExecutor(1, "prepare")
+        """It tokenises, off the event loop. Being one thread, it keeps the commands in order."""
+        self.refusal: str | None = None
+        """Why no request is taken any more."""
+        self.accepted = 0
+        self._jobs: set[Job] = set()
+        self._tickets: dict[Hashable, _Ticket] = {}
+        self._request_ids = count()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @asynccontextmanager
+    async def job(self, size: int, build: Callable[[], Sequence[Request]]) -> AsyncIterator[Job]:
+        """`build` gives its `size` sequences. Those that are unfinished at its end are aborted."""
+        self._loop = asyncio.get_running_loop()
+        self._admit(size)
+        job = Job()
+        self._jobs.add(job)
+        try:
+            await self._loop.run_in_executor(self.preparer, self._submit, job, build)
+            yield job
+        finally:
+            self.accepted -= size
+            self._jobs.remove(job)
+            self.preparer.submit(self._abort, job)
+
+    def deliver(self, outputs: Sequence[StepOutput]) -> None:
+        """From the engine's thread. The event loop is woken only for what a client waits for."""
+        events, now = list[tuple[Job, _Event]](), time.monotonic()
+        for output in outputs:
+            find = self._tickets.pop if output.is_last else self._tickets.get
+            if (ticket := find(output.request_id, None)) is None:
+                continue
+            request, seconds = ticket.job.requests[ticket.number], now - ticket.job.arrived
+            self._metrics.count_output(request, output, seconds, is_first=not ticket.has_output)
+            ticket.has_output = True
+            if output.is_last or request.streams or request.params.logprobs:
+                events.append((ticket.job, (ticket.number, output)))
+        if events:
+            self._post(lambda: events)
+
+    def fail_all(self, reason: str) -> None:
+        """From any thread."""
+        self.refusal = reason
+        self._post(lambda: [(job, ApiError(503, reason)) for job in self._jobs])
+
+    def _admit(self, size: int) -> None:
+        if self.refusal is not None:
+            raise ApiError(503, self.refusal)
+        if size > self._capacity:
+            raise ApiError(
+                400,
+                f"The request asks for {size:,} answers, and the server holds {self._capacity:,}. "
+                "Send fewer at once.",
+            )
+        if self.accepted + size > self._capacity:
+            raise ApiError(503, "The queue is full. Try again shortly.", code="queue_full")
+        self.accepted += size
+
+    def _submit(self, job: Job, build: Callable[[], Sequence[Request]]) -> None:
+        job.requests = build()
+        for number, request in enumerate(job.requests):
+            request_id = next(self._request_ids)
+            job.request_ids.append(request_id)
+            self._tickets[request_id] = _Ticket(job, number)
+            self._send(AddRequest(request_id, request))
+
+    def _abort(self, job: Job) -> None:
+        for request_id in job.request_ids:
+            if self._tickets.pop(request_id, None) is not None:
+                self._send(Abort(request_id))
+                self._metrics.aborted.inc()
+
+    def _post(self, events: Callable[[], list[tuple[Job, _Event]]]) -> None:
+        def put_all() -> None:
+            for job, event in events():
+                job.put(event)
+
+        if self._loop is not None:
+            with suppress(RuntimeError):  # it has closed, and no client is left
+                self._loop.call_soon_threadsafe(put_all)

@@ -1,0 +1,82 @@
+"""The models that can be asked for: the tasks, which come and go, and the bare backbone."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from megatron_ptune.inference.requests import RequestBuilder
+from megatron_ptune.planning.model_plan import ModelPlan
+from megatron_ptune.planning.serving_plan import ServedTask, backbone_name, backbone_task
+from megatron_ptune.server.api_errors import ApiError
+from megatron_ptune.server.engine_loop import AddTask, Command, RetireTask
+from megatron_ptune.utils.errors import UserError, suggest
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    builder: RequestBuilder
+    """Of its task. The backbone's takes plain prompts."""
+    bare: RequestBuilder | None = None
+    """The backbone's task without a prompt: its chat, or BERT's embeddings."""
+    is_backbone: bool = False
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def for_rows(self) -> RequestBuilder | None:
+        return self.bare if self.is_backbone else self.builder
+
+
+class Catalog:
+    """One thread both updates it and builds requests, so no request names a task that has gone."""
+
+    def __init__(self, plan: ModelPlan, send: Callable[[Command], None]) -> None:
+        self._plan, self._send = plan, send
+        self._versions = count(1)
+        self._tasks: Mapping[str, ServedTask] = {}
+        plain = RequestBuilder(plan.plain, {}, plan.backbone, plan.tokenizer)
+        self._backbone = Model(
+            backbone_name(plan), plain, self._backbone_builder(), is_backbone=True
+        )
+        self.models = {self._backbone.name: self._backbone}
+        """Replaced whole, so any thread may read it."""
+
+    def find(self, name: str) -> Model:
+        models = self.models
+        if name not in models:
+            problem = f"There is no model {name[:200]!r}. {suggest(name[:200], models)}"
+            raise ApiError(404, problem, "model", "model_not_found")
+        return models[name]
+
+    def check(self, task: ServedTask) -> None:
+        """Raises UserError if `update` could not take it."""
+        RequestBuilder(task.spec, {}, self._plan.backbone, self._plan.tokenizer)
+
+    def update(self, tasks: Mapping[str, ServedTask]) -> None:
+        """Requests that have been accepted end with the prompt that they began with."""
+        earlier = self.models
+        kept = {name for name, task in tasks.items() if self._tasks.get(name) is task}
+        models = {x: earlier[x] if x in kept else Model(x, self._add(tasks[x])) for x in tasks}
+        self.models = models | {self._backbone.name: self._backbone}
+        for name in self._tasks.keys() - kept:
+            self._send(RetireTask(earlier[name].builder.encoder.task.name))
+        self._tasks = tasks
+
+    def _add(self, task: ServedTask) -> RequestBuilder:
+        """Under a name of its own, since the engine may hold an earlier version too."""
+        spec = replace(task.spec, name=f"{task.spec.name}@{next(self._versions)}")
+        builder = RequestBuilder(spec, {}, self._plan.backbone, self._plan.tokenizer)
+        self._send(AddTask(spec, task.prompt))
+        return builder
+
+    def _backbone_builder(self) -> RequestBuilder | None:
+        try:
+            task = backbone_task(self._plan)
+            return None if task is None else self._add(task)
+        except UserError as error:
+            logger.warning(f"The bare backbone takes no chats. {error}")
+            return None

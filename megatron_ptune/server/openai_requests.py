@@ -1,0 +1,149 @@
+"""The bodies that the routes take. A parameter that is not here is refused."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+_MOST_CHOICES = 128
+_MOST_LOGPROBS = 20
+
+
+def _only(*values: object) -> Any:
+    """For a parameter that clients send unasked, with a value that changes nothing."""
+
+    def check(value: object) -> object:
+        if value is not None and value not in values:
+            raise ValueError("is not supported. Leave it out")
+        return value
+
+    return AfterValidator(check)
+
+
+_Zero = Annotated[Any, _only(0)]
+_Empty = Annotated[Any, _only("", [], {})]
+_Tokens = Annotated[int, Field(ge=0, le=1_000_000)]
+_TopLogprobs = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+_Texts = Annotated[list[str], Field(min_length=1)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class JsonSchema(_Strict):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class SchemaFormat(_Strict):
+    type: Literal["json_schema"]
+    json_schema: JsonSchema
+
+
+class RegexFormat(_Strict):
+    type: Literal["regex"]
+    regex: str = Field(min_length=1)
+
+
+class NamedFormat(_Strict):
+    type: Literal["text", "json_object"]
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Body(_Strict):
+    model: str = Field(description="A task's name, or the backbone's.")
+    user: str | None = None
+
+
+class GenerationBody(_Body):
+    fields: dict[str, Any] | None = Field(None, description="A row, for a task of several fields.")
+    max_tokens: _Tokens | None = None
+    min_tokens: _Tokens | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=2**31)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = Field(None, ge=-(2**63), le=2**64)
+    n: int | None = Field(None, ge=1, le=_MOST_CHOICES)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    response_format: SchemaFormat | RegexFormat | NamedFormat | None = Field(
+        None, discriminator="type"
+    )
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    frequency_penalty: _Zero = None
+    presence_penalty: _Zero = None
+    logit_bias: _Empty = None
+
+    @property
+    def answer_tokens(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    @abstractmethod
+    def likeliest(self) -> int | None:
+        """How many tokens to list in each place; None for no log-probabilities at all."""
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], Field(min_length=1)] | None = None
+    echo: bool | None = None
+    logprobs: _TopLogprobs | None = None
+    best_of: Annotated[Any, _only(1)] = None
+    suffix: _Empty = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt or ""
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.logprobs
+
+
+class ChatMessage(BaseModel):
+    """Its other keys, such as `tool_calls`, go to the chat template."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+
+
+class ChatBody(GenerationBody):
+    messages: list[ChatMessage]
+    max_completion_tokens: _Tokens | None = None
+    logprobs: bool | None = None
+    top_logprobs: _TopLogprobs | None = None
+    tools: _Empty = None
+    tool_choice: Annotated[Any, _only("none")] = None
+    store: Annotated[Any, _only(False)] = None
+
+    @property
+    def answer_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.top_logprobs or (0 if self.logprobs else None)
+
+
+class EmbeddingBody(_Body):
+    input: str | _Texts
+    input_type: Literal["query", "document"] = "query"
+    encoding_format: Literal["float", "base64"] | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input

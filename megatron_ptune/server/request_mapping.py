@@ -1,0 +1,137 @@
+"""From a body to the engine's requests: the same that `predict` makes of the same row."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from megatron_ptune.data.conversations import read_turns
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.inference.requests import Request, RequestBuilder
+from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.server.api_errors import from_bad_row, from_ptune_error, refusal, too_long
+from megatron_ptune.server.catalog import Model
+from megatron_ptune.server.decoding_options import decoded_as, options_of
+from megatron_ptune.server.openai_requests import ChatBody, CompletionBody, EmbeddingBody
+from megatron_ptune.utils.errors import UserError
+
+_PLAIN_TOKENS = 16  # OpenAI's default for a completion
+
+
+def completion_requests(model: Model, body: CompletionBody) -> list[Request]:
+    requests = []
+    with _as_the_fault_of("prompt"):
+        _check_answers_in_text(model)
+        builder = model.builder.with_options(options_of(body))
+        for prompt in body.prompts:
+            if model.is_backbone:
+                request = _plain_request(builder, prompt, body.fields)
+            elif isinstance(prompt, str):
+                request = builder.for_row(_row(builder, "prompt", prompt, body.fields))
+            else:
+                raise refusal("prompt", "token ids are for the bare backbone. Give a task text.")
+            requests += decoded_as(
+                body, request, builder, _PLAIN_TOKENS if model.is_backbone else None
+            )
+    return requests
+
+
+def chat_requests(model: Model, body: ChatBody) -> list[Request]:
+    if model.for_rows is None:
+        raise refusal("model", "the backbone has no chat template. Use /v1/completions.")
+    with _as_the_fault_of("messages"):
+        _check_answers_in_text(model)
+        builder = model.for_rows.with_options(options_of(body))
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
+        if builder.encoder.task.template.messages_field is None:
+            given: Any = _last_question(messages)
+        elif messages and messages[-1]["role"] == "assistant":
+            raise refusal("messages", "the last one is the assistant's. End with the user's.")
+        else:
+            given = messages
+        row = _row(builder, "messages", given, body.fields)
+        if not model.is_backbone:
+            return decoded_as(body, builder.for_row(row), builder)
+        request = _uncut(builder, row)
+        return decoded_as(body, request, builder, builder.room_after(request.input))
+
+
+def embedding_requests(model: Model, body: EmbeddingBody) -> list[Request]:
+    builder = model.for_rows
+    if builder is None or not _embeds(builder):
+        raise refusal("model", "gives no embeddings. Name a retrieval task, or a bare BERT.")
+    rows = [Record("input", {body.input_type: text}) for text in body.texts]
+    if not all(body.texts):
+        raise refusal("input", "has an empty text. Leave it out.")
+    with _as_the_fault_of("input"):
+        return [_uncut(builder, x) if model.is_backbone else builder.for_row(x) for x in rows]
+
+
+def _embeds(builder: RequestBuilder) -> bool:
+    task = builder.encoder.task
+    return "embedding" in OBJECTIVES[task.objective].result_fields(task)
+
+
+def _check_answers_in_text(model: Model) -> None:
+    if model.for_rows is not None and _embeds(model.for_rows):
+        raise refusal("model", "gives embeddings. Use /v1/embeddings.")
+
+
+def _plain_request(
+    builder: RequestBuilder, prompt: str | list[int], fields: Mapping[str, Any] | None
+) -> Request:
+    if fields:
+        raise refusal("fields", "the bare backbone has none. Give a prompt.")
+    if isinstance(prompt, str):
+        return builder.for_plain_prompt(Record("prompt", {"prompt": prompt}))
+    return builder.for_plain_ids("prompt", prompt)
+
+
+def _last_question(messages: list[dict[str, Any]]) -> str:
+    questions = [message for message in messages if message["role"] == "user"]
+    if not questions:
+        return ""
+    return str(read_turns(Record("", {"user": questions[-1:]}), "user", "user")[0]["content"])
+
+
+def _row(
+    builder: RequestBuilder, param: str, given: Any, fields: Mapping[str, Any] | None
+) -> Record:
+    """What is `given` fills the one field that `fields` leaves."""
+    encoder, fields = builder.encoder, fields or {}
+    if not (given or fields):
+        raise refusal(param, "has no input for the task. Give a text, or fields.")
+    if given:
+        has = Record(param, fields).has
+        missing = [name for name in encoder.required_fields if not has(name)]
+        missing = missing or [name for name in encoder.input_fields if not has(name)]
+        if len(missing) != 1:
+            names = ", ".join(encoder.input_fields)
+            fix = f"Give all but one of {names} in fields" if missing else "Leave it empty"
+            raise refusal(param, f"fills one field, and {len(missing)} are open. {fix}.")
+        fields = {**fields, missing[0]: given}
+    return Record(param, fields, _refuse_recording)
+
+
+def _refuse_recording(_: str) -> NoReturn:
+    raise refusal("fields", "names a recording, and the server opens no file. Use `ptune predict`.")
+
+
+def _uncut(builder: RequestBuilder, row: Record) -> Request:
+    """A task cuts its rows as it was told to. No one has told the backbone."""
+    request = builder.for_row(row, room=1)
+    if request.input.truncated:
+        limit = builder.encoder.task.row_format.max_seq_length
+        raise too_long(row.origin, f"is longer than the model's {limit:,} tokens. Shorten it.")
+    return request
+
+
+@contextmanager
+def _as_the_fault_of(param: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRowError as problem:
+        raise from_bad_row(param, problem) from None
+    except UserError as error:
+        raise from_ptune_error(error) from None
+    except RecursionError:
+        raise refusal(param, "is nested too deeply.") from None

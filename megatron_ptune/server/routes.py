@@ -1,0 +1,172 @@
+"""The FastAPI application."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Response
+from fastapi import Request as HttpRequest
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from megatron_ptune.data.records import Number
+from megatron_ptune.inference.requests import Request
+from megatron_ptune.server import openai_responses as wire
+from megatron_ptune.server.api_errors import ApiError, ErrorResponse, from_invalid_body
+from megatron_ptune.server.broker import Broker, Job
+from megatron_ptune.server.catalog import Catalog, Model
+from megatron_ptune.server.guards import Guards
+from megatron_ptune.server.openai_requests import (
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    GenerationBody,
+)
+from megatron_ptune.server.prometheus import Metrics
+from megatron_ptune.server.replies import (
+    ChatWriter,
+    CompletionWriter,
+    ReplyWriter,
+    embeddings_reply,
+)
+from megatron_ptune.server.request_mapping import (
+    chat_requests,
+    completion_requests,
+    embedding_requests,
+)
+from megatron_ptune.server.token_logprobs import TokenSpeller
+from megatron_ptune.specs.server_settings import ServerSettings
+
+_ERRORS: dict[int | str, dict[str, Any]] = {x: {"model": ErrorResponse} for x in ("4XX", "5XX")}
+_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+_CLIENT_LEFT = 499  # nginx's status
+
+
+class Exchange:
+    """One HTTP request, until its response has been sent or its client has left."""
+
+    def __init__(self, http: HttpRequest, stack: AsyncExitStack) -> None:
+        self._http, self._stack = http, stack
+
+    async def start(self, broker: Broker, size: int, build: Callable[[], Sequence[Request]]) -> Job:
+        job = await self._stack.enter_async_context(broker.job(size, build))
+        self._stack.callback(asyncio.create_task(self._fail_on_disconnect(job)).cancel)
+        return job
+
+    async def keep_numbers_as_typed(self, body: GenerationBody) -> None:
+        """As in a file of rows, where 1.50 is not 1.5."""
+        if body.fields:
+            body.fields = json.loads(await self._http.body(), parse_float=Number)["fields"]
+
+    async def _fail_on_disconnect(self, job: Job) -> None:
+        await self._http.receive()  # the body has been read, so nothing else can come
+        job.put(ApiError(_CLIENT_LEFT, "The client has left."))
+
+
+async def _exchange(http: HttpRequest) -> AsyncIterator[Exchange]:
+    async with AsyncExitStack() as stack:
+        yield Exchange(http, stack)
+
+
+_Exchange = Annotated[Exchange, Depends(_exchange)]
+
+
+def build_app(
+    settings: ServerSettings,
+    catalog: Catalog,
+    broker: Broker,
+    metrics: Metrics,
+    speller: TokenSpeller,
+) -> FastAPI:
+    app = FastAPI(
+        title="megatron-ptune",
+        version=version("megatron-ptune"),
+        docs_url=None,  # those pages load their scripts from another host
+        redoc_url=None,
+        responses=_ERRORS,
+        exception_handlers=dict.fromkeys(
+            (ApiError, RequestValidationError, HTTPException, Exception), _error_response
+        ),
+    )
+    app.add_middleware(
+        Guards,
+        settings.api_key,
+        settings.max_body_bytes,
+        lambda status: metrics.responses.labels(status).inc(),
+    )
+
+    @app.post("/v1/completions", response_model=wire.Completion, responses=_STREAM)
+    async def completions(body: CompletionBody, exchange: _Exchange) -> Response:
+        await exchange.keep_numbers_as_typed(body)
+        size = len(body.prompts) * (body.n or 1)
+        job = await exchange.start(
+            broker, size, lambda: completion_requests(catalog.find(body.model), body)
+        )
+        return await _respond(CompletionWriter(body, job, speller), body)
+
+    @app.post("/v1/chat/completions", response_model=wire.ChatCompletion, responses=_STREAM)
+    async def chat_completions(body: ChatBody, exchange: _Exchange) -> Response:
+        await exchange.keep_numbers_as_typed(body)
+        job = await exchange.start(
+            broker, body.n or 1, lambda: chat_requests(catalog.find(body.model), body)
+        )
+        return await _respond(ChatWriter(body, job, speller), body)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(body: EmbeddingBody, exchange: _Exchange) -> wire.Embeddings:
+        job = await exchange.start(
+            broker, len(body.texts), lambda: embedding_requests(catalog.find(body.model), body)
+        )
+        return await embeddings_reply(body, job)
+
+    @app.get("/v1/models")
+    async def models() -> wire.ModelList:
+        return wire.ModelList(data=list(map(_card, catalog.models.values())))
+
+    @app.get("/v1/models/{name:path}")  # a name on the hub has a slash
+    async def model(name: str) -> wire.ModelCard:
+        return _card(catalog.find(name))
+
+    @app.get("/health")
+    async def health() -> wire.Health:
+        if broker.refusal is not None:
+            raise ApiError(503, broker.refusal)
+        return wire.Health()
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _respond(writer: ReplyWriter, body: GenerationBody) -> Response:
+    if body.stream:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
+        return StreamingResponse(await writer.events(), 200, headers, "text/event-stream")
+    return Response((await writer.whole()).model_dump_json(), media_type="application/json")
+
+
+def _card(model: Model) -> wire.ModelCard:
+    encoder = model.builder.encoder
+    return wire.ModelCard(
+        id=model.name,
+        created=model.created,
+        max_model_len=encoder.task.row_format.max_seq_length,
+        fields=[] if model.is_backbone else encoder.input_fields,
+    )
+
+
+async def _error_response(_: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, RequestValidationError):
+        return from_invalid_body(error).response()
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, error.detail).response(error.headers)
+    return ApiError(500, "The request failed. The server's log has the cause.").response()
