@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
 .PHONY: install demo lint gpu-check soak
-.PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging test-slurm
+.PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging
+.PHONY: test-serving test-slurm
 .PHONY: bench bench-predict bench-data bench-quality tables
 
 install: $(INSTALLED)
@@ -28,7 +29,7 @@ test: install
 test-distributed: install
 	$(BIN)/pytest -m '' tests/distributed --gpus=1
 
-test-faults test-hub test-packaging test-slurm: install
+test-faults test-hub test-packaging test-serving test-slurm: install
 	$(BIN)/pytest -m $(@:test-%=%)
 
 # Seeded faults in real jobs. Its own namespaces let it mount small disks to fill, without root.

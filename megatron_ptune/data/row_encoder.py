@@ -51,7 +51,7 @@ class RowEncoder:
             for part in with_texts(self._template_parts(), tokenizer.trust)
             if task.depth == "input" or not isinstance(part, Marker)
         ]
-        parts, self._answer_lead, self.answer_tail = _split_at(template.answer_field, parts)
+        parts, self._answer_lead, self.answer_tail = _split_at(template.answer_field or "", parts)
         self._filler = TemplateFiller(
             parts, template.virtual_token_splits, tokenizer, splits_at_markers=self._is_version_1
         )
@@ -261,9 +261,9 @@ class RowEncoder:
         return np.array(ids, np.int32)
 
 
-def _split_at(answer_field: str | None, parts: list[Part]) -> tuple[list[Part], str, str]:
+def _split_at(answer_field: str, parts: list[Part]) -> tuple[list[Part], str, str]:
     """The parts before the answer, the spaces that lead into it, and the text after it."""
-    if answer_field is None or Field(answer_field) not in parts:
+    if Field(answer_field) not in parts:
         return parts, "", ""
     index = parts.index(Field(answer_field))
     before, lead = parts[:index], ""

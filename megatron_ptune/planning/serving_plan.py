@@ -9,6 +9,7 @@ from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
 from megatron_ptune.planning.task_specs import resolve_task
 from megatron_ptune.planning.task_templates import complete_templates
+from megatron_ptune.specs.layout import LayoutError
 from megatron_ptune.specs.prompt import Prompt, check_fits
 from megatron_ptune.specs.server_settings import ServerSettings
 from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
@@ -34,20 +35,27 @@ def open_base(settings: ServerSettings) -> ModelPlan:
     has_one_archive = len(settings.archives) == 1 and folder is None
     if not has_one_archive and any(key.startswith("model.task_templates") for key in keys):
         raise UserError("model.task_templates counts one archive's tasks. Serve only that one.")
-    if settings.archives:
-        plan = open_tuned(settings.archives[0], overrides)
-    elif "model.language_model_path" in keys:
-        plan = open_bare(overrides)
-    elif folder is not None and (first := next(filter(_is_whole, archives_in(folder)), None)):
-        plan = open_tuned(first, overrides)
-    else:
-        raise UserError("Give an ARCHIVE, a --prompt-dir that has one, or --backbone.")
+    try:
+        plan = _open_backbone(settings, is_named="model.language_model_path" in keys)
+    except LayoutError as error:  # its alternative fills the ranks with replicas
+        raise error.without_alternative() from None
     if (layout := plan.placement.layout).data > 1:
         raise UserError(
             f"A server is one replica, but its {layout.world_size} ranks would make "
             f"{layout.data}. Raise model.tensor_model_parallel_size, or start several servers."
         )
     return plan
+
+
+def _open_backbone(settings: ServerSettings, *, is_named: bool) -> ModelPlan:
+    if settings.archives:
+        return open_tuned(settings.archives[0], settings.overrides)
+    if is_named:
+        return open_bare(settings.overrides)
+    paths = [] if settings.prompt_dir is None else archives_in(settings.prompt_dir)
+    if first := next(filter(_is_whole, paths), None):
+        return open_tuned(first, settings.overrides)
+    raise UserError("Give an ARCHIVE, a --prompt-dir that has one, or --backbone.")
 
 
 def archives_in(folder: Path) -> list[Path]:

@@ -47,6 +47,9 @@ class LayoutError(UserError):
     def needing_a_launcher(self) -> "LayoutError":
         return LayoutError(self._problem, self._fix, self._alternative, starts_ranks=False)
 
+    def without_alternative(self) -> "LayoutError":
+        return LayoutError(self._problem, self._fix, None, self._starts_ranks)
+
     def describe(self, spell: Callable[[LayoutFix], str]) -> str:
         message = f"{self._problem} This would work:\n  {spell(self._fix)}"
         if self._alternative is not None:
