@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from megatron_ptune.batching.slot_table import SlotTable
+from megatron_ptune.kernels.attention.decode_plan import SHORTEST_SHARED
 from megatron_ptune.kernels.attention.kernel import Masking
 from megatron_ptune.kernels.attention.plan import Segment
 
@@ -82,3 +84,21 @@ def cases(draw, longest=40):
     masking = Masking(causal, window, random(heads, 2 * 9 + 1) if draw(st.booleans()) else None)
     queries, keys_values = random(ends[-1], heads, size), random(12 * longest, 2, key_heads, size)
     return Case(segments, masking, queries, keys_values)
+
+
+@st.composite
+def decode_cases(draw):
+    """Each row has one query, and some rows have a long prefix in common."""
+    case = draw(cases(longest=SHORTEST_SHARED + 6))
+    case.segments = [
+        Segment(np.array([query]), np.array([len(row.keys) - 1]), row.keys)
+        for query, row in enumerate(case.segments)
+    ]
+    case.queries = case.queries[:1] + case.keys_values[: len(case.segments), 0, :1]
+    return case
+
+
+def decode_plan(case, device):
+    table = SlotTable(device)
+    rows = np.array([table.add_row(row.keys) for row in case.segments])
+    return table.plan(rows, np.array([len(row.keys) for row in case.segments]))

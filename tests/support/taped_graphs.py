@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from megatron_ptune import train
-from megatron_ptune.backbones import graph_runner
+from megatron_ptune.backbones import decode_graphs, graph_runner
 from megatron_ptune.batching import buckets
 from megatron_ptune.kernels import cuda_graph
 from megatron_ptune.training import build
@@ -81,6 +81,7 @@ def taped_graphs():
         patch.object(torch.distributed.Work, "wait", _untaped_wait),
         patch.object(cuda_graph, "_recording", record),
         patch.object(graph_runner, "warm_up", lambda work, _: work()),
+        patch.object(decode_graphs, "warm_up", lambda work, _: work()),
     ):
         yield tapes
 
