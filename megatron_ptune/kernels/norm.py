@@ -18,9 +18,11 @@ def normalize(hidden: Tensor, norm: NormWeights) -> Tensor:
     hidden, (weight, bias, epsilon) = hidden.float(), norm
     if bias is not None:
         return F.layer_norm(hidden, weight.shape, weight, bias, epsilon)
-    if hidden.is_cpu:
+    if not hidden.is_cpu:
+        return F.rms_norm(hidden, weight.shape, weight, epsilon)
+    if hidden.requires_grad:
         return _RmsNorm.apply(hidden, weight, epsilon)
-    return F.rms_norm(hidden, weight.shape, weight, epsilon)
+    return (hidden * _inverse_rms(hidden, epsilon)).mul_(weight)
 
 
 def add_norm(
@@ -31,13 +33,17 @@ def add_norm(
     return total, normalize(total, norm).to(dtype)
 
 
+def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
+    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
+    return squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+
+
 class _RmsNorm(torch.autograd.Function):
     """PyTorch's own makes needless passes on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
-        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        scale = _inverse_rms(hidden, epsilon)
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 
