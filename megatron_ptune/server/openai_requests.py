@@ -3,25 +3,34 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import core_schema
 
 _MOST_CHOICES = 128
 _MOST_LOGPROBS = 20
 
 
-def _only(*values: object) -> Any:
+class _Only:
     """For a parameter that clients send unasked, with a value that changes nothing."""
 
-    def check(value: object) -> object:
-        if value is not None and value not in values:
+    def __init__(self, *values: object) -> None:
+        self._values = [None, *values]
+
+    def __get_pydantic_core_schema__(self, *_: object) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._check)
+
+    def __get_pydantic_json_schema__(self, *_: object) -> dict[str, Any]:
+        return {"enum": self._values}
+
+    def _check(self, value: object) -> object:
+        is_bool = isinstance(value, bool)  # False == 0
+        if not any(value == x and is_bool == isinstance(x, bool) for x in self._values):
             raise ValueError("is not supported. Leave it out")
         return value
 
-    return AfterValidator(check)
 
-
-_Zero = Annotated[Any, _only(0)]
-_Empty = Annotated[Any, _only("", [], {})]
+_Zero = Annotated[Any, _Only(0)]
+_Empty = Annotated[Any, _Only("", [], {})]
 _Tokens = Annotated[int, Field(ge=0, le=1_000_000)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -99,7 +108,7 @@ class CompletionBody(GenerationBody):
     prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], Field(min_length=1)] | None = None
     echo: bool | None = None
     logprobs: _TopLogprobs | None = None
-    best_of: Annotated[Any, _only(1)] = None
+    best_of: Annotated[Any, _Only(1)] = None
     suffix: _Empty = None
 
     @property
@@ -127,8 +136,8 @@ class ChatBody(GenerationBody):
     logprobs: bool | None = None
     top_logprobs: _TopLogprobs | None = None
     tools: _Empty = None
-    tool_choice: Annotated[Any, _only("none")] = None
-    store: Annotated[Any, _only(False)] = None
+    tool_choice: Annotated[Any, _Only("none")] = None
+    store: Annotated[Any, _Only(False)] = None
 
     @property
     def answer_tokens(self) -> int | None:
