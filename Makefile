@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/installed
 .PHONY: install demo lint gpu-check soak
 .PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging
 .PHONY: test-serving test-slurm
-.PHONY: bench bench-predict bench-data bench-quality tables
+.PHONY: bench bench-predict bench-serve bench-data bench-quality tables
 
 install: $(INSTALLED)
 
@@ -62,6 +62,9 @@ bench: install
 
 bench-predict: install
 	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(ARGS)
+
+bench-serve: install
+	$(BIN)/python -m benchmarks.serving --data $(DATA) $(ARGS)
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data --data $(DATA)/clinc-domain $(ARGS)
