@@ -4,6 +4,7 @@ A tokenizer joins a space to the word after it, so an answer may start with one.
 """
 
 import json
+import re
 from collections.abc import Collection
 from functools import lru_cache
 
@@ -20,6 +21,7 @@ from megatron_ptune.utils.errors import UserError
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # With free white space, a small model can write line ends for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_DEAD_END = "NoExtension"  # how its error starts when no token may follow
 _SPECIAL = b"\xff"  # llguidance's mark of a token that no text matches
 
 
@@ -30,14 +32,14 @@ def grammar_for(options: InferenceConfig, tail: str, tokenizer: Tokenizer) -> st
         schema = json.loads(options.json_schema) | {"x-guidance": _JSON_LAYOUT}
         key, rules = "json_schema", f'start: " "? body {after}\nbody: %json {json.dumps(schema)}'
     elif options.regex is not None:
-        body = f"BODY: /{regex_to_lark(options.regex)}/"
+        body = f"BODY: /{regex_to_lark(options.regex, use_ascii='d')}/"
         key = "regex"
         rules = f'start: ALL\nALL: (" " BODY | (BODY & ~/ (?s:.*)/)) {after}\n{body}'
     else:
         return None
     grammar = f"{_OPTIONS}\n{rules}\n"
     if problem := _first_matcher(grammar, tokenizer).get_error():
-        raise UserError(f"{key} cannot be used: {_in_one_line(problem)}")
+        raise UserError(f"{key} cannot be used: {_summary(problem)}")
     return grammar
 
 
@@ -64,10 +66,12 @@ class GrammarMatcher:
             is_allowed = token < len(self._bytes) and self._matcher.validate_tokens([token]) == 1
         if is_allowed:
             return None
+        problem = self._matcher.get_error()
+        if problem and not problem.startswith(_DEAD_END):
+            return f"the json_schema or regex is too complex: {_summary(problem)}"
         return (
             f"no token can follow {self.text[-40:]!r} under the json_schema or regex. The "
-            "backbone's tokenizer may lack a character that it needs, as T5's lacks braces; or it "
-            "is too complex. Change it."
+            "backbone's tokenizer may lack a character that it needs, as T5's lacks braces."
         )
 
     def add(self, token: int) -> None:
@@ -105,5 +109,7 @@ def _first_matcher(grammar: str, tokenizer: Tokenizer) -> LLMatcher:
     return LLMatcher(_vocabulary(tokenizer), grammar, log_level=0)
 
 
-def _in_one_line(problem: str) -> str:
-    return " ".join(problem.split())[:300]
+def _summary(problem: str) -> str:
+    """Without its state, and the lines of our grammar that it quotes."""
+    cause = re.split(r"\n *\d+ \||\n<state>", problem)[0]
+    return " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())[:300]

@@ -27,7 +27,7 @@ class ServedTask:
 
 
 def open_base(settings: ServerSettings) -> ModelPlan:
-    """Its backbone is the first archive's; or else the one named, or that of the folder's first."""
+    """Its backbone is the first archive's, the one named, or that of the folder's oldest."""
     folder, overrides = settings.prompt_dir, settings.overrides
     if folder is not None and not folder.is_dir():
         raise UserError(f"--prompt-dir: {folder} is no folder. Make it first.")
@@ -53,6 +53,8 @@ def _open_backbone(settings: ServerSettings, *, is_named: bool) -> ModelPlan:
     if is_named:
         return open_bare(settings.overrides)
     paths = [] if settings.prompt_dir is None else archives_in(settings.prompt_dir)
+    # One for another backbone that came later must not take the server over at a restart.
+    paths.sort(key=lambda path: path.stat().st_mtime)
     if first := next(filter(_is_whole, paths), None):
         return open_tuned(first, settings.overrides)
     raise UserError("Give an ARCHIVE, a --prompt-dir that has one, or --backbone.")

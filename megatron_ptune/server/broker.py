@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, takewhile
 
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.step_output import StepOutput
@@ -14,7 +14,10 @@ from megatron_ptune.server.api_errors import ApiError, from_ptune_error
 from megatron_ptune.server.engine_loop import Abort, AddRequest, Command
 from megatron_ptune.server.prometheus import Metrics
 
-_Event = tuple[int, StepOutput] | ApiError
+_Event = tuple[int, StepOutput] | Exception | None
+"""None says that the sequences have been built."""
+
+Build = Callable[[], Iterable[Request]]
 
 
 class Job:
@@ -24,22 +27,31 @@ class Job:
         self.requests: Sequence[Request] = ()
         self.request_ids: list[Hashable] = []
         self.arrived = time.monotonic()
+        self.is_over = False
         self._events = asyncio.Queue[_Event]()
 
     def put(self, event: _Event) -> None:
         self._events.put_nowait(event)
 
+    async def built(self) -> None:
+        await self._next_event()
+
     async def outputs(self) -> AsyncIterator[tuple[int, StepOutput]]:
         """With the number of their sequence. Raises ApiError."""
         unfinished = len(self.requests)
         while unfinished:
-            event = await self._events.get()
-            if isinstance(event, ApiError):
-                raise event
+            event = await self._next_event()
+            assert event is not None
             if (error := event[1].error) is not None:
                 raise from_ptune_error(error)
             unfinished -= event[1].is_last
             yield event
+
+    async def _next_event(self) -> tuple[int, StepOutput] | None:
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        return event
 
 
 @dataclass
@@ -64,16 +76,17 @@ class Broker:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     @asynccontextmanager
-    async def job(self, size: int, build: Callable[[], Sequence[Request]]) -> AsyncIterator[Job]:
+    async def job(self, size: int, build: Build) -> AsyncIterator[Job]:
         """`build` gives its `size` sequences. Those that are unfinished at its end are aborted."""
         self._loop = asyncio.get_running_loop()
         self._admit(size)
         job = Job()
         self._jobs.add(job)
+        self.preparer.submit(self._submit, job, build)
         try:
-            await self._loop.run_in_executor(self.preparer, self._submit, job, build)
             yield job
         finally:
+            job.is_over = True
             self.accepted -= size
             self._jobs.remove(job)
             self.preparer.submit(self._abort, job)
@@ -111,8 +124,16 @@ class Broker:
             raise ApiError(503, "The queue is full. Try again shortly.", code="queue_full")
         self.accepted += size
 
-    def _submit(self, job: Job, build: Callable[[], Sequence[Request]]) -> None:
-        job.requests = build()
+    def _submit(self, job: Job, build: Build) -> None:
+        """A job that is over is given up between its prompts, so that the others need not wait."""
+        if job.is_over:
+            return
+        try:
+            job.requests = list(takewhile(lambda _: not job.is_over, build()))
+        except Exception as error:
+            self._tell(job, error)
+            return
+        self._tell(job, None)
         for number, request in enumerate(job.requests):
             request_id = next(self._request_ids)
             job.request_ids.append(request_id)
@@ -124,6 +145,9 @@ class Broker:
             if self._tickets.pop(request_id, None) is not None:
                 self._send(Abort(request_id))
                 self._metrics.aborted.inc()
+
+    def _tell(self, job: Job, event: _Event) -> None:
+        self._post(lambda: [(job, event)])
 
     def _post(self, events: Callable[[], list[tuple[Job, _Event]]]) -> None:
         def put_all() -> None:

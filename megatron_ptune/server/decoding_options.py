@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from megatron_ptune.config.inference import CONSTRAINTS
 from megatron_ptune.inference.requests import Request, RequestBuilder
 from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.server.api_errors import refusal, too_long
@@ -33,6 +34,7 @@ def options_of(body: GenerationBody) -> dict[str, Any]:
         "seed": body.seed,
         "end_strings": [body.stop] if isinstance(body.stop, str) else body.stop,
     }
+    options = {key: value for key, value in options.items() if value is not None}
     if _samples(body):
         options["greedy"] = False
     match body.response_format:
@@ -42,7 +44,9 @@ def options_of(body: GenerationBody) -> dict[str, Any]:
             options["regex"] = regex
         case NamedFormat(type="json_object"):
             options["json_schema"] = {"type": "object"}
-    return {key: value for key, value in options.items() if value is not None}
+        case NamedFormat(type="text"):
+            options |= dict.fromkeys(CONSTRAINTS)  # not even the task's own
+    return options
 
 
 def decoded_as(

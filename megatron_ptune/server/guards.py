@@ -1,13 +1,17 @@
-"""What is checked before a request is read: its key, and its size."""
+"""The limits on every request: its key, its size, and how long its client may read nothing."""
 
+import asyncio
 import hmac
 from collections.abc import Callable
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from megatron_ptune.server.api_errors import ApiError
+
+_SECONDS_TO_READ = 30
 
 
 class Guards:
@@ -22,7 +26,7 @@ class Guards:
         self._too_large = f"The body is over {max_body_bytes:,} bytes. Send less at once."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, deadline = 0, asyncio.timeout(None)
 
         async def receive_within_limit() -> Message:
             nonlocal received
@@ -35,11 +39,15 @@ class Guards:
         async def send_and_count(message: Message) -> None:
             if message["type"] == "http.response.start" and scope["path"].startswith("/v1"):
                 self._count(message["status"])
+            deadline.reschedule(asyncio.get_running_loop().time() + _SECONDS_TO_READ)
             await send(message)
+            deadline.reschedule(None)
 
         objection = self._objection(scope)
         app = self._app if objection is None else objection.response()
-        await app(scope, receive_within_limit, send_and_count)
+        with suppress(TimeoutError):  # a client that has stopped reading gives up its places
+            async with deadline:
+                await app(scope, receive_within_limit, send_and_count)
 
     def _objection(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)

@@ -66,6 +66,7 @@ class NamedFormat(_Strict):
 class StreamOptions(_Strict):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: Annotated[Any, _Only(False)] = None
 
 
 class _Body(_Strict):
@@ -136,7 +137,10 @@ class ChatBody(GenerationBody):
     logprobs: bool | None = None
     top_logprobs: _TopLogprobs | None = None
     tools: _Empty = None
-    tool_choice: Annotated[Any, _Only("none")] = None
+    tool_choice: Annotated[Any, _Only("none", "auto")] = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[Any, _Only()] = None
+    metadata: _Empty = None
     store: Annotated[Any, _Only(False)] = None
 
     @property
@@ -152,6 +156,7 @@ class EmbeddingBody(_Body):
     input: str | _Texts
     input_type: Literal["query", "document"] = "query"
     encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[Any, _Only()] = None
 
     @property
     def texts(self) -> list[str]:

@@ -1,5 +1,6 @@
 """From a job's outputs to a reply, whole or as server-sent events."""
 
+import asyncio
 import base64
 import time
 import uuid
@@ -72,10 +73,12 @@ class ReplyWriter(ABC):
             "model": body.model,
         }
 
-    async def whole(self) -> wire.Reply:
+    async def whole(self) -> str:
+        """Many log-probabilities take seconds to write, so that is done off the event loop."""
         async for index, output in self._job.outputs():
             self._answers[index].add(output)
-        return self._reply(self._answers, self._usage())
+        reply = await asyncio.to_thread(self._reply, self._answers, self._usage())
+        return reply.model_dump_json()
 
     async def events(self) -> AsyncIterator[str]:
         """They start with the first output, so that an error until then has its own status."""
@@ -124,7 +127,7 @@ class CompletionWriter(ReplyWriter):
         logprobs = self._speller.for_completion(
             answer.tokens, top, self._offsets[answer.index], starts_prompt=starts_prompt
         )
-        self._offsets[answer.index] += sum(map(len, logprobs.tokens))
+        self._offsets[answer.index] += sum(map(self._speller.characters, answer.tokens))
         return logprobs
 
 

@@ -2,37 +2,45 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
+from itertools import filterfalse
 from typing import Any, NoReturn
 
 from megatron_ptune.data.conversations import read_turns
-from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.records import BadRowError, Record, TooLongError
 from megatron_ptune.inference.requests import Request, RequestBuilder
 from megatron_ptune.objectives.objective import OBJECTIVES
-from megatron_ptune.server.api_errors import from_bad_row, from_ptune_error, refusal, too_long
+from megatron_ptune.server.api_errors import (
+    ApiError,
+    from_bad_row,
+    from_ptune_error,
+    refusal,
+    too_long,
+)
 from megatron_ptune.server.catalog import Model
 from megatron_ptune.server.decoding_options import decoded_as, options_of
 from megatron_ptune.server.openai_requests import ChatBody, CompletionBody, EmbeddingBody
 from megatron_ptune.utils.errors import UserError
 
 _PLAIN_TOKENS = 16  # OpenAI's default for a completion
+_MOST_CHARACTERS_PER_TOKEN = 100
 
 
-def completion_requests(model: Model, body: CompletionBody) -> list[Request]:
-    requests = []
+def completion_requests(model: Model, body: CompletionBody) -> Iterator[Request]:
     with _as_the_fault_of("prompt"):
         _check_answers_in_text(model)
         builder = model.builder.with_options(options_of(body))
         for prompt in body.prompts:
+            _check_size(model, builder, "prompt", [prompt, body.fields])
             if model.is_backbone:
                 request = _plain_request(builder, prompt, body.fields)
             elif isinstance(prompt, str):
                 request = builder.for_row(_row(builder, "prompt", prompt, body.fields))
             else:
                 raise refusal("prompt", "token ids are for the bare backbone. Give a task text.")
-            requests += decoded_as(
+            yield from decoded_as(
                 body, request, builder, _PLAIN_TOKENS if model.is_backbone else None
             )
-    return requests
 
 
 def chat_requests(model: Model, body: ChatBody) -> list[Request]:
@@ -48,6 +56,7 @@ def chat_requests(model: Model, body: ChatBody) -> list[Request]:
             raise refusal("messages", "the last one is the assistant's. End with the user's.")
         else:
             given = messages
+        _check_size(model, builder, "messages", [given, body.fields])
         row = _row(builder, "messages", given, body.fields)
         if not model.is_backbone:
             return decoded_as(body, builder.for_row(row), builder)
@@ -55,15 +64,31 @@ def chat_requests(model: Model, body: ChatBody) -> list[Request]:
         return decoded_as(body, request, builder, builder.room_after(request.input))
 
 
-def embedding_requests(model: Model, body: EmbeddingBody) -> list[Request]:
+def embedding_requests(model: Model, body: EmbeddingBody) -> Iterator[Request]:
     builder = model.for_rows
     if builder is None or not _embeds(builder):
         raise refusal("model", "gives no embeddings. Name a retrieval task, or a bare BERT.")
-    rows = [Record("input", {body.input_type: text}) for text in body.texts]
     if not all(body.texts):
         raise refusal("input", "has an empty text. Leave it out.")
     with _as_the_fault_of("input"):
-        return [_uncut(builder, x) if model.is_backbone else builder.for_row(x) for x in rows]
+        for text in body.texts:
+            _check_size(model, builder, "input", text)
+            row = Record("input", {body.input_type: text})
+            yield _uncut(builder, row) if model.is_backbone else builder.for_row(row)
+
+
+def _check_size(model: Model, builder: RequestBuilder, param: str, given: Any) -> None:
+    """What cannot be cut, and is far too long, is not worth the seconds of tokenising it."""
+    task = builder.encoder.task
+    may_cut = task.template.truncate_field or task.template.messages_field or _embeds(builder)
+    most = _MOST_CHARACTERS_PER_TOKEN * task.row_format.max_seq_length
+    if (model.is_backbone or not may_cut) and len(str(given)) > most:
+        raise _over_the_limit(builder, param)
+
+
+def _over_the_limit(builder: RequestBuilder, param: str) -> ApiError:
+    limit = builder.encoder.task.row_format.max_seq_length
+    return too_long(param, f"is longer than the model's {limit:,} tokens. Shorten it.")
 
 
 def _embeds(builder: RequestBuilder) -> bool:
@@ -81,9 +106,12 @@ def _plain_request(
 ) -> Request:
     if fields:
         raise refusal("fields", "the bare backbone has none. Give a prompt.")
-    if isinstance(prompt, str):
+    if not isinstance(prompt, str):
+        return builder.for_plain_ids("prompt", prompt)
+    try:
         return builder.for_plain_prompt(Record("prompt", {"prompt": prompt}))
-    return builder.for_plain_ids("prompt", prompt)
+    except TooLongError:  # its advice is for a task
+        raise _over_the_limit(builder, "prompt") from None
 
 
 def _last_question(messages: list[dict[str, Any]]) -> str:
@@ -109,7 +137,12 @@ def _row(
             fix = f"Give all but one of {names} in fields" if missing else "Leave it empty"
             raise refusal(param, f"fills one field, and {len(missing)} are open. {fix}.")
         fields = {**fields, missing[0]: given}
-    return Record(param, fields, _refuse_recording)
+    row = Record(param, fields, _refuse_recording)
+    unread = [key for key in fields if key not in encoder.input_fields]
+    for name in filterfalse(row.has, encoder.input_fields):
+        if alike := get_close_matches(name, unread, cutoff=0.75):
+            raise refusal("fields", f"has {alike[0]!r}, which is not read. Did you mean {name!r}?")
+    return row
 
 
 def _refuse_recording(_: str) -> NoReturn:
@@ -120,8 +153,7 @@ def _uncut(builder: RequestBuilder, row: Record) -> Request:
     """A task cuts its rows as it was told to. No one has told the backbone."""
     request = builder.for_row(row, room=1)
     if request.input.truncated:
-        limit = builder.encoder.task.row_format.max_seq_length
-        raise too_long(row.origin, f"is longer than the model's {limit:,} tokens. Shorten it.")
+        raise _over_the_limit(builder, row.origin)
     return request
 
 

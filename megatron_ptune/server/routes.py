@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -15,10 +15,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from megatron_ptune.data.records import Number
-from megatron_ptune.inference.requests import Request
 from megatron_ptune.server import openai_responses as wire
 from megatron_ptune.server.api_errors import ApiError, ErrorResponse, from_invalid_body
-from megatron_ptune.server.broker import Broker, Job
+from megatron_ptune.server.broker import Broker, Build, Job
 from megatron_ptune.server.catalog import Catalog, Model
 from megatron_ptune.server.guards import Guards
 from megatron_ptune.server.openai_requests import (
@@ -53,9 +52,10 @@ class Exchange:
     def __init__(self, http: HttpRequest, stack: AsyncExitStack) -> None:
         self._http, self._stack = http, stack
 
-    async def start(self, broker: Broker, size: int, build: Callable[[], Sequence[Request]]) -> Job:
+    async def start(self, broker: Broker, size: int, build: Build) -> Job:
         job = await self._stack.enter_async_context(broker.job(size, build))
         self._stack.callback(asyncio.create_task(self._fail_on_disconnect(job)).cancel)
+        await job.built()
         return job
 
     async def keep_numbers_as_typed(self, body: GenerationBody) -> None:
@@ -103,6 +103,8 @@ def build_app(
     @app.post("/v1/completions", response_model=wire.Completion, responses=_STREAM)
     async def completions(body: CompletionBody, exchange: _Exchange) -> Response:
         await exchange.keep_numbers_as_typed(body)
+        if len(body.prompts) * len(str(body.fields or "")) > settings.max_body_bytes:
+            raise ApiError(413, "The fields are too long to go with every prompt. Send fewer.")
         size = len(body.prompts) * (body.n or 1)
         job = await exchange.start(
             broker, size, lambda: completion_requests(catalog.find(body.model), body)
@@ -149,7 +151,7 @@ async def _respond(writer: ReplyWriter, body: GenerationBody) -> Response:
     if body.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
         return StreamingResponse(await writer.events(), 200, headers, "text/event-stream")
-    return Response((await writer.whole()).model_dump_json(), media_type="application/json")
+    return Response(await writer.whole(), media_type="application/json")
 
 
 def _card(model: Model) -> wire.ModelCard:

@@ -26,12 +26,11 @@ class TokenSpeller:
         self, tokens: Sequence[ScoredToken], top: int, offset: int, *, starts_prompt: bool
     ) -> CompletionLogprobs:
         """`offset` is the first token's in the text. Nothing predicts a prompt's first token."""
-        texts = [self._text(token.id) for token in tokens]
         logprobs = CompletionLogprobs(
-            tokens=texts,
+            tokens=[self._text(token.id) for token in tokens],
             token_logprobs=[max(token.logprob, _IMPOSSIBLE) for token in tokens],
             top_logprobs=[self._by_text(token, top) for token in tokens],
-            text_offset=list(accumulate(map(len, texts), initial=offset))[:-1],
+            text_offset=list(accumulate(map(self.characters, tokens), initial=offset))[:-1],
         )
         if starts_prompt:
             logprobs.token_logprobs[0] = logprobs.top_logprobs[0] = None
@@ -47,6 +46,10 @@ class TokenSpeller:
                 for token in tokens
             ]
         )
+
+    def characters(self, token: ScoredToken) -> int:
+        """A character counts in the token that has its first byte."""
+        return sum(byte >> 6 != 0b10 for byte in self._bytes.get(token.id, b""))
 
     def _by_text(self, token: ScoredToken, top: int) -> dict[str, float]:
         """With the token itself. Of two that are spelled alike, the likelier stands."""

@@ -29,6 +29,11 @@ def test_every_answer_matches_the_regex(tuned, name, regex):
     assert all(re.fullmatch(regex, x.text) for x in answers), answers
 
 
+def test_a_digit_is_one_of_ten(tuned):
+    answers = load(tuned("gpt2")).generate(ROWS, regex=r"\d{6}", **SAMPLED)
+    assert all(re.fullmatch("[0-9]{6}", x.text) for x in answers)
+
+
 def test_predict_writes_the_schemas_json(tuned, tmp_path):
     data, output = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "answers.txt"
     options = [f"inference.{key}={value}" for key, value in SAMPLED.items()]
@@ -60,6 +65,7 @@ def test_an_archive_keeps_its_grammar_and_a_call_replaces_it(tiny, tmp_path):
         ("gpt2", {"regex": "(?=a)b"}, "regex cannot be used"),
         ("gpt2", {"json_schema": "[1]"}, "should be a JSON object"),
         ("gpt2", {"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
+        ("gpt2", {"json_schema": {"uniqueItems": True}}, r'keys: \["uniqueItems"\]$'),
         ("gpt2", {"regex": "a", "json_schema": {}}, "Leave one out"),
         ("gpt2", {"regex": "a", "min_tokens_to_generate": 5}, "Leave one out"),
         ("flan-t5", {"regex": "a☃"}, "may lack a character"),

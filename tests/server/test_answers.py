@@ -108,6 +108,13 @@ def test_echo_gives_transformers_log_probabilities_though_the_prompt_is_cached(
     assert choice.text.startswith(TEXTS[3])
 
 
+def test_offsets_count_characters(server):
+    (choice,) = server.complete(
+        "tiny-chat", "é😀 plum", echo=True, logprobs=0, max_tokens=0
+    ).choices
+    assert choice.text[choice.logprobs.text_offset[-1] :] == choice.logprobs.tokens[-1]
+
+
 def test_a_conversation_gets_the_librarys_answer_whole_and_streamed(server, library):
     (expected,) = library.generate(HISTORY, task="chat", tokens_to_generate=8, compute_logprob=True)
     options = {"max_completion_tokens": 8, "logprobs": True, "top_logprobs": 3}

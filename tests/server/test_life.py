@@ -124,6 +124,40 @@ def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_pat
         wait_until(lambda: server.metric("kv_cache_evictable_tokens") == 0)
 
 
+IMPATIENT_AND_SLOW = """
+import time
+from megatron_ptune.cli import main
+from megatron_ptune.inference.requests import RequestBuilder
+from megatron_ptune.server import guards
+
+guards._SECONDS_TO_READ = 1
+for_row = RequestBuilder.for_row
+RequestBuilder.for_row = lambda *x: time.sleep(0.5) or for_row(*x)
+main()
+"""
+
+
+@pytest.mark.serving
+def test_clients_that_stop_reading_or_leave_early_hold_up_no_other(tuned):
+    program = [sys.executable, "-c", IMPATIENT_AND_SLOW]
+    settings = ["--max-queue=100", "inference.max_batch_size=28", "inference.regex=a+"]
+    settings.append("model.task_templates.0.truncate_field=text")
+    with serving(tuned("gpt2"), *settings, program=program) as server:
+        with pytest.raises(openai.APITimeoutError):  # a minute of tokenising
+            server.complete("kind", ["plum"] * 120, timeout=1)
+        wait_until(lambda: 'status="499"' in server.http.get("/metrics").text)
+        assert set(server.complete("kind", "plum", timeout=20).choices[0].text) == {"a"}
+
+        def is_answered():
+            body = {"model": "kind", "prompt": "plum", "response_format": {"type": "text"}}
+            reply = server.http.post("/v1/completions", json=body)
+            return reply.is_success and set(reply.json()["choices"][0]["text"]) != {"a"}
+
+        with server.complete("kind", "plum " * 40_000, n=128, echo=True, stream=True):
+            wait_until(is_answered)
+        assert "Traceback" not in server.log
+
+
 BREAKS_ON_A_LONG_ANSWER = """
 from megatron_ptune.cli import main
 from megatron_ptune.inference.sequences import DecodeSequence

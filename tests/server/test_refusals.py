@@ -40,12 +40,15 @@ def error_of(response, status):
         (KIND | {"max_tokens": 0}, "max_tokens", "echo and logprobs"),
         (KIND | {"max_tokens": 2, "min_tokens": 3}, "min_tokens", "more than max_tokens"),
         (KIND | {"prompt": "plum " * 200}, "prompt", "longer than"),
+        (KIND | {"prompt": "plum " * 3000}, "prompt", "longer than the model's 96"),
+        (BARE | {"prompt": "plum " * 200}, "prompt", "longer than the model's 96"),
+        (KIND | {"model": "pair", "fields": {"word": "a", "hnit": "b"}}, "fields", "mean 'hint'"),
         (KIND | {"prompt": ""}, "prompt", "no input"),
         (KIND | {"prompt": [1, 2]}, "prompt", "bare backbone"),
         (KIND | {"echo": True, "logprobs": 1}, "echo", "bare backbone"),
         (KIND | {"model": "pair"}, "prompt", "all but one of word, text, hint"),
         (KIND | {"fields": {"text": "fox"}}, "prompt", "Leave it empty"),
-        ({"model": "kind", "fields": {"txt": "fox"}}, "prompt", "Did you mean 'txt'"),
+        ({"model": "kind", "fields": {"txt": "fox"}}, "fields", "Did you mean 'text'"),
         (
             {"model": "kind", "fields": {"text": "a.wav", "text_type": "SPEECH"}},
             "fields",
@@ -112,6 +115,11 @@ def test_what_is_not_there_gets_a_404_or_a_405(server):
 def test_a_body_over_the_limit_gets_a_413(server, content):
     response = server.http.post("/v1/completions", content=content, headers=JSON)
     assert "20,000 bytes" in error_of(response, 413)["message"]
+
+
+def test_fields_count_once_for_each_prompt(server):
+    body = {"model": "pair", "prompt": ["plum"] * 30, "fields": {"text": "fox " * 200}}
+    error_of(server.http.post("/v1/completions", json=body), 413)
 
 
 @pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer s3cre", "Basic s3cret"])
