@@ -8,6 +8,7 @@ from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.data.rows import TokenizedInput
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sequences import DecodeSequence
+from megatron_ptune.inference.step_output import ScoredToken
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.specs.sampling_params import SamplingParams
 from megatron_ptune.tokenization.detokenizer import Detokenizer
@@ -63,7 +64,6 @@ def test_an_end_string_may_be_spelt_in_bytes(tokenizer, min_tokens):
     params = SamplingParams(max_tokens=20, min_tokens=min_tokens, stop_strings=("。",))
     request = Request(None, "here", TokenizedInput(source=None, text=np.array(asked)), params)
     sequence = DecodeSequence(0, request, tokenizer, None, torch.device("cpu"))
-    answer = iter(whole[len(asked) :])
-    while sequence.result is None:
-        sequence.accept(next(answer), 0.0)
-    assert (sequence.result.text, sequence.result.finish_reason) == ("烫", "stop")
+    outputs = (sequence.accept(ScoredToken(id_)) for id_ in whole[len(asked) :])
+    result = next(output.result for output in outputs if output.is_last)
+    assert (result.text, result.finish_reason) == ("烫", "stop")
