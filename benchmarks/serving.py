@@ -75,8 +75,8 @@ def throughput(case: Case, archive: Path, options: Namespace) -> dict[str, Any]:
     rows = distinct_inputs(case, options.rounds * options.rows + _CLIENTS)
     rates, same = defaultdict(list), 0
     with (
-        serving("--prompt-dir", one, _FLOAT32) as with_one,
-        serving("--prompt-dir", many, _FLOAT32) as with_many,
+        serving("--prompt-dir", one, _FLOAT32, *options.set) as with_one,
+        serving("--prompt-dir", many, _FLOAT32, *options.set) as with_many,
     ):
         contenders: dict[str, Callable[[Rows], list[str]]] = {
             "predict": predictor(archive),
@@ -102,7 +102,7 @@ def overload(case: Case, archive: Path, options: Namespace) -> dict[str, Any]:
     asked = bodies(rows, copy_task(archive, folder, options.tasks))
     questions = list(zip(asked, predictor(archive)(rows), strict=True))
     megabytes, is_over = [], Event()
-    with serving("--prompt-dir", folder, f"--max-queue={_QUEUE}", _FLOAT32) as server:
+    with serving("--prompt-dir", folder, f"--max-queue={_QUEUE}", _FLOAT32, *options.set) as server:
         started = time.perf_counter()
         _ask(server, asked)
         capacity = len(rows) / (time.perf_counter() - started)
@@ -129,6 +129,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=1000)
     parser.add_argument("--tuning-steps", type=int, default=30)
     parser.add_argument("--overload", type=int, metavar="SECONDS", help="measure that instead")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="of the servers")
     options = parser.parse_args()
     standard = [Case(backbone, options.data / "e2e") for backbone in (T5, GPT2)]
     name, measure, flags = "serving", throughput, f"--rows {options.rows} --rounds {options.rounds}"
@@ -144,6 +145,7 @@ def main() -> None:
             print(json.dumps(results[-1]), flush=True)
     if options.record:
         flags += f" --tasks {options.tasks} --tuning-steps {options.tuning_steps}"
+        flags += " ".join([" --set", *options.set]) if options.set else ""
         record(name, f'make bench-serve DATA=FOLDER ARGS="{flags}"', results, gpu_name())
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.objectives.objective import OBJECTIVES, check_choices
@@ -58,18 +57,10 @@ def automatic_init(task: TaskSpec, training: Examples) -> PromptInit:
     template = task.template
     answers = few_answers(training)
     if not (answers and template.has_answer and OBJECTIVES[task.objective].answers_are_words):
-        is_deep_in_a_decoder = task.depth == "layers" and training.rows[0].source is None
-        return rows_init(task, training) if is_deep_in_a_decoder else PromptInit("vocab")
+        return PromptInit("vocab")
     frequencies = Counter(word for answer in answers for word in answer.split())
     words = [word for word, _ in frequencies.most_common(_MOST_INIT_WORDS)]
     if not template.is_chat:
         words += " ".join(part.text for part in template.parts if isinstance(part, Text)).split()
     # Each word after a space, as it stands in running text.
     return PromptInit("text", " ".join(["", *words]))
-
-
-def rows_init(task: TaskSpec, training: Examples) -> PromptInit:
-    """The tokens that the training rows start with: to the backbone, a prompt like any input."""
-    parts = (part for row in training.rows for part in (row.source, row.text) if part is not None)
-    ids = (int(id_) for part in parts for id_ in part if id_ >= 0)
-    return PromptInit("rows", ids=tuple(islice(ids, max(1, task.template.virtual_tokens))))

@@ -7,12 +7,7 @@ from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.planning import defaults
-from megatron_ptune.planning.from_answers import (
-    automatic_init,
-    rows_init,
-    with_answer_length,
-    with_choices,
-)
+from megatron_ptune.planning.from_answers import automatic_init, with_answer_length, with_choices
 from megatron_ptune.planning.restore import encoder_to_continue
 from megatron_ptune.planning.run_plan import PromptPlan
 from megatron_ptune.planning.splits import Splits
@@ -74,8 +69,6 @@ def _init(
         return PromptInit("task" if has_vectors else "random")
     section, number = model.prompt_tuning, model.new_tasks.index(task.name)
     method, text = section.new_prompt_init_methods[number], section.new_prompt_init_text[number]
-    if method == "rows":
-        return replace(rows_init(task, training.of(task.name)), text=text)
     if method != "auto":
         return PromptInit(method, text)
     init = automatic_init(task, training.of(task.name))

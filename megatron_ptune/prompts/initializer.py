@@ -56,8 +56,6 @@ class PromptInitializer:
             return local_parts({EMBEDDINGS: scale * drawn.numpy()}, self._stage)
         if init.method == "text":
             ids = self._ids_of(init.text or "", task.name)
-        elif init.method == "rows":
-            ids = np.array(init.ids)
         else:
             ids = self._common_ids[torch.randperm(len(self._common_ids), generator=generator)]
         ids = _resized(ids, length)

@@ -11,10 +11,8 @@ from megatron_ptune.config.prompt_methods import EncoderType
 class PromptInit:
     """Where a prompt's first values come from."""
 
-    method: Literal["text", "rows", "vocab", "random", "task"]
+    method: Literal["text", "vocab", "random", "task"]
     text: str | None = None
-    ids: tuple[int, ...] = ()
-    """For `rows`."""
 
 
 @dataclass(frozen=True, kw_only=True)

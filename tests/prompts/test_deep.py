@@ -76,19 +76,6 @@ def test_a_prompt_starts_as_the_keys_and_values_of_its_text(tiny, tmp_path, name
         assert relative_error(ours, expected) < 1e-4
 
 
-@pytest.mark.parametrize("method", ["auto", "rows"])
-def test_for_free_text_it_starts_as_the_first_row_does(tiny, tmp_path, method):
-    changes = DEEP | {"model.prompt_tuning.new_prompt_init_methods": [method]}
-    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes, DEEP_TASKS[1:]))
-    text, (first_layer, *_) = (
-        plan.data.training.rows[0].text,
-        layers_of(train_step.table.finished()["echo"]),
-    )
-    ids = torch.tensor(text[text >= 0][None, : len(first_layer)]).long()
-    expected = load_reference(tiny("gpt2"))(ids, use_cache=True).past_key_values.layers[0]
-    assert relative_error(first_layer[:, 0], expected.keys[0].transpose(0, 1)) < 1e-4
-
-
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen3"])
 def test_loss_and_gradient_equal_pefts_prefix_tuning(tiny, tmp_path, name):
     plan, train_step = make_train_step(make_config(tmp_path, tiny(name), DEEP))
