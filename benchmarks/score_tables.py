@@ -9,6 +9,7 @@ _PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
 _SEED = "1234"
 _BACKBONES = ("flan-t5-small", "distilgpt2")
 _ACCURACY_SETS, _BLEU_SETS = ("clinc-domain", "banking77"), ("e2e",)
+_LOSS_CASES = [*((x, "e2e") for x in _BACKBONES), ("SmolLM2-135M-Instruct", "squad")]
 
 
 def _runs(backbone: str, data: str, method: str) -> dict[str, Json]:
@@ -48,6 +49,20 @@ def scores() -> str:
             rows.append(row)
     methods = ["Prompt tuning", "Prefix tuning", "PEFT's prompt tuning", "LoRA"]
     return table("quality", ["Backbone", "Data", *methods], rows)
+
+
+def free_text() -> str:
+    rows = []
+    for backbone, data in _LOSS_CASES:
+        ours, rivals = _runs(backbone, data, "deep-loss")[_SEED], _runs(backbone, data, "lora-loss")
+        rate = min(rivals, key=lambda rate: rivals[rate]["score"])
+        loss, best = ours["score"], rivals[rate]["score"]
+        losses = [f"{loss:.3f} ({ratio(loss, best, digits=3) - 1:+.1%})", f"{best:.3f} ({rate})"]
+        rows.append(
+            [backbone, data, *losses, *(f"{x['seconds']:,.0f}" for x in (ours, rivals[rate]))]
+        )
+    columns = ["Backbone", "Data", "Prefix tuning", "LoRA", "Prefix tuning, s", "LoRA, s"]
+    return table("quality", columns, rows)
 
 
 def _time_to_reach(peft: Json, ours: Json) -> str:

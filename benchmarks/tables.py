@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.gpu_tables import gpu, gpu_check, gpu_headline
+from benchmarks.inference_tables import overload, prediction, serving
 from benchmarks.markdown import (
     CASE_COLUMNS,
     ROOT,
@@ -18,7 +19,7 @@ from benchmarks.markdown import (
     span,
     table,
 )
-from benchmarks.score_tables import score_headlines, scores, time_to_score
+from benchmarks.score_tables import free_text, score_headlines, scores, time_to_score
 from benchmarks.speed_tables import speed, speed_chart, speed_headline
 
 _OPENING = "<!-- table:"
@@ -76,17 +77,6 @@ def ranks() -> str:
     )
 
 
-def prediction() -> str:
-    rows = []
-    for case in read("prediction")["cases"]:
-        ours, peft = case["ours_rows_per_second"], case["peft_rows_per_second"]
-        speedup = f"{ratio(ours, peft, digits=1):.1f}×"
-        rows.append([*case_cells(case), f"{case['rows']:,}", f"{ours:.1f}", f"{peft:.1f}", speedup])
-    return table(
-        "prediction", [*CASE_COLUMNS, "Rows", "Ours, rows/s", "PEFT, rows/s", "Speed-up"], rows
-    )
-
-
 def _metrics(name: str, title: str, **metrics: str) -> str:
     """`metrics` maps a case's keys to their columns. All but MRR are shown in percent."""
     rows = []
@@ -131,14 +121,17 @@ TABLES: dict[str, Callable[[], str]] = {
     "bert-retrieval": bert_retrieval,
     "bf16-error": bf16_error,
     "data": data,
+    "free-text": free_text,
     "gpu": gpu,
     "gpu-check": gpu_check,
     "headline": headline,
     "memory": memory,
     "memory-estimates": memory_estimates,
+    "overload": overload,
     "prediction": prediction,
     "ranks": ranks,
     "scores": scores,
+    "serving": serving,
     "speech": speech,
     "speed": speed,
     "starter": starter,

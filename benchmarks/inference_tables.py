@@ -1,0 +1,38 @@
+"""The tables of prediction and serving."""
+
+from benchmarks.markdown import CASE_COLUMNS, Json, case_cells, ratio, read, table
+
+
+def _rate(case: Json, name: str) -> float:
+    return case[f"{name}_rows_per_second"]
+
+
+def prediction() -> str:
+    rows = []
+    for case in read("prediction")["cases"]:
+        ours, *peers = (_rate(case, name) for name in ("ours", "peft", "ctranslate2"))
+        cells = [f"{peer:.1f} ({ratio(ours, peer, digits=1):.2f}×)" for peer in peers]
+        same = f"{case['same_answers']} of {case['rows']}"
+        rows.append([*case_cells(case), f"{ours:.1f}", *cells, same])
+    columns = ["Ours, rows/s", "PEFT", "CTranslate2", "Same text"]
+    return table("prediction", [*CASE_COLUMNS, *columns], rows)
+
+
+def serving() -> str:
+    cases, rows = read("serving")["cases"], []
+    for case in cases:
+        alone, one, many = (_rate(case, name) for name in ("predict", "one_task", "many_tasks"))
+        cells = [f"{x:.1f} ({ratio(x, y, digits=1):.0%})" for x, y in ((one, alone), (many, one))]
+        same = f"{case['same_answers']} of {case['rows']}"
+        rows.append([case["backbone"], f"{alone:.1f}", *cells, same])
+    columns = ["`predict`, rows/s", "Served, one task", f"Served, {cases[0]['tasks']:,} tasks"]
+    return table("serving", ["Backbone", *columns, "Same text"], rows)
+
+
+def overload() -> str:
+    outcomes, rows = ("right", "wrong", "lost", "refused", "left"), []
+    for case in read("overload")["cases"]:
+        memory = f"{case['mb'][0]:,} to {case['mb'][-1]:,}"
+        rows.append([case["backbone"], *(f"{case[name]:,}" for name in outcomes), memory])
+    columns = ["Backbone", *map(str.capitalize, outcomes), "MB, first tenth to last"]
+    return table("overload", columns, rows)
