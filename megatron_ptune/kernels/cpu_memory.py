@@ -1,11 +1,13 @@
-"""Keeping the C library from handing a step's memory back to the system after every step."""
+"""What the C library and oneDNN keep from one step to the next."""
 
 import ctypes
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 REUSED_BYTES = 64 << 20
 _SPARE_BYTES = 1 << 30
+_CACHED_MATMULS = 64
 
 
 def reuse_freed_memory() -> None:
@@ -15,3 +17,11 @@ def reuse_freed_memory() -> None:
         if not mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES):
             mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES // 2)  # the most that an older glibc takes
         mallopt(_M_TRIM_THRESHOLD, _SPARE_BYTES)
+
+
+def limit_matmul_caches() -> None:
+    """Before the first matmul. PyTorch and oneDNN each keep the code of 1,024 shapes, at up to
+    1 MB, and a server meets new ones for hours.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_MATMULS))

@@ -12,6 +12,7 @@ from megatron_ptune.inference.cache_size import bytes_per_token
 from megatron_ptune.inference.model_runner import ModelRunner
 from megatron_ptune.inference.predictor import Predictor
 from megatron_ptune.inference.request_router import RequestRouter
+from megatron_ptune.kernels.cpu_memory import limit_matmul_caches
 from megatron_ptune.parallel.signals import handling_stop_signals
 from megatron_ptune.parallel.turns import own_turn
 from megatron_ptune.parallel.watchdog import Watch, watchdog
@@ -34,6 +35,7 @@ _BACKLOG = 2048
 @own_turn()
 def serve(base: ModelPlan, settings: ServerSettings) -> None:
     """Only the leader listens and reads the archives, and it tells the other ranks all."""
+    limit_matmul_caches()
     with ExitStack() as stack:
         plans, listener = [], None
         if is_first_rank():  # first, since the weights may take minutes
