@@ -138,7 +138,8 @@ def _row(
             raise refusal(param, f"fills one field, and {len(missing)} are open. {fix}.")
         fields = {**fields, missing[0]: given}
     row = Record(param, fields, _refuse_recording)
-    unread = [key for key in fields if key not in encoder.input_fields]
+    known = [*encoder.input_fields, encoder.task.template.answer_field]
+    unread = [key for key in fields if key not in known]
     for name in filterfalse(row.has, encoder.input_fields):
         if alike := get_close_matches(name, unread, cutoff=0.75):
             raise refusal("fields", f"has {alike[0]!r}, which is not read. Did you mean {name!r}?")
