@@ -11,9 +11,9 @@ def prediction() -> str:
     rows = []
     for case in read("prediction")["cases"]:
         ours, *peers = (_rate(case, name) for name in ("ours", "peft", "ctranslate2"))
-        cells = [f"{peer:.1f} ({ratio(ours, peer, digits=1):.2f}×)" for peer in peers]
+        cells = [f"{peer:.2f} ({ratio(ours, peer, digits=2):.2f}×)" for peer in peers]
         same = f"{case['same_answers']} of {case['rows']}"
-        rows.append([*case_cells(case), f"{ours:.1f}", *cells, same])
+        rows.append([*case_cells(case), f"{ours:.2f}", *cells, same])
     columns = ["Ours, rows/s", "PEFT", "CTranslate2", "Same text"]
     return table("prediction", [*CASE_COLUMNS, *columns], rows)
 
@@ -22,9 +22,9 @@ def serving() -> str:
     cases, rows = read("serving")["cases"], []
     for case in cases:
         alone, one, many = (_rate(case, name) for name in ("predict", "one_task", "many_tasks"))
-        cells = [f"{x:.1f} ({ratio(x, y, digits=1):.0%})" for x, y in ((one, alone), (many, one))]
+        cells = [f"{x:.2f} ({ratio(x, y, digits=2):.0%})" for x, y in ((one, alone), (many, one))]
         same = f"{case['same_answers']} of {case['rows']}"
-        rows.append([case["backbone"], f"{alone:.1f}", *cells, same])
+        rows.append([case["backbone"], f"{alone:.2f}", *cells, same])
     columns = ["`predict`, rows/s", "Served, one task", f"Served, {cases[0]['tasks']:,} tasks"]
     return table("serving", ["Backbone", *columns, "Same text"], rows)
 
