@@ -57,12 +57,11 @@ class WorkLists:
     @staticmethod
     def of(plan: AttentionPlan | DecodePlan, blocking: Blocking) -> "WorkLists":
         if isinstance(plan, DecodePlan):
-            arrays, in_place = (
-                list_decode_work(plan, blocking),
-                {"keys": plan.device_table.view(-1)},
-            )
+            arrays = list_decode_work(plan, blocking)
+            in_place = {"keys": plan.device_table.view(-1)}
         else:
-            arrays, in_place = list_work(plan, blocking, plan.num_queries), {}
+            arrays = list_work(plan, blocking, plan.num_queries)
+            in_place = {}
         buffer = IndexBuffer({name: len(array) for name, array in arrays.items()}, plan.device)
         buffer.fill(arrays)
         return WorkLists(blocking, **buffer.tensors, **in_place)
