@@ -1,6 +1,7 @@
 """`ptune download`: the files that a run reads, and no others, into the hub's cache."""
 
 from megatron_ptune.backbones.families import describe
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.hugging_face import HuggingFaceModel
 from megatron_ptune.pretrained.model_folder import ModelFolder
 
@@ -11,7 +12,7 @@ def download_backbone(name: str, revision: str | None) -> ModelFolder:
     if folder.settings("config.json").get("model_type") != "whisper":
         model = HuggingFaceModel(folder)
         describe(model)
-        model.tokenizer()
+        model.tokenizer(TokenizerConfig())
         for filename in ("generation_config.json", "chat_template.jinja"):
             folder.find(filename)
     folder.fetch_weights()

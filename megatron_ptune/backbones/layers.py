@@ -109,7 +109,7 @@ class Norm(nn.Module):
 
     def __init__(self, spec: NormSpec, width: int) -> None:
         super().__init__()
-        self.epsilon = spec.epsilon
+        self.epsilon, self.zero_centered = spec.epsilon, spec.zero_centered
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if spec.kind == "layer" else None
         self.te_norm: Callable[[Tensor], Tensor] | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from megatron_ptune.backbones.families.family import TensorSource
+from megatron_ptune.backbones.families.family import Family, TensorSource
 from megatron_ptune.pretrained.protocol import Weights
 from megatron_ptune.utils.errors import UserError, first_few
 from megatron_ptune.utils.logs import get_logger
@@ -11,17 +11,15 @@ from megatron_ptune.utils.logs import get_logger
 logger = get_logger(__name__)
 
 
-def check_unused_tensors(
-    weights: Weights, used: Sequence[TensorSource], leftovers: Sequence[str]
-) -> None:
+def check_unused_tensors(weights: Weights, used: Sequence[TensorSource], family: Family) -> None:
     """Refuses those inside the backbone's modules. Others, such as a task's head, are named."""
     known = {key for source in used for key in source.candidates}
     modules = {_outermost(key) for key in known}
     inside, outside = [], []
     for key in sorted(set(weights) - known):
-        if any(fnmatchcase(key, pattern) for pattern in leftovers):
+        if any(fnmatchcase(key, pattern) for pattern in family.leftovers):
             continue
-        if _outermost(key) not in modules:
+        if family.may_hold_heads and _outermost(key) not in modules:
             outside.append(key)
         elif not _is_zero_bias(weights, key):
             inside.append(key)

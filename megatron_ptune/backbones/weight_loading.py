@@ -33,7 +33,7 @@ def load_stage(
     stage.requires_grad_(False)
     weights, sources_of = pretrained.weights(architecture), weight_map(architecture)
     used = [source for name, _ in whole.named_parameters() for source in sources_of[name]]
-    check_unused_tensors(weights, used, FAMILIES[architecture.family].leftovers)
+    check_unused_tensors(weights, used, FAMILIES[architecture.family])
     reader = _Reader(weights, world.device)
     # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix
@@ -44,6 +44,8 @@ def load_stage(
             weight = reader.table(module, *sources_of[name])
         else:
             weight = reader.parameter(module, kind, sources_of[name])
+        if isinstance(module, Norm) and module.zero_centered and kind == "weight":
+            weight += 1
         if module is stage.head:
             stage.head_matrix = head_matrix(weight)
         elif isinstance(module, FrozenLinear) and kind == "weight":

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from megatron_ptune.utils.errors import UserError
-from megatron_ptune.utils.text_files import read_json_object
+from megatron_ptune.utils.text_files import TextFile, read_json_object
 
 MAX_BYTES = 4_000_000
 _MAX_VALUES = 100_000
@@ -78,6 +78,21 @@ def load_yaml(text: str, origin: str, loader: type[yaml.SafeLoader] = yaml.SafeL
 def read_json_settings(path: Path) -> dict[str, Any]:
     settings = read_json_object(path, MAX_BYTES)
     Budget(str(path)).add_tree(settings)
+    return settings
+
+
+def read_yaml_settings(path: Path, origin: str | None = None) -> dict[str, Any]:
+    """Of a file that another tool wrote."""
+    origin = origin or str(path)
+    with TextFile(path, max_bytes=MAX_BYTES) as file:
+        text = file.read()
+    try:
+        settings = load_yaml(text, origin)
+    except (yaml.YAMLError, RecursionError, ValueError):
+        settings = None
+    Budget(origin).add_tree(settings)  # aliases may nest it deeper than it is written
+    if not isinstance(settings, dict):
+        raise UserError(f"{origin} is damaged. Copy it again.")
     return settings
 
 

@@ -23,6 +23,8 @@ from megatron_ptune.utils.text_files import TextFile, is_valid_unicode
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
 
+BACKBONE_KEY = "model.language_model_path"
+
 # YAML 1.1 takes these for line ends. While it reads, code points that no text uses stand in.
 _UNICODE_LINE_ENDS, _STAND_INS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
 _SHORT = reprlib.Repr()
@@ -35,10 +37,12 @@ def load_settings(
     overrides: Sequence[str] = (),
     origin: str = "config",
     adapt: Callable[[dict[str, Any], str], None] | None = None,
+    choose_backbone: Callable[[str, str], str] | None = None,
 ) -> SectionT:
     """Read a YAML file or a mapping, apply overrides, resolve `${...}` and check the result.
 
     `adapt` may edit the plain settings before they are checked. It is also given their origin.
+    `choose_backbone` is given the one that was written and one that overrides it.
     """
     origin = origin_of(source, origin)
     if isinstance(source, DictConfig):
@@ -53,6 +57,10 @@ def load_settings(
             key, value = _parse_override(override)
             budget.subject = f"{origin}, with the override of {_SHORT.repr(key)},"
             budget.add_tree(value, depth=1 + key.count(".") + key.count("["))
+            if choose_backbone is not None and key == BACKBONE_KEY and isinstance(value, str):
+                model = settings.get("model") if isinstance(settings, Mapping) else None
+                written = model.get("language_model_path") if isinstance(model, Mapping) else None
+                value = choose_backbone(str(written or ""), value)
             _apply_override(tree, key, for_omegaconf(value, origin, key))
         resolved = resolve(tree, origin)
     except MissingMandatoryValue as error:
@@ -100,7 +108,7 @@ def as_override(key: str, value: Any) -> str:
 
 
 def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
-    return [] if path is None else [as_override("model.language_model_path", os.fspath(path))]
+    return [] if path is None else [as_override(BACKBONE_KEY, os.fspath(path))]
 
 
 class _Loader(yaml.SafeLoader):

@@ -40,12 +40,12 @@ def boundary_tokens(
     closing = token(special.eos, "an EOS token", "add_eos") if row_format.add_eos else ()
     if not architecture.generates:
         return BoundaryTokens(opening=opening, source_closing=closing)
-    if architecture.decoder_start is None:
+    if not architecture.has_encoder:
         return BoundaryTokens(opening=opening, answer_closing=closing)
 
     mask = sentinel(0, "add_sentinel_to_input") if row_format.add_sentinel_to_input else ()
     if row_format.decoder_starts_with_pad is None:
-        start = (architecture.decoder_start,)
+        start = (decoder_start(tokenizer, architecture),)
     elif row_format.decoder_starts_with_pad:
         start = token(special.pad, "a padding token", "decoder_starts_with_pad")
     else:
@@ -60,3 +60,11 @@ def boundary_tokens(
         decoder_opening=(*start, *mask),
         answer_closing=end,
     )
+
+
+def decoder_start(tokenizer: Tokenizer, architecture: Architecture) -> int:
+    """A T5's own."""
+    for id_ in (architecture.decoder_start, tokenizer.special.bos, tokenizer.special.pad):
+        if id_ is not None:
+            return id_
+    raise UserError("T5's decoder needs BOS or a padding token. Name a model.tokenizer with one.")

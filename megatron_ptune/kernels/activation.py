@@ -13,6 +13,7 @@ from megatron_ptune.specs.architecture import Activation
 
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
+_QUICK_SCALE = 1.702
 
 
 def _gelu_tanh(inputs: Tensor) -> Tensor:
@@ -30,10 +31,18 @@ def _relu_squared_backward(
     return torch.mul(gradient, 2 * F.relu(inputs), out=grad_input)
 
 
+def _quick_gelu_backward(
+    gradient: Tensor, inputs: Tensor, grad_input: Tensor | None = None
+) -> Tensor:
+    slope = torch.ops.aten.silu_backward(torch.ones_like(inputs), _QUICK_SCALE * inputs)
+    return torch.mul(gradient, slope, out=grad_input)
+
+
 # Each function, and its gradient from (output's gradient, inputs, grad_input=where to put it).
 _ACTIVATIONS: dict[Activation, tuple[Callable[[Tensor], Tensor], Callable[..., Tensor]]] = {
     "gelu": (F.gelu, torch.ops.aten.gelu_backward),
     "gelu_tanh": (_gelu_tanh, partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+    "quick_gelu": (lambda x: (_QUICK_SCALE * x).sigmoid_().mul_(x), _quick_gelu_backward),
     "relu": (F.relu, partial(torch.ops.aten.threshold_backward, threshold=0)),
     "relu_squared": (lambda inputs: F.relu(inputs).square_(), _relu_squared_backward),
     "silu": (F.silu, torch.ops.aten.silu_backward),

@@ -26,7 +26,7 @@ class Rotation:
 
 
 class HeadNorms(NamedTuple):
-    """RMS norms over each head, with one epsilon."""
+    """Norms over each head, with one epsilon."""
 
     query: NormWeights
     key: NormWeights

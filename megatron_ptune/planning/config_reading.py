@@ -6,12 +6,15 @@ from megatron_ptune.config.schema import Config
 from megatron_ptune.config.yaml_io import ConfigSource, load_settings, origin_of
 from megatron_ptune.interop.nemo.training_config import adapt_nemo_settings
 from megatron_ptune.planning.task_templates import complete_templates, with_leading_marker
+from megatron_ptune.pretrained.opening import overridden_backbone
 
 
 def read_config(
     source: ConfigSource, overrides: Sequence[str] = (), origin: str = "config"
 ) -> Config:
-    config = load_settings(Config, source, overrides, origin, adapt_nemo_settings)
+    config = load_settings(
+        Config, source, overrides, origin, adapt_nemo_settings, overridden_backbone
+    )
     model, tasks = config.model, config.model.task_templates
     if model.is_deep:
         tasks = tuple(map(with_leading_marker, tasks))

@@ -10,6 +10,7 @@ import numpy as np
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.yaml_io import BACKBONE_KEY
 from megatron_ptune.interop.format import FORMATS, ForeignPrompts, format_names
 from megatron_ptune.planning.config_reading import read_config
 from megatron_ptune.planning.task_specs import (
@@ -25,15 +26,13 @@ from megatron_ptune.storage.stored_schema import TuningRecord
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from megatron_ptune.utils.errors import UserError
 
-_BACKBONE_KEY = "model.language_model_path"
-
 
 def read_any_archive(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Archive:
     """Ours, or one that needs no import. Of the overrides, only the backbone's is looked at."""
     path = Path(path).expanduser()
     for format_ in FORMATS.values():
         if format_.loads_in_place and format_.recognises(path):
-            kept = [override for override in overrides if override.startswith(f"{_BACKBONE_KEY}=")]
+            kept = [override for override in overrides if override.startswith(f"{BACKBONE_KEY}=")]
             return _as_archive(format_.read(path), kept)
     return read_archive(path)
 

@@ -34,7 +34,12 @@ from megatron_ptune.planning.task_specs import (
     resolve_task_defaults,
 )
 from megatron_ptune.planning.task_templates import complete_templates
-from megatron_ptune.pretrained.opening import open_pretrained
+from megatron_ptune.pretrained.opening import (
+    is_adapter_checkpoint,
+    open_pretrained,
+    overridden_backbone,
+    with_base,
+)
 from megatron_ptune.specs.execution import KernelRequest, Placement
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.layout import Layout
@@ -79,8 +84,13 @@ class ModelPlan:
 
 
 def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelPlan:
-    """An archive, a finished run's folder, or a checkpoint with its prompts as they were then."""
+    """An archive, a finished run's folder, or a checkpoint with its prompts as they were then.
+
+    A Megatron adapter checkpoint has no prompts. The backbone that overrides name is its base.
+    """
     path = Path(path).expanduser()
+    if not is_checkpoint(path) and is_adapter_checkpoint(str(path)):
+        return open_bare(overrides, adapter=str(path))
     archive = _read_tuned(path, overrides)
     configs = _load_configs(archive, overrides)
     config = configs[archive.defaults]
@@ -180,9 +190,11 @@ def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> ModelPlan:
     return _plan(config, backbone, placement, tokenizer, tasks.values(), task_defaults)
 
 
-def open_bare(overrides: Sequence[str]) -> ModelPlan:
+def open_bare(overrides: Sequence[str], adapter: str | None = None) -> ModelPlan:
     overrides = check_load_overrides(overrides)
-    config = load_settings(LoadConfig, {"model": {}}, overrides, adapt=adapt_nemo_settings)
+    given = as_literal({"model": {"language_model_path": adapter} if adapter else {}})
+    choose = with_base if adapter else None
+    config = load_settings(LoadConfig, given, overrides, "config", adapt_nemo_settings, choose)
     model = config.model
     backbone, placement = place_backbone(model, config.trainer)
     tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
@@ -201,7 +213,12 @@ def _load_config(archive: Archive, task_defaults: TaskDefaults, overrides: list[
         "data": {"max_seq_length": task_defaults.row_format.max_seq_length},
     }
     return load_settings(
-        LoadConfig, as_literal({"model": model}), overrides, adapt=adapt_nemo_settings
+        LoadConfig,
+        as_literal({"model": model}),
+        overrides,
+        "config",
+        adapt_nemo_settings,
+        overridden_backbone,
     )
 
 

@@ -7,13 +7,13 @@ from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.planning.chat_tasks import is_resolved, resolve_chat
-from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.specs.prompt import Depth
 from megatron_ptune.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
 from megatron_ptune.specs.template import Template
 from megatron_ptune.storage.archive import Archive
 from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.tokenization.tokenizer_choice import tokenizer_folder
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 
@@ -67,7 +67,7 @@ def resolve_task(
     _check_backbone_suits(task, backbone)
     template = Template.of(task)
     if template.is_chat and not is_resolved(template):
-        folder = tokenizer_folder(tokenizer_choice, backbone.folder)
+        folder = tokenizer_folder(tokenizer_choice, backbone.pretrained)
         template = resolve_chat(task.taskname, template, folder, tokenizer)
     return TaskSpec(
         name=task.taskname,

@@ -61,8 +61,11 @@ class HuggingFaceModel:
         self.config = read_json_object(folder.require(self.config_name))
         self.model_type: str | None = self.config.get("model_type")
 
-    def tokenizer(self) -> TokenizerSpec:
-        return read_tokenizer(TokenizerConfig(), self.folder)
+    def tokenizer(self, choice: TokenizerConfig) -> TokenizerSpec:
+        return read_tokenizer(choice, self.folder)
+
+    def tokenizer_folder(self) -> ModelFolder:
+        return self.folder
 
     def end_tokens(self) -> frozenset[int]:
         ids: list[Any] = []

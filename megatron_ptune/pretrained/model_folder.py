@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from megatron_ptune.config.yaml_io import BACKBONE_KEY
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
 
@@ -14,9 +15,7 @@ _ANY_REVISION = "To take the newest, set model.language_model_revision=main"
 class ModelFolder:
     """Finds files by name. From the hub it fetches only those asked for, all at one revision."""
 
-    def __init__(
-        self, name: str, setting: str = "model.language_model_path", revision: str | None = None
-    ) -> None:
+    def __init__(self, name: str, setting: str = BACKBONE_KEY, revision: str | None = None) -> None:
         self.name = name
         self.revision: str | None = None
         """The commit, once a file has come from the hub."""
@@ -33,6 +32,12 @@ class ModelFolder:
     @property
     def is_local(self) -> bool:
         return self._local is not None
+
+    @property
+    def path(self) -> Path:
+        """Of a local one."""
+        assert self._local is not None
+        return self._local
 
     @property
     def lasting_name(self) -> str:

@@ -1,16 +1,98 @@
 """The one place that tells the kinds of checkpoint apart."""
 
+from contextlib import suppress
+from pathlib import Path
+
+from megatron_ptune.config.yaml_io import BACKBONE_KEY
 from megatron_ptune.pretrained.hugging_face import HuggingFaceModel
+from megatron_ptune.pretrained.megatron.adapters import cited_base, found_base, is_adapter
+from megatron_ptune.pretrained.megatron.containers import (
+    BASE_SEPARATOR,
+    CheckpointFolder,
+    Container,
+    is_checkpoint_folder,
+    open_folder,
+    open_nemo2,
+)
+from megatron_ptune.pretrained.megatron.distributed_checkpoint import DistributedCheckpoint
+from megatron_ptune.pretrained.megatron.mcore_model import McoreModel
 from megatron_ptune.pretrained.model_folder import ModelFolder
-from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive, is_nemo
+from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive, is_nemo
 from megatron_ptune.pretrained.nemo.nemo_model import NemoModel
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.utils.errors import UserError
 
 
 def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
-    if not is_nemo(name):
+    """`ADAPTER::BASE` names an adapter checkpoint, and where its base is now."""
+    own, _, base = name.partition(BASE_SEPARATOR)
+    if Path(name).expanduser().exists():
+        own, base = name, ""
+    if not (base or _is_megatrons(own)):
         return HuggingFaceModel(ModelFolder(name, revision=revision))
     if revision is not None:
         raise UserError(f"{name} has no revisions. Leave model.language_model_revision out.")
-    return NemoModel(NemoArchive(name))
+    opened = _open(own, BACKBONE_KEY)
+    if isinstance(opened, Container) and is_adapter(opened):
+        return McoreModel(opened, _base_of(opened, base))
+    if base:
+        raise opened.folder.error(f"it is no adapter. Leave {BASE_SEPARATOR}{base} out")
+    return McoreModel(opened) if isinstance(opened, Container) else opened
+
+
+def is_adapter_checkpoint(name: str) -> bool:
+    return _adapter_at(name) is not None
+
+
+def with_base(adapter: str, base: str) -> str:
+    return f"{adapter}{BASE_SEPARATOR}{base}"
+
+
+def overridden_backbone(written: str, given: str) -> str:
+    """`given`, unless it is a base for an adapter that has lost its own."""
+    own, _, base = written.partition(BASE_SEPARATOR)
+    adapter = None if given == written else _adapter_at(own)
+    if adapter is None or (Path(base).exists() if base else found_base(adapter)):
+        return given
+    if BASE_SEPARATOR in given or not _is_megatrons(given) or _adapter_at(given):
+        return given
+    return with_base(own, given)
+
+
+def _is_megatrons(name: str) -> bool:
+    return is_nemo(name) or is_checkpoint_folder(Path(name).expanduser())
+
+
+def _adapter_at(name: str) -> Container | None:
+    with suppress(UserError):
+        if name and not is_nemo(name) and is_checkpoint_folder(Path(name).expanduser()):
+            container = open_folder(name, BACKBONE_KEY)
+            return container if is_adapter(container) else None
+    return None
+
+
+def _open(name: str, setting: str) -> Container | NemoModel:
+    if not is_nemo(name):
+        return open_folder(name, setting)
+    archive = NemoArchive(name, setting)
+    if archive.is_nemo2:
+        return open_nemo2(archive, archive.distributed_weights())
+    if not archive.is_distributed:
+        return NemoModel(archive)
+    checkpoint = DistributedCheckpoint(archive.distributed_weights())
+    return Container("nemo1", archive, checkpoint, CONFIG, archive.config)
+
+
+def _base_of(adapter: Container, named: str) -> Container:
+    folder, name = adapter.folder, named or found_base(adapter)
+    if name is None:
+        raise folder.error(
+            f"this adapter's base, {cited_base(adapter) or 'which it does not name'}, is not on "
+            f"this machine. Say where it is, with --backbone {with_base(folder.name, 'BASE')}"
+        )
+    base = _open(name, f"The base of {folder.name}")
+    if not isinstance(base, Container) or is_adapter(base):
+        raise folder.error(f"its base, {name}, is no whole megatron-core model. Name one that is")
+    if named and isinstance(folder, CheckpointFolder):
+        folder.base = base.folder.lasting_name
+    return base

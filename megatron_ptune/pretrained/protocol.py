@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.layout import Layout
@@ -44,7 +45,11 @@ class Pretrained(Protocol):
     tokenization_version: int
     """The default, with which a template gets the tokens that its own tool would give it."""
 
-    def tokenizer(self) -> TokenizerSpec: ...
+    def tokenizer(self, choice: TokenizerConfig) -> TokenizerSpec:
+        """Its own, or the one that `model.tokenizer` names."""
+
+    def tokenizer_folder(self) -> ModelFolder:
+        """Where its own has its settings and its chat template."""
 
     def end_tokens(self) -> frozenset[int]:
         """Those that end an answer besides EOS. A chat model has one for the end of a turn."""

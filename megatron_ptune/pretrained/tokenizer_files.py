@@ -35,7 +35,7 @@ _USUAL_NAMES = {
 def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerSpec:
     named = choice.model or choice.vocab_file
     if named is None:
-        folder = tokenizer_folder(choice, backbone)
+        folder = backbone if choice.type is None else ModelFolder(choice.type, "model.tokenizer")
         backend, settings = _read_folder(folder, backbone), _settings(folder)
     else:
         merges = None if choice.merge_file is None else Path(choice.merge_file).expanduser()
@@ -54,10 +54,6 @@ def read_tokenizer(choice: TokenizerConfig, backbone: ModelFolder) -> TokenizerS
     )
     starts_with_bos = bos is not None and _adds_bos(backend, bos, config.get("model_type"))
     return TokenizerSpec(backend.to_str(), SpecialTokens(bos, eos, pad, starts_with_bos))
-
-
-def tokenizer_folder(choice: TokenizerConfig, backbone: ModelFolder) -> ModelFolder:
-    return backbone if choice.type is None else ModelFolder(choice.type, "model.tokenizer")
 
 
 def _read_folder(folder: ModelFolder, backbone: ModelFolder) -> tokenizers.Tokenizer:

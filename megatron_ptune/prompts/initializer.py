@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.batching.packing import PromptOffsets, pack_sequences
+from megatron_ptune.data.boundary_tokens import decoder_start
 from megatron_ptune.data.rows import InputSequence, TokenIds
 from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.prompts.parts import local_parts
@@ -82,10 +83,10 @@ class PromptInitializer:
 
     def _keys_and_values(self, ids: TokenIds) -> dict[str, Tensor]:
         """Those that real tokens have in this stage's layers."""
-        stage, decoder_start = self._stage, self._stage.architecture.decoder_start
-        source, text = None, ids
-        if decoder_start is not None:
-            source, text = ids, np.insert(ids[:-1], 0, decoder_start)
+        stage, source, text = self._stage, None, ids
+        if stage.architecture.has_encoder:
+            start = decoder_start(self._tokenizer, stage.architecture)
+            source, text = ids, np.insert(ids[:-1], 0, start)
         sequence = InputSequence("", source, text, outputs=np.array([0]))
         batch = pack_sequences([sequence], PromptOffsets(), self._world.device, share_prefix=False)
         recorded: dict[str, Tensor] = {}

@@ -6,13 +6,15 @@ from typing import Literal
 
 from megatron_ptune.specs.sharding import HeadSplit
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "relu_squared", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared", "silu"]
 
 
 @dataclass(frozen=True)
 class NormSpec:
     kind: Literal["layer", "rms"]
     epsilon: float
+    zero_centered: bool = False
+    """Its checkpoint holds the weight less one."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,6 @@ class AttentionSpec:
     def __post_init__(self) -> None:
         if self.window is not None and not self.causal:
             raise ValueError("a window is implemented only for causal attention")
-        if self.query_key_norm is not None and self.query_key_norm.kind != "rms":
-            raise ValueError("the norm of queries and keys is implemented only as an RMS norm")
 
     @property
     def head_shape(self) -> tuple[int, int, int]:
@@ -153,6 +153,7 @@ class Architecture:
     head_scale: float = 1.0
     head_bias: bool = False
     decoder_start: int | None = None
+    """The token that T5's decoder starts with. None for the tokenizer's BOS."""
 
     def __post_init__(self) -> None:
         # Deep prompts and the KV cache have one shape for all layers.

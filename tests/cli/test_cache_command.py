@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from megatron_ptune import load, train
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.data.spool import spooled
 from megatron_ptune.pretrained import tokenizer_conversion
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
@@ -41,7 +42,7 @@ def use(folder, tiny, speech, tmp_path, monkeypatch):
         "tokens": lambda: make_plan(config),
         "speech": lambda: encoder.embed(recording, "cpu"),
         "nemo": lambda: NemoArchive(str(FIXTURES / "gpt_tp1.nemo")).shards(),
-        "tokenizers": lambda: open_pretrained(str(tiny("gpt2"))).tokenizer(),
+        "tokenizers": lambda: open_pretrained(str(tiny("gpt2"))).tokenizer(TokenizerConfig()),
         "rows": lambda: spooled("train_ds", [{"text": "a"}], folder),
     }
     return lambda kind: users[kind]()

@@ -9,6 +9,7 @@ import torch
 from megatron_ptune import UserError, load
 from megatron_ptune.backbones.families import describe
 from megatron_ptune.batching.packing import PromptOffsets, pack_sequences
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.data.rows import InputSequence
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.tokenization.tokenizer import Tokenizer
@@ -44,7 +45,9 @@ def test_logits_equal_nemos(name):
 @pytest.mark.parametrize("name", BACKBONES)
 def test_tokens_equal_nemos(name):
     nemo = expected(name)
-    tokenizer = Tokenizer(open_pretrained(str(FIXTURES / f"{name}.nemo")).tokenizer())
+    tokenizer = Tokenizer(
+        open_pretrained(str(FIXTURES / f"{name}.nemo")).tokenizer(TokenizerConfig())
+    )
     special = tokenizer.special
     assert [special.bos, special.eos, special.pad] == [
         nemo[f"{x}_id"] for x in ("bos", "eos", "pad")
@@ -126,9 +129,6 @@ def test_scores_that_are_not_normalised_grow_with_the_layer(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("model_weights/metadata.json", "a distributed checkpoint"),
-        ("weights/adapter_metadata.json", "a NeMo 2 adapter"),
-        ({"target": "nemo.MegatronBertModel"}, "a Megatron-BERT"),
         ({"position_embedding_type": "alibi"}, "position_embedding_type: 'alibi', which is not"),
         ({"transformer_block_type": "normformer"}, "transformer_block_type: 'normformer'"),
         ({"mcore_gpt": True}, "mcore_gpt"),
@@ -138,11 +138,7 @@ def test_scores_that_are_not_normalised_grow_with_the_layer(tmp_path):
 )
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, change, message):
     archive = Unpacked("gpt_tp2", tmp_path / "model")
-    if isinstance(change, dict):
-        archive.config |= change
-    else:
-        (archive.folder / change).parent.mkdir()
-        (archive.folder / change).write_text("{}")
+    archive.config |= change
     for path in (archive.pack(), archive.folder):
         with pytest.raises(UserError, match=message):
             load(backbone=path)

@@ -79,6 +79,7 @@ FEW_KEY_HEADS = {
 _BERT = {k: x for k, x in _LLAMA.items() if "token" not in k and "key_value" not in k}
 READERS = {
     "bert": ("bert", "vocab.txt", _BERT),
+    "megatron-bert": ("megatron-bert", "vocab.txt", _BERT),
     "roberta": ("roberta", "tokenizer.json", _BERT | _BYTE_LEVEL | {"type_vocab_size": 1}),
 }
 
@@ -100,7 +101,8 @@ def write_model(folder, name, seed=0, **changes):
         settings = settings | _SLIM.get(family, {"num_hidden_layers": 2})
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings | changes)
     kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-    kind = {"bert": "AutoModelForMaskedLM", "roberta": "AutoModel"}.get(name, kind)
+    if name in READERS:
+        kind = "AutoModel" if name == "roberta" else "AutoModelForMaskedLM"
     model = getattr(transformers, kind).from_config(config)
     if name == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))

@@ -11,9 +11,9 @@ from safetensors import safe_open
 FIXTURES = Path(__file__).parents[1] / "fixtures/nemo"
 
 
-def expected(name):
+def expected(name, folder=FIXTURES):
     """NeMo's tensors, and the metadata beside them."""
-    with safe_open(FIXTURES / f"{name}.expected.safetensors", "pt") as file:
+    with safe_open(folder / f"{name}.expected.safetensors", "pt") as file:
         keys = file.keys()
         tensors = {key: file.get_tensor(key) for key in keys}
         return tensors | {key: json.loads(value) for key, value in file.metadata().items()}

@@ -31,3 +31,8 @@ def describe(pretrained: Pretrained) -> Architecture:
 def weight_map(architecture: Architecture) -> WeightMap:
     """It may name parameters, such as biases, that this architecture does not have."""
     return FAMILIES[architecture.family].weight_map(architecture)
+
+
+def is_transformers(architecture: Architecture) -> bool:
+    """Whether its checkpoints are Hugging Face's."""
+    return FAMILIES[architecture.family].config_name == "config.json"

@@ -1,4 +1,4 @@
-"""BERT and RoBERTa, and the sentence encoders that are made from them."""
+"""BERT, RoBERTa and Megatron-BERT, and the sentence encoders that are made from them."""
 
 from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
 from megatron_ptune.backbones.families.settings import Settings
@@ -20,6 +20,8 @@ _LAYER_NAMES = {
     "mlp.down": ["output.dense"],
     "mlp.norm": ["output.LayerNorm"],
 }
+_PRE_NORM_NAMES = _LAYER_NAMES | {"attention.norm": ["attention.ln"], "mlp.norm": ["ln"]}
+_PRE_NORM = "megatron-bert"
 _PREFIXES = ("", "bert.", "roberta.")
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
 _HEADS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight")
@@ -49,17 +51,21 @@ def describe(pretrained: Pretrained) -> Architecture:
         bias=True,
     )
     norm = NormSpec("layer", settings.number("layer_norm_eps", 1e-12))
-    layer = LayerSpec(mixer=attention, mlp=mlp, norm=norm, residual="post_norm")
-    first_position = 0 if family == "bert" else settings.get("pad_token_id", 1) + 1
+    is_pre_norm = family == _PRE_NORM
+    layer = LayerSpec(
+        mixer=attention, mlp=mlp, norm=norm, residual="pre_norm" if is_pre_norm else "post_norm"
+    )
+    first_position = settings.get("pad_token_id", 1) + 1 if "roberta" in family else 0
+    token_types = settings.size("type_vocab_size", 2)
     return Architecture(
         family=family,
         kind="encoder",
         vocab_size=settings.size("vocab_size"),
         hidden_size=hidden_size,
         layers=(layer,) * settings.size("num_hidden_layers"),
-        final_norm=None,
+        final_norm=norm if is_pre_norm else None,
         max_positions=settings.size("max_position_embeddings", 512) - first_position,
-        positions=LearnedPositions(first_position, settings.size("type_vocab_size", 2), norm),
+        positions=LearnedPositions(first_position, token_types, None if is_pre_norm else norm),
         tied_head=settings.flag("tie_word_embeddings", default=True),
     )
 
@@ -69,9 +75,11 @@ def weight_map(architecture: Architecture) -> WeightMap:
         "decoder_positions.table": ["embeddings.position_embeddings"],
         "decoder_positions.token_types": ["embeddings.token_type_embeddings"],
         "decoder_positions.norm": ["embeddings.LayerNorm"],
+        "final_norm": ["encoder.ln"],
     }
+    layer_names = _PRE_NORM_NAMES if architecture.family == _PRE_NORM else _LAYER_NAMES
     for layer in range(architecture.num_layers):
-        for ours, names in _LAYER_NAMES.items():
+        for ours, names in layer_names.items():
             modules[f"layers.{layer}.{ours}"] = [f"encoder.layer.{layer}.{name}" for name in names]
     weights = {
         f"{ours}.{kind}": [_source(name, kind) for name in names]
@@ -89,4 +97,6 @@ def _source(module: str, kind: str) -> TensorSource:
     return TensorSource(*keys)
 
 
-register(Family(describe, weight_map, leftovers=_LEFTOVERS), "bert", "roberta", "xlm-roberta")
+register(
+    Family(describe, weight_map, leftovers=_LEFTOVERS), "bert", "roberta", "xlm-roberta", _PRE_NORM
+)

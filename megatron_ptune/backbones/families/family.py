@@ -66,6 +66,8 @@ class Family:
     """The file whose settings `describe` understands."""
     leftovers: tuple[str, ...] = ()
     """Patterns for the keys of tensors that a checkpoint may hold, and that change no result."""
+    may_hold_heads: bool = True
+    """Whether a tensor outside the backbone's modules is taken to be another task's head."""
 
 
 FAMILIES = Registry[Family]("megatron_ptune.backbones.families")

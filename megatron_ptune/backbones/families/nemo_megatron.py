@@ -1,4 +1,4 @@
-"""NeMo 1.x's legacy Megatron GPT and T5. An absent key has NeMo's default."""
+"""NeMo 1.x's legacy Megatron GPT, T5 and BERT. An absent key has NeMo's default."""
 
 import math
 from dataclasses import fields, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
 from megatron_ptune.backbones.families.settings import Settings
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import (
     Activation,
@@ -33,33 +34,39 @@ _LEFTOVERS = (
     "*.final_layernorm.*",  # after post_ln layers
     "*inv_freq",
     "*_extra_state",
+    "pooler.*",
+    "lm_head.*",
+    "binary_head.*",
 )
+_OTHER_POSITIONS = {"decoder": ["rope"], "encoder_decoder": ["relative"], "encoder": []}
 _Positions = LearnedPositions | RelativePositions | RotarySpec
 
 
 def describe(pretrained: Pretrained) -> Architecture:
     config, folder = pretrained.config, pretrained.folder
-    if "bert" in str(config.get("target")).lower() or "bert_binary_head" in config:
-        raise folder.error("this is a Megatron-BERT, which cannot be read yet")
     if "task_templates" in config or "peft" in config:
         raise folder.error("this holds prompts. Give it as model.restore_path, or as ARCHIVE")
     decoder = _describe_stack(pretrained, "decoder")
-    if not config["is_encoder_decoder"]:
+    if config["kind"] == "decoder":
         return decoder
+    if config["kind"] == "encoder":
+        # NeMo has token types only for the head that compares two sentences.
+        token_types = 2 if config.get("bert_binary_head", True) else 0
+        layers = tuple(map(_in_encoder, decoder.layers))
+        positions = LearnedPositions(token_types=token_types)
+        return replace(decoder, kind="encoder", layers=layers, positions=positions)
     encoder = _describe_stack(pretrained, "encoder")
     difference = _first_difference(encoder, decoder)
     if difference is not None:
         raise folder.error(
             f"its encoder and decoder differ in {difference}, which is not implemented"
         )
-    special = pretrained.tokenizer().special
     return replace(
         decoder,
         kind="encoder_decoder",
         layers=(*map(_in_encoder, encoder.layers), *map(_in_decoder, decoder.layers)),
         tied_head=config.get("share_decoder_tokens_head_embeddings", True),
         head_bias=config.get("tokens_head_bias", True),
-        decoder_start=special.pad if special.bos is None else special.bos,
     )
 
 
@@ -91,6 +98,7 @@ def _describe_stack(pretrained: Pretrained, section: str) -> Architecture:
     settings.require(
         mcore_gpt=False,
         mcore_t5=False,
+        mcore_bert=False,
         arch="transformer",
         attention_type="multihead",
         multi_query_attention=False,
@@ -117,7 +125,8 @@ def _describe_stack(pretrained: Pretrained, section: str) -> Architecture:
     ]
     # The padding is kept: it takes part in NeMo's softmax, so the loss would change without it.
     multiple = settings.size("make_vocab_size_divisible_by", 128) * pretrained.saved_layout.tensor
-    padded_size = math.ceil(Tokenizer(pretrained.tokenizer()).size / multiple) * multiple
+    tokens = Tokenizer(pretrained.tokenizer(TokenizerConfig())).size
+    padded_size = math.ceil(tokens / multiple) * multiple
     return Architecture(
         family="megatron",
         kind="decoder",
@@ -164,8 +173,8 @@ def _mlp(settings: Settings) -> MlpSpec:
 
 
 def _positions(settings: Settings) -> _Positions:
-    alternative = "relative" if settings.get("is_encoder_decoder") else "rope"
-    match settings.choice("position_embedding_type", "learned_absolute", alternative):
+    others = _OTHER_POSITIONS[settings.get("kind")]
+    match settings.choice("position_embedding_type", "learned_absolute", *others):
         case "rope":
             theta = float(settings.get("rotary_base", 10_000))
             return RotarySpec(theta, fraction=settings.get("rotary_percentage", 1))
@@ -187,6 +196,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
         "head": [words if architecture.tied_head else untied_head],
         "encoder_positions.table": ["encoder_embedding.position_embeddings"],
         "decoder_positions.table": [f"{'decoder_' if is_t5 else ''}embedding.position_embeddings"],
+        "decoder_positions.token_types": ["embedding.tokentype_embeddings"],
         "encoder_norm": ["encoder.final_layernorm"],
         "final_norm": ["decoder.final_layernorm" if is_t5 else "encoder.final_layernorm"],
     }

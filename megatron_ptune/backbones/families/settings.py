@@ -10,6 +10,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
@@ -39,6 +40,9 @@ class Settings:
         """Let each key overrule the family's usual one, as transformers' `attribute_map` does."""
         given = {usual: self.values[key] for key, usual in usual_keys.items() if key in self.values}
         self.values = self.values | given
+
+    def update(self, **values: Any) -> None:
+        self.values = self.values | values
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)

@@ -11,6 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.backbones.families import is_transformers
 from megatron_ptune.config.limits import read_json_settings
 from megatron_ptune.interop.format import FORMATS, Export, ForeignPrompts, Format, plain_template
 from megatron_ptune.interop.peft_extras import check_added_tokens, check_extra_tensors
@@ -38,8 +39,8 @@ class PeftFormat(Format):
 
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
         template, row_format = task.template, task.row_format
-        if architecture.family == "megatron":
-            return "PEFT cannot load a .nemo backbone"
+        if not is_transformers(architecture):
+            return "PEFT cannot load a NeMo or Megatron backbone"
         if task.depth == "layers" and architecture.has_encoder:
             return "PEFT's prefixes reach only T5's decoder, and this one is in the encoder too"
         if not template.starts_with_its_only_marker:

@@ -99,6 +99,8 @@ def adapt_nemo_settings(settings: _Settings, origin: str) -> None:
 
 def use_nemos_template_defaults(model: _Settings) -> None:
     for task in _templates(model):
+        if task.get("objective") not in (None, "generation"):
+            continue
         if task.get("answer_only_loss") is None:
             task["answer_only_loss"] = False
         # NeMo leaves an absent field empty. That is how it predicts one that is no answer_field.

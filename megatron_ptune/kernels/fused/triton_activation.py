@@ -15,6 +15,7 @@ _ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 _NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 _GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715)
+_QUICK_SCALE = tl.constexpr(1.702)
 
 
 def activate(inputs: Tensor, activation: Activation, gated: bool, dtype: torch.dtype) -> Tensor:
@@ -99,6 +100,9 @@ def _value_and_slope(x: tl.tensor, activation: tl.constexpr) -> tuple[tl.tensor,
     elif activation == "gelu_tanh":
         gate = tl.sigmoid(x * _GELU_SCALE * (1 + x * x * _GELU_CUBIC))
         gate_slope = gate * (1 - gate) * _GELU_SCALE * (1 + 3 * x * x * _GELU_CUBIC)
+    elif activation == "quick_gelu":
+        gate = tl.sigmoid(x * _QUICK_SCALE)
+        gate_slope = gate * (1 - gate) * _QUICK_SCALE
     elif activation == "relu":
         gate = (x > 0).to(tl.float32)
         gate_slope = tl.zeros_like(x)

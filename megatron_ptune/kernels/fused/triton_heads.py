@@ -31,6 +31,8 @@ def split_heads(
 ) -> tuple[Tensor, Tensor]:
     if norms is None and rotation is None:  # views will do
         return plain.split_heads(projected, key_heads, None, None)
+    if norms is not None and norms.query.bias is not None:  # the kernel has only RMS norms
+        return plain.split_heads(projected, key_heads, norms, rotation)
     return _SplitHeads.apply(projected.contiguous(), key_heads, norms, rotation)
 
 

@@ -19,8 +19,8 @@ from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.planning.automatic.given_data import features_of, files_by_split
 from megatron_ptune.planning.automatic.survey import Survey, survey_rows
 from megatron_ptune.planning.automatic.task_choice import Settings, TaskChooser
-from megatron_ptune.pretrained.tokenizer_files import tokenizer_folder
 from megatron_ptune.tokenization.chat_template import read_chat_template
+from megatron_ptune.tokenization.tokenizer_choice import tokenizer_folder
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
 from megatron_ptune.utils.call_arguments import wrong_type
 from megatron_ptune.utils.errors import UserError, counted, first_few
@@ -72,7 +72,7 @@ def _chooser(
     if not survey.rows:
         raise UserError(f"{name}: has no rows. Name a file that has some.")
     is_decoder = architecture.generates and not architecture.has_encoder
-    folder = tokenizer_folder(given.model.tokenizer, backbone.folder)
+    folder = tokenizer_folder(given.model.tokenizer, backbone.pretrained)
     chats = is_decoder and read_chat_template(folder) is not None
     return TaskChooser(name, survey, records, features, architecture.generates, chats)
 

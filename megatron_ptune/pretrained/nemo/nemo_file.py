@@ -1,9 +1,10 @@
 """A `.nemo` file, plain or gzipped, or the folder that it unpacks to.
 
-Weights can be mapped into memory only from a file of their own, so a tar is unpacked into the
-cache: its small members at once, and its weights when they are first read.
+Its small members are unpacked into the cache. A distributed checkpoint in a plain tar is read in
+place. Other weights can be mapped only from files of their own, and are unpacked when first read.
 """
 
+import io
 import shutil
 import tarfile
 import zlib
@@ -12,10 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import yaml
-
-from megatron_ptune.config.limits import MAX_BYTES, Budget, load_yaml
+from megatron_ptune.config.limits import MAX_BYTES, read_yaml_settings
 from megatron_ptune.config.section import MAX_RANKS
+from megatron_ptune.config.yaml_io import BACKBONE_KEY
+from megatron_ptune.pretrained.extents import Extent, ExtentFolder
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
@@ -28,21 +29,21 @@ from megatron_ptune.utils.cache import (
     lock_path,
     mark_used,
 )
-from megatron_ptune.utils.text_files import TextFile, open_binary
+from megatron_ptune.utils.text_files import open_binary
 
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
 
-_UNSUPPORTED = {
-    "adapter_metadata.json": "a NeMo 2 adapter (it has adapter_metadata.json)",
-    "context": "a NeMo 2 checkpoint",
-    "model_weights": "a distributed checkpoint (it has model_weights/)",
-}
+_DISTRIBUTED = ("model_weights", "weights")  # NeMo 1's folder, and NeMo 2's
 
 
 def is_nemo(name: str | Path) -> bool:
     path = Path(name).expanduser()
-    marks = (CONFIG, "context/model.yaml", "adapter_metadata.json", "weights/adapter_metadata.json")
-    return path.suffix == ".nemo" or any((path / mark).exists() for mark in marks)
+    return path.suffix == ".nemo" or (path / CONFIG).exists()
+
+
+def _is_weights(member: PurePosixPath) -> bool:
+    is_distributed = member.parts[0] in _DISTRIBUTED and member.name != "adapter_metadata.json"
+    return is_distributed or member.name == WEIGHTS
 
 
 def _unpacking_folder(archive: Path) -> Path:
@@ -54,7 +55,7 @@ def _unpacking_folder(archive: Path) -> Path:
 
 
 class NemoArchive(ModelFolder):
-    def __init__(self, name: str, setting: str = "model.language_model_path") -> None:
+    def __init__(self, name: str, setting: str = BACKBONE_KEY) -> None:
         self._path = Path(name).expanduser()
         root = self._path if self._path.is_dir() else _unpacking_folder(self._path)
         self._root, self._setting, self.name = root, setting, name
@@ -63,11 +64,28 @@ class NemoArchive(ModelFolder):
             mark_used(root)
         super().__init__(str(root), setting)
         self.name = name
-        self._refuse_other_kinds([str(path.relative_to(root)) for path in root.glob("*/*")])
-        self.config = self._read_config()
+        self.is_nemo2 = (root / "context").is_dir() and not self.find(CONFIG)
+        self.is_distributed = (root / _DISTRIBUTED[0]).is_dir()
+        self.config = {} if self.is_nemo2 else self._read_config()
         self.layout = Layout(self._parallel_size("tensor"), self._parallel_size("pipeline"))
         if self.layout.world_size > MAX_RANKS:
             raise self.error(f"its {CONFIG} names more than {MAX_RANKS:,} ranks. Copy it again")
+
+    @property
+    def kind(self) -> str:
+        """As an `Architecture` has it. No one key of NeMo's tells."""
+        config, target = self.config, str(self.config.get("target"))
+        if "bert" in target.lower() or {"bert_binary_head", "mcore_bert", "language_model"} & {
+            *config
+        }:
+            return "encoder"
+        has_sentinels = "num_sentinel_tokens" in (config.get("tokenizer") or {})
+        is_t5 = "encoder" in config or has_sentinels or "T5" in target
+        return "encoder_decoder" if is_t5 else "decoder"
+
+    def member(self, ending: str) -> Path | None:
+        """NeMo may have put a hash before its name."""
+        return next(self._root.glob(f"*{ending}"), None)
 
     def artifact(self, cited: str) -> Path:
         """A file that the config names: `nemo:NAME` is inside, and another may be."""
@@ -90,42 +108,45 @@ class NemoArchive(ModelFolder):
         paths = [self._root / name for name in names]
         return [paths[start : start + tensor] for start in range(0, len(paths), tensor)]
 
+    def distributed_weights(self) -> ExtentFolder:
+        folder = _DISTRIBUTED[self.is_nemo2]
+        files = self._extents(folder)
+        if files is None:
+            self._unpack(weights=True)
+            files = dict(ExtentFolder.on_disk(self._root / folder).files)
+        return ExtentFolder(f"{self.name}/{folder}", files)
+
     def fetch_weights(self) -> None:
-        self._unpack(weights=True)
+        if not (self.is_distributed or self.is_nemo2):
+            self._unpack(weights=True)
 
     def missing_weights(self) -> list[str]:
-        return [WEIGHTS] if self._path.is_dir() and not any(self._path.rglob(WEIGHTS)) else []
+        is_whole = self.is_distributed or self.is_nemo2 or not self._path.is_dir()
+        return [] if is_whole or any(self._path.rglob(WEIGHTS)) else [WEIGHTS]
+
+    def _extents(self, folder: str) -> dict[str, Extent] | None:
+        """Where a plain tar has that folder's files. None if they cannot be read in place."""
+        if self._path.is_dir():
+            return None
+        with self._opened() as tar:
+            members = [x for x in tar if PurePosixPath(x.name).is_relative_to(folder) and x.isreg()]
+            if not isinstance(tar.fileobj, io.BufferedReader) or any(x.issparse() for x in members):
+                return None
+        names = (str(PurePosixPath(member.name).relative_to(folder)) for member in members)
+        extents = (Extent(self._path, member.offset_data, member.size) for member in members)
+        return dict(zip(names, extents, strict=True))
 
     def _parallel_size(self, kind: str) -> int:
         value = self.config.get(f"{kind}_model_parallel_size")
-        return value if isinstance(value, int) and value > 0 else 1
+        if isinstance(value, int) and value > 0:
+            return value
+        return max(1, len(list(self._root.glob("mp_rank_*")))) if kind == "tensor" else 1
 
     def _read_config(self) -> dict[str, Any]:
         path = self.find(CONFIG)
         if path is None:
             raise self.error(f"has no {CONFIG}. Name an archive that NeMo 1.x saved")
-        with TextFile(path, max_bytes=MAX_BYTES) as file:
-            text = file.read()
-        origin = f"{self.name}: {CONFIG}"
-        try:
-            config = load_yaml(text, origin)
-        except (yaml.YAMLError, RecursionError, ValueError):
-            config = None
-        Budget(origin).add_tree(config)  # aliases may nest it deeper than it is written
-        if not isinstance(config, dict):
-            raise self.error(f"its {CONFIG} is damaged. Copy it again")
-        return config
-
-    def _refuse_other_kinds(self, members: list[str]) -> None:
-        parts = {part for member in members for part in PurePosixPath(member).parts}
-        if (self._root / "adapter_metadata.json").exists():
-            parts.add("adapter_metadata.json")
-        for mark, kind in _UNSUPPORTED.items():
-            if mark in parts:
-                raise self.error(
-                    f"this is {kind}, which cannot be read yet. Convert the model to a Hugging "
-                    "Face checkpoint"
-                )
+        return read_yaml_settings(path, f"{self.name}: {CONFIG}")
 
     def _unpack(self, *, weights: bool) -> None:
         done = self._root / UNPACKED_MARKS["weights" if weights else "settings"]
@@ -138,15 +159,19 @@ class NemoArchive(ModelFolder):
                 return
             for member in tar:
                 name = PurePosixPath(member.name)
-                self._refuse_other_kinds([member.name])
                 if name.is_absolute() or ".." in name.parts:
                     raise self.error(f"its member {member.name!r} points outside it. Do not use it")
                 if name.name == CONFIG and member.size > MAX_BYTES:
                     raise self.error(f"its {CONFIG} has over {MAX_BYTES:,} bytes. Do not use it")
                 source = tar.extractfile(member) if member.isreg() else None
-                if source is not None and (name.name == WEIGHTS) == weights:
-                    with explained_write_errors(self._root):
-                        (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+                if source is None:
+                    continue
+                is_unpacked = _is_weights(name) == weights
+                # The outermost folder is made either way, since it tells the archive's kind.
+                folder = name.parent if is_unpacked else PurePosixPath(*name.parts[:-1][:1])
+                with explained_write_errors(self._root):
+                    (self._root / folder).mkdir(parents=True, exist_ok=True)
+                if is_unpacked:
                     with atomic_write(self._root / name) as target:
                         shutil.copyfileobj(source, target)
             write_atomically(done, b"")

@@ -1,12 +1,15 @@
-"""A legacy Megatron GPT or T5 in a `.nemo` file."""
+"""A legacy Megatron GPT, T5 or BERT in a `.nemo` file."""
 
 from functools import cached_property
 from typing import Any
 
+from megatron_ptune.config.data_section import TokenizerConfig
+from megatron_ptune.config.limits import read_json_settings
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
-from megatron_ptune.pretrained.nemo.nemo_tokenizer import is_t5, nemo_tokenizer
+from megatron_ptune.pretrained.nemo.nemo_tokenizer import nemo_tokenizer, stock_tokenizer_folder
 from megatron_ptune.pretrained.protocol import Weights
+from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.vocabulary import TokenizerSpec
 
@@ -15,17 +18,21 @@ class NemoModel:
     config_name = CONFIG
     model_type: str | None = "megatron"
     ends_input_with_sentinel = True
-    tokenization_version = 1
 
     def __init__(self, archive: NemoArchive) -> None:
         self._archive = archive
         self.folder: ModelFolder = archive
-        # No one key of NeMo's tells a T5 from a GPT.
-        self.config = archive.config | {"is_encoder_decoder": is_t5(archive.config)}
+        self.config = archive.config | _encoder_settings(archive) | {"kind": archive.kind}
         self.saved_layout = archive.layout
+        self.tokenization_version = 2 if archive.kind == "encoder" else 1
 
-    def tokenizer(self) -> TokenizerSpec:
-        return self._tokenizer
+    def tokenizer(self, choice: TokenizerConfig) -> TokenizerSpec:
+        return (
+            self._tokenizer if choice == TokenizerConfig() else read_tokenizer(choice, self.folder)
+        )
+
+    def tokenizer_folder(self) -> ModelFolder:
+        return stock_tokenizer_folder(self._archive) or self.folder
 
     def end_tokens(self) -> frozenset[int]:
         return frozenset()
@@ -44,3 +51,15 @@ class NemoModel:
     @cached_property
     def _tokenizer(self) -> TokenizerSpec:
         return nemo_tokenizer(self._archive)
+
+
+def _encoder_settings(archive: NemoArchive) -> dict[str, Any]:
+    """A model that was fine-tuned from a Megatron-BERT keeps that one's sizes apart."""
+    section = archive.config.get("language_model")
+    if not isinstance(section, dict):
+        return {}
+    file = archive.member("_encoder_config.json")
+    if file is None and section.get("config_file"):
+        file = archive.member(str(section["config_file"]).rpartition("/")[2].removeprefix("nemo:"))
+    settings = (section.get("config") or {}) | (read_json_settings(file) if file else {})
+    return {"bias_gelu_fusion": False} | {key.replace("-", "_"): x for key, x in settings.items()}

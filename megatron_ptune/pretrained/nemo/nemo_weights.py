@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_ptune.config.limits import read_json_settings
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.pretrained.protocol import Region
 from megatron_ptune.pretrained.weight_files import read_pickled_tensors
 from megatron_ptune.specs.architecture import Architecture
 
-_PREFIX = re.compile(r"^((model|module|enc_dec_model|language_model)\.)+")
+_PREFIX = re.compile(r"^((model|module|enc_dec_model|bert_model|language_model)\.)+")
 _LAYER = re.compile(r"(\w+)(?:\.model)?\.layers\.(\d+)\.(.*)")
 _SPLIT_OUTPUTS = re.compile(r"word_embeddings|output_layer|tokens_head|query|key_value|h_to_4h")
 _SPLIT_INPUTS = re.compile(r"\.(dense|dense_4h_to_h)\.weight")
+_OLD_ATTENTION = ".attention.", ".self_attention."
 _FUSED = {"query_key_value": ("query", "key", "value"), "key_value": ("key", "value")}
 
 
@@ -37,6 +39,10 @@ class NemoWeights:
             shards = [read_pickled_tensors(path) for path in paths]
             version = shards[0].get("checkpoint_version", settings.get("checkpoint_version"))
             self._version = 0 if settings.get("megatron_legacy") else version
+            if path := archive.member("megatron_checkpoint_version.json"):
+                self._version = read_json_settings(path).get("checkpoint_version")
+            if not isinstance(self._version, int | float | None):
+                raise archive.error(f"its checkpoint_version is {self._version!r}. Copy it again")
             layers_before += self._add_stage(archive, shards, layers_before)
 
     def __contains__(self, key: str) -> bool:
@@ -67,6 +73,7 @@ class NemoWeights:
             if not all(key in shard and shard[key].shape == value.shape for shard in shards):
                 raise archive.error(f"its ranks' files disagree about {key}. Copy it again")
             name = _PREFIX.sub("", key).replace(".model.final", ".final")
+            name = re.sub(r"^transformer\.", "encoder.", name).replace(*_OLD_ATTENTION)
             layer = _LAYER.fullmatch(name)
             if layer is not None:
                 stack, number, rest = layer[1], int(layer[2]), layer[3]

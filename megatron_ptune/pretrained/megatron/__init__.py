@@ -1,0 +1,1 @@
+"""megatron-core's distributed checkpoints, in the folders and archives that hold them."""
