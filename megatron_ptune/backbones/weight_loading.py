@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.families import weight_map
-from megatron_ptune.backbones.families.family import FAMILIES, TensorSource
+from megatron_ptune.backbones.families.family import FAMILIES, TensorSource, WeightMap
 from megatron_ptune.backbones.fingerprint import Fingerprint
 from megatron_ptune.backbones.layers import FrozenLinear, Norm, VocabularyTable
 from megatron_ptune.backbones.runtime import Runtime
@@ -29,11 +29,8 @@ def load_stage(
     world = runtime.world
     with torch.device("meta"):
         stage = Stage(architecture, layers, runtime)
-        whole = Stage(architecture, range(architecture.num_layers), runtime)
     stage.requires_grad_(False)
-    weights, sources_of = pretrained.weights(architecture), weight_map(architecture)
-    used = [source for name, _ in whole.named_parameters() for source in sources_of[name]]
-    check_unused_tensors(weights, used, FAMILIES[architecture.family])
+    weights, _, sources_of = open_weights(pretrained, architecture, runtime)
     reader = _Reader(weights, world.device)
     # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix
@@ -60,6 +57,55 @@ def load_stage(
     return stage, reader.fingerprint.combined(world.everyone)
 
 
+def open_weights(
+    pretrained: Pretrained, architecture: Architecture, runtime: Runtime
+) -> tuple[Weights, Stage, WeightMap]:
+    """With all the layers on the meta device, and the sources of just their parameters."""
+    with torch.device("meta"):
+        whole = Stage(architecture, range(architecture.num_layers), runtime)
+    weights, sources_of = pretrained.weights(architecture), weight_map(architecture)
+    sources_of = {name: sources_of[name] for name, _ in whole.named_parameters()}
+    used = [source for sources in sources_of.values() for source in sources]
+    check_unused_tensors(weights, used, FAMILIES[architecture.family])
+    return weights, whole, sources_of
+
+
+def parameter_parts(
+    module: nn.Module, kind: str, weight: Tensor
+) -> list[tuple[Tensor, int, Share]]:
+    """A view for each of its sources, the dimension that is split, and this rank's share of it."""
+    split_dim = getattr(module, "split_dims", {}).get(kind)
+    if split_dim is None:
+        return [(weight, 0, Share.even(len(weight), 0, 1))]
+    shares = cast(list[Share], module.shares)
+    parts = weight.split([share.size for share in shares], split_dim)
+    return [(part, split_dim, share) for part, share in zip(parts, shares, strict=True)]
+
+
+def read_checked(
+    weights: Weights,
+    source: TensorSource,
+    local_shape: torch.Size,
+    split_dim: int,
+    share: Share,
+    fingerprint: Fingerprint | None,
+) -> Tensor:
+    """That share of a source, as [outputs, inputs]."""
+    key = source.key_in(weights)
+    shape, region = _locate(local_shape, source, split_dim, share)
+    if weights.shape(key) != tuple(shape):
+        raise UserError(
+            f"{weights.name}: {key} has the shape {list(weights.shape(key))}, but its config "
+            f"calls for {shape}. Use the config that came with the weights."
+        )
+    values = weights.read(key, region)
+    if not values.is_floating_point() or values.element_size() == 1:
+        raise UserError(f"{weights.name}: {key} is {values.dtype}. Use unquantised weights.")
+    if fingerprint is not None:
+        fingerprint.add(source.keys[0], key, region, values)
+    return values.T if source.transposed else values
+
+
 def _use_te_norms(stage: Stage) -> None:
     for module in stage.modules():
         if isinstance(module, Norm):
@@ -74,14 +120,10 @@ class _Reader:
 
     def parameter(self, module: nn.Module, kind: str, sources: list[TensorSource]) -> Tensor:
         weight = torch.zeros_like(module.get_parameter(kind), device=self._device)
-        split_dim = getattr(module, "split_dims", {}).get(kind)
-        if split_dim is None:
-            split_dim, shares = 0, [Share.even(len(weight), 0, 1)]
-        else:
-            shares = cast(list[Share], module.shares)
-        targets = weight.split([share.size for share in shares], split_dim)
-        for target, source, share in zip(targets, sources, shares, strict=True):
-            self._fill(target, source, split_dim, share)
+        parts = parameter_parts(module, kind, weight)
+        for (target, dim, share), source in zip(parts, sources, strict=True):
+            values = read_checked(self._weights, source, target.shape, dim, share, self.fingerprint)
+            target.narrow(dim, 0, len(share.span)).copy_(values)
         return weight
 
     def table(self, module: VocabularyTable, source: TensorSource) -> Tensor:
@@ -95,23 +137,6 @@ class _Reader:
             table = next(filter(table.equal, self._tables.values()), table)
         self._tables[key] = table
         return table
-
-    def _fill(self, target: Tensor, source: TensorSource, split_dim: int, share: Share) -> None:
-        """Copy this rank's share of a source."""
-        weights, key = self._weights, source.key_in(self._weights)
-        shape, region = _locate(target.shape, source, split_dim, share)
-        if weights.shape(key) != tuple(shape):
-            raise UserError(
-                f"{weights.name}: {key} has the shape {list(weights.shape(key))}, but its config "
-                f"calls for {shape}. Use the config that came with the weights."
-            )
-        values = weights.read(key, region)
-        if not values.is_floating_point() or values.element_size() == 1:
-            raise UserError(f"{weights.name}: {key} is {values.dtype}. Use unquantised weights.")
-        self.fingerprint.add(source.keys[0], key, region, values)
-        if source.transposed:
-            values = values.T
-        target.narrow(split_dim, 0, len(share.span)).copy_(values)
 
 
 def _locate(

@@ -34,7 +34,8 @@ def export(options: Namespace) -> None:
         )
     plan = open_tuned(options.archive, overrides_in(options))
     output = Path(options.output).expanduser()
-    assert plan.archive is not None
+    if plan.archive is None:
+        raise UserError(f"{options.archive} has no prompts. Name an archive.")
     if plan.path is not None and output.resolve() == plan.path.resolve():
         raise UserError(f"The output {options.output} would replace the archive. Name another.")
     names = list(plan.tasks) if options.task is None else [options.task]
@@ -44,6 +45,10 @@ def export(options: Namespace) -> None:
         backbone=plan.backbone,
         tokenizer=plan.tokenizer,
         provenance=plan.archive.provenance,
+        tuned_on=plan.archive.backbone,
+        allow_other_backbone=plan.allow_other_backbone,
+        has_other_tokenizer=bool(plan.archive.tokenizer_source),
     )
     written = export_prompts(options.format, chosen, output, force=options.force)
-    logger.info(f"wrote {', '.join(map(str, written))}")
+    is_a_folder = all(path.parent == output for path in written)
+    logger.info(f"wrote {output if is_a_folder else ', '.join(map(str, written))}")

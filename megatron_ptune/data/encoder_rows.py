@@ -29,6 +29,18 @@ class TextEncoder(RowEncoder):
     def signature(self) -> str:
         return f"{super().signature} {self._has_token_types}"
 
+    @property
+    def text_encoders(self) -> dict[str, "TextEncoder"]:
+        """For each kind of text in a row, by what is added to the task's name for it."""
+        return {"": self}
+
+    @property
+    def second_type_after(self) -> int | None:
+        """The token that ends a pair's first text, if the second has a token type of its own."""
+        if self._is_version_1 or not self._has_token_types:
+            return None
+        return self.tokenizer.special.eos if self.tokenizer.pair_format.second_type else None
+
     def encode(self, record: Record) -> Row:
         texts, labels = [self.encode_input(record)], [self.answer(record) or ""]
         return labelled_row(self.task.name, record.origin, texts, labels)
@@ -68,10 +80,9 @@ class TextEncoder(RowEncoder):
         return [*parts[: end + 1], Text(eos), *parts[end + 1 :]] if is_closed else parts
 
     def _second_start(self, ids: list[int]) -> int:
-        eos = self.tokenizer.special.eos
-        if self._is_version_1 or not self._has_token_types or eos not in ids[:-1]:
+        if self.tokenizer.special.eos not in ids[:-1] or (end := self.second_type_after) is None:
             return 0
-        return ids.index(eos) + 1 if self.tokenizer.pair_format.second_type else 0
+        return ids.index(end) + 1
 
 
 def labelled_row(

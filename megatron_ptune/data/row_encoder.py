@@ -57,7 +57,8 @@ class RowEncoder:
         )
         self.input_fields = field_names(parts)
         self.required_fields = field_names(present_parts(parts, lambda _: False))
-        self._parts = parts
+        self.input_parts = parts
+        """The template before its answer, as trusted text."""
 
         self.boundaries = boundary_tokens(task.row_format, tokenizer, architecture)
         if template.is_chat:  # the chat format has its own BOS, and usually ends the turn itself
@@ -96,7 +97,7 @@ class RowEncoder:
 
     def inputs(self, record: Record) -> dict[str, Any]:
         """All of a record that its input is made of."""
-        names = field_names(present_parts(self._parts, record.has))
+        names = field_names(present_parts(self.input_parts, record.has))
         texts = {name: record.text(name) for name in names}
         return texts | attachment_types(filter(record.is_attachment, names))
 

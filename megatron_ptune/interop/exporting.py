@@ -1,5 +1,7 @@
 """Writing an archive's prompts in another tool's format."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_ptune.interop.format import FORMATS, Export
@@ -7,32 +9,54 @@ from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.prompt import PROJECTOR, check_fits
 from megatron_ptune.specs.task_spec import TaskSpec
-from megatron_ptune.utils.atomic import explained_write_errors, refuse_to_replace, write_atomically
+from megatron_ptune.storage.archive import StoredTask
+from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, refuse_to_replace
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 
 def export_prompts(format_name: str, export: Export, output: Path, *, force: bool) -> list[Path]:
     """Returns the files that it wrote. Nothing is written unless all of them can be."""
-    architecture = export.backbone.architecture
-    refusal = FORMATS[format_name].why_not_together([task.spec for task in export.tasks])
-    if refusal is not None:
+    format_, architecture = FORMATS[format_name], export.backbone.architecture
+    if refusal := format_.why_not_together([task.spec for task in export.tasks]):
         raise UserError(refusal)
+    export = replace(export, tasks=_exportable_tasks(format_name, export))
     for task in export.tasks:
-        name, has_speech = task.spec.name, PROJECTOR in task.arrays
-        reason = why_not_exportable(format_name, task.spec, architecture, has_speech=has_speech)
-        if reason is not None:
-            raise UserError(f"{name!r} cannot be exported as {format_name}: {reason}.")
-        check_fits(name, task.prompt, architecture)
-    files = FORMATS[format_name].files(export, output)
+        check_fits(task.spec.name, task.prompt, architecture)
+    folder = export.backbone.folder
+    if folder.is_local and output.resolve() == folder.path.resolve():
+        raise UserError(f"The output {output} is the backbone. Name another folder.")
+    files = format_.files(export, output)
     for path in files:
         if path.is_dir():
             raise UserError(f"The output {path} is a folder. Name a file to write.")
         refuse_to_replace(path, force=force)
-    for path, content in files.items():
-        with explained_write_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+    with ExitStack() as unfinished:  # no file takes its place before all are written
+        for path, content in files.items():
+            with explained_write_errors(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            file = unfinished.enter_context(atomic_write(path))
+            file.writelines([content] if isinstance(content, bytes) else content)
     return list(files)
+
+
+def _exportable_tasks(format_name: str, export: Export) -> list[StoredTask]:
+    kept, refusals = [], []
+    for task in export.tasks:
+        architecture, has_speech = export.backbone.architecture, PROJECTOR in task.arrays
+        if reason := why_not_exportable(
+            format_name, task.spec, architecture, has_speech=has_speech
+        ):
+            refusals.append(f"{task.spec.name!r} cannot be exported as {format_name}: {reason}.")
+        else:
+            kept.append(task)
+    if refusals and not (kept and FORMATS[format_name].leaves_out_tasks):
+        raise UserError(refusals[0])
+    for refusal in refusals:
+        logger.warning(f"{refusal} It is left out.")
+    return kept
 
 
 def why_not_exportable(
@@ -43,6 +67,7 @@ def why_not_exportable(
         return "the task has no prompt"
     if has_speech:
         return "it has no place for a projector. Use ptune"
-    if not OBJECTIVES[task.objective].generates:
-        return f"it has no place for {task.objective}. Use ptune"
+    generates = OBJECTIVES[task.objective].generates
+    if generates != FORMATS[format_name].generates:
+        return f"it has no place for {task.objective}. Use {'ptune' if generates else 'onnx'}"
     return FORMATS[format_name].unsupported_reason(task, architecture)

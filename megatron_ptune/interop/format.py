@@ -1,10 +1,10 @@
 """What an import or export format decides, and the registry of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.specs.architecture import Architecture
@@ -12,8 +12,16 @@ from megatron_ptune.specs.prompt import Prompt
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.specs.template import FIRST_MARKER
 from megatron_ptune.storage.archive import StoredEncoder, StoredTask
+from megatron_ptune.storage.matching import check_backbone, record_backbone
+from megatron_ptune.storage.stored_schema import BackboneRecord
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.registry import Registry
+
+if TYPE_CHECKING:
+    from megatron_ptune.backbones.whole_weights import WholeWeights
+
+Content = bytes | Iterable[bytes | memoryview]
+"""A file's: whole, or a piece at a time."""
 
 INPUTS_ONLY = "it takes input vectors, and a deep prompt is keys and values. Use prompt-tuning"
 
@@ -26,6 +34,19 @@ class Export:
     backbone: Backbone
     tokenizer: Tokenizer
     provenance: Mapping[str, Any]
+    tuned_on: BackboneRecord
+    allow_other_backbone: bool = False
+    has_other_tokenizer: bool = False
+    """Whether `model.tokenizer` named one."""
+
+    def checked_weights(self) -> "WholeWeights":
+        """For a format that holds the backbone too."""
+        from megatron_ptune.backbones.whole_weights import WholeWeights  # it needs torch
+
+        weights = WholeWeights(self.backbone)
+        found = record_backbone(self.backbone, weights.fingerprint())
+        check_backbone(self.tuned_on, found, insist=self.allow_other_backbone)
+        return weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,17 +72,21 @@ class Format(ABC):
     """Lists of formats go by this, and then by name."""
     loads_in_place: ClassVar[bool] = False
     """Whether its files can stand wherever an archive can, without `ptune import`."""
+    generates: ClassVar[bool] = True
+    """Whether it is for tasks that write text, or for BERT's."""
+    leaves_out_tasks: ClassVar[bool] = False
+    """Whether it takes those tasks that it can hold, when the user has chosen none."""
 
     @abstractmethod
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
-        """Why a task that generates text cannot be exported, and what would let it."""
+        """Why a task of its kind cannot be exported, and what would let it."""
 
     def why_not_together(self, tasks: Sequence[TaskSpec]) -> str | None:
         """The message, if one export cannot hold all of these."""
         return None
 
     @abstractmethod
-    def files(self, export: Export, output: Path) -> dict[Path, bytes]:
+    def files(self, export: Export, output: Path) -> Mapping[Path, Content]:
         """What to write for `--output`."""
 
     def recognises(self, path: Path) -> bool:

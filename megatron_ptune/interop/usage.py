@@ -38,6 +38,14 @@ def shared_row_format(specs: Sequence[TaskSpec], fix: str = "Choose one with --t
 
 
 def describe_usage(export: Export) -> bytes:
+    return json_file(usage_of(export))
+
+
+def json_file(content: Any) -> bytes:
+    return json.dumps(content, indent=1).encode() + b"\n"
+
+
+def usage_of(export: Export) -> dict[str, Any]:
     tokenizer, architecture = export.tokenizer, export.backbone.architecture
     specs = [task.spec for task in export.tasks]
     row_format = shared_row_format(specs)
@@ -45,7 +53,7 @@ def describe_usage(export: Export) -> bytes:
     encoders = [row_encoder_for(spec, tokenizer, architecture) for spec in specs]
     end_tokens = sorted(export.backbone.end_tokens.union(*(x.end_tokens for x in encoders)))
     end_strings = [text for spec in specs for text in spec.decoding.end_strings]
-    usage = {
+    return {
         "backbone": export.backbone.folder.name,
         "tasks": [{k: x for k, x in spec.settings().items() if x is not None} for spec in specs],
         "lengths": [spec.template.virtual_tokens for spec in specs],
@@ -57,7 +65,6 @@ def describe_usage(export: Export) -> bytes:
         "stop_tokens": [tokenizer.spell([id_]) for id_ in end_tokens],
         "stop_strings": list(dict.fromkeys(end_strings)),
     }
-    return json.dumps(usage, indent=1).encode() + b"\n"
 
 
 def stored_usage(path: Path | None) -> dict[str, Any] | None:

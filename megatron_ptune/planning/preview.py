@@ -13,7 +13,7 @@ from megatron_ptune.data.encoder_rows import texts_of
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds
 from megatron_ptune.interop.exporting import why_not_exportable
-from megatron_ptune.interop.format import format_names
+from megatron_ptune.interop.format import FORMATS, format_names
 from megatron_ptune.planning.job import Job, read_job
 from megatron_ptune.planning.memory import estimate_memory
 from megatron_ptune.planning.planner import open_job, plan_run
@@ -85,6 +85,7 @@ def _exports(plan: RunPlan, task: TaskSpec) -> Iterator[str]:
     reasons = {
         name: why_not_exportable(name, task, architecture, has_speech=has_speech)
         for name in format_names()
+        if FORMATS[name].generates == architecture.generates
     }
     possible = [name for name, reason in reasons.items() if reason is None]
     yield f"Can be exported as: {', '.join(possible) or 'none'}"

@@ -10,6 +10,7 @@ from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.text_files import TextFile
 
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PINNED = "{# With the special tokens and the date that the prompt is tuned with. #}\n"
 
 
@@ -43,6 +44,17 @@ def pinned(source: str, folder: ModelFolder, tokenizer: Tokenizer) -> str:
         values["strftime_now"] = f'strftime_on("{date.today()}")'
     assignments = "".join(f"{{% set {name} = {value} %}}\n" for name, value in values.items())
     return _PINNED + assignments + _as_plain_jinja(source)
+
+
+def for_transformers(pinned_source: str) -> str:
+    """Its dates are written out, since only our renderer can keep to one day."""
+    source = pinned_source.removeprefix(_PINNED)
+    pin = re.search(r'\{% set strftime_now = strftime_on\("(.*?)"\) %\}\n', source)
+    if pin is None:
+        return source
+    day = date.fromisoformat(pin[1])
+    source = source.replace(pin[0], "")
+    return _DATE_CALL.sub(lambda call: json.dumps(day.strftime(call[2])), source)
 
 
 def is_pinned_from(stored: str | None, given: str) -> bool:

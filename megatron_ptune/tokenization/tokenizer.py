@@ -74,6 +74,12 @@ class Tokenizer:
         """Let the special tokens that are written in `text` work."""
         return self._special_token.sub(lambda match: self._aliases[match[0]], text)
 
+    def untrust(self, trusted: str) -> str:
+        """With its special tokens spelled as the vocabulary has them."""
+        for token, alias in self._aliases.items():
+            trusted = trusted.replace(alias, token)
+        return trusted
+
     def shield(self, text: str) -> str:
         """Keep its special tokens from `trust`, while it is part of a larger text."""
         return self._special_start.sub(lambda match: f"{self._secret}_{ord(match[0]):07}", text)
@@ -119,10 +125,7 @@ class Tokenizer:
     def spell(self, ids: Sequence[int]) -> str:
         """Decode, with the special tokens written out, and text that looks like one marked."""
         text = str(self._backend.decode(list(ids), skip_special_tokens=False))
-        text = self._special_token.sub(r"[\g<0> as text]", text)
-        for token, alias in self._aliases.items():
-            text = text.replace(alias, token)
-        return text
+        return self.untrust(self._special_token.sub(r"[\g<0> as text]", text))
 
 
 def _unknown_id(model: dict[str, Any]) -> int | None:

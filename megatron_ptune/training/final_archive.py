@@ -36,6 +36,7 @@ def write_final_archive(
             backbone=plan.backbone,
             tokenizer=plan.tokenizer,
             provenance=archive.provenance,
+            tuned_on=archive.backbone,
         )
         export_prompts("nemo", export, plan.output.nemo_path, force=True)
 

@@ -42,7 +42,7 @@ def _with_one_more_file(tmp_path_factory, monkeypatch):
 
 def test_export_lists_it_and_writes_it(tuned, tmp_path, capsys):
     assert exit_status("export", "--help") == 0
-    assert "nemo, npy, peft, shapes" in capsys.readouterr().out
+    assert "npy, onnx, peft, shapes" in capsys.readouterr().out
     output = tmp_path / "shapes.txt"
     assert exit_status("export", tuned("gpt2"), "--format", "shapes", "--output", output) == 0
     assert output.read_text() == "kind (4, 24); echo (5, 24)"
@@ -56,7 +56,7 @@ def test_a_misspelt_name_leads_to_it(tuned, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("changes", "line"),
     [
-        ({}, "Can be exported as: peft, nemo, npy, shapes\n"),
+        ({}, "Can be exported as: hf, peft, nemo, npy, shapes\n"),
         (DEEP, "  not as shapes: it takes input vectors"),
     ],
     ids=["open", "closed"],

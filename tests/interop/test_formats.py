@@ -123,4 +123,4 @@ def test_check_lists_the_open_formats(tiny, tmp_path, capsys):
         )
         == 0
     )
-    assert "Can be exported as: nemo, npy\n  not as peft: PEFT puts" in capsys.readouterr().out
+    assert "Can be exported as: hf, nemo, npy\n  not as peft: PEFT puts" in capsys.readouterr().out

@@ -85,7 +85,9 @@ def describe(settings_of: Callable[[Pretrained], Settings], pretrained: Pretrain
         norm=norm,
         residual="pre_norm" if is_pre_norm else "post_norm",
     )
-    encoder_layer = replace(decoder_layer, mixer=replace(decoder_layer.mixer, causal=False))
+    encoder_layer = replace(
+        decoder_layer, mixer=replace(decoder_layer.mixer, causal=False, window=None)
+    )
     if is_t5:
         plain = replace(encoder_layer.mixer, rotary=None, relative_bias_factor=None)
         cross_attention = replace(plain, input_bias=plain.output_bias)

@@ -53,6 +53,10 @@ class RetrievalEncoder(TextEncoder):
     def fields(self) -> list[str]:
         return [*super().fields, _NEGATIVES]
 
+    @property
+    def text_encoders(self) -> dict[str, TextEncoder]:
+        return {"": self, f".{_DOCUMENT}": self._documents}
+
     def inputs(self, record: Record) -> dict[str, Any]:
         return super().inputs(record) | {_NEGATIVES: _negatives(record)}
 

@@ -1,0 +1,77 @@
+"""One chat template that builds each exported task's input. Its variable `task` chooses which."""
+
+from collections.abc import Mapping, Sequence
+
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.interop.whole_model.added_tokens import AddedTokens
+from megatron_ptune.interop.whole_model.prompt_text import as_jinja, literal
+from megatron_ptune.specs.template_syntax import Part, field_names, present_parts
+from megatron_ptune.tokenization.chat_template import for_transformers, may_start_with_bos
+
+
+def chat_template(
+    encoders: Sequence[RowEncoder], tokens: AddedTokens, placed: Mapping[str, list[Part] | None]
+) -> str:
+    """`placed` has the tasks that no chat template of their own renders."""
+    names = [encoder.task.name for encoder in encoders]
+    lines = [f"{{%- set task = task if task is defined else {literal(names[0])} %}}"]
+    for number, (name, encoder) in enumerate(zip(names, encoders, strict=True)):
+        lines.append(f"{{%- {'elif' if number else 'if'} task == {literal(name)} %}}")
+        if name not in placed:
+            lines += _conversation(encoder, tokens)
+        elif (parts := placed[name]) is None:
+            lines.append(_refusal(f"No text gives the tokens of {name}. Send token ids."))
+        else:
+            lines += [*_fields(parts), f"{{{{- {as_jinja(parts)} }}}}"]
+    lines += ["{%- else %}", _refusal(f"The tasks are: {', '.join(names)}."), "{%- endif %}"]
+    return "\n".join(lines)
+
+
+def _fields(parts: Sequence[Part]) -> list[str]:
+    """As in our server: `fields` gives several, and the last user message gives one."""
+    required = field_names(present_parts(parts, lambda _: False))
+    inputs = required or field_names(parts)
+    lines = ["{%- set fields = fields if fields is defined else {} %}"]
+    if len(inputs) == 1:
+        last = '(messages | selectattr("role", "equalto", "user") | list)[-1]["content"]'
+        name = literal(inputs[0])
+        others = [f"{literal(x)}: fields.get({literal(x)})" for x in field_names(parts)]
+        given = ", ".join([*others, f"{name}: fields[{name}] if {name} in fields else {last}"])
+        return [*lines, f"{{%- set fields = {{{given}}} %}}"]
+    for name in required:
+        refusal = _refusal(f"This task needs chat_template_kwargs with fields: {required}.")
+        lines += [f"{{%- if {literal(name)} not in fields %}}", refusal, "{%- endif %}"]
+    return lines
+
+
+def _conversation(encoder: RowEncoder, tokens: AddedTokens) -> list[str]:
+    template = encoder.task.template
+    source, system, user = template.chat_template or "", *map(template.parsed, ("system", "user"))
+    instruction = f'[{{"role": "system", "content": {as_jinja(system)}}}]' if system else "[]"
+    if template.messages_field is None:
+        question = f'[{{"role": "user", "content": {as_jinja(user)}}}]'
+        lines = [*_fields(system + user), f"{{%- set messages = {instruction} + {question} %}}"]
+    else:
+        lines = [
+            "{%- set fields = fields if fields is defined else {} %}",
+            '{%- if messages[0]["role"] not in ["system", "developer"] %}',
+            f"{{%- set messages = {instruction} + messages %}}",
+            "{%- endif %}",
+        ]
+    for name, value in (template.chat_template_kwargs or {}).items():
+        lines.append(f"{{%- set {name} = {name} if {name} is defined else {literal(value)} %}}")
+    bos_id = encoder.tokenizer.special.bos
+    bos = tokens.spelled([bos_id]) if may_start_with_bos(source) and bos_id is not None else ""
+    virtual = "".join(tokens.spellings[encoder.task.name])
+    # Jinja drops one newline at the end of a whole template.
+    body = for_transformers(source).removesuffix("\n")
+    return [
+        *lines,
+        f"{{%- set rendered %}}\n{body}{{% endset %}}",
+        f'{{%- set opening = {literal(bos)} if rendered.startswith({literal(bos)}) else "" %}}',
+        f"{{{{- opening ~ {literal(virtual)} ~ rendered[opening | length:] }}}}",
+    ]
+
+
+def _refusal(message: str) -> str:
+    return f"{{{{- raise_exception({literal(message)}) }}}}"
