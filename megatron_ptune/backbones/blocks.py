@@ -1,16 +1,16 @@
 """The transformer layer that every family is built from, each from its own `LayerSpec`."""
 
-from dataclasses import replace
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.attention.backend import BatchAttention
+from megatron_ptune.backbones.feed_forward import Experts, Mlp
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
 from megatron_ptune.backbones.recompute import recomputed
 from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.backbones.sublayer import Sublayer
 from megatron_ptune.kernels.heads import HeadNorms
 from megatron_ptune.specs.architecture import AttentionSpec, LayerSpec
 from megatron_ptune.specs.sharding import Share
@@ -25,46 +25,16 @@ class Layer(nn.Module):
             self.cross_attention = CrossAttention(
                 spec, spec.cross_attention, number, hidden_size, runtime
             )
-        self.mlp = Mlp(spec, hidden_size, runtime)
+        self.mlp = (Mlp if spec.mlp.experts is None else Experts)(spec, hidden_size, runtime)
+        self._is_parallel = spec.residual == "parallel"
 
     def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
         stream = self.attention(stream, attention)
+        if self._is_parallel:
+            return ResidualStream(stream.total(), self.mlp(ResidualStream(stream.hidden)).branch)
         if self.cross_attention is not None:
             stream = self.cross_attention(stream, attention)
         return self.mlp(stream)
-
-
-class Sublayer(nn.Module):
-    """A branch whose output is added to the hidden states, with a norm before it or after."""
-
-    def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
-        super().__init__()
-        self.runtime = runtime
-        self.norm = Norm(layer.norm, hidden_size)
-        self._is_pre_norm = layer.residual == "pre_norm"
-
-    def _branch_off(
-        self, stream: ResidualStream, count: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The hidden states, and the branch's inputs."""
-        if self._is_pre_norm:
-            hidden, inputs = self._add_norm(stream, self.runtime.dtype)
-        else:
-            hidden = inputs = stream.total()
-        return hidden, self.runtime.to_tp_region(inputs, count)
-
-    def _rejoin(self, hidden: Tensor, branch: Tensor) -> ResidualStream:
-        stream = ResidualStream(hidden, branch)
-        if self._is_pre_norm:
-            return stream
-        _, normed = self._add_norm(stream, torch.float32)
-        return ResidualStream(normed)
-
-    def _add_norm(self, stream: ResidualStream, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if self.runtime.uses_te:
-            hidden = stream.total()
-            return hidden, self.norm(hidden).to(dtype)
-        return self.runtime.kernels.add_norm(*stream, self.norm.weights, dtype)
 
 
 class Attention(Sublayer):
@@ -91,7 +61,7 @@ class SelfAttention(Attention):
     def __init__(
         self, layer: LayerSpec, spec: AttentionSpec, number: int, hidden_size: int, runtime: Runtime
     ) -> None:
-        super().__init__(layer, hidden_size, runtime)
+        super().__init__(layer, hidden_size, runtime, has_norm=layer.has_mixer_norm)
         self.spec, self.number = spec, number
         queries, keys = self._shares(spec)
         self._key_heads = keys.size // spec.head_size
@@ -159,21 +129,3 @@ class CrossAttention(Attention):
     def _key_value_weights(self) -> Tensor:
         """[2, heads, head size, hidden size]"""
         return self.key_value.matrix.dense().unflatten(0, (2, -1, self.spec.head_size))
-
-
-class Mlp(Sublayer):
-    def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
-        super().__init__(layer, hidden_size, runtime)
-        self.spec = spec = layer.mlp
-        units = runtime.share_of(spec.size)
-        shares = [units, units] if spec.gated else [units]
-        self.up = ColumnLinear(hidden_size, shares, spec.bias, runtime)
-        if spec.overflows_float16 and runtime.dtype == torch.float16:
-            runtime = replace(runtime, dtype=torch.float32)
-        self.down = RowLinear(units, hidden_size, spec.bias, runtime)
-
-    def forward(self, stream: ResidualStream) -> ResidualStream:
-        spec, dtype = self.spec, self.down.weight.dtype
-        hidden, inputs = self._branch_off(stream)
-        inner = self.runtime.kernels.activate(self.up(inputs), spec.activation, spec.gated, dtype)
-        return self._rejoin(hidden, self.down(inner))

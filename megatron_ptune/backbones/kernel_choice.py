@@ -4,6 +4,7 @@ import torch
 
 from megatron_ptune.backbones.fused_choice import choose_flash, choose_layer_kernels
 from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.model_section import MatmulName
 from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.kernels.fp8 import check_fp8
@@ -51,6 +52,9 @@ def build_runtime(
     request: KernelRequest, choice: KernelChoice, architecture: Architecture, world: World
 ) -> Runtime:
     dtype = _DTYPES[choice.precision]
+    if architecture.has_experts and (request.fp8 or request.transformer_engine):
+        key = "fp8" if request.fp8 else "transformer_engine"
+        raise UserError(f"model.{key} is not implemented for experts. Leave the setting out.")
     if request.fp8:
         check_fp8(world.device, dtype)
     return Runtime(
@@ -65,12 +69,15 @@ def build_runtime(
     )
 
 
-def uses_cuda_graphs(request: KernelRequest, runtime: Runtime, *, has_attachments: bool) -> bool:
+def uses_cuda_graphs(request: KernelRequest, stage: Stage, *, has_attachments: bool) -> bool:
+    runtime = stage.runtime
     conflicts = {
         "on a CPU": runtime.world.device.type != "cuda",
         "with Transformer Engine": runtime.uses_te,
         "with FP8": runtime.fp8,  # a bucket's padding would count in each tensor's scale
         "with speech": has_attachments,
+        # Most of PyTorch's grouped matmuls wait for the host.
+        "with experts": stage.architecture.has_experts,
     }
     conflict = next((name for name, applies in conflicts.items() if applies), None)
     if request.cuda_graphs and conflict:

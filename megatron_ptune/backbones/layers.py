@@ -5,12 +5,14 @@ and its `shares` which parts of it this rank holds.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.kernels.grouped_linear import GroupedMatrix
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.norm import NormWeights, normalize
 from megatron_ptune.parallel.megatron_core import tensor_parallel
@@ -78,6 +80,30 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
         return super().forward(self._runtime.padded(inputs))
 
 
+class ExpertLinear(nn.Module):
+    """The same projections of all experts, each expert's split over TP as a dense MLP's are.
+
+    The loader stacks them along the dimension that is split.
+    """
+
+    matrix: GroupedMatrix
+
+    def __init__(
+        self, experts: int, shares: Sequence[Share], hidden: int, split_dim: int, runtime: Runtime
+    ) -> None:
+        super().__init__()
+        self.experts, self.shares = experts, list(shares) * experts
+        self.split_dims = {"weight": split_dim}
+        shape = [hidden, hidden]
+        shape[split_dim] = sum(share.size for share in self.shares)
+        self.weight = nn.Parameter(torch.empty(shape, dtype=runtime.dtype))
+
+    def by_expert(self, weight: Tensor) -> Tensor:
+        """[experts, outputs, inputs]"""
+        dim = self.split_dims["weight"]
+        return weight.unflatten(dim, (self.experts, -1)).movedim(dim, 0)
+
+
 class VocabularyTable(tensor_parallel.VocabParallelEmbedding):
     """A vector for each token, with zero rows added so that the vocabulary divides by TP."""
 
@@ -111,13 +137,17 @@ class Norm(nn.Module):
         super().__init__()
         self.epsilon, self.zero_centered = spec.epsilon, spec.zero_centered
         self.weight = nn.Parameter(torch.empty(width))
-        self.bias = nn.Parameter(torch.empty(width)) if spec.kind == "layer" else None
+        has_bias = spec.kind == "layer" and spec.bias
+        self.bias = nn.Parameter(torch.empty(width)) if has_bias else None
+        self._lacks_bias = spec.kind == "layer" and not has_bias
         self.te_norm: Callable[[Tensor], Tensor] | None = None
         """Transformer Engine's, if the loader has put one on these weights."""
 
-    @property
+    @cached_property
     def weights(self) -> NormWeights:
-        return NormWeights(self.weight, self.bias, self.epsilon)
+        """Only once they are loaded."""
+        bias = torch.zeros_like(self.weight) if self._lacks_bias else self.bias
+        return NormWeights(self.weight, bias, self.epsilon)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return normalize(hidden, self.weights) if self.te_norm is None else self.te_norm(hidden)

@@ -6,7 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from megatron_ptune.backbones.layers import Norm
+from megatron_ptune.batching.microbatch import LONG_ROW
+from megatron_ptune.kernels.heads import Rotation
 from megatron_ptune.specs.architecture import (
     Architecture,
     LearnedPositions,
@@ -25,13 +26,28 @@ class PositionTable(nn.Module):
         self.token_types = None
         if learned.token_types:
             self.token_types = nn.Embedding(learned.token_types, hidden_size)
-        self.norm = None if learned.norm is None else Norm(learned.norm, hidden_size)
 
     def forward(self, hidden: Tensor, positions: Tensor, token_types: Tensor | None) -> Tensor:
         hidden = hidden + self.table(positions + self._first)
         if self.token_types is not None:
             hidden = hidden + self.token_types.weight[0 if token_types is None else token_types]
-        return hidden if self.norm is None else self.norm(hidden)
+        return hidden
+
+
+class RotaryPositions:
+    def __init__(self, rotary: RotarySpec, head_size: int, device: torch.device) -> None:
+        def stretched(factors: tuple[float, ...] | None) -> Tensor:
+            divisors = torch.tensor(factors or 1.0, device="cpu")
+            return (rotary_frequencies(rotary, head_size) / divisors).to(device)
+
+        self._magnitude, self._short = rotary.magnitude, stretched(rotary.stretch)
+        self._long = None if rotary.long_stretch is None else stretched(rotary.long_stretch)
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        if self._long is None:
+            return Rotation(self._short, positions, self._magnitude)
+        frequencies = torch.where(positions[:, None, None] >= LONG_ROW, self._long, self._short)
+        return Rotation(frequencies, positions % LONG_ROW, self._magnitude)
 
 
 def rotary_frequencies(rotary: RotarySpec, head_size: int) -> Tensor:

@@ -64,6 +64,13 @@ class Runtime:
             return hidden
         return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group.handle)
 
+    def from_tp_region(self, parts: Tensor) -> Tensor:
+        """The sum of the ranks' partial results, for all the tokens that they were given."""
+        group = self.world.tensor
+        if self.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(parts, group.handle)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(parts, group.handle)
+
     def padded(self, tokens: Tensor) -> Tensor:
         """With enough zero rows that sequence parallelism can give each rank an equal share."""
         spare = -len(tokens) % self.world.tensor.size if self.sequence_parallel else 0

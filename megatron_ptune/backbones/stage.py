@@ -47,6 +47,8 @@ class Stage(nn.Module):
         self.embedding = VocabularyTable(architecture, runtime) if 0 in layers else None
         embeds_answer = architecture.has_encoder and self.starts_decoder
         self.decoder_embedding = VocabularyTable(architecture, runtime) if embeds_answer else None
+        input_norm = architecture.input_norm if 0 in layers else None
+        self.input_norm = None if input_norm is None else Norm(input_norm, architecture.hidden_size)
         self.encoder_norm = self._make_final_norm() if ends_encoder else None
         self.final_norm = self._make_final_norm() if self._is_last else None
         has_head = self._is_last and architecture.generates
@@ -69,12 +71,14 @@ class Stage(nn.Module):
         group = self.runtime.world.tensor
         bias = None if self.head_bias is None else self.head_bias.weight
         columns = LogitShard(self.head_matrix.outputs, self.architecture.vocab_size, group, bias)
-        return VocabularyShard(self.head_matrix, columns, self.runtime.kernels)
+        return VocabularyShard(
+            self.head_matrix, columns, self.runtime.kernels, self.architecture.logit_softcap
+        )
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""
         assert self.embedding is not None
-        return self.embedding(ids).float()
+        return self._looked_up(self.embedding, ids)
 
     def forward(
         self,
@@ -130,13 +134,19 @@ class Stage(nn.Module):
         positions: PositionTable | None,
     ) -> Tensor:
         assert table is not None
-        hidden = table(run.ids.clamp(min=0)).float()
+        hidden = self._looked_up(table, run.ids.clamp(min=0))
         if prompts is not None and len(prompts):
             virtual = prompts.index_select(0, (~run.ids).clamp(min=0))
             hidden = torch.where(run.ids[:, None] < 0, virtual, hidden)
+        hidden = _scaled(hidden, self.architecture.input_scale)
         if positions is not None:
             hidden = positions(hidden, run.queries.positions, run.token_types)
+        if self.input_norm is not None:
+            hidden = self.input_norm(hidden)
         return self.runtime.scatter_sp(hidden)
+
+    def _looked_up(self, table: VocabularyTable, ids: Tensor) -> Tensor:
+        return _scaled(table(ids).float(), self.architecture.embedding_scale)
 
     def _run_layers(self, numbers: range, hidden: Tensor, attention: BatchAttention) -> Tensor:
         layers = [partial(self.layers[str(number)], attention=attention) for number in numbers]
@@ -184,3 +194,7 @@ class Stage(nn.Module):
             relative_bias=relative_bias,
             flash=runtime.flash,
         )
+
+
+def _scaled(hidden: Tensor, factor: float) -> Tensor:
+    return hidden if factor == 1 else factor * hidden

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.backbones.families.family import FAMILIES, TensorSource, WeightMap
 from megatron_ptune.backbones.fingerprint import Fingerprint
-from megatron_ptune.backbones.layers import FrozenLinear, Norm, VocabularyTable
+from megatron_ptune.backbones.layers import ExpertLinear, FrozenLinear, Norm, VocabularyTable
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.backbones.unused_tensors import check_unused_tensors
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.fp8 import Fp8Matrix
+from megatron_ptune.kernels.grouped_linear import GroupedMatrix
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import te_norm
 from megatron_ptune.pretrained.protocol import Pretrained, Region, Weights
@@ -45,6 +46,8 @@ def load_stage(
             weight += 1
         if module is stage.head:
             stage.head_matrix = head_matrix(weight)
+        elif isinstance(module, ExpertLinear):
+            module.matrix = GroupedMatrix(module.by_expert(weight))
         elif isinstance(module, FrozenLinear) and kind == "weight":
             is_fp8 = runtime.fp8 and module.may_be_quantized
             module.matrix = Fp8Matrix(weight) if is_fp8 else runtime.matrix(weight)
@@ -103,13 +106,17 @@ def read_checked(
         raise UserError(f"{weights.name}: {key} is {values.dtype}. Use unquantised weights.")
     if fingerprint is not None:
         fingerprint.add(source.keys[0], key, region, values)
-    return values.T if source.transposed else values
+    values = values.T if source.transposed else values
+    if source.interleaved is None:
+        return values
+    index, parts, size = source.interleaved
+    return values.unflatten(0, (-1, parts, size))[:, index].flatten(0, 1)
 
 
 def _use_te_norms(stage: Stage) -> None:
     for module in stage.modules():
         if isinstance(module, Norm):
-            module.te_norm = te_norm(module.weight, module.bias, module.epsilon)
+            module.te_norm = te_norm(*module.weights)
 
 
 class _Reader:
@@ -145,10 +152,10 @@ def _locate(
     """The shape that the checkpoint's tensor must have, and this rank's region of it."""
     shape, spans = list(local_shape), [range(size) for size in local_shape]
     shape[split_dim], spans[split_dim] = share.whole, share.span
-    index, parts = source.part
-    offset = index * shape[0]
-    spans[0] = range(offset + spans[0].start, offset + spans[0].stop)
-    shape[0] *= parts
+    before, after = source.other_rows
+    parts = 1 if source.interleaved is None else source.interleaved.parts
+    spans[0] = range(before + parts * spans[0].start, before + parts * spans[0].stop)
+    shape[0] = before + parts * shape[0] + after
     region = tuple(slice(span.start, span.stop) for span in spans)
     if source.transposed:
         return shape[::-1], region[::-1]

@@ -25,6 +25,8 @@ class WholeWeights:
     """A parameter that stacks projections has a part for each. Tensors keep their file's dtype."""
 
     def __init__(self, backbone: Backbone) -> None:
+        self.keeps_centering = False
+        """Whether a zero-centred norm's weight is given as it is stored, less one."""
         backbone.fetch_weights()
         layers = range(backbone.architecture.num_layers)
         alone = Placement(
@@ -68,7 +70,7 @@ class WholeWeights:
         module = self._stage.get_submodule(name.rpartition(".")[0])
         adds_one = isinstance(module, Norm) and module.zero_centered and name.endswith("weight")
         for block in self._stored_blocks(self._sources[name][part], self.shapes(name)[part], rows):
-            yield block.float() + 1 if adds_one else block
+            yield block.float() + 1 if adds_one and not self.keeps_centering else block
 
     def fingerprint(self) -> str:
         """It reads every tensor."""
@@ -87,6 +89,8 @@ class WholeWeights:
         fingerprint: Fingerprint | None = None,
     ) -> Iterator[Tensor]:
         rows = rows or max(1, _BLOCK_VALUES // shape[1:].numel())
+        if source.interleaved is not None:  # it is read in whole heads
+            rows = shape[0]
         for start in range(0, shape[0], rows):
             span = range(shape[0])[start : start + rows]
             share = Share(shape[0], span, len(span))

@@ -6,7 +6,13 @@ import numpy as np
 import torch
 
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
-from megatron_ptune.batching.microbatch import AnyAttentionPlan, Microbatch, Queries, TokenRun
+from megatron_ptune.batching.microbatch import (
+    LONG_ROW,
+    AnyAttentionPlan,
+    Microbatch,
+    Queries,
+    TokenRun,
+)
 from megatron_ptune.kernels.attention.decode_plan import DecodePlan, MixedPlan
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices
 from megatron_ptune.kernels.transfer import to_device
@@ -20,13 +26,17 @@ class DecodeBatch:
     """For the new tokens' keys and values."""
     self_plan: DecodePlan
     cross_plan: DecodePlan | None
+    short_length: int | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def token_arrays(self) -> dict[str, Indices]:
-        return {"ids": self.ids, "positions": self.self_plan.lengths - 1, "slots": self.slots}
+        positions = self.self_plan.lengths - 1
+        if self.short_length is not None:
+            positions += LONG_ROW * (positions >= self.short_length)
+        return {"ids": self.ids, "positions": positions, "slots": self.slots}
 
     def microbatch(self) -> Microbatch:
         arrays = np.stack(list(self.token_arrays.values()))

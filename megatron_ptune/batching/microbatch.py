@@ -11,6 +11,9 @@ from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.work_lists import WorkLists
 from megatron_ptune.specs.external import Attachment
 
+LONG_ROW = 2**30
+"""Added to the `positions` of a row that is longer than its architecture's `short_length`."""
+
 AnyAttentionPlan = AttentionPlan | DecodePlan | MixedPlan | WorkLists
 """A static batch has its plans as work lists, which only FlashAttention takes."""
 

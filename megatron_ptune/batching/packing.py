@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
-from megatron_ptune.batching.microbatch import Microbatch, Queries, TokenRun
+from megatron_ptune.batching.microbatch import LONG_ROW, Microbatch, Queries, TokenRun
 from megatron_ptune.data.rows import EXTERNAL, InputSequence, TokenIds
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.transfer import to_device
@@ -30,12 +30,14 @@ class PackedSequence:
     """Where attention finds each token: its index, or with a KV cache its slot."""
     source: Indices | None = None
     """The keys of the encoder's tokens that it attends to."""
+    is_long: bool = False
+    """See `LONG_ROW`."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def prefix(self, length: int) -> "PackedSequence":
-        return PackedSequence(self.indices[:length], self.keys[:length], self.source)
+        return replace(self, indices=self.indices[:length], keys=self.keys[:length])
 
     @staticmethod
     def cached(keys: Indices = NO_KEYS, source: Indices | None = None) -> "PackedSequence":
@@ -100,10 +102,11 @@ class Packer:
         else:
             keys = slots
             self._text_slots.append(keys)
-        whole = PackedSequence(
-            np.append(after.indices, indices), np.append(after.keys, keys), after.source
+        whole = replace(
+            after, indices=np.append(after.indices, indices), keys=np.append(after.keys, keys)
         )
-        self._text.add(ids, np.arange(len(after), len(whole)), whole.keys, whole.source)
+        positions = np.arange(len(after), len(whole))
+        self._text.add(ids, positions, whole.keys, whole.source, is_long=whole.is_long)
         return whole
 
     def add_outputs(self, sequence: PackedSequence, positions: Indices) -> None:
@@ -161,23 +164,26 @@ def pack_sequences(
     device: torch.device,
     *,
     share_prefix: bool,
+    short_length: int | None = None,
 ) -> Microbatch:
     """With `share_prefix`, what a task's sequences all start with is computed once."""
     packer = Packer(device, prompts)
     begun = [packer.begin(x.task, x.source, x.text, x.attachments) for x in sequences]
+    if short_length is not None:
+        begun = [(ids, replace(x, is_long=len(ids) > short_length)) for ids, x in begun]
 
     by_task = defaultdict(list)
     if share_prefix:
         for sequence, beginning in zip(sequences, begun, strict=True):
-            by_task[sequence.task].append(beginning)
+            by_task[sequence.task, beginning[1].is_long].append(beginning)
     prefixes = {}
-    for task, beginnings in by_task.items():
+    for group, beginnings in by_task.items():
         length = common_length([ids for ids, _ in beginnings])
         ids, deep_prompt = beginnings[0]
-        prefixes[task] = packer.add_text(ids[len(deep_prompt) : length], deep_prompt)
+        prefixes[group] = packer.add_text(ids[len(deep_prompt) : length], deep_prompt)
 
     for sequence, (ids, deep_prompt) in zip(sequences, begun, strict=True):
-        prefix = prefixes.get(sequence.task, deep_prompt)
+        prefix = prefixes.get((sequence.task, deep_prompt.is_long), deep_prompt)
         packed = packer.add_text(ids[len(prefix) :], prefix)
         packer.add_outputs(packed, sequence.outputs)
         if sequence.second_start:
@@ -190,6 +196,7 @@ class _RunBuilder:
         self.length = 0
         self.second_type: list[Indices] = []
         self._ids: list[Indices | TokenIds] = []
+        self._positions: list[Indices] = []
         self._self_segments: list[Segment] = []
         self._cross_segments: list[Segment] = []
 
@@ -197,18 +204,25 @@ class _RunBuilder:
         return np.arange(self.length, self.length + count)
 
     def add(
-        self, ids: Indices | TokenIds, positions: Indices, keys: Indices, source: Indices | None
+        self,
+        ids: Indices | TokenIds,
+        positions: Indices,
+        keys: Indices,
+        source: Indices | None,
+        *,
+        is_long: bool = False,
     ) -> None:
         indices = self.next_indices(len(ids))
         self.length += len(ids)
         self._ids.append(ids)
+        self._positions.append(positions + LONG_ROW if is_long else positions)
         self._self_segments.append(Segment(indices, positions, keys))
         if source is not None:
             self._cross_segments.append(Segment(indices, positions, source))
 
     def finish(self, device: torch.device) -> TokenRun:
         queries = Queries(
-            _joined([segment.positions for segment in self._self_segments], device),
+            _joined(self._positions, device),
             AttentionPlan(self._self_segments, device),
             AttentionPlan(self._cross_segments, device) if self._cross_segments else None,
         )

@@ -8,6 +8,7 @@ import torch
 
 from megatron_ptune.batching.decode_batch import DecodeBatch
 from megatron_ptune.batching.kv_cache import KVCache
+from megatron_ptune.batching.microbatch import LONG_ROW
 from megatron_ptune.batching.slot_table import SlotTable
 from megatron_ptune.data.rows import EXTERNAL, TokenIds
 from megatron_ptune.inference.cache_size import slot_shape
@@ -33,6 +34,8 @@ class Allocation:
     choices: Indices
     scheduled: int
     """How many positions are in the cache, or will be after this step."""
+    is_long: bool
+    """Whether it is longer than the architecture's `short_length`."""
     chunk_start: int = 0
     decoded: list[int] = field(default_factory=list)
     """The slots of the tokens after the prefill."""
@@ -56,6 +59,7 @@ class CacheManager:
     def __init__(self, model: PromptedStage, registry: PromptRegistry, size: int) -> None:
         self._stage, self._registry = model.stage, registry
         self._shares_prefixes, self._device = model.can_share_prefix, model.world.device
+        self._short_length = model.stage.architecture.short_length
         self.cache = KVCache(size)
         self.prefixes = PrefixCache(self.cache)
         self.allocations: dict[CachedSequence, Allocation] = {}
@@ -76,6 +80,9 @@ class CacheManager:
 
     def reserve(self, sequence: CachedSequence, budget: int) -> int:
         """The tokens that it computes in the next step; none if the cache has no room."""
+        held = self.allocations.get(sequence)
+        if held and held.is_prefilled and not held.is_long and self._is_long(held.scheduled + 1):
+            self.free(sequence)  # all of its keys are rotated otherwise from now on
         allocation = self.allocations.get(sequence) or self._admit(sequence)
         if allocation is None:
             return 0
@@ -121,14 +128,17 @@ class CacheManager:
             cross_plan = self._table.plan(rows[1], np.array([len(x.source) for x in allocations]))
         ids = np.array([sequence.tokens[-1] for sequence in sequences])
         slots = np.array([x.decoded[-1] for x in allocations])
-        return DecodeBatch(self.cache, ids, slots, self_plan, cross_plan)
+        return DecodeBatch(self.cache, ids, slots, self_plan, cross_plan, self._short_length)
 
     def _admit(self, sequence: CachedSequence) -> Allocation | None:
         """Its whole prefill gets slots at once, so that no half-done one waits for room."""
         task, ids = sequence.request.task, sequence.prefill_ids
         if task not in self.prefixes and not self._add_root(task, ids):
             return None
-        prefix = self.prefixes.acquire(task, self._shareable(ids[: sequence.reusable_tokens]))
+        longest_choice = max(map(len, sequence.request.input.choices.values()), default=1)
+        is_long = self._is_long(len(ids) + longest_choice - 1)
+        reusable = self._shareable(ids[: sequence.reusable_tokens], is_long=is_long)
+        prefix = self.prefixes.acquire(task, reusable)
         cached = prefix.all_slots()
         counts = len(ids) - len(cached), self._source_tokens(sequence), sequence.choice_tokens
         # With a slot to spare for each running sequence, or this one would be pre-empted at once.
@@ -136,7 +146,8 @@ class CacheManager:
             self.prefixes.release(prefix)
             return None
         keys, source, choices = map(self._allocate, counts)
-        allocation = Allocation(prefix, ids, np.append(cached, keys), source, choices, len(cached))
+        keys = np.append(cached, keys)
+        allocation = Allocation(prefix, ids, keys, source, choices, len(cached), is_long)
         self.allocations[sequence] = allocation
         self.reused_tokens += len(cached)
         return allocation
@@ -149,7 +160,8 @@ class CacheManager:
         if not allocation.is_prefilled:
             return
         # Later sequences of this very step can use it: each layer writes before it attends.
-        known, ids = len(allocation.prefix.all_slots()), self._shareable(allocation.ids)
+        known = len(allocation.prefix.all_slots())
+        ids = self._shareable(allocation.ids, is_long=allocation.is_long)
         longer = self.prefixes.extend(
             allocation.prefix, ids[known:], allocation.keys[known : len(ids)]
         )
@@ -169,9 +181,13 @@ class CacheManager:
         self.prefixes.add_root(task, ids[:length], slots)
         return True
 
-    def _shareable(self, ids: TokenIds) -> TokenIds:
-        """Attachments all have one id, so sharing ends at the first."""
-        return ids[: np.cumprod(ids != EXTERNAL).sum() if self._shares_prefixes else 0]
+    def _shareable(self, ids: TokenIds, *, is_long: bool) -> TokenIds:
+        """Attachments all have one id, so sharing ends at the first. Long rows get other ids."""
+        ids = ids[: np.cumprod(ids != EXTERNAL).sum() if self._shares_prefixes else 0]
+        return ids + LONG_ROW if is_long else ids
+
+    def _is_long(self, length: int) -> bool:
+        return self._short_length is not None and length > self._short_length
 
     def _source_tokens(self, sequence: CachedSequence) -> int:
         source, task = sequence.request.input.source, sequence.request.task

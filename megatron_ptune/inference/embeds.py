@@ -23,6 +23,7 @@ class EmbeddingReader:
         self._files = backbone.pretrained.weights(backbone.architecture)
         (source,) = weight_map(backbone.architecture)["embedding.weight"]
         self._key = source.key_in(self._files)
+        self._scale = backbone.architecture.embedding_scale
         self._known: dict[int, Tensor] = {}
 
     def embed(self, request: Request) -> Tensor:
@@ -35,6 +36,6 @@ class EmbeddingReader:
         ids = (given.text if given.source is None else given.source).tolist()
         for id_ in {id_ for id_ in ids if id_ >= 0} - self._known.keys():
             row = self._files.read(self._key, (slice(id_, id_ + 1), slice(None)))
-            self._known[id_] = row[0].to(torch.float32, copy=True)
+            self._known[id_] = self._scale * row[0].float()
         vectors = [self._known[x] if x >= 0 else torch.tensor(prompt[EMBEDDINGS][~x]) for x in ids]
         return torch.stack(vectors)

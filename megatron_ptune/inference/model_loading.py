@@ -58,7 +58,7 @@ def load_prompted_stage(
 
 def decode_graphs(model: PromptedStage, request: KernelRequest) -> DecodeGraphs | None:
     stage = model.stage
-    is_wanted = uses_cuda_graphs(request, stage.runtime, has_attachments=False)
+    is_wanted = uses_cuda_graphs(request, stage, has_attachments=False)
     # Sequence parallelism would divide the padding among the ranks as well.
     can_record = stage.architecture.generates and not stage.runtime.sequence_parallel
     if request.cuda_graphs and not can_record:

@@ -114,6 +114,7 @@ def _add_chunk(packer: Packer, sequence: CachedSequence, allocation: Allocation)
     ids, _ = packer.begin(task, given.source, allocation.ids, given.attachments, source_slots)
     chunk = slice(allocation.chunk_start, allocation.scheduled)
     earlier = PackedSequence.cached(allocation.keys[: chunk.start], source_slots)
+    earlier = replace(earlier, is_long=allocation.is_long)
     return packer.add_text(ids[chunk], earlier, allocation.keys[chunk])
 
 

@@ -11,12 +11,15 @@ from megatron_ptune.kernels.norm import NormWeights, normalize
 class Rotation:
     """Rotates each pair of a head's features, one from each half, by its token's position."""
 
-    def __init__(self, frequencies: Tensor, positions: Tensor) -> None:
+    def __init__(self, frequencies: Tensor, positions: Tensor, magnitude: float = 1) -> None:
+        """`frequencies` is one vector, or [tokens, 1, frequencies]."""
         angles = positions[:, None, None] * frequencies
-        self.width = 2 * len(frequencies)
+        self.width = 2 * frequencies.shape[-1]
         """How many of a head's features are rotated, from its start."""
         self.cos = angles.cos().repeat(1, 1, 2)
         self.sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+        if magnitude != 1:
+            self.cos, self.sin = magnitude * self.cos, magnitude * self.sin
 
     def __call__(self, heads: Tensor) -> Tensor:
         if self.width < heads.shape[-1]:

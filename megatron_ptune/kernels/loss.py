@@ -19,9 +19,14 @@ class VocabularyShard:
     matrix: FrozenMatrix
     columns: LogitShard
     kernels: LayerKernels
+    softcap: float | None = None
+
+    def products(self, hidden: Tensor) -> Tensor:
+        products, softcap = self.matrix(hidden), self.softcap
+        return softcap * torch.tanh(products.float() / softcap) if softcap else products
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.columns.logits(self.matrix(hidden))
+        return self.columns.logits(self.products(hidden))
 
     def whole_logits(self, hidden: Tensor) -> Tensor:
         logits = self.columns.group.all_gather(self.logits(hidden), dim=1)
@@ -75,5 +80,9 @@ class _TokenLosses(torch.autograd.Function):
 
 
 def _chunk_loss(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    losses, gradients = head.kernels.cross_entropy(head.matrix(hidden), labels, head.columns)
+    products = head.products(hidden)
+    slopes = 1 - (products / head.softcap).square_() if head.softcap else None
+    losses, gradients = head.kernels.cross_entropy(products, labels, head.columns)
+    if slopes is not None:
+        gradients = slopes.mul_(gradients).to(hidden.dtype)
     return losses, head.matrix.backward(gradients)

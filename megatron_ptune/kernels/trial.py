@@ -62,7 +62,8 @@ class KernelTrial:
         heads, key_heads = spec.heads, spec.key_heads
         bias = None if spec.relative_bias_factor is None else self._random(heads, 2 * reach + 1)
         # A short window, so that it hides some keys of these rows.
-        masking = Masking(spec.causal, spec.window and min(spec.window, _PREFIX_LENGTH), bias)
+        window = spec.window and min(spec.window, _PREFIX_LENGTH)
+        masking = Masking(spec.causal, window, bias, spec.softcap)
         queries = self._random(count, heads, spec.head_size) / (spec.scale * spec.head_size**0.5)
         keys_values = self._random(count, 2, key_heads, spec.head_size)
         inputs = queries.to(self._dtype), keys_values.to(self._dtype)

@@ -101,7 +101,11 @@ class BatchRunner:
             groups.append(_Group(objective, list(members), list(members.values()), counts))
             sequences += chain.from_iterable(by_row)
         microbatch = pack_sequences(
-            sequences, self._offsets, self._world.device, share_prefix=self.model.can_share_prefix
+            sequences,
+            self._offsets,
+            self._world.device,
+            share_prefix=self.model.can_share_prefix,
+            short_length=self.model.stage.architecture.short_length,
         )
         return PackedRows(groups, microbatch)
 

@@ -41,6 +41,10 @@ class ActivationMemory:
         tensors = [tokens * self._state, queries * self._state, queries * self._inner(layer)]
         if spec.cross_attention is not None:
             tensors.append(queries * self._state)
+        if spec.residual == "sandwich":
+            tensors += [queries * self._state] * 2
+        if spec.mlp.experts is not None:  # the activation's output, for its weight's gradient
+            tensors.append(queries * self.matmul_bytes * spec.mlp.active_size)
         if selective:
             whole_state = self.matmul_bytes * self._architecture.hidden_size
             tensors += [tokens * whole_state] * (1 + (spec.cross_attention is not None))
@@ -55,6 +59,9 @@ class ActivationMemory:
         mixer = self._architecture.layers[layer].mixer
         tokens, queries = self._tokens(layer), self._queries(layer)
         in_mlp = [queries * self._inner(layer)] * 2
+        if experts := self._architecture.layers[layer].mlp.experts:
+            row = self.matmul_bytes * self._architecture.hidden_size
+            in_mlp += [queries * experts.per_token * row] * 2
         in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
         if not self.on_gpu:  # tiled attention works in float32
             in_attention = [size * FLOAT32 / self.matmul_bytes for size in in_attention]
@@ -110,7 +117,7 @@ class ActivationMemory:
 
     def _inner(self, layer: int) -> float:
         mlp = self._architecture.layers[layer].mlp
-        return self.matmul_bytes * mlp.size * (1 + mlp.gated)
+        return self.matmul_bytes * mlp.active_size * (1 + mlp.gated)
 
     def _attention(self, spec: AttentionSpec, queries: float, keys: float) -> list[float]:
         """Queries, outputs, and keys with values; and as much again before a norm of the heads."""

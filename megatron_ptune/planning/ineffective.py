@@ -104,7 +104,7 @@ def _of_the_backbone(config: Config, architecture: Architecture) -> Iterator[str
     if not architecture.has_encoder:
         keys = ["add_sentinel_to_input", "add_eos_to_decoder_output", "decoder_starts_with_pad"]
         yield from _unread("model.data", config.model.data, "without an encoder", *keys)
-    if architecture.family != "t5":
+    if architecture.family not in ("t5", "mt5"):
         return
     if config.trainer.precision == "16":
         yield "T5 can overflow in trainer.precision 16, since it was trained in bf16. Use that."

@@ -43,10 +43,10 @@ def _work_by_layer(architecture: Architecture, workload: Workload) -> list[int]:
     """Multiplications by weights. The last layer works on targets only, and runs the head."""
     hidden, encoder = architecture.hidden_size, architecture.encoder_layers
     key_value = 2 * hidden * architecture.key_heads * architecture.head_size
-    layer = architecture.layer_parameters(encoder)
-    work = [architecture.layer_parameters(0) * workload.source] * encoder
-    work += [layer * workload.text + key_value * workload.source] * architecture.decoder_layers
-    work[-1] -= (layer - key_value) * (workload.text - workload.targets)
+    layers = [layer.parameters(hidden, active=True) for layer in architecture.layers]
+    work = [layer * workload.source for layer in layers[:encoder]]
+    work += [layer * workload.text + key_value * workload.source for layer in layers[encoder:]]
+    work[-1] -= (layers[-1] - key_value) * (workload.text - workload.targets)
     work[-1] += architecture.vocab_size * hidden * workload.targets * architecture.generates
     return work
 

@@ -6,6 +6,7 @@ from typing import Any
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.protocol import Weights
+from megatron_ptune.pretrained.text_model import TextWeights, text_config
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.layout import Layout
@@ -58,7 +59,9 @@ class HuggingFaceModel:
                 "adapter to `ptune import`, and name its base model here. Merge any other into "
                 "the weights with PEFT's merge_and_unload, and save them to a new folder"
             )
-        self.config = read_json_object(folder.require(self.config_name))
+        whole = read_json_object(folder.require(self.config_name))
+        self._text_config = text_config(whole)
+        self.config = self._text_config or whole
         self.model_type: str | None = self.config.get("model_type")
 
     def tokenizer(self, choice: TokenizerConfig) -> TokenizerSpec:
@@ -88,7 +91,8 @@ class HuggingFaceModel:
     def weights(self, architecture: Architecture) -> Weights:
         from megatron_ptune.pretrained.weight_files import WeightFiles  # it needs torch
 
-        return WeightFiles(self.folder)
+        files = WeightFiles(self.folder)
+        return TextWeights(files) if self._text_config else files
 
     def _decoding_settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
         settings = self.folder.settings(_GENERATION) or self.config

@@ -15,6 +15,8 @@ class NormSpec:
     epsilon: float
     zero_centered: bool = False
     """Its checkpoint holds the weight less one."""
+    bias: bool = True
+    """Of a layer norm. An RMS norm never has one."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,6 @@ class LearnedPositions:
     """RoBERTa's table starts with rows that no position has."""
     token_types: int = 0
     """The rows of BERT's second table, which is added too."""
-    norm: NormSpec | None = None
-    """Applied to the sum."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,13 @@ class RotarySpec:
     """Llama 3 compresses waves longer than the second fully, and shorter than the first not."""
     fraction: float = 1.0
     """How much of each head is rotated, from its start."""
+    stretch: tuple[float, ...] | None = None
+    """YaRN and LongRoPE give each wave a factor of its own."""
+    long_stretch: tuple[float, ...] | None = None
+    """LongRoPE's, for all the positions of a row that is longer than `short_length`."""
+    short_length: int | None = None
+    magnitude: float = 1.0
+    """It multiplies the rotated features."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +64,9 @@ class AttentionSpec:
     """Of the scores."""
     causal: bool
     window: int | None = None
-    """How many keys a query sees, its own included."""
+    """A query sees the keys that are fewer positions away than this."""
+    softcap: float | None = None
+    """Scores become `softcap × tanh(score / softcap)`."""
     rotary: RotarySpec | None = None
     relative_bias_factor: float | None = None
     """The multiple of the `RelativePositions` bias that is added to the scores."""
@@ -66,10 +75,6 @@ class AttentionSpec:
     input_bias: bool = False
     """On queries, keys and values."""
     output_bias: bool = False
-
-    def __post_init__(self) -> None:
-        if self.window is not None and not self.causal:
-            raise ValueError("a window is implemented only for causal attention")
 
     @property
     def head_shape(self) -> tuple[int, int, int]:
@@ -87,18 +92,39 @@ class AttentionSpec:
         return 2 * (self.heads + self.key_heads) * self.head_size * hidden_size
 
 
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """A router sends each token to some of the experts, and weights their outputs."""
+
+    count: int
+    per_token: int
+    normalizes: bool
+    """Whether the weights of a token's experts are made to add up to one."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
     size: int
+    """With experts, each one's."""
     activation: Activation
     gated: bool = False
     bias: bool = False
     overflows_float16: bool = False
     """In float16, the activation and the last projection are then kept in float32."""
 
-    def parameters(self, hidden_size: int) -> int:
+    experts: ExpertsSpec | None = None
+
+    @property
+    def active_size(self) -> int:
+        """The units that one token goes through."""
+        return self.size * (1 if self.experts is None else self.experts.per_token)
+
+    def parameters(self, hidden_size: int, *, active: bool = False) -> int:
         matrices = 3 if self.gated else 2
-        return matrices * self.size * hidden_size
+        if self.experts is None:
+            return matrices * self.size * hidden_size
+        units = self.active_size if active else self.size * self.experts.count
+        return (matrices * units + self.experts.count) * hidden_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +136,12 @@ class LayerSpec:
     mlp: MlpSpec
     norm: NormSpec
     """Each sublayer has one."""
-    residual: Literal["pre_norm", "post_norm"] = "pre_norm"
-    """`x + f(norm(x))`, or `norm(x + f(x))`."""
+    residual: Literal["pre_norm", "post_norm", "sandwich", "parallel"] = "pre_norm"
+    """`x + f(norm(x))`; `norm(x + f(x))`; `x + norm(f(norm(x)))`; or as the first, with the mixer
+    and the MLP both reading the layer's input."""
+    branch_scale: float = 1.0
+    """It multiplies what each sublayer adds."""
+    has_mixer_norm: bool = True
 
     def __post_init__(self) -> None:
         cross = self.cross_attention
@@ -129,9 +159,11 @@ class LayerSpec:
             mlp=replace(self.mlp, size=self.mlp.size // ranks),
         )
 
-    def parameters(self, hidden_size: int) -> int:
-        sublayers = (self.mixer, self.cross_attention, self.mlp)
-        return sum(part.parameters(hidden_size) for part in sublayers if part is not None)
+    def parameters(self, hidden_size: int, *, active: bool = False) -> int:
+        """The `active` ones are those that a token is multiplied by."""
+        attentions = filter(None, (self.mixer, self.cross_attention))
+        in_mlp = self.mlp.parameters(hidden_size, active=active)
+        return in_mlp + sum(spec.parameters(hidden_size) for spec in attentions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,8 +181,15 @@ class Architecture:
     max_positions: int
     positions: LearnedPositions | RelativePositions | None
     """The position tables that a stack's layers share. Rotary positions need none."""
+    embedding_scale: float = 1.0
+    """It multiplies the rows of the embedding table, and so no virtual token."""
+    input_scale: float = 1.0
+    """It multiplies every input vector."""
+    input_norm: NormSpec | None = None
+    """Of the input vectors, with their positions."""
     tied_head: bool
     head_scale: float = 1.0
+    logit_softcap: float | None = None
     head_bias: bool = False
     decoder_start: int | None = None
     """The token that T5's decoder starts with. None for the tokenizer's BOS."""
@@ -191,6 +230,16 @@ class Architecture:
     def has_encoder(self) -> bool:
         return self.kind == "encoder_decoder"
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(layer.mlp.experts for layer in self.layers)
+
+    @cached_property
+    def short_length(self) -> int | None:
+        """A longer row is rotated otherwise, from its first position on."""
+        rotaries = filter(None, (layer.mixer.rotary for layer in self.layers))
+        return next(filter(None, (rotary.short_length for rotary in rotaries)), None)
+
     @property
     def generates(self) -> bool:
         return self.kind != "encoder"
@@ -209,5 +258,5 @@ class Architecture:
         """With the layers as one of that many TP ranks has them."""
         return replace(self, layers=tuple(layer.per_rank(ranks) for layer in self.layers))
 
-    def layer_parameters(self, layer: int) -> int:
-        return self.layers[layer].parameters(self.hidden_size)
+    def layer_parameters(self, layer: int, *, active: bool = False) -> int:
+        return self.layers[layer].parameters(self.hidden_size, active=active)

@@ -45,7 +45,7 @@ def build_train_step(
     table = _build_table(prompts, hyperparameters, initializer, stage)
 
     graph_runner = None
-    if uses_cuda_graphs(plan.kernels, runtime, has_attachments=bool(prompts.external_widths)):
+    if uses_cuda_graphs(plan.kernels, stage, has_attachments=bool(prompts.external_widths)):
         graph_runner = CudaGraphRunner(stage)
     model = PromptedStage(stage, plan.external_encoder, plan.kernels.share_prefix, graph_runner)
     train_step = TrainStep(

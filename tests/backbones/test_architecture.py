@@ -21,11 +21,6 @@ def test_layers_cannot_differ_in_their_heads(t5):
         replace(t5, layers=(grouped, *others))
 
 
-def test_a_window_needs_causal_attention(t5):
-    with pytest.raises(ValueError, match="only for causal"):
-        replace(t5.layers[0].mixer, window=4)
-
-
 def test_cross_attention_has_no_positions(t5):
     layer = t5.layers[-1]
     rotating = replace(layer.cross_attention, rotary=RotarySpec(10_000.0))

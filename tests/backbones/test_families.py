@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.backbones.backbone import open_backbone
-from tests.support.models import MODELS, edit_config, load_reference
+from tests.support.models import MODELS, READERS, VARIANTS, edit_config, load_reference
 from tests.support.oracles import (
     assert_greedy_equals_transformers,
     assert_logits_equal_transformers,
@@ -20,12 +20,12 @@ from tests.support.runs import (
 )
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | VARIANTS)
 def test_logits_equal_transformers(tiny, tmp_path, name):
     assert_logits_equal_transformers(tmp_path, tiny(name))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | VARIANTS)
 def test_loss_and_prompt_gradient_equal_peft(tiny, tmp_path, name):
     assert_loss_and_gradient_equal_peft(tmp_path, tiny(name))
 
@@ -75,9 +75,13 @@ def test_a_bin_file_cannot_run_code(copy_of, tmp_path):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "activation_function: 'mish'"),
         ("gpt2", {"n_head": None}, "n_head"),
-        ("llama2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling: 'yarn'"),
+        ("llama2", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_scaling: 'dynamic'"),
         ("llama2", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 9.0}}, "rope_parameters"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope"}}, "a list of 3 positive numbers"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok: 5"),
+        ("granite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 3}, "layer_types: 'sliding_attention'"),
         ("mistral", {"layer_types": ["chunked_attention"] * 3}, "layer_types: 'chunked"),
         ("mistral", {"layer_types": ["full_attention"]}, "not a list of 3 layers"),
@@ -100,6 +104,16 @@ def test_what_is_not_implemented_is_refused_by_name(copy_of, tmp_path, name, cha
 
 
 _LLAMA3_ROPE = MODELS["llama3"][2]["rope_parameters"]
+_FROM_LAYER_1 = {"use_sliding_window": True, "max_window_layers": 1}
+_YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 3.0, "beta_fast": 9}
+_GEMMA3_OF_RELEASE_4 = {
+    **dict.fromkeys(["layer_types", "rope_parameters", "_sliding_window_pattern"]),
+    "sliding_window_pattern": 2,
+    "rope_theta": 70.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "final_logit_softcapping": 2.0,
+}
 _ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 
 
@@ -110,6 +124,15 @@ _ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
         ("mistral", {"layer_types": _ALTERNATING}),
         ("mistral", {"sliding_window": None, "max_position_embeddings": None}),
         ("qwen2", {"sliding_window": 4, "layer_types": None}),
+        ("qwen2", {"sliding_window": 4, "layer_types": None} | _FROM_LAYER_1),
+        ("qwen3", {"rope_parameters": _YARN | {"truncate": False, "attention_factor": 0.7}}),
+        ("qwen3", {"rope_parameters": _YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}}),
+        ("gemma2", {"attn_logit_softcapping": None, "layer_types": None}),
+        ("gemma3", _GEMMA3_OF_RELEASE_4),
+        ("neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast"}),
+        ("neox", {"rope_parameters": None, "rotary_pct": 0.7, "rotary_emb_base": 30}),
+        ("qwen3-moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 5}),
+        ("mt5", {"tie_word_embeddings": False, "scale_decoder_outputs": True}),
         ("gpt2", {"num_attention_heads": 2}),
         ("t5", {"num_attention_heads": 4, "num_heads": 2}),
         ("flan-t5", {"feed_forward_proj": "relu"}),  # is_gated_act and dense_act_fn overrule it
@@ -183,6 +206,6 @@ def test_a_tied_head_shares_the_embeddings_memory(tiny, tmp_path):
     assert stage.head_matrix.dense().data_ptr() == stage.embedding.weight.data_ptr()
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta"])
+@pytest.mark.parametrize("name", READERS)
 def test_berts_hidden_states_equal_transformers(tiny, tmp_path, name):
     assert_states_equal_transformers(tmp_path, tiny(name))

@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.hub, pytest.mark.timeout(900)]  # the first use of a m
 NAMES = [
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M",
+    "EleutherAI/pythia-70m",
     "google-t5/t5-small",
     "google/flan-t5-small",
 ]

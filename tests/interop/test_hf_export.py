@@ -20,6 +20,7 @@ from tests.support.engines import (
 )
 from tests.support.models import (
     MODELS,
+    VARIANTS,
     VOCAB_SIZE,
     edit_weights,
     hold_tables,
@@ -64,7 +65,7 @@ def assert_writes_our_tokens(archive, folder, engine=by_transformers, tasks=("ki
         assert engine(folder, ids) == our_tokens(archive, task, {"text": TEXT})
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | VARIANTS)
 def test_transformers_writes_our_tokens(tuned, tmp_path, name):
     assert_writes_our_tokens(tuned(name), exported(tuned(name), tmp_path / "hf"))
 

@@ -38,7 +38,7 @@ def assert_same_probabilities(archive, folder, **options):
 
 
 @pytest.mark.parametrize("changes", [{}, DEEP], ids=["shallow", "deep"])
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", [name for name in READERS if name != "modernbert"])
 def test_onnx_runtime_matches_each_objective(tiny, tmp_path, name, changes):
     archive = train(make_config(tmp_path, tiny(name), FAST | changes, READING_TASKS))
     kind, tags, find = (

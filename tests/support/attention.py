@@ -26,6 +26,8 @@ class Case:
         for row in self.segments:
             keys, values = keys_values.double()[row.keys].repeat_interleave(group, dim=2).unbind(1)
             scores = self.scale * torch.einsum("qhd,khd->hqk", queries.double()[row.queries], keys)
+            if masking.softcap is not None:
+                scores = masking.softcap * torch.tanh(scores / masking.softcap)
             offsets = torch.arange(len(keys)) - torch.tensor(row.positions)[:, None]
             if masking.bias is not None:
                 columns = offsets.clamp(-masking.reach, masking.reach) + masking.reach
@@ -33,7 +35,7 @@ class Case:
             if masking.causal:
                 scores = scores.masked_fill(offsets > 0, -torch.inf)
             if masking.window is not None:
-                scores = scores.masked_fill(-offsets >= masking.window, -torch.inf)
+                scores = scores.masked_fill(offsets.abs() >= masking.window, -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
         return torch.cat(outputs).flatten(1)
 
@@ -80,8 +82,9 @@ def cases(draw, longest=40):
 
     heads, key_heads, size = draw(st.sampled_from([(2, 2, 8), (4, 2, 16), (3, 1, 20)]))
     causal = draw(st.booleans())
-    window = draw(st.none() | st.integers(1, 2 * longest)) if causal else None
-    masking = Masking(causal, window, random(heads, 2 * 9 + 1) if draw(st.booleans()) else None)
+    window = draw(st.none() | st.integers(1, 2 * longest))
+    bias = random(heads, 2 * 9 + 1) if draw(st.booleans()) else None
+    masking = Masking(causal, window, bias, draw(st.sampled_from([None, None, 1.5])))
     queries, keys_values = random(ends[-1], heads, size), random(12 * longest, 2, key_heads, size)
     return Case(segments, masking, queries, keys_values)
 

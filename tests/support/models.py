@@ -69,6 +69,53 @@ MODELS = {
         _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24, "beta_fast": 3}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0]}
+_BYTES = _LLAMA | _BYTE_LEVEL | {"pad_token_id": None}
+_GEMMA = _BYTES | {"head_dim": 8, "query_pre_attn_scalar": 3, "sliding_window": 7}
+_ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+# Their tests are few, since each differs from one of `MODELS` only within its layers.
+VARIANTS = {
+    "gemma2": (
+        "gemma2",
+        "tokenizer.json",
+        _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3": ("gemma3_text", "tokenizer.json", _GEMMA | {"layer_types": _ALTERNATING}),
+    "phi3": (
+        "phi3",
+        "tokenizer.json",
+        _BYTES
+        | {"original_max_position_embeddings": 22, "sliding_window": 15}
+        | {"rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.7}},
+    ),
+    "neox": (
+        "gpt_neox",
+        "tokenizer.json",
+        {k: x for k, x in _BYTES.items() if "key_value" not in k} | {"rotary_pct": 0.4},
+    ),
+    "granite": (
+        "granite",
+        "tokenizer.json",
+        _BYTES
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+        | {"attention_multiplier": 0.3, "rope_parameters": _YARN},
+    ),
+    "smollm3": (
+        "smollm3",
+        "tokenizer.json",
+        _BYTES | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6},
+    ),
+    "mixtral": ("mixtral", "tokenizer.json", _BYTES | {"num_local_experts": 4}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        "tokenizer.json",
+        _BYTES
+        | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+        | {"mlp_only_layers": [1]},
+    ),
+    "mt5": ("mt5", "spiece.model", _T5),
+}
 # Heads that TP=2 or TP=4 has to repeat, with queries that it has to pad.
 _THREE_TO_ONE = {"num_attention_heads": 3, "num_key_value_heads": 1}
 _SIX_TO_TWO = {"num_attention_heads": 6, "head_dim": 10}
@@ -79,6 +126,16 @@ FEW_KEY_HEADS = {
 _BERT = {k: x for k, x in _LLAMA.items() if "token" not in k and "key_value" not in k}
 READERS = {
     "bert": ("bert", "vocab.txt", _BERT),
+    "distilbert": (
+        "distilbert",
+        "vocab.txt",
+        {"dim": HIDDEN_SIZE, "hidden_dim": 40, "n_layers": 3, "n_heads": 4},
+    ),
+    "modernbert": (
+        "modernbert",
+        "tokenizer.json",
+        _BERT | _BYTE_LEVEL | {"local_attention": 6, "pad_token_id": 0},
+    ),
     "megatron-bert": ("megatron-bert", "vocab.txt", _BERT),
     "roberta": ("roberta", "tokenizer.json", _BERT | _BYTE_LEVEL | {"type_vocab_size": 1}),
 }
@@ -96,7 +153,7 @@ def write_model(folder, name, seed=0, **changes):
     import transformers
 
     is_slim, name = name.startswith("slim-"), name.removeprefix("slim-")
-    family, tokenizer_kind, settings = (MODELS | FEW_KEY_HEADS | READERS)[name]
+    family, tokenizer_kind, settings = (MODELS | VARIANTS | FEW_KEY_HEADS | READERS)[name]
     if is_slim:
         settings = settings | _SLIM.get(family, {"num_hidden_layers": 2})
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **settings | changes)

@@ -52,12 +52,19 @@ def assert_loss_and_gradient_equal_peft(folder, backbone):
     # PEFT can put virtual tokens only at the very start, so there is no BOS before them.
     changes = {"model.data.add_bos": False, "model.matmul": "auto"}
     plan, train_step = make_train_step(make_config(folder, backbone, changes))
-    rows = plan.data.training.rows
+    # For LongRoPE, transformers' loss counts a row's last token, which no position reads.
+    short_length = plan.backbone.architecture.short_length
+    rows = [row for row in plan.data.training.rows if len(row) - 1 != short_length]
     loss, gradient = loss_and_gradient(train_step, rows)
 
-    peer, prompt = with_prompt(load_reference(backbone), vectors_of(train_step.table)["kind"])
+    model = load_reference(backbone)
+    model.set_experts_implementation("eager")  # the others have no float64
+    peer, prompt = with_prompt(model, vectors_of(train_step.table)["kind"])
     # On t5-small, PEFT's own float32 gradient is 2e-4 from its float64 one.
-    expected = peer.double()(**padded_batch(rows)).loss
+    peer.double()
+    # Each row alone, since LongRoPE there goes by a batch's longest.
+    losses = (row.num_targets * peer(**padded_batch([row])).loss for row in rows)
+    expected = sum(losses) / sum(row.num_targets for row in rows)
     expected.backward()
     assert abs(loss / expected.item() - 1) < TOLERANCE
     assert relative_error(gradient, prompt.grad) < TOLERANCE
@@ -79,7 +86,8 @@ def reference_inputs(archive, rows):
     """transformers' model for an archive, and each row's input vectors with its task's prompt."""
     plan = open_tuned(archive, [])
     model, architecture = load_reference(plan.backbone.folder.name), plan.backbone.architecture
-    words, inputs = model.get_input_embeddings().weight.detach(), []
+    words = model.get_input_embeddings()(torch.arange(architecture.vocab_size)).detach()
+    inputs = []
     for row in rows:
         prompt = torch.tensor(plan.prompts[row["taskname"]]["embeddings"])
         encoder = row_encoder_for(plan.tasks[row["taskname"]], plan.tokenizer, architecture)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.backbones.attention.dispatch import KernelDispatcher
-from megatron_ptune.backbones.positions import RelativeBias, rotary_frequencies
+from megatron_ptune.backbones.positions import RelativeBias, RotaryPositions
 from megatron_ptune.batching.microbatch import Microbatch, Queries
 from megatron_ptune.kernels.attention.folded import FoldedAttention
 from megatron_ptune.kernels.attention.kernel import Attend
@@ -40,8 +40,8 @@ class AttentionBackend:
         self.relative_bias = relative_bias
         self.flash = flash
         rotaries = {spec.mixer.rotary for spec in self.specs.values()}
-        self.frequencies = {
-            rotary: rotary_frequencies(rotary, architecture.head_size).to(device)
+        self.rotaries = {
+            rotary: RotaryPositions(rotary, architecture.head_size, device)
             for rotary in rotaries
             if rotary is not None
         }
@@ -95,8 +95,8 @@ class BatchAttention:
             self._choose_kernels(layer, dispatcher)
 
         self._rotations: dict[RotarySpec, Rotation] = {
-            rotary: Rotation(frequencies, run.queries.positions)
-            for rotary, frequencies in backend.frequencies.items()
+            spec: rotary.rotation(run.queries.positions)
+            for spec, rotary in backend.rotaries.items()
         }
 
     def query_indices(self, layer: int) -> Tensor | None:

@@ -27,6 +27,7 @@ class _Pattern:
     causal: bool
     window: int | None
     bias_factor: float | None
+    softcap: float | None
 
 
 class KernelDispatcher:
@@ -40,7 +41,7 @@ class KernelDispatcher:
         self._folded: dict[AttentionPlan, FoldedAttention] = {}
 
     def kernel(self, spec: AttentionSpec, plan: AnyAttentionPlan) -> Attend:
-        pattern = _Pattern(plan, spec.causal, spec.window, spec.relative_bias_factor)
+        pattern = _Pattern(plan, spec.causal, spec.window, spec.relative_bias_factor, spec.softcap)
         if pattern not in self._kernels:
             self._kernels[pattern] = self._build(spec, plan)
         return self._kernels[pattern]
@@ -66,7 +67,7 @@ class KernelDispatcher:
         if spec.relative_bias_factor is not None:
             assert self._relative_bias is not None
             bias = self._relative_bias.by_offset(spec.relative_bias_factor)
-        masking = Masking(spec.causal, spec.window, bias)
+        masking = Masking(spec.causal, spec.window, bias, spec.softcap)
         if self._flash is not None:
             if not isinstance(plan, WorkLists):
                 plan = WorkLists.of(plan, Blocking.of(spec, self._dtype))

@@ -15,13 +15,14 @@ def describe(pretrained: Pretrained) -> Architecture:
         raise settings.unsupported("model_type", model_type, f"Supported: {', '.join(supported)}.")
     settings.require(
         quantization_config=None,
-        auto_map=None,
         pruned_heads={},
         per_layer_config={},
         attention_chunk_size=None,
         configuration_files=None,
         transformers_weights=None,
     )
+    if not FAMILIES[model_type].may_name_code:
+        settings.require(auto_map=None)
     architecture = FAMILIES[model_type].describe(pretrained)
     # transformers lets this key overrule any model's masks. No one value suits both of T5's stacks.
     settings.require(is_causal=None if architecture.has_encoder else architecture.generates)

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and Megatron-BERT, and the sentence encoders that are made from them."""
+"""BERT, RoBERTa, DistilBERT and Megatron-BERT, and the sentence encoders made from them."""
 
 from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
 from megatron_ptune.backbones.families.settings import Settings
@@ -21,11 +21,20 @@ _LAYER_NAMES = {
     "mlp.norm": ["output.LayerNorm"],
 }
 _PRE_NORM_NAMES = _LAYER_NAMES | {"attention.norm": ["attention.ln"], "mlp.norm": ["ln"]}
+_DISTILLED_NAMES = {
+    "attention.query_key_value": [f"attention.{part}_lin" for part in "qkv"],
+    "attention.output": ["attention.out_lin"],
+    "attention.norm": ["sa_layer_norm"],
+    "mlp.up": ["ffn.lin1"],
+    "mlp.down": ["ffn.lin2"],
+    "mlp.norm": ["output_layer_norm"],
+}
+_DISTILLED = "distilbert"
 _PRE_NORM = "megatron-bert"
-_PREFIXES = ("", "bert.", "roberta.")
+_PREFIXES = ("", "bert.", "roberta.", "distilbert.")
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}
-_HEADS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight")
-_LEFTOVERS = ("*.position_ids", "*.token_type_ids", "*pooler.*", "cls.*", "lm_head.*")
+_HEADS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight", "vocab_projector.weight")
+_LEFTOVERS = ("*.position_ids", "*.token_type_ids", "*pooler.*", "cls.*", "lm_head.*", "vocab_*")
 
 
 def describe(pretrained: Pretrained) -> Architecture:
@@ -34,6 +43,17 @@ def describe(pretrained: Pretrained) -> Architecture:
         position_embedding_type="absolute", is_decoder=False, add_cross_attention=False
     )
     family = settings.get("model_type")
+    if family == _DISTILLED:
+        settings.assume(
+            hidden_size=settings.get("dim"),
+            num_attention_heads=settings.get("n_heads"),
+            num_hidden_layers=settings.get("n_layers"),
+        )
+        settings.update(
+            intermediate_size=settings.size("hidden_dim"),
+            hidden_act=settings.get("activation"),
+            layer_norm_eps=None,
+        )
     hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     head_size = hidden_size // heads
     attention = AttentionSpec(
@@ -56,7 +76,7 @@ def describe(pretrained: Pretrained) -> Architecture:
         mixer=attention, mlp=mlp, norm=norm, residual="pre_norm" if is_pre_norm else "post_norm"
     )
     first_position = settings.get("pad_token_id", 1) + 1 if "roberta" in family else 0
-    token_types = settings.size("type_vocab_size", 2)
+    token_types = 0 if family == _DISTILLED else settings.size("type_vocab_size", 2)
     return Architecture(
         family=family,
         kind="encoder",
@@ -65,7 +85,8 @@ def describe(pretrained: Pretrained) -> Architecture:
         layers=(layer,) * settings.size("num_hidden_layers"),
         final_norm=norm if is_pre_norm else None,
         max_positions=settings.size("max_position_embeddings", 512) - first_position,
-        positions=LearnedPositions(first_position, token_types, None if is_pre_norm else norm),
+        positions=LearnedPositions(first_position, token_types),
+        input_norm=None if is_pre_norm else norm,
         tied_head=settings.flag("tie_word_embeddings", default=True),
     )
 
@@ -74,13 +95,15 @@ def weight_map(architecture: Architecture) -> WeightMap:
     modules = {
         "decoder_positions.table": ["embeddings.position_embeddings"],
         "decoder_positions.token_types": ["embeddings.token_type_embeddings"],
-        "decoder_positions.norm": ["embeddings.LayerNorm"],
+        "input_norm": ["embeddings.LayerNorm"],
         "final_norm": ["encoder.ln"],
     }
-    layer_names = _PRE_NORM_NAMES if architecture.family == _PRE_NORM else _LAYER_NAMES
+    by_family = {_PRE_NORM: _PRE_NORM_NAMES, _DISTILLED: _DISTILLED_NAMES}
+    layer_names = by_family.get(architecture.family, _LAYER_NAMES)
+    stack = "transformer" if architecture.family == _DISTILLED else "encoder"
     for layer in range(architecture.num_layers):
         for ours, names in layer_names.items():
-            modules[f"layers.{layer}.{ours}"] = [f"encoder.layer.{layer}.{name}" for name in names]
+            modules[f"layers.{layer}.{ours}"] = [f"{stack}.layer.{layer}.{name}" for name in names]
     weights = {
         f"{ours}.{kind}": [_source(name, kind) for name in names]
         for ours, names in modules.items()
@@ -97,6 +120,5 @@ def _source(module: str, kind: str) -> TensorSource:
     return TensorSource(*keys)
 
 
-register(
-    Family(describe, weight_map, leftovers=_LEFTOVERS), "bert", "roberta", "xlm-roberta", _PRE_NORM
-)
+_FAMILY = Family(describe, weight_map, leftovers=_LEFTOVERS)
+register(_FAMILY, "bert", "roberta", "xlm-roberta", _DISTILLED, _PRE_NORM)

@@ -1,12 +1,21 @@
 """What a family provides, and the registry that finds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megatron_ptune.pretrained.protocol import Pretrained, Weights
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.registry import Registry
+
+
+class Interleaving(NamedTuple):
+    """A tensor whose projections take turns, a head at a time."""
+
+    part: int
+    parts: int
+    head_size: int
 
 
 class TensorSource:
@@ -20,15 +29,17 @@ class TensorSource:
         *keys: str,
         own: str | None = None,
         transposed: bool = False,
-        part: tuple[int, int] = (0, 1),
+        other_rows: tuple[int, int] = (0, 0),
+        interleaved: Interleaving | None = None,
     ):
         self.keys = keys
         self.own = own
         """For one of several tied tensors, its own key. A file that has it overrules the tie."""
         self.candidates = keys if own is None else (own, *keys)
         self.transposed = transposed
-        self.part = part
-        """Which of how many equal blocks of rows, when it holds several projections."""
+        self.other_rows = other_rows
+        """How many rows of other projections come before its own, and after them."""
+        self.interleaved = interleaved
 
     def key_in(self, weights: Weights) -> str:
         for key in self.candidates:
@@ -44,9 +55,16 @@ WeightMap = dict[str, list[TensorSource]]
 """For each parameter of a `Stage`, the tensors whose slices are stacked to make it."""
 
 
-def embedding_and_head(architecture: Architecture, *embedding_keys: str) -> WeightMap:
+def fused_sources(sizes: Sequence[int], *keys: str, transposed: bool = False) -> list[TensorSource]:
+    """For a tensor that has projections of these sizes, one after another."""
+    others = ((sum(sizes[:index]), sum(sizes[index + 1 :])) for index in range(len(sizes)))
+    return [TensorSource(*keys, transposed=transposed, other_rows=rows) for rows in others]
+
+
+def embedding_and_head(
+    architecture: Architecture, *embedding_keys: str, head_key: str = "lm_head.weight"
+) -> WeightMap:
     """A decoder's two tables. If they are tied, either stands in for the other."""
-    head_key = "lm_head.weight"
     if architecture.tied_head:
         embedding = TensorSource(*embedding_keys, head_key)
         head = TensorSource(*embedding_keys, own=head_key)
@@ -68,6 +86,8 @@ class Family:
     """Patterns for the keys of tensors that a checkpoint may hold, and that change no result."""
     may_hold_heads: bool = True
     """Whether a tensor outside the backbone's modules is taken to be another task's head."""
+    may_name_code: bool = False
+    """Whether its published configs have an `auto_map`, from before transformers had the class."""
 
 
 FAMILIES = Registry[Family]("megatron_ptune.backbones.families")

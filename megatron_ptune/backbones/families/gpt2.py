@@ -5,6 +5,7 @@ from megatron_ptune.backbones.families.family import (
     TensorSource,
     WeightMap,
     embedding_and_head,
+    fused_sources,
     register,
 )
 from megatron_ptune.backbones.families.settings import Settings
@@ -71,7 +72,8 @@ def weight_map(architecture: Architecture) -> WeightMap:
         weights[f"final_norm.{kind}"] = [_source(f"ln_f.{kind}")]
         for layer in range(architecture.num_layers):
             ours, theirs = f"layers.{layer}", f"h.{layer}"
-            thirds = [_source(f"{theirs}.attn.c_attn.{kind}", (i, 3)) for i in range(3)]
+            fused, sizes = _source(f"{theirs}.attn.c_attn.{kind}"), [architecture.hidden_size] * 3
+            thirds = fused_sources(sizes, *fused.keys, transposed=fused.transposed)
             weights |= {
                 f"{ours}.attention.norm.{kind}": [_source(f"{theirs}.ln_1.{kind}")],
                 f"{ours}.attention.query_key_value.{kind}": thirds,
@@ -83,10 +85,10 @@ def weight_map(architecture: Architecture) -> WeightMap:
     return weights
 
 
-def _source(name: str, part: tuple[int, int] = (0, 1)) -> TensorSource:
+def _source(name: str) -> TensorSource:
     # GPT-2 keeps its projections as [inputs, outputs].
     transposed = ".c_" in name and name.endswith("weight")
-    return TensorSource(name, f"transformer.{name}", transposed=transposed, part=part)
+    return TensorSource(name, f"transformer.{name}", transposed=transposed)
 
 
 register(Family(describe, weight_map, leftovers=_MASKS), "gpt2")

@@ -72,9 +72,7 @@ def describe(settings_of: Callable[[Pretrained], Settings], pretrained: Pretrain
     )
     positions = _positions(settings, is_gpt=not encoder_layers)
     is_pre_norm = settings.choice("bert_type", "megatron", "huggingface") == "megatron"
-    if isinstance(positions, LearnedPositions):
-        positions = replace(positions, norm=None if is_pre_norm else norm)
-    elif settings.get("stored_token_types") or not is_pre_norm:
+    if settings.get("stored_token_types") and not isinstance(positions, LearnedPositions):
         raise settings.unsupported(
             "position_embedding_type", settings.get("position_embedding_type")
         )
@@ -105,6 +103,7 @@ def describe(settings_of: Callable[[Pretrained], Settings], pretrained: Pretrain
         final_norm=norm if is_pre_norm else None,
         max_positions=_max_positions(settings, positions, is_gpt=not encoder_layers),
         positions=None if isinstance(positions, RotarySpec) else positions,
+        input_norm=None if is_pre_norm else norm,
         tied_head=is_tied,
         head_bias=bool(is_t5 and is_tied),
     )
@@ -206,7 +205,7 @@ def weight_map(architecture: Architecture) -> WeightMap:
     last_stack = "decoder" if architecture.generates else "encoder"
     prefixes = {
         "decoder_positions.token_types": ["embedding.tokentype_embeddings."],
-        "decoder_positions.norm": ["encoder.initial_layernorm."],
+        "input_norm": ["encoder.initial_layernorm."],
         "encoder_norm": ["encoder.final_layernorm."],
         "final_norm": [f"{last_stack}.final_layernorm."],
     }

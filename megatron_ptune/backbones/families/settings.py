@@ -8,6 +8,7 @@ from megatron_ptune.utils.errors import UserError
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
@@ -17,7 +18,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 # docs/configuration.md states these limits.
 _MAX_SIZE = 10_000_000
-_LAYER_COUNTS = ("num_layers", "num_hidden_layers", "num_decoder_layers", "n_layer")
+_LAYER_COUNTS = ("num_layers", "num_hidden_layers", "num_decoder_layers", "n_layer", "n_layers")
 # A huge length can stand for "any".
 _LENGTHS = ("sliding_window", "max_position_embeddings", "original_max_position_embeddings")
 _MAX_SIZES = dict.fromkeys(_LAYER_COUNTS, 1_000) | dict.fromkeys(_LENGTHS, 2**63 - 1)
@@ -40,6 +41,19 @@ class Settings:
         """Let each key overrule the family's usual one, as transformers' `attribute_map` does."""
         given = {usual: self.values[key] for key, usual in usual_keys.items() if key in self.values}
         self.values = self.values | given
+
+    def assume(self, **defaults: Any) -> None:
+        """What transformers takes an absent key to be. That may differ from what null means."""
+        self.values = defaults | self.values
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
+    def layer_list(self, key: str, default: list[Any], count: int) -> list[Any]:
+        values = self.get(key, default)
+        if not isinstance(values, list) or len(values) != count:
+            raise self.malformed(key, values, f"a list of {count} layers")
+        return values
 
     def update(self, **values: Any) -> None:
         self.values = self.values | values

@@ -1,4 +1,4 @@
-"""T5, T5 v1.1 and Flan-T5."""
+"""T5, T5 v1.1, Flan-T5 and mT5."""
 
 from dataclasses import replace
 
@@ -33,6 +33,11 @@ def describe(pretrained: Pretrained) -> Architecture:
         num_hidden_layers="num_layers",
     )
     settings.require(is_encoder_decoder=True, sliding_window=None)
+    family = settings.get("model_type")
+    if family == "mt5":  # transformers' class reads none of these
+        settings.update(tie_word_embeddings=True, scale_decoder_outputs=False)
+        settings.update(dense_act_fn=None, is_gated_act=None)
+        settings.update(feed_forward_proj=settings.get("feed_forward_proj", "gated-gelu"))
     hidden_size, heads = settings.size("d_model"), settings.size("num_heads")
     attention = AttentionSpec(
         heads=heads, key_heads=heads, head_size=settings.size("d_kv", 64), scale=1.0, causal=False
@@ -50,7 +55,7 @@ def describe(pretrained: Pretrained) -> Architecture:
     # transformers 5 saves every T5 as tied, and marks v1.1 by scale_decoder_outputs instead.
     scales_outputs = settings.flag("scale_decoder_outputs", default=tied_head)
     return Architecture(
-        family="t5",
+        family=family,
         kind="encoder_decoder",
         vocab_size=settings.size("vocab_size"),
         hidden_size=hidden_size,
@@ -134,4 +139,4 @@ def _layer_weights(layer: LayerSpec, our_layer: str, block: str) -> WeightMap:
     return weights
 
 
-register(Family(describe, weight_map, leftovers=_LEFTOVERS), "t5")
+register(Family(describe, weight_map, leftovers=_LEFTOVERS), "t5", "mt5")

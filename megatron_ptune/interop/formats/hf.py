@@ -81,6 +81,7 @@ def _config(export: Export, vocab_size: int) -> dict[str, Any]:
     own = export.backbone.pretrained.config
     config = dict(own if is_transformers(architecture) else twin_config(architecture) or {})
     config |= {"vocab_size": vocab_size, "tie_word_embeddings": False}
+    config.pop("auto_map", None)
     config["architectures"] = [CLASSES[config["model_type"]]]
     if architecture.has_encoder:
         config["scale_decoder_outputs"] = False  # the head's weights have the scale
@@ -120,9 +121,11 @@ def _weight_files(export: Export, tokens: AddedTokens, family: str) -> dict[str,
 
     architecture = export.backbone.architecture
     prompts = np.concatenate([task.prompt[EMBEDDINGS] for task in export.tasks])
+    prompts = prompts / architecture.embedding_scale
     # A tokenizer may have more tokens than its backbone has rows.
     rows = np.pad(prompts, ((tokens.first_id - architecture.vocab_size, 0), (0, 0)))
     weights = export.checked_weights()
+    weights.keeps_centering = is_transformers(architecture)
     return safetensors_files(hf_tensors(weights, architecture, family, torch.tensor(rows)))
 
 

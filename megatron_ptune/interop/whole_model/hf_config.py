@@ -9,11 +9,20 @@ from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import Architecture, AttentionSpec, NormSpec
 
 CLASSES = {
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
     "gpt2": "GPT2LMHeadModel",
+    "gpt_neox": "GPTNeoXForCausalLM",
+    "granite": "GraniteForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "mt5": "MT5ForConditionalGeneration",
+    "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
     "t5": "T5ForConditionalGeneration",
 }
 _ACTIVATION_NAMES = {"gelu_tanh": "gelu_new"}

@@ -26,8 +26,9 @@ def hf_tensors(
     for name in weights:
         target = targets[name][0]
         if name == _HEAD:
-            dtype = weights.dtype(name) if architecture.head_scale == 1 else torch.float32
-            rows = _head_rows(weights, architecture.head_scale, len(added_rows))
+            scale = architecture.head_scale if architecture.has_encoder else 1  # only a tied T5's
+            dtype = weights.dtype(name) if scale == 1 else torch.float32
+            rows = _head_rows(weights, scale, len(added_rows))
             tensors[_key(target)] = LazyTensor(shape, dtype, rows)
         elif name in _TABLES:
             # In float32, as the prompts are. A T5's file may give a stack a table of its own.
@@ -41,7 +42,7 @@ def hf_tensors(
 
 def _key(target: TensorSource) -> str:
     """As the class with the head names it."""
-    prefixed = (key for key in target.keys if key.startswith(("model.", "transformer.")))
+    prefixed = (key for key in target.keys if key.startswith("transformer."))
     return next(prefixed, target.keys[0])
 
 
@@ -54,10 +55,12 @@ def _layer_tensors(
         parts_by_key.setdefault(_key(target), []).append(part)
     tensors = {}
     for key, parts in parts_by_key.items():
-        shape = sum(shapes[part][0] for part in parts), *shapes[0][1:]
+        shape = sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:]
         blocks = chain.from_iterable([weights.blocks(name, part) for part in parts])
         if targets[0].transposed:
             tensors[key] = LazyTensor(shape[::-1], dtype, _transposed(blocks))
+        elif (turns := targets[0].interleaved) is not None:
+            tensors[key] = LazyTensor(shape, dtype, _interleaved(blocks, turns.head_size))
         else:
             tensors[key] = LazyTensor(shape, dtype, blocks)
     return tensors
@@ -65,6 +68,10 @@ def _layer_tensors(
 
 def _transposed(blocks: Iterator[Tensor]) -> Iterator[Tensor]:
     yield torch.cat(list(blocks)).T
+
+
+def _interleaved(parts: Iterator[Tensor], head_size: int) -> Iterator[Tensor]:
+    yield torch.stack([part.unflatten(0, (-1, head_size)) for part in parts], dim=1)
 
 
 def _head_rows(weights: WholeWeights, scale: float, added: int) -> Iterator[Tensor]:

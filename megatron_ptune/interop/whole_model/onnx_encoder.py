@@ -110,7 +110,7 @@ class EncoderGraph:
         if learned.token_types:
             table = self._array("decoder_positions.token_types.weight")
             hidden = op("Add", hidden, op("Gather", table, types))
-        return self._norm(hidden, "decoder_positions.norm", learned.norm)
+        return self._norm(hidden, "input_norm", self._architecture.input_norm)
 
     def _attention(self, inputs: str, number: int, layer: LayerSpec) -> str:
         op, spec, name = self._op, layer.mixer, f"layers.{number}.attention"

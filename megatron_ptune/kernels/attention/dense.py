@@ -19,12 +19,13 @@ class Operands(NamedTuple):
     mask: Tensor | None
     is_triangle: bool
     scale: float
+    softcap: float | None = None
 
 
 def attend(operands: Operands) -> tuple[Tensor, Tensor]:
     """The outputs, and each query's log-sum-exp."""
-    queries, keys, values, mask, is_triangle, scale = operands
-    if not queries.is_cpu:
+    queries, keys, values, mask, is_triangle, scale, softcap = operands
+    if softcap or not queries.is_cpu:
         return attend_by_matmul(operands)
     # The public function keeps the log-sum-exp to itself.
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -36,8 +37,8 @@ def attend_backward(
     operands: Operands, gradient: Tensor, outputs: Tensor, log_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the queries, the keys and the values."""
-    queries, keys, values, mask, is_triangle, scale = operands
-    if not queries.is_cpu:
+    queries, keys, values, mask, is_triangle, scale, softcap = operands
+    if softcap or not queries.is_cpu:
         return attend_by_matmul_backward(operands, gradient, outputs, log_sums)
     tensors = gradient, queries, keys, values, outputs, log_sums
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -46,7 +47,7 @@ def attend_backward(
 
 
 def attend_by_matmul(operands: Operands) -> tuple[Tensor, Tensor]:
-    scores = _scores(operands)
+    scores = _masked(_scores(operands), operands)
     outputs = _by_key_head(scores.softmax(dim=3), operands) @ operands.values
     return outputs.view(operands.queries.shape), scores.logsumexp(dim=3)
 
@@ -54,10 +55,13 @@ def attend_by_matmul(operands: Operands) -> tuple[Tensor, Tensor]:
 def attend_by_matmul_backward(
     operands: Operands, gradient: Tensor, outputs: Tensor, log_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    weights = _by_key_head(_scores(operands).sub_(log_sums[..., None]).exp_(), operands)
+    scores, softcap = _scores(operands), operands.softcap
+    slopes = 1 - _by_key_head(scores / softcap, operands).square_() if softcap else 1
+    weights = _by_key_head(_masked(scores, operands).sub_(log_sums[..., None]).exp_(), operands)
     means = _by_key_head((gradient * outputs).sum(dim=3, keepdim=True), operands)
     gradient = _by_key_head(gradient, operands)
-    score_gradient = (gradient @ operands.values.mT).sub_(means).mul_(weights).mul_(operands.scale)
+    score_gradient = (gradient @ operands.values.mT).sub_(means).mul_(weights)
+    score_gradient *= operands.scale * slopes
     return (
         (score_gradient @ operands.keys).view(operands.queries.shape),
         score_gradient.mT @ _by_key_head(operands.queries, operands),
@@ -66,10 +70,15 @@ def attend_by_matmul_backward(
 
 
 def _scores(operands: Operands) -> Tensor:
-    queries, keys, _, mask, is_triangle, scale = operands
-    scores = _by_key_head(scale * queries, operands) @ keys.mT
+    queries, softcap = operands.queries, operands.softcap
+    scores = _by_key_head(operands.scale * queries, operands) @ operands.keys.mT
     scores = scores.view(*queries.shape[:3], -1)
-    if is_triangle:
+    return scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
+
+
+def _masked(scores: Tensor, operands: Operands) -> Tensor:
+    mask = operands.mask
+    if operands.is_triangle:
         mask = scores.new_full(scores.shape[2:], HIDDEN_SCORE).triu_(1)
     return scores if mask is None else scores.add_(mask)
 

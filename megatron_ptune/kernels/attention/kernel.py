@@ -21,9 +21,11 @@ class Masking:
 
     causal: bool
     window: int | None = None
-    """How many keys a query sees, its own included."""
+    """A query sees the keys that are fewer positions away than this."""
     bias: Tensor | None = None
     """[heads, 2 × reach + 1], by key less query position. Farther keys take its first or last."""
+    softcap: float | None = None
+    """Before all of that, scores become `softcap × tanh(score / softcap)`."""
 
     @property
     def reach(self) -> int:

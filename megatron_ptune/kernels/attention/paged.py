@@ -24,7 +24,7 @@ class PagedAttention:
     """A *bag* is one head of one query, and has an entry for each of its keys."""
 
     def __init__(self, plan: DecodePlan, masking: Masking, spec: AttentionSpec) -> None:
-        self._shared = None
+        self._shared, self._softcap = None, masking.softcap
         if masking.window is not None:
             starts = np.maximum(plan.lengths - masking.window, 0)
         else:
@@ -67,7 +67,10 @@ class PagedAttention:
         wanted = torch.sparse_csr_tensor(
             self._bounds, self._keys, self._bias, shape, check_invariants=False
         )
-        return torch.sparse.sampled_addmm(wanted, queries, cache.T, alpha=scale).values()
+        if self._softcap is None:
+            return torch.sparse.sampled_addmm(wanted, queries, cache.T, alpha=scale).values()
+        scores = torch.sparse.sampled_addmm(wanted, queries, cache.T, beta=0, alpha=scale).values()
+        return scores.div_(self._softcap).tanh_().mul_(self._softcap).add_(self._bias)
 
 
 class _SharedPart:

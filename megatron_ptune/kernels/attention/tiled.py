@@ -17,6 +17,7 @@ class TiledAttention(AttentionKernel):
     def __init__(self, plan: AttentionPlan, masking: Masking) -> None:
         first_tiles, later_tiles = tile_plan(plan, masking)
         self._tiles, self._merging = first_tiles + later_tiles, set(later_tiles)
+        self._softcap = masking.softcap
         self._kept_masks: dict[Tile, Tensor | None] = {}
         room = KEPT_MASK_SIZE
         for tile in self._tiles:
@@ -65,7 +66,7 @@ class TiledAttention(AttentionKernel):
         keys, values = _gather(keys_values, tile.keys, tile).movedim(3, 2).unbind(1)
         mask = self._kept_masks[tile] if tile in self._kept_masks else tile.mask()
         queries = _gather(queries, tile.queries, tile)
-        return dense.Operands(queries, keys, values, mask, tile.is_triangle, scale)
+        return dense.Operands(queries, keys, values, mask, tile.is_triangle, scale, self._softcap)
 
 
 def _gather(tokens: Tensor, index: TokenIndex, tile: Tile) -> Tensor:

@@ -40,7 +40,10 @@ class Tile:
         self._positions = to_device(positions, device)
         self._key_counts = to_device(key_counts, device)
         is_padding = slots == plan.num_queries
-        is_plain = masking.bias is None and positions.max() < (masking.window or np.inf)
+        farthest = positions.max()
+        if not masking.causal:
+            farthest = max(farthest, keys.shape[1] - 1 - positions.min())
+        is_plain = masking.bias is None and farthest < (masking.window or np.inf)
         on_diagonal = (positions == np.arange(slots.shape[1])) & (positions < key_counts)
         sees_all = not masking.causal or (is_padding | (positions >= key_counts - 1)).all()
 
@@ -67,7 +70,7 @@ class Tile:
         if masking.causal:
             visible = visible & (offsets <= 0)
         if masking.window is not None:
-            visible = visible & (offsets > -masking.window)
+            visible = visible & (offsets.abs() < masking.window)
         if masking.bias is None:
             return torch.where(visible[:, None], 0.0, HIDDEN_SCORE)
         columns = offsets.clamp_(-masking.reach, masking.reach).add_(masking.reach)
@@ -130,6 +133,7 @@ def _cut_keys(segment: Segment, masking: Masking, side: int) -> Iterator[Segment
         end = min(end, int(segment.positions.max()) + 1)
     if masking.window is not None:
         first = max(first, int(segment.positions.min()) + 1 - masking.window)
+        end = min(end, int(segment.positions.max()) + masking.window)
     width = side * max(1, side // len(segment.queries))
     for start in range(first, end, width):
         keys = segment.keys[start : min(start + width, end)]

@@ -28,6 +28,8 @@ class Shape:
     causal: bool
     window: int
     """0 for none."""
+    softcap: float
+    """0 for none."""
     reach: int
     block: int
     block_features: int
@@ -66,7 +68,8 @@ def attend(
         key_positions = start + tl.arange(0, shape.block)
         _, k, v = _keys(key_list + key_start, keys_values, key_stride, key_positions, end, shape)
         offsets = key_positions[None, :] - positions[:, None]
-        scores = _scores(q, k, bias, heads[:, None], offsets, key_positions[None, :] < end, shape)
+        is_key = key_positions[None, :] < end
+        scores, _slopes = _scores(q, k, bias, heads[:, None], offsets, is_key, shape)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         decay = tl.exp(peak - new_peak)
@@ -115,10 +118,11 @@ def query_gradient(
         key_positions = start + tl.arange(0, shape.block)
         _, k, v = _keys(key_list + key_start, keys_values, key_stride, key_positions, end, shape)
         offsets = key_positions[None, :] - positions[:, None]
-        scores = _scores(q, k, bias, heads[:, None], offsets, key_positions[None, :] < end, shape)
+        is_key = key_positions[None, :] < end
+        scores, slopes = _scores(q, k, bias, heads[:, None], offsets, is_key, shape)
         weights = tl.exp(scores - log_sum[:, None])
         weight_gradient = tl.dot(g, tl.trans(v), input_precision="ieee")
-        score_gradient = shape.scale * weights * (weight_gradient - mean[:, None])
+        score_gradient = slopes * weights * (weight_gradient - mean[:, None])
         result = tl.dot(score_gradient.to(k.dtype), k, result, input_precision="ieee")
     _store(gradient, starts, result, live, shape)
 
@@ -163,12 +167,12 @@ def key_gradient(
         slots = tokens * shape.heads + heads
         g = _load(output_gradient, slots * shape.head_size, live, shape)
         offsets = key_positions[:, None] - positions[None, :]
-        scores = _scores(k, q, bias, heads[None, :], offsets, is_key[:, None], shape)
+        scores, slopes = _scores(k, q, bias, heads[None, :], offsets, is_key[:, None], shape)
         weights = tl.exp(scores - tl.load(log_sums + slots, live, float("inf"))[None, :])
         for_values = tl.dot(weights.to(g.dtype), g, for_values, input_precision="ieee")
         weight_gradient = tl.dot(v, tl.trans(g), input_precision="ieee")
         mean = tl.load(means + slots, live, 0.0)
-        score_gradient = shape.scale * weights * (weight_gradient - mean[None, :])
+        score_gradient = slopes * weights * (weight_gradient - mean[None, :])
         for_keys = tl.dot(score_gradient.to(q.dtype), q, for_keys, input_precision="ieee")
 
     starts = (indices * 2 * shape.key_heads + tl.program_id(1)) * shape.head_size
@@ -233,6 +237,8 @@ def _seen_keys(
         first = tl.maximum(first, tl.min(tl.where(live, positions, _FAR)) + 1 - shape.window)
     if shape.causal:
         count = tl.minimum(count, tl.max(positions) + 1)
+    elif shape.window:
+        count = tl.minimum(count, tl.max(tl.where(live, positions, -_FAR)) + shape.window)
     return first, count
 
 
@@ -251,6 +257,8 @@ def _seeing_rows(
         end = start + tl.sum((positions < first_key + shape.block - 1 + shape.window).to(tl.int32))
     if shape.causal:
         start += tl.sum((positions < first_key).to(tl.int32))
+    elif shape.window:
+        start += tl.sum((positions <= first_key - shape.window).to(tl.int32))
     return start, end
 
 
@@ -263,17 +271,21 @@ def _scores(
     offsets: tl.tensor,
     visible: tl.tensor,
     shape: tl.constexpr,
-) -> tl.tensor:
-    """`offsets` are the keys' positions less the queries'."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """With their slopes by the products. `offsets` are the keys' positions less the queries'."""
     scores = shape.scale * tl.dot(down, tl.trans(across), input_precision="ieee")
+    slopes = tl.full((1, 1), shape.scale, tl.float32)
+    if shape.softcap:
+        tanh = 2 * tl.sigmoid(2 * scores / shape.softcap) - 1
+        scores, slopes = shape.softcap * tanh, slopes * (1 - tanh * tanh)
     if bias is not None:
         columns = tl.minimum(tl.maximum(offsets, -shape.reach), shape.reach) + shape.reach
         scores += tl.load(bias + heads * (2 * shape.reach + 1) + columns)
     if shape.causal:
         visible = visible & (offsets <= 0)
     if shape.window:
-        visible = visible & (offsets > -shape.window)
-    return tl.where(visible, scores, _HIDDEN_SCORE)
+        visible = visible & (tl.abs(offsets) < shape.window)
+    return tl.where(visible, scores, _HIDDEN_SCORE), slopes
 
 
 @triton.jit

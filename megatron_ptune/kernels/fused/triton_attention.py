@@ -58,6 +58,7 @@ class FlashAttention(AttentionKernel):
             scale=scale,
             causal=masking.causal,
             window=masking.window or 0,
+            softcap=masking.softcap or 0.0,
             reach=masking.reach,
             block=work.blocking.block,
             block_features=max(_SMALLEST_MATMUL, triton.next_power_of_2(head_size)),

@@ -1,0 +1,69 @@
+"""A layer's MLP, or its experts."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ptune.backbones.layers import ColumnLinear, ExpertLinear, RowLinear
+from megatron_ptune.backbones.residual import ResidualStream
+from megatron_ptune.backbones.runtime import Runtime
+from megatron_ptune.backbones.sublayer import Sublayer
+from megatron_ptune.specs.architecture import LayerSpec
+
+
+class Mlp(Sublayer):
+    def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
+        super().__init__(layer, hidden_size, runtime)
+        self.spec = spec = layer.mlp
+        units = runtime.share_of(spec.size)
+        shares = [units, units] if spec.gated else [units]
+        self.up = ColumnLinear(hidden_size, shares, spec.bias, runtime)
+        if spec.overflows_float16 and runtime.dtype == torch.float16:
+            runtime = replace(runtime, dtype=torch.float32)
+        self.down = RowLinear(units, hidden_size, spec.bias, runtime)
+
+    def forward(self, stream: ResidualStream) -> ResidualStream:
+        spec, dtype = self.spec, self.down.weight.dtype
+        hidden, inputs = self._branch_off(stream)
+        inner = self.runtime.kernels.activate(self.up(inputs), spec.activation, spec.gated, dtype)
+        return self._rejoin(hidden, self.down(inner))
+
+
+class Experts(Sublayer):
+    """Every TP rank has a slice of every expert, so all do equal work and no token is sent."""
+
+    def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
+        super().__init__(layer, hidden_size, runtime)
+        assert layer.mlp.experts is not None
+        self.spec, self.experts = layer.mlp, layer.mlp.experts
+        units, count = runtime.share_of(self.spec.size), self.experts.count
+        self.router = nn.Linear(hidden_size, count, bias=False)
+        self.up = ExpertLinear(count, [units] * (1 + self.spec.gated), hidden_size, 0, runtime)
+        self.down = ExpertLinear(count, [units], hidden_size, 1, runtime)
+
+    def forward(self, stream: ResidualStream) -> ResidualStream:
+        spec, per_token = self.spec, self.experts.per_token
+        hidden, inputs = self._branch_off(stream)
+        weights, chosen = self._route(inputs)
+        # A row for each token and each of its experts, sorted by expert.
+        experts, order = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(self.experts.count, device=inputs.device)
+        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        rows = inputs.repeat_interleave(per_token, dim=0).index_select(0, order)
+
+        inner = self.up.matrix(rows, ends)
+        inner = self.runtime.kernels.activate(inner, spec.activation, spec.gated, inputs.dtype)
+        inner = inner * weights.flatten().index_select(0, order)[:, None].to(inner.dtype)
+        outputs = self.down.matrix(inner, ends).index_select(0, order.argsort())
+        summed = outputs.unflatten(0, (len(inputs), per_token)).sum(dim=1)
+        return self._rejoin(hidden, self.runtime.from_tp_region(summed))
+
+    def _route(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's weights, and its experts. In float32, since near ties decide them."""
+        probabilities = F.linear(inputs.float(), self.router.weight).softmax(dim=1)
+        weights, chosen = probabilities.topk(self.experts.per_token)
+        return weights / weights.sum(
+            1, keepdim=True
+        ) if self.experts.normalizes else weights, chosen

@@ -1,0 +1,62 @@
+"""The text model inside a multimodal checkpoint, shown as a checkpoint of its own."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from megatron_ptune.pretrained.protocol import Region, Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Those that give text to their text model unchanged, with that one's type by default.
+_TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "llava": "llama",
+    "llava_next": "llama",
+    "mistral3": "mistral",
+}
+_LLAMA_SIZES = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+_OUTER_KEYS = ("eos_token_id", "quantization_config", "auto_map", "dtype", "torch_dtype")
+_TEXT_KEY = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.*)|(lm_head\..*)")
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    """None for any other model."""
+    kind, inner = config.get("model_type"), config.get("text_config")
+    if not (isinstance(kind, str) and kind in _TEXT_TYPES and isinstance(inner, dict)):
+        return None
+    inner = {"model_type": _TEXT_TYPES[kind]} | inner
+    if inner["model_type"] == "llama":  # LLaVA's configs leave out what is as in Llama 7B
+        inner = _LLAMA_SIZES | inner
+    if config.get("tie_word_embeddings", kind in ("gemma3", "mistral3")):
+        inner["tie_word_embeddings"] = True
+    return inner | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+
+
+class TextWeights:
+    def __init__(self, whole: Weights) -> None:
+        self.name, self._whole = whole.name, whole
+        self._keys = {}
+        for key in whole:
+            if found := _TEXT_KEY.fullmatch(key):
+                name = found[1] or found[2]
+                self._keys[name if name.startswith("lm_head.") else f"model.{name}"] = key
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys and self._keys[key] in self._whole
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return self._whole.shape(self._keys[key])
+
+    def read(self, key: str, region: Region) -> "Tensor":
+        return self._whole.read(self._keys[key], region)

@@ -1,0 +1,102 @@
+"""What only some families have: LongRoPE, experts, and a text model inside a larger one."""
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.peer import padded_batch, with_prompt
+from megatron_ptune import UserError, load, train
+from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.planning.memory import estimate_memory
+from tests.support.models import VARIANTS, load_reference
+from tests.support.oracles import (
+    TOLERANCE,
+    assert_greedy_equals_transformers,
+    assert_logits_equal_transformers,
+)
+from tests.support.runs import (
+    DEEP,
+    held_weights,
+    loss_and_gradient,
+    make_config,
+    make_train_step,
+    records,
+    relative_error,
+)
+from tests.support.tokenizers import write_tokenizer
+
+DECODERS = [name for name in VARIANTS if name != "mt5"]
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "phi3"])
+def test_greedy_tokens_equal_transformers(tiny, tmp_path, name):
+    archive = train(make_config(tmp_path, tiny(name), {"trainer.max_steps": 1}))
+    assert_greedy_equals_transformers(archive, records(4))
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_deep_prompts_gradient_equals_peft(tiny, tmp_path, name):
+    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), DEEP))
+    rows = [max(plan.data.training.rows, key=len)]  # transformers' LongRoPE goes by the longest
+    loss, gradient = loss_and_gradient(train_step, rows)
+    layers = [torch.tensor(x) for x in train_step.table.finished()["kind"].values()]
+    peer, prompt = with_prompt(load_reference(tiny(name)), torch.stack(layers, dim=1))
+    expected = peer(**padded_batch(rows)).loss
+    expected.backward()
+    wanted = prompt.grad.view(len(prompt), len(layers), *layers[0].shape[1:]).transpose(0, 1)
+    assert abs(loss / expected.item() - 1) < TOLERANCE
+    assert relative_error(gradient, wanted.flatten(0, 1)) < TOLERANCE
+
+
+def test_longrope_changes_with_each_rows_own_length(tiny):
+    """Rows that start alike are short, long, and become long while they are written."""
+    model, limit = load_reference(tiny("phi3")), 22
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("phi3"))
+    texts = ["the" + " the" * count for count in (3, 30, 15, 21, 20, 3)]
+    options = {"tokens_to_generate": 10, "min_tokens_to_generate": 10, "compute_logprob": True}
+    results = load(backbone=tiny("phi3")).generate(texts, max_batch_tokens=16, **options)
+    crossings = 0
+    for text, result in zip(texts, results, strict=True):
+        ids = tokenizer(text, add_special_tokens=False).input_ids
+        crossings += len(ids) <= limit < len(ids) + 9
+        for token, logprob in zip(result.tokens, result.logprobs, strict=True):
+            expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[token]
+            assert logprob == pytest.approx(expected.item(), abs=TOLERANCE)
+            ids.append(token)
+    assert crossings
+
+
+def test_experts_are_planned_from_their_real_sizes(tiny, tmp_path):
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("qwen3-moe")))
+    held = sum(x.nbytes for x in held_weights(train_step.runner.model.stage))
+    (estimate,) = estimate_memory(plan, 4, on_gpu=False)
+    assert estimate.weights == pytest.approx(held, rel=0.01)
+    architecture = open_backbone(str(tiny("qwen3-moe"))).architecture
+    assert architecture.layer_parameters(0) > architecture.layer_parameters(1)
+    assert architecture.layer_parameters(0, active=True) < architecture.layer_parameters(0)
+
+
+def test_fp8_is_refused_for_experts(tiny, tmp_path):
+    with pytest.raises(UserError, match="not implemented for experts"):
+        make_train_step(make_config(tmp_path, tiny("mixtral"), {"model.fp8": True}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("gemma3", "gemma3"), ("llava", "llama3"), ("mistral3", "mistral")]
+)
+def test_the_text_model_of_a_multimodal_checkpoint(tiny, tmp_path, kind, name):
+    text = load_reference(tiny(name))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config=text.config.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(folder := tmp_path / "whole")
+    write_tokenizer(folder, "tokenizer.json")
+    assert_logits_equal_transformers(tmp_path, folder, reference=tiny(name))
