@@ -26,7 +26,9 @@ def export_prompts(format_name: str, export: Export, output: Path, *, force: boo
     for task in export.tasks:
         check_fits(task.spec.name, task.prompt, architecture)
     folder = export.backbone.folder
-    if folder.is_local and output.resolve() == folder.path.resolve():
+    own = [folder.path, Path(folder.name).expanduser()] if folder.is_local else []
+    own += [path.parent for path in own if path.name.startswith("iter_")]
+    if output.resolve() in map(Path.resolve, own):
         raise UserError(f"The output {output} is the backbone. Name another folder.")
     files = format_.files(export, output)
     for path in files:

@@ -74,7 +74,7 @@ def archives_in(folder: Path) -> list[Path]:
 def backbone_name(plan: ModelPlan) -> str:
     """As a model. Clients are not told a folder's path."""
     folder = plan.backbone.folder
-    return Path(folder.lasting_name).resolve().name if folder.is_local else folder.name
+    return folder.short_name
 
 
 def backbone_task(plan: ModelPlan) -> ServedTask | None:

@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint, on the hub or in a folder."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.data_section import TokenizerConfig
@@ -69,6 +70,9 @@ class HuggingFaceModel:
 
     def tokenizer_folder(self) -> ModelFolder:
         return self.folder
+
+    def sentencepiece_file(self) -> Path | None:
+        return self.folder.find("spiece.model") or self.folder.find("tokenizer.model")
 
     def end_tokens(self) -> frozenset[int]:
         ids: list[Any] = []

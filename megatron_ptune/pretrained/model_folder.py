@@ -44,6 +44,10 @@ class ModelFolder:
         """A folder's full path, which holds from any directory."""
         return str(Path(self.name).expanduser().absolute()) if self.is_local else self.name
 
+    @property
+    def short_name(self) -> str:
+        return Path(self.name).expanduser().resolve().name if self.is_local else self.name
+
     def find(self, filename: str) -> Path | None:
         if self._local is None:
             return self._download(filename)

@@ -21,6 +21,9 @@ from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive, is_nem
 from megatron_ptune.pretrained.nemo.nemo_model import NemoModel
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 
 def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
@@ -41,20 +44,28 @@ def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
 
 
 def is_adapter_checkpoint(name: str) -> bool:
-    return _adapter_at(name) is not None
+    """Raises UserError for any damaged checkpoint of Megatron's."""
+    own = name.partition(BASE_SEPARATOR)[0]
+    if not own or is_nemo(own) or not is_checkpoint_folder(Path(own).expanduser()):
+        return False
+    return is_adapter(open_folder(own, BACKBONE_KEY))
 
 
 def with_base(adapter: str, base: str) -> str:
-    return f"{adapter}{BASE_SEPARATOR}{base}"
+    return BASE_SEPARATOR.join([adapter.partition(BASE_SEPARATOR)[0], base])
 
 
 def overridden_backbone(written: str, given: str) -> str:
     """`given`, unless it is a base for an adapter that has lost its own."""
     own, _, base = written.partition(BASE_SEPARATOR)
     adapter = None if given == written else _adapter_at(own)
-    if adapter is None or (Path(base).exists() if base else found_base(adapter)):
+    if adapter is None or BASE_SEPARATOR in given or not _is_megatrons(given) or _adapter_at(given):
         return given
-    if BASE_SEPARATOR in given or not _is_megatrons(given) or _adapter_at(given):
+    if Path(base).exists() if base else found_base(adapter):
+        logger.warning(
+            f"{given} takes the place of the adapter {own}, whose LoRA is then not used. To use it "
+            f"as that adapter's base, give {with_base(own, given)}."
+        )
         return given
     return with_base(own, given)
 
@@ -65,9 +76,7 @@ def _is_megatrons(name: str) -> bool:
 
 def _adapter_at(name: str) -> Container | None:
     with suppress(UserError):
-        if name and not is_nemo(name) and is_checkpoint_folder(Path(name).expanduser()):
-            container = open_folder(name, BACKBONE_KEY)
-            return container if is_adapter(container) else None
+        return open_folder(name, BACKBONE_KEY) if is_adapter_checkpoint(name) else None
     return None
 
 
@@ -93,6 +102,7 @@ def _base_of(adapter: Container, named: str) -> Container:
     base = _open(name, f"The base of {folder.name}")
     if not isinstance(base, Container) or is_adapter(base):
         raise folder.error(f"its base, {name}, is no whole megatron-core model. Name one that is")
-    if named and isinstance(folder, CheckpointFolder):
+    is_as_cited = name == cited_base(adapter) and Path(name).is_absolute()
+    if isinstance(folder, CheckpointFolder) and not is_as_cited:
         folder.base = base.folder.lasting_name
     return base

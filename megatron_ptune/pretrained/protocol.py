@@ -1,6 +1,7 @@
 """What the rest of the package may know about a pretrained model's files."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from megatron_ptune.config.data_section import TokenizerConfig
@@ -50,6 +51,9 @@ class Pretrained(Protocol):
 
     def tokenizer_folder(self) -> ModelFolder:
         """Where its own has its settings and its chat template."""
+
+    def sentencepiece_file(self) -> Path | None:
+        """If its own was made from one."""
 
     def end_tokens(self) -> frozenset[int]:
         """Those that end an answer besides EOS. A chat model has one for the end of a turn."""

@@ -11,6 +11,9 @@ from tokenizers import AddedToken, Tokenizer
 from megatron_ptune.pretrained.tokenizer_conversion import convert_tokenizer, named_files, read_file
 from megatron_ptune.specs.vocabulary import SpecialTokens, TokenizerSpec
 
+NEMO_TOKEN_ORDER = ("unk", "mask", "pad", "sep", "eos", "bos", "cls")
+"""In which NeMo adds them to a Hugging Face tokenizer, which gives new ones their ids."""
+
 
 def sentencepiece_tokenizer(path: Path) -> TokenizerSpec:
     from sentencepiece import SentencePieceProcessor  # few runs need it
@@ -36,6 +39,11 @@ def wordpiece_tokenizer(path: Path, *, lowers: bool) -> TokenizerSpec:
 
 def sentinels(count: int) -> list[str]:
     return [f"<extra_id_{number}>" for number in range(count)]
+
+
+def roles_in(tokens: Mapping[str, Any]) -> dict[str, str]:
+    """Of settings with keys such as `bos_token`."""
+    return {x: tokens[f"{x}_token"] for x in ("bos", "eos", "pad") if tokens.get(f"{x}_token")}
 
 
 def extended(

@@ -5,6 +5,7 @@ from itertools import combinations, product
 
 import pytest
 
+from tests.support.models import VARIANTS
 from tests.support.parity import Case, assert_same_run
 from tests.support.processes import LARGE_WORLD_SECONDS, run_in_one_world, waits_for_a_large_world
 
@@ -42,6 +43,11 @@ CASES = [
         for model, method in (("gpt2", "tpmlp"), ("qwen3", "deep"), ("flan-t5", "table"))
     ),
     *(Case("qwen2-3to1", method, (2, 1, 1)) for method in ("table", "deep", "deep-muon")),
+    *(Case(model, "table", (2, 2, 1)) for model in VARIANTS),
+    *(
+        Case(model, "deep", (2, 2, 1), {"sequence_parallel": True})
+        for model in ("gemma2", "neox", "qwen3-moe", "modernbert")
+    ),
     Case("qwen3-6to2", "deep", (4, 1, 1), {"sequence_parallel": True}),
     Case("qwen2-3to1", "deep", (2, 2, 1)),
     Case("gpt_rope_tp2.nemo", "table", (4, 1, 1)),

@@ -97,6 +97,8 @@ def test_a_chats_tokens_equal_apply_chat_template(tmp_path, system):
     [
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base",
+        "distilbert/distilbert-base-uncased",
+        "answerdotai/ModernBERT-base",
         "sentence-transformers/all-MiniLM-L6-v2",
     ],
 )

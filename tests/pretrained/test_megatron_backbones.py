@@ -348,3 +348,57 @@ def test_a_slice_reads_only_its_own_chunks(by_row, by_column, rows, start, stop)
     for wrong, fault in [(chunks[1:], "lacks a chunk"), (chunks + chunks[:1], "overlap")]:
         with pytest.raises(UserError, match=fault):
             ChunkedTensor("x", (9, 9), "float32", wrong).check_whole()
+
+
+def test_nemos_auto_tokenizer_takes_its_own_vocabulary_and_order(tmp_path):
+    folder = unpacked(BERT, tmp_path)
+    (folder / "context/words").mkdir()
+    (folder / "context/words/own.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nx\nmill\n")
+    with edited_yaml(folder / NEMO2_CONFIG) as settings:
+        settings["tokenizer"] |= {"vocab_file": "words/own.txt", "eos_token": "<e>"}
+        settings["tokenizer"] |= {"pad_token": "<p>", "additional_special_tokens": ["<a>"]}
+    tokenizer = tokenizer_of(folder)
+    assert tokenizer.encode(tokenizer.trust("mill<p><e><a>")) == [6, 7, 8, 9]
+
+
+def test_a_nemo_archives_listed_tokens_and_full_fine_tuning(tmp_path):
+    folder = unpacked(ZARR, tmp_path)
+    with edited_yaml(folder / "model_config.yaml") as settings:
+        settings["peft"] = {"peft_scheme": "none"}
+        settings["tokenizer"]["special_tokens"] = {"eos_token": "<end>"}
+    assert tokenizer_of(folder).special.eos == 100
+
+
+def test_newer_arguments_have_no_legacy_tokenizer(tmp_path, monkeypatch):
+    folder = unpacked(GPT, tmp_path / "saved")
+    edit_arguments(
+        folder, tokenizer_type="SentencePieceTokenizer", tokenizer_model="tokenizer.model"
+    )
+    common = torch.load(path := folder / "iter_0000250/common.pt", weights_only=False)
+    del common["args"].legacy_tokenizer
+    torch.save(common, path)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tokenizer.model").write_text("another model's")
+    assert tokenizer_of(folder).special.eos == expected(GPT)["eos_id"]
+
+
+def test_an_untied_berts_head_is_unused(tmp_path):
+    folder = unpacked(BERT, tmp_path)
+    head = {"module.output_layer.weight": torch.ones(128, 32)}
+    replace_weights(folder, stored_tensors(folder / "weights") | head)
+    assert error_of(folder, BERT) < 1e-4
+
+
+def test_stop_tokens_and_the_served_name(tmp_path):
+    folder = unpacked(LLAMA, tmp_path)
+    with edited_yaml(folder / NEMO2_CONFIG) as settings:
+        settings["config"]["generation_config"] = {"config_dict": {"eos_token_id": [7, 9]}}
+    assert open_backbone(str(folder)).end_tokens == {7, 9}
+    assert open_backbone(str(unpacked(GPT, tmp_path))).folder.short_name == GPT
+
+
+def test_a_copy_of_a_base_that_is_in_its_place_replaces_the_adapter(adapter, tmp_path, caplog):
+    archive = train(make_config(tmp_path, adapter, {"model.data.allow_unknown_answers": True}))
+    with pytest.raises(UserError, match="has other weights"):
+        load(archive, backbone=shutil.copytree(tmp_path / "bases" / LLAMA, tmp_path / "copy"))
+    assert "whose LoRA is then not used" in caplog.text

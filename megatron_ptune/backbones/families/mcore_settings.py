@@ -32,8 +32,8 @@ _NEMO1_ACTIVATIONS = {
     **dict.fromkeys(["swiglu", "fast-swiglu"], "silu"),
 }
 _PLAIN_CLASSES = re.compile(
-    r"(nemo\.collections\.llm|megatron\.bridge\.models)(\.\w+)*\."
-    r"(GPT|T5|(Code)?Llama(2|3|31|32)?|Mistral(NeMo)?|Qwen(2|25|3)|Nemotron[34]?"
+    r"(nemo\.collections\.llm|megatron\.(bridge|training)\.models)(\.\w+)*\."
+    r"((Bridge)?GPT|T5|(Code)?Llama(2|3|31|32)?|Mistral(NeMo|Small3)?|Qwen(2|25|3)|Nemotron[34]?"
     r"|(Megatron|HuggingFace)?Bert(Base|Large)?)(Model)?(Config|Provider)[0-9A-Z]*"
 )
 _PLAIN_LAYER_SPECS = ("default_layer_spec", "local_layer_spec", "transformer_engine_layer_spec")
@@ -51,8 +51,11 @@ def nemo1_settings(pretrained: Pretrained) -> Settings:
     flags = ("mcore_gpt", "mcore_t5", "mcore_bert")
     if not any(map(settings.get, flags)):
         raise pretrained.folder.error(f"its config sets none of {', '.join(flags)}. Copy it again")
-    settings.require(apply_embedding_scaling=False, mcore_customization_config={}, peft=None)
-    settings.choice("name", "", "te_gpt")
+    settings.require(apply_embedding_scaling=False, mcore_customization_config={})
+    if (scheme := settings.get("peft", {}).get("peft_scheme")) not in (None, "none"):
+        raise settings.unsupported("peft.peft_scheme", scheme, "Merge the adapter with NeMo first.")
+    if settings.get("name") not in (None, "", "te_gpt"):
+        raise settings.unsupported("name", settings.get("name"))
     blocks = ["pre_ln", "post_ln"] if settings.get("mcore_bert") else ["pre_ln"]
     is_post_norm = settings.choice("transformer_block_type", *blocks) == "post_ln"
     norm = settings.choice("normalization", "layernorm", "layernorm1p", "rmsnorm")
@@ -105,12 +108,14 @@ def argument_settings(pretrained: Pretrained) -> Settings:
     settings.require(use_legacy_models=False, yaml_cfg=None, hybrid_override_pattern=None)
     if settings.get("spec") not in (None, ["local"]):
         raise settings.unsupported("spec", settings.get("spec"))
+    if interpolates := settings.get("stored_since_0_19"):
+        settings.update(seq_len_interpolation_factor=settings.get(_INTERPOLATION))
     for key, used in {"rope_scaling_factor": _LLAMA3_FACTOR, _INTERPOLATION: 1}.items():
-        is_on = key == _INTERPOLATION or settings.get("use_rope_scaling")
+        is_on = not interpolates if key == _INTERPOLATION else settings.get("use_rope_scaling")
         if is_on and settings.get(key, used) != used:
             logger.warning(
                 f"{pretrained.folder.name}: its {key} is {settings.get(key)}, which Megatron-LM "
-                f"does not pass on to the model. {used} is used, as it was there."
+                f"0.16 does not pass on to the model. {used} is used, as it is there."
             )
     function = next(
         (name for key, name in _ARGUMENT_ACTIVATIONS.items() if settings.get(key)), "gelu"

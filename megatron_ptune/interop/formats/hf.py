@@ -21,9 +21,7 @@ from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-# llama.cpp's converter reads these, and not tokenizer.json, for a SentencePiece vocabulary.
-_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
-_WEIGHT_PATTERNS = ("model*.safetensors*", "pytorch_model*")
+_LOADED_PATTERNS = ("model*.safetensors*", "pytorch_model*", "*.model")
 
 
 class HuggingFaceFormat(Format):
@@ -67,10 +65,11 @@ class HuggingFaceFormat(Format):
             **tokens.files(model_max_length=usage["data"]["max_seq_length"]),
             **_weight_files(export, tokens, config["model_type"]),
         }
-        for name in () if export.has_other_tokenizer else _SENTENCEPIECE_FILES:
-            if path := backbone.folder.find(name):
-                files[name] = path.read_bytes()
-        for path in (path for pattern in _WEIGHT_PATTERNS for path in output.glob(pattern)):
+        # llama.cpp's converter reads this, and not tokenizer.json.
+        if not export.has_other_tokenizer and (path := backbone.pretrained.sentencepiece_file()):
+            name = "spiece.model" if backbone.architecture.has_encoder else "tokenizer.model"
+            files[name] = path.read_bytes()
+        for path in (path for pattern in _LOADED_PATTERNS for path in output.glob(pattern)):
             if path.name not in files:
                 raise UserError(f"{path} would be loaded too. Remove it, or name another --output.")
         return {output / name: content for name, content in files.items()}
@@ -107,6 +106,10 @@ def _generation(export: Export, usage: dict[str, Any], tokens: AddedTokens) -> d
     if len(opening := usage["decoder_opening_ids"]) > 1:
         rules["forced_bos_token_id"] = opening[1]
     rules |= {"do_sample": decoding.samples, "repetition_penalty": decoding.repetition_penalty}
+    if longest := decoding.tokens_to_generate or task.tokens_to_generate:
+        rules["max_new_tokens"] = longest
+    if decoding.min_tokens_to_generate:
+        rules["min_new_tokens"] = decoding.min_tokens_to_generate
     if decoding.samples:
         rules |= {"temperature": decoding.temperature or 1.0, "top_k": decoding.top_k}
         rules["top_p"] = decoding.top_p or 1.0

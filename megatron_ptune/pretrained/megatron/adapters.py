@@ -34,7 +34,8 @@ def found_base(adapter: Container) -> str | None:
     """Where the adapter says, or else beside it."""
     cited, own = Path(cited_base(adapter)), Path(adapter.folder.lasting_name)
     holder = own.parent.parent if own.name.startswith("iter_") else own.parent
-    places = [cited, own / cited, holder / cited.name] if cited.name else []
+    name = cited.parent.name if cited.name == "weights" else cited.name
+    places = [cited, own / cited, holder / name] if name else []
     return next((str(x) for x in places if x.exists() and x not in (own, *own.parents)), None)
 
 

@@ -12,6 +12,7 @@ from megatron_ptune.pretrained.megatron.distributed_checkpoint import (
     DistributedCheckpoint,
 )
 from megatron_ptune.pretrained.model_folder import ModelFolder
+from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import TextFile
 
 Tool = Literal["nemo1", "nemo2", "megatron-lm", "bridge"]
@@ -32,11 +33,16 @@ class CheckpointFolder(ModelFolder):
         super().__init__(str(path), setting)
         self.name = name
         self.base: str | None = None
-        """An adapter's, if the user has named it."""
+        """An adapter's, unless it is at the full path that the adapter names."""
 
     @property
     def lasting_name(self) -> str:
         return BASE_SEPARATOR.join(filter(None, [str(self.path.absolute()), self.base]))
+
+    @property
+    def short_name(self) -> str:
+        path = self.path.resolve()
+        return path.parent.name if re.fullmatch("iter_[0-9]+|release", path.name) else path.name
 
     def missing_weights(self) -> list[str]:
         return []
@@ -62,15 +68,23 @@ def section(settings: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def is_checkpoint_folder(path: Path) -> bool:
-    marks = (*_NEMO2_MARKS, *_ITERATION_MARKS, ADAPTER_METADATA, _TRACKER, "iter_[0-9]*")
+    marks = (
+        *_NEMO2_MARKS,
+        *_ITERATION_MARKS,
+        ADAPTER_METADATA,
+        _TRACKER,
+        "iter_[0-9]*",
+        "release/*.distcp",
+    )
     return not (path / "config.json").exists() and _has_any(path, marks)
 
 
 def open_folder(name: str, setting: str) -> Container:
     folder = CheckpointFolder(name, checkpoint_path(name, setting), setting)
     if _has_any(folder.path, _NEMO2_MARKS):
-        for marker in {folder.path.name, folder.path.name.removesuffix(".ckpt")}:
-            if (folder.path.absolute().parent / f"{marker}-unfinished").exists():
+        path = folder.path.resolve()
+        for marker in {path.name, path.name.removesuffix(".ckpt")}:
+            if (path.parent / f"{marker}-unfinished").exists():
                 raise folder.error(
                     f"{marker}-unfinished marks its save as unfinished. Name an earlier one"
                 )
@@ -98,7 +112,10 @@ def open_nemo2(folder: ModelFolder, weights: ExtentFolder) -> Container:
 
 def checkpoint_path(name: str, setting: str) -> Path:
     """A NeMo 2 folder, or an iteration's."""
-    path, named = Path(name).expanduser(), ModelFolder(name, setting)
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        raise UserError(f"{setting}: {name}: no such folder. Check the path.")
+    named = ModelFolder(name, setting)
     if path.name == "weights" and (path.absolute().parent / "context").is_dir():
         return path.absolute().parent
     if tracker := named.find(_TRACKER):
@@ -110,7 +127,7 @@ def checkpoint_path(name: str, setting: str) -> Path:
         if not chosen.is_dir():
             raise named.error(f"has no {chosen.name}, which its {_TRACKER} names. Name another")
         return chosen
-    iterations = sorted(path.glob("iter_[0-9]*"))
+    iterations = sorted([*path.glob("iter_[0-9]*"), *path.glob("release")])
     if len(iterations) > 1:
         raise named.error(f"has no {_TRACKER}. Name an iteration, such as {iterations[-1]}")
     return iterations[0] if iterations else path

@@ -1,6 +1,7 @@
 """A megatron-core GPT, T5 or BERT, with any LoRA merged into it."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.data_section import TokenizerConfig
@@ -33,6 +34,8 @@ class McoreModel:
         self.config_name = container.config_name
         self.model_type: str | None = f"mcore-{container.tool}"
         self._tensors = (base or container).checkpoint.tensors
+        if not any(key.startswith("decoder.") for key in self._tensors):  # BERT's head is unused
+            self._tensors = {k: x for k, x in self._tensors.items() if k != "output_layer.weight"}
         self._updates = {} if base is None else low_rank_updates(container)
         self.config = _model_settings(container) | self._stored_sizes()
 
@@ -54,8 +57,12 @@ class McoreModel:
             return self._nemo.tokenizer_folder()
         return self._tokenizers.hugging_face_folder() or self.folder
 
+    def sentencepiece_file(self) -> Path | None:
+        return (self._nemo or self._tokenizers).sentencepiece_file()
+
     def end_tokens(self) -> frozenset[int]:
-        listed = section(self.config, "generation_config").get("eos_token_id")
+        settings = section(self.config, "generation_config")
+        listed = (section(settings, "config_dict") or settings).get("eos_token_id")
         ids = listed if isinstance(listed, list) else [listed]
         return frozenset(id_ for id_ in ids if isinstance(id_, int))
 
@@ -95,4 +102,6 @@ def _model_settings(container: Container) -> dict[str, Any]:
     if container.tool == "bridge":
         model = section(container.settings, "model")
         return section(model, "transformer") | model
+    if container.tool == "megatron-lm":
+        return container.settings | {"stored_since_0_19": not container.folder.find("common.pt")}
     return container.settings

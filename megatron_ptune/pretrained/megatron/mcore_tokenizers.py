@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,8 +14,10 @@ from megatron_ptune.pretrained.megatron.containers import Container, section
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.pretrained.vocabulary_files import (
+    NEMO_TOKEN_ORDER,
     extended,
     gpt2_tokenizer,
+    roles_in,
     sentencepiece_tokenizer,
     sentinels,
     wordpiece_tokenizer,
@@ -24,7 +27,7 @@ from megatron_ptune.utils.errors import UserError
 
 _SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 _WORDPIECE = ("BertWordPieceCase", "BertWordPieceLowerCase")
-_ROLES = ("bos", "eos", "pad")
+_NEWER_KEYS = {"tokenizer_sentencepiece_legacy", "sp_tokenizer_kwargs", "metadata_path"}
 _SENTINEL = re.compile(r"<extra_id_(\d+)>")
 
 
@@ -43,7 +46,7 @@ class McoreTokenizer:
         if self._kind == "AutoTokenizer":
             name = self._settings.get("pretrained_model_name")
             name = str(name.get("attr") if isinstance(name, dict) else name)
-            inside = f"context/{PurePosixPath(name).name}"
+            inside = f"context/{name}"
         elif self._kind == "HuggingFaceTokenizer":
             name, inside = str(self._settings.get("tokenizer_model")), "tokenizer"
         else:
@@ -53,6 +56,11 @@ class McoreTokenizer:
         if name.startswith(("/", ".", "~")):
             name = str(self._recorded_path(name, "type=FOLDER"))
         return ModelFolder(name, f"{self._folder.name}: its tokenizer")
+
+    def sentencepiece_file(self) -> Path | None:
+        with suppress(UserError):
+            return self._sentencepiece_file("") if self._kind in _SENTENCEPIECE else None
+        return None
 
     def read(self, choice: TokenizerConfig) -> TokenizerSpec:
         named = choice.model or choice.vocab_file or ""
@@ -67,22 +75,39 @@ class McoreTokenizer:
             vocabulary = self._file("vocab_file", named, fix, "vocab.json")
             merges = self._file("merge_file", choice.merge_file, fix, "merges.txt")
             return extended(gpt2_tokenizer(vocabulary, merges), self._listed_tokens())
+        if self._kind == "AutoTokenizer":
+            return self._with_nemos_tokens(self._auto_tokenizer(choice))
         folder = self.hugging_face_folder() if is_own else self._folder
         if folder is None:
+            fault = (
+                "is not recorded" if self._kind == "None" else f"{self._kind} is not implemented"
+            )
             raise UserError(
-                f"{self._folder.name}: its tokenizer is {self._kind}, which is not implemented. "
-                "Name the same vocabulary as a Hugging Face tokenizer, in model.tokenizer.type."
+                f"{self._folder.name}: its tokenizer {fault}. Name the same vocabulary in "
+                "model.tokenizer."
             )
         spec = read_tokenizer(choice, folder)
-        if self._kind not in ("AutoTokenizer", "HuggingFaceTokenizer"):
-            return spec
-        roles = _roles(self._settings)
-        others = [self._settings.get(f"{x}_token") for x in ("unk", "mask", "sep", "cls")]
-        return extended(spec, [*filter(None, others), *self._listed_tokens()], roles)
+        is_listed = self._kind == "HuggingFaceTokenizer"
+        return extended(spec, self._listed_tokens()) if is_listed else spec
+
+    def _auto_tokenizer(self, choice: TokenizerConfig) -> TokenizerSpec:
+        """Its own vocabulary files overrule those of the tokenizer that it names."""
+        if choice != TokenizerConfig():
+            return read_tokenizer(choice, self._folder)
+        if self._settings.get("vocab_file"):
+            vocabulary = self._file("vocab_file", None, "model=FILE", "vocab.txt")
+            if self._settings.get("merges_file"):
+                merges = self._file("merges_file", None, "merge_file=FILE", "merges.txt")
+                return gpt2_tokenizer(vocabulary, merges)
+            choice = TokenizerConfig(model=str(vocabulary))
+        return read_tokenizer(choice, self.hugging_face_folder() or self._folder)
+
+    def _with_nemos_tokens(self, spec: TokenizerSpec) -> TokenizerSpec:
+        named = filter(None, (self._settings.get(f"{role}_token") for role in NEMO_TOKEN_ORDER))
+        return extended(spec, [*named, *self._listed_tokens()], roles_in(self._settings))
 
     def _sentencepiece(self, named: str) -> TokenizerSpec:
-        key = "model_path" if self._container.tool == "nemo2" else "tokenizer_model"
-        spec = sentencepiece_tokenizer(self._file(key, named, "model=FILE", "tokenizer.model"))
+        spec = sentencepiece_tokenizer(self._sentencepiece_file(named))
         if self._kind == "Llama2Tokenizer":
             return replace(spec, special=replace(spec.special, starts_with_bos=True))
         if self._kind == "SentencePieceTokenizer" and self._is_legacy_tokenizer:
@@ -97,7 +122,11 @@ class McoreTokenizer:
         given = self._settings.get("special_tokens")
         if not isinstance(given, dict):
             return extended(spec, self._listed_tokens())
-        return extended(spec, self._in_order(given, spec), _roles(given))
+        return extended(spec, self._in_order(given, spec), roles_in(given))
+
+    def _sentencepiece_file(self, named: str) -> Path:
+        key = "model_path" if self._container.tool == "nemo2" else "tokenizer_model"
+        return self._file(key, named, "model=FILE", "tokenizer.model")
 
     def _wordpiece(self, named: str) -> TokenizerSpec:
         path = self._file("vocab_file", named, "model=FILE", "vocab.txt")
@@ -113,8 +142,9 @@ class McoreTokenizer:
 
     @property
     def _is_legacy_tokenizer(self) -> bool:
-        """Megatron-LM had no other before it had this setting."""
-        return bool(self._settings.get("legacy_tokenizer", self._container.tool == "megatron-lm"))
+        """There was no other until these settings came, and it has since been removed."""
+        is_older = "vocab_extra_ids" in self._settings and not _NEWER_KEYS & set(self._settings)
+        return bool(self._settings.get("legacy_tokenizer", is_older))
 
     def _sentinels(self) -> list[str]:
         return sentinels(self._settings.get("vocab_extra_ids") or 0)
@@ -144,7 +174,11 @@ class McoreTokenizer:
         if named:
             return Path(named).expanduser()
         cited = str(self._settings.get(key))
-        inside = f"context/{PurePosixPath(cited).name}", f"tokenizer/{bridges_name}"
+        inside = (
+            f"context/{cited}",
+            f"context/{PurePosixPath(cited).name}",
+            f"tokenizer/{bridges_name}",
+        )
         return next(filter(None, map(self._folder.find, inside)), None) or self._recorded_path(
             cited, fix
         )
@@ -152,14 +186,12 @@ class McoreTokenizer:
     def _recorded_path(self, cited: str, fix: str) -> Path:
         """It is the training machine's, so a copy beside the checkpoint is taken too."""
         path, own = Path(cited).expanduser(), self._folder.path.absolute()
-        for place in (path, own / path.name, own.parent / path.name):
+        beside = [folder / path.name for folder in (own, own.parent, own.parent.parent)]
+        # A relative path is from the training's directory, and not from this one.
+        for place in [path, *beside] if path.is_absolute() else [*beside, path]:
             if place.exists():
                 return place
         raise UserError(
             f"{self._folder.name}: its tokenizer {cited} is not on this machine. Name a copy with "
             f"model.tokenizer.{fix}."
         )
-
-
-def _roles(tokens: dict[str, Any]) -> dict[str, str]:
-    return {role: tokens[f"{role}_token"] for role in _ROLES if tokens.get(f"{role}_token")}

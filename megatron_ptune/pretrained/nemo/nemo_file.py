@@ -129,9 +129,11 @@ class NemoArchive(ModelFolder):
         if self._path.is_dir():
             return None
         with self._opened() as tar:
-            members = [x for x in tar if PurePosixPath(x.name).is_relative_to(folder) and x.isreg()]
-            if not isinstance(tar.fileobj, io.BufferedReader) or any(x.issparse() for x in members):
+            if not isinstance(tar.fileobj, io.BufferedReader):
                 return None
+            members = [x for x in tar if PurePosixPath(x.name).is_relative_to(folder) and x.isreg()]
+        if any(member.issparse() for member in members):
+            return None
         names = (str(PurePosixPath(member.name).relative_to(folder)) for member in members)
         extents = (Extent(self._path, member.offset_data, member.size) for member in members)
         return dict(zip(names, extents, strict=True))

@@ -1,13 +1,18 @@
 """A legacy Megatron GPT, T5 or BERT in a `.nemo` file."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.limits import read_json_settings
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive
-from megatron_ptune.pretrained.nemo.nemo_tokenizer import nemo_tokenizer, stock_tokenizer_folder
+from megatron_ptune.pretrained.nemo.nemo_tokenizer import (
+    nemo_tokenizer,
+    sentencepiece_file,
+    stock_tokenizer_folder,
+)
 from megatron_ptune.pretrained.protocol import Weights
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.specs.architecture import Architecture
@@ -34,6 +39,9 @@ class NemoModel:
     def tokenizer_folder(self) -> ModelFolder:
         return stock_tokenizer_folder(self._archive) or self.folder
 
+    def sentencepiece_file(self) -> Path | None:
+        return sentencepiece_file(self._archive)
+
     def end_tokens(self) -> frozenset[int]:
         return frozenset()
 
@@ -58,6 +66,9 @@ def _encoder_settings(archive: NemoArchive) -> dict[str, Any]:
     section = archive.config.get("language_model")
     if not isinstance(section, dict):
         return {}
+    name = str(section.get("pretrained_model_name") or "megatron")
+    if "megatron" not in name.lower():
+        raise archive.error(f"its encoder is Hugging Face's {name}. Name that as the backbone")
     file = archive.member("_encoder_config.json")
     if file is None and section.get("config_file"):
         file = archive.member(str(section["config_file"]).rpartition("/")[2].removeprefix("nemo:"))

@@ -1,6 +1,7 @@
 """The tokenizer that a NeMo backbone's config describes, with the tokens that NeMo adds to it."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.data_section import TokenizerConfig
@@ -8,8 +9,10 @@ from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.pretrained.vocabulary_files import (
+    NEMO_TOKEN_ORDER,
     extended,
     gpt2_tokenizer,
+    roles_in,
     sentencepiece_tokenizer,
     sentinels,
     wordpiece_tokenizer,
@@ -30,8 +33,8 @@ def nemo_tokenizer(archive: NemoArchive) -> TokenizerSpec:
     settings = _settings(archive)
     library, roles = settings.get("library"), {}
     added = sentinels(settings.get("num_sentinel_tokens") or 0)
-    if library == "sentencepiece":
-        spec = sentencepiece_tokenizer(archive.artifact(settings.get("model") or "tokenizer.model"))
+    if path := sentencepiece_file(archive):
+        spec = sentencepiece_tokenizer(path)
         others = []
         if archive.kind == "encoder_decoder":
             roles = {
@@ -49,10 +52,18 @@ def nemo_tokenizer(archive: NemoArchive) -> TokenizerSpec:
         spec = _named_tokenizer(archive, settings)
     else:
         raise archive.error(f"its tokenizer.library is {library!r}, which is not implemented")
+    spec = _with_listed_tokens(spec, settings)
     if (archive.config.get("data") or {}).get("dataset_type") == "ul2":
         added += [f"<extra_id_{mode}>" for mode in "rsx"]
     spec = extended(spec, added, roles)
     return replace(spec, special=replace(spec.special, starts_with_bos=archive.kind == "encoder"))
+
+
+def sentencepiece_file(archive: NemoArchive) -> Path | None:
+    settings = _settings(archive)
+    if settings.get("library") != "sentencepiece":
+        return None
+    return archive.artifact(settings.get("model") or "tokenizer.model")
 
 
 def stock_tokenizer_folder(archive: NemoArchive) -> ModelFolder | None:
@@ -69,6 +80,16 @@ def _settings(archive: NemoArchive) -> dict[str, Any]:
     if "tokenizer_name" not in settings:
         return settings
     return {"library": "megatron", "type": settings["tokenizer_name"]} | settings
+
+
+def _with_listed_tokens(spec: TokenizerSpec, settings: dict[str, Any]) -> TokenizerSpec:
+    named = settings.get("special_tokens") or []
+    roles = roles_in(named) if isinstance(named, dict) else {}
+    if isinstance(named, dict):
+        is_in_order = settings.get("library") == "sentencepiece"
+        keys = named if is_in_order else (f"{role}_token" for role in NEMO_TOKEN_ORDER)
+        named = [token for token in map(named.get, keys) if isinstance(token, str)]
+    return extended(spec, [*named, *(settings.get("additional_special_tokens") or ())], roles)
 
 
 def _named_tokenizer(archive: NemoArchive, settings: dict[str, Any]) -> TokenizerSpec:

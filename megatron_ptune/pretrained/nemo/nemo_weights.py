@@ -41,6 +41,11 @@ class NemoWeights:
             self._version = 0 if settings.get("megatron_legacy") else version
             if path := archive.member("megatron_checkpoint_version.json"):
                 self._version = read_json_settings(path).get("checkpoint_version")
+            if self._version is None and "language_model" in settings:
+                raise archive.error(
+                    "it has no megatron_checkpoint_version.json, which gives the order of its QKV "
+                    'rows. Unpack it, and add that file, as in {"checkpoint_version": 0}'
+                )
             if not isinstance(self._version, int | float | None):
                 raise archive.error(f"its checkpoint_version is {self._version!r}. Copy it again")
             layers_before += self._add_stage(archive, shards, layers_before)

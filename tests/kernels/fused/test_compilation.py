@@ -51,6 +51,7 @@ def compiled_for(capability, work):
     [
         ("mistral", {"trainer.precision": "bf16"}),
         ("qwen3", {"trainer.precision": "bf16"} | DEEP),
+        ("gemma2", {"trainer.precision": "bf16"}),
         ("gpt2", {"trainer.precision": 32}),
         ("flan-t5", {"trainer.precision": 16}),
         ("bert", {"trainer.precision": "bf16"}),
