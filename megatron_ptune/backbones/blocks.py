@@ -91,6 +91,13 @@ class SelfAttention(Attention):
             queries = queries.index_select(0, kept)
         return attention.forward(self.number, queries, keys_values)
 
+    def center_keys(self) -> None:
+        """Once the bias is loaded."""
+        spec, linear = self.spec, self.query_key_value
+        rotated = 0 if spec.rotary is None else int(spec.head_size * spec.rotary.fraction)
+        _, keys, _ = linear.bias.split([share.size for share in linear.shares])
+        keys.view(-1, spec.head_size)[:, rotated:] = 0
+
     def _head_norms(self) -> HeadNorms | None:
         if self.spec.query_key_norm is None:
             return None

@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from megatron_ptune.backbones.blocks import SelfAttention
 from megatron_ptune.backbones.families import weight_map
 from megatron_ptune.backbones.families.family import FAMILIES, TensorSource, WeightMap
 from megatron_ptune.backbones.fingerprint import Fingerprint
@@ -53,6 +54,9 @@ def load_stage(
             module.matrix = Fp8Matrix(weight) if is_fp8 else runtime.matrix(weight)
         else:
             setattr(module, kind, nn.Parameter(weight, requires_grad=False))
+    for module in stage.modules():
+        if isinstance(module, SelfAttention) and module.spec.centers_keys:
+            module.center_keys()
     if runtime.uses_te:
         _use_te_norms(stage)
     if world.device.type == "cpu":

@@ -75,6 +75,11 @@ class AttentionSpec:
     input_bias: bool = False
     """On queries, keys and values."""
     output_bias: bool = False
+    centers_keys: bool = False
+    """Whether the keys' bias is left out where it is not rotated, which changes no softmax.
+
+    Pythia's is so large that its scores, and so its gradients, would lose most of their digits.
+    """
 
     @property
     def head_shape(self) -> tuple[int, int, int]:

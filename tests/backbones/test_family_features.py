@@ -40,7 +40,13 @@ def test_a_deep_prompts_gradient_equals_peft(tiny, tmp_path, name):
     rows = [max(plan.data.training.rows, key=len)]  # transformers' LongRoPE goes by the longest
     loss, gradient = loss_and_gradient(train_step, rows)
     layers = [torch.tensor(x) for x in train_step.table.finished()["kind"].values()]
-    peer, prompt = with_prompt(load_reference(tiny(name)), torch.stack(layers, dim=1))
+    model = load_reference(tiny(name))
+    if name == "neox":  # ours are without the bias of the four features that are not rotated
+        for part, layer in zip(layers, model.gpt_neox.layers, strict=True):
+            part[:, 0, :, 2:] += layer.attention.query_key_value.bias.detach().view(4, 3, 6)[
+                :, 1, 2:
+            ]
+    peer, prompt = with_prompt(model, torch.stack(layers, dim=1))
     expected = peer(**padded_batch(rows)).loss
     expected.backward()
     wanted = prompt.grad.view(len(prompt), len(layers), *layers[0].shape[1:]).transpose(0, 1)

@@ -97,7 +97,7 @@ def reference_inputs(archive, rows):
     return model, inputs
 
 
-def assert_greedy_equals_transformers(archive, rows):
+def assert_greedy_equals_transformers(archive, rows, *, with_logprobs=True):
     """transformers runs each row alone; we run them three at a time."""
     ours = load(archive).generate(
         rows, tokens_to_generate=12, max_batch_size=3, compute_logprob=True
@@ -115,7 +115,8 @@ def assert_greedy_equals_transformers(archive, rows):
         tokens = expected.sequences[0, -len(expected.logits) :]
         assert result.tokens == tokens.tolist()
         logprobs = torch.cat(expected.logits).log_softmax(1).gather(1, tokens[:, None])[:, 0]
-        assert relative_error(torch.tensor(result.logprobs), logprobs) < TOLERANCE
+        if with_logprobs:
+            assert relative_error(torch.tensor(result.logprobs), logprobs) < TOLERANCE
 
 
 def assert_chat_equals_transformers(folder, backbone, task):

@@ -36,7 +36,7 @@ def describe(pretrained: Pretrained) -> Architecture:
     attention = llama_style.attention(settings, may_have_bias=True)
     rotary = rope.rotary(settings, attention.head_size, may_be_partial=True)
     layer = LayerSpec(
-        mixer=replace(attention, rotary=rotary),
+        mixer=replace(attention, rotary=rotary, centers_keys=attention.input_bias),
         mlp=replace(llama_style.mlp(settings, bias=True), gated=False),
         norm=NormSpec("layer", settings.number("layer_norm_eps", 1e-5)),
         residual="parallel" if settings.flag("use_parallel_residual", default=True) else "pre_norm",

@@ -27,6 +27,7 @@ _CONFIG = "adapter_config.json"
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = "prompt_embeddings"
+_OTHER_KEYS = "our keys for GPT-NeoX lack a bias that PEFT's prefixes have. Use prompt-tuning"
 _METHODS = {
     "PROMPT_TUNING": "prompt-tuning",
     "P_TUNING": "p-tuning",
@@ -43,6 +44,8 @@ class PeftFormat(Format):
             return "PEFT cannot load a NeMo or Megatron backbone"
         if task.depth == "layers" and architecture.has_encoder:
             return "PEFT's prefixes reach only T5's decoder, and this one is in the encoder too"
+        if task.depth != "input" and architecture.layers[0].mixer.centers_keys:
+            return _OTHER_KEYS
         if not template.starts_with_its_only_marker:
             return "PEFT puts virtual tokens only at the very start. Keep one marker, there"
         if task.depth != "input":
@@ -131,6 +134,8 @@ class _Adapter:
         return tensors
 
     def _prefix(self, table: NDArray[np.float32], architecture: Architecture) -> Prompt:
+        if architecture.layers[0].mixer.centers_keys:
+            raise UserError(f"{self._folder} cannot be imported: {_OTHER_KEYS}.")
         count = self._layers or architecture.encoder_layers or architecture.num_layers
         shape = (count, 2, architecture.key_heads, architecture.head_size)
         if table.shape[1:] != (np.prod(shape),) or count < architecture.decoder_layers:
