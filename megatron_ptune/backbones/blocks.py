@@ -113,7 +113,7 @@ class CrossAttention(Attention):
         queries, keys = self._shares(spec)
         self.query = ColumnLinear(hidden_size, [queries], spec.input_bias, runtime)
         self.key_value = ColumnLinear(hidden_size, [keys, keys], spec.input_bias, runtime)
-        self.key_value.may_be_quantized = False  # folded attention reads these weights itself
+        self.key_value.may_be_fp8 = False  # folded attention reads these weights itself
         self.output = RowLinear(queries, hidden_size, spec.output_bias, runtime)
 
     def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
@@ -132,7 +132,12 @@ class CrossAttention(Attention):
     def _keys_values(self, source: Tensor) -> Tensor:
         return self.key_value(source).unflatten(1, (2, -1, self.spec.head_size))
 
-    @cached_property
+    @property
     def _key_value_weights(self) -> Tensor:
         """[2, heads, head size, hidden size]"""
-        return self.key_value.matrix.dense().unflatten(0, (2, -1, self.spec.head_size))
+        weights = self.key_value.matrix.dense() if self.runtime.quantization else self._kept_weights
+        return weights.unflatten(0, (2, -1, self.spec.head_size))
+
+    @cached_property
+    def _kept_weights(self) -> Tensor:
+        return self.key_value.matrix.dense()

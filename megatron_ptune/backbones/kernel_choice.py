@@ -66,6 +66,7 @@ def build_runtime(
         sequence_parallel=request.sequence_parallel and world.tensor.size > 1,
         recompute=request.recompute,
         fp8=request.fp8,
+        quantization=request.quantization,
     )
 
 

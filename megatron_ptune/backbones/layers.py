@@ -15,6 +15,7 @@ from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.kernels.grouped_linear import GroupedMatrix
 from megatron_ptune.kernels.linear import FrozenMatrix
 from megatron_ptune.kernels.norm import NormWeights, normalize
+from megatron_ptune.kernels.quantized import QuantizedRows
 from megatron_ptune.parallel.megatron_core import tensor_parallel
 from megatron_ptune.specs.architecture import Architecture, NormSpec
 from megatron_ptune.specs.sharding import Share
@@ -23,7 +24,7 @@ from megatron_ptune.specs.sharding import Share
 class FrozenLinear:
     matrix: FrozenMatrix
     """Set by the loader. `weight` stays on the meta device, for its shape."""
-    may_be_quantized = True
+    may_be_fp8 = True
 
     def _forward_impl(self, input: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
         return self.matrix(input, bias)
@@ -98,10 +99,15 @@ class ExpertLinear(nn.Module):
         shape[split_dim] = sum(share.size for share in self.shares)
         self.weight = nn.Parameter(torch.empty(shape, dtype=runtime.dtype))
 
-    def by_expert(self, weight: Tensor) -> Tensor:
-        """[experts, outputs, inputs]"""
+    def hold(self, weight: Tensor) -> None:
         dim = self.split_dims["weight"]
-        return weight.unflatten(dim, (self.experts, -1)).movedim(dim, 0)
+        weights = weight.unflatten(dim, (self.experts, -1)).movedim(dim, 0).contiguous()
+        self.matrix = GroupedMatrix(lambda: weights)
+
+    def hold_quantized(self, rows: QuantizedRows) -> None:
+        """`rows` has one expert's after another's."""
+        dtype = self.weight.dtype
+        self.matrix = GroupedMatrix(lambda: rows.expanded(dtype).unflatten(0, (self.experts, -1)))
 
 
 class VocabularyTable(tensor_parallel.VocabParallelEmbedding):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.config.model_section import Quantization
 from megatron_ptune.kernels.attention.work_lists import FlashKernel
 from megatron_ptune.kernels.layer_kernels import PLAIN, LayerKernels
 from megatron_ptune.kernels.linear import FrozenMatrix
@@ -37,6 +38,8 @@ class Runtime:
     recompute: RecomputeSpec = field(default_factory=RecomputeSpec)
     fp8: bool = False
     """The layers' weights are quantised, and `matrix` is for the others."""
+    quantization: Quantization | None = None
+    """The same, but they are expanded again for each matmul."""
 
     @cached_property
     def megatron(self) -> TransformerConfig:

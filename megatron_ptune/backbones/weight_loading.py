@@ -1,8 +1,10 @@
 """Filling a stage from a checkpoint. A rank reads only its own slices, one tensor at a time."""
 
+from dataclasses import replace
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.blocks import SelfAttention
@@ -13,10 +15,11 @@ from megatron_ptune.backbones.layers import ExpertLinear, FrozenLinear, Norm, Vo
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.backbones.unused_tensors import check_unused_tensors
+from megatron_ptune.config.model_section import Quantization
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.fp8 import Fp8Matrix
-from megatron_ptune.kernels.grouped_linear import GroupedMatrix
-from megatron_ptune.kernels.linear import FrozenMatrix
+from megatron_ptune.kernels.linear import FrozenMatrix, OneDnnMatrix
+from megatron_ptune.kernels.quantized import QuantizedMatrix, QuantizedRows, columns_to_read
 from megatron_ptune.kernels.transformer_engine import te_norm
 from megatron_ptune.pretrained.protocol import Pretrained, Region, Weights
 from megatron_ptune.specs.architecture import Architecture
@@ -39,6 +42,12 @@ def load_stage(
     for name in dict(stage.named_parameters()):
         owner, _, kind = name.rpartition(".")
         module = stage.get_submodule(owner)
+        is_linear = isinstance(module, FrozenLinear | ExpertLinear) and kind == "weight"
+        if is_linear and runtime.quantization:
+            _hold_quantized(
+                module, reader.quantized(module, sources_of[name], runtime.quantization), runtime
+            )
+            continue
         if isinstance(module, VocabularyTable):
             weight = reader.table(module, *sources_of[name])
         else:
@@ -48,9 +57,9 @@ def load_stage(
         if module is stage.head:
             stage.head_matrix = head_matrix(weight)
         elif isinstance(module, ExpertLinear):
-            module.matrix = GroupedMatrix(module.by_expert(weight))
+            module.hold(weight)
         elif isinstance(module, FrozenLinear) and kind == "weight":
-            is_fp8 = runtime.fp8 and module.may_be_quantized
+            is_fp8 = runtime.fp8 and module.may_be_fp8
             module.matrix = Fp8Matrix(weight) if is_fp8 else runtime.matrix(weight)
         else:
             setattr(module, kind, nn.Parameter(weight, requires_grad=False))
@@ -117,6 +126,15 @@ def read_checked(
     return values.unflatten(0, (-1, parts, size))[:, index].flatten(0, 1)
 
 
+def _hold_quantized(module: nn.Module, rows: QuantizedRows, runtime: Runtime) -> None:
+    if isinstance(module, ExpertLinear):
+        module.hold_quantized(rows)
+    elif isinstance(module, FrozenLinear):
+        # Packing pays only for a weight that stays.
+        routine = OneDnnMatrix if issubclass(runtime.matrix, OneDnnMatrix) else FrozenMatrix
+        module.matrix = QuantizedMatrix(rows, module.get_parameter("weight").dtype, routine)
+
+
 def _use_te_norms(stage: Stage) -> None:
     for module in stage.modules():
         if isinstance(module, Norm):
@@ -136,6 +154,32 @@ class _Reader:
             values = read_checked(self._weights, source, target.shape, dim, share, self.fingerprint)
             target.narrow(dim, 0, len(share.span)).copy_(values)
         return weight
+
+    def quantized(
+        self, module: nn.Module, sources: list[TensorSource], kind: Quantization
+    ) -> QuantizedRows:
+        """A source at a time, with the rows of each after those of the one before."""
+        parts = parameter_parts(module, "weight", module.get_parameter("weight"))
+        first, dim, share = parts[0]
+        columns = slice(None)
+        if dim == 1:  # its parts then all have the same share
+            span = columns_to_read(kind, share.span, share.whole)
+            columns = slice(share.span.start - span.start, share.span.stop - span.start)
+        values = (self._to_quantize(*part, x, kind) for part, x in zip(parts, sources, strict=True))
+        shape = sum(len(target) for target, _, _ in parts), first.shape[1]
+        return QuantizedRows.of(kind, values, shape, columns, self._device)
+
+    def _to_quantize(
+        self, target: Tensor, dim: int, share: Share, source: TensorSource, kind: Quantization
+    ) -> Tensor:
+        values = read_checked(self._weights, source, target.shape, dim, share, self.fingerprint)
+        if dim == 0:
+            spare = share.size - len(share.span)
+            return F.pad(values, (0, 0, 0, spare)) if spare else values
+        wider = replace(share, span=columns_to_read(kind, share.span, share.whole))
+        if wider == share:
+            return values
+        return read_checked(self._weights, source, target.shape, dim, wider, None)
 
     def table(self, module: VocabularyTable, source: TensorSource) -> Tensor:
         """Tied tables share their memory, unless the file gives them different values."""

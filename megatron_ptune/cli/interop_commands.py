@@ -38,6 +38,8 @@ def export(options: Namespace) -> None:
         raise UserError(f"{options.archive} has no prompts. Name an archive.")
     if plan.path is not None and output.resolve() == plan.path.resolve():
         raise UserError(f"The output {options.output} would replace the archive. Name another.")
+    if plan.kernels.quantization:
+        raise UserError("An export is never quantised. Leave model.quantization out.")
     names = list(plan.tasks) if options.task is None else [options.task]
     check_has_tasks(plan.archive, names)
     chosen = Export(

@@ -9,6 +9,7 @@ from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.section import AnswerLength, Name, Ranks, Section, Size, SplitRank
 
 MatmulName = Literal["torch", "onednn", "onednn-packed"]
+Quantization = Literal["int8", "nf4", "fp8"]
 
 
 class BaseModelConfig(Section):
@@ -31,6 +32,7 @@ class BaseModelConfig(Section):
     cuda_graphs: bool | None = None
     transformer_engine: bool = False
     fp8: bool = False
+    quantization: Quantization | None = None
 
     kv_cache_tokens: Size | None = None
     decoder_seq_length: AnswerLength | None = None

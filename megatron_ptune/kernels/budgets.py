@@ -5,6 +5,8 @@ from megatron_ptune.specs.architecture import AttentionSpec
 LOGITS_PER_CHUNK = 2**23
 GPU_LOGITS_PER_CHUNK = 2**27  # a matmul over fewer targets would wait for the head's weights
 
+NF4_BLOCK = 64
+
 KEPT_MASK_SIZE = 2**23
 """Tiled attention keeps masks for all layers up to this many entries, and rebuilds the rest."""
 

@@ -1,5 +1,9 @@
 """Every expert's matmul in one call, each on its own run of the rows."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -7,20 +11,36 @@ _ALIGNMENT_BYTES = 16
 
 
 class GroupedMatrix:
-    """Frozen weights, [experts, outputs, inputs]. Both sizes are padded as the kernel needs."""
+    """`dense` gives the frozen weights, [experts, outputs, inputs], anew for each pass."""
 
-    def __init__(self, weights: Tensor) -> None:
-        _, self._outputs, inputs = weights.shape
-        multiple = _ALIGNMENT_BYTES // weights.itemsize
-        self._spare_inputs = -inputs % multiple
-        padding = 0, self._spare_inputs, 0, -self._outputs % multiple
-        self._weights = (F.pad(weights, padding) if any(padding) else weights).contiguous()
+    def __init__(self, dense: Callable[[], Tensor]) -> None:
+        self.dense = dense
 
     def __call__(self, inputs: Tensor, ends: Tensor) -> Tensor:
         """`ends` has the row at which each expert's end, in int32."""
-        if self._spare_inputs:
-            inputs = F.pad(inputs, (0, self._spare_inputs))
-        return F.grouped_mm(inputs, self._weights.mT, offs=ends)[:, : self._outputs]
+        return _GroupedMatmul.apply(inputs, ends, self)
 
-    def dense(self) -> Tensor:
-        return self._weights
+
+class _GroupedMatmul(torch.autograd.Function):
+    """Autograd's own would keep quantised weights expanded until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, ends: Tensor, matrix: GroupedMatrix) -> Tensor:
+        ctx.matrix = matrix
+        ctx.save_for_backward(ends)
+        weights = matrix.dense()
+        product = F.grouped_mm(_aligned(inputs, 1), _aligned(weights, 2).mT, offs=ends)
+        return product[:, : weights.shape[1]]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weights, (ends,) = ctx.matrix.dense(), ctx.saved_tensors
+        product = F.grouped_mm(_aligned(gradient, 1), _aligned(weights, 2), offs=ends)
+        return product[:, : weights.shape[2]], None, None
+
+
+def _aligned(values: Tensor, dims: int) -> Tensor:
+    """Its last dimensions are padded as the kernel needs, which published sizes seldom call for."""
+    multiple = _ALIGNMENT_BYTES // values.itemsize
+    padding = [x for size in values.shape[::-1][:dims] for x in (0, -size % multiple)]
+    return (F.pad(values, padding) if any(padding) else values).contiguous()

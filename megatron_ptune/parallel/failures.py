@@ -22,7 +22,7 @@ _MEMORY_ADVICE = (
     "inference.max_batch_size) or model.data.max_seq_length, or set "
     "model.activations_checkpoint_granularity=full. Otherwise raise "
     "model.tensor_model_parallel_size or model.pipeline_model_parallel_size, or set "
-    "trainer.precision=bf16. `ptune check` estimates each rank's memory."
+    "trainer.precision=bf16 or model.quantization=nf4. `ptune check` estimates each rank's memory."
 )
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from megatron_ptune.kernels.budgets import NF4_BLOCK
 from megatron_ptune.planning.activation_memory import FLOAT32, ActivationMemory
 from megatron_ptune.planning.peak_microbatch import peak_microbatch
 from megatron_ptune.planning.run_plan import RunPlan
@@ -39,6 +40,15 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     size = tables * architecture.vocab_size * architecture.hidden_size * matmul_bytes // ranks
     specs, hidden = [architecture.layers[layer] for layer in layers], architecture.hidden_size
     parameters = sum(spec.parameters(hidden) for spec in specs)
+    if plan.kernels.quantization is not None:
+        # With one matrix, or all of a layer's experts' first, expanded for its matmul.
+        expanded = max(
+            x.mlp.parameters(hidden) * (1 + x.mlp.gated) // (2 + x.mlp.gated) for x in specs
+        )
+        codes = parameters * (
+            0.5 + FLOAT32 / NF4_BLOCK if plan.kernels.quantization == "nf4" else 1
+        )
+        return size + round(codes) + expanded * matmul_bytes
     if plan.kernels.fp8:
         crosses = filter(None, (spec.cross_attention for spec in specs))
         unquantized = sum(2 * x.key_heads * x.head_size * hidden for x in crosses)

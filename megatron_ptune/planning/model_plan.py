@@ -50,6 +50,7 @@ from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import ARCHIVE_NAME, Archive
 from megatron_ptune.storage.archive_editing import have_same_tokens
 from megatron_ptune.storage.checkpoint import is_checkpoint, read_checkpoint
+from megatron_ptune.storage.matching import notice_quantization
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from megatron_ptune.utils.errors import UserError, counted
@@ -96,6 +97,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
     config = configs[archive.defaults]
     model = config.model.with_values({"language_model_revision": _revision(archive, config.model)})
     backbone, placement = place_backbone(model, config.trainer)
+    notice_quantization(archive, model.quantization)
     tokenizer = Tokenizer(archive.tokenizer)
     tasks = _stored_tasks(archive, configs, backbone, tokenizer)
     plain_defaults = _overridden(archive.defaults, model, backbone, tokenizer)
@@ -113,6 +115,7 @@ def open_beside(base: ModelPlan, path: Path, overrides: Sequence[str]) -> ModelP
             f"{archive.backbone.name}. Give it a server of its own."
         )
     tasks = _stored_tasks(archive, _load_configs(archive, overrides), base.backbone, base.tokenizer)
+    notice_quantization(archive, base.kernels.quantization)
     if archive.tokenizer != base.tokenizer.spec:
         tasks = [replace(x, tokenizer=x.tokenizer or archive.tokenizer) for x in tasks]
     return replace(base, tasks={x.name: x for x in tasks}, archive=archive, path=path)

@@ -20,6 +20,11 @@ def place_backbone(
 ) -> tuple[Backbone, Placement]:
     world_size = _world_size(machine.devices, nodes)
     backbone = open_backbone(model.language_model_path, model.language_model_revision)
+    if backbone.pretrained.config.get("quantization_config") and not model.quantization:
+        logger.warning(
+            f"{backbone.folder.name}'s quantised weights are expanded as they load. To keep them "
+            "small, set model.quantization."
+        )
     layout = plan_layout(model, backbone.architecture, world_size, nodes)
     split_rank = model.pipeline_model_parallel_split_rank
     placement = Placement(
@@ -32,7 +37,10 @@ def place_backbone(
 
 
 def kernel_request(model: BaseModelConfig, machine: MachineConfig) -> KernelRequest:
+    if model.quantization and (keys := model.changed("fp8", "transformer_engine")):
+        raise UserError(f"model.quantization cannot be used with model.{keys[0]}. Leave one out.")
     return KernelRequest(
+        quantization=model.quantization,
         precision=machine.precision,
         matmul=model.matmul,
         flash_attention=model.use_flash_attention,

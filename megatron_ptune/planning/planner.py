@@ -43,6 +43,7 @@ from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import Archive, StoredTask
 from megatron_ptune.storage.checkpoint import Checkpoint
+from megatron_ptune.storage.matching import notice_quantization
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tokenization.tokenizer_choice import load_tokenizer
 from megatron_ptune.utils.errors import UserError
@@ -71,6 +72,8 @@ def plan_run(
             backbone = open_backbone(config.model.language_model_path, revision)
     model, layout = config.model, placement.layout
     output = _output_spec(config)
+    if restored is not None:
+        notice_quantization(restored, model.quantization)
 
     tokenizer = _tokenizer(model, backbone, restored, resumed)
     tasks = _known_tasks(model, restored, backbone, tokenizer)

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
+from megatron_ptune.config.model_section import Quantization
 from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.config.yaml_io import ConfigSource
 from megatron_ptune.data.encoder_rows import texts_of
@@ -14,8 +15,9 @@ from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds
 from megatron_ptune.interop.exporting import why_not_exportable
 from megatron_ptune.interop.format import FORMATS, format_names
+from megatron_ptune.parallel.environment import host_memory
 from megatron_ptune.planning.job import Job, read_job
-from megatron_ptune.planning.memory import estimate_memory
+from megatron_ptune.planning.memory import StageMemory, estimate_memory
 from megatron_ptune.planning.planner import open_job, plan_run
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -24,6 +26,7 @@ from megatron_ptune.utils.errors import UserError, counted
 
 _BINS = 8
 _BAR_WIDTH = 40
+_GPU_BYTES = 80 * 10**9
 _ANSWERS_SHOWN = 12
 _CHARACTERS_SHOWN = 600
 
@@ -176,7 +179,8 @@ def _run(plan: RunPlan) -> Iterator[str]:
 
 def _memory(plan: RunPlan, precision: Precision, *, on_gpu: bool) -> Iterator[str]:
     yield f"Memory of a rank on a {'GPU' if on_gpu else 'CPU'}, estimated, without PyTorch's own:"
-    estimates = estimate_memory(plan, 4 if precision == "32" else 2, on_gpu=on_gpu)
+    matmul_bytes = 4 if precision == "32" else 2
+    estimates = estimate_memory(plan, matmul_bytes, on_gpu=on_gpu)
     for layers, memory in zip(plan.placement.stages, estimates, strict=True):
         yield (
             f"  precision {precision}, layers {layers[0] + 1}-{layers[-1] + 1}: "
@@ -185,3 +189,20 @@ def _memory(plan: RunPlan, precision: Precision, *, on_gpu: bool) -> Iterator[st
         )
     if not on_gpu and plan.kernels.matmul in ("auto", "onednn-packed"):
         yield "  Packed weights are held twice; model.matmul=torch avoids them."
+    room = _GPU_BYTES if on_gpu else host_memory() // plan.placement.layout.world_size
+    if _most(estimates) > room:
+        yield f"  That is more than {'an 80 GB GPU has' if on_gpu else 'this machine has'}."
+        for kind in _smaller_forms(plan):
+            quantized = replace(plan, kernels=replace(plan.kernels, quantization=kind))
+            size = _most(estimate_memory(quantized, matmul_bytes, on_gpu=on_gpu))
+            yield f"  With model.quantization={kind} it is {size / 1e6:,.0f} MB."
+
+
+def _most(estimates: list[StageMemory]) -> int:
+    return max(memory.weights + memory.activations for memory in estimates)
+
+
+def _smaller_forms(plan: RunPlan) -> list[Quantization]:
+    if plan.kernels.quantization is None:
+        return ["int8", "nf4"]
+    return [] if plan.kernels.quantization == "nf4" else ["nf4"]

@@ -23,6 +23,7 @@ from megatron_ptune.utils.nested import flattened
 _IDENTITY_KEYS = (
     "model.seed",
     "model.speech_encoder",
+    "model.quantization",
     "model.virtual_prompt_style",
     "model.new_tasks",
     "model.existing_tasks",

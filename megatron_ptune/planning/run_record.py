@@ -72,7 +72,9 @@ def record_run(
     tasks = {}
     for template in config.model.new_templates:
         inputs = template.model_dump(include={"init_from_task", *get_args(Split)})
-        tuning = TuningRecord(method=plan.prompts.method, step=0, **inputs)
+        tuning = TuningRecord(
+            method=plan.prompts.method, step=0, quantization=config.model.quantization, **inputs
+        )
         tasks[template.taskname] = StoredTask(plan.prompts.tasks[template.taskname], tuning)
     provenance = config.model_dump(mode="json")
     templates = provenance["model"]["task_templates"]

@@ -7,6 +7,7 @@ from typing import Any
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.protocol import Weights
+from megatron_ptune.pretrained.quantization_config import quantization_of
 from megatron_ptune.pretrained.text_model import TextWeights, text_config
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.specs.architecture import Architecture
@@ -63,6 +64,7 @@ class HuggingFaceModel:
         whole = read_json_object(folder.require(self.config_name))
         self._text_config = text_config(whole)
         self.config = self._text_config or whole
+        self._quantization = quantization_of(self.config, folder)
         self.model_type: str | None = self.config.get("model_type")
 
     def tokenizer(self, choice: TokenizerConfig) -> TokenizerSpec:
@@ -93,9 +95,13 @@ class HuggingFaceModel:
         return self._decoding_settings(_TOKEN_RULES)
 
     def weights(self, architecture: Architecture) -> Weights:
-        from megatron_ptune.pretrained.weight_files import WeightFiles  # it needs torch
+        from megatron_ptune.pretrained.dequantized import DequantizedWeights  # these need torch
+        from megatron_ptune.pretrained.weight_files import WeightFiles
 
-        files = WeightFiles(self.folder)
+        files: Weights = WeightFiles(self.folder)
+        if self._quantization is not None:
+            transposes = self.model_type == "gpt2"
+            files = DequantizedWeights(files, self._quantization, transposes=transposes)
         return TextWeights(files) if self._text_config else files
 
     def _decoding_settings(self, defaults: dict[str, Any]) -> dict[str, Any]:

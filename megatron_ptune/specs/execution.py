@@ -1,9 +1,9 @@
-"""Where and how a backbone computes. None of it changes a result beyond rounding."""
+"""Where and how a backbone computes. Only quantisation changes a result beyond rounding."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from megatron_ptune.config.model_section import MatmulName
+from megatron_ptune.config.model_section import MatmulName, Quantization
 from megatron_ptune.config.trainer_section import Accelerator, Precision
 from megatron_ptune.specs.layout import Layout
 
@@ -39,6 +39,7 @@ class KernelRequest:
     fp8: bool
     sequence_parallel: bool
     share_prefix: bool
+    quantization: Quantization | None = None
     cuda_graphs: bool | None = False
     kv_cache_tokens: int | None = None
     recompute: RecomputeSpec = field(default_factory=RecomputeSpec)

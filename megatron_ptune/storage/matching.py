@@ -1,8 +1,11 @@
 """Whether the backbone that was loaded is the one that stored prompts were tuned on."""
 
+from collections import defaultdict
+
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.storage.archive import Archive
 from megatron_ptune.storage.stored_schema import BackboneRecord
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import UserError, first_few
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -35,3 +38,17 @@ def check_backbone(stored: BackboneRecord, loaded: BackboneRecord, *, insist: bo
             "model.allow_other_backbone=true."
         )
     logger.warning(difference)
+
+
+def notice_quantization(archive: Archive, quantization: str | None) -> None:
+    """Once for each other form of the weights that some of its prompts were tuned through."""
+    by_form = defaultdict(list)
+    for name, task in archive.tasks.items():
+        if task.arrays and task.tuning.quantization != quantization:
+            by_form[task.tuning.quantization].append(name)
+    for form, names in by_form.items():
+        logger.warning(
+            f"{first_few(names)}: tuned through {form or 'unquantised'} weights, and now on "
+            f"{quantization or 'unquantised'} ones, so scores may differ a little. The setting "
+            f"model.quantization={form or 'null'} gives the same weights."
+        )

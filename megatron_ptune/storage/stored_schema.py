@@ -76,6 +76,8 @@ class TuningRecord(StoredRecord):
     step: int
     validation: dict[str, float | None] = {}
     init_from_task: str | None = None
+    quantization: str | None = None
+    """Of the backbone's weights."""
     train_ds: tuple[str, ...] = ()
     """This and the next two are the task's own files, which tuning it further reads by default."""
     validation_ds: tuple[str, ...] = ()

@@ -67,6 +67,8 @@ def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> It
     model = train_step.runner.model
     matmul = "Transformer Engine" if model.stage.runtime.uses_te else kernels.matmul
     yield f"{'FP8' if plan.kernels.fp8 else matmul} matmul"
+    if plan.kernels.quantization:
+        yield f"{plan.kernels.quantization} weights"
     yield f"{'flash' if model.stage.runtime.flash else 'tiled'} attention"
     if model.stage.runtime.kernels is not PLAIN:
         yield "fused kernels"

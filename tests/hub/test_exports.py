@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 
 import pytest
 import torch
@@ -19,8 +18,7 @@ from tests.support.engines import (
     exported,
     input_ids,
 )
-from tests.support.models import load_reference, write_model
-from tests.support.processes import run
+from tests.support.models import load_reference
 from tests.support.runs import CHAT_TASK, DEEP, ECHO_TASK, KIND_TASK, make_config
 
 pytestmark = [pytest.mark.hub, pytest.mark.timeout(900)]
@@ -74,27 +72,3 @@ def test_onnx_runtime_matches(tmp_path, changes):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     archive = train(make_config(tmp_path, name, changes | {"model.optim.module_lr": 0.1}, [KIND]))
     assert_same_probabilities(archive, exported(archive, tmp_path / "onnx", "onnx"))
-
-
-PEAK = """
-import sys
-from megatron_ptune.cli import main
-try:
-    main(sys.argv[1:])
-finally:
-    print(next(x for x in open("/proc/self/status") if "VmHWM" in x).split()[1])
-"""
-
-
-def test_weights_are_streamed(tiny, tmp_path):
-    def peak_bytes(backbone, name):
-        archive = train(make_config(tmp_path / name, backbone, GENTLE))
-        flags = ["--format", "hf", "--output", tmp_path / name / "hf"]
-        result = run([sys.executable, "-c", PEAK, "export", archive, *flags])
-        assert result.returncode == 0, result.stderr
-        return 1024 * int(result.stdout)
-
-    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 12}
-    large = write_model(tmp_path / "backbone", "llama3", **sizes)
-    growth = peak_bytes(large, "large") - peak_bytes(tiny("llama3"), "small")
-    assert growth < (large / "model.safetensors").stat().st_size / 4

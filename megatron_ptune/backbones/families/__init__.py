@@ -14,7 +14,6 @@ def describe(pretrained: Pretrained) -> Architecture:
     if model_type is None or model_type not in supported:
         raise settings.unsupported("model_type", model_type, f"Supported: {', '.join(supported)}.")
     settings.require(
-        quantization_config=None,
         pruned_heads={},
         per_layer_config={},
         attention_chunk_size=None,

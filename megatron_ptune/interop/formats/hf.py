@@ -80,7 +80,7 @@ def _config(export: Export, vocab_size: int) -> dict[str, Any]:
     own = export.backbone.pretrained.config
     config = dict(own if is_transformers(architecture) else twin_config(architecture) or {})
     config |= {"vocab_size": vocab_size, "tie_word_embeddings": False}
-    config.pop("auto_map", None)
+    config = {key: x for key, x in config.items() if key not in ("auto_map", "quantization_config")}
     config["architectures"] = [CLASSES[config["model_type"]]]
     if architecture.has_encoder:
         config["scale_decoder_outputs"] = False  # the head's weights have the scale

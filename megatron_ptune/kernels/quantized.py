@@ -1,0 +1,106 @@
+"""Frozen weights in 8 or 4 bits, which are expanded for each matmul and then dropped."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_ptune.config.model_section import Quantization
+from megatron_ptune.kernels.budgets import NF4_BLOCK
+from megatron_ptune.kernels.linear import FrozenMatrix
+from megatron_ptune.pretrained.bitsandbytes_import import bitsandbytes_functional
+
+_CODES = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
+_VALUES_AT_ONCE = 1 << 18  # so that quantising needs little memory beside the tensor itself
+
+
+def columns_to_read(kind: Quantization, span: range, whole: int) -> range:
+    """All that share a scale with those of `span`, so that no value depends on the layout."""
+    if kind != "nf4":
+        return range(whole)
+    return range(whole)[span.start - span.start % NF4_BLOCK : span.stop + -span.stop % NF4_BLOCK]
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    """int8 and FP8 have a scale for each row, and NF4 one for each block of a row."""
+
+    kind: Quantization
+    codes: Tensor
+    scales: Tensor
+    columns: slice
+    """Those of the codes that are the matrix's own."""
+    width: int
+    """Zeros follow them, up to this many."""
+
+    @classmethod
+    def of(
+        cls,
+        kind: Quantization,
+        parts: Iterable[Tensor],
+        shape: tuple[int, int],
+        columns: slice,
+        device: torch.device,
+    ) -> Self:
+        """`parts` have its rows in turn. They go straight to their place, leaving no holes."""
+        held: list[Tensor] = []
+        start = 0
+        for part in parts:
+            for piece in part.split(max(1, _VALUES_AT_ONCE // max(1, part.shape[1]))):
+                piece = piece.to(device, torch.float32)
+                made = _nf4(piece) if kind == "nf4" else _by_row(piece, columns, *_CODES[kind])
+                held = held or [x.new_empty(shape[0], x.shape[1]) for x in made]
+                for target, values in zip(held, made, strict=True):
+                    target[start : start + len(piece)] = values
+                start += len(piece)
+            del part, piece  # before the next is read
+        codes, scales = held
+        return cls(kind, codes, scales, columns if kind == "nf4" else slice(None), shape[1])
+
+    def expanded(self, dtype: torch.dtype) -> Tensor:
+        if self.kind == "nf4":
+            library, shape = bitsandbytes_functional(), (len(self.codes), 2 * self.codes.shape[1])
+            state = library.QuantState(
+                self.scales.flatten(), shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype
+            )
+            values = library.dequantize_4bit(self.codes.view(-1, 1), state)[:, self.columns]
+        else:
+            values = self.codes.to(dtype).mul_(self.scales)
+        spare = self.width - values.shape[1]
+        return F.pad(values, (0, spare)) if spare else values
+
+
+class QuantizedMatrix(FrozenMatrix):
+    def __init__(
+        self, rows: QuantizedRows, dtype: torch.dtype, routine: type[FrozenMatrix]
+    ) -> None:
+        super().__init__(rows.codes)
+        self.rows, self._dtype, self._routine = rows, dtype, routine
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._routine(self.dense()).backward(gradient)
+
+    def dense(self) -> Tensor:
+        return self.rows.expanded(self._dtype)
+
+    def _matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._routine(self.dense())(inputs, bias)
+
+
+def _by_row(
+    rows: Tensor, columns: slice, dtype: torch.dtype, largest: int
+) -> tuple[Tensor, Tensor]:
+    scales = (rows.abs().amax(dim=1, keepdim=True) / largest).clamp(min=1e-30)
+    scaled = (rows[:, columns] / scales).clamp_(-largest, largest)
+    return (scaled if dtype.is_floating_point else scaled.round_()).to(dtype), scales
+
+
+def _nf4(rows: Tensor) -> tuple[Tensor, Tensor]:
+    padded = F.pad(rows, (0, -rows.shape[1] % NF4_BLOCK)).contiguous()
+    codes, state = bitsandbytes_functional().quantize_4bit(
+        padded, blocksize=NF4_BLOCK, quant_type="nf4"
+    )
+    return codes.view(len(rows), -1), state.absmax.view(len(rows), -1)

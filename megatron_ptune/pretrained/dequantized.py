@@ -1,0 +1,121 @@
+"""A published quantised checkpoint, shown as one of float32 weights. Each is expanded when read."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ptune.pretrained.bitsandbytes_import import bitsandbytes_functional
+from megatron_ptune.pretrained.protocol import Region, Weights
+from megatron_ptune.pretrained.quantization_config import weight_schemes
+from megatron_ptune.utils.errors import UserError
+
+# They belong to a weight, or to the quantised activations and KV cache that we do without.
+_SIDE_TENSORS = (
+    *("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape", "weight_g_idx"),
+    *("input_scale", "input_zero_point", "activation_scale", "q_scale", "k_scale", "v_scale"),
+)
+_WORD_BITS = 32
+
+
+class DequantizedWeights:
+    def __init__(self, stored: Weights, settings: dict[str, Any], *, transposes: bool) -> None:
+        """bitsandbytes has every weight as [outputs, inputs], which GPT-2's own files have not."""
+        self.name, self._stored, self._transposes = stored.name, stored, transposes
+        blocks = [scheme.get("block_structure") for scheme in weight_schemes(settings)]
+        self._block = settings.get("weight_block_size") or next(iter(blocks), None)
+        self._keys: dict[str, str] = {}
+        self._states: dict[str, list[str]] = {}
+        for key in stored:
+            weight, dot, _ = key.partition(".weight.")
+            if dot:
+                self._states.setdefault(f"{weight}.weight", []).append(key)
+            elif not key.endswith(_SIDE_TENSORS):
+                self._keys[key.removesuffix("_packed")] = key
+        self._last: tuple[str, Tensor] | None = None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys and self._keys[key] in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return (
+            tuple(self._expanded(key).shape) if self._is_quantized(key) else self._stored.shape(key)
+        )
+
+    def read(self, key: str, region: Region) -> Tensor:
+        return (
+            self._expanded(key)[region]
+            if self._is_quantized(key)
+            else self._stored.read(key, region)
+        )
+
+    def _is_quantized(self, key: str) -> bool:
+        has_scales = f"{key}_scale" in self._stored or f"{key}_scale_inv" in self._stored
+        return has_scales or key in self._states or self._keys[key] != key
+
+    def _expanded(self, key: str) -> Tensor:
+        if self._last is None or self._last[0] != key:
+            self._last = None
+            try:
+                self._last = key, self._four_bit(key) if key in self._states else self._scaled(key)
+            except (KeyError, ValueError, RuntimeError, IndexError) as error:
+                raise UserError(
+                    f"{self.name}: {key} does not fit its quantization_config ({error!r:.200}). "
+                    "Fetch the checkpoint again."
+                ) from None
+        return self._last[1]
+
+    def _whole(self, key: str) -> Tensor:
+        return self._stored.read(key, tuple(slice(None) for _ in self._stored.shape(key)))
+
+    def _four_bit(self, key: str) -> Tensor:
+        library, parts = bitsandbytes_functional(), self._states[key]
+        state = library.QuantState.from_dict(
+            {x: self._whole(x) for x in parts}, torch.device("cpu")
+        )
+        state.dtype = torch.float32
+        values = library.dequantize_4bit(self._whole(key), state)
+        return values.T if self._transposes else values
+
+    def _scaled(self, key: str) -> Tensor:
+        codes, zero_key = self._whole(self._keys[key]), f"{key}_zero_point"
+        scale_key = f"{key}_scale" if f"{key}_scale" in self._stored else f"{key}_scale_inv"
+        scales = self._whole(scale_key).float()
+        zeros = self._whole(zero_key) if zero_key in self._stored else None
+        if codes.dtype == torch.int32:
+            rows, columns = self._whole(f"{key}_shape").tolist()
+            bits = 4 if codes.shape[1] == math.ceil(4 * columns / _WORD_BITS) else 8
+            codes = _unpacked(codes, bits)[:, :columns]
+            if zeros is not None and zeros.dtype == torch.int32:
+                zeros = _unpacked(zeros.T, bits)[:, :rows].T
+        values = codes.float()
+        groups = self._whole(f"{key}_g_idx").long() if f"{key}_g_idx" in self._stored else None
+        if zeros is not None:
+            values -= self._spread(zeros.float(), values.shape, groups)
+        return values.mul_(self._spread(scales, values.shape, groups))
+
+    def _spread(self, scales: Tensor, shape: torch.Size, groups: Tensor | None) -> Tensor:
+        """From one for a tensor, row, group or block, to one that broadcasts to each value."""
+        if scales.numel() == 1:
+            return scales.reshape(1, 1)
+        scales = scales.reshape(len(scales), -1)
+        if groups is not None and groups.min() >= 0:
+            return scales[:, groups]
+        for dim, size in enumerate(shape):
+            step = self._block[dim] if self._block else size // scales.shape[dim]
+            if math.ceil(size / step) != scales.shape[dim]:
+                raise ValueError(f"it has {list(scales.shape)} scales")
+            if scales.shape[dim] > 1:
+                scales = scales.index_select(dim, torch.arange(size) // step)
+        return scales
+
+
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    """Each word has its first value in its lowest bits, offset so that none is negative."""
+    shifts = torch.arange(0, _WORD_BITS, bits, dtype=torch.int32)
+    return ((words[:, :, None] >> shifts) & (2**bits - 1)).flatten(1) - 2 ** (bits - 1)

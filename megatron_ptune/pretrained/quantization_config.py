@@ -1,0 +1,55 @@
+"""Which published forms of quantised weights can be read."""
+
+from typing import Any
+
+from megatron_ptune.pretrained.model_folder import ModelFolder
+
+_FORMATS = ("dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_STRATEGIES = ("tensor", "channel", "group", "block")
+
+
+def quantization_of(config: dict[str, Any], folder: ModelFolder) -> dict[str, Any] | None:
+    """Its `quantization_config`, with its `quant_method`. Others are refused by name."""
+    settings = config.get("quantization_config")
+    if settings is None:
+        return None
+    if not isinstance(settings, dict):
+        raise folder.error("its quantization_config is no mapping. Restore its config.json")
+    if settings.get("load_in_4bit"):
+        return settings | {"quant_method": "bitsandbytes"}
+    method = settings.get("quant_method")
+    if method == "compressed-tensors":
+        problem = _problem_of_compressed_tensors(settings)
+    else:
+        problem = None if method == "fp8" else f"quant_method: {method!r}"
+        problem = "load_in_8bit" if settings.get("load_in_8bit") else problem
+    if problem is not None:
+        raise folder.error(
+            f"its quantization_config has {problem}, which is not implemented. Name the "
+            "unquantised model, and set model.quantization"
+        )
+    return settings
+
+
+def weight_schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of compressed-tensors."""
+    groups = (settings.get("config_groups") or {}).values()
+    return [group["weights"] for group in groups if group.get("weights")]
+
+
+def _problem_of_compressed_tensors(settings: dict[str, Any]) -> str | None:
+    if settings.get("format") not in _FORMATS:
+        return f"format: {settings.get('format')!r}"
+    if settings.get("quantization_status") != "compressed":
+        return f"quantization_status: {settings.get('quantization_status')!r}"
+    if settings.get("transform_config"):
+        return "a transform_config"
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        return "a sparsity_config"
+    schemes = weight_schemes(settings)
+    for scheme in schemes:
+        if scheme.get("strategy") not in _STRATEGIES or scheme.get("num_bits") not in (4, 8):
+            return f"strategy: {scheme.get('strategy')!r} with num_bits: {scheme.get('num_bits')}"
+    if len({str(scheme.get("block_structure")) for scheme in schemes}) > 1:
+        return "several block structures"
+    return None

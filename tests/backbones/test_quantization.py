@@ -1,0 +1,111 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from bitsandbytes import functional as bnb
+from safetensors.torch import load_file
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.planning.memory import estimate_memory
+from megatron_ptune.storage.archive import read_archive
+from tests.support.models import edit_config, edit_weights, write_model
+from tests.support.processes import ptune
+from tests.support.runs import (
+    loss_and_gradient,
+    make_config,
+    make_plan,
+    make_train_step,
+    records,
+    relative_error,
+    write_config,
+)
+
+KINDS = ["int8", "nf4", "fp8"]
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}
+
+
+def rounded(weight, kind):
+    """[outputs, inputs], by other routines than ours."""
+    if kind == "nf4":
+        padded = F.pad(weight, (0, -weight.shape[1] % 64)).contiguous()
+        codes = bnb.quantize_4bit(padded, blocksize=64, quant_type="nf4")
+        return bnb.dequantize_4bit(*codes)[:, : weight.shape[1]]
+    largest = weight.abs().amax(dim=1, keepdim=True)
+    if kind == "fp8":
+        return (weight / (largest / 448)).to(torch.float8_e4m3fn).float() * largest / 448
+    zeros = torch.zeros(len(weight), dtype=torch.int32)
+    return torch.fake_quantize_per_channel_affine(weight, largest[:, 0] / 127, zeros, 0, -127, 127)
+
+
+def is_in_a_matmul(key, tensor):
+    is_in_a_layer = any(part in key for part in (".h.", ".layers.", ".block."))
+    return is_in_a_layer and tensor.ndim == 2 and not key.endswith(("bias.weight", ".gate.weight"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["gpt2", "flan-t5", "qwen3-moe", "neox"])
+def test_a_step_equals_one_on_weights_that_were_rounded_so(tiny, copy_of, tmp_path, name, kind):
+    folder, turn = copy_of(name), torch.t if name == "gpt2" else torch.clone
+    weights = load_file(folder / "model.safetensors").items()
+    changed = {
+        k: turn(rounded(turn(x), kind)).contiguous() for k, x in weights if is_in_a_matmul(k, x)
+    }
+    edit_weights(folder, changed)
+    results = []
+    for backbone, changes in [(tiny(name), {"model.quantization": kind}), (folder, {})]:
+        plan, step = make_train_step(make_config(tmp_path, backbone, changes))
+        results.append(loss_and_gradient(step, plan.data.training.rows))
+    (loss, gradient), (expected_loss, expected_gradient) = results
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert relative_error(gradient, expected_gradient) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("wide"), "llama3", **WIDE)
+
+
+@pytest.mark.parametrize(("kind", "share"), [("int8", 0.27), ("fp8", 0.27), ("nf4", 0.16)])
+def test_memory_is_within_its_share_and_as_estimated(wide, tmp_path, kind, share):
+    config = make_config(tmp_path, wide, {"model.quantization": kind})
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model = load(backbone=wide, overrides=[f"model.quantization={kind}", "model.matmul=torch"])
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    held = sum(event.nbytes() for event in events)
+    stage = model.predictor.model.stage
+    layers = 4 * sum(map(stage.architecture.layer_parameters, range(4)))
+    table, largest = stage.embedding.weight.nbytes, 4 * 256 * 512
+    assert held - table <= share * layers
+    (estimate,) = estimate_memory(make_plan(config), 4, on_gpu=False)
+    assert estimate.weights == pytest.approx(held + 2 * largest, rel=0.03)
+
+
+def test_an_archive_records_it_and_runs_without_it(tiny, tmp_path, caplog):
+    config = make_config(tmp_path, tiny("llama3"), {"model.quantization": "nf4"})
+    archive, options = train(config), {"compute_logprob": True, "tokens_to_generate": 2}
+    assert read_archive(archive).tasks["kind"].tuning.quantization == "nf4"
+    (same,) = load(archive, ["model.quantization=nf4"]).generate(records(1), **options)
+    assert "tuned through" not in caplog.text
+    (other,) = load(archive).generate(records(1), **options)
+    assert "kind: tuned through nf4 weights, and now on unquantised ones" in caplog.text
+    assert same.logprobs != other.logprobs
+    with pytest.raises(UserError, match=r"model\.quantization was 'nf4' and is now 'int8'"):
+        train(config, ["model.quantization=int8", "trainer.max_steps=5"])
+
+
+def test_check_suggests_it_for_a_model_that_does_not_fit(copy_of, tmp_path, capsys):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+    edit_config(folder := copy_of("llama3"), vocab_size=128256, **sizes, **heads)
+    config = make_config(
+        tmp_path, folder, {"trainer.accelerator": "gpu", "trainer.precision": "bf16"}
+    )
+    ptune("check", "--config", write_config(tmp_path, config))
+    printed = capsys.readouterr().out
+    assert "more than an 80 GB GPU has" in printed
+    assert "With model.quantization=nf4 it is 4" in printed
+
+
+def test_it_is_refused_beside_fp8_matmuls(tiny, tmp_path):
+    config = make_config(tmp_path, tiny("gpt2"), {"model.quantization": "int8", "model.fp8": True})
+    with pytest.raises(UserError, match=r"cannot be used with model\.fp8"):
+        make_plan(config)

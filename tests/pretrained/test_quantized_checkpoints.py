@@ -1,0 +1,120 @@
+"""Files that the quantising libraries write, beside what those libraries make of them."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+
+from megatron_ptune import UserError, load
+from tests.support.megatron import outputs, stage_of
+from tests.support.models import edit_config, edit_weights, load_reference, write_model
+from tests.support.runs import relative_error
+
+IDS = torch.arange(5, 25)
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("source"), "llama3", **SIZES)
+
+
+def error_of(folder, reference, overrides=()):
+    with torch.no_grad():
+        expected = reference(IDS[None]).logits[0]
+    return relative_error(outputs(stage_of(folder, overrides), IDS), expected)
+
+
+def layer_linears(model):
+    return {k: x for k, x in model.named_modules() if k.endswith("_proj")}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "nested"),
+    [("llama", "nf4", True), ("llama", "fp4", False), ("gpt2", "nf4", False)],
+)
+def test_bitsandbytes_4_bit(source, tiny, tmp_path, caplog, name, kind, nested):
+    source = tiny("gpt2") if name == "gpt2" else source
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=settings, device_map="cpu", dtype=torch.float32
+    )
+    model.save_pretrained(folder := shutil.copytree(source, tmp_path / "saved"))
+    reference = model.dequantize(torch.float32).eval()
+    assert error_of(folder, reference) < 1e-4
+    assert "are expanded as they load" in caplog.text
+    if (name, kind) == ("llama", "nf4"):  # quantising these again changes nothing
+        assert error_of(folder, reference, ["model.quantization=nf4"]) < 1e-4
+
+
+def test_block_fp8(source, tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 32))
+    quantizer = Fp8Quantize(type("Quantizer", (), {"quantization_config": settings})())
+    folder = shutil.copytree(source, tmp_path / "saved")
+    for name, linear in layer_linears(load_reference(source)).items():
+        edit_weights(folder, quantizer.convert({f"{name}.weight": [linear.weight.detach()]}))
+    edit_config(folder, quantization_config=settings.to_dict())
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)
+    )
+    assert error_of(source, reference) > 1e-3
+    assert error_of(folder, reference) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("format_name", "scheme"),
+    [
+        ("pack-quantized", {"num_bits": 4, "strategy": "group", "group_size": 16}),
+        (
+            "pack-quantized",
+            {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},
+        ),
+        ("pack-quantized", {"num_bits": 8, "strategy": "channel"}),
+        ("int-quantized", {"num_bits": 8, "strategy": "channel"}),
+        ("float-quantized", {"type": "float", "strategy": "tensor"}),
+        ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [16, 32]}),
+    ],
+)
+def test_compressed_tensors(source, tmp_path, format_name, scheme):
+    model, reference = load_reference(source), load_reference(source)
+    groups = {"layers": {"targets": ["Linear"], "weights": scheme}}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    for name, linear in layer_linears(model).items():
+        weight, arguments = linear.weight.detach(), linear.quantization_scheme.weights
+        rows, columns = (*linear.weight_scale.shape, 1)[:2]
+        blocks = weight.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments)
+        scale, zero = (x.view(linear.weight_scale.shape) for x in (scale, zero))
+        linear.weight_scale.data = scale
+        if hasattr(linear, "weight_zero_point"):
+            linear.weight_zero_point.data = zero
+        reference.get_submodule(name).weight.data = fake_quantize(weight, scale, zero, arguments)
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=format_name)
+    compressor.compress_model(model)
+    model.save_pretrained(folder := shutil.copytree(source, tmp_path / "saved"))
+    compressor.update_config(folder)
+    assert error_of(source, reference) > 1e-3
+    assert error_of(folder, reference) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "gptq"}, "quant_method: 'gptq'"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+    ],
+)
+def test_other_forms_are_refused_by_name(copy_of, settings, named):
+    edit_config(folder := copy_of("llama3"), quantization_config=settings)
+    with pytest.raises(UserError, match=named):
+        load(backbone=folder)
