@@ -116,8 +116,11 @@ def momentum(model: ModelConfig) -> float:
 
 
 def takes_large_vectors(model: ModelConfig, architecture: Architecture) -> bool:
-    """A decoder after an encoder only reads the prompt, so its layers count half."""
-    depth: float = architecture.num_layers
-    if architecture.has_encoder:
-        depth = architecture.encoder_layers + architecture.decoder_layers / 2
-    return model.virtual_prompt_style == "prompt-tuning" and depth <= _FEW_LAYERS
+    return model.virtual_prompt_style == "prompt-tuning" and relative_depth(architecture) <= 1
+
+
+def relative_depth(architecture: Architecture) -> float:
+    """1 for the deepest of the small backbones, on which most rules were chosen."""
+    # A decoder after an encoder only reads the prompt, so its layers count half.
+    weight = 0.5 if architecture.has_encoder else 1
+    return (architecture.encoder_layers + weight * architecture.decoder_layers) / _FEW_LAYERS

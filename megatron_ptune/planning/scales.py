@@ -83,6 +83,8 @@ def _rate_in_units(plan: RunPlan, embedding_rms: float) -> float:
         return _MUON_RATE_ON_SMALL_STORED
     if defaults.takes_large_vectors(model, plan.backbone.architecture):
         return _MUON_RATE_IN_FEW_LAYERS
+    if model.is_deep:  # every layer's keys and values move at once, and their effects add up
+        return rates["muon"] / max(1, defaults.relative_depth(plan.backbone.architecture))
     return rates["muon"]
 
 

@@ -9,7 +9,7 @@ from megatron_ptune import UserError, train
 from megatron_ptune.config.schema import Config
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.training.build import build_train_step
-from tests.support.models import edit_config
+from tests.support.models import edit_config, write_model
 from tests.support.runs import (
     DEEP,
     ECHO_TASK,
@@ -136,3 +136,9 @@ def test_a_stored_prompt_gets_the_high_rate_only_if_it_is_large(tiny, tmp_path, 
         for changes in (going_on, {})
     )
     assert stored / fresh == pytest.approx(share, rel=0.05)
+
+
+@pytest.mark.parametrize(("layers", "rate"), [(12, 0.04), (30, 0.016)])
+def test_a_deep_prompts_rate_falls_with_the_layers(tmp_path, layers, rate):
+    backbone = write_model(tmp_path / "backbone", "llama3", num_hidden_layers=layers)
+    assert resolved_config(make_config(tmp_path, backbone, DEEP)).model.optim.lr == rate
