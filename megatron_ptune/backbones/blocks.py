@@ -5,6 +5,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from megatron_ptune.backbones.attention.backend import BatchAttention
+from megatron_ptune.backbones.delta_net import DeltaNet
 from megatron_ptune.backbones.feed_forward import Experts, Mlp
 from megatron_ptune.backbones.layers import ColumnLinear, Norm, RowLinear
 from megatron_ptune.backbones.recompute import recomputed
@@ -19,7 +20,11 @@ from megatron_ptune.specs.sharding import Share
 class Layer(nn.Module):
     def __init__(self, spec: LayerSpec, number: int, hidden_size: int, runtime: Runtime) -> None:
         super().__init__()
-        self.attention = SelfAttention(spec, spec.mixer, number, hidden_size, runtime)
+        self.attention: SelfAttention | DeltaNet
+        if isinstance(spec.mixer, AttentionSpec):
+            self.attention = SelfAttention(spec, spec.mixer, number, hidden_size, runtime)
+        else:
+            self.attention = DeltaNet(spec, spec.mixer, number, hidden_size, runtime)
         self.cross_attention = None
         if spec.cross_attention is not None:
             self.cross_attention = CrossAttention(
@@ -65,7 +70,7 @@ class SelfAttention(Attention):
         self.spec, self.number = spec, number
         queries, keys = self._shares(spec)
         self._key_heads = keys.size // spec.head_size
-        shares = queries, keys, keys
+        shares = [queries, keys, keys] + [queries] * spec.output_gate
         self.query_key_value = ColumnLinear(hidden_size, shares, spec.input_bias, runtime)
         self.output = RowLinear(queries, hidden_size, spec.output_bias, runtime)
         if spec.query_key_norm is not None:
@@ -76,12 +81,15 @@ class SelfAttention(Attention):
         hidden, inputs = self._branch_off(stream, attention.num_tokens)
         kept = attention.query_indices(self.number)
         if kept is not None:
-            hidden = self.runtime.scatter_sp(self.runtime.gather_sp(hidden).index_select(0, kept))
+            hidden = self._only(hidden, kept)
         return self._rejoin(hidden, self.output(self._attend(inputs, attention)))
 
     def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
+        projected, gates = self.query_key_value(inputs), None
+        if self.spec.output_gate:
+            projected, gates = projected.tensor_split([-self.query_key_value.shares[-1].size], 1)
         queries, keys_values = self.runtime.kernels.split_heads(
-            self.query_key_value(inputs).unflatten(1, (-1, self.spec.head_size)),
+            projected.unflatten(1, (-1, self.spec.head_size)),
             self._key_heads,
             self._head_norms(),
             attention.rotation(self.number),
@@ -89,7 +97,10 @@ class SelfAttention(Attention):
         kept = attention.query_indices(self.number)
         if kept is not None:
             queries = queries.index_select(0, kept)
-        return attention.forward(self.number, queries, keys_values)
+        outputs = attention.forward(self.number, queries, keys_values)
+        if gates is None:
+            return outputs
+        return outputs * (gates if kept is None else gates.index_select(0, kept)).sigmoid()
 
     def center_keys(self) -> None:
         """Once the bias is loaded."""

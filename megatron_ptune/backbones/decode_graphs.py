@@ -22,7 +22,7 @@ class DecodeGraphs:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._world = stage, stage.runtime.world
-        mixer = stage.architecture.layers[-1].mixer.per_rank(self._world.tensor.size)
+        mixer = stage.architecture.first_attention.per_rank(self._world.tensor.size)
         self._blocking = Blocking.of(mixer, stage.runtime.dtype)
         self._graphs: dict[int, tuple[StaticDecode, ForwardGraph]] = {}
         self.has_failed = False

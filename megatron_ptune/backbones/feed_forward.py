@@ -64,6 +64,6 @@ class Experts(Sublayer):
         """Each token's weights, and its experts. In float32, since near ties decide them."""
         probabilities = F.linear(inputs.float(), self.router.weight).softmax(dim=1)
         weights, chosen = probabilities.topk(self.experts.per_token)
-        return weights / weights.sum(
-            1, keepdim=True
-        ) if self.experts.normalizes else weights, chosen
+        if self.experts.normalizes:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        return weights, chosen

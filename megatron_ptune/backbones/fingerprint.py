@@ -25,9 +25,7 @@ class Fingerprint:
     def add(self, name: str, key: str, region: Region, values: Tensor) -> None:
         """`values` is that region of the checkpoint's tensor `key`, which counts as `name`."""
         bits = values.float().numpy().view(np.uint32)
-        if bits.ndim == 1:
-            bits = bits[:, None]
-        row_sums = bits.sum(axis=1, dtype=np.uint64)
+        row_sums = bits.sum(axis=tuple(range(1, bits.ndim)), dtype=np.uint64)
         row_numbers = np.arange(region[0].start, region[0].stop, dtype=np.uint64)
         row_weights = 2 * row_numbers + np.uint64(1)
         self._sums[name, key, repr(region)] = int(row_sums @ row_weights)

@@ -28,8 +28,8 @@ def choose_flash(
         trial = KernelTrial(world.device, dtype)
         positions = architecture.positions
         reach = positions.max_distance if isinstance(positions, RelativePositions) else 0
-        layers = architecture.per_rank(world.tensor.size).layers
-        specs = (x for layer in layers for x in (layer.mixer, layer.cross_attention))
+        local = architecture.per_rank(world.tensor.size)
+        specs = [*local.attentions.values(), *(layer.cross_attention for layer in local.layers)]
         for spec in dict.fromkeys(filter(None, specs)):
             trial.attention(_fused().FlashAttention, spec, reach)
 

@@ -38,7 +38,7 @@ class CudaGraphRunner:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._world = stage, stage.runtime.world
-        mixer = stage.architecture.layers[0].mixer.per_rank(stage.runtime.world.tensor.size)
+        mixer = stage.architecture.first_attention.per_rank(stage.runtime.world.tensor.size)
         self._blocking = Blocking.of(mixer, stage.runtime.dtype)
         self._buckets = Buckets()
         self._pools: list[_Pool] = []

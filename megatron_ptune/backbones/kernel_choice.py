@@ -79,6 +79,7 @@ def uses_cuda_graphs(request: KernelRequest, stage: Stage, *, has_attachments: b
         "with speech": has_attachments,
         # Most of PyTorch's grouped matmuls wait for the host.
         "with experts": stage.architecture.has_experts,
+        "with recurrent layers": bool(stage.architecture.recurrences),
     }
     conflict = next((name for name, applies in conflicts.items() if applies), None)
     if request.cuda_graphs and conflict:

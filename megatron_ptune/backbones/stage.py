@@ -34,6 +34,8 @@ class Stage(nn.Module):
         first_decoder = architecture.encoder_layers
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
         self.decoder_layers = range(max(layers.start, first_decoder), layers.stop)
+        self.cached_layers = [n for n in self.decoder_layers if n in architecture.attentions]
+        """Those that have keys and values in the KV cache."""
         self.starts_decoder = first_decoder in layers
         self._is_last = layers.stop == architecture.num_layers
         starts_encoder = 0 in self._encoder_layers
@@ -181,7 +183,7 @@ class Stage(nn.Module):
         if not layers or not isinstance(positions, RelativePositions):
             return None
         heads = self.head_split.queries(self.runtime.world.tensor.rank)
-        causal = self.architecture.layers[layers.start].mixer.causal
+        causal = self.architecture.attentions[layers.start].causal
         return RelativeBias(positions, heads, causal=causal)
 
     def _make_backend(self, layers: range, relative_bias: RelativeBias | None) -> AttentionBackend:

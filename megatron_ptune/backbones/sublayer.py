@@ -1,4 +1,4 @@
-"""What attention and the MLP have in common: their norms, and their place in the stream."""
+"""What mixers and MLPs have in common: their norms, and their place in the stream."""
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,9 @@ class Sublayer(nn.Module):
         norm = None if self._is_post_norm else self.norm
         hidden, inputs = self._add_norm(norm, stream, self.runtime.dtype)
         return hidden, self.runtime.to_tp_region(inputs, count)
+
+    def _only(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        return self.runtime.scatter_sp(self.runtime.gather_sp(hidden).index_select(0, tokens))
 
     def _rejoin(self, hidden: Tensor, branch: Tensor) -> ResidualStream:
         if self.branch_norm is not None:

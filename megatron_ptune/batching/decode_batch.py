@@ -1,5 +1,6 @@
 """A step's decoding sequences, with one new token each. They need no packing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from megatron_ptune.batching.microbatch import (
     Queries,
     TokenRun,
 )
+from megatron_ptune.batching.recurrent_run import RecurrentRun
 from megatron_ptune.kernels.attention.decode_plan import DecodePlan, MixedPlan
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices
 from megatron_ptune.kernels.transfer import to_device
@@ -27,6 +29,7 @@ class DecodeBatch:
     self_plan: DecodePlan
     cross_plan: DecodePlan | None
     short_length: int | None = None
+    recurrent_runs: Sequence[RecurrentRun] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,7 +45,8 @@ class DecodeBatch:
         arrays = np.stack(list(self.token_arrays.values()))
         ids, positions, slots = to_device(arrays, self.self_plan.device)
         queries = Queries(positions, self.self_plan, self.cross_plan)
-        return decode_microbatch(TokenRun(ids, queries), SlotMapping(self.cache, slots))
+        batch = decode_microbatch(TokenRun(ids, queries), SlotMapping(self.cache, slots))
+        return replace(batch, recurrent_runs=self.recurrent_runs)
 
 
 def decode_microbatch(run: TokenRun, mapping: SlotMapping) -> Microbatch:
@@ -64,6 +68,7 @@ def with_prefill(decode: Microbatch, prefill: Microbatch) -> Microbatch:
         output_indices=outputs,
         output_queries=_joined(decode.output_queries, prefill.output_queries),
         text_cache=replace(prefill.text_cache, slots=slots),
+        recurrent_runs=[*decode.recurrent_runs, *prefill.recurrent_runs],
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import SlotMapping
+from megatron_ptune.batching.recurrent_run import RecurrentRun
 from megatron_ptune.kernels.attention.decode_plan import DecodePlan, MixedPlan
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.work_lists import WorkLists
@@ -48,3 +49,5 @@ class Microbatch:
     attachments: Sequence[tuple[str, Attachment]] = ()
     """With their tasks. Their embeddings follow the shallow prompts in the stack."""
     may_flash: bool = True
+    recurrent_runs: Sequence[RecurrentRun] = ()
+    """If the backbone has recurrent layers. They divide the tokens of `text`, in order."""

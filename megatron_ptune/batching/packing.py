@@ -10,6 +10,8 @@ from torch import Tensor
 
 from megatron_ptune.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.batching.microbatch import LONG_ROW, Microbatch, Queries, TokenRun
+from megatron_ptune.batching.recurrent_run import ZERO_STATE, RecurrentRunBuilder
+from megatron_ptune.batching.state_cache import StateCache
 from megatron_ptune.data.rows import EXTERNAL, InputSequence, TokenIds
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segment
 from megatron_ptune.kernels.transfer import to_device
@@ -32,12 +34,19 @@ class PackedSequence:
     """The keys of the encoder's tokens that it attends to."""
     is_long: bool = False
     """See `LONG_ROW`."""
+    origin: int = ZERO_STATE
+    """The recurrent state after the tokens that are not in this run."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def prefix(self, length: int) -> "PackedSequence":
         return replace(self, indices=self.indices[:length], keys=self.keys[:length])
+
+    @property
+    def last_state(self) -> int:
+        ends_in_run = len(self) and self.indices[-1] >= 0
+        return int(self.indices[-1]) if ends_in_run else self.origin
 
     @staticmethod
     def cached(keys: Indices = NO_KEYS, source: Indices | None = None) -> "PackedSequence":
@@ -49,7 +58,8 @@ class PromptOffsets:
 
     def __init__(self, tasks: Iterable[TaskSpec] = ()) -> None:
         self.offsets: dict[str | None, int] = {}
-        self.deep_tasks: set[str | None] = set()
+        self.deep_tasks: dict[str | None, int] = {}
+        """With their places among the stacked first states."""
         self.shallow_rows = 0
         self.deep_rows = 0
         """Without a KV cache, attention finds the deep prompts before all other keys."""
@@ -58,7 +68,7 @@ class PromptOffsets:
                 self.offsets[task.name] = self.shallow_rows
                 self.shallow_rows += task.template.virtual_tokens
             elif task.depth is not None:
-                self.deep_tasks.add(task.name)
+                self.deep_tasks[task.name] = len(self.deep_tasks)
                 self.offsets[task.name] = self.deep_rows
                 self.deep_rows += task.template.virtual_tokens
 
@@ -67,8 +77,16 @@ class Packer:
     """Builds one microbatch. With a `cache`, every token that is added comes with its slot."""
 
     def __init__(
-        self, device: torch.device, prompts: PromptOffsets, cache: KVCache | None = None
+        self,
+        device: torch.device,
+        prompts: PromptOffsets,
+        cache: KVCache | None = None,
+        history_length: int | None = None,
+        states: StateCache | None = None,
     ) -> None:
+        self.recurrent = None
+        if history_length is not None:
+            self.recurrent = RecurrentRunBuilder(history_length, len(prompts.deep_tasks), states)
         self._device, self._prompts, self._cache = device, prompts, cache
         self._source, self._text, self._outputs = _RunBuilder(), _RunBuilder(), _RunBuilder()
         self._source_slots, self._text_slots = [NO_KEYS], [NO_KEYS]
@@ -90,13 +108,17 @@ class Packer:
         if source_slots is not None:
             source_keys = source_slots
             self._source_slots.append(source_slots)
-        return text, PackedSequence.cached(deep_keys, source_keys)
+        origin = ZERO_STATE - 1 - self._prompts.deep_tasks.get(task, -1)
+        return text, replace(PackedSequence.cached(deep_keys, source_keys), origin=origin)
 
     def add_text(
         self, ids: TokenIds, after: PackedSequence, slots: Indices | None = None
     ) -> PackedSequence:
         """Add tokens that continue a sequence. Gives the longer sequence."""
         indices = self._text.next_indices(len(ids))
+        if self.recurrent is not None:
+            start = self._text.length
+            self.recurrent.add(range(start, start + len(ids)), after.last_state)
         if slots is None:
             keys = indices + self._prompts.deep_rows
         else:
@@ -127,6 +149,7 @@ class Packer:
             self._slot_mapping(self._text_slots),
             self._slot_mapping(self._source_slots),
             self._attachments,
+            recurrent_runs=() if self.recurrent is None else [self.recurrent.finish(device)],
         )
 
     def _renumber(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
@@ -165,9 +188,14 @@ def pack_sequences(
     *,
     share_prefix: bool,
     short_length: int | None = None,
+    history_length: int | None = None,
+    keeps_states: bool = False,
 ) -> Microbatch:
-    """With `share_prefix`, what a task's sequences all start with is computed once."""
-    packer = Packer(device, prompts)
+    """With `share_prefix`, what a task's sequences all start with is computed once.
+
+    With `keeps_states`, recurrent layers give their state at each sequence's end.
+    """
+    packer = Packer(device, prompts, history_length=history_length)
     begun = [packer.begin(x.task, x.source, x.text, x.attachments) for x in sequences]
     if short_length is not None:
         begun = [(ids, replace(x, is_long=len(ids) > short_length)) for ids, x in begun]
@@ -182,10 +210,12 @@ def pack_sequences(
         ids, deep_prompt = beginnings[0]
         prefixes[group] = packer.add_text(ids[len(deep_prompt) : length], deep_prompt)
 
-    for sequence, (ids, deep_prompt) in zip(sequences, begun, strict=True):
+    for number, (sequence, (ids, deep_prompt)) in enumerate(zip(sequences, begun, strict=True)):
         prefix = prefixes.get((sequence.task, deep_prompt.is_long), deep_prompt)
         packed = packer.add_text(ids[len(prefix) :], prefix)
         packer.add_outputs(packed, sequence.outputs)
+        if keeps_states and packer.recurrent is not None:
+            packer.recurrent.keep(packed.last_state, number)
         if sequence.second_start:
             packer.mark_second_type(packed.indices[sequence.second_start :])
     return packer.finish()

@@ -14,6 +14,7 @@ from megatron_ptune.data.rows import EXTERNAL, TokenIds
 from megatron_ptune.inference.cache_size import slot_shape
 from megatron_ptune.inference.prefix_cache import Prefix, PrefixCache
 from megatron_ptune.inference.sequences import DecodeSequence, ScoreSequence
+from megatron_ptune.inference.state_manager import SequenceStates, StateManager
 from megatron_ptune.kernels.attention.plan import Indices
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.prompts.prompt_registry import PromptRegistry
@@ -36,6 +37,8 @@ class Allocation:
     """How many positions are in the cache, or will be after this step."""
     is_long: bool
     """Whether it is longer than the architecture's `short_length`."""
+    states: SequenceStates | None
+    """If the backbone has recurrent layers."""
     chunk_start: int = 0
     decoded: list[int] = field(default_factory=list)
     """The slots of the tokens after the prefill."""
@@ -56,12 +59,16 @@ class Allocation:
 class CacheManager:
     """Unused prefixes are evicted before the cache takes more memory, unless it has it already."""
 
-    def __init__(self, model: PromptedStage, registry: PromptRegistry, size: int) -> None:
+    def __init__(
+        self, model: PromptedStage, registry: PromptRegistry, size: int, most_states: int
+    ) -> None:
         self._stage, self._registry = model.stage, registry
         self._shares_prefixes, self._device = model.can_share_prefix, model.world.device
         self._short_length = model.stage.architecture.short_length
         self.cache = KVCache(size)
-        self.prefixes = PrefixCache(self.cache)
+        history_length = model.stage.architecture.history_length
+        self.states = None if history_length is None else StateManager(most_states, history_length)
+        self.prefixes = PrefixCache(self.cache, self.states.drop if self.states else None)
         self.allocations: dict[CachedSequence, Allocation] = {}
         self.reused_tokens = 0
         self._table = SlotTable(self._device)
@@ -75,7 +82,7 @@ class CacheManager:
         self.cache.grow(self.cache.size)
         stage = self._stage
         nothing = torch.empty(0, *slot_shape(stage), dtype=stage.runtime.dtype, device=self._device)
-        for layer in stage.decoder_layers:
+        for layer in stage.cached_layers:
             self.cache.write(layer, nothing.new_empty(0, dtype=torch.int64), nothing)
 
     def reserve(self, sequence: CachedSequence, budget: int) -> int:
@@ -104,6 +111,14 @@ class CacheManager:
         self.prefixes.release(allocation.prefix)
         for row in allocation.table_rows:
             self._table.free_row(row)
+        if self.states and allocation.states:
+            self.states.cache.free(allocation.states.row)
+
+    def evict_task(self, task: str | None) -> None:
+        """All of its prefixes that are not in use, and the snapshots of the others too."""
+        self.prefixes.evict_task(task)
+        if self.states:
+            self.states.drop_task(task)
 
     def decode_batches(
         self, groups: Sequence[Sequence[DecodeSequence]]
@@ -128,7 +143,9 @@ class CacheManager:
             cross_plan = self._table.plan(rows[1], np.array([len(x.source) for x in allocations]))
         ids = np.array([sequence.tokens[-1] for sequence in sequences])
         slots = np.array([x.decoded[-1] for x in allocations])
-        return DecodeBatch(self.cache, ids, slots, self_plan, cross_plan, self._short_length)
+        states = [x.states for x in allocations if x.states]
+        runs = [self.states.decoding(states, self._device)] if self.states else []
+        return DecodeBatch(self.cache, ids, slots, self_plan, cross_plan, self._short_length, runs)
 
     def _admit(self, sequence: CachedSequence) -> Allocation | None:
         """Its whole prefill gets slots at once, so that no half-done one waits for room."""
@@ -142,14 +159,17 @@ class CacheManager:
         cached = prefix.all_slots()
         counts = len(ids) - len(cached), self._source_tokens(sequence), sequence.choice_tokens
         # With a slot to spare for each running sequence, or this one would be pre-empted at once.
-        if self.slots_held + sum(counts) + len(self.allocations) > self.cache.size:
+        fits = self.slots_held + sum(counts) + len(self.allocations) <= self.cache.size
+        admitted = self.states.admit(prefix) if fits and self.states else (None, len(cached))
+        if not fits or admitted is None:
             self.prefixes.release(prefix)
             return None
+        states, start = admitted
         keys, source, choices = map(self._allocate, counts)
         keys = np.append(cached, keys)
-        allocation = Allocation(prefix, ids, keys, source, choices, len(cached), is_long)
+        allocation = Allocation(prefix, ids, keys, source, choices, start, is_long, states)
         self.allocations[sequence] = allocation
-        self.reused_tokens += len(cached)
+        self.reused_tokens += start
         return allocation
 
     def _next_chunk(self, sequence: CachedSequence, allocation: Allocation, budget: int) -> None:
@@ -157,6 +177,8 @@ class CacheManager:
         if given.source is None and not given.attachments:  # those are read in one piece
             end = min(end, start + budget)
         allocation.chunk_start, allocation.scheduled = start, end
+        if self.states and allocation.states:
+            self.states.plan_chunk(allocation.states, start, end)
         if not allocation.is_prefilled:
             return
         # Later sequences of this very step can use it: each layer writes before it attends.
@@ -175,7 +197,7 @@ class CacheManager:
         slots = self._allocate(length)
         if task is not None and length:
             parts, on_device = self._registry.parts[task], to_device(slots, self._device)
-            for layer in self._stage.decoder_layers:
+            for layer in self._stage.cached_layers:
                 part = parts[layer_name(layer)].to(self._stage.runtime.dtype)
                 self.cache.write(layer, on_device, part)
         self.prefixes.add_root(task, ids[:length], slots)

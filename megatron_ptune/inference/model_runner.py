@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_ptune.backbones.decode_graphs import DecodeGraphs
 from megatron_ptune.inference.cache_manager import CachedSequence, CacheManager
+from megatron_ptune.inference.cache_size import states_beside
 from megatron_ptune.inference.logprobs import score_labels, scored
 from megatron_ptune.inference.requests import Request
 from megatron_ptune.inference.sampling import next_tokens
@@ -40,7 +41,8 @@ class ModelRunner:
     ) -> None:
         self._model, self._world = model, model.world
         self._registry, self._tokenizer, self.graphs = registry, tokenizer, graphs
-        self.manager = CacheManager(model, registry, cache_tokens)
+        self._most_states = states_beside(cache_tokens, model.stage)
+        self.manager = self._new_manager(cache_tokens)
 
     def start(self, request_id: Hashable, request: Request, seed: int) -> SequenceState:
         """Whatever starts can finish: alone, it fits the cache."""
@@ -71,23 +73,22 @@ class ModelRunner:
 
     def recover(self, sequences: Sequence[SequenceState]) -> None:
         for task in dict.fromkeys(sequence.request.task for sequence in sequences):
-            self.manager.prefixes.evict_task(task)
+            self.manager.evict_task(task)
 
     def shrink(self) -> None:
         if self.manager.allocations:
             return
-        self.manager = CacheManager(self._model, self._registry, self.manager.cache.size)
+        self.manager = self._new_manager(self.manager.cache.size)
         if self.graphs is not None:
             self.graphs.clear()
 
     def preallocate(self, most_tokens: int) -> None:
-        """Before any request. From then on, the cache's memory stays the same."""
-        size = min(self.manager.cache.size, most_tokens)
-        self.manager = CacheManager(self._model, self._registry, size)
+        """Before any request. From then on, the KV cache's memory stays the same."""
+        self.manager = self._new_manager(min(self.manager.cache.size, most_tokens))
         self.manager.take_all_memory()
 
     def forget(self, task: str) -> None:
-        self.manager.prefixes.evict_task(task)
+        self.manager.evict_task(task)
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> list[StepOutput]:
         packer = StepPacker(self._model, self._registry, self.manager)
@@ -101,6 +102,9 @@ class ModelRunner:
         )
         tokens = pipeline.broadcast_object(tokens, source=pipeline.size - 1)
         return [x for pair in zip(works, tokens, strict=True) for x in _outputs(*pair)]
+
+    def _new_manager(self, size: int) -> CacheManager:
+        return CacheManager(self._model, self._registry, size, self._most_states)
 
     def _generator(self, request: Request, seed: int) -> torch.Generator | None:
         if request.params.is_greedy:

@@ -4,7 +4,7 @@ A new input reuses the longest start that it shares with any of them. That cover
 template's start and a conversation's earlier turns, without parsing any.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,8 +42,8 @@ class Prefix:
 class PrefixCache:
     """It owns the slots that it is given. A prefix that is acquired stays until its release."""
 
-    def __init__(self, cache: KVCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: KVCache, on_evict: Callable[[Prefix], None] | None = None) -> None:
+        self._cache, self._on_evict = cache, on_evict
         self._roots: dict[Hashable, Prefix] = {}
         self._unused: dict[Prefix, None] = {}
         """The least recently used first, and so every child before its parent."""
@@ -108,6 +108,8 @@ class PrefixCache:
     def _evict(self, node: Prefix) -> None:
         self._unmark(node)
         self._cache.free(node.slots)
+        if self._on_evict is not None:
+            self._on_evict(node)
         if node.parent is None:
             del self._roots[node.task]
         else:

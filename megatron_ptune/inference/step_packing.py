@@ -82,7 +82,9 @@ class StepPacker:
         tasks, parts = self._registry.select(x.request.task for x in sequences if x.request.task)
         work.prompts = {name: self._uncached(parts[name]) for name in parts}
         offsets = PromptOffsets(tasks.values())
-        packer = Packer(self._model.world.device, offsets, self._manager.cache)
+        manager, history_length = self._manager, self._model.stage.architecture.history_length
+        states = manager.states.cache if manager.states else None
+        packer = Packer(self._model.world.device, offsets, manager.cache, history_length, states)
         allocations = {x: self._manager.allocations[x] for x in sequences}
         packed = {x: _add_chunk(packer, x, allocation) for x, allocation in allocations.items()}
 
@@ -104,18 +106,25 @@ class StepPacker:
 
     @cached_property
     def _cached_names(self) -> set[str]:
-        """The decoder reads a deep prompt from the KV cache."""
-        return set(map(layer_name, self._model.stage.decoder_layers))
+        """The decoder reads a deep prompt's keys and values from the KV cache."""
+        return set(map(layer_name, self._model.stage.cached_layers))
 
 
 def _add_chunk(packer: Packer, sequence: CachedSequence, allocation: Allocation) -> PackedSequence:
     task, given = sequence.request.task, sequence.request.input
     source_slots = None if given.source is None else allocation.source
-    ids, _ = packer.begin(task, given.source, allocation.ids, given.attachments, source_slots)
+    ids, begun = packer.begin(task, given.source, allocation.ids, given.attachments, source_slots)
     chunk = slice(allocation.chunk_start, allocation.scheduled)
     earlier = PackedSequence.cached(allocation.keys[: chunk.start], source_slots)
-    earlier = replace(earlier, is_long=allocation.is_long)
-    return packer.add_text(ids[chunk], earlier, allocation.keys[chunk])
+    earlier = replace(earlier, is_long=allocation.is_long, origin=begun.origin)
+    states, recurrent = allocation.states, packer.recurrent
+    if states and recurrent and states.resumed is not None:
+        earlier = replace(earlier, origin=recurrent.resume(states.resumed))
+    packed = packer.add_text(ids[chunk], earlier, allocation.keys[chunk])
+    if states and recurrent:
+        for row, length in states.kept.items():
+            recurrent.keep(packed.prefix(length).last_state, row)
+    return packed
 
 
 def _ask_for_last(packer: Packer, packed: PackedSequence) -> None:

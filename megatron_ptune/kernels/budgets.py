@@ -7,6 +7,9 @@ GPU_LOGITS_PER_CHUNK = 2**27  # a matmul over fewer targets would wait for the h
 
 NF4_BLOCK = 64
 
+CHUNK = 64
+"""The most tokens that a recurrence takes at once."""
+
 KEPT_MASK_SIZE = 2**23
 """Tiled attention keeps masks for all layers up to this many entries, and rebuilds the rest."""
 

@@ -88,6 +88,8 @@ class KernelTrial:
             "the activation", lambda k, x: k.activate(x, mlp.activation, mlp.gated, dtype), inner
         )
 
+        if not isinstance(mixer, AttentionSpec):
+            return
         heads, key_heads = mixer.heads, mixer.key_heads
         projected = self._random(_TOKENS, heads + 2 * key_heads, mixer.head_size).to(dtype)
         options = key_heads, self._head_norms(mixer), self._rotation(mixer)

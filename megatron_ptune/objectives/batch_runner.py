@@ -106,6 +106,7 @@ class BatchRunner:
             self._world.device,
             share_prefix=self.model.can_share_prefix,
             short_length=self.model.stage.architecture.short_length,
+            history_length=self.model.stage.architecture.history_length,
         )
         return PackedRows(groups, microbatch)
 

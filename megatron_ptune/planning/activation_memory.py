@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megatron_ptune.kernels.budgets import (
+    CHUNK,
     GPU_LOGITS_PER_CHUNK,
     KEPT_MASK_SIZE,
     LOGITS_PER_CHUNK,
@@ -12,9 +13,10 @@ from megatron_ptune.kernels.budgets import (
 from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
 from megatron_ptune.planning.peak_microbatch import MicrobatchSize
 from megatron_ptune.planning.run_plan import RunPlan
-from megatron_ptune.specs.architecture import Architecture, AttentionSpec
+from megatron_ptune.specs.architecture import Architecture, AttentionSpec, DeltaNetSpec
 
 FLOAT32 = 4
+_COPIES_IN_A_CHUNK = 8
 # glibc's heap has holes where temporary tensors were. These are measured, for each byte in use.
 _HOLES_BY_KEPT, _HOLES_BY_TEMPORARY = 0.5, 1.5
 
@@ -45,6 +47,9 @@ class ActivationMemory:
             tensors += [queries * self._state] * 2
         if spec.mlp.experts is not None:  # the activation's output, for its weight's gradient
             tensors.append(queries * self.matmul_bytes * spec.mlp.active_size)
+        if isinstance(spec.mixer, DeltaNetSpec):  # all but its projections is made again
+            projected = spec.mixer.channels + spec.mixer.value_heads * spec.mixer.value_size
+            return self.allocated(*tensors, tokens * self.matmul_bytes * projected)
         if selective:
             whole_state = self.matmul_bytes * self._architecture.hidden_size
             tensors += [tokens * whole_state] * (1 + (spec.cross_attention is not None))
@@ -62,9 +67,12 @@ class ActivationMemory:
         if experts := self._architecture.layers[layer].mlp.experts:
             row = self.matmul_bytes * self._architecture.hidden_size
             in_mlp += [queries * experts.per_token * row] * 2
-        in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
-        if not self.on_gpu:  # tiled attention works in float32
-            in_attention = [size * FLOAT32 / self.matmul_bytes for size in in_attention]
+        if isinstance(mixer, DeltaNetSpec):
+            in_attention = self._recurrence(mixer, tokens)
+        else:
+            in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
+            if not self.on_gpu:  # tiled attention works in float32
+                in_attention = [size * FLOAT32 / self.matmul_bytes for size in in_attention]
         states = [tokens * self._state] * 2
         return max(self.allocated(*states, *x, temporary=True) for x in (in_mlp, in_attention))
 
@@ -81,8 +89,8 @@ class ActivationMemory:
         if self.on_gpu:
             return 0
         by_stack: dict[bool, float] = {}
-        for layer in layers:
-            mixer = self._architecture.layers[layer].mixer
+        for layer in filter(self._architecture.attentions.__contains__, layers):
+            mixer = self._architecture.attentions[layer]
             length = self._tokens(layer) / self.size.rows
             entries = self._tokens(layer) * length
             if mixer.relative_bias_factor is not None:
@@ -124,7 +132,17 @@ class ActivationMemory:
         head = self.matmul_bytes * spec.head_size
         for_queries, for_keys = queries * spec.heads * head, keys * 2 * spec.key_heads * head
         before_norm = [for_queries + for_keys] if spec.query_key_norm else []
-        return [for_queries, for_queries, for_keys, *before_norm]
+        gated = [for_queries] * spec.output_gate
+        return [for_queries, for_queries, for_keys, *before_norm, *gated]
+
+    def _recurrence(self, spec: DeltaNetSpec, tokens: float) -> list[float]:
+        """What the delta rule keeps while a layer's backward pass runs."""
+        chunks = tokens / CHUNK + self.size.rows / 2
+        widths = [spec.key_size, spec.value_size, CHUNK] * _COPIES_IN_A_CHUNK
+        states = [chunks * spec.state_numbers] * 2
+        return [
+            FLOAT32 * x for x in (*states, *(chunks * CHUNK * spec.value_heads * x for x in widths))
+        ]
 
     def _cross_attention(self, spec: AttentionSpec, queries: float) -> list[float]:
         """Folded, it keeps widened queries and their scores, and no keys or values."""

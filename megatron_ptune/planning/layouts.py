@@ -57,6 +57,12 @@ def _split_problems(
                 f"a multiple of that number up to its {heads} attention heads."
             )
         problems.append(problem)
+    for count in _recurrent_heads(architecture):
+        if count % layout.tensor:
+            problems.append(
+                f"TP={layout.tensor} must divide the {count} key heads of the backbone's "
+                "recurrent layers."
+            )
     if any(size % layout.tensor for size in mlp_sizes):
         problems.append(
             f"TP={layout.tensor} must divide the backbone's {' and '.join(map(str, mlp_sizes))} "
@@ -81,7 +87,7 @@ def _possible_splits(
     model: BaseModelConfig, architecture: Architecture, asked: Layout
 ) -> list[Layout]:
     """Of one replica, with no more TP or PP than was asked for. The largest is first."""
-    widths = _mlp_sizes(architecture)
+    widths = _mlp_sizes(architecture) + _recurrent_heads(architecture)
     if isinstance(model, ModelConfig):
         widths += split_encoder_widths(model, architecture)
     tensors = range(min(asked.tensor, architecture.heads), 0, -1)
@@ -111,6 +117,10 @@ def _fix(model: BaseModelConfig, architecture: Architecture, layout: Layout) -> 
 
 def _mlp_sizes(architecture: Architecture) -> list[int]:
     return sorted({layer.mlp.size for layer in architecture.layers})
+
+
+def _recurrent_heads(architecture: Architecture) -> list[int]:
+    return sorted({spec.key_heads for spec in architecture.recurrences.values()})
 
 
 def _possible_split_ranks(architecture: Architecture, stages: int) -> range:

@@ -97,9 +97,11 @@ def _trained_tensors(plan: RunPlan, layers: range) -> list[float]:
     split = architecture.head_split(plan.placement.layout.tensor)
     heads = split.key_heads if split.copies > 1 else split.keys(0).size
     width = 2 * heads * architecture.head_size
+    recurrences = [spec for layer, spec in architecture.recurrences.items() if layer in layers]
+    states = [x.state_numbers / (1 if split.copies > 1 else split.ranks) for x in recurrences]
     for task in plan.prompts.tasks.values():
         if task.depth == "layers":
-            tensors += [task.template.virtual_tokens * width] * len(layers)
+            tensors += [task.template.virtual_tokens * width] * (len(layers) - len(states)) + states
         elif 0 in layers:
             tensors.append(task.template.virtual_tokens * architecture.hidden_size)
     if plan.config.model.has_prompt_encoder and 0 in layers:

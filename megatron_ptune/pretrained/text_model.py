@@ -15,6 +15,7 @@ _TEXT_TYPES = {
     "llava": "llama",
     "llava_next": "llama",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
 }
 _LLAMA_SIZES = {
     "hidden_size": 4096,

@@ -14,7 +14,7 @@ from megatron_ptune.data.rows import InputSequence, TokenIds
 from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.prompts.parts import local_parts
 from megatron_ptune.specs.hyperparameters import Hyperparameters, PromptInit
-from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt, virtual_parts
+from megatron_ptune.specs.prompt import EMBEDDINGS, PROJECTOR, Prompt, state_parts, virtual_parts
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
@@ -48,7 +48,7 @@ class PromptInitializer:
         virtual = virtual_parts(stored)
         if init.method == "task" and all(map(len, virtual.values())):  # a probe has none
             resized = {name: _resized(x, length) for name, x in virtual.items()}
-            return local_parts(resized, self._stage)
+            return local_parts(resized | state_parts(stored), self._stage)
         generator = self._generator("prompt", task.name)
         if init.method == "random":
             # An encoder's inputs have unit size, and its output is scaled instead.
@@ -82,13 +82,20 @@ class PromptInitializer:
         return self._stage.embed_tokens(torch.tensor(ids, device=self._world.device))
 
     def _keys_and_values(self, ids: TokenIds) -> dict[str, Tensor]:
-        """Those that real tokens have in this stage's layers."""
+        """Those that real tokens have in this stage's layers, and the states that they leave."""
         stage, source, text = self._stage, None, ids
         if stage.architecture.has_encoder:
             start = decoder_start(self._tokenizer, stage.architecture)
             source, text = ids, np.insert(ids[:-1], 0, start)
         sequence = InputSequence("", source, text, outputs=np.array([0]))
-        batch = pack_sequences([sequence], PromptOffsets(), self._world.device, share_prefix=False)
+        batch = pack_sequences(
+            [sequence],
+            PromptOffsets(),
+            self._world.device,
+            share_prefix=False,
+            history_length=stage.architecture.history_length,
+            keeps_states=True,
+        )
         recorded: dict[str, Tensor] = {}
         run_pipeline(
             self._world,
@@ -97,7 +104,7 @@ class PromptInitializer:
             lambda _, states: (states, None),
             backward=False,
         )
-        return {name: keys_values.float() for name, keys_values in recorded.items()}
+        return {name: part.float() for name, part in recorded.items()}
 
 
 def _resized(rows: NDArray[Any], length: int) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from megatron_ptune.specs.prompt import (
     HEAD_BIAS,
     HEAD_WEIGHT,
     Prompt,
+    is_state,
     layer_name,
     layer_of,
     split_dim,
@@ -30,7 +31,8 @@ def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
     if virtual and EMBEDDINGS not in virtual:
         # A prompt for a decoder alone still takes its rows of the stack in the encoder's layers.
         unread = np.zeros_like(next(iter(virtual.values())))
-        prompt = dict.fromkeys(map(layer_name, stage.layer_numbers), unread) | prompt
+        encoder = range(stage.architecture.encoder_layers)
+        prompt = dict.fromkeys(map(layer_name, encoder), unread) | prompt
 
     def is_here(name: str) -> bool:
         layer = layer_of(name)
@@ -47,6 +49,8 @@ def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
 
 def own_heads(name: str, whole: Tensor, split: HeadSplit, world: World) -> Tensor:
     dim, heads = split_dim(name), split.keys(world.tensor.rank).span
+    if is_state(name):  # its heads are never repeated
+        return world.tensor.shard(whole, dim)
     return whole if dim is None else whole.narrow(dim, heads.start, len(heads))
 
 
@@ -56,7 +60,7 @@ def all_heads(name: str, part: Tensor, split: HeadSplit, world: World) -> Tensor
     if dim is None:
         return part
     parts = world.tensor.all_gather(part, dim).chunk(split.ranks, dim)
-    return torch.cat(parts[:: split.copies], dim)
+    return torch.cat(parts if is_state(name) else parts[:: split.copies], dim)
 
 
 def whole_prompts(parts: Parts, split: HeadSplit, world: World) -> dict[str, Prompt]:

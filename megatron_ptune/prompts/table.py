@@ -115,7 +115,7 @@ class _TaskParameters(nn.Module):
         super().__init__()
         for name, values in initial.items():
             if layer_of(name) is not None:
-                unit = values.square().mean(dim=(0, 3), keepdim=True).sqrt()
+                unit = values.square().mean(dim=(0, -1), keepdim=True).sqrt()
                 unit = torch.where(unit > 0, unit, 1)
                 self.register_buffer(f"{name}_unit", unit)
                 values = values / unit

@@ -1,5 +1,6 @@
 """What a backbone computes, layer by layer, whichever family it comes from."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -75,6 +76,8 @@ class AttentionSpec:
     input_bias: bool = False
     """On queries, keys and values."""
     output_bias: bool = False
+    output_gate: bool = False
+    """Whether the heads' outputs are multiplied by the sigmoid of a projection of the input."""
     centers_keys: bool = False
     """Whether the keys' bias is left out where it is not rotated, which changes no softmax.
 
@@ -94,7 +97,48 @@ class AttentionSpec:
         return replace(self, heads=split.queries(0).size, key_heads=split.keys(0).size)
 
     def parameters(self, hidden_size: int) -> int:
-        return 2 * (self.heads + self.key_heads) * self.head_size * hidden_size
+        heads = (2 + self.output_gate) * self.heads + 2 * self.key_heads
+        return heads * self.head_size * hidden_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """Gated DeltaNet (Yang and others, 2024): a short convolution, and then a recurrence."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    kernel_size: int
+    activation: Activation
+    """After the convolution."""
+    output_norm: NormSpec
+    """Over each head."""
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, the keys and the values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.key_size, self.value_heads, self.value_size
+
+    @property
+    def history_shape(self) -> tuple[int, int, int]:
+        """Of the convolution's earlier inputs. A key head has a query, a key and its values."""
+        return self.kernel_size - 1, self.key_heads, self.channels // self.key_heads
+
+    @property
+    def state_numbers(self) -> int:
+        return math.prod(self.state_shape) + math.prod(self.history_shape)
+
+    def per_rank(self, ranks: int) -> "DeltaNetSpec":
+        key_heads, value_heads = self.key_heads // ranks, self.value_heads // ranks
+        return replace(self, key_heads=key_heads, value_heads=value_heads)
+
+    def parameters(self, hidden_size: int) -> int:
+        return (self.channels + 2 * self.value_heads * (self.value_size + 1)) * hidden_size
 
 
 @dataclass(frozen=True)
@@ -134,7 +178,7 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: AttentionSpec | DeltaNetSpec
     """How tokens exchange information."""
     cross_attention: AttentionSpec | None = None
     """Over the encoder's output."""
@@ -155,6 +199,12 @@ class LayerSpec:
         if cross.causal or cross.rotary or cross.relative_bias_factor or cross.query_key_norm:
             raise ValueError("cross-attention is implemented without positions or query/key norm")
 
+    @property
+    def self_attention(self) -> AttentionSpec:
+        """The mixer of a layer that is known to attend."""
+        assert isinstance(self.mixer, AttentionSpec)
+        return self.mixer
+
     def per_rank(self, ranks: int) -> "LayerSpec":
         """With the heads and the feed-forward units of one of that many TP ranks."""
         return replace(
@@ -166,9 +216,9 @@ class LayerSpec:
 
     def parameters(self, hidden_size: int, *, active: bool = False) -> int:
         """The `active` ones are those that a token is multiplied by."""
-        attentions = filter(None, (self.mixer, self.cross_attention))
+        in_cross = self.cross_attention.parameters(hidden_size) if self.cross_attention else 0
         in_mlp = self.mlp.parameters(hidden_size, active=active)
-        return in_mlp + sum(spec.parameters(hidden_size) for spec in attentions)
+        return self.mixer.parameters(hidden_size) + in_cross + in_mlp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,20 +251,36 @@ class Architecture:
 
     def __post_init__(self) -> None:
         # Deep prompts and the KV cache have one shape for all layers.
-        if len({layer.mixer.head_shape for layer in self.layers}) != 1:
+        if len({spec.head_shape for spec in self.attentions.values()}) != 1:
             raise ValueError("all layers must have the same heads, key heads and head size")
+
+    @cached_property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """The mixers that attend, by layer."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {number: x for number, x in mixers if isinstance(x, AttentionSpec)}
+
+    @cached_property
+    def recurrences(self) -> dict[int, DeltaNetSpec]:
+        """The others."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {number: x for number, x in mixers if isinstance(x, DeltaNetSpec)}
+
+    @property
+    def first_attention(self) -> AttentionSpec:
+        return next(iter(self.attentions.values()))
 
     @property
     def heads(self) -> int:
-        return self.layers[0].mixer.heads
+        return self.first_attention.heads
 
     @property
     def key_heads(self) -> int:
-        return self.layers[0].mixer.key_heads
+        return self.first_attention.key_heads
 
     @property
     def head_size(self) -> int:
-        return self.layers[0].mixer.head_size
+        return self.first_attention.head_size
 
     @property
     def num_layers(self) -> int:
@@ -239,10 +305,15 @@ class Architecture:
     def has_experts(self) -> bool:
         return any(layer.mlp.experts for layer in self.layers)
 
+    @property
+    def history_length(self) -> int | None:
+        """The earlier tokens that a recurrent layer's convolution reads, if there is one."""
+        return next((spec.kernel_size - 1 for spec in self.recurrences.values()), None)
+
     @cached_property
     def short_length(self) -> int | None:
         """A longer row is rotated otherwise, from its first position on."""
-        rotaries = filter(None, (layer.mixer.rotary for layer in self.layers))
+        rotaries = filter(None, (spec.rotary for spec in self.attentions.values()))
         return next(filter(None, (rotary.short_length for rotary in rotaries)), None)
 
     @property
@@ -257,7 +328,7 @@ class Architecture:
         return layers + head
 
     def head_split(self, ranks: int) -> HeadSplit:
-        return self.layers[0].mixer.split(ranks)
+        return self.first_attention.split(ranks)
 
     def per_rank(self, ranks: int) -> "Architecture":
         """With the layers as one of that many TP ranks has them."""

@@ -25,7 +25,7 @@ from tests.support.runs import (
 )
 from tests.support.tokenizers import write_tokenizer
 
-DECODERS = [name for name in VARIANTS if name != "mt5"]
+DECODERS = [name for name in VARIANTS if name not in ("mt5", "qwen3.5")]
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "phi3"])
@@ -88,12 +88,14 @@ def test_fp8_is_refused_for_experts(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [("gemma3", "gemma3"), ("llava", "llama3"), ("mistral3", "mistral")]
+    ("kind", "name"),
+    [("gemma3", "gemma3"), ("llava", "llama3"), ("mistral3", "mistral"), ("qwen3_5", "qwen3.5")],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tiny, tmp_path, kind, name):
     text = load_reference(tiny(name))
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 24}
     config = transformers.AutoConfig.for_model(
         kind,
         text_config=text.config.to_dict(),

@@ -46,8 +46,10 @@ CASES = [
     *(Case(model, "table", (2, 2, 1)) for model in VARIANTS),
     *(
         Case(model, "deep", (2, 2, 1), {"sequence_parallel": True})
-        for model in ("gemma2", "neox", "qwen3-moe", "modernbert")
+        for model in ("gemma2", "neox", "qwen3-moe", "qwen3.5", "modernbert")
     ),
+    Case("qwen3.5", "deep-muon", (2, 1, 1)),
+    Case("qwen3.5", "deep", (1, 4, 1)),
     Case("qwen3-6to2", "deep", (4, 1, 1), {"sequence_parallel": True}),
     Case("qwen2-3to1", "deep", (2, 2, 1)),
     Case("gpt_rope_tp2.nemo", "table", (4, 1, 1)),

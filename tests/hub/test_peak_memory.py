@@ -46,5 +46,4 @@ def test_an_export_streams_the_weights(backbones, tmp_path):
 @pytest.mark.parametrize(("kind", "share"), [("int8", 0.27), ("nf4", 0.16)])
 def test_quantising_needs_little_more_than_its_result(backbones, kind, share):
     large, small = (peak_bytes(LOAD, x, f"model.quantization={kind}") for x in backbones)
-    print("PEAK", (large - small) / 1e6, size_of(backbones[0]) / 1e6)
     assert large - small <= share * size_of(backbones[0]) + 2 * 4 * HIDDEN * INNER

@@ -20,6 +20,7 @@ from tests.support.runs import records
 ROWS = records(12)
 LIMITS = EngineLimits()
 BOTH_KINDS = pytest.mark.parametrize("backbone", ["gpt2", "flan-t5"], indirect=True)
+ALL_KINDS = pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "qwen3.5"], indirect=True)
 
 
 class LoadedBackbone:
@@ -114,7 +115,7 @@ def unlike_requests(backbone):
     }
 
 
-@BOTH_KINDS
+@ALL_KINDS
 @pytest.mark.parametrize(
     ("joining", "limits", "is_tight"),
     [
@@ -229,7 +230,7 @@ def raise_in(layer, error):
     return layer.register_forward_pre_hook(hook)
 
 
-@BOTH_KINDS
+@ALL_KINDS
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "beside-another-engine"])
 def test_a_failed_step_aborts_its_requests_and_harms_no_later_one(backbone, error, is_alone):
@@ -284,7 +285,7 @@ def test_a_batch_predictions_rows_are_read_only_as_they_are_needed(backbone):
     assert next(numbers) <= 14
 
 
-@BOTH_KINDS
+@ALL_KINDS
 def test_a_task_comes_and_goes_while_another_is_decoding(backbone):
     """Its name is then used for another prompt, which must find nothing of the first."""
     predictor = backbone.predictor(["shallow"])

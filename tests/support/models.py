@@ -74,6 +74,18 @@ _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor":
 _BYTES = _LLAMA | _BYTE_LEVEL | {"pad_token_id": None}
 _GEMMA = _BYTES | {"head_dim": 8, "query_pre_attn_scalar": 3, "sliding_window": 7}
 _ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 7,
+    "linear_conv_kernel_dim": 3,
+}
 # Their tests are few, since each differs from one of `MODELS` only within its layers.
 VARIANTS = {
     "gemma2": (
@@ -114,6 +126,7 @@ VARIANTS = {
         | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
         | {"mlp_only_layers": [1]},
     ),
+    "qwen3.5": ("qwen3_5_text", "tokenizer.json", _BYTES | _HYBRID),
     "mt5": ("mt5", "spiece.model", _T5),
 }
 # Heads that TP=2 or TP=4 has to repeat, with queries that it has to pad.
@@ -169,6 +182,8 @@ def write_model(folder, name, seed=0, **changes):
         for key, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and key.endswith("weight")
             parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
+            if key.endswith("A_log"):  # or a state would be forgotten within a few tokens
+                parameter -= 3
     with redirect_stderr(io.StringIO()):  # its progress bar, in whichever test comes first
         model.save_pretrained(folder)
     if name == "flan-t5":

@@ -33,13 +33,13 @@ class AttentionBackend:
         relative_bias: RelativeBias | None = None,
         flash: FlashKernel | None = None,
     ) -> None:
-        self.specs = {layer: architecture.layers[layer] for layer in layers}
+        self.specs = {n: architecture.layers[n] for n in layers if n in architecture.attentions}
         self.is_encoder = layers.start < architecture.encoder_layers
         self.last_layer = architecture.num_layers - 1
         self.dtype = dtype
         self.relative_bias = relative_bias
         self.flash = flash
-        rotaries = {spec.mixer.rotary for spec in self.specs.values()}
+        rotaries = {spec.self_attention.rotary for spec in self.specs.values()}
         self.rotaries = {
             rotary: RotaryPositions(rotary, architecture.head_size, device)
             for rotary in rotaries
@@ -82,7 +82,8 @@ class BatchAttention:
         self.source = source
         """With a cache, it has only the rows that are new, and is None if there are none."""
         self._backend, self._batch, self._run = backend, batch, run
-        self._captured = captured
+        self.prompts, self.captured = prompts, captured
+        self.recurrent_runs = batch.recurrent_runs
         self._cache = None if backend.is_encoder else batch.text_cache
         self._deep_prompts = self._cast_deep_prompts(prompts) if self._cache is None else {}
 
@@ -107,18 +108,18 @@ class BatchAttention:
         return self._batch.output_indices if layer == self._backend.last_layer else None
 
     def rotation(self, layer: int) -> Rotation | None:
-        rotary = self._backend.specs[layer].mixer.rotary
+        rotary = self._backend.specs[layer].self_attention.rotary
         return None if rotary is None else self._rotations[rotary]
 
     def forward(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
         """Self-attention, given the new tokens' keys and values. [queries, heads × head size]"""
-        if self._captured is not None:
-            self._captured[layer_name(layer)] = keys_values
+        if self.captured is not None:
+            self.captured[layer_name(layer)] = keys_values
         if self._cache is not None:
             keys_values = self._cache.update(layer, keys_values)
         elif layer in self._deep_prompts:
             keys_values = torch.cat([self._deep_prompts[layer], keys_values])
-        scale = self._backend.specs[layer].mixer.scale
+        scale = self._backend.specs[layer].self_attention.scale
         return self._kernels[layer](queries, keys_values, scale)
 
     def is_folded(self, layer: int) -> bool:
@@ -147,7 +148,7 @@ class BatchAttention:
 
     def _choose_kernels(self, layer: int, dispatcher: KernelDispatcher) -> None:
         spec, queries = self._backend.specs[layer], self._queries(layer)
-        self._kernels[layer] = dispatcher.kernel(spec.mixer, queries.self_plan)
+        self._kernels[layer] = dispatcher.kernel(spec.self_attention, queries.self_plan)
         cross, plan = spec.cross_attention, queries.cross_plan
         if cross is None:
             return

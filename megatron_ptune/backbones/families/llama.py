@@ -82,7 +82,7 @@ def _with_multipliers(architecture: Architecture, settings: Settings) -> Archite
     """Granite's."""
     scale, branch_scale = (settings.number(f"{x}_multiplier", 1) for x in ("attention", "residual"))
     layers = (
-        replace(layer, mixer=replace(layer.mixer, scale=scale), branch_scale=branch_scale)
+        replace(layer, mixer=replace(layer.self_attention, scale=scale), branch_scale=branch_scale)
         for layer in architecture.layers
     )
     return replace(

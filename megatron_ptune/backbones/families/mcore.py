@@ -84,10 +84,10 @@ def describe(settings_of: Callable[[Pretrained], Settings], pretrained: Pretrain
         residual="pre_norm" if is_pre_norm else "post_norm",
     )
     encoder_layer = replace(
-        decoder_layer, mixer=replace(decoder_layer.mixer, causal=False, window=None)
+        decoder_layer, mixer=replace(decoder_layer.self_attention, causal=False, window=None)
     )
     if is_t5:
-        plain = replace(encoder_layer.mixer, rotary=None, relative_bias_factor=None)
+        plain = replace(encoder_layer.self_attention, rotary=None, relative_bias_factor=None)
         cross_attention = replace(plain, input_bias=plain.output_bias)
         decoder_layer = replace(decoder_layer, cross_attention=cross_attention)
         layers = (encoder_layer,) * encoder_layers + (decoder_layer,) * decoder_layers

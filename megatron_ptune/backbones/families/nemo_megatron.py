@@ -71,11 +71,11 @@ def describe(pretrained: Pretrained) -> Architecture:
 
 
 def _in_encoder(layer: LayerSpec) -> LayerSpec:
-    return replace(layer, mixer=replace(layer.mixer, causal=False))
+    return replace(layer, mixer=replace(layer.self_attention, causal=False))
 
 
 def _in_decoder(layer: LayerSpec) -> LayerSpec:
-    cross_attention = replace(layer.mixer, causal=False, relative_bias_factor=None)
+    cross_attention = replace(layer.self_attention, causal=False, relative_bias_factor=None)
     return replace(layer, cross_attention=cross_attention)
 
 
@@ -83,7 +83,10 @@ def _first_difference(encoder: Architecture, decoder: Architecture) -> str | Non
     """The stacks may differ only in depth."""
     pairs: list[tuple[str, Any, Any]] = [("", encoder, decoder)]
     for left, right in zip(encoder.layers, decoder.layers, strict=False):
-        pairs += [("attention ", left.mixer, right.mixer), ("MLP ", left.mlp, right.mlp)]
+        pairs += [
+            ("attention ", left.self_attention, right.self_attention),
+            ("MLP ", left.mlp, right.mlp),
+        ]
         pairs.append(("", left, right))
     for label, left, right in pairs:
         for field in fields(left):

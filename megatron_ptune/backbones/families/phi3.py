@@ -27,7 +27,7 @@ def describe(pretrained: Pretrained) -> Architecture:
 
 def weight_map(architecture: Architecture) -> WeightMap:
     weights = llama_style.weight_map(architecture)
-    heads, key_heads, size = architecture.layers[0].mixer.head_shape
+    heads, key_heads, size = architecture.first_attention.head_shape
     fused = {
         "attention.query_key_value": (
             "self_attn.qkv_proj",

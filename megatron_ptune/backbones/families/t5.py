@@ -47,7 +47,9 @@ def describe(pretrained: Pretrained) -> Architecture:
         mixer=replace(attention, relative_bias_factor=1), mlp=_mlp(settings), norm=norm
     )
     decoder_layer = replace(
-        encoder_layer, mixer=replace(encoder_layer.mixer, causal=True), cross_attention=attention
+        encoder_layer,
+        mixer=replace(encoder_layer.self_attention, causal=True),
+        cross_attention=attention,
     )
     encoder = (encoder_layer,) * settings.size("num_layers")
     decoder = (decoder_layer,) * decoder_layers

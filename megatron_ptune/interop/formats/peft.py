@@ -28,6 +28,7 @@ _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _KEY = "prompt_embeddings"
 _OTHER_KEYS = "our keys for GPT-NeoX lack a bias that PEFT's prefixes have. Use prompt-tuning"
+_NO_STATES = "PEFT's prefixes have no state for recurrent layers. Use prompt-tuning"
 _METHODS = {
     "PROMPT_TUNING": "prompt-tuning",
     "P_TUNING": "p-tuning",
@@ -44,8 +45,10 @@ class PeftFormat(Format):
             return "PEFT cannot load a NeMo or Megatron backbone"
         if task.depth == "layers" and architecture.has_encoder:
             return "PEFT's prefixes reach only T5's decoder, and this one is in the encoder too"
-        if task.depth != "input" and architecture.layers[0].mixer.centers_keys:
+        if task.depth != "input" and architecture.first_attention.centers_keys:
             return _OTHER_KEYS
+        if task.depth != "input" and architecture.recurrences:
+            return _NO_STATES
         if not template.starts_with_its_only_marker:
             return "PEFT puts virtual tokens only at the very start. Keep one marker, there"
         if task.depth != "input":
@@ -134,8 +137,10 @@ class _Adapter:
         return tensors
 
     def _prefix(self, table: NDArray[np.float32], architecture: Architecture) -> Prompt:
-        if architecture.layers[0].mixer.centers_keys:
+        if architecture.first_attention.centers_keys:
             raise UserError(f"{self._folder} cannot be imported: {_OTHER_KEYS}.")
+        if architecture.recurrences:
+            raise UserError(f"{self._folder} cannot be imported: {_NO_STATES}.")
         count = self._layers or architecture.encoder_layers or architecture.num_layers
         shape = (count, 2, architecture.key_heads, architecture.head_size)
         if table.shape[1:] != (np.prod(shape),) or count < architecture.decoder_layers:

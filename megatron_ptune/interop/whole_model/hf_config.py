@@ -21,6 +21,7 @@ CLASSES = {
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
     "t5": "T5ForConditionalGeneration",
@@ -44,7 +45,7 @@ def twin_config(architecture: Architecture) -> dict[str, Any] | None:
 
 def _candidates(architecture: Architecture) -> list[dict[str, Any]]:
     layer = architecture.layers[0]
-    attention, mlp = layer.mixer, layer.mlp
+    attention, mlp = layer.self_attention, layer.mlp
     activation = _ACTIVATION_NAMES.get(mlp.activation, mlp.activation)
     shared = {"vocab_size": architecture.vocab_size, "tie_word_embeddings": architecture.tied_head}
     if attention.rotary is None:
@@ -100,7 +101,7 @@ def _function_of(architecture: Architecture) -> Architecture:
         replace(
             x,
             norm=plain(x.norm),
-            mixer=replace(x.mixer, query_key_norm=plain(x.mixer.query_key_norm)),
+            mixer=replace(x.self_attention, query_key_norm=plain(x.self_attention.query_key_norm)),
         )
         for x in architecture.layers
     )

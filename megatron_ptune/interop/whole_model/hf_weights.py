@@ -59,7 +59,7 @@ def _layer_tensors(
         blocks = chain.from_iterable([weights.blocks(name, part) for part in parts])
         if targets[0].transposed:
             tensors[key] = LazyTensor(shape[::-1], dtype, _transposed(blocks))
-        elif (turns := targets[0].interleaved) is not None:
+        elif (turns := targets[parts[0]].interleaved) is not None:
             tensors[key] = LazyTensor(shape, dtype, _interleaved(blocks, turns.head_size))
         else:
             tensors[key] = LazyTensor(shape, dtype, blocks)

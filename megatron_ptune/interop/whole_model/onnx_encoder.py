@@ -113,7 +113,7 @@ class EncoderGraph:
         return self._norm(hidden, "input_norm", self._architecture.input_norm)
 
     def _attention(self, inputs: str, number: int, layer: LayerSpec) -> str:
-        op, spec, name = self._op, layer.mixer, f"layers.{number}.attention"
+        op, spec, name = self._op, layer.self_attention, f"layers.{number}.attention"
         queries, keys, values = (
             op("Reshape", x, [0, 0, spec.heads, spec.head_size])
             for x in self._projections(inputs, f"{name}.query_key_value")

@@ -41,9 +41,9 @@ class McoreWeights:
         self.name, self._tensors, self._updates = name, tensors, updates
         self._layer = architecture.layers[0]  # megatron-core's all have the same sizes
         self._head_rows = np.arange(architecture.head_size)
-        if rotary_interleaved and self._layer.mixer.rotary:
+        if rotary_interleaved and self._layer.self_attention.rotary:
             # Our rotation pairs halves. Scores are the same in any order of a head's features.
-            width = int(architecture.head_size * self._layer.mixer.rotary.fraction)
+            width = int(architecture.head_size * self._layer.self_attention.rotary.fraction)
             self._head_rows[:width] = self._head_rows[:width].reshape(-1, 2).T.flatten()
         self._parts: dict[str, _Part] = {}
         for key in tensors:
@@ -96,7 +96,7 @@ class McoreWeights:
 
     def _projections(self, module: str, tensor: ChunkedTensor) -> dict[str, Rows]:
         """The rows of each that a module fuses, or has in another order."""
-        (heads, groups, size), mlp = self._layer.mixer.head_shape, self._layer.mlp
+        (heads, groups, size), mlp = self._layer.self_attention.head_shape, self._layer.mlp
 
         def rows(*shape: int) -> Rows:
             if tensor.shape[:1] != (count := math.prod(shape),):

@@ -1,0 +1,1 @@
+"""A recurrence over packed rows: its plan, and the gated delta rule."""

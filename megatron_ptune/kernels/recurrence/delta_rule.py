@@ -1,0 +1,82 @@
+"""The gated delta rule, a chunk at a time, in float32 and in PyTorch alone.
+
+For each token, a head's state S of [key size, value size] becomes
+
+    S = decay × S;  S += key ⊗ strength × (value - key S)
+
+and the output is `query S`. Within a chunk those corrections are one triangular system.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_ptune.kernels.recurrence.chunk_plan import ChunkPlan
+
+
+class DeltaInputs(NamedTuple):
+    """Each is [tokens, heads, size], and the last two have the size 1."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    strengths: Tensor
+    log_decays: Tensor
+
+
+def convolve(inputs: Tensor, histories: Tensor, weights: Tensor, plan: ChunkPlan) -> Tensor:
+    """Causal and depthwise. `weights` is [kernel size, ...], as `inputs` is [tokens, ...]."""
+    table = torch.cat([inputs, histories])
+    outputs = inputs * weights[-1]
+    for earlier, weight in zip(plan.windows[:-1], weights[:-1], strict=True):
+        outputs = outputs.addcmul(table.index_select(0, earlier), weight)
+    return outputs
+
+
+def delta_rule(inputs: DeltaInputs, given: Tensor, plan: ChunkPlan) -> tuple[Tensor, Tensor]:
+    """The outputs, and the plan's kept states. States are [count, heads, key size, value size]."""
+    queries, keys, values, strengths, log_decays = (_by_chunk(x, plan) for x in inputs)
+    totals = log_decays.cumsum(dim=2)
+    is_later = torch.ones(2 * totals.shape[2:3], dtype=torch.bool, device=totals.device).triu(1)
+    between = (totals - totals.mT).masked_fill(is_later, -torch.inf).exp()
+    since_start, until_end = totals.exp(), (totals[:, :, -1:] - totals).exp()
+
+    # A chunk's corrections are `written - erased @ state`, whatever state it starts from.
+    overlaps = strengths * (keys @ keys.mT) * between
+    wanted = strengths * torch.cat([values, since_start * keys], dim=3)
+    solved = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
+    written, erased = solved.split([values.shape[3], keys.shape[3]], dim=3)
+    within = (queries @ keys.mT) * between
+    parts = written, erased, within, since_start * queries, until_end * keys, since_start[:, :, -1:]
+
+    sizes = list(map(len, plan.origins))
+    outputs, states = [], [given]
+    for origins, *wave in zip(plan.origins, *(x.split(sizes) for x in parts), strict=True):
+        output, state = _advance(states[-1].index_select(0, origins), *wave)
+        outputs.append(output)
+        states.append(state)
+    by_token = torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, plan.places)
+    if not len(plan.kept_chunks):
+        return by_token, given[:0]
+    return by_token, torch.cat(states[1:]).index_select(0, plan.kept_chunks)
+
+
+def _advance(
+    state: Tensor,
+    written: Tensor,
+    erased: Tensor,
+    within: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    decay: Tensor,
+) -> tuple[Tensor, Tensor]:
+    corrections = written - erased @ state
+    return queries @ state + within @ corrections, (keys.mT @ corrections).addcmul(decay, state)
+
+
+def _by_chunk(tokens: Tensor, plan: ChunkPlan) -> Tensor:
+    """[chunks, heads, width, size]. Padding is zero, and so leaves the state as it is."""
+    members = F.pad(tokens, (0, 0, 0, 0, 0, 1)).index_select(0, plan.members.flatten())
+    return members.unflatten(0, plan.members.shape).transpose(1, 2)
