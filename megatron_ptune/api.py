@@ -35,6 +35,7 @@ from megatron_ptune.planning.from_answers import with_answer_length
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.model_plan import ModelPlan, open_bare, open_tuned
 from megatron_ptune.planning.row_checks import warn_of_equal_choices
+from megatron_ptune.planning.teacher_tasks import mean_taught_length
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.specs.hyperparameters import BatchSizes
 from megatron_ptune.specs.layout import LayoutError
@@ -70,10 +71,12 @@ def train(
     data: Data | None = None,
     target: str | None = None,
     output: PathLike | None = None,
+    teacher_prompt_file: PathLike | None = None,
 ) -> Path:
     """Tune the prompts that a YAML file or a mapping describes, and return the archive's path.
 
     Without a config, one is written for `backbone` and `data`, and left in the folder `output`.
+    With `teacher_prompt_file` the prompt is distilled from that text, and `data` is optional.
 
     `overrides` are `key=value` strings. A run that is already in the folder is resumed, or with
     `restart` set aside. A mistake in the config or the data raises UserError; a signal or the time
@@ -84,13 +87,21 @@ def train(
     if output is not None:
         output = check.as_path("output", output)
         overrides.append(as_override("exp_manager.explicit_log_dir", output))
-    if data is None and target is None:
+    teacher = teacher_prompt_file
+    if data is None and target is None and teacher is None:
         config = check.as_config(with_spooled_rows(config, cache_folder()))
-    elif config is None and not (backbone is None or data is None or output is None):
-        adopt_slurm_rank()
-        config, overrides = config_for_data(data, target, Path(output).expanduser(), overrides), []
-    else:
+    elif (
+        config is not None
+        or backbone is None
+        or output is None
+        or (data is None and teacher is None)
+    ):
         raise UserError("Give train() a config, or else backbone, data and output.")
+    else:
+        adopt_slurm_rank()
+        teacher = None if teacher is None else check.as_path("teacher_prompt_file", teacher)
+        config = config_for_data(data, target, Path(output).expanduser(), overrides, teacher)
+        overrides = []
     with own_turn():
         adopt_slurm_rank()
         job = read_job(config, overrides)
@@ -183,7 +194,9 @@ class TunedModel:
     @own_turn()
     def predictor(self) -> "Predictor":
         """Internal. Loads the weights, which commands leave until the data has been checked."""
-        return load_predictor(self._plan)[0]
+        predictor, loaded = load_predictor(self._plan)
+        self._fingerprint = loaded.fingerprint
+        return predictor
 
     @property
     def answerer(self) -> "Predictor":
@@ -280,14 +293,34 @@ class TunedModel:
         router = self._router(tasks, task, options)
         builders = {name: router.builder(name) for name in tasks}
         check_rows(plan, examples, builders)
+        mean_length = mean_taught_length(tasks.values(), examples)
         rows = router.limits.max_sequences * layout.data
-        batch = BatchSizes(rows, micro_batch_size(layout, rows, examples.mean_length()))
+        batch = BatchSizes(rows, micro_batch_size(layout, rows, mean_length))
         predictor = self.predictor
-        with self._together(), RowProgress(len(examples), passes=2) as progress:
+        with self._together():
             predictor.world.everyone.require_same({"the data": examples.summary()})
-            return score_examples(
-                predictor, examples, builders, router.limits, batch, progress.advance
-            )
+            examples = self._taught(examples, tasks.values(), batch)
+            with RowProgress(len(examples), passes=2) as progress:
+                return score_examples(
+                    predictor, examples, builders, router.limits, batch, progress.advance
+                )
+
+    def _taught(self, examples: Examples, tasks: Iterable[TaskSpec], batch: BatchSizes) -> Examples:
+        from megatron_ptune.distillation.teacher import LoadedBackbone
+        from megatron_ptune.distillation.teaching import Teachers
+
+        plan = self._plan
+        shared = LoadedBackbone(
+            self.predictor.model,
+            plan.backbone,
+            self._fingerprint,
+            plan.tokenizer,
+            plan.token_cache.folder,
+            plan.kernels.kv_cache_tokens,
+        )
+        teachers = Teachers(tasks, shared)
+        teachers.prepare("test", examples, batch)
+        return examples.completed_by(teachers.complete)
 
     def _together(self) -> AbstractContextManager[object]:
         return watchdog().watching(self._plan.placement.timeout_seconds)

@@ -56,5 +56,8 @@ def _choose_config(command: Command, options: Namespace) -> None:
 def _check_training_source(command: Command, options: Namespace) -> None:
     if options.config is not None and (options.data or options.target):
         command.flags.error("--data and --target take the place of --config. Give one or the other")
-    if options.config is None and not (options.backbone and options.data and options.output):
+    if options.config is not None and options.teacher_prompt_file:
+        command.flags.error("with --config, name the text in its task's teacher_prompt_file")
+    has_source = options.data or options.teacher_prompt_file
+    if options.config is None and not (options.backbone and has_source and options.output):
         command.flags.error("--config FILE is required, or else --backbone, --data and --output")

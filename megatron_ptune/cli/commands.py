@@ -87,6 +87,9 @@ def _run_commands() -> tuple[Command, ...]:
         _add_config(command.flags, "a YAML config")
     train.flags.add_argument("--data", metavar="FILE", help="rows to tune on, with no config")
     train.flags.add_argument("--target", metavar="FIELD", help="with --data: the field to predict")
+    train.flags.add_argument(
+        "--teacher-prompt", dest="teacher_prompt_file", metavar="FILE", help="a text to distil"
+    )
     train.flags.add_argument("--output", metavar="RUN", help="the run's folder")
     train.flags.add_argument("--restart", action="store_true", help="set an old run aside")
     check.flags.add_argument("--rows", type=int, default=2, metavar="N", help="shown of each task")

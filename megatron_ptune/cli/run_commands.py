@@ -32,5 +32,6 @@ def check(options: Namespace) -> None:
 
 
 def train(options: Namespace) -> None:
-    sources = {key: getattr(options, key) for key in ("backbone", "data", "target", "output")}
+    keys = ("backbone", "data", "target", "output", "teacher_prompt_file")
+    sources = {key: getattr(options, key) for key in keys}
     api.train(options.config, options.overrides, restart=options.restart, **sources)

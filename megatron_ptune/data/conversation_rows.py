@@ -54,6 +54,9 @@ class ConversationEncoder(RowEncoder):
     def identity(self, inputs: dict[str, Any], row: Row) -> list[str]:
         return [to_json(self._source.question(Record("", inputs)).messages)]
 
+    def is_answered(self, record: Record) -> bool:
+        return self._source.is_answered(record)
+
     def answers(self, record: Record) -> list[str]:
         """The last turn as the model is to write it, with any reasoning and tool calls."""
         if given := self._source.answers(record):

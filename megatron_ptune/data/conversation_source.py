@@ -39,6 +39,18 @@ class Conversation:
         roles = (turn["role"] for turn in self.messages)
         return len(list(takewhile(_INSTRUCTIONS.__contains__, roles)))
 
+    def as_fields(self, messages_field: str) -> dict[str, Any]:
+        options = {"chat_template_kwargs": self.options} if self.options else {}
+        return {messages_field: self.messages, **options}
+
+    def with_instructions(self, text: str) -> "Conversation":
+        """They open the system's turn."""
+        if not self.first_turn:
+            return replace(self, messages=[{"role": "system", "content": text}, *self.messages])
+        first, *others = self.messages
+        joined = first | {"content": f"{text}\n\n{first['content']}"}
+        return replace(self, messages=[joined, *others])
+
     def keeping(self, first: int, opening: Sequence[int]) -> "Conversation":
         """The turns from `first` on, after some earlier ones."""
         kept = [self.messages[number] for number in opening] + self.messages[first:]
@@ -60,6 +72,11 @@ class ConversationSource:
         if len(messages) <= conversation.first_turn:
             raise BadRowError("has no turn to answer. Give it one of the user's.")
         return replace(conversation, messages=messages)
+
+    def is_answered(self, record: Record) -> bool:
+        name = self._answer_field(record)
+        has_field = name is not None and record.has(name)
+        return has_field or self._given(record).messages[-1]["role"] == "assistant"
 
     def answered(self, record: Record) -> Conversation:
         """It ends with the last turn to learn."""
@@ -91,15 +108,16 @@ class ConversationSource:
         return [] if is_turns else read_answers(record, self._template)
 
     def fields(self, record: Record) -> dict[str, Any]:
-        """Of a labelled row: one that gives the same conversation."""
-        conversation, template = self.answered(record), self._template
+        """Of a row that gives the same conversation."""
+        template = self._template
+        if not self.is_answered(record):
+            return self.question(record).as_fields(template.messages_field or "")
+        conversation = self.answered(record)
         *history, reply = conversation.messages
-        fields: dict[str, Any] = {template.messages_field or "": conversation.messages}
-        if template.answer_field is not None:
-            fields = {template.messages_field or "": history, template.answer_field: [reply]}
-        return fields | (
-            {"chat_template_kwargs": conversation.options} if conversation.options else {}
-        )
+        if template.answer_field is None:
+            return conversation.as_fields(template.messages_field or "")
+        question = replace(conversation, messages=history)
+        return question.as_fields(template.messages_field or "") | {template.answer_field: [reply]}
 
     def shorter(self, record: Record, whole: Conversation) -> list[Callable[[], Conversation]]:
         """Ways to make ever shorter versions of it."""

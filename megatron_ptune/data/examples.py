@@ -1,7 +1,7 @@
 """Rows of tokenised files, as sequences that read a row only when it is asked for."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -17,8 +17,13 @@ Numbers = NDArray[np.int64]
 class Examples(Sequence[Example]):
     """`numbers` chooses among the rows of all the files, counted through; by default, all."""
 
-    def __init__(self, files: Sequence[TokenizedFile], numbers: Numbers | None = None) -> None:
-        self._files = files
+    def __init__(
+        self,
+        files: Sequence[TokenizedFile],
+        numbers: Numbers | None = None,
+        complete: Callable[[Example], Example] | None = None,
+    ) -> None:
+        self._files, self._complete = files, complete
         self._starts = np.cumsum([0, *(len(file.index) for file in files)])
         self._numbers = np.arange(self._starts[-1]) if numbers is None else numbers
 
@@ -40,7 +45,8 @@ class Examples(Sequence[Example]):
         entry = file.index[number - self._starts[file_number]]
         start = int(entry["offset"])
         content = file.content[start : start + int(entry["size"])]
-        return deserialize_row(content, entry, file.summary.tasks[entry["task"]], file.path)
+        example = deserialize_row(content, entry, file.summary.tasks[entry["task"]], file.path)
+        return example if self._complete is None else self._complete(example)
 
     def __add__(self, other: "Examples") -> "Examples":
         numbers = np.concatenate([self._numbers, other._numbers + self._starts[-1]])
@@ -51,7 +57,11 @@ class Examples(Sequence[Example]):
         return _Rows(self)
 
     def where(self, chosen: NDArray[Any] | slice) -> "Examples":
-        return Examples(self._files, self._numbers[chosen])
+        return Examples(self._files, self._numbers[chosen], self._complete)
+
+    def completed_by(self, complete: Callable[[Example], Example]) -> "Examples":
+        """Each example passes through it as it is read. The columns stay those of the files."""
+        return Examples(self._files, self._numbers, complete)
 
     def is_of(self, task: str) -> NDArray[np.bool_]:
         by_file = [np.empty(0, bool)]
@@ -78,14 +88,19 @@ class Examples(Sequence[Example]):
     def mean_length(self) -> float:
         return float(self.lengths().mean())
 
+    def awaits_teacher(self) -> NDArray[np.bool_]:
+        """Whether each row has no answer yet."""
+        return self.column("targets") == 0
+
     def rows_by_file(self) -> list[int]:
         return np.diff(np.sort(self._numbers).searchsorted(self._starts)).tolist()
 
     def distinct_answers(self) -> tuple["Examples", Numbers]:
         """The first row that has each answer, and how many have it: the most frequent first."""
-        _, firsts, counts = np.unique(self.column("answer_hash"), True, return_counts=True)
+        answered = self.where(~self.awaits_teacher())
+        _, firsts, counts = np.unique(answered.column("answer_hash"), True, return_counts=True)
         order = np.lexsort((firsts, -counts))
-        return self.where(firsts[order]), counts[order]
+        return answered.where(firsts[order]), counts[order]
 
     def digest(self) -> str:
         """Of the tokens, so it is the same for any file format, place or split into files."""

@@ -106,6 +106,14 @@ class RowEncoder:
         typed = (str(x) for name, x in sorted(inputs.items()) if f"{name}_type" not in inputs)
         return [*typed, *(attachment.digest for attachment in row.attachments)]
 
+    def unseen_text(self, record: Record) -> str:
+        """What changes the row's loss without being among its tokens."""
+        return ""
+
+    def is_answered(self, record: Record) -> bool:
+        name = self.task.template.answer_field
+        return name is not None and record.has(name)
+
     def answers(self, record: Record) -> list[str]:
         """All right ones."""
         template = self.task.template

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -33,6 +34,21 @@ INDEX = np.dtype(
 """All that planning a run needs to know about a row. `offset` and `size` place its bytes."""
 
 
+NO_PROMPT, CUT_TEXT = "no_prompt", "cut_text"
+"""The baselines: nothing, or the teacher's text cut to the prompt's length."""
+
+
+@dataclass(frozen=True, slots=True)
+class TeacherFacts:
+    """What a distilled task's score on one row is held against."""
+
+    answer: str
+    tokens_saved: int
+    cache_bytes_saved: int
+    baselines: Mapping[str, tuple[float, int, int]]
+    """For each: its summed KL divergence, its tokens that agree, and its targets."""
+
+
 @dataclass(frozen=True, slots=True)
 class Example:
     row: Row
@@ -41,6 +57,7 @@ class Example:
     file: str
     answers: tuple[str, ...]
     """All right ones."""
+    teacher: TeacherFacts | None = None
 
     @property
     def answer(self) -> str | None:
@@ -59,6 +76,7 @@ def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int
     tokens = ids.astype("<i4").tobytes()
     source_tokens = len(ids) - len(row.text)
     labels = None if row.labels is None else astuple(row.labels)
+    learned = _what_is_learned(row, source_tokens, labels) + encoder.unseen_text(record)
     columns = (
         source_tokens,
         len(row.text),
@@ -69,7 +87,7 @@ def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int
         row.truncated,
         _hash("\0".join([row.task, *encoder.identity(inputs, row)]).encode()),
         _hash("".join(answers[:1]).encode()),
-        _hash(_what_is_learned(row, source_tokens, labels).encode() + tokens),
+        _hash(learned.encode() + tokens),
     )
     attachments = [astuple(attachment) for attachment in row.attachments]
     rest = [record.origin, row.target_spans, answers, inputs, attachments, labels]

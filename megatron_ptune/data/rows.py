@@ -13,6 +13,9 @@ TokenIds = NDArray[np.int32]
 
 Positions = NDArray[np.int64]
 
+RawStates = NDArray[np.uint8]
+"""Hidden states as bytes, a row for each, since NumPy has no bfloat16."""
+
 EXTERNAL = np.iinfo(np.int32).min
 """The id of every position that an attachment's embeddings fill."""
 
@@ -47,6 +50,8 @@ class Row:
     truncated: bool = False
     attachments: tuple[Attachment, ...] = ()
     labels: Labels | None = None
+    teacher_states: RawStates | None = None
+    """In distillation, the teacher's final state at each target."""
 
     def __len__(self) -> int:
         return len(self.text[:-1]) + (0 if self.source is None else len(self.source))

@@ -1,7 +1,8 @@
 """Each labelled row's loss, and its predicted answer."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from megatron_ptune.data.row_storage import Example
@@ -13,12 +14,16 @@ from megatron_ptune.specs.hyperparameters import BatchSizes
 if TYPE_CHECKING:
     from megatron_ptune.inference.predictor import Predictor
 
+_SAMPLES = 6
+
 
 @dataclass(frozen=True)
 class Scored:
     example: Example
     score: RowScore
     prediction: str | None
+    sample: str | None = None
+    """The answer, if it is one of the few to show beside a teacher's."""
 
 
 def score_examples(
@@ -44,11 +49,25 @@ def score_examples(
     def request_for(number: int) -> Request:
         return builders[examples[number].row.task].for_row(examples[number].record)
 
-    asked = [n for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders]
-    predictions = [score.prediction for score in scores]
+    decoded = {n: x for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
+    shown = _to_show(decoded)
+    asked = [n for n, example in decoded.items() if example.answers or n in shown]
+    scored = list(map(Scored, examples, scores, (score.prediction for score in scores)))
     answers = predictor.answer(asked, request_for, limits)
     for count, (number, generation) in enumerate(answers, 1):
-        predictions[number] = generation.text
+        if examples[number].answers:
+            scored[number] = replace(scored[number], prediction=generation.text)
+        if number in shown:
+            scored[number] = replace(scored[number], sample=generation.text)
         if count % batch.global_size == 0:
             after_batch(batch.global_size)
-    return list(map(Scored, examples, scores, predictions))
+    return scored
+
+
+def _to_show(examples: Mapping[int, Example]) -> set[int]:
+    """From all over each task's rows."""
+    by_task = defaultdict(list)
+    for number, example in examples.items():
+        if example.teacher is not None:
+            by_task[example.row.task].append(number)
+    return {x[n * len(x) // _SAMPLES] for x in by_task.values() for n in range(_SAMPLES)}

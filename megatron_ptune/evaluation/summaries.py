@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +12,7 @@ from megatron_ptune.evaluation.custom_metric import CUSTOM, MetricFunction, cust
 from megatron_ptune.evaluation.measures import EVERY_ROW, Measure, Texts
 from megatron_ptune.evaluation.metrics import METRICS, ranking_metrics
 from megatron_ptune.evaluation.scoring import Scored
+from megatron_ptune.evaluation.teacher_scores import sample_answers, teacher_scores
 from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
@@ -26,8 +28,9 @@ class Scorer:
         """What `ptune evaluate` prints."""
 
         def summary(rows: Sequence[Scored]) -> dict[str, Any]:
-            values = self._scores(rows, lambda x: OBJECTIVES[x.objective].metrics_of(x))
+            values = self._scores(rows, _all_metrics)
             scores = {name: x for each in values.values() for name, x in each.items()}
+            scores |= teacher_scores(rows) | self._teachers_own_scores(rows, _all_metrics)
             return {"rows": len(rows), "loss": mean_loss(rows), **scores}
 
         overall = summary(scored)
@@ -36,7 +39,8 @@ class Scorer:
             groups = grouped(scored, key)
             return {name: summary(x) if len(groups) > 1 else overall for name, x in groups.items()}
 
-        return overall | {"tasks": by(lambda x: x.row.task), "files": by(lambda x: x.file)}
+        report = overall | {"tasks": by(lambda x: x.row.task), "files": by(lambda x: x.file)}
+        return report | ({"samples": samples} if (samples := sample_answers(scored)) else {})
 
     def validation_summary(self, scored: Sequence[Scored], tokenizer: Tokenizer) -> dict[str, Any]:
         """`val_loss`, `val_rows`, `val_accuracy`, and each task's `validation_metrics`."""
@@ -48,7 +52,8 @@ class Scorer:
             if values and metric != "accuracy":
                 summary[f"val_{metric}"] = next(iter(values.values()))
                 summary |= {f"val_{k}": x for k, x in values.items() if not isinstance(x, dict)}
-        return summary
+        distilled = teacher_scores(scored) | self._teachers_own_scores(scored, validation_metrics)
+        return summary | {f"val_{name}": value for name, value in distilled.items()}
 
     def measure(self, metric: str, scored: Sequence[Scored]) -> Measure:
         """Of rows that all have a prediction."""
@@ -81,6 +86,20 @@ class Scorer:
         spelt = tokenizer.decode(example.row.text[example.row.answer_start :].tolist())
         return bool(scored.score.exact) and (example.answer or "") in spelt
 
+    def _teachers_own_scores(
+        self, scored: Sequence[Scored], metrics_of: Callable[[TaskSpec], Sequence[str]]
+    ) -> dict[str, float]:
+        """On the rows that have answers of their own."""
+        labelled = [(one, one.example.teacher) for one in scored if one.example.answers]
+        theirs = [replace(one, prediction=teacher.answer) for one, teacher in labelled if teacher]
+        scores = self._scores(theirs, metrics_of).values()
+        return {
+            f"teacher_{name}": value
+            for each in scores
+            for name, value in each.items()
+            if not isinstance(value, dict)
+        }
+
     def _compared(self, scored: Scored) -> tuple[str, list[str]]:
         template = self.tasks[scored.example.row.task].template
         answers = [compared_answer(answer, template) for answer in scored.example.answers]
@@ -97,6 +116,10 @@ class Scorer:
             for metric in metrics[one.example.row.task]:
                 rows[metric].append(one)
         return {metric: self.measure(metric, each)(EVERY_ROW) for metric, each in rows.items()}
+
+
+def _all_metrics(task: TaskSpec) -> tuple[str, ...]:
+    return OBJECTIVES[task.objective].metrics_of(task)
 
 
 def validation_metrics(task: TaskSpec) -> tuple[str, ...]:

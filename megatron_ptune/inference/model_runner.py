@@ -97,7 +97,7 @@ class ModelRunner:
             self._world,
             works,
             self._forward,
-            lambda x, states: (states, self._draw(x, states) + self._score(x, states)),
+            lambda work, states: (states, self._tokens(work, states)),
             backward=False,
         )
         tokens = pipeline.broadcast_object(tokens, source=pipeline.size - 1)
@@ -119,6 +119,13 @@ class ModelRunner:
         if self.graphs and work.decode and work.prefill is None and work.may_flash:
             return self.graphs(work.decode, received)
         return self._model(work.microbatch(), received, work.prompts)
+
+    def _tokens(self, work: Work, states: Tensor) -> list[ScoredToken]:
+        tokens = self._draw(work, states) + self._score(work, states)
+        if not any(x.request.params.final_states for x in (*work.drawing, *work.scoring)):
+            return tokens
+        raw = states[: len(tokens)].cpu().contiguous().view(torch.uint8).numpy()
+        return [token._replace(state=state) for token, state in zip(tokens, raw, strict=True)]
 
     def _draw(self, work: Work, states: Tensor) -> list[ScoredToken]:
         """A row whose logits are not finite gets NaN for a log-probability."""

@@ -13,7 +13,7 @@ from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.rows import TokenizedInput
 from megatron_ptune.inference.grammars import grammar_for
-from megatron_ptune.objectives.objective import row_encoder_for
+from megatron_ptune.objectives.objective import has_teacher, row_encoder_for
 from megatron_ptune.specs.sampling_params import SamplingParams
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
@@ -110,7 +110,8 @@ class RequestBuilder:
         boundaries = boundary_tokens(task.row_format, self._tokenizer, self._architecture)
         is_written = self._architecture.generates and not task.choices
         grammar = grammar_for(options, self._tail, self._tokenizer) if is_written else None
-        if self._tail and not boundaries.answer_closing and grammar is None:
+        learns_eos = boundaries.answer_closing and not has_teacher(task)
+        if self._tail and not learns_eos and grammar is None:
             # Without an EOS to learn, the tail is the only sign that the answer is over.
             stop_strings = (self._tail, *stop_strings)
         return SamplingParams(

@@ -61,14 +61,14 @@ class DecodeSequence(SequenceState):
     def reusable_tokens(self) -> int:
         """How many may come from the prefix cache, which has no final states."""
         if self.request.params.prompt_logprobs and not self.tokens:
-            return len(self._prompt_tokens)
+            return self.request.params.first_scored + len(self._prompt_tokens)
         return len(self.request.input.text) + len(self.tokens) - 1
 
     def pack_scored(self, packer: Packer, prefilled: PackedSequence, _: Indices) -> TokenIds:
         """Ask for the states that score its input, as far as that has come. Gives their labels."""
         if not self.request.params.prompt_logprobs:
             return NO_TOKENS
-        start = len(self._prompt_tokens)
+        start = self.request.params.first_scored + len(self._prompt_tokens)
         labels = self.request.input.text[start + 1 : len(prefilled) + 1]
         packer.add_outputs(prefilled, np.arange(start, start + len(labels)))
         return labels

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from megatron_ptune.data.rows import RawStates
 from megatron_ptune.specs.generation_result import Generation
 from megatron_ptune.utils.errors import PtuneError
 
@@ -14,6 +15,7 @@ class ScoredToken(NamedTuple):
     """Before penalties and temperature. It is worked out only if some request asks for it."""
     likeliest: Sequence[tuple[int, float]] = ()
     """The ids and log-probabilities of the `top_logprobs` best tokens in its place."""
+    state: RawStates | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The output head and its loss, a chunk of targets at a time, over a split vocabulary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,12 @@ from torch import Tensor
 
 from megatron_ptune.kernels.budgets import GPU_LOGITS_PER_CHUNK, LOGITS_PER_CHUNK
 from megatron_ptune.kernels.cross_entropy import LogitShard
+from megatron_ptune.kernels.kl_divergence import kl_divergence
 from megatron_ptune.kernels.layer_kernels import LayerKernels
 from megatron_ptune.kernels.linear import FrozenMatrix
+
+_Criterion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From the head's products and what is wanted, to the losses and their gradients."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,18 @@ class VocabularyShard:
         logits = self.columns.group.all_gather(self.logits(hidden), dim=1)
         return logits[:, : self.columns.vocab_size]
 
-    def chunks(self, labels: Tensor) -> list[slice]:
-        logits = LOGITS_PER_CHUNK if labels.is_cpu else GPU_LOGITS_PER_CHUNK
+    def cross_entropy(self, products: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.kernels.cross_entropy(products, labels, self.columns)
+
+    def divergence(self, products: Tensor, teacher_hidden: Tensor) -> tuple[Tensor, Tensor]:
+        logits, wanted = self.columns.logits(products), self.logits(teacher_hidden)
+        divergences, gradients = kl_divergence(logits, wanted, self.columns)
+        return divergences, gradients.to(products.dtype)
+
+    def chunks(self, targets: Tensor) -> list[slice]:
+        logits = LOGITS_PER_CHUNK if targets.is_cpu else GPU_LOGITS_PER_CHUNK
         size = max(1, logits // self.columns.width)
-        return [slice(start, start + size) for start in range(0, len(labels), size)]
+        return [slice(start, start + size) for start in range(0, len(targets), size)]
 
     def best_tokens(self, logits: Tensor) -> Tensor:
         """Each row's most likely token in the whole vocabulary; the lowest id on a tie."""
@@ -47,7 +60,12 @@ class VocabularyShard:
 
 def token_losses(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> Tensor:
     """Each target's cross-entropy. The gradient that reaches `hidden` is this shard's part."""
-    return _TokenLosses.apply(hidden, labels, head)
+    return _TokenLosses.apply(hidden, labels, head, head.cross_entropy)
+
+
+def token_divergences(head: VocabularyShard, hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
+    """Each target's KL divergence from the distribution that the teacher's state gives."""
+    return _TokenLosses.apply(hidden, teacher_hidden, head, head.divergence)
 
 
 def score_tokens(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,28 +79,46 @@ def score_tokens(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple
     return losses, best
 
 
+def score_divergences(
+    head: VocabularyShard, hidden: Tensor, teacher_hidden: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same without gradients, and whether both find the same token likeliest."""
+    divergences = hidden.new_empty(len(hidden), dtype=torch.float32)
+    agree = torch.empty_like(divergences, dtype=torch.bool)
+    for chunk in head.chunks(hidden):
+        logits, wanted = head.logits(hidden[chunk]), head.logits(teacher_hidden[chunk])
+        agree[chunk] = head.best_tokens(logits) == head.best_tokens(wanted)
+        divergences[chunk], _ = kl_divergence(logits, wanted, head.columns)
+    return divergences, agree
+
+
 class _TokenLosses(torch.autograd.Function):
     """Takes each chunk's gradient at once, so only [targets, hidden] is kept, not the softmax."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, labels: Tensor, head: VocabularyShard) -> Tensor:
-        losses = hidden.new_empty(len(labels), dtype=torch.float32)
+    def forward(
+        ctx: Any, hidden: Tensor, wanted: Tensor, head: VocabularyShard, criterion: _Criterion
+    ) -> Tensor:
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         gradients = torch.empty_like(hidden)
-        for chunk in head.chunks(labels):
-            losses[chunk], gradients[chunk] = _chunk_loss(head, hidden[chunk], labels[chunk])
+        for chunk in head.chunks(hidden):
+            results = _chunk_loss(head, criterion, hidden[chunk], wanted[chunk])
+            losses[chunk], gradients[chunk] = results
         ctx.save_for_backward(gradients)
         return losses
 
     @staticmethod
-    def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None, None]:
         (gradients,) = ctx.saved_tensors
-        return (gradients * loss_gradients[:, None]).to(gradients.dtype), None, None
+        return (gradients * loss_gradients[:, None]).to(gradients.dtype), None, None, None
 
 
-def _chunk_loss(head: VocabularyShard, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _chunk_loss(
+    head: VocabularyShard, criterion: _Criterion, hidden: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor]:
     products = head.products(hidden)
     slopes = 1 - (products / head.softcap).square_() if head.softcap else None
-    losses, gradients = head.kernels.cross_entropy(products, labels, head.columns)
+    losses, gradients = criterion(products, wanted)
     if slopes is not None:
         gradients = slopes.mul_(gradients).to(hidden.dtype)
     return losses, head.matrix.backward(gradients)

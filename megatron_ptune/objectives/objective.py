@@ -39,6 +39,8 @@ class RowScore:
     """Where it takes no decoding."""
     rank: int | None = None
     """Of the right document among the row's own, from 1."""
+    agreed: int | None = None
+    """The targets at which the likeliest token is the teacher's."""
 
 
 class Forward(Protocol):
@@ -55,6 +57,9 @@ class Objective(ABC):
     options: ClassVar[type[Section]] = Section
     """The keys that a task has for this objective alone."""
     row_encoder: ClassVar[type[RowEncoder]]
+    conversation_encoder: ClassVar[type[RowEncoder]] = ConversationEncoder
+    has_teacher: ClassVar[bool] = False
+    """If so, rows need no answers, and the prompt's length follows from the teacher's."""
     has_head: ClassVar[bool] = False
     """Whether it trains a classifier over its `choices`, without which there is no answer."""
     answers_are_words: ClassVar[bool] = True
@@ -135,9 +140,13 @@ _kept_tokenizer = lru_cache(maxsize=8)(Tokenizer)
 def row_encoder_for(task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> RowEncoder:
     if task.tokenizer is not None:
         tokenizer = _kept_tokenizer(task.tokenizer)
-    if task.template.chat_template is not None:
-        return ConversationEncoder(task, tokenizer, architecture)
-    return OBJECTIVES[task.objective].row_encoder(task, tokenizer, architecture)
+    objective, is_rendered = OBJECTIVES[task.objective], task.template.chat_template is not None
+    kind = objective.conversation_encoder if is_rendered else objective.row_encoder
+    return kind(task, tokenizer, architecture)
+
+
+def has_teacher(task: TaskSpec | TaskConfig) -> bool:
+    return OBJECTIVES[task.objective].has_teacher
 
 
 def check_choices(task: TaskSpec, examples: Examples) -> None:

@@ -11,7 +11,12 @@ from torch import Tensor
 
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.data.rows import Row
-from megatron_ptune.kernels.loss import score_tokens, token_losses
+from megatron_ptune.kernels.loss import (
+    score_divergences,
+    score_tokens,
+    token_divergences,
+    token_losses,
+)
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.prompts.parts import Parts
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -50,6 +55,20 @@ class Outputs:
         """The same without gradients, and the most likely token at each output."""
         losses, best = score_tokens(self.stage.vocabulary, self.states, self.to_device(labels))
         return losses.cpu().numpy(), best.cpu().numpy()
+
+    def divergences(self) -> Tensor:
+        """The KL divergence of each output from its row's teacher."""
+        return token_divergences(self.stage.vocabulary, self.states, self._teacher_states())
+
+    def score_divergences(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The same without gradients, and whether the teacher's likeliest token is the output's."""
+        results = score_divergences(self.stage.vocabulary, self.states, self._teacher_states())
+        return results[0].cpu().numpy(), results[1].cpu().numpy()
+
+    def _teacher_states(self) -> Tensor:
+        states = [row.teacher_states for row in self.rows if row.teacher_states is not None]
+        assert len(states) == len(self.rows)
+        return self.to_device(np.concatenate(states)).view(self.states.dtype)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         return to_device(array, self.states.device)

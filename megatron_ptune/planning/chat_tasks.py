@@ -1,6 +1,8 @@
 """How a chat task's rows get their tokens: from text with slots, or rendered one by one."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.specs.template import FIRST_MARKER, Template
@@ -22,7 +24,7 @@ def is_resolved(template: Template) -> bool:
 
 
 def resolve_chat(
-    task: str, template: Template, folder: ModelFolder, tokenizer: Tokenizer
+    task: str, template: Template, folder: ModelFolder, tokenizer: Tokenizer, *, has_teacher: bool
 ) -> Template:
     """With a `chat_format`, or else a `chat_template`."""
     source = template.chat_template or read_chat_template(folder)
@@ -37,14 +39,18 @@ def resolve_chat(
             logger.warning(f"{name} has no effect: the chat template of {task!r} does not read it.")
     source = pinned(source, folder, tokenizer)
     rendered = replace(template, chat_template=source)
-    if template.messages_field is not None:
-        return rendered
 
     def refusal(fault: object, fix: str) -> UserError:
         return UserError(
             f"For the task {task!r}, the chat template of {folder.name} {fault}. {fix}."
         )
 
+    # Only the template itself can put a teacher's text in the system's turn.
+    instructs_teacher = has_teacher and template.has_only_turns
+    if instructs_teacher and not _takes_system_text(source, options):
+        raise refusal("has no system turn for the teacher's text", _BY_HAND)
+    if template.messages_field is not None or instructs_teacher:
+        return rendered
     try:
         has_system = template.system is not None
         chat_format = reduced_chat_format(source, options, tokenizer, has_system=has_system)
@@ -61,3 +67,10 @@ def resolve_chat(
         )
         raise refusal("changes, repeats or leaves out a turn's text", fix)
     return rendered
+
+
+def _takes_system_text(source: str, options: Mapping[str, Any]) -> bool:
+    try:
+        return shows_system_text(source, options)
+    except TemplateError:
+        return False

@@ -5,7 +5,7 @@ import math
 from megatron_ptune.config.optimizer import OptimizerName, ScheduleConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.trainer_section import TrainerConfig
-from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.objectives.objective import OBJECTIVES, has_teacher
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.hyperparameters import BatchSizes, ScheduleSpec
 from megatron_ptune.specs.layout import Layout
@@ -116,7 +116,10 @@ def momentum(model: ModelConfig) -> float:
 
 
 def takes_large_vectors(model: ModelConfig, architecture: Architecture) -> bool:
-    return model.virtual_prompt_style == "prompt-tuning" and relative_depth(architecture) <= 1
+    """Not in distillation, where they would lose what the teacher's text starts them with."""
+    is_shallow = model.virtual_prompt_style == "prompt-tuning"
+    is_distilled = any(map(has_teacher, model.new_templates))
+    return is_shallow and not is_distilled and relative_depth(architecture) <= 1
 
 
 def relative_depth(architecture: Architecture) -> float:

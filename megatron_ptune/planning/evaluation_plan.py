@@ -9,6 +9,7 @@ from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.planning.model_plan import ModelPlan
 from megatron_ptune.planning.row_checks import check_spelling
+from megatron_ptune.planning.teacher_tasks import check_teachers
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 
@@ -26,6 +27,7 @@ def labelled_rows(plan: ModelPlan, sources: Sequence[FileSource]) -> Examples:
     for name in plan.tasks:
         if name not in plan.speech_tasks and examples.of(name).total("external_tokens"):
             raise UserError(f"{name!r} has rows with speech, but has not been tuned on any.")
+    check_teachers(plan.tasks.values(), examples, plan.tokenizer, plan.backbone)
     return examples
 
 

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import replace
 
 from megatron_ptune.data.examples import Examples
-from megatron_ptune.objectives.objective import OBJECTIVES, check_choices
+from megatron_ptune.data.question_rows import ANSWER_TOKENS
+from megatron_ptune.objectives.objective import OBJECTIVES, check_choices, has_teacher
 from megatron_ptune.specs.hyperparameters import PromptInit
 from megatron_ptune.specs.label_sets import are_labels
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -41,7 +42,10 @@ def with_choices(task: TaskSpec, training: Examples, *, auto: bool) -> TaskSpec:
 def with_answer_length(task: TaskSpec, examples: Examples) -> TaskSpec:
     """By default, a task may write half as much again as its longest answer."""
     longest = int(examples.column("answer_tokens").max(initial=0))
-    return replace(task, tokens_to_generate=task.tokens_to_generate or 3 * longest // 2 or None)
+    usual = 3 * longest // 2
+    if has_teacher(task) and examples.awaits_teacher().any():
+        usual = max(usual, ANSWER_TOKENS)
+    return replace(task, tokens_to_generate=task.tokens_to_generate or usual or None)
 
 
 def few_answers(examples: Examples) -> list[str]:

@@ -71,6 +71,7 @@ def _packed_sizes(plan: RunPlan, examples: Examples) -> tuple[NDArray[np.int64],
         rows = examples.where(is_member).rows[:_ROWS_COMPARED]
         if not rows:
             continue
+        sizes[is_member & examples.awaits_teacher(), 1:] += task.tokens_to_generate or 0
         deep_source = deep_text = 0
         if task.depth == "layers":
             deep_source, deep_text = _virtual_tokens(rows[0].source), _virtual_tokens(rows[0].text)

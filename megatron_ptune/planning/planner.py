@@ -9,9 +9,10 @@ from megatron_ptune.backbones.backbone import Backbone, open_backbone
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.sampler import Sampler
+from megatron_ptune.distillation.document import Document
 from megatron_ptune.evaluation.custom_metric import load_metric
 from megatron_ptune.inference.grammars import grammar_for
-from megatron_ptune.objectives.objective import row_encoder_for
+from megatron_ptune.objectives.objective import has_teacher, row_encoder_for
 from megatron_ptune.planning import defaults
 from megatron_ptune.planning.ineffective import settings_without_effect
 from megatron_ptune.planning.job import Job
@@ -30,17 +31,22 @@ from megatron_ptune.planning.run_checks import (
 )
 from megatron_ptune.planning.run_plan import LoopSpec, OutputSpec, PromptPlan, RunData, RunPlan
 from megatron_ptune.planning.run_record import with_planned_values
-from megatron_ptune.planning.splits import Split, Splits, load_splits, token_cache_for
+from megatron_ptune.planning.splits import (
+    Split,
+    Splits,
+    load_splits,
+    split_sources,
+)
 from megatron_ptune.planning.task_specs import (
     prompt_depth,
     resolve_task,
     resolve_task_defaults,
 )
+from megatron_ptune.planning.teacher_tasks import check_teachers, mean_taught_length
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.execution import KernelRequest, Placement, RecomputeSpec
 from megatron_ptune.specs.hyperparameters import BatchSizes, LossScaleSpec
 from megatron_ptune.specs.task_spec import TaskDefaults, TaskSpec
-from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import Archive, StoredTask
 from megatron_ptune.storage.checkpoint import Checkpoint
 from megatron_ptune.storage.matching import notice_quantization
@@ -85,8 +91,11 @@ def plan_run(
     if not (model.trains or scored):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
 
-    external_encoder = open_encoder(model.speech_encoder, token_cache_for(model.data).folder)
-    prompts = plan_prompts(model, restored, backbone, layout, tasks, splits, external_encoder)
+    check_teachers([tasks[x] for x in model.new_tasks], training + scored, tokenizer, backbone)
+    external_encoder = job.external_encoder
+    prompts = plan_prompts(
+        model, restored, backbone, layout, tasks, splits, tokenizer, external_encoder
+    )
     existing = _existing_tasks(model, restored, tasks)
     check_nemo_path(model, backbone.architecture, prompts, existing)
     for task in prompts.tasks.values():
@@ -98,9 +107,8 @@ def plan_run(
     grammar_for(model.inference, "", tokenizer)  # or a bad one would fail the first validation
     check_scorable(prompts.tasks.values(), scored, tokenizer, backbone.architecture)
 
-    batch, validation_batch = defaults.batch_sizes(
-        model, layout, (training or scored).mean_length()
-    )
+    mean_length = mean_taught_length(prompts.tasks.values(), training or scored)
+    batch, validation_batch = defaults.batch_sizes(model, layout, mean_length)
     validation = without_ragged_batch(model, splits.validation, validation_batch.global_size)
     check_metrics(prompts.tasks.values(), resumes=resumed is not None)
     custom = model.metric_function
@@ -116,6 +124,7 @@ def plan_run(
         tokenizer=tokenizer,
         tokenizer_source=_tokenizer_source(model, restored),
         external_encoder=external_encoder,
+        cache_folder=job.cache_folder,
         restored_backbone=None if restored is None else restored.backbone,
         allow_other_backbone=model.allow_other_backbone,
         existing_tasks=existing,
@@ -131,6 +140,22 @@ def plan_run(
         config=config,
     )
     return replace(plan, config=with_planned_values(plan))
+
+
+def plan_documents(job: Job, backbone: Backbone) -> list[Document]:
+    """The tasks that have a teacher and no training rows. Theirs must be written first."""
+    model = job.config.model
+    taught = [task for task in model.new_templates if has_teacher(task)]
+    has_rows = not taught or not model.trains or split_sources(model, "train_ds", shared_only=True)
+    for task in taught:
+        if task.options["questions"] and (has_rows or task.train_ds):
+            logger.warning(f"questions has no effect on {task.taskname!r}, which has rows.")
+    names = [] if has_rows else [task.taskname for task in taught if not task.train_ds]
+    if not names:
+        return []
+    tokenizer = _tokenizer(model, backbone, job.restored, None)
+    tasks = _known_tasks(model, job.restored, backbone, tokenizer)
+    return [Document(tasks[name], tokenizer, backbone, model.seed) for name in names]
 
 
 def _tokenizer(

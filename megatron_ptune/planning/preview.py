@@ -13,12 +13,15 @@ from megatron_ptune.config.yaml_io import ConfigSource
 from megatron_ptune.data.encoder_rows import texts_of
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds
+from megatron_ptune.data.spool import spooled
+from megatron_ptune.distillation.teacher_inputs import TeacherInputs
 from megatron_ptune.interop.exporting import why_not_exportable
 from megatron_ptune.interop.format import FORMATS, format_names
+from megatron_ptune.objectives.objective import has_teacher
 from megatron_ptune.parallel.environment import host_memory
 from megatron_ptune.planning.job import Job, read_job
 from megatron_ptune.planning.memory import StageMemory, estimate_memory
-from megatron_ptune.planning.planner import open_job, plan_run
+from megatron_ptune.planning.planner import open_job, plan_documents, plan_run
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
@@ -36,7 +39,12 @@ def preview(source: ConfigSource, overrides: Sequence[str], rows_shown: int) -> 
     if rows_shown < 0:
         raise UserError(f"--rows is {rows_shown}. Give 0 or more.")
     job = _as_if_on_one_node(read_job(source, overrides))
-    plan = plan_run(job, *open_job(job))
+    backbone, placement = open_job(job)
+    stand_ins = {
+        x.task.name: spooled("questions", x.stand_in_rows(), job.cache_folder)
+        for x in plan_documents(job, backbone)
+    }
+    plan = plan_run(job.with_written_rows(stand_ins) if stand_ins else job, backbone, placement)
     sections = [_task(plan, task, rows_shown) for task in plan.prompts.tasks.values()]
     return "\n\n".join("\n".join(lines) for lines in (*sections, _run(plan)))
 
@@ -68,6 +76,8 @@ def _task(plan: RunPlan, task: TaskSpec, rows_shown: int) -> Iterator[str]:
         yield from _row(row, plan.tokenizer)
     yield f"\nTokens in a {name} row (limit {task.row_format.max_seq_length}):"
     yield from _histogram(examples)
+    if has_teacher(task):
+        yield from _teacher(plan, task, examples)
     if examples[0].answer is not None:
         yield from _answers(examples)
     yield ""
@@ -81,6 +91,16 @@ def _task(plan: RunPlan, task: TaskSpec, rows_shown: int) -> Iterator[str]:
             facts.append(_overlap(rows, splits["training"]))
         yield f"{name.capitalize()}: {'; '.join(facts)}"
     yield from _exports(plan, task)
+
+
+def _teacher(plan: RunPlan, task: TaskSpec, examples: Examples) -> Iterator[str]:
+    inputs = TeacherInputs(task, plan.tokenizer, plan.backbone.architecture)
+    row = inputs.encoder.encode(inputs.record(examples[0], is_answered=bool(examples[0].answers)))
+    yield f"\nThe teacher's text has {len(plan.tokenizer.encode(inputs.text)):,} tokens. It reads:"
+    yield from _row(row, plan.tokenizer)
+    if unanswered := int(examples.awaits_teacher().sum()):
+        limit = task.tokens_to_generate
+        yield f"It writes {counted(unanswered, 'answer')}, of at most {limit} tokens."
 
 
 def _exports(plan: RunPlan, task: TaskSpec) -> Iterator[str]:

@@ -6,17 +6,20 @@ from dataclasses import replace
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.objectives.objective import has_teacher
 from megatron_ptune.planning import defaults
 from megatron_ptune.planning.from_answers import automatic_init, with_answer_length, with_choices
 from megatron_ptune.planning.restore import encoder_to_continue
 from megatron_ptune.planning.run_plan import PromptPlan
 from megatron_ptune.planning.splits import Splits
+from megatron_ptune.planning.teacher_tasks import starting_ids
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.hyperparameters import PromptInit
 from megatron_ptune.specs.layout import Layout
 from megatron_ptune.specs.prompt import check_fits
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.storage.archive import Archive, StoredTask
+from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError
 
 
@@ -27,6 +30,7 @@ def plan_prompts(
     layout: Layout,
     known_tasks: Mapping[str, TaskSpec],
     splits: Splits,
+    tokenizer: Tokenizer,
     external_encoder: ExternalEncoder,
 ) -> PromptPlan:
     architecture = backbone.architecture
@@ -45,6 +49,9 @@ def plan_prompts(
             stored_starts[name] = stored = restored.tasks[template.init_from_task]
             check_fits(template.init_from_task, stored.prompt, architecture)
         inits[name] = _init(model, task, stored_starts.get(name), splits.training)
+        if inits[name].method == "teacher" and model.trains:
+            ids = starting_ids(tasks[name], splits.training.of(name)[0], tokenizer, architecture)
+            inits[name] = PromptInit("teacher", ids=ids)
     external_widths = {}
     if with_attachments:  # asking for the width opens the encoder, perhaps on the hub
         external_widths = dict.fromkeys(with_attachments, external_encoder.width)
@@ -71,6 +78,8 @@ def _init(
     method, text = section.new_prompt_init_methods[number], section.new_prompt_init_text[number]
     if method != "auto":
         return PromptInit(method, text)
+    if has_teacher(task):
+        return PromptInit("teacher")
     init = automatic_init(task, training.of(task.name))
     return replace(init, text=init.text or text)
 

@@ -78,6 +78,7 @@ class RunPlan:
     tokenizer: Tokenizer
     tokenizer_source: Mapping[str, str]
     external_encoder: ExternalEncoder
+    cache_folder: Path
     restored_backbone: BackboneRecord | None
     allow_other_backbone: bool
     existing_tasks: Mapping[str, StoredTask]

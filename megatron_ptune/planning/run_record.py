@@ -101,6 +101,8 @@ def _template(task: TaskConfig, spec: TaskSpec | None) -> TaskConfig:
         {
             "chat_format": spec.template.chat_format,
             "chat_template": spec.template.chat_template,
+            "virtual_token_splits": spec.template.virtual_token_splits,
+            "total_virtual_tokens": spec.template.virtual_tokens,
             "choices": spec.choices or None,
             "tokens_to_generate": spec.tokens_to_generate,
         }

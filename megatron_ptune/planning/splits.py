@@ -82,7 +82,9 @@ def load_sources(
     return load_examples(sources, encoders, model.new_tasks, cache, skip_bad_rows=skip)
 
 
-def split_sources(model: ModelConfig, split: Split) -> list[FileSource]:
+def split_sources(
+    model: ModelConfig, split: Split, *, shared_only: bool = False
+) -> list[FileSource]:
     """Those of `model.data`, then each new task's own."""
     data, prefix = model.data, split.removesuffix("_ds")
     shared = getattr(data, split) or getattr(data, f"{prefix}_manifest")
@@ -90,7 +92,7 @@ def split_sources(model: ModelConfig, split: Split) -> list[FileSource]:
         shared = _files_in_root(Path(data.dataset_root).expanduser(), split)
     shards = getattr(data, f"{prefix}_audio_path")
     sources = [FileSource(path, None, shards, data.columns) for path in shared]
-    for task in model.new_templates:
+    for task in () if shared_only else model.new_templates:
         sources += [
             FileSource(path, task.taskname, shards, data.columns) for path in getattr(task, split)
         ]

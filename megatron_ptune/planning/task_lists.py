@@ -7,7 +7,7 @@ from megatron_ptune.config.prompt_methods import InitMethod
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.section import SettingError
 from megatron_ptune.config.task import TaskConfig, is_template_key
-from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.objectives.objective import OBJECTIVES, has_teacher
 from megatron_ptune.specs.template import Template, parse_setting
 from megatron_ptune.specs.template_syntax import Marker
 from megatron_ptune.utils.errors import UserError, counted, suggest
@@ -51,7 +51,7 @@ def _check_trainable(model: ModelConfig, task: TaskConfig) -> None:
             )
         return
     is_a_probe = has_head and model.virtual_prompt_style == "prompt-tuning"
-    if not (task.total_virtual_tokens or is_a_probe):
+    if not (task.total_virtual_tokens or is_a_probe or has_teacher(task)):
         raise UserError(
             f"The task {task.taskname!r} has no virtual tokens to train. Start its "
             "prompt_template with <|VIRTUAL_PROMPT_0|> and set total_virtual_tokens (try 20)."
@@ -112,7 +112,9 @@ def _inits(model: ModelConfig) -> dict[str, Any]:
 def _implied_method(task: TaskConfig, text: str | None) -> InitMethod:
     if task.init_from_task:
         return "task"
-    return "text" if text else "auto"
+    if text:
+        return "text"
+    return "teacher" if has_teacher(task) else "auto"
 
 
 def _check_init(model: ModelConfig, task: TaskConfig, method: InitMethod, text: str | None) -> None:
@@ -124,6 +126,8 @@ def _check_init(model: ModelConfig, task: TaskConfig, method: InitMethod, text: 
             f"{prompt} has init_from_task, so its entry in "
             f"model.prompt_tuning.new_prompt_init_methods must be task, not {method}."
         )
+    if method == "teacher" and not has_teacher(task):
+        raise UserError(f"{prompt} has no teacher to start from. Use text, or distillation.")
     if method == "random" and model.is_deep:
         raise UserError(
             f"{prompt} cannot start at random: {model.method} starts from real tokens. Use vocab "

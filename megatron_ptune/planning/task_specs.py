@@ -1,12 +1,16 @@
 """From a task's settings to its spec, given the backbone and the tokenizer."""
 
+from dataclasses import replace
+
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
 from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.data.question_rows import TEACHER_PROMPT
+from megatron_ptune.objectives.objective import OBJECTIVES, has_teacher
 from megatron_ptune.planning.chat_tasks import is_resolved, resolve_chat
+from megatron_ptune.planning.teacher_tasks import virtual_tokens_for
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.specs.prompt import Depth
 from megatron_ptune.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
@@ -66,9 +70,14 @@ def resolve_task(
     """`choices: auto` is left empty, for the training answers to fill."""
     _check_backbone_suits(task, backbone)
     template = Template.of(task)
+    if has_teacher(task) and not template.virtual_tokens:
+        length = virtual_tokens_for(task.options[TEACHER_PROMPT], tokenizer, defaults.row_format)
+        template = replace(template, virtual_token_splits=(length,))
     if template.is_chat and not is_resolved(template):
         folder = tokenizer_folder(tokenizer_choice, backbone.pretrained)
-        template = resolve_chat(task.taskname, template, folder, tokenizer)
+        template = resolve_chat(
+            task.taskname, template, folder, tokenizer, has_teacher=has_teacher(task)
+        )
     return TaskSpec(
         name=task.taskname,
         objective=task.objective,
@@ -118,7 +127,7 @@ def _check_backbone_suits(task: TaskConfig, backbone: Backbone) -> None:
         )
     if task.is_chat and architecture.has_encoder:
         raise UserError(f"T5 has no chat. Give the task {name!r} a prompt_template.")
-    if architecture.has_encoder and task.answer_field is None:
+    if architecture.has_encoder and task.answer_field is None and not has_teacher(task):
         raise UserError(
             f"The task {name!r} has no answer_field, which T5's decoder needs. Name the field that "
             "ends its template."

@@ -65,23 +65,29 @@ def _objective_of(task: TaskConfig) -> Objective:
 
 def _complete(task: TaskConfig, objective: Objective) -> TaskConfig:
     task = objective.complete(task)
-    task = _complete_chat(task)
+    if objective.has_teacher:
+        task = with_leading_marker(task)
+    task = _complete_chat(task, objective)
     parts = Template.of(task).parts
     markers = sorted(part.index for part in parts if isinstance(part, Marker))
     if markers != list(range(len(markers))):
         raise SettingError(
             _main_key(task), f"the markers are numbered {markers}. Number them from 0, each once"
         )
-    splits = _virtual_token_splits(task, len(markers))
+    if objective.has_teacher and len(markers) != 1:
+        raise SettingError(_main_key(task), "needs one marker, for the teacher's text. Keep one")
+    # Zero leaves the length to a rule, which needs the tokenizer.
+    usual = 0 if objective.has_teacher else _VIRTUAL_TOKENS
+    splits = _virtual_token_splits(task, len(markers), usual)
     if not objective.generates:  # an answer that is not written needs no place in the template
         answer = Field(task.answer_field or "")
         parts = parts if answer in parts else [*parts, answer]
     _check_fields(task, parts)
-    _check_answer(task, parts)
+    _check_answer(task, parts, objective)
     return task.with_values({"virtual_token_splits": splits, "total_virtual_tokens": sum(splits)})
 
 
-def _complete_chat(task: TaskConfig) -> TaskConfig:
+def _complete_chat(task: TaskConfig, objective: Objective) -> TaskConfig:
     chat_keys = task.changed(*CHAT_KEYS)
     if task.prompt_template is not None:
         if chat_keys:
@@ -96,7 +102,7 @@ def _complete_chat(task: TaskConfig) -> TaskConfig:
         _check_conversation(task)
     elif task.changed("assistant_turns"):
         raise SettingError("assistant_turns", "needs a messages_field")
-    elif task.answer_field is None:
+    elif task.answer_field is None and not objective.has_teacher:
         raise SettingError("answer_field", "is missing. Name the field of the assistant's turn")
     turns = [part for key in TURN_KEYS for part in Template.of(task).parsed(key)]
     if task.answer_field in field_names(turns):
@@ -124,7 +130,7 @@ def _check_conversation(task: TaskConfig) -> None:
         )
 
 
-def _virtual_token_splits(task: TaskConfig, markers: int) -> tuple[int, ...]:
+def _virtual_token_splits(task: TaskConfig, markers: int, usual: int) -> tuple[int, ...]:
     total, splits = task.total_virtual_tokens, task.virtual_token_splits
     if total and not markers:
         raise SettingError(
@@ -132,7 +138,7 @@ def _virtual_token_splits(task: TaskConfig, markers: int) -> tuple[int, ...]:
             f"has no place for its {counted(total, 'virtual token')}. Start it with {FIRST_MARKER}",
         )
     if markers == 1 and not splits:
-        splits = (_VIRTUAL_TOKENS if total is None else total,)
+        splits = (usual if total is None else total,)
     if len(splits) != markers:
         raise SettingError(
             "virtual_token_splits",
@@ -153,7 +159,7 @@ def _virtual_token_splits(task: TaskConfig, markers: int) -> tuple[int, ...]:
 
 def _check_fields(task: TaskConfig, parts: list[Part]) -> None:
     names = field_names(parts)
-    if not names:
+    if not any(names):
         raise SettingError(_main_key(task), "has no {field} for a row to fill")
     for key in ("answer_field", "truncate_field"):
         name = getattr(task, key)
@@ -163,7 +169,7 @@ def _check_fields(task: TaskConfig, parts: list[Part]) -> None:
         raise SettingError("choices", "should be auto, or answers without spaces at their ends")
 
 
-def _check_answer(task: TaskConfig, parts: list[Part]) -> None:
+def _check_answer(task: TaskConfig, parts: list[Part], objective: Objective) -> None:
     if task.answer_field is None and task.messages_field is not None:
         keys = ["label_map", "empty_answer", *["answer_format"] * (task.answer_format == "any_of")]
         if given := task.changed(*keys):
@@ -171,9 +177,11 @@ def _check_answer(task: TaskConfig, parts: list[Part]) -> None:
         return
     if task.answer_field is None:
         keys = ["choices", "validation_metric", "answer_format", "answer_pattern", "label_map"]
+        if objective.has_teacher and task.listed_choices:  # the teacher chooses among them
+            keys.remove("choices")
         if given := task.changed(*keys, "empty_answer"):
             raise SettingError(given[0], "needs an answer_field")
-        if task.answer_only_loss:
+        if task.answer_only_loss and not objective.has_teacher:
             last = field_names(parts)[-1]
             raise SettingError(
                 "answer_field",

@@ -55,7 +55,15 @@ class PromptInitializer:
             scale *= self.embedding_rms if hyperparameters.encoder is None else 1.0
             drawn = torch.randn(length, self._stage.architecture.hidden_size, generator=generator)
             return local_parts({EMBEDDINGS: scale * drawn.numpy()}, self._stage)
-        if init.method == "text":
+        if init.method == "teacher":
+            ids = np.array(init.ids)
+            if task.depth == "input" and len(ids) > length > 1:
+                return (
+                    {EMBEDDINGS: scale * self._pooled(ids, length)}
+                    if self._world.is_first_stage
+                    else {}
+                )
+        elif init.method == "text":
             ids = self._ids_of(init.text or "", task.name)
         else:
             ids = self._common_ids[torch.randperm(len(self._common_ids), generator=generator)]
@@ -80,6 +88,11 @@ class PromptInitializer:
 
     def _embed(self, ids: NDArray[Any]) -> Tensor:
         return self._stage.embed_tokens(torch.tensor(ids, device=self._world.device))
+
+    def _pooled(self, ids: NDArray[Any], length: int) -> Tensor:
+        """The first token's vector, and then the means of runs of the others'."""
+        runs = [ids[:1], *np.array_split(ids[1:], length - 1)]
+        return torch.stack([self._embed(run).mean(dim=0) for run in runs])
 
     def _keys_and_values(self, ids: TokenIds) -> dict[str, Tensor]:
         """Those that real tokens have in this stage's layers, and the states that they leave."""

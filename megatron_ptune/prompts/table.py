@@ -1,6 +1,6 @@
 """What a run trains: this rank's parts of its tasks' prompts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from megatron_ptune.parallel.world import World
 from megatron_ptune.prompts.parts import Parts, all_heads, own_heads, whole_prompts
 from megatron_ptune.prompts.prompt_encoders import build_encoder
 from megatron_ptune.specs.hyperparameters import EncoderSpec
-from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, layer_of, split_dim
+from megatron_ptune.specs.prompt import EMBEDDINGS, Prompt, is_state, layer_of, split_dim
 from megatron_ptune.specs.sharding import HeadSplit
 from megatron_ptune.utils.seeds import derive_seed
 
@@ -25,8 +25,15 @@ class PromptTable(nn.Module):
     """
 
     def __init__(
-        self, initial: Parts, encoder: EncoderSpec | None, seed: int, heads: HeadSplit, world: World
+        self,
+        initial: Parts,
+        encoder: EncoderSpec | None,
+        seed: int,
+        heads: HeadSplit,
+        world: World,
+        frozen_starts: Collection[str] = (),
     ) -> None:
+        """The tasks of `frozen_starts` keep their first position, on which attention rests."""
         super().__init__()
         self._tasks, self._seed, self._world = list(initial), seed, world
         self._heads, self._repeats_heads = heads, heads.copies > 1
@@ -35,7 +42,9 @@ class PromptTable(nn.Module):
                 task: {name: all_heads(name, x, heads, world) for name, x in parts.items()}
                 for task, parts in initial.items()
             }
-        self.prompts = nn.ModuleList(map(_TaskParameters, initial.values()))
+        self.prompts = nn.ModuleList(
+            _TaskParameters(x, freezes_start=task in frozen_starts) for task, x in initial.items()
+        )
         self.encoder: nn.Module = nn.Identity()
         self._output_scale = 1.0
         if encoder is not None and world.is_first_stage:
@@ -111,9 +120,11 @@ class _TaskParameters(nn.Module):
     suits them all.
     """
 
-    def __init__(self, initial: Mapping[str, Tensor]) -> None:
+    def __init__(self, initial: Mapping[str, Tensor], *, freezes_start: bool) -> None:
         super().__init__()
         for name, values in initial.items():
+            if freezes_start and not is_state(name) and len(values) > 1:
+                self.register_buffer(f"{name}_first", values[:1].clone())
             if layer_of(name) is not None:
                 unit = values.square().mean(dim=(0, -1), keepdim=True).sqrt()
                 unit = torch.where(unit > 0, unit, 1)
@@ -122,7 +133,9 @@ class _TaskParameters(nn.Module):
             self.register_parameter(name, nn.Parameter(values.clone()))
 
     def forward(self) -> dict[str, Tensor]:
-        return {
-            name: x if layer_of(name) is None else x * self.get_buffer(f"{name}_unit")
-            for name, x in self.named_parameters()
-        }
+        parts, buffers = {}, dict(self.named_buffers())
+        for name, parameter in self.named_parameters():
+            unit, first = buffers.get(f"{name}_unit"), buffers.get(f"{name}_first")
+            values = parameter if unit is None else parameter * unit
+            parts[name] = values if first is None else torch.cat([first, values[1:]])
+        return parts

@@ -25,7 +25,11 @@ class SamplingParams:
     logprobs: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
-    """Only for a plain prompt of a decoder."""
+    """Of the input's `text`, which must have no virtual token after `first_scored`."""
+    first_scored: int = 0
+    """The position whose next token is the first to get one."""
+    final_states: bool = False
+    """Whether each token comes with the state that it was drawn or scored from."""
 
     @property
     def is_greedy(self) -> bool:

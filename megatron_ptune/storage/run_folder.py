@@ -5,17 +5,18 @@ import json
 import os
 import shutil
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
 from megatron_ptune.config.yaml_io import to_yaml
+from megatron_ptune.data.records import to_json
 from megatron_ptune.storage.archive import ARCHIVE_NAME
 from megatron_ptune.storage.checkpoint_store import CheckpointStore
 from megatron_ptune.storage.stored_schema import Progress
-from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
+from megatron_ptune.utils.atomic import atomic_write, explained_write_errors, write_atomically
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.text_files import with_nulls
@@ -40,6 +41,7 @@ class RunFolder:
         self.archive = self.path / ARCHIVE_NAME
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self.tensorboard, self.wandb = self.path / "tensorboard", self.path / "wandb"
+        self.teacher_answers = self.path / "teacher_answers.jsonl"
         self._report = self.path / "report.html"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
@@ -93,6 +95,7 @@ class RunFolder:
             self.archive,
             self.tensorboard,
             self.wandb,
+            self.teacher_answers,
             self._report,
             self._test,
             self._standings,
@@ -135,6 +138,14 @@ class RunFolder:
             if scores is not None:
                 write_atomically(path, json.dumps(with_nulls(scores), indent=1).encode() + b"\n")
 
+    def questions(self, key: str) -> Path:
+        """They outlast a restart."""
+        return self.path / f"questions-{key[:8]}.jsonl"
+
+    def write_rows(self, path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+        with atomic_write(path) as file:
+            file.writelines(f"{to_json(row)}\n".encode(errors="backslashreplace") for row in rows)
+
     def write_report(self, page: bytes) -> None:
         write_atomically(self._report, page)
 
@@ -170,15 +181,21 @@ class RunFolder:
             self._config: _CONFIG_HEADER,
             self._status: b'{"status": "',
             self._report: b"<!DOCTYPE html>\n<!-- Written by megatron-ptune.",
+            self.teacher_answers: b'{"written_by": ',
             self._test: b'{\n "rows": ',
             self._standings: b'{\n "standings": ',
         }
         for path, opening in openings.items():
-            if path.exists() and not path.read_bytes().startswith(opening):
+            if path.exists() and _start_of(path, len(opening)) != opening:
                 raise FolderTakenError(
                     f"The run would replace {path}, which it did not write. Set "
                     "exp_manager.explicit_log_dir to a folder of the run's own."
                 )
+
+
+def _start_of(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
 
 
 def _status_line(status: Status, reason: str, step: int) -> bytes:

@@ -75,7 +75,9 @@ def _build_table(
         virtual = initializer.virtual_tokens(task, prompts.inits[name], vectors, hyperparameters)
         modules = _initial_modules(task, prompts, initializer, stage.architecture.hidden_size)
         initial[name] = virtual | local_parts(modules, stage)
-    table = PromptTable(initial, hyperparameters.encoder, prompts.seed, stage.head_split, world)
+    frozen = [name for name, init in prompts.inits.items() if init.method == "teacher"]
+    encoder = hyperparameters.encoder
+    table = PromptTable(initial, encoder, prompts.seed, stage.head_split, world, frozen)
     if prompts.stored_encoder is not None:
         weights = prompts.stored_encoder.weights.joined()
         table.load_whole({f"encoder.{name}": array for name, array in weights.items()})

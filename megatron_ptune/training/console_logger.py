@@ -80,10 +80,16 @@ def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> It
 
 
 def _describe(scores: Mapping[str, Any]) -> str:
-    values = {key.removeprefix("val_"): x for key, x in scores.items() if not isinstance(x, dict)}
+    numbers = {key: x for key, x in scores.items() if not isinstance(x, dict | list)}
+    values = {key.removeprefix("val_"): x for key, x in numbers.items()}
     rows = values.pop("rows")
     values.pop("step", None)
-    shown = (
-        f"{key} {x:.1%}" if key == "accuracy" else f"{key} {x:.4f}" for key, x in values.items()
-    )
+    shown = (f"{key} {_number(key, x)}" for key, x in values.items())
     return f"{', '.join(shown)} on {counted(rows, 'row')}"
+
+
+def _number(key: str, value: float) -> str:
+    if key.endswith("_saved"):
+        return f"{value:,.0f}"
+    is_share = key in ("accuracy", "teacher_accuracy", "gap_closed") or key.startswith("agreement")
+    return f"{value:.1%}" if is_share else f"{value:.4f}"

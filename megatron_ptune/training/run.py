@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.objectives.objective import has_teacher
 from megatron_ptune.parallel.connection import connect
 from megatron_ptune.parallel.watchdog import Watch, watchdog
 from megatron_ptune.parallel.world import World, join_world
@@ -24,6 +25,7 @@ from megatron_ptune.training.loggers import open_loggers
 from megatron_ptune.training.report import RunFacts, render_report
 from megatron_ptune.training.snapshot import gather_shards
 from megatron_ptune.training.stopping import StopRequests
+from megatron_ptune.training.teacher_setup import taught_plan, with_questions
 from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.training.trainer import Trainer
 from megatron_ptune.training.validator import Validator
@@ -40,9 +42,11 @@ def run_job(
         claim = FolderClaim(RunFolder(job.run_folder), ranks)
         watch.on_failure = claim.record_failure
         with claim.held():
-            # Before any GPU is in use, since tokenising forks.
+            # Rows are tokenised before training takes a GPU, since tokenising forks.
             with watchdog().excused():
                 checkpoint = claim.find_checkpoint(restart=restart)
+            job = with_questions(job, backbone, placement, claim.folder, ranks)
+            with watchdog().excused():
                 plan = plan_run(job, backbone, placement, checkpoint)
                 if checkpoint is not None:
                     check_plan_resumes(checkpoint, plan)
@@ -66,10 +70,18 @@ def _run_plan(
     train_step, record = _build(plan, world, checkpoint)
     checkpointer = Checkpointer(folder, plan.output.checkpoints, record, train_step)
     progress = Progress() if checkpoint is None else checkpointer.restore(checkpoint)
+    as_given, teachers = plan.data, None
+    if any(map(has_teacher, plan.prompts.tasks.values())):
+        fingerprint = record.archive.backbone.fingerprint
+        plan, teachers = taught_plan(plan, train_step.runner.model, fingerprint)
 
     stop.defer()
     watch.outlives_launcher = True
     claim.take(progress, record, checkpointer, resumes=checkpoint is not None)
+    if teachers is not None and world.is_leader:
+        everything = as_given.training + as_given.validation + as_given.test
+        if everything.awaits_teacher().any():
+            folder.write_rows(folder.teacher_answers, teachers.written_rows(everything))
     show_start(plan, record.kernels, train_step)
     if checkpoint is not None:
         logger.info(f"resuming after step {progress.step}")
@@ -106,7 +118,8 @@ def _run_plan(
     claim.finish(reason)
     # Validation rows have chosen the checkpoint, so test rows have the last word.
     closing = {x.task: str(x) for x in outcome.standings if x.task in prompts}
-    return "\n".join([f"{reason}; wrote {folder.archive} and report.html", *closing.values()])
+    lines = [*closing.values(), *(x.summary for x in outcome.distilled.values())]
+    return "\n".join([f"{reason}; wrote {folder.archive} and report.html", *lines])
 
 
 def _build(plan: RunPlan, world: World, resumed: Checkpoint | None) -> tuple[TrainStep, RunRecord]:

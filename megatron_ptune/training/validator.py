@@ -11,9 +11,10 @@ from megatron_ptune.data.row_storage import Example
 from megatron_ptune.evaluation.baselines import Standing, standing
 from megatron_ptune.evaluation.scoring import Scored, score_examples
 from megatron_ptune.evaluation.summaries import Scorer, grouped
+from megatron_ptune.evaluation.teacher_scores import Distilled
 from megatron_ptune.inference.predictor import Predictor
 from megatron_ptune.inference.requests import RequestBuilder
-from megatron_ptune.objectives.objective import OBJECTIVES, row_encoder_for
+from megatron_ptune.objectives.objective import OBJECTIVES, has_teacher, row_encoder_for
 from megatron_ptune.planning.from_answers import few_answers
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.prompts.prompted_stage import PromptedStage
@@ -50,6 +51,8 @@ class Outcome:
     """What `ptune evaluate` reports."""
     on_validation: dict[str, Comparison]
     on_test: dict[str, Comparison]
+    distilled: dict[str, Distilled]
+    """On the test rows, or else on some validation rows."""
 
     @property
     def standings(self) -> list[Standing]:
@@ -81,15 +84,21 @@ class Validator:
     def conclude(self, prompts: _Prompts, between_batches: _Callback) -> Outcome:
         tested = self._score(self._data.test, prompts, self._tasks.values(), between_batches)
         tested_by_task = grouped(tested, lambda example: example.row.task)
-        on_validation, on_test = {}, {}
+        on_validation, on_test, distilled = {}, {}, {}
         compared = self._tasks if self._report_rows else {}
         for name, task in compared.items():
             if sample := _spread(self._data.validation.of(name), self._report_rows):
                 scored = self._score(sample, prompts, [task], between_batches)
                 on_validation[name] = self._compare("validation", scored, prompts, between_batches)
+                if has_teacher(task):
+                    distilled[name] = Distilled.of("validation", scored)
             if scored := _spread(tested_by_task[name], max(self._report_rows, _TEST_ROWS_COMPARED)):
                 on_test[name] = self._compare("test", scored, prompts, between_batches)
-        return Outcome(self._scorer.full_report(tested) if tested else None, on_validation, on_test)
+        for name, rows in tested_by_task.items():
+            if rows and has_teacher(self._tasks[name]):
+                distilled[name] = Distilled.of("test", rows)
+        report = self._scorer.full_report(tested) if tested else None
+        return Outcome(report, on_validation, on_test, distilled)
 
     def _compare(
         self, split: str, scored: list[Scored], prompts: _Prompts, between_batches: _Callback
@@ -100,7 +109,7 @@ class Validator:
         if prompts:
             untuned = self._untuned(held, examples, between_batches)
             before = self._summary(untuned) if untuned else {}
-        if scored[0].prediction is None:
+        if any(one.prediction is None for one in scored):
             return Comparison(before, after, [], None)
         wrong = [one for one in scored if not self._scorer.is_right(one, self._tokenizer)]
         rows = getattr(self._data, split).of(task.name)
@@ -123,6 +132,8 @@ class Validator:
     ) -> list[Scored]:
         if OBJECTIVES[task.objective].has_head or task.name in self._with_attachments:
             return []  # there is no answer without the trained module
+        if has_teacher(task):
+            return []  # its rows bring their own baselines
         architecture, answer_field = self._backbone.architecture, task.template.answer_field
         encoder = row_encoder_for(replace(task, depth=None), self._tokenizer, architecture)
         try:
@@ -165,7 +176,7 @@ class Validator:
 def _needs_decoding(task: TaskSpec) -> bool:
     """Greedy exact match needs none: it follows from the pass that gives the loss."""
     is_exact = task.template.answer_format == "text" and task.template.answer_pattern is None
-    return bool(task.validation_metric or task.choices) or not is_exact
+    return bool(task.validation_metric or task.choices) or not is_exact or has_teacher(task)
 
 
 def _spread(rows: Sequence[_Row], most: int) -> list[_Row]:

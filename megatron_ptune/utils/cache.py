@@ -1,4 +1,4 @@
-"""The folder for what can be made again: tokenised rows, speech, unpacked and converted files."""
+"""The folder for what can be made again: tokenised rows, speech, teachers' states, and so on."""
 
 import hashlib
 import os
@@ -18,6 +18,7 @@ ENTRY_PATHS = {
     "speech": "speech/{0}/{1}.npy",
     "nemo": "nemo-{0}{1}",
     "tokenizers": "{0}{1}.tokenizer",
+    "teacher": "teacher/{0}/{1}.safetensors",
     "rows": "rows-{0}{1}",
 }
 """For each kind of entry, given its key's first two digits and the rest."""

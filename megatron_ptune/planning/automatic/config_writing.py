@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -19,6 +20,8 @@ from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.planning.automatic.given_data import features_of, files_by_split
 from megatron_ptune.planning.automatic.survey import Survey, survey_rows
 from megatron_ptune.planning.automatic.task_choice import Settings, TaskChooser
+from megatron_ptune.planning.automatic.teacher_choice import document_task, with_teacher
+from megatron_ptune.planning.splits import Split
 from megatron_ptune.tokenization.chat_template import read_chat_template
 from megatron_ptune.tokenization.tokenizer_choice import tokenizer_folder
 from megatron_ptune.utils.atomic import explained_write_errors, write_atomically
@@ -34,47 +37,61 @@ _FEWEST_HELD_OUT, _MOST_HELD_OUT = 100, 1000
 _HEADER = "# Chosen for these rows. Edit it, then: ptune train --config THIS_FILE --restart\n"
 
 
-def config_for_data(data: Any, target: Any, output: Path, overrides: Sequence[str]) -> Settings:
+def config_for_data(
+    data: Any, target: Any, output: Path, overrides: Sequence[str], teacher_file: str | None = None
+) -> Settings:
     """`overrides` name the backbone and the run's folder. The config has them applied."""
     if not isinstance(target, str | None):
         raise wrong_type("target", target, "a field's name")
+    if data is None and target is not None:
+        raise UserError("A target is a field of the data. Give data, or leave it out.")
     general = [x for x in overrides if not x.lstrip("+").startswith("model.task_templates")]
     given = load_settings(Config, {"model": {}}, general)
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
-    files = files_by_split(data, output / "data")
-    chooser = _chooser(given, backbone, files["train_ds"], features_of(data, files["train_ds"][0]))
-    survey, chosen = chooser.survey, chooser.choose(target)
-    task = {"taskname": _task_name(survey, files["train_ds"][0]), **chosen.settings}
-    if "test_ds" in files and not _has_answers(_records(given, files["test_ds"]), task):
-        logger.warning(f"Not used, since it has no answers: {shown_name(files.pop('test_ds')[0])}.")
+    if teacher_file is not None and not backbone.architecture.generates:
+        raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
+    model: Settings = {"virtual_prompt_style": "deep-prompt-tuning"}
+    if data is None:
+        rows, chosen = None, document_task(Path(teacher_file or ""), chats=_chats(given, backbone))
+    else:
+        files = files_by_split(data, output / "data")
+        chooser = _chooser(given, backbone, files["train_ds"], data)
+        chosen = chooser.choose(target) if teacher_file is None else chooser.for_teacher(target)
+        rows, name = chooser.survey.rows, _task_name(chooser.survey, files["train_ds"][0])
+        chosen = replace(chosen, settings={"taskname": name, **chosen.settings})
+        if teacher_file is None:
+            _drop_unanswered_test(given, files, chosen.settings)
+        model["data"] = files | _hold_out(given, rows, "validation_ds" in files)
+    task = chosen.settings
+    if teacher_file is not None:
+        task = with_teacher(task, Path(teacher_file).expanduser().absolute())
+        if "prompt_template" in task and not backbone.architecture.has_encoder:
+            model["inference"] = {"end_strings": ["\n"]}  # a base model would go on and on
     settings = {
         "name": task["taskname"],
-        "trainer": _length(given, survey.rows),
-        "model": {
-            "virtual_prompt_style": "deep-prompt-tuning",
-            "task_templates": [task],
-            "data": files | _hold_out(given, survey.rows, "validation_ds" in files),
-        },
+        "trainer": _length(given, rows),
+        "model": model | {"task_templates": [task]},
     }
     config = load_settings(Config, as_literal(settings), overrides)
     written = _with_whole_paths(config, backbone).model_dump(mode="json", exclude_unset=True)
     if is_first_rank():
         path = _leave(_HEADER + to_yaml(written), output)
-        logger.info("\n".join(_description(config, survey.rows, chosen.left_out, path)))
+        logger.info("\n".join(_description(config, rows, chosen.left_out, path)))
     return dict(as_literal(written))
 
 
-def _chooser(
-    given: Config, backbone: Backbone, paths: list[str], features: Mapping[str, Any]
-) -> TaskChooser:
+def _chooser(given: Config, backbone: Backbone, paths: list[str], data: Any) -> TaskChooser:
     name, records = shown_name(paths[0]), partial(_records, given, paths)
     survey, architecture = survey_rows(records()), backbone.architecture
     if not survey.rows:
         raise UserError(f"{name}: has no rows. Name a file that has some.")
-    is_decoder = architecture.generates and not architecture.has_encoder
-    folder = tokenizer_folder(given.model.tokenizer, backbone.pretrained)
-    chats = is_decoder and read_chat_template(folder) is not None
+    features, chats = features_of(data, paths[0]), _chats(given, backbone)
     return TaskChooser(name, survey, records, features, architecture.generates, chats)
+
+
+def _chats(given: Config, backbone: Backbone) -> bool:
+    folder = tokenizer_folder(given.model.tokenizer, backbone.pretrained)
+    return backbone.architecture.kind == "decoder" and read_chat_template(folder) is not None
 
 
 def _records(given: Config, paths: Sequence[str]) -> Iterator[Record]:
@@ -102,10 +119,15 @@ def _task_name(survey: Survey, file: str) -> str:
     return (Path(file).parent.name if stem.startswith("train") else stem) or "rows"
 
 
-def _has_answers(records: Iterator[Record], task: Settings) -> bool:
+def _drop_unanswered_test(given: Config, files: dict[Split, list[str]], task: Settings) -> None:
     """A published test split often has no labels, or -1 in their place."""
     name = task.get("answer_field")
-    return name is None or any(x.has(name) and str(x.value(name)) != "-1" for x in records)
+    if name is None or "test_ds" not in files:
+        return
+    if not any(
+        x.has(name) and str(x.value(name)) != "-1" for x in _records(given, files["test_ds"])
+    ):
+        logger.warning(f"Not used, since it has no answers: {shown_name(files.pop('test_ds')[0])}.")
 
 
 def _with_whole_paths(config: Config, backbone: Backbone) -> Config:
@@ -119,8 +141,10 @@ def _with_whole_paths(config: Config, backbone: Backbone) -> Config:
     return config.with_values(paths)
 
 
-def _length(given: Config, rows: int) -> Settings:
+def _length(given: Config, rows: int | None) -> Settings:
     """A few epochs of a small file are too few steps to learn from."""
+    if rows is None:  # they are yet to be written, and the usual epochs will do
+        return {}
     trainer, per_epoch = given.trainer, math.ceil(rows / given.model.global_batch_size)
     if trainer.max_steps is not None or trainer.max_epochs is not None:
         steps = trainer.max_steps or (trainer.max_epochs or 1) * per_epoch
@@ -148,11 +172,11 @@ def _leave(text: str, folder: Path) -> Path:
 
 
 def _description(
-    config: Config, rows: int, left_out: Mapping[str, str], path: Path
+    config: Config, rows: int | None, left_out: Mapping[str, str], path: Path
 ) -> Iterator[str]:
     model = config.model
     (task,), data = model.task_templates, model.data
-    yield f"chosen for {counted(rows, 'row')}:"
+    yield f"chosen for {'a document' if rows is None else counted(rows, 'row')}:"
     yield f"  method: {model.method}, objective {task.objective}"
     for key, value in task.model_dump(exclude_unset=True, exclude={"objective"}).items():
         shown = dict(islice(value.items(), 5)) if isinstance(value, dict) else value
@@ -160,7 +184,8 @@ def _description(
     if left_out:
         yield f"  left out: {', '.join(f'{name!r} ({why})' for name, why in left_out.items())}"
     held_out = f"{data.validation_share:.1%} of the rows, held out"
-    yield f"  validation: {', '.join(map(shown_name, data.validation_ds)) or held_out}"
+    if rows is not None:
+        yield f"  validation: {', '.join(map(shown_name, data.validation_ds)) or held_out}"
     if data.test_ds:
         yield f"  test: {', '.join(map(shown_name, data.test_ds))}"
     yield f"To change it, edit and run: ptune train --config {shlex.quote(str(path))} --restart"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
 
+from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.data.records import BadRowError, plain_name
 from megatron_ptune.planning.automatic.field_names import ANSWER_WORDS, is_bookkeeping, words_of
 from megatron_ptune.planning.automatic.survey import MOST_ITEMS, Survey
@@ -12,15 +13,18 @@ from megatron_ptune.planning.automatic.survey import MOST_ITEMS, Survey
 _WORKING = frozenset({"solution", "rationale", "explanation", "reasoning"})
 _OTHER_ANSWERS = ANSWER_WORDS - {"label"} | {"reference", "chosen", "rejected"}
 _OPTIONS = frozenset({"choice", "option", "candidate"})
+_RESERVED = ("taskname", plain_name(TEACHER_PROMPT))
 _MOST_ROWS = 0.8
 _CHANCE = 0.001
 
 
-def choose_inputs(survey: Survey, target: str) -> tuple[list[str], dict[str, str]]:
+def choose_inputs(survey: Survey, target: str | None) -> tuple[list[str], dict[str, str]]:
     """The inputs; and the fields that are left out, each with the reason."""
     names = [name for name in survey.columns if _is_a_text(name, survey, target)]
     left_out = {x: why for x in names if (why := _why_not_by_name(x, survey, target))}
     names = [name for name in names if name not in left_out]
+    if target is None:
+        return names, {_list_of(name, survey): why for name, why in left_out.items()}
     longest = max(names, key=lambda name: survey.columns[name].characters, default=None)
     for name in names:
         with suppress(BadRowError):  # training names the row
@@ -33,21 +37,23 @@ def choose_inputs(survey: Survey, target: str) -> tuple[list[str], dict[str, str
     return inputs, {_list_of(name, survey): why for name, why in left_out.items()}
 
 
-def _is_a_text(name: str, survey: Survey, target: str) -> bool:
+def _is_a_text(name: str, survey: Survey, target: str | None) -> bool:
     """A cell that spells out a list or an object is read whole."""
     lineage = [*survey.ancestors(name), name]
     is_in_a_cell = any(survey.columns[outer].is_plain for outer in lineage[:-1])
-    holds_the_target = name in survey.ancestors(target)
-    is_ours = target in lineage or holds_the_target or plain_name(name) == "taskname"
+    holds_the_target = target is not None and name in survey.ancestors(target)
+    is_ours = target in lineage or holds_the_target or plain_name(name) in _RESERVED
     column = survey.columns[name]
     is_a_type = name.endswith("_type") and {x.upper() for x in column.values} <= {"SPEECH", "TEXT"}
     return column.is_plain and not (is_in_a_cell or is_ours or is_a_type)
 
 
-def _why_not_by_name(name: str, survey: Survey, target: str) -> str | None:
+def _why_not_by_name(name: str, survey: Survey, target: str | None) -> str | None:
     words = words_of(name)
-    answer_words = words_of(target) & ANSWER_WORDS | _WORKING
-    if not survey.columns[target].has_labels:  # a label may well be about an answer
+    answer_words = words_of(target or "") & ANSWER_WORDS | _WORKING
+    if (
+        target is None or not survey.columns[target].has_labels
+    ):  # a label may well be about an answer
         answer_words |= _OTHER_ANSWERS
     if is_bookkeeping(name):
         return "an identifier"

@@ -10,7 +10,12 @@ from megatron_ptune.data.conversations import read_turns
 from megatron_ptune.data.records import BadRowError, Record, plain_name
 from megatron_ptune.planning.automatic.inputs import choose_inputs
 from megatron_ptune.planning.automatic.survey import Column, Survey
-from megatron_ptune.planning.automatic.targets import find_target, label_names, tagged_field
+from megatron_ptune.planning.automatic.targets import (
+    find_target,
+    label_names,
+    likely_targets,
+    tagged_field,
+)
 from megatron_ptune.specs.template import FIRST_MARKER
 from megatron_ptune.specs.template_syntax import escape_braces, spell_field
 from megatron_ptune.utils.errors import UserError
@@ -64,6 +69,22 @@ class TaskChooser:
         longest = max(inputs, key=lambda name: columns[name].characters)
         return ChosenTask(task | self._answer(target) | {"truncate_field": longest}, left_out)
 
+    def for_teacher(self, given: str | None) -> ChosenTask:
+        """Rows may be inputs alone, and then the teacher writes the answers."""
+        columns = self.survey.columns
+        turns = [name for name, column in columns.items() if column.kind == "turns"]
+        has_target = len(self.survey.outermost) > 1 and likely_targets(self.survey)
+        if given is not None or has_target or len(turns) > 1 or (turns and not self.chats):
+            return self.choose(given)
+        if turns:
+            return ChosenTask({"messages_field": turns[0]})
+        inputs, left_out = choose_inputs(self.survey, None)
+        if not inputs:
+            raise self._refusal("has no field of text for the teacher to read. Give each row one")
+        inputs.sort(key=lambda name: -columns[name].filled)
+        longest = max(inputs, key=lambda name: columns[name].characters)
+        return ChosenTask(self._asking(inputs, "Answer:") | {"truncate_field": longest}, left_out)
+
     def _answer(self, target: str) -> Settings:
         names = _class_names(self.features.get(target))
         names = names or label_names(self.survey, target, self.records)
@@ -110,16 +131,17 @@ class TaskChooser:
         }
         return ChosenTask(task | self._answer(target))
 
-    def _writing(self, inputs: list[str], target: str) -> Settings:
-        column, task = self.survey.columns[target], Settings()
+    def _asking(self, inputs: list[str], answer: str) -> Settings:
         is_bare = self.chats and len(inputs) == 1
         lines = [spell_field(x) if is_bare else f"{_title(x)}: {spell_field(x)}" for x in inputs]
         text = self._joined(inputs, lines, "\n")
         if self.chats:
-            task["user"] = text
-        else:
-            answer = f"{_title(target)}: {spell_field(target)}"
-            task["prompt_template"] = f"{FIRST_MARKER}{text}\n{answer}"
+            return {"user": text}
+        return {"prompt_template": f"{FIRST_MARKER}{text}\n{answer}"}
+
+    def _writing(self, inputs: list[str], target: str) -> Settings:
+        column = self.survey.columns[target]
+        task = self._asking(inputs, f"{_title(target)}: {spell_field(target)}")
         if column.kind == "list" and plain_name(target) in _SEVERAL_ANSWERS:
             task["answer_format"] = "any_of"
             first = self.survey.columns.get(f"{target}.0")

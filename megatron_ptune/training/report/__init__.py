@@ -13,6 +13,7 @@ from megatron_ptune.data.conversations import is_turn_list
 from megatron_ptune.evaluation.baselines import Standing, shown, with_interval
 from megatron_ptune.evaluation.intervals import Estimate
 from megatron_ptune.evaluation.scoring import Scored
+from megatron_ptune.evaluation.teacher_scores import BASELINE_NAMES, Distilled
 from megatron_ptune.planning.run_plan import RunPlan
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.training.report.charts import line_chart
@@ -63,6 +64,7 @@ class _TaskView:
     wrong: int
     confusions: list[tuple[tuple[str | None, str | None], int]]
     errors: list[Scored]
+    distilled: Distilled | None
 
     @staticmethod
     def of(task: TaskSpec, outcome: Outcome) -> "_TaskView":
@@ -75,13 +77,12 @@ class _TaskView:
             test=flattened((outcome.test or {}).get("tasks", {}).get(task.name, {})),
             rows=after.get("val_rows", 0),
             scores={
-                _title(key): (before.get(key), x)
-                for key, x in after.items()
-                if key not in _NOT_SCORES
+                _title(key): (before.get(key), x) for key, x in after.items() if _is_a_score(key)
             },
             wrong=len(wrong),
             confusions=[(pair, count) for pair, count in pairs.most_common(_SHOWN) if count > 1],
             errors=sorted(wrong, key=lambda one: -one.score.loss / one.score.targets)[:_SHOWN],
+            distilled=outcome.distilled.get(task.name),
         )
 
 
@@ -113,9 +114,14 @@ def _charts(steps: Sequence[Line], validations: Sequence[Line]) -> dict[str, str
         return {}
     curves = {"loss": {"training": points(steps, "train_loss")}}
     for key in dict.fromkeys(key for line in validations for key in line):
-        if key not in _NOT_SCORES:
+        if _is_a_score(key):
             curves.setdefault(_title(key), {})["validation"] = points(validations, key)
     return {title: line_chart(named, steps[-1]["step"]) for title, named in curves.items()}
+
+
+def _is_a_score(key: str) -> bool:
+    """A distilled task's baselines and savings never change, and have a table of their own."""
+    return key not in _NOT_SCORES and not key.endswith((*BASELINE_NAMES, "_saved"))
 
 
 def _title(key: str) -> str:

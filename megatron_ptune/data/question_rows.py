@@ -1,0 +1,54 @@
+"""Rows of a task with a teacher. One without an answer ends where the teacher will go on."""
+
+from typing import Any
+
+from megatron_ptune.data.conversation_rows import ConversationEncoder
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.rows import Row
+
+TEACHER_PROMPT = "teacher_prompt"
+"""The task's option, and the field by which a row gives its teacher another text."""
+
+ANSWER_TOKENS = 128
+"""The most that a teacher writes, unless the task or its given answers say otherwise."""
+
+
+class QuestionEncoder(RowEncoder):
+    ignored_options = (TEACHER_PROMPT, "questions")
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature} {self.task.tokens_to_generate}"
+
+    def inputs(self, record: Record) -> dict[str, Any]:
+        own = self.unseen_text(record)
+        return super().inputs(record) | ({TEACHER_PROMPT: own} if own else {})
+
+    def unseen_text(self, record: Record) -> str:
+        return record.text(TEACHER_PROMPT) if record.has(TEACHER_PROMPT) else ""
+
+    def answers(self, record: Record) -> list[str]:
+        return super().answers(record) if self.is_answered(record) else []
+
+    def encode(self, record: Record) -> Row:
+        row = super().encode(record) if self.is_answered(record) else self._question(record)
+        if row.attachments:
+            raise BadRowError("has speech, which a teacher cannot hear. Give it as text.")
+        return row
+
+    def _question(self, record: Record) -> Row:
+        given = self.encode_input(record, self.task.tokens_to_generate or ANSWER_TOKENS)
+        return Row(
+            task=self.task.name,
+            origin=record.origin,
+            source=given.source,
+            text=given.text,
+            answer_start=len(given.text),
+            truncated=given.truncated,
+            attachments=given.attachments,
+        )
+
+
+class ChatQuestionEncoder(QuestionEncoder, ConversationEncoder):
+    pass

@@ -1,0 +1,167 @@
+"""Rows for a task that has only a document: questions that the backbone asks about its passages."""
+
+import random
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.config.inference import InferenceConfig
+from megatron_ptune.data.question_rows import TEACHER_PROMPT
+from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.distillation.passages import split_passages, split_sentences
+from megatron_ptune.distillation.teacher_inputs import TeacherInputs
+from megatron_ptune.inference.requests import Request, RequestBuilder
+from megatron_ptune.specs.engine_limits import EngineLimits
+from megatron_ptune.specs.task_spec import TaskSpec
+from megatron_ptune.specs.template_syntax import field_names, present_parts
+from megatron_ptune.tokenization.tokenizer import Tokenizer
+from megatron_ptune.utils.cache import cache_key
+from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.progress_bar import RowProgress
+from megatron_ptune.utils.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from megatron_ptune.inference.predictor import Predictor
+
+_PASSAGE_TOKENS = 256
+_FEWEST_QUESTIONS, _MOST_QUESTIONS = 200, 20_000
+_QUESTION_TOKENS, _FEWEST_WORDS = 40, 3
+_SAMPLING = InferenceConfig(temperature=0.8, top_p=0.95, end_strings=("?", "\n"))
+
+
+class _Kind(NamedTuple):
+    name: str
+    instruction: str
+    openings: tuple[str, ...]
+    """The reply is begun for it, or a small model would answer instead of asking."""
+
+
+_FACT = _Kind(
+    "fact",
+    "Write one question about a name, number or date in this sentence",
+    ("What", "Who", "When", "Where", "Which", "How many", "In what"),
+)
+_KINDS = (
+    _FACT,
+    _Kind("reason", "Write one question about a cause or a way in this sentence", ("Why", "How")),
+    _FACT,
+    _Kind("meaning", "Write one question about a term in this sentence", ("What is", "What does")),
+    _FACT,
+    _Kind("check", "Write one yes-or-no question about this sentence", ("Is", "Does", "Was")),
+    _FACT,
+    _Kind("summary", "Ask for a summary of the topic of this sentence", ("Can you summarize",)),
+)
+
+
+class _Seed(NamedTuple):
+    number: int
+    passage: str
+    sentence: str
+    kind: _Kind
+    opening: str
+
+
+@dataclass(frozen=True)
+class Document:
+    task: TaskSpec
+    tokenizer: Tokenizer
+    backbone: Backbone
+    seed: int
+
+    def __post_init__(self) -> None:
+        if len(self._fields) != 1:
+            raise UserError(
+                f"The task {self.task.name!r} has no training rows, so questions are written for "
+                "it, and its template needs just one field for them. Keep one, or give it rows."
+            )
+
+    @property
+    def key(self) -> str:
+        """Of all that the user can set and that decides its questions."""
+        options = sorted(self.task.options.items())
+        return cache_key(options, self.task.template.summary, self.backbone.architecture, self.seed)
+
+    def stand_in_rows(self) -> list[dict[str, Any]]:
+        """As many as will be written, for planning without weights."""
+        return [self._row(seed, f"(question {seed.number + 1})") for seed in self._seeds()]
+
+    def write_rows(self, predictor: "Predictor") -> list[dict[str, Any]]:
+        """Every rank asks together. Unfinished and repeated questions are left out."""
+        seeds, rows = self._seeds(), {}
+        answers = predictor.answer(seeds, self._request, EngineLimits.of(self.task.decoding))
+        with RowProgress(len(seeds)) as progress:
+            for seed, answer in answers:
+                text = self.tokenizer.decode([*self._opening_ids(seed), *answer.tokens]).strip()
+                question = re.split(r"(?<=\?)|\n", text)[0].strip()
+                if answer.finish_reason != "length" and len(question.split()) >= _FEWEST_WORDS:
+                    rows.setdefault(question, self._row(seed, question))
+                progress.advance(1)
+        if len(rows) < 2:
+            raise UserError(
+                f"{self.backbone.folder.name} wrote no usable questions for {self.task.name!r}. "
+                "Take a backbone that follows instructions, or give the task rows."
+            )
+        return list(rows.values())
+
+    def _seeds(self) -> list[_Seed]:
+        """Every sentence has its turn, with the kinds of question in rotation."""
+        text, draw = self._inputs.text, random.Random(derive_seed(self.seed, "questions"))
+        most_tokens = min(_PASSAGE_TOKENS, self.backbone.architecture.max_positions // 4)
+        passages = split_passages(text, self.tokenizer, most_tokens)
+        sentences = [(n, x) for n, passage in enumerate(passages) for x in split_sentences(passage)]
+        draw.shuffle(sentences)
+        usual = min(_MOST_QUESTIONS, max(_FEWEST_QUESTIONS, len(self.tokenizer.encode(text))))
+        chosen = sorted(islice(cycle(sentences), self.task.options["questions"] or usual))
+        return [
+            _Seed(number, passages[n], sentence, kind, draw.choice(kind.openings))
+            for number, ((n, sentence), kind) in enumerate(zip(chosen, cycle(_KINDS)))
+        ]
+
+    def _request(self, seed: _Seed) -> Request:
+        instruction = f'{seed.kind.instruction}: "{seed.sentence}"'
+        record = Record(f"question {seed.number + 1}", {self._fields[0]: instruction})
+        try:
+            request = self._builder.for_row(self._inputs.instructed(record, seed.passage))
+        except BadRowError as problem:
+            raise UserError(f"The request for {record.origin} {problem}") from None
+        head = self._builder.encoder.answer_head_ids if request.head else []
+        given = request.input.continued([*head, *self._opening_ids(seed)])
+        room = self._builder.room_after(given) or _QUESTION_TOKENS
+        params = replace(
+            request.params,
+            seed=derive_seed(self.seed, seed.number),
+            max_tokens=min(_QUESTION_TOKENS, room),
+        )
+        return replace(request, input=given, params=params)
+
+    def _opening_ids(self, seed: _Seed) -> list[int]:
+        follows_text = not (self.task.template.is_chat or self.backbone.architecture.has_encoder)
+        return self.tokenizer.encode(" " * follows_text + seed.opening)
+
+    def _row(self, seed: _Seed, question: str) -> dict[str, Any]:
+        return {
+            "written_by": self.backbone.folder.name,
+            "question_kind": seed.kind.name,
+            self._fields[0]: question,
+            TEACHER_PROMPT: seed.passage,
+        }
+
+    @cached_property
+    def _fields(self) -> list[str]:
+        template = self.task.template
+        names = field_names(present_parts(template.parts, lambda _: False))
+        return [name for name in names if name not in ("", template.answer_field)]
+
+    @cached_property
+    def _inputs(self) -> TeacherInputs:
+        return TeacherInputs(self.task, self.tokenizer, self.backbone.architecture)
+
+    @cached_property
+    def _builder(self) -> RequestBuilder:
+        task = replace(
+            self._inputs.task, choices=(), decoding=_SAMPLING, tokens_to_generate=_QUESTION_TOKENS
+        )
+        return RequestBuilder(task, {}, self.backbone, self.tokenizer)
