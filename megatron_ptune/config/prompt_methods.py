@@ -14,7 +14,7 @@ from megatron_ptune.config.section import (
 )
 
 EncoderType = Literal["tpmlp", "mlp", "lstm", "embedding"]
-InitMethod = Literal["auto", "text", "vocab", "random", "task", "teacher"]
+InitMethod = Literal["auto", "text", "vocab", "random", "task", "rows", "teacher"]
 
 _MAX_ENCODER_WEIGHTS = 1_000_000_000
 

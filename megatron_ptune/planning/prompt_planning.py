@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.schema import ModelConfig
@@ -13,6 +14,7 @@ from megatron_ptune.planning.restore import encoder_to_continue
 from megatron_ptune.planning.run_plan import PromptPlan
 from megatron_ptune.planning.splits import Splits
 from megatron_ptune.planning.teacher_tasks import starting_ids
+from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.hyperparameters import PromptInit
 from megatron_ptune.specs.layout import Layout
@@ -48,10 +50,12 @@ def plan_prompts(
         if restored is not None and template.init_from_task is not None:
             stored_starts[name] = stored = restored.tasks[template.init_from_task]
             check_fits(template.init_from_task, stored.prompt, architecture)
-        inits[name] = _init(model, task, stored_starts.get(name), splits.training)
+        inits[name] = _init(model, task, stored_starts.get(name), splits.training, architecture)
         if inits[name].method == "teacher" and model.trains:
             ids = starting_ids(tasks[name], splits.training.of(name)[0], tokenizer, architecture)
             inits[name] = PromptInit("teacher", ids=ids)
+        elif inits[name].method == "rows":
+            inits[name] = PromptInit("rows", ids=_first_tokens(task, splits.training.of(name)))
     external_widths = {}
     if with_attachments:  # asking for the width opens the encoder, perhaps on the hub
         external_widths = dict.fromkeys(with_attachments, external_encoder.width)
@@ -69,7 +73,11 @@ def plan_prompts(
 
 
 def _init(
-    model: ModelConfig, task: TaskSpec, stored: StoredTask | None, training: Examples
+    model: ModelConfig,
+    task: TaskSpec,
+    stored: StoredTask | None,
+    training: Examples,
+    architecture: Architecture,
 ) -> PromptInit:
     if not model.reads_prompt_tuning:
         has_vectors = stored is not None and stored.spec.template.virtual_tokens > 0
@@ -81,7 +89,15 @@ def _init(
     if has_teacher(task):
         return PromptInit("teacher")
     init = automatic_init(task, training.of(task.name))
+    if init.method == "vocab" and model.is_deep and architecture.kind == "decoder":
+        return PromptInit("rows")  # it then starts as an example of the task
     return replace(init, text=init.text or text)
+
+
+def _first_tokens(task: TaskSpec, training: Examples) -> tuple[int, ...]:
+    inputs = (row.text if row.source is None else row.source for row in training.rows)
+    real = (id_ for ids in inputs for id_ in ids.tolist() if id_ >= 0)
+    return tuple(islice(real, task.template.virtual_tokens))
 
 
 def _tasks_with_attachments(model: ModelConfig, splits: Splits) -> list[str]:

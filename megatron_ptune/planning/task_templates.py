@@ -19,6 +19,7 @@ from megatron_ptune.specs.template_syntax import (
 from megatron_ptune.utils.errors import UserError, counted, suggest
 
 _VIRTUAL_TOKENS = 20
+_DEEP_CONVERSATION_TOKENS = 64
 
 
 def complete_templates(tasks: Sequence[TaskConfig], origin: str) -> tuple[TaskConfig, ...]:
@@ -40,6 +41,14 @@ def with_leading_marker(task: TaskConfig) -> TaskConfig:
     if task.prompt_template is None or "<|VIRTUAL_PROMPT_" in task.prompt_template:
         return task
     return task.with_values({"prompt_template": FIRST_MARKER + task.prompt_template.lstrip(" ")})
+
+
+def with_conversation_length(task: TaskConfig) -> TaskConfig:
+    """For a deep prompt, whose further tokens cost almost nothing beside a conversation's."""
+    is_open = task.total_virtual_tokens is None and not task.virtual_token_splits
+    if is_open and task.messages_field is not None and task.objective == "generation":
+        return task.with_values({"total_virtual_tokens": _DEEP_CONVERSATION_TOKENS})
+    return task
 
 
 def _without_null_options(task: TaskConfig) -> TaskConfig:

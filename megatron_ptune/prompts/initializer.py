@@ -55,14 +55,11 @@ class PromptInitializer:
             scale *= self.embedding_rms if hyperparameters.encoder is None else 1.0
             drawn = torch.randn(length, self._stage.architecture.hidden_size, generator=generator)
             return local_parts({EMBEDDINGS: scale * drawn.numpy()}, self._stage)
-        if init.method == "teacher":
+        if init.method == "teacher" and task.depth == "input" and len(init.ids) > length > 1:
+            is_here = self._world.is_first_stage
+            return {EMBEDDINGS: scale * self._pooled(np.array(init.ids), length)} if is_here else {}
+        if init.ids:
             ids = np.array(init.ids)
-            if task.depth == "input" and len(ids) > length > 1:
-                return (
-                    {EMBEDDINGS: scale * self._pooled(ids, length)}
-                    if self._world.is_first_stage
-                    else {}
-                )
         elif init.method == "text":
             ids = self._ids_of(init.text or "", task.name)
         else:

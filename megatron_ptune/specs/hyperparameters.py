@@ -11,10 +11,10 @@ from megatron_ptune.config.prompt_methods import EncoderType
 class PromptInit:
     """Where a prompt's first values come from."""
 
-    method: Literal["text", "vocab", "random", "task", "teacher"]
+    method: Literal["text", "vocab", "random", "task", "rows", "teacher"]
     text: str | None = None
     ids: tuple[int, ...] = ()
-    """The teacher's."""
+    """The rows', or the teacher's."""
 
 
 @dataclass(frozen=True, kw_only=True)
