@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from megatron_ptune.backbones.backbone import Backbone, open_backbone
+from megatron_ptune.config.optimizer import OptimizerName
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.sampler import Sampler
@@ -116,7 +117,7 @@ def plan_run(
     data = RunData(
         training=training, validation=validation, test=splits.test, sampler=_sampler(config, splits)
     )
-    loop = _loop_spec(config, batch, data.sampler)
+    loop = _loop_spec(config, batch, data.sampler, prompts.optimizer)
     plan = RunPlan(
         backbone=backbone,
         placement=_balanced(placement, model, backbone.architecture, prompts, training),
@@ -224,11 +225,14 @@ def _sampler(config: Config, splits: Splits) -> Sampler:
     )
 
 
-def _loop_spec(config: Config, batch: BatchSizes, sampler: Sampler) -> LoopSpec:
+def _loop_spec(
+    config: Config, batch: BatchSizes, sampler: Sampler, optimizer: OptimizerName
+) -> LoopSpec:
     trainer, manager = config.trainer, config.exp_manager
     total_steps = sampler.count_steps(trainer.max_steps) if config.model.trains else 0
     return LoopSpec(
         batch=batch,
+        optimizer=optimizer,
         schedule=defaults.schedule(config.model.optim.sched, total_steps),
         validation_interval=trainer.val_check_interval,
         checkpoint_interval=manager.checkpoint_callback_params.every_n_train_steps,

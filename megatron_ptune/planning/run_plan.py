@@ -51,6 +51,7 @@ class PromptPlan:
 @dataclass(frozen=True, kw_only=True)
 class LoopSpec:
     batch: BatchSizes
+    optimizer: OptimizerName
     schedule: ScheduleSpec
     validation_interval: int | float
     """In steps; or as a float, in epochs."""

@@ -94,7 +94,21 @@ class Trainer:
         is_due = spec.checkpoint_interval and progress.step % spec.checkpoint_interval == 0
         if is_due and not progress.validation_is_due:
             self._save()
+        if progress.step == _early_check_step(self._total_steps):
+            self._warn_if_above_untuned()
         return result
+
+    def _warn_if_above_untuned(self) -> None:
+        prompts, lower = self._train_step.table.finished(), self._train_step.peak_lr / 4
+        losses = self._validator.losses_beside_untuned(prompts, lambda: None)
+        for task, (loss, untuned) in losses.items():
+            if loss > untuned:
+                logger.warning(
+                    f"After {self._progress.step} steps, the loss of {task!r} is {loss:.3f}: still "
+                    f"above the untuned model's {untuned:.3f} on the same rows. The learning rate "
+                    f"is the likeliest cause. Try model.optim.lr={lower:.2g} with "
+                    f"model.optim.name={self._spec.optimizer}, and --restart."
+                )
 
     def _validate(self) -> None:
         progress, prompts = self._progress, self._train_step.table.finished()
@@ -160,6 +174,11 @@ class Trainer:
                 f"{fault} That makes {progress.skipped_in_a_row} steps in a row. {fix}"
             )
         logger.warning(fault)
+
+
+def _early_check_step(total_steps: int) -> int:
+    """After the usual warm-up, and soon enough to save most of the run."""
+    return min(100, max(20, total_steps // 5))
 
 
 def _step_line(

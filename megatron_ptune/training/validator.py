@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from megatron_ptune.data.records import BadRowError
-from megatron_ptune.data.row_storage import Example
+from megatron_ptune.data.row_storage import NO_PROMPT, Example
 from megatron_ptune.evaluation.baselines import Standing, standing
 from megatron_ptune.evaluation.scoring import Scored, score_examples
-from megatron_ptune.evaluation.summaries import Scorer, grouped
-from megatron_ptune.evaluation.teacher_scores import Distilled
+from megatron_ptune.evaluation.summaries import Scorer, grouped, mean_loss
+from megatron_ptune.evaluation.teacher_scores import Distilled, teacher_scores
 from megatron_ptune.inference.predictor import Predictor
 from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.objectives.objective import OBJECTIVES, has_teacher, row_encoder_for
@@ -30,6 +30,7 @@ _Callback = Callable[[], None]
 _Row = TypeVar("_Row")
 
 _TEST_ROWS_COMPARED = 2000
+_ROWS_CHECKED = 32
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,25 @@ class Validator:
         by_task = grouped(scored, lambda example: example.row.task)
         return self._summary(scored) | {"tasks": {t: self._summary(x) for t, x in by_task.items()}}
 
+    def losses_beside_untuned(
+        self, prompts: _Prompts, between_batches: _Callback
+    ) -> dict[str, tuple[float, float]]:
+        """On a few rows of each task that can be scored without its prompt."""
+        losses: dict[str, tuple[float, float]] = {}
+        for name, task in self._tasks.items():
+            if has_teacher(task):  # only its validation rows have baselines
+                sample = _spread(self._data.validation.of(name), _ROWS_CHECKED)
+                scores = teacher_scores(self._score(sample, prompts, [], between_batches))
+                untuned = scores.get(f"kl_{NO_PROMPT}")
+                losses |= {} if untuned is None else {name: (scores["kl"], untuned)}
+                continue
+            sample = _spread(self._data.training.of(name), _ROWS_CHECKED)
+            if bare := self._without_prompt(task, sample):
+                ours = self._score(sample, prompts, [], between_batches)
+                theirs = self._score(bare, {}, [], between_batches)
+                losses[name] = mean_loss(ours), mean_loss(theirs)
+        return losses
+
     def conclude(self, prompts: _Prompts, between_batches: _Callback) -> Outcome:
         tested = self._score(self._data.test, prompts, self._tasks.values(), between_batches)
         tested_by_task = grouped(tested, lambda example: example.row.task)
@@ -107,7 +127,7 @@ class Validator:
         held, after = self._held_to_choices(task), self._summary(scored)
         untuned, before = [], after
         if prompts:
-            untuned = self._untuned(held, examples, between_batches)
+            untuned = self._score(self._without_prompt(held, examples), {}, [held], between_batches)
             before = self._summary(untuned) if untuned else {}
         if any(one.prediction is None for one in scored):
             return Comparison(before, after, [], None)
@@ -127,9 +147,7 @@ class Validator:
         labels = few_answers((self._data.training + self._data.validation).of(task.name))
         return replace(task, choices=tuple(labels))
 
-    def _untuned(
-        self, task: TaskSpec, examples: list[Example], between_batches: _Callback
-    ) -> list[Scored]:
+    def _without_prompt(self, task: TaskSpec, examples: list[Example]) -> list[Example]:
         if OBJECTIVES[task.objective].has_head or task.name in self._with_attachments:
             return []  # there is no answer without the trained module
         if has_teacher(task):
@@ -143,7 +161,7 @@ class Validator:
         except BadRowError as problem:  # it is empty without its prompt, or too long for a choice
             logger.warning(f"{task.name!r} cannot be scored untuned: a row {problem}")
             return []
-        return self._score(bare, {}, [task], between_batches)
+        return bare
 
     def _score(
         self,
