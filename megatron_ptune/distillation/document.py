@@ -90,7 +90,7 @@ class Document:
 
     def write_rows(self, predictor: "Predictor") -> list[dict[str, Any]]:
         """Every rank asks together. Unfinished and repeated questions are left out."""
-        seeds, rows = self._seeds(), {}
+        seeds, rows = self._seeds(), dict[str, dict[str, Any]]()
         answers = predictor.answer(seeds, self._request, EngineLimits.of(self.task.decoding))
         with RowProgress(len(seeds)) as progress:
             for seed, answer in answers:

@@ -11,6 +11,7 @@ from tests.support.nemo import FIXTURES
 from tests.support.processes import ROOT, run_in_one_world
 from tests.support.runs import DEEP_TASKS, ECHO_TASK, KIND_TASK, READING_TASKS, make_config
 from tests.support.speech import with_speech
+from tests.support.teachers import taught_config
 
 pytest.register_assert_rewrite("tests.support.parity")
 
@@ -39,6 +40,10 @@ def case_config(tiny, speech, tmp_path_factory):
         backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
         tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
         tasks = READING_TASKS if case.model in READERS else tasks
+        if case.method.endswith("taught"):
+            folder = root / accelerator / str(case)
+            own_cache = {"model.data.index_mapping_dir": str(folder / "cache")}
+            return taught_config(folder, backbone, changes | own_cache)
         config = make_config(root / accelerator / str(case), backbone, changes, tasks)
         if case.method.endswith("chat"):
             return with_conversations(config)

@@ -58,6 +58,10 @@ CASES = [
     *(Case("bert", "table", layout, {"micro_batch_size": 2}) for layout in LAYOUTS),
     Case("roberta", "deep", (2, 2, 1), {"sequence_parallel": True}),
     *(Case("qwen3", x, layout) for x in ("chat", "deep-chat") for layout in ((1, 1, 2), (2, 2, 1))),
+    *(Case("gpt2", "taught", layout, {"micro_batch_size": 2}) for layout in LAYOUTS[1:]),
+    *(Case("flan-t5", "deep-taught", layout) for layout in ((1, 1, 2), (2, 2, 1))),
+    Case("qwen2-3to1", "deep-taught", (2, 1, 1), {"sequence_parallel": True}),
+    Case("qwen3.5", "deep-taught", (2, 2, 1)),
     Case("gpt2", "speech", (2, 2, 1)),
     Case("flan-t5", "speech", (1, 1, 3)),
     Case("gpt2", "adafactor", (2, 2, 1)),
@@ -77,7 +81,11 @@ CASES = [
 
 def is_resumed(case):
     """So that a machine with two GPUs tests resuming too."""
-    return (case.ranks, case.method) in ((2, "deep"), (3, "speech")) or case.model == "bert"
+    return (case.ranks, case.method) in (
+        (2, "deep"),
+        (2, "deep-taught"),
+        (3, "speech"),
+    ) or case.model == "bert"
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,8 @@ METHODS = {
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "deep": DEEP,
+    "taught": {},
+    "deep-taught": DEEP,
     "chat": {},
     "deep-chat": DEEP,
     "muon": {"model.optim.name": "muon"},
