@@ -9,6 +9,7 @@ INSTALLED := $(VENV)/installed
 .PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging
 .PHONY: test-serving test-slurm
 .PHONY: bench bench-predict bench-serve bench-data bench-quality tables
+.PHONY: bench-distil bench-quantization
 
 install: $(INSTALLED)
 
@@ -71,6 +72,12 @@ bench-data: install
 
 bench-quality: install
 	$(BIN)/python -m benchmarks.quality --data $(DATA) $(ARGS)
+
+bench-distil: install
+	$(BIN)/python -m benchmarks.distillation --data $(DATA) $(ARGS)
+
+bench-quantization: install
+	$(BIN)/python -m benchmarks.quantization --data $(DATA) $(ARGS)
 
 # The docs' tables and chart, from benchmarks/results/.
 tables: install

@@ -8,6 +8,7 @@ from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.config.model_section import MatmulName
 from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.kernels.fp8 import check_fp8
+from megatron_ptune.kernels.integer import has_integer_products
 from megatron_ptune.kernels.linear import MATRICES, FrozenMatrix, PackedMatrix, onednn_leads, works
 from megatron_ptune.kernels.transformer_engine import TEMatrix, check_transformer_engine
 from megatron_ptune.parallel.environment import host_memory, local_ranks
@@ -52,9 +53,11 @@ def build_runtime(
     request: KernelRequest, choice: KernelChoice, architecture: Architecture, world: World
 ) -> Runtime:
     dtype = _DTYPES[choice.precision]
-    if architecture.has_experts and (request.fp8 or request.transformer_engine):
-        key = "fp8" if request.fp8 else "transformer_engine"
-        raise UserError(f"model.{key} is not implemented for experts. Leave the setting out.")
+    for key in ("fp8", "transformer_engine", "integer_products"):
+        if architecture.has_experts and getattr(request, key):
+            raise UserError(f"model.{key} is not implemented for experts. Leave the setting out.")
+    if request.integer_products and not has_integer_products(world.device):
+        raise UserError("model.integer_products needs an x86 CPU. On a GPU, try model.fp8.")
     if request.fp8:
         check_fp8(world.device, dtype)
     return Runtime(
@@ -67,6 +70,7 @@ def build_runtime(
         recompute=request.recompute,
         fp8=request.fp8,
         quantization=request.quantization,
+        integer_products=request.integer_products,
     )
 
 

@@ -40,6 +40,8 @@ class Runtime:
     """The layers' weights are quantised, and `matrix` is for the others."""
     quantization: Quantization | None = None
     """The same, but they are expanded again for each matmul."""
+    integer_products: bool = False
+    """Instead, their inputs are quantised too."""
 
     @cached_property
     def megatron(self) -> TransformerConfig:

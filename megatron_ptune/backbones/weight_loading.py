@@ -18,6 +18,7 @@ from megatron_ptune.backbones.unused_tensors import check_unused_tensors
 from megatron_ptune.config.model_section import Quantization
 from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
 from megatron_ptune.kernels.fp8 import Fp8Matrix
+from megatron_ptune.kernels.integer import IntegerMatrix
 from megatron_ptune.kernels.linear import FrozenMatrix, OneDnnMatrix
 from megatron_ptune.kernels.quantized import QuantizedMatrix, QuantizedRows, columns_to_read
 from megatron_ptune.kernels.transformer_engine import te_norm
@@ -129,6 +130,8 @@ def read_checked(
 def _hold_quantized(module: nn.Module, rows: QuantizedRows, runtime: Runtime) -> None:
     if isinstance(module, ExpertLinear):
         module.hold_quantized(rows)
+    elif isinstance(module, FrozenLinear) and runtime.integer_products:
+        module.matrix = IntegerMatrix(rows, module.get_parameter("weight").dtype)
     elif isinstance(module, FrozenLinear):
         # Packing pays only for a weight that stays.
         routine = OneDnnMatrix if issubclass(runtime.matrix, OneDnnMatrix) else FrozenMatrix

@@ -33,6 +33,7 @@ class BaseModelConfig(Section):
     transformer_engine: bool = False
     fp8: bool = False
     quantization: Quantization | None = None
+    integer_products: bool = False
 
     kv_cache_tokens: Size | None = None
     decoder_seq_length: AnswerLength | None = None

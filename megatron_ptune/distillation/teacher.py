@@ -171,7 +171,7 @@ class Teacher:
         """All but the rows that decides a trace. The student's prompt is no part of it."""
         shared, task, runtime = self._shared, self._task, self._shared.model.stage.runtime
         weights = shared.fingerprint, shared.backbone.architecture, shared.backbone.token_rules
-        arithmetic = runtime.dtype, runtime.quantization, runtime.fp8
+        arithmetic = runtime.dtype, runtime.quantization, runtime.integer_products, runtime.fp8
         template = replace(task.template, virtual_token_splits=())
         inputs = self._builder.encoder.signature, template, self._inputs.text
         decoding = (

@@ -40,6 +40,8 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     size = tables * architecture.vocab_size * architecture.hidden_size * matmul_bytes // ranks
     specs, hidden = [architecture.layers[layer] for layer in layers], architecture.hidden_size
     parameters = sum(spec.parameters(hidden) for spec in specs)
+    if plan.kernels.integer_products:  # packed for each pass
+        return size + 2 * parameters
     if plan.kernels.quantization is not None:
         # With one matrix, or all of a layer's experts' first, expanded for its matmul.
         expanded = max(

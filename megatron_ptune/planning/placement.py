@@ -39,7 +39,10 @@ def place_backbone(
 def kernel_request(model: BaseModelConfig, machine: MachineConfig) -> KernelRequest:
     if model.quantization and (keys := model.changed("fp8", "transformer_engine")):
         raise UserError(f"model.quantization cannot be used with model.{keys[0]}. Leave one out.")
+    if model.integer_products and model.quantization != "int8":
+        raise UserError("model.integer_products needs model.quantization=int8. Set that too.")
     return KernelRequest(
+        integer_products=model.integer_products,
         quantization=model.quantization,
         precision=machine.precision,
         matmul=model.matmul,

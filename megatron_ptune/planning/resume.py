@@ -24,6 +24,7 @@ _IDENTITY_KEYS = (
     "model.seed",
     "model.speech_encoder",
     "model.quantization",
+    "model.integer_products",
     "model.virtual_prompt_style",
     "model.new_tasks",
     "model.existing_tasks",

@@ -40,6 +40,7 @@ class KernelRequest:
     sequence_parallel: bool
     share_prefix: bool
     quantization: Quantization | None = None
+    integer_products: bool = False
     cuda_graphs: bool | None = False
     kv_cache_tokens: int | None = None
     recompute: RecomputeSpec = field(default_factory=RecomputeSpec)

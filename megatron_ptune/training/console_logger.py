@@ -69,6 +69,8 @@ def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> It
     yield f"{'FP8' if plan.kernels.fp8 else matmul} matmul"
     if plan.kernels.quantization:
         yield f"{plan.kernels.quantization} weights"
+    if plan.kernels.integer_products:
+        yield "integer products"
     yield f"{'flash' if model.stage.runtime.flash else 'tiled'} attention"
     if model.stage.runtime.kernels is not PLAIN:
         yield "fused kernels"

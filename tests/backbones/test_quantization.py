@@ -5,6 +5,8 @@ from bitsandbytes import functional as bnb
 from safetensors.torch import load_file
 
 from megatron_ptune import UserError, load, train
+from megatron_ptune.kernels.integer import IntegerMatrix, has_integer_products
+from megatron_ptune.kernels.quantized import QuantizedRows
 from megatron_ptune.planning.memory import estimate_memory
 from megatron_ptune.storage.archive import read_archive
 from tests.support.models import edit_config, edit_weights, write_model
@@ -109,3 +111,46 @@ def test_it_is_refused_beside_fp8_matmuls(tiny, tmp_path):
     config = make_config(tmp_path, tiny("gpt2"), {"model.quantization": "int8", "model.fp8": True})
     with pytest.raises(UserError, match=r"cannot be used with model\.fp8"):
         make_plan(config)
+
+
+INTEGERS = {"model.quantization": "int8", "model.integer_products": True}
+needs_x86 = pytest.mark.skipif(not has_integer_products(torch.device("cpu")), reason="needs x86")
+
+
+@needs_x86
+def test_an_integer_product_is_that_of_the_rounded_factors():
+    """With every factor at its limit in one row, where sums of 16 bits would overflow."""
+    generator = torch.Generator().manual_seed(0)
+    weight, inputs, gradient = (
+        torch.randn(x, generator=generator) for x in [(9, 70), (5, 70), (5, 9)]
+    )
+    weight[0], inputs[0], inputs[1] = 1, 1, 0
+    rows = QuantizedRows.of("int8", [weight], weight.shape, slice(None), torch.device("cpu"))
+    matrix, bias = IntegerMatrix(rows, torch.float32), torch.arange(9.0)
+    outputs = matrix(inputs.requires_grad_(), bias)
+    outputs.backward(gradient)
+    dense, scales = matrix.dense(), weight.abs().amax(dim=1)
+    assert ((dense - weight).abs() < scales[:, None] / 80).all()
+    by_token = torch.cat(
+        [rounded(x[None], "int8") if x.any() else x[None] for x in inputs.detach()]
+    )
+    assert relative_error(outputs, by_token @ dense.T + bias) < 1e-5
+    assert relative_error(inputs.grad, rounded(gradient * scales, "int8") / scales @ dense) < 1e-5
+
+
+@needs_x86
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "t5"])
+def test_a_step_with_integer_products_is_near_float32(tiny, tmp_path, name):
+    """On the random backbones whose gradient int8 weights alone leave nearly as it is."""
+    results = []
+    for changes in (INTEGERS, {}):
+        plan, step = make_train_step(make_config(tmp_path, tiny(name), changes))
+        results.append(loss_and_gradient(step, plan.data.training.rows))
+    (loss, gradient), (expected_loss, expected_gradient) = results
+    assert loss == pytest.approx(expected_loss, rel=0.01)
+    assert 0.98 < F.cosine_similarity(gradient.flatten(), expected_gradient.flatten(), dim=0) < 1
+
+
+def test_integer_products_need_int8_weights(tiny, tmp_path):
+    with pytest.raises(UserError, match=r"needs model\.quantization=int8"):
+        make_plan(make_config(tmp_path, tiny("gpt2"), INTEGERS | {"model.quantization": "nf4"}))

@@ -1,0 +1,80 @@
+"""A deep prompt through quantised weights: its test accuracy, and the time of a step."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+import megatron_ptune
+from benchmarks.cases import GPT2, Case
+from benchmarks.recording import record
+from megatron_ptune.parallel.microbatches import configure_microbatches
+
+VARIANTS = {
+    "float32": [],
+    "int8": ["model.quantization=int8"],
+    "nf4": ["model.quantization=nf4"],
+    "integer products": ["model.quantization=int8", "model.integer_products=true"],
+}
+_STEPS, _TIMED_STEPS, _WARM_UP = 300, 12, 2
+# They hold the three libraries to an older CPU's instructions.
+_LIMITS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
+
+
+def accuracy(case: Case, overrides: list[str]) -> float:
+    """It is scored through the weights that it was tuned through."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [
+            f"trainer.max_steps={_STEPS}",
+            f"model.data.test_ds={case.data / 'test.jsonl'}",
+            f"exp_manager.explicit_log_dir={folder}",
+            "exp_manager.report_rows=0",
+        ]
+        megatron_ptune.train(case.config(), settings + overrides)
+        return json.loads(Path(folder, "test.json").read_text())["accuracy"]
+
+
+def step_seconds(case: Case) -> dict[str, float]:
+    """The variants take turns on the same batches."""
+    built = {name: case.train_step(*overrides) for name, overrides in VARIANTS.items()}
+    seconds = defaultdict(list)
+    for step in range(_WARM_UP + _TIMED_STEPS):
+        for name, (plan, train_step, _) in built.items():
+            configure_microbatches(train_step.world, case.batch, plan.loop.batch.micro_size)
+            rows, started = plan.data.batch(step * case.batch), time.perf_counter()
+            train_step.run(rows, step + 1, train_step.peak_lr)
+            seconds[name].append(time.perf_counter() - started)
+    return {name: round(median(x[_WARM_UP:]), 3) for name, x in seconds.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="it holds clinc-domain")
+    parser.add_argument("--measure", choices=["accuracy", "speed"], required=True)
+    parser.add_argument("--record", action="store_true", help="write benchmarks/results/")
+    options = parser.parse_args()
+    case = Case(GPT2, options.data / "clinc-domain", deep=True)
+    command = f'make bench-quantization DATA=FOLDER ARGS="--measure {options.measure}"'
+    cases: list[dict[str, Any]] = []
+    if options.measure == "accuracy":
+        for name, overrides in VARIANTS.items():
+            cases.append({"name": name, "test_accuracy": accuracy(case, overrides)})
+            print(json.dumps(cases[-1]), flush=True)
+    else:
+        cases = [{"name": name, "seconds": x} for name, x in step_seconds(case).items()]
+        print(json.dumps(cases), torch.backends.cpu.get_cpu_capability())
+        limits = [f"{key}={os.environ[key]}" for key in _LIMITS if key in os.environ]
+        command = " ".join([*limits, command])
+    if options.record:
+        record(f"quantized_{options.measure}", command, cases)
+
+
+if __name__ == "__main__":
+    main()
