@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.family_table import families
 from benchmarks.gpu_tables import gpu, gpu_check, gpu_headline
 from benchmarks.inference_tables import overload, prediction, serving
 from benchmarks.markdown import (
@@ -21,6 +22,7 @@ from benchmarks.markdown import (
 )
 from benchmarks.score_tables import free_text, score_headlines, scores, time_to_score
 from benchmarks.speed_tables import speed, speed_chart, speed_headline
+from benchmarks.teacher_tables import document, few_shot, served
 
 _OPENING = "<!-- table:"
 _BLOCK = re.compile(r"<!-- table: (\S+) -->\n(?:(?!<!-- table:).)*?<!-- /table -->", re.DOTALL)
@@ -95,6 +97,19 @@ def bert_retrieval() -> str:
     return _metrics("bert_retrieval", "Model", recall_at_1="Recall@1", mrr="MRR")
 
 
+def quantized_accuracy() -> str:
+    return _metrics("quantized_accuracy", "Weights", test_accuracy="Test accuracy")
+
+
+def quantized_speed() -> str:
+    cases = read("quantized_speed")["cases"]
+    rows = [
+        [x["name"], f"{x['seconds']:.2f}", f"{ratio(cases[0]['seconds'], x['seconds'], 2):.2f}×"]
+        for x in cases
+    ]
+    return table("quantized_speed", ["Weights", "A step, s", "Speed"], rows)
+
+
 def speech() -> str:
     return _metrics("speech", "Recordings", test_accuracy="Test accuracy")
 
@@ -121,6 +136,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "bert-retrieval": bert_retrieval,
     "bf16-error": bf16_error,
     "data": data,
+    "distilled-document": document,
+    "distilled-few-shot": few_shot,
+    "distilled-serving": served,
+    "families": families,
     "free-text": free_text,
     "gpu": gpu,
     "gpu-check": gpu_check,
@@ -129,6 +148,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "memory-estimates": memory_estimates,
     "overload": overload,
     "prediction": prediction,
+    "quantized-accuracy": quantized_accuracy,
+    "quantized-speed": quantized_speed,
     "ranks": ranks,
     "scores": scores,
     "serving": serving,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # Those that give text to their text model unchanged, with that one's type by default.
-_TEXT_TYPES = {
+TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "llava": "llama",
     "llava_next": "llama",
@@ -31,9 +31,9 @@ _TEXT_KEY = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.*)|(lm_head\.
 def text_config(config: dict[str, Any]) -> dict[str, Any] | None:
     """None for any other model."""
     kind, inner = config.get("model_type"), config.get("text_config")
-    if not (isinstance(kind, str) and kind in _TEXT_TYPES and isinstance(inner, dict)):
+    if not (isinstance(kind, str) and kind in TEXT_TYPES and isinstance(inner, dict)):
         return None
-    inner = {"model_type": _TEXT_TYPES[kind]} | inner
+    inner = {"model_type": TEXT_TYPES[kind]} | inner
     if inner["model_type"] == "llama":  # LLaVA's configs leave out what is as in Llama 7B
         inner = _LLAMA_SIZES | inner
     if config.get("tie_word_embeddings", kind in ("gemma3", "mistral3")):

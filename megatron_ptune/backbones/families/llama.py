@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and the families that differ from it only in settings."""
+"""Llama 2 and 3, and what differs only in settings: Mistral, Qwen 2 and 3, Granite and SmolLM."""
 
 from dataclasses import replace
 from typing import Any
