@@ -6,6 +6,7 @@ torch takes seconds to import, so it waits until the config and the data have be
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -299,7 +300,8 @@ class TunedModel:
         predictor = self.predictor
         with self._together():
             predictor.world.everyone.require_same({"the data": examples.summary()})
-            examples = self._taught(examples, tasks.values(), batch)
+            as_asked = (replace(x, decoding=builders[name].options) for name, x in tasks.items())
+            examples = self._taught(examples, as_asked, batch)
             with RowProgress(len(examples), passes=2) as progress:
                 return score_examples(
                     predictor, examples, builders, router.limits, batch, progress.advance

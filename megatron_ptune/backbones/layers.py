@@ -5,6 +5,7 @@ and its `shares` which parts of it this rank holds.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -107,7 +108,18 @@ class ExpertLinear(nn.Module):
     def hold_quantized(self, rows: QuantizedRows) -> None:
         """`rows` has one expert's after another's."""
         dtype = self.weight.dtype
-        self.matrix = GroupedMatrix(lambda: rows.expanded(dtype).unflatten(0, (self.experts, -1)))
+
+        def of_experts(experts: Tensor) -> Tensor:
+            tensors = rows.codes, rows.scales
+            codes, scales = (
+                x.unflatten(0, (self.experts, -1))[experts].flatten(0, 1) for x in tensors
+            )
+            chosen = replace(rows, codes=codes, scales=scales)
+            return chosen.expanded(dtype).unflatten(0, (len(experts), -1))
+
+        self.matrix = GroupedMatrix(
+            lambda: rows.expanded(dtype).unflatten(0, (self.experts, -1)), of_experts
+        )
 
 
 class VocabularyTable(tensor_parallel.VocabParallelEmbedding):

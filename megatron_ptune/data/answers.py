@@ -73,3 +73,13 @@ def _json_answer(name: str, value: Any, template: Template) -> Any:
     if isinstance(value, dict):
         raise BadRowError(f"the answer {name!r} is an object, but a label_map is for lists.")
     return [label_name(as_text(name, label), template) for label in value]
+
+
+def gives_answer(record: Record, name: str | None, template: Template) -> bool:
+    """A blank field is an answer too, if the task has an `empty_answer` for it."""
+    if name is None or record.has(name):
+        return name is not None
+    try:
+        return template.empty_answer is not None and record.value(name) == ""
+    except BadRowError:
+        return False

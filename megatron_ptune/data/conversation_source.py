@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from megatron_ptune.data.answers import read_answers
+from megatron_ptune.data.answers import gives_answer, read_answers
 from megatron_ptune.data.conversations import is_turn_list, read_options, read_turns
 from megatron_ptune.data.nested_cells import unfolded
 from megatron_ptune.data.records import BadRowError, Record
@@ -74,8 +74,7 @@ class ConversationSource:
         return replace(conversation, messages=messages)
 
     def is_answered(self, record: Record) -> bool:
-        name = self._answer_field(record)
-        has_field = name is not None and record.has(name)
+        has_field = gives_answer(record, self._answer_field(record), self._template)
         return has_field or self._given(record).messages[-1]["role"] == "assistant"
 
     def answered(self, record: Record) -> Conversation:

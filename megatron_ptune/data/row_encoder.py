@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from megatron_ptune.data.answers import read_answers
+from megatron_ptune.data.answers import gives_answer, read_answers
 from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.data.records import BadRowError, Record, TooLongError, attachment_types
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds, TokenizedInput
@@ -111,8 +111,7 @@ class RowEncoder:
         return ""
 
     def is_answered(self, record: Record) -> bool:
-        name = self.task.template.answer_field
-        return name is not None and record.has(name)
+        return gives_answer(record, self.task.template.answer_field, self.task.template)
 
     def answers(self, record: Record) -> list[str]:
         """All right ones."""

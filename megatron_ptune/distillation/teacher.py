@@ -7,7 +7,10 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from megatron_ptune.backbones.backbone import Backbone
+from megatron_ptune.config.inference import CONSTRAINTS
 from megatron_ptune.data.records import BadRowError, to_json
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.row_storage import CUT_TEXT, NO_PROMPT, Example, TeacherFacts
@@ -48,7 +51,9 @@ class Teacher:
         self._task, self._shared = task, shared
         self._inputs = TeacherInputs(task, shared.tokenizer, shared.backbone.architecture)
         seeded = task.decoding.with_values({"seed": task.decoding.seed or 0})
-        teacher = replace(self._inputs.task, decoding=seeded)
+        teacher = replace(
+            self._inputs.task, decoding=seeded, tokens_to_generate=task.tokens_to_generate
+        )
         self._builder = RequestBuilder(teacher, {}, shared.backbone, shared.tokenizer)
         self._traces: dict[str, StoredTrace] = {}
         self._facts: dict[str, TeacherFacts] = {}
@@ -81,12 +86,18 @@ class Teacher:
         return replace(example, row=self._taught(example.row, key), teacher=self._facts.get(key))
 
     def written_answer(self, example: Example) -> StoredTrace | None:
-        return None if example.answers else self._traces.get(_key(example))
+        trace = None if example.answers else self._traces.get(_key(example))
+        room = self._task.row_format.max_seq_length - len(example.row.text)
+        is_too_long = trace is not None and trace.stop - trace.start > room
+        return replace(trace, is_cut=True) if trace and is_too_long else trace
 
     def _taught(self, row: Row, key: str, max_length: int | None = None) -> Row:
-        return (
-            self._traces[key].read().teach(row, max_length or self._task.row_format.max_seq_length)
-        )
+        task = self._task
+        if not (row.has_answer or task.choices) and task.decoding.changed(*CONSTRAINTS):
+            # As at inference, a grammar's answer comes after any empty block of reasoning.
+            text = np.append(row.text, np.array(self._builder.encoder.answer_head_ids, np.int32))
+            row = replace(row, text=text, answer_start=len(text))
+        return self._traces[key].read().teach(row, max_length or task.row_format.max_seq_length)
 
     def _trace_block(self, examples: list[Example]) -> None:
         # Rows with the same text go together, so that the prefix cache has it.
@@ -106,13 +117,10 @@ class Teacher:
             self._traces.setdefault(key, trace)
 
     def _request(self, example: Example) -> TraceRequest:
-        try:
-            record = self._inputs.record(example, is_answered=bool(example.answers))
-            if example.answers:
-                return _reading(self._builder.encoder.encode(record))
-            request = self._builder.for_row(record)
-        except BadRowError as problem:
-            raise self._inputs.refusal(example, problem) from None
+        row = self._inputs.encode(example)
+        if example.answers:
+            return _reading(row)
+        request = self._builder.for_row(self._inputs.record(example, is_answered=False), room=1)
         return TraceRequest(replace(request, params=replace(request.params, final_states=True)))
 
     def _score_baselines(
@@ -145,6 +153,8 @@ class Teacher:
     ) -> TeacherFacts:
         own, row = self._traces[_key(replace(example, answers=()))], example.row
         saved = own.input_tokens - row.answer_start - (0 if row.source is None else len(row.source))
+        # The prompt stands for the task's whole text, of which this row may have had a part.
+        saved += self._inputs.own_tokens - self._inputs.text_tokens(example.record)
         architecture = self._shared.backbone.architecture
         layers = sum(layer >= architecture.encoder_layers for layer in architecture.attentions)
         numbers = 2 * layers * architecture.key_heads * architecture.head_size

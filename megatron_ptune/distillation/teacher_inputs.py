@@ -8,7 +8,7 @@ from megatron_ptune.data.conversation_source import ConversationSource
 from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.data.records import BadRowError, Record, TooLongError
 from megatron_ptune.data.row_storage import Example
-from megatron_ptune.data.rows import TokenizedInput
+from megatron_ptune.data.rows import Row
 from megatron_ptune.objectives.objective import row_encoder_for
 from megatron_ptune.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -26,13 +26,15 @@ class TeacherInputs:
     def __init__(self, task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> None:
         self.text: str = task.options[TEACHER_PROMPT]
         self._student, self._tokenizer = task, tokenizer
-        limit = task.row_format.max_seq_length + len(tokenizer.encode(self.text))
+        self.own_tokens = len(tokenizer.encode(self.text))
+        limit = task.row_format.max_seq_length + self.own_tokens
         if not isinstance(architecture.positions, RelativePositions):
             limit = architecture.max_positions
         self.task = replace(
             task,
             template=_teachers_template(task.template),
             options={},
+            tokens_to_generate=1,  # so that no input is cut for the answer's sake
             row_format=replace(task.row_format, max_seq_length=limit),
             depth=None,
         )
@@ -49,30 +51,49 @@ class TeacherInputs:
 
     def instructed(self, record: Record, text: str, *, is_answered: bool = False) -> Record:
         template = self._student.template
-        if template.chat_template is None:
+        if template.messages_field is None:
             return replace(record, fields={**record.fields, TEACHER_PROMPT: text})
         source = ConversationSource(template, self._tokenizer)
         conversation = source.answered(record) if is_answered else source.question(record)
         return Record(record.origin, conversation.with_instructions(text).as_fields(_MESSAGES))
 
-    def encode_input(self, record: Record) -> TokenizedInput:
-        return self.encoder.encode_input(record)
+    def encode(self, example: Example) -> Row:
+        """With no more of its input cut than the student's has. Raises UserError."""
+        try:
+            row = self.encoder.encode(self.record(example, is_answered=bool(example.answers)))
+        except TooLongError:
+            raise self._too_long(example) from None
+        except BadRowError as problem:
+            raise UserError(f"{example.row.origin}, as the teacher reads it: {problem}") from None
+        if row.truncated and self._student.row_format.max_seq_length > self._room(example):
+            raise self._too_long(example)
+        return row
 
-    def refusal(self, example: Example, problem: BadRowError) -> UserError:
-        origin = example.row.origin
-        if not isinstance(problem, TooLongError):
-            return UserError(f"{origin}, as the teacher reads it: {problem}")
-        tokens = len(self._tokenizer.encode(self.text_for(example.record)))
+    def text_tokens(self, record: Record) -> int:
+        text = self.text_for(record)
+        return self.own_tokens if text is self.text else len(self._tokenizer.encode(text))
+
+    def _room(self, example: Example) -> int:
+        """The longest row of the student's that the teacher can read too."""
+        saved = self.text_tokens(example.record) - self._student.template.virtual_tokens
+        return self.task.row_format.max_seq_length - saved
+
+    def _too_long(self, example: Example) -> UserError:
+        template, room = self._student.template, self._room(example)
+        can_cut = template.truncate_field or template.messages_field
+        is_worth_it = template.virtual_tokens < room < self._student.row_format.max_seq_length
+        cut = f" To cut rows for both, set model.data.max_seq_length={room}."
         return UserError(
-            f"{origin} does not fit the backbone's {self.task.row_format.max_seq_length:,} "
-            f"positions beside the teacher's text of {tokens:,} tokens. Shorten the text, or give "
-            f"each row the part that it needs in a field {TEACHER_PROMPT!r}. With no training "
-            "rows at all, they are written for parts of the text."
+            f"{example.row.origin} does not fit the backbone's "
+            f"{self.task.row_format.max_seq_length:,} positions beside the teacher's text of "
+            f"{self.text_tokens(example.record):,} tokens. Shorten either, or give each row the "
+            f"part that it needs in a field {TEACHER_PROMPT!r}. With no training rows at all, they "
+            f"are written for parts of the text.{cut if can_cut and is_worth_it else ''}"
         )
 
 
 def _teachers_template(template: Template) -> Template:
-    if template.chat_template is not None:
+    if template.messages_field is not None:
         return Template(
             messages_field=_MESSAGES,
             chat_template=template.chat_template,
@@ -81,7 +102,7 @@ def _teachers_template(template: Template) -> Template:
         )
     texts = {key: getattr(template, key) for key in ("prompt_template", *TURN_KEYS)}
     has_system_slot = re.search(r"\{system[.}]", template.chat_format or "")
-    if has_system_slot and template.before_system == FIRST_MARKER:
+    if (has_system_slot or template.chat_template) and template.before_system == FIRST_MARKER:
         system = "\n\n".join(filter(None, [_FIELD, template.system]))
         texts |= {"before_system": None, "system": system}
     texts = {key: text and text.replace(FIRST_MARKER, _FIELD) for key, text in texts.items()}

@@ -34,7 +34,7 @@ class Trace:
     def teach(self, row: Row, max_length: int) -> Row:
         """The row with these targets. One that has no answer gets them as its answer."""
         if not row.has_answer:
-            tokens = self.tokens[: max_length - len(row.text)]
+            tokens = self.tokens[: max(1, max_length - len(row.text))]
             text = np.append(row.text, tokens)
             spans = ((len(row.text), len(text)),)
             states = self.states[: len(tokens)]

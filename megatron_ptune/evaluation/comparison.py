@@ -73,6 +73,8 @@ def compare_tasks(contenders: Sequence[Contender]) -> list[TaskComparison]:
     first, comparisons = contenders[0], []
     for task in dict.fromkeys(one.example.row.task for one in first.scored):
         numbers = [n for n, one in enumerate(first.scored) if one.example.row.task == task]
+        # A distilled task's rows need no answers, and only those that have one can be compared.
+        numbers = [n for n in numbers if first.scored[n].example.answers] or numbers
         parts = [replace(x, scored=[x.scored[n] for n in numbers]) for x in contenders]
         metric = main_metric(first.scorer, first.scorer.tasks[task], parts[0].scored)
         results = [_result(part, parts[0], metric) for part in parts]

@@ -16,6 +16,7 @@ from megatron_ptune.inference.prefix_cache import Prefix, PrefixCache
 from megatron_ptune.inference.sequences import DecodeSequence, ScoreSequence
 from megatron_ptune.inference.state_manager import SequenceStates, StateManager
 from megatron_ptune.kernels.attention.plan import Indices
+from megatron_ptune.kernels.budgets import CHUNK
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.prompts.prompt_registry import PromptRegistry
 from megatron_ptune.prompts.prompted_stage import PromptedStage
@@ -39,6 +40,8 @@ class Allocation:
     """Whether it is longer than the architecture's `short_length`."""
     states: SequenceStates | None
     """If the backbone has recurrent layers."""
+    choice_work: int
+    """In tokens. A recurrence takes a whole chunk, and a state, for each choice."""
     chunk_start: int = 0
     decoded: list[int] = field(default_factory=list)
     """The slots of the tokens after the prefill."""
@@ -52,7 +55,7 @@ class Allocation:
     def step_tokens(self) -> int:
         if self.decoded:
             return 1
-        others = len(self.source) + len(self.choices) if self.is_prefilled else 0
+        others = len(self.source) + self.choice_work if self.is_prefilled else 0
         return self.scheduled - self.chunk_start + others
 
 
@@ -167,7 +170,8 @@ class CacheManager:
         states, start = admitted
         keys, source, choices = map(self._allocate, counts)
         keys = np.append(cached, keys)
-        allocation = Allocation(prefix, ids, keys, source, choices, start, is_long, states)
+        work = len(choices) + CHUNK * len(sequence.request.input.choices) * (states is not None)
+        allocation = Allocation(prefix, ids, keys, source, choices, start, is_long, states, work)
         self.allocations[sequence] = allocation
         self.reused_tokens += start
         return allocation

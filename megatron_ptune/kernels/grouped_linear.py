@@ -11,10 +11,22 @@ _ALIGNMENT_BYTES = 16
 
 
 class GroupedMatrix:
-    """`dense` gives the frozen weights, [experts, outputs, inputs], anew for each pass."""
+    """`dense` gives the frozen weights, [experts, outputs, inputs], anew for each pass.
 
-    def __init__(self, dense: Callable[[], Tensor]) -> None:
-        self.dense = dense
+    `of_experts` gives only some of them, if that is cheaper.
+    """
+
+    def __init__(
+        self, dense: Callable[[], Tensor], of_experts: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self.dense, self._of_experts = dense, of_experts
+
+    def in_use(self, rows: int, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights and their ends. With as few rows as in decoding, most experts have none."""
+        if self._of_experts is None or rows >= len(ends):
+            return self.dense(), ends
+        experts = ends.diff(prepend=ends.new_zeros(1)).nonzero()[:, 0]
+        return self._of_experts(experts), ends[experts]
 
     def __call__(self, inputs: Tensor, ends: Tensor) -> Tensor:
         """`ends` has the row at which each expert's end, in int32."""
@@ -28,13 +40,13 @@ class _GroupedMatmul(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, ends: Tensor, matrix: GroupedMatrix) -> Tensor:
         ctx.matrix = matrix
         ctx.save_for_backward(ends)
-        weights = matrix.dense()
+        weights, ends = matrix.in_use(len(inputs), ends)
         product = F.grouped_mm(_aligned(inputs, 1), _aligned(weights, 2).mT, offs=ends)
         return product[:, : weights.shape[1]]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weights, (ends,) = ctx.matrix.dense(), ctx.saved_tensors
+        weights, ends = ctx.matrix.in_use(len(gradient), *ctx.saved_tensors)
         product = F.grouped_mm(_aligned(gradient, 1), _aligned(weights, 2), offs=ends)
         return product[:, : weights.shape[2]], None, None
 

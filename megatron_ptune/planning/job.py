@@ -1,23 +1,20 @@
 """A training job: what can be checked without the backbone, the data or the ranks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.yaml_io import ConfigSource, to_yaml
 from megatron_ptune.planning.config_reading import read_config
 from megatron_ptune.planning.placement import kernel_request
 from megatron_ptune.planning.restore import read_restored, restored_model
-from megatron_ptune.planning.splits import split_sources, token_cache_for
+from megatron_ptune.planning.splits import token_cache_for
 from megatron_ptune.planning.task_lists import complete_task_lists
 from megatron_ptune.specs.execution import KernelRequest
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.speech import open_encoder
 from megatron_ptune.storage.archive import Archive
-
-_HELD_OUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,21 +25,8 @@ class Job:
     """The archive that `model.restore_path` names."""
     config_for_ranks: str
     """YAML from which `read_job` gives this job again."""
-
-    def with_written_rows(self, files: Mapping[str, str]) -> "Job":
-        """`files` has the training rows of some tasks. Some are held out, if need be."""
-        model = self.config.model
-        tasks = [
-            x.with_values({"train_ds": (files[x.taskname],)}) if x.taskname in files else x
-            for x in model.task_templates
-        ]
-        values: dict[str, Any] = {"model.task_templates": tuple(tasks)}
-        # Writing them may have taken a GPU, after which a process should not fork.
-        values["model.data.memmap_workers"] = model.data.memmap_workers or 1
-        validated = [source.task for source in split_sources(model, "validation_ds")]
-        if None not in validated and not files.keys() <= set(validated):
-            values["model.data.validation_share"] = model.data.validation_share or _HELD_OUT
-        return replace(self, config=self.config.with_values(values))
+    written_rows: Mapping[str, str] = field(default_factory=dict)
+    """Files of questions, by task. They stay out of the config, since they follow from it."""
 
     @property
     def run_folder(self) -> str:

@@ -97,7 +97,7 @@ def open_tuned(path: str | os.PathLike[str], overrides: Sequence[str]) -> ModelP
     config = configs[archive.defaults]
     model = config.model.with_values({"language_model_revision": _revision(archive, config.model)})
     backbone, placement = place_backbone(model, config.trainer)
-    notice_quantization(archive, model.quantization)
+    notice_quantization(archive, model.quantization, model.integer_products)
     tokenizer = Tokenizer(archive.tokenizer)
     tasks = _stored_tasks(archive, configs, backbone, tokenizer)
     plain_defaults = _overridden(archive.defaults, model, backbone, tokenizer)
@@ -115,7 +115,7 @@ def open_beside(base: ModelPlan, path: Path, overrides: Sequence[str]) -> ModelP
             f"{archive.backbone.name}. Give it a server of its own."
         )
     tasks = _stored_tasks(archive, _load_configs(archive, overrides), base.backbone, base.tokenizer)
-    notice_quantization(archive, base.kernels.quantization)
+    notice_quantization(archive, base.kernels.quantization, base.kernels.integer_products)
     if archive.tokenizer != base.tokenizer.spec:
         tasks = [replace(x, tokenizer=x.tokenizer or archive.tokenizer) for x in tasks]
     return replace(base, tasks={x.name: x for x in tasks}, archive=archive, path=path)

@@ -37,6 +37,7 @@ from megatron_ptune.planning.splits import (
     Splits,
     load_splits,
     split_sources,
+    with_written_rows,
 )
 from megatron_ptune.planning.task_specs import (
     prompt_depth,
@@ -80,14 +81,14 @@ def plan_run(
     model, layout = config.model, placement.layout
     output = _output_spec(config)
     if restored is not None:
-        notice_quantization(restored, model.quantization)
+        notice_quantization(restored, model.quantization, model.integer_products)
 
     tokenizer = _tokenizer(model, backbone, restored, resumed)
     tasks = _known_tasks(model, restored, backbone, tokenizer)
     encoders = {
         x.name: row_encoder_for(x, tokenizer, backbone.architecture) for x in tasks.values()
     }
-    splits = load_splits(model, encoders)
+    splits = load_splits(with_written_rows(model, job.written_rows), encoders)
     training, scored = splits.training, splits.validation + splits.test
     if not (model.trains or scored):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
@@ -150,7 +151,7 @@ def plan_documents(job: Job, backbone: Backbone) -> list[Document]:
     has_rows = not taught or not model.trains or split_sources(model, "train_ds", shared_only=True)
     for task in taught:
         if task.options["questions"] and (has_rows or task.train_ds):
-            logger.warning(f"questions has no effect on {task.taskname!r}, which has rows.")
+            logger.warning(f"questions of {task.taskname!r} has no effect beside training files.")
     names = [] if has_rows else [task.taskname for task in taught if not task.train_ds]
     if not names:
         return []

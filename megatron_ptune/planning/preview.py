@@ -44,7 +44,7 @@ def preview(source: ConfigSource, overrides: Sequence[str], rows_shown: int) -> 
         x.task.name: spooled("questions", x.stand_in_rows(), job.cache_folder)
         for x in plan_documents(job, backbone)
     }
-    plan = plan_run(job.with_written_rows(stand_ins) if stand_ins else job, backbone, placement)
+    plan = plan_run(replace(job, written_rows=stand_ins), backbone, placement)
     sections = [_task(plan, task, rows_shown) for task in plan.prompts.tasks.values()]
     return "\n\n".join("\n".join(lines) for lines in (*sections, _run(plan)))
 
@@ -95,8 +95,8 @@ def _task(plan: RunPlan, task: TaskSpec, rows_shown: int) -> Iterator[str]:
 
 def _teacher(plan: RunPlan, task: TaskSpec, examples: Examples) -> Iterator[str]:
     inputs = TeacherInputs(task, plan.tokenizer, plan.backbone.architecture)
-    row = inputs.encoder.encode(inputs.record(examples[0], is_answered=bool(examples[0].answers)))
-    yield f"\nThe teacher's text has {len(plan.tokenizer.encode(inputs.text)):,} tokens. It reads:"
+    row = inputs.encode(examples[0])
+    yield f"\nThe teacher's text has {inputs.own_tokens:,} tokens. It reads:"
     yield from _row(row, plan.tokenizer)
     if unanswered := int(examples.awaits_teacher().sum()):
         limit = task.tokens_to_generate

@@ -73,7 +73,11 @@ def record_run(
     for template in config.model.new_templates:
         inputs = template.model_dump(include={"init_from_task", *get_args(Split)})
         tuning = TuningRecord(
-            method=plan.prompts.method, step=0, quantization=config.model.quantization, **inputs
+            method=plan.prompts.method,
+            step=0,
+            quantization=config.model.quantization,
+            integer_products=config.model.integer_products,
+            **inputs,
         )
         tasks[template.taskname] = StoredTask(plan.prompts.tasks[template.taskname], tuning)
     provenance = config.model_dump(mode="json")

@@ -17,6 +17,7 @@ from megatron_ptune.data.readers.file_names import format_suffix
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.saved_datasets import saved_splits
 from megatron_ptune.data.token_cache import TokenCache
+from megatron_ptune.objectives.objective import has_teacher
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
@@ -37,6 +38,8 @@ SPLIT_NAMES: dict[Split, tuple[str, ...]] = {
     "test_ds": ("test",),
 }
 """As data sets are published."""
+
+_WRITTEN_ROWS_HELD_OUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,14 @@ def load_splits(model: ModelConfig, encoders: Mapping[str, RowEncoder]) -> Split
     sources = split_sources(model, "train_ds")
     _check_weights(model.data.train_weights, sources)
     given = load_sources(model, sources, encoders)
-    for task in model.new_tasks:
-        if model.trains and not given.is_of(task).any():
+    for task in model.new_templates:
+        if model.trains and not given.is_of(task.taskname).any():
+            written = " To have questions written, give each other task its own train_ds instead."
             raise UserError(
-                f"The task {task!r} has no training rows. Name a file that has some in "
+                f"The task {task.taskname!r} has no training rows. Name a file that has some in "
                 "model.data.train_ds, or leave the task out of model.new_tasks."
+                + written
+                * has_teacher(task)
             )
     validation = load_sources(model, split_sources(model, "validation_ds"), encoders)
     test = load_sources(model, split_sources(model, "test_ds"), encoders)
@@ -73,6 +79,26 @@ def load_splits(model: ModelConfig, encoders: Mapping[str, RowEncoder]) -> Split
         training, validation = _hold_out(model, given, validation)
     blend = _blend(model.data.train_weights, sources, training)
     return Splits(training, validation, test, given, blend)
+
+
+def with_written_rows(model: ModelConfig, files: Mapping[str, str]) -> ModelConfig:
+    """`files` has the training rows of some tasks. Some are held out, if need be."""
+    if not files:
+        return model
+    tasks = tuple(
+        x.with_values({"train_ds": (files[x.taskname],)}) if x.taskname in files else x
+        for x in model.task_templates
+    )
+    validated = {source.task for source in split_sources(model, "validation_ds")}
+    share = 0.0 if None in validated or files.keys() <= validated else _WRITTEN_ROWS_HELD_OUT
+    return model.with_values(
+        {
+            "task_templates": tasks,
+            "data.validation_share": model.data.validation_share or share,
+            # Writing them may have taken a GPU, after which a process should not fork.
+            "data.memmap_workers": model.data.memmap_workers or 1,
+        }
+    )
 
 
 def load_sources(

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.data.examples import Examples
-from megatron_ptune.data.records import BadRowError
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.distillation.teacher_inputs import TeacherInputs
 from megatron_ptune.objectives.objective import has_teacher
@@ -36,7 +35,9 @@ def starting_ids(
     if (row.text if row.source is None else row.source)[0] >= 0:
         return tuple(ids)
     records = (inputs.record(example, text=text, is_answered=False) for text in ("a", "the"))
-    probes = [x.text if x.source is None else x.source for x in map(inputs.encode_input, records)]
+    probes = [
+        x.text if x.source is None else x.source for x in map(inputs.encoder.encode_input, records)
+    ]
     return (*probes[0][: common_length(probes)].tolist(), *ids)
 
 
@@ -48,11 +49,7 @@ def check_teachers(
         if not (rows := examples.of(task.name)):
             continue
         inputs = TeacherInputs(task, tokenizer, backbone.architecture)
-        longest = rows[int(rows.lengths().argmax())]
-        try:
-            inputs.encoder.encode(inputs.record(longest, is_answered=bool(longest.answers)))
-        except BadRowError as problem:
-            raise inputs.refusal(longest, problem) from None
+        inputs.encode(rows[int(rows.lengths().argmax())])
         name = task.template.answer_field
         if name is not None and rows.awaits_teacher().all():
             logger.warning(f"No row of {task.name!r} has {name!r}, so the teacher writes them all.")

@@ -18,6 +18,7 @@ _SIDE_TENSORS = (
     *("input_scale", "input_zero_point", "activation_scale", "q_scale", "k_scale", "v_scale"),
 )
 _WORD_BITS = 32
+_ROWS_AT_ONCE = 100
 
 
 class DequantizedWeights:
@@ -85,7 +86,14 @@ class DequantizedWeights:
     def _scaled(self, key: str) -> Tensor:
         codes, zero_key = self._whole(self._keys[key]), f"{key}_zero_point"
         scale_key = f"{key}_scale" if f"{key}_scale" in self._stored else f"{key}_scale_inv"
-        scales = self._whole(scale_key).float()
+        if codes.is_floating_point() and codes.itemsize > 1:
+            raise UserError(
+                f"{self.name}: {key} has scales, but was not saved compressed. Save it "
+                "compressed, or name the unquantised model and set model.quantization."
+            )
+        scales = self._whole(scale_key)
+        if scales.dtype == torch.uint8:  # powers of two, as their exponents
+            scales = scales.view(torch.float8_e8m0fnu)
         zeros = self._whole(zero_key) if zero_key in self._stored else None
         if codes.dtype == torch.int32:
             rows, columns = self._whole(f"{key}_shape").tolist()
@@ -95,27 +103,33 @@ class DequantizedWeights:
                 zeros = _unpacked(zeros.T, bits)[:, :rows].T
         values = codes.float()
         groups = self._whole(f"{key}_g_idx").long() if f"{key}_g_idx" in self._stored else None
-        if zeros is not None:
-            values -= self._spread(zeros.float(), values.shape, groups)
-        return values.mul_(self._spread(scales, values.shape, groups))
+        for rows in torch.arange(len(values)).split(_ROWS_AT_ONCE):
+            part = values[rows[0] : rows[-1] + 1]
+            if zeros is not None:
+                part -= self._spread(zeros.float(), values.shape, groups, rows)
+            part *= self._spread(scales.float(), values.shape, groups, rows)
+        return values
 
-    def _spread(self, scales: Tensor, shape: torch.Size, groups: Tensor | None) -> Tensor:
-        """From one for a tensor, row, group or block, to one that broadcasts to each value."""
+    def _spread(
+        self, scales: Tensor, shape: torch.Size, groups: Tensor | None, rows: Tensor
+    ) -> Tensor:
+        """From one for a tensor, row, group or block, to one that broadcasts to those rows."""
         if scales.numel() == 1:
             return scales.reshape(1, 1)
         scales = scales.reshape(len(scales), -1)
         if groups is not None and groups.min() >= 0:
-            return scales[:, groups]
+            return scales[rows][:, groups]
         for dim, size in enumerate(shape):
             step = self._block[dim] if self._block else size // scales.shape[dim]
             if math.ceil(size / step) != scales.shape[dim]:
                 raise ValueError(f"it has {list(scales.shape)} scales")
             if scales.shape[dim] > 1:
-                scales = scales.index_select(dim, torch.arange(size) // step)
+                scales = scales.index_select(dim, (torch.arange(size) if dim else rows) // step)
         return scales
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
     """Each word has its first value in its lowest bits, offset so that none is negative."""
-    shifts = torch.arange(0, _WORD_BITS, bits, dtype=torch.int32)
-    return ((words[:, :, None] >> shifts) & (2**bits - 1)).flatten(1) - 2 ** (bits - 1)
+    octets = words.flatten().view(torch.uint8).view(len(words), -1)
+    values = torch.stack([octets & 15, octets >> 4], dim=2).flatten(1) if bits == 4 else octets
+    return (values - 2 ** (bits - 1)).view(torch.int8)  # it wraps around

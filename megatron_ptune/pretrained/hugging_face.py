@@ -102,7 +102,9 @@ class HuggingFaceModel:
         if self._quantization is not None:
             transposes = self.model_type == "gpt2"
             files = DequantizedWeights(files, self._quantization, transposes=transposes)
-        return TextWeights(files) if self._text_config else files
+        # transformers keeps a multimodal model's names when it saves the text model alone.
+        is_nested = any(key.startswith("model.language_model.") for key in files)
+        return TextWeights(files) if self._text_config or is_nested else files
 
     def _decoding_settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
         settings = self.folder.settings(_GENERATION) or self.config

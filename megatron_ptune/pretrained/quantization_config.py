@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron_ptune.pretrained.model_folder import ModelFolder
 
-_FORMATS = ("dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 _STRATEGIES = ("tensor", "channel", "group", "block")
 
 
@@ -40,7 +40,7 @@ def weight_schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
 def _problem_of_compressed_tensors(settings: dict[str, Any]) -> str | None:
     if settings.get("format") not in _FORMATS:
         return f"format: {settings.get('format')!r}"
-    if settings.get("quantization_status") != "compressed":
+    if settings.get("quantization_status") not in ("compressed", "frozen"):
         return f"quantization_status: {settings.get('quantization_status')!r}"
     if settings.get("transform_config"):
         return "a transform_config"

@@ -24,6 +24,12 @@ _LLAMA_SIZES = {
     "num_attention_heads": 32,
     "vocab_size": 32000,
 }
+# LLaVA's configs leave out whatever has transformers' default.
+_USUAL_SIZES = {
+    "llama": _LLAMA_SIZES,
+    "mistral": _LLAMA_SIZES | {"intermediate_size": 14336},
+    "qwen2": _LLAMA_SIZES | {"intermediate_size": 22016, "vocab_size": 151936},
+}
 _OUTER_KEYS = ("eos_token_id", "quantization_config", "auto_map", "dtype", "torch_dtype")
 _TEXT_KEY = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.*)|(lm_head\..*)")
 
@@ -34,8 +40,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any] | None:
     if not (isinstance(kind, str) and kind in TEXT_TYPES and isinstance(inner, dict)):
         return None
     inner = {"model_type": TEXT_TYPES[kind]} | inner
-    if inner["model_type"] == "llama":  # LLaVA's configs leave out what is as in Llama 7B
-        inner = _LLAMA_SIZES | inner
+    inner = _USUAL_SIZES.get(str(inner["model_type"]), {}) | inner
     if config.get("tie_word_embeddings", kind in ("gemma3", "mistral3")):
         inner["tie_word_embeddings"] = True
     return inner | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}

@@ -40,15 +40,24 @@ def check_backbone(stored: BackboneRecord, loaded: BackboneRecord, *, insist: bo
     logger.warning(difference)
 
 
-def notice_quantization(archive: Archive, quantization: str | None) -> None:
+def notice_quantization(archive: Archive, quantization: str | None, integer_products: bool) -> None:
     """Once for each other form of the weights that some of its prompts were tuned through."""
-    by_form = defaultdict(list)
+
+    def described(kind: str | None, has_integers: bool) -> str:
+        return f"{kind or 'unquantised'} weights{' with integer products' * has_integers}"
+
+    by_form, now = defaultdict(list), (quantization, integer_products)
     for name, task in archive.tasks.items():
-        if task.arrays and task.tuning.quantization != quantization:
-            by_form[task.tuning.quantization].append(name)
-    for form, names in by_form.items():
+        if (
+            task.arrays
+            and (form := (task.tuning.quantization, task.tuning.integer_products)) != now
+        ):
+            by_form[form].append(name)
+    for (kind, has_integers), names in by_form.items():
+        settings = f"model.quantization={kind or 'null'}"
+        if has_integers != integer_products:
+            settings += f" model.integer_products={str(has_integers).lower()}"
         logger.warning(
-            f"{first_few(names)}: tuned through {form or 'unquantised'} weights, and now on "
-            f"{quantization or 'unquantised'} ones, so scores may differ a little. The setting "
-            f"model.quantization={form or 'null'} gives the same weights."
+            f"{first_few(names)}: tuned through {described(kind, has_integers)}, and now on "
+            f"{described(*now)}, so scores may differ a little. For the same, set {settings}."
         )

@@ -78,6 +78,7 @@ class TuningRecord(StoredRecord):
     init_from_task: str | None = None
     quantization: str | None = None
     """Of the backbone's weights."""
+    integer_products: bool = False
     train_ds: tuple[str, ...] = ()
     """This and the next two are the task's own files, which tuning it further reads by default."""
     validation_ds: tuple[str, ...] = ()

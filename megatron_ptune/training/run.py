@@ -80,7 +80,7 @@ def _run_plan(
     claim.take(progress, record, checkpointer, resumes=checkpoint is not None)
     if teachers is not None and world.is_leader:
         everything = as_given.training + as_given.validation + as_given.test
-        if everything.awaits_teacher().any():
+        if any(teachers.written_rows(everything)):
             folder.write_rows(folder.teacher_answers, teachers.written_rows(everything))
     show_start(plan, record.kernels, train_step)
     if checkpoint is not None:

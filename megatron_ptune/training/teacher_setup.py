@@ -53,7 +53,7 @@ def with_questions(
         # Only the leader needs to see the folder.
         own = str(path) if ranks.rank == 0 else spooled("questions", rows, job.cache_folder)
         files[document.task.name] = own
-    return job.with_written_rows(files) if files else job
+    return replace(job, written_rows=files)
 
 
 def taught_plan(

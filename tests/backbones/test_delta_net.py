@@ -113,6 +113,15 @@ def test_generation_and_choices_go_on_from_the_trained_state(tiny, tmp_path, ref
         assert manager.states.cache.rows_in_use == 0
 
 
+def test_a_step_takes_few_rows_that_have_many_choices(tuned):
+    choices = f"model.task_templates.0.choices={[f'{a} {b}' for a in 'abcdefgh' for b in 'xyzw']}"
+    model, batches = load(tuned("qwen3.5"), [choices]), []
+    model.predictor.model.stage.register_forward_pre_hook(lambda _, given: batches.append(given[0]))
+    model.generate(records(8))
+    padded = [run.plan.members.numel() for batch in batches for run in batch.recurrent_runs]
+    assert max(padded) <= 4096
+
+
 def test_peft_has_no_place_for_a_state(tuned, tmp_path, capsys):
     arguments = ["--format", "peft", "--task", "kind", "--output", tmp_path / "adapter"]
     assert exit_status("export", tuned("deep-qwen3.5"), *arguments) == 2

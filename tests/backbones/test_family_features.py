@@ -108,3 +108,9 @@ def test_the_text_model_of_a_multimodal_checkpoint(tiny, tmp_path, kind, name):
     whole.save_pretrained(folder := tmp_path / "whole")
     write_tokenizer(folder, "tokenizer.json")
     assert_logits_equal_transformers(tmp_path, folder, reference=tiny(name))
+    if kind == "qwen3_5":  # as a fine-tune on text leaves it
+        transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(
+            tmp_path / "again"
+        )
+        write_tokenizer(tmp_path / "again", "tokenizer.json")
+        assert_logits_equal_transformers(tmp_path, tmp_path / "again", reference=tiny(name))

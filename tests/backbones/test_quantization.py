@@ -61,6 +61,14 @@ def test_a_step_equals_one_on_weights_that_were_rounded_so(tiny, copy_of, tmp_pa
     assert relative_error(gradient, expected_gradient) < 1e-4
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_decoding_through_a_few_experts_equals_a_pass_through_all(tiny, kind):
+    model = load(backbone=tiny("qwen3-moe"), overrides=[f"model.quantization={kind}"])
+    options = {"tokens_to_generate": 4, "compute_logprob": True}
+    (alone,), (among_many, *_) = (model.generate(["a dog"] * n, **options) for n in (1, 8))
+    assert alone.logprobs == pytest.approx(among_many.logprobs, abs=1e-5)
+
+
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("wide"), "llama3", **WIDE)
@@ -88,7 +96,7 @@ def test_an_archive_records_it_and_runs_without_it(tiny, tmp_path, caplog):
     (same,) = load(archive, ["model.quantization=nf4"]).generate(records(1), **options)
     assert "tuned through" not in caplog.text
     (other,) = load(archive).generate(records(1), **options)
-    assert "kind: tuned through nf4 weights, and now on unquantised ones" in caplog.text
+    assert "kind: tuned through nf4 weights, and now on unquantised weights" in caplog.text
     assert same.logprobs != other.logprobs
     with pytest.raises(UserError, match=r"model\.quantization was 'nf4' and is now 'int8'"):
         train(config, ["model.quantization=int8", "trainer.max_steps=5"])

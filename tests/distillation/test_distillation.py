@@ -11,6 +11,7 @@ import transformers
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.distillation import teacher
+from megatron_ptune.inference.requests import RequestBuilder
 from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.training.teacher_setup import taught_plan
 from tests.support.chats import CONVERSATION_TEMPLATES
@@ -292,3 +293,42 @@ def test_the_length_follows_from_the_teachers(tiny, tmp_path, words, length):
 def test_mistakes_are_refused_before_the_weights_are_loaded(tiny, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         make_plan(taught_config(tmp_path, tiny("gpt2"), task=LABELLED_TASK | changes))
+
+
+def test_the_teacher_never_reads_less_of_a_row_than_the_student(tiny, tmp_path):
+    task = TAUGHT_TASK | {"teacher_prompt": " the" * 60, "truncate_field": "text"}
+    config = taught_config(tmp_path, tiny("gpt2"), task=task | {"tokens_to_generate": 128})
+    plan, _ = taught(config)
+    given = input_ids(plan, f"{' the' * 60}Text: {ROWS[0]['text']} Kind:")
+    _, answer = parts_of(plan.data.training.rows[0])
+    assert answer == answer_logits(load_reference(tiny("gpt2")), given, answer).argmax(1).tolist()
+
+    write_rows(tmp_path / "train.jsonl", [{"text": "dog " * 30}])
+    with pytest.raises(UserError, match=r"set model\.data\.max_seq_length=40"):
+        make_plan(config)
+    config["model"]["data"]["max_seq_length"] = 40
+    assert taught(config)[0].data.training.rows[0].truncated
+
+
+def test_a_grammars_answer_stands_where_it_will_at_inference(chat_model, tmp_path):
+    task = TAUGHT | {"teacher_prompt": "Say.", "user": "{text}", "total_virtual_tokens": 3}
+    backbone, changes = (
+        chat_model(CONVERSATION_TEMPLATES["reasoning"]),
+        {"model.inference.regex": "a+"},
+    )
+    plan, _ = taught(taught_config(tmp_path, backbone, changes, task | {"tokens_to_generate": 3}))
+    example, spec = plan.data.training[0], plan.prompts.tasks["kind"]
+    request = RequestBuilder(spec, {}, plan.backbone, plan.tokenizer).for_row(example.record)
+    assert parts_of(example.row)[0] == request.input.text.tolist()
+
+
+def test_a_blank_answer_is_the_tasks_empty_one_if_it_has_one(tiny, tmp_path):
+    for empty, expected in (("none", [("none",), ()]), (None, [(), ()])):
+        config = taught_config(tmp_path, tiny("gpt2"), task=LABELLED_TASK | {"empty_answer": empty})
+        write_rows(tmp_path / "train.jsonl", [{"text": "a", "label": ""}, {"text": "b"}])
+        assert [x.answers for x in make_plan(config).data.training] == expected
+
+
+def test_a_calls_options_bind_the_teacher_too(tiny, tmp_path):
+    report = load(train(taught_config(tmp_path, tiny("gpt2")))).evaluate(ROWS, regex="fruit")
+    assert report["teacher_accuracy"] == report["accuracy"] > 0

@@ -12,7 +12,15 @@ from megatron_ptune.distillation.passages import split_passages
 from megatron_ptune.storage.archive import read_archive
 from tests.support.chats import CONVERSATION_TEMPLATES
 from tests.support.processes import ptune
-from tests.support.runs import make_config, make_plan, records, results, write_config, write_rows
+from tests.support.runs import (
+    make_config,
+    make_plan,
+    read_metrics,
+    records,
+    results,
+    write_config,
+    write_rows,
+)
 from tests.support.teachers import document_config, eager_to_stop
 
 TEXT = "\n\n".join(f"{row['text']}, and so it is a {row['label']}." for row in records(24))
@@ -51,6 +59,8 @@ def test_a_document_beyond_the_context_gets_questions_once(copy_of, tmp_path, mo
 
     with pytest.raises(UserError, match="give each row the part that it needs"):
         load(archive).evaluate([{"text": "Why?"}])
+    assert read_metrics(config, "val_tokens_saved")[0] > len(TEXT) / 4
+    assert path.name not in (archive.parent / "config.yaml").read_text()  # or an edit would miss it
     expected = results(config)
     monkeypatch.setattr(document.Document, "write_rows", None)
     train(config, restart=True)
@@ -78,6 +88,7 @@ def test_a_documents_template_needs_one_field(tiny, tmp_path):
     [
         (False, ["text"], {"prompt_template": "<|VIRTUAL_PROMPT_0|>\nText: {text}\nAnswer:"}),
         (False, ["text", "label"], {"answer_field": "label"}),
+        (False, ["text", "kind of day"], {"answer_field": None}),
         (True, ["text"], {"user": "{text}", "answer_field": None}),
         (True, ["messages"], {"messages_field": "messages", "answer_field": None}),
         (True, None, {"user": "{question}"}),
@@ -91,11 +102,12 @@ def test_one_command_distils(chat_model, copy_of, tmp_path, capsys, is_chat, fie
         arguments.append("+model.task_templates.0.questions=30")
     else:
         rows = [x | {"messages": [{"role": "user", "content": x["text"]}]} for x in records(20)]
-        rows = [{name: row[name] for name in fields} for row in rows]
+        rows = [{name: row.get(name, row["label"]) for name in fields} for row in rows]
         arguments += ["--data", write_rows(tmp_path / "rows.jsonl", rows)]
     ptune("train", "--backbone", eager_to_stop(backbone), *arguments, "trainer.max_steps=2")
     assert "KL from the teacher" in capsys.readouterr().err
     (task,) = read_archive(tmp_path / "run").tasks.values()
     assert task.spec.depth == "layers"
     assert task.settings().items() >= (expected | {"objective": "distillation"}).items()
-    assert len(load(tmp_path / "run").generate(["a dog", "a saw"], tokens_to_generate=2)) == 2
+    (result,) = load(tmp_path / "run").generate(rows[0] if fields else "Why?", tokens_to_generate=2)
+    assert result.tokens

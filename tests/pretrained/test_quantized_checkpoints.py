@@ -1,5 +1,6 @@
 """Files that the quantising libraries write, beside what those libraries make of them."""
 
+import json
 import shutil
 
 import pytest
@@ -105,6 +106,26 @@ def test_compressed_tensors(source, tmp_path, format_name, scheme):
     assert error_of(source, reference) > 1e-3
     assert error_of(folder, reference) < 1e-4
 
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=settings | {"quantization_status": "frozen"})
+    assert error_of(folder, reference) < 1e-4
+    if format_name == "int-quantized":
+        edit_weights(folder, {f"{name}.weight": weight})
+        with pytest.raises(UserError, match="has scales, but was not saved compressed"):
+            load(backbone=folder)
+
+
+def test_scales_that_are_stored_as_exponents(source, tmp_path):
+    folder, reference = shutil.copytree(source, tmp_path / "saved"), load_reference(source)
+    for name, linear in layer_linears(reference).items():
+        codes = (64 * linear.weight.detach()).to(torch.float8_e4m3fn)
+        exponents = torch.full([x // 32 for x in codes.shape], 127 - 6, dtype=torch.uint8)
+        edit_weights(folder, {f"{name}.weight": codes, f"{name}.weight_scale_inv": exponents})
+        linear.weight.data = codes.float() / 64
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "scale_fmt": "ue8m0"}
+    edit_config(folder, quantization_config=settings)
+    assert error_of(folder, reference) < 1e-4
+
 
 @pytest.mark.parametrize(
     ("settings", "named"),
@@ -112,6 +133,7 @@ def test_compressed_tensors(source, tmp_path, format_name, scheme):
         ({"quant_method": "gptq"}, "quant_method: 'gptq'"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "dense"}, "format: 'dense'"),
     ],
 )
 def test_other_forms_are_refused_by_name(copy_of, settings, named):

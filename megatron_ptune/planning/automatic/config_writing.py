@@ -51,6 +51,7 @@ def config_for_data(
     if teacher_file is not None and not backbone.architecture.generates:
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
     model: Settings = {"virtual_prompt_style": "deep-prompt-tuning"}
+    answers: list[str] = []
     if data is None:
         rows, chosen = None, document_task(Path(teacher_file or ""), chats=_chats(given, backbone))
     else:
@@ -59,13 +60,15 @@ def config_for_data(
         chosen = chooser.choose(target) if teacher_file is None else chooser.for_teacher(target)
         rows, name = chooser.survey.rows, _task_name(chooser.survey, files["train_ds"][0])
         chosen = replace(chosen, settings={"taskname": name, **chosen.settings})
-        if teacher_file is None:
-            _drop_unanswered_test(given, files, chosen.settings)
+        _drop_unanswered_test(given, files, chosen.settings, has_teacher=teacher_file is not None)
+        answer_field = chosen.settings.get("answer_field", "")
+        answers = [str(x.value(answer_field)) for x in chooser.survey.sample if x.has(answer_field)]
         model["data"] = files | _hold_out(given, rows, "validation_ds" in files)
     task = chosen.settings
     if teacher_file is not None:
         task = with_teacher(task, Path(teacher_file).expanduser().absolute())
-        if "prompt_template" in task and not backbone.architecture.has_encoder:
+        is_one_line = not any("\n" in answer.strip() for answer in answers)
+        if "prompt_template" in task and is_one_line and not backbone.architecture.has_encoder:
             model["inference"] = {"end_strings": ["\n"]}  # a base model would go on and on
     settings = {
         "name": task["taskname"],
@@ -119,14 +122,15 @@ def _task_name(survey: Survey, file: str) -> str:
     return (Path(file).parent.name if stem.startswith("train") else stem) or "rows"
 
 
-def _drop_unanswered_test(given: Config, files: dict[Split, list[str]], task: Settings) -> None:
-    """A published test split often has no labels, or -1 in their place."""
+def _drop_unanswered_test(
+    given: Config, files: dict[Split, list[str]], task: Settings, *, has_teacher: bool
+) -> None:
+    """A published test split often has -1 for its labels; or none, which a teacher can do with."""
     name = task.get("answer_field")
     if name is None or "test_ds" not in files:
         return
-    if not any(
-        x.has(name) and str(x.value(name)) != "-1" for x in _records(given, files["test_ds"])
-    ):
+    records = _records(given, files["test_ds"])
+    if not any(str(x.value(name)) != "-1" if x.has(name) else has_teacher for x in records):
         logger.warning(f"Not used, since it has no answers: {shown_name(files.pop('test_ds')[0])}.")
 
 

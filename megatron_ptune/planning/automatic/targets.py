@@ -39,7 +39,7 @@ def find_target(survey: Survey, given: str | None, file: str) -> str:
     return found[0]
 
 
-def likely_targets(survey: Survey) -> list[str]:
+def likely_targets(survey: Survey, *, by_name: bool = False) -> list[str]:
     """Those that the first fitting rule finds."""
     names = survey.outermost
     labelled = [name for name in names if survey.columns[name].has_labels]
@@ -48,7 +48,7 @@ def likely_targets(survey: Survey) -> list[str]:
         [x for x in names if words_of(x) in [{word} for word in ANSWER_WORDS] + [{"ner", "tag"}]],
         [x for x in names if words_of(x) in [{word} for word in CLASS_WORDS]],
         [x for x in labelled if words_of(x) & {"label", "class"}],
-        [x for x in labelled if x in content and len(content) == 2],
+        [x for x in labelled if x in content and len(content) == 2 and not by_name],
     ]
     return next((found for found in rules if found), [])
 

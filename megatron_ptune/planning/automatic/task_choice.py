@@ -73,7 +73,7 @@ class TaskChooser:
         """Rows may be inputs alone, and then the teacher writes the answers."""
         columns = self.survey.columns
         turns = [name for name, column in columns.items() if column.kind == "turns"]
-        has_target = len(self.survey.outermost) > 1 and likely_targets(self.survey)
+        has_target = len(self.survey.outermost) > 1 and likely_targets(self.survey, by_name=True)
         if given is not None or has_target or len(turns) > 1 or (turns and not self.chats):
             return self.choose(given)
         if turns:
