@@ -4,10 +4,13 @@ CONSTRAINTS ?= constraints.txt
 DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+FORMAT_TESTS := tests/interop tests/pretrained tests/release
+# The tiny models gain nothing from threads. A file stays in one process, with its fixtures.
+PYTEST_ON_ALL_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: install demo lint gpu-check soak
 .PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging
-.PHONY: test-serving test-slurm
+.PHONY: test-formats test-serving test-slurm
 .PHONY: bench bench-predict bench-serve bench-data bench-quality tables
 .PHONY: bench-distil bench-quantization
 
@@ -21,16 +24,22 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/python examples/demo.py
 
-# The tiny models gain nothing from threads. A file stays in one process, with its fixtures.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST_ON_ALL_CORES) $(FORMAT_TESTS:%=--ignore=%) --ignore=tests/server
+
+# What other tools and earlier releases wrote, and what they are given.
+test-formats: install
+	$(PYTEST_ON_ALL_CORES) $(FORMAT_TESTS)
+
+test-serving: install
+	$(BIN)/pytest -m '' tests/server
 
 # All of tests/distributed, faults included, over NCCL if there is a GPU.
 # With REQUIRE_GPUS=1, fewer than two GPUs are a failure.
 test-distributed: install
 	$(BIN)/pytest -m '' tests/distributed --gpus=1
 
-test-faults test-hub test-packaging test-serving test-slurm: install
+test-faults test-hub test-packaging test-slurm: install
 	$(BIN)/pytest -m $(@:test-%=%)
 
 # Seeded faults in real jobs. Its own namespaces let it mount small disks to fill, without root.
