@@ -29,7 +29,7 @@ FROM_TEXT = DEEP | {"model.prompt_tuning.new_prompt_init_text": START}
 
 @pytest.fixture(scope="module")
 def reference(tiny):
-    return load_reference(tiny("qwen3.5"))
+    return load_reference(tiny("qwen3_5"))
 
 
 def logits_after(model, start, ids):
@@ -39,7 +39,7 @@ def logits_after(model, start, ids):
 @pytest.mark.parametrize("shared", [0, 1, 64, 70])
 def test_each_packed_row_restarts_from_the_shared_prefix(tiny, tmp_path, reference, shared):
     """Rows end within, at and after the end of a chunk, and one is the prefix itself."""
-    _, train_step = make_train_step(make_config(tmp_path, tiny("qwen3.5")))
+    _, train_step = make_train_step(make_config(tmp_path, tiny("qwen3_5")))
     stage, draw = train_step.runner.model.stage, np.random.default_rng(0)
     prefix = draw.integers(VOCAB_SIZE, size=shared)
     lengths = [1, 2, 63, 64, 65, 130] + [0] * (shared > 0)
@@ -56,7 +56,7 @@ def test_each_packed_row_restarts_from_the_shared_prefix(tiny, tmp_path, referen
 
 
 def test_a_deep_prompt_starts_as_its_text_and_has_transformers_gradient(tiny, tmp_path, reference):
-    plan, train_step = make_train_step(make_config(tmp_path, tiny("qwen3.5"), FROM_TEXT))
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("qwen3_5"), FROM_TEXT))
     rows = plan.data.training.rows[:4]
     parts = {k: x.detach().requires_grad_() for k, x in train_step.table(step=1)["kind"].items()}
     loss = train_step.runner.backward(rows, {"kind": parts})
@@ -95,7 +95,7 @@ def test_a_deep_prompt_starts_as_its_text_and_has_transformers_gradient(tiny, tm
 @pytest.mark.parametrize("options", [{}, {"max_batch_tokens": 5}, {"max_batch_size": 1}], ids=str)
 def test_generation_and_choices_go_on_from_the_trained_state(tiny, tmp_path, reference, options):
     """At a rate of nearly nothing, the prompt still is its text."""
-    config = make_config(tmp_path, tiny("qwen3.5"), FROM_TEXT | {"model.optim.lr": 1e-12})
+    config = make_config(tmp_path, tiny("qwen3_5"), FROM_TEXT | {"model.optim.lr": 1e-12})
     plan, archive = make_plan(config), train(config)
     start = (plan.tokenizer.encode(START) * 2)[:4]
     choices = ["model.task_templates.0.choices=[fruit, fruit tool, fruit animal, tool]"]
@@ -115,7 +115,7 @@ def test_generation_and_choices_go_on_from_the_trained_state(tiny, tmp_path, ref
 
 def test_a_step_takes_few_rows_that_have_many_choices(tuned):
     choices = f"model.task_templates.0.choices={[f'{a} {b}' for a in 'abcdefgh' for b in 'xyzw']}"
-    model, batches = load(tuned("qwen3.5"), [choices]), []
+    model, batches = load(tuned("qwen3_5"), [choices]), []
     model.predictor.model.stage.register_forward_pre_hook(lambda _, given: batches.append(given[0]))
     model.generate(records(8))
     padded = [run.plan.members.numel() for batch in batches for run in batch.recurrent_runs]
@@ -124,11 +124,11 @@ def test_a_step_takes_few_rows_that_have_many_choices(tuned):
 
 def test_peft_has_no_place_for_a_state(tuned, tmp_path, capsys):
     arguments = ["--format", "peft", "--task", "kind", "--output", tmp_path / "adapter"]
-    assert exit_status("export", tuned("deep-qwen3.5"), *arguments) == 2
+    assert exit_status("export", tuned("deep-qwen3_5"), *arguments) == 2
     assert "no state for recurrent layers" in capsys.readouterr().err
 
 
 def test_tp_must_divide_the_recurrent_heads(tiny, tmp_path):
     changes = {"model.tensor_model_parallel_size": 4, "trainer.devices": 4}
     with pytest.raises(UserError, match="must divide the 2 key heads of the backbone's recurrent"):
-        make_plan(make_config(tmp_path, tiny("qwen3.5"), changes))
+        make_plan(make_config(tmp_path, tiny("qwen3_5"), changes))

@@ -25,7 +25,7 @@ from tests.support.runs import (
 )
 from tests.support.tokenizers import write_tokenizer
 
-DECODERS = [name for name in VARIANTS if name not in ("mt5", "qwen3.5")]
+DECODERS = [name for name in VARIANTS if name not in ("mt5", "qwen3_5")]
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "phi3"])
@@ -89,7 +89,7 @@ def test_fp8_is_refused_for_experts(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("gemma3", "gemma3"), ("llava", "llama3"), ("mistral3", "mistral"), ("qwen3_5", "qwen3.5")],
+    [("gemma3", "gemma3"), ("llava", "llama3"), ("mistral3", "mistral"), ("qwen3_5", "qwen3_5")],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tiny, tmp_path, kind, name):
     text = load_reference(tiny(name))

@@ -78,7 +78,7 @@ def parts_of(row):
     return given.tolist(), row.text[row.answer_start :].tolist()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama2", "gemma2", "qwen3.5", "flan-t5"])
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "gemma2", "qwen3_5", "flan-t5"])
 def test_answers_loss_and_gradient_equal_transformers(tiny, tmp_path, name):
     changes = {"model.inference.max_batch_tokens": 30}  # so that prefills come in chunks
     plan, train_step = taught(taught_config(tmp_path, tiny(name), changes))
@@ -102,7 +102,7 @@ def test_answers_loss_and_gradient_equal_transformers(tiny, tmp_path, name):
     assert relative_error(gradient, prompt.grad) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama3", "qwen3_5"])
 def test_a_deep_prompt_as_long_as_the_text_starts_as_the_teacher(tiny, tmp_path, name):
     task = TAUGHT_TASK | {"teacher_prompt": "apple dog hammer", "prompt_template": "\n{text}"}
     changes = DEEP | {"model.data.add_bos": False}
@@ -332,3 +332,10 @@ def test_a_blank_answer_is_the_tasks_empty_one_if_it_has_one(tiny, tmp_path):
 def test_a_calls_options_bind_the_teacher_too(tiny, tmp_path):
     report = load(train(taught_config(tmp_path, tiny("gpt2")))).evaluate(ROWS, regex="fruit")
     assert report["teacher_accuracy"] == report["accuracy"] > 0
+
+
+def test_a_text_that_runs_into_the_template_gets_a_notice(tiny, tmp_path, caplog):
+    make_plan(taught_config(tmp_path, tiny("gpt2")))
+    assert "with nothing between" not in caplog.text
+    make_plan(taught_config(tmp_path, tiny("gpt2"), task=TAUGHT_TASK | {"teacher_prompt": "Say."}))
+    assert "reads 'Say.Text: {text} Kind:', with nothing between" in caplog.text

@@ -28,7 +28,7 @@ OPTIONS = {
     "sampled": {"temperature": 2, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3},
 }
 CHOICES = ["model.task_templates.0.choices=[fruit, animal, tool]"]
-MODELS = ["gpt2", "flan-t5", "deep-t5", "deep-qwen2-3to1", "deep-qwen3-moe", "deep-qwen3.5"]
+MODELS = ["gpt2", "flan-t5", "deep-t5", "deep-qwen2-3to1", "deep-qwen3-moe", "deep-qwen3_5"]
 
 
 @pytest.fixture(scope="module")

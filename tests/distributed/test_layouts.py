@@ -46,10 +46,10 @@ CASES = [
     *(Case(model, "table", (2, 2, 1)) for model in VARIANTS),
     *(
         Case(model, "deep", (2, 2, 1), {"sequence_parallel": True})
-        for model in ("gemma2", "neox", "qwen3-moe", "qwen3.5", "modernbert")
+        for model in ("gemma2", "neox", "qwen3-moe", "qwen3_5", "modernbert")
     ),
-    Case("qwen3.5", "deep-muon", (2, 1, 1)),
-    Case("qwen3.5", "deep", (1, 4, 1)),
+    Case("qwen3_5", "deep-muon", (2, 1, 1)),
+    Case("qwen3_5", "deep", (1, 4, 1)),
     Case("qwen3-6to2", "deep", (4, 1, 1), {"sequence_parallel": True}),
     Case("qwen2-3to1", "deep", (2, 2, 1)),
     Case("gpt_rope_tp2.nemo", "table", (4, 1, 1)),
@@ -61,7 +61,7 @@ CASES = [
     *(Case("gpt2", "taught", layout, {"micro_batch_size": 2}) for layout in LAYOUTS[1:]),
     *(Case("flan-t5", "deep-taught", layout) for layout in ((1, 1, 2), (2, 2, 1))),
     Case("qwen2-3to1", "deep-taught", (2, 1, 1), {"sequence_parallel": True}),
-    Case("qwen3.5", "deep-taught", (2, 2, 1)),
+    Case("qwen3_5", "deep-taught", (2, 2, 1)),
     Case("gpt2", "speech", (2, 2, 1)),
     Case("flan-t5", "speech", (1, 1, 3)),
     Case("gpt2", "adafactor", (2, 2, 1)),

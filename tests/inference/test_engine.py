@@ -20,7 +20,7 @@ from tests.support.runs import records
 ROWS = records(12)
 LIMITS = EngineLimits()
 BOTH_KINDS = pytest.mark.parametrize("backbone", ["gpt2", "flan-t5"], indirect=True)
-ALL_KINDS = pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "qwen3.5"], indirect=True)
+ALL_KINDS = pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "qwen3_5"], indirect=True)
 
 
 class LoadedBackbone:

@@ -126,7 +126,7 @@ VARIANTS = {
         | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
         | {"mlp_only_layers": [1]},
     ),
-    "qwen3.5": ("qwen3_5_text", "tokenizer.json", _BYTES | _HYBRID),
+    "qwen3_5": ("qwen3_5_text", "tokenizer.json", _BYTES | _HYBRID),
     "mt5": ("mt5", "spiece.model", _T5),
 }
 # Heads that TP=2 or TP=4 has to repeat, with queries that it has to pad.
