@@ -24,7 +24,6 @@ from benchmarks.teacher_cases import FewShot, Passages, Row, without_labels
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.planner import open_job, plan_run
-from megatron_ptune.specs.template_syntax import escape_braces
 from megatron_ptune.storage.archive import read_archive, write_archive
 from megatron_ptune.training.build import build_train_step
 from megatron_ptune.training.teacher_setup import taught_plan
@@ -56,10 +55,11 @@ def document(data: Path, scratch: Path) -> Json:
     stored = read_archive(archive)
     (task,) = stored.tasks.values()
 
-    def answer_loss(system: str | None, *, has_prompt: bool) -> float:
+    def answer_loss(context: str, *, has_prompt: bool) -> float:
         """Of the real answers, as an ordinary task's."""
-        template = replace(task.spec.template, answer_field="answer", system=system)
+        template = replace(task.spec.template, prompt_template=case.template(context))
         spec = replace(task.spec, objective="generation", options={}, template=template)
+        spec = replace(spec, row_format=replace(spec.row_format, add_eos=False))
         variant = replace(task, spec=spec)
         if not has_prompt:
             tuning = task.tuning.model_copy(update={"method": "no-prompts"})
@@ -72,9 +72,9 @@ def document(data: Path, scratch: Path) -> Json:
         "virtual_tokens": task.spec.template.virtual_tokens,
         "rows": len(case.questions),
         "seconds": seconds,
-        "loss": answer_loss(None, has_prompt=True),
-        "loss_no_context": answer_loss(None, has_prompt=False),
-        "loss_whole_text": answer_loss(escape_braces(case.text), has_prompt=False),
+        "loss": answer_loss("", has_prompt=True),
+        "loss_no_context": answer_loss("", has_prompt=False),
+        "loss_whole_text": answer_loss(case.text, has_prompt=False),
         "gap_closed": task.tuning.validation["val_gap_closed"],
     }
 

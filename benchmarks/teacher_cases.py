@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.free_text import CHAT_MODEL
+from megatron_ptune.specs.template_syntax import escape_braces
 
 _SHOTS_PER_LABEL, _VIRTUAL_TOKENS, _STEPS, _PASSAGES = 4, 40, 300, 5
 _QUESTION = "Text: {text}\nLabel:"
@@ -73,7 +74,7 @@ class FewShot:
 
 @dataclass(frozen=True)
 class Passages:
-    """Those of squad that have the most questions. None of the questions is trained on."""
+    """The first of squad's, with all questions about them. None of those is trained on."""
 
     text: str
     questions: list[Row]
@@ -83,8 +84,18 @@ class Passages:
         by_passage = defaultdict(list)
         for row in chain.from_iterable(map(read_rows, sorted(data.glob("*.jsonl")))):
             by_passage[row.pop("context")].append(row)
-        chosen = sorted(by_passage, key=lambda text: -len(by_passage[text]))[:_PASSAGES]
+        chosen = list(by_passage)[:_PASSAGES]
         return Passages("\n\n".join(chosen), [row for text in chosen for row in by_passage[text]])
 
     def config(self, folder: Path) -> Row:
-        return _config({"teacher_prompt": self.text, "user": "{question}"}, folder, deep=True)
+        task = {
+            "teacher_prompt": self.text,
+            "prompt_template": self.template(),
+            "answer_field": "answer",
+        }
+        return _config(task, folder, deep=True)
+
+    def template(self, context: str = "") -> str:
+        """Its answers are as short as the real ones, which a chat's would not be."""
+        question = "\n\nQuestion: {question}\nAnswer: {answer}\n"
+        return f"<|VIRTUAL_PROMPT_0|>{escape_braces(context)}{question}"

@@ -11,7 +11,7 @@ from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.data.records import BadRowError, Record
-from megatron_ptune.distillation.passages import split_passages, split_sentences
+from megatron_ptune.distillation.passages import sentence_ends, split_passages
 from megatron_ptune.distillation.teacher_inputs import TeacherInputs
 from megatron_ptune.inference.requests import Request, RequestBuilder
 from megatron_ptune.specs.engine_limits import EngineLimits
@@ -20,6 +20,7 @@ from megatron_ptune.specs.template_syntax import field_names, present_parts
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.cache import cache_key
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.prefixes import common_length
 from megatron_ptune.utils.progress_bar import RowProgress
 from megatron_ptune.utils.seeds import derive_seed
 
@@ -32,35 +33,27 @@ _QUESTION_TOKENS, _FEWEST_WORDS = 40, 3
 _SAMPLING = InferenceConfig(temperature=0.8, top_p=0.95, end_strings=("?", "\n"))
 
 
-class _Kind(NamedTuple):
-    name: str
-    instruction: str
-    openings: tuple[str, ...]
-    """The reply is begun for it, or a small model would answer instead of asking."""
-
-
-_FACT = _Kind(
-    "fact",
-    "Write one question about a name, number or date in this sentence",
-    ("What", "Who", "When", "Where", "Which", "How many", "In what"),
-)
+_FACTS = "fact", ("What", "Who", "When", "Where", "Which", "How many", "In what")
 _KINDS = (
-    _FACT,
-    _Kind("reason", "Write one question about a cause or a way in this sentence", ("Why", "How")),
-    _FACT,
-    _Kind("meaning", "Write one question about a term in this sentence", ("What is", "What does")),
-    _FACT,
-    _Kind("check", "Write one yes-or-no question about this sentence", ("Is", "Does", "Was")),
-    _FACT,
-    _Kind("summary", "Ask for a summary of the topic of this sentence", ("Can you summarize",)),
+    _FACTS,
+    ("reason", ("Why", "How")),
+    _FACTS,
+    ("meaning", ("What is", "What does")),
+    _FACTS,
+    ("check", ("Is", "Does", "Was")),
+    _FACTS,
+    ("summary", ("Can you summarize", "Can you describe")),
 )
+"""Each with the words that its questions start with."""
+_T5_INSTRUCTION = "Write a question about the last sentence."
 
 
 class _Seed(NamedTuple):
     number: int
     passage: str
-    sentence: str
-    kind: _Kind
+    length: int
+    """Of the passage's start that is in view. A model asks about what it has read last."""
+    kind: str
     opening: str
 
 
@@ -94,15 +87,15 @@ class Document:
         answers = predictor.answer(seeds, self._request, EngineLimits.of(self.task.decoding))
         with RowProgress(len(seeds)) as progress:
             for seed, answer in answers:
-                text = self.tokenizer.decode([*self._opening_ids(seed), *answer.tokens]).strip()
-                question = re.split(r"(?<=\?)|\n", text)[0].strip()
+                text = self.tokenizer.decode([*self.tokenizer.encode(seed.opening), *answer.tokens])
+                question = re.split(r"(?<=\?)|\n", text.strip())[0].strip()
                 if answer.finish_reason != "length" and len(question.split()) >= _FEWEST_WORDS:
                     rows.setdefault(question, self._row(seed, question))
                 progress.advance(1)
         if len(rows) < 2:
             raise UserError(
                 f"{self.backbone.folder.name} wrote no usable questions for {self.task.name!r}. "
-                "Take a backbone that follows instructions, or give the task rows."
+                "Take a larger backbone, or give the task rows."
             )
         return list(rows.values())
 
@@ -111,43 +104,47 @@ class Document:
         text, draw = self._inputs.text, random.Random(derive_seed(self.seed, "questions"))
         most_tokens = min(_PASSAGE_TOKENS, self.backbone.architecture.max_positions // 4)
         passages = split_passages(text, self.tokenizer, most_tokens)
-        sentences = [(n, x) for n, passage in enumerate(passages) for x in split_sentences(passage)]
+        sentences = [(n, x) for n, passage in enumerate(passages) for x in sentence_ends(passage)]
         draw.shuffle(sentences)
         usual = min(_MOST_QUESTIONS, max(_FEWEST_QUESTIONS, len(self.tokenizer.encode(text))))
         chosen = sorted(islice(cycle(sentences), self.task.options["questions"] or usual))
         return [
-            _Seed(number, passages[n], sentence, kind, draw.choice(kind.openings))
-            for number, ((n, sentence), kind) in enumerate(zip(chosen, cycle(_KINDS)))
+            _Seed(number, passages[n], end, kind, draw.choice(openings))
+            for number, ((n, end), (kind, openings)) in enumerate(zip(chosen, cycle(_KINDS)))
         ]
 
     def _request(self, seed: _Seed) -> Request:
-        instruction = f'{seed.kind.instruction}: "{seed.sentence}"'
-        record = Record(f"question {seed.number + 1}", {self._fields[0]: instruction})
-        try:
-            request = self._builder.for_row(self._inputs.instructed(record, seed.passage))
-        except BadRowError as problem:
-            raise UserError(f"The request for {record.origin} {problem}") from None
-        head = self._builder.encoder.answer_head_ids if request.head else []
-        given = request.input.continued([*head, *self._opening_ids(seed)])
-        room = self._builder.room_after(given) or _QUESTION_TOKENS
-        params = replace(
-            request.params,
-            seed=derive_seed(self.seed, seed.number),
-            max_tokens=min(_QUESTION_TOKENS, room),
-        )
+        """A decoder goes on from the opening in the question's own place, as Magpie has it."""
+        if self.backbone.architecture.has_encoder:
+            request = self._asking(seed, _T5_INSTRUCTION)
+            given = request.input.continued(self.tokenizer.encode(seed.opening))
+        else:
+            request, other = (self._asking(seed, f"{seed.opening} {x}") for x in ("a", "the"))
+            shared = common_length([request.input.text, other.input.text])
+            given = replace(request.input, text=request.input.text[:shared])
+        params = replace(request.params, seed=derive_seed(self.seed, seed.number))
         return replace(request, input=given, params=params)
 
-    def _opening_ids(self, seed: _Seed) -> list[int]:
-        follows_text = not (self.task.template.is_chat or self.backbone.architecture.has_encoder)
-        return self.tokenizer.encode(" " * follows_text + seed.opening)
+    def _asking(self, seed: _Seed, question: str) -> Request:
+        record = Record(f"question {seed.number + 1}", {self._fields[0]: question})
+        text = seed.passage[: seed.length] + self._ending
+        try:
+            return self._builder.for_row(self._inputs.instructed(record, text))
+        except BadRowError as problem:
+            raise UserError(f"The request for {record.origin} {problem}") from None
 
     def _row(self, seed: _Seed, question: str) -> dict[str, Any]:
         return {
             "written_by": self.backbone.folder.name,
-            "question_kind": seed.kind.name,
+            "question_kind": seed.kind,
             self._fields[0]: question,
-            TEACHER_PROMPT: seed.passage,
+            TEACHER_PROMPT: seed.passage + self._ending,
         }
+
+    @property
+    def _ending(self) -> str:
+        """The white space that parts the whole text from the template, and so each passage."""
+        return self._inputs.text[len(self._inputs.text.rstrip()) :]
 
     @cached_property
     def _fields(self) -> list[str]:

@@ -7,7 +7,7 @@ from megatron_ptune.tokenization.tokenizer import Tokenizer
 
 _PARAGRAPH_END = re.compile(r"\n\s*\n")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z])|(?<=[。！？])|\s*\n\s*")  # noqa: RUF001
-_SHORTEST_SENTENCE, _LONGEST_SENTENCE = 20, 300
+_SHORTEST_SENTENCE = 20
 
 
 def split_passages(text: str, tokenizer: Tokenizer, most_tokens: int) -> list[str]:
@@ -26,7 +26,10 @@ def split_passages(text: str, tokenizer: Tokenizer, most_tokens: int) -> list[st
     return [passage.strip() for passage in (*passages, text[start:]) if passage.strip()]
 
 
-def split_sentences(passage: str) -> list[str]:
-    """Long ones are cut, and fragments such as headings are left out."""
-    sentences = [x for x in _SENTENCE_END.split(passage) if len(x) >= _SHORTEST_SENTENCE]
-    return [sentence[:_LONGEST_SENTENCE] for sentence in sentences or [passage]]
+def sentence_ends(passage: str) -> list[int]:
+    """Fragments, such as headings, count with the sentence that follows."""
+    ends = [0]
+    for match in _SENTENCE_END.finditer(passage):
+        if match.start() - ends[-1] >= _SHORTEST_SENTENCE and match.start() < len(passage):
+            ends.append(match.start())
+    return [*ends[1:], len(passage)]

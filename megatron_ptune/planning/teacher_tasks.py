@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.distillation.teacher_inputs import TeacherInputs
 from megatron_ptune.objectives.objective import has_teacher
@@ -53,7 +54,8 @@ def check_teachers(
         inputs.encode(rows[int(rows.lengths().argmax())])
         _warn_if_run_together(task, inputs.text)
         name = task.template.answer_field
-        if name is not None and rows.awaits_teacher().all():
+        is_written = rows[0].record.has(TEACHER_PROMPT)  # a document's questions never have one
+        if name is not None and rows.awaits_teacher().all() and not is_written:
             logger.warning(f"No row of {task.name!r} has {name!r}, so the teacher writes them all.")
 
 
