@@ -10,6 +10,9 @@ from megatron_ptune.data.rows import Row
 TEACHER_PROMPT = "teacher_prompt"
 """The task's option, and the field by which a row gives its teacher another text."""
 
+QUOTATION = "teacher_quotes"
+"""A row's field with text that the teacher is made to answer with. It is no label."""
+
 ANSWER_TOKENS = 128
 """The most that a teacher writes, unless the task or its given answers say otherwise."""
 
@@ -22,11 +25,10 @@ class QuestionEncoder(RowEncoder):
         return f"{super().signature} {self.task.tokens_to_generate}"
 
     def inputs(self, record: Record) -> dict[str, Any]:
-        own = self.unseen_text(record)
-        return super().inputs(record) | ({TEACHER_PROMPT: own} if own else {})
+        return super().inputs(record) | _for_the_teacher(record)
 
     def unseen_text(self, record: Record) -> str:
-        return record.text(TEACHER_PROMPT) if record.has(TEACHER_PROMPT) else ""
+        return "\0".join(_for_the_teacher(record).values())
 
     def answers(self, record: Record) -> list[str]:
         return super().answers(record) if self.is_answered(record) else []
@@ -52,3 +54,7 @@ class QuestionEncoder(RowEncoder):
 
 class ChatQuestionEncoder(QuestionEncoder, ConversationEncoder):
     pass
+
+
+def _for_the_teacher(record: Record) -> dict[str, str]:
+    return {name: record.text(name) for name in (TEACHER_PROMPT, QUOTATION) if record.has(name)}

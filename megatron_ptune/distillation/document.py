@@ -8,8 +8,8 @@ from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron_ptune.backbones.backbone import Backbone
-from megatron_ptune.config.inference import InferenceConfig
-from megatron_ptune.data.question_rows import TEACHER_PROMPT
+from megatron_ptune.config.inference import CONSTRAINTS, InferenceConfig
+from megatron_ptune.data.question_rows import QUOTATION, TEACHER_PROMPT
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.distillation.passages import sentence_ends, split_passages
 from megatron_ptune.distillation.teacher_inputs import TeacherInputs
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _PASSAGE_TOKENS = 256
 _FEWEST_QUESTIONS, _MOST_QUESTIONS = 200, 20_000
+_QUESTIONS_PER_QUOTE, _CUE_WORDS, _QUOTED_WORDS = 3, 5, 24
 _QUESTION_TOKENS, _FEWEST_WORDS = 40, 3
 _SAMPLING = InferenceConfig(temperature=0.8, top_p=0.95, end_strings=("?", "\n"))
 
@@ -79,7 +80,10 @@ class Document:
 
     def stand_in_rows(self) -> list[dict[str, Any]]:
         """As many as will be written, for planning without weights."""
-        return [self._row(seed, f"(question {seed.number + 1})") for seed in self._seeds()]
+        questions = [
+            self._row(x.kind, f"(question {x.number + 1})", x.passage) for x in self._seeds()
+        ]
+        return questions + self._quotes()
 
     def write_rows(self, predictor: "Predictor") -> list[dict[str, Any]]:
         """Every rank asks together. Unfinished and repeated questions are left out."""
@@ -90,24 +94,34 @@ class Document:
                 text = self.tokenizer.decode([*self.tokenizer.encode(seed.opening), *answer.tokens])
                 question = re.split(r"(?<=\?)|\n", text.strip())[0].strip()
                 if answer.finish_reason != "length" and len(question.split()) >= _FEWEST_WORDS:
-                    rows.setdefault(question, self._row(seed, question))
+                    rows.setdefault(question, self._row(seed.kind, question, seed.passage))
                 progress.advance(1)
         if len(rows) < 2:
             raise UserError(
                 f"{self.backbone.folder.name} wrote no usable questions for {self.task.name!r}. "
                 "Take a larger backbone, or give the task rows."
             )
-        return list(rows.values())
+        return [*rows.values(), *self._quotes()]
+
+    def _quotes(self) -> list[dict[str, Any]]:
+        """Requests to go on from a few words. They reach the facts that no question asks for."""
+        if self.task.choices or self.task.decoding.changed(*CONSTRAINTS):
+            return []
+        words = [passage.split() for passage in self._passages]
+        places = [(n, at) for n, each in enumerate(words) for at in range(_CUE_WORDS, len(each))]
+        count, rows = min(len(places), self._count // (1 + _QUESTIONS_PER_QUOTE)), []
+        for n, at in (places[number * len(places) // count] for number in range(count)):
+            cue = " ".join(words[n][at - _CUE_WORDS : at])
+            row = self._row("quote", f'What follows "{cue}"?', self._passages[n])
+            rows.append(row | {QUOTATION: " ".join(words[n][at : at + _QUOTED_WORDS])})
+        return rows
 
     def _seeds(self) -> list[_Seed]:
         """Every sentence has its turn, with the kinds of question in rotation."""
-        text, draw = self._inputs.text, random.Random(derive_seed(self.seed, "questions"))
-        most_tokens = min(_PASSAGE_TOKENS, self.backbone.architecture.max_positions // 4)
-        passages = split_passages(text, self.tokenizer, most_tokens)
+        passages, draw = self._passages, random.Random(derive_seed(self.seed, "questions"))
         sentences = [(n, x) for n, passage in enumerate(passages) for x in sentence_ends(passage)]
         draw.shuffle(sentences)
-        usual = min(_MOST_QUESTIONS, max(_FEWEST_QUESTIONS, len(self.tokenizer.encode(text))))
-        chosen = sorted(islice(cycle(sentences), self.task.options["questions"] or usual))
+        chosen = sorted(islice(cycle(sentences), self._count - len(self._quotes())))
         return [
             _Seed(number, passages[n], end, kind, draw.choice(openings))
             for number, ((n, end), (kind, openings)) in enumerate(zip(chosen, cycle(_KINDS)))
@@ -133,13 +147,23 @@ class Document:
         except BadRowError as problem:
             raise UserError(f"The request for {record.origin} {problem}") from None
 
-    def _row(self, seed: _Seed, question: str) -> dict[str, Any]:
+    def _row(self, kind: str, question: str, passage: str) -> dict[str, Any]:
         return {
             "written_by": self.backbone.folder.name,
-            "question_kind": seed.kind,
+            "question_kind": kind,
             self._fields[0]: question,
-            TEACHER_PROMPT: seed.passage + self._ending,
+            TEACHER_PROMPT: passage + self._ending,
         }
+
+    @property
+    def _count(self) -> int:
+        usual = min(_MOST_QUESTIONS, max(_FEWEST_QUESTIONS, self._inputs.own_tokens))
+        return self.task.options["questions"] or usual
+
+    @cached_property
+    def _passages(self) -> list[str]:
+        most_tokens = min(_PASSAGE_TOKENS, self.backbone.architecture.max_positions // 4)
+        return split_passages(self._inputs.text, self.tokenizer, most_tokens)
 
     @property
     def _ending(self) -> str:

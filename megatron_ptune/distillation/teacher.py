@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_ptune.backbones.backbone import Backbone
 from megatron_ptune.config.inference import CONSTRAINTS
+from megatron_ptune.data.question_rows import QUOTATION
 from megatron_ptune.data.records import BadRowError, to_json
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.row_storage import CUT_TEXT, NO_PROMPT, Example, TeacherFacts
@@ -121,7 +122,19 @@ class Teacher:
         if example.answers:
             return _reading(row)
         request = self._builder.for_row(self._inputs.record(example, is_answered=False), room=1)
+        if example.record.has(QUOTATION):
+            request = replace(request, input=self._quoting(request, example.record.text(QUOTATION)))
         return TraceRequest(replace(request, params=replace(request.params, final_states=True)))
+
+    def _quoting(self, request: Request, text: str) -> TokenizedInput:
+        """With the text as its only choice, and no end token."""
+        given, encoder = request.input, self._builder.encoder
+        follows_text = given.source is None and not self._task.template.is_chat
+        head = encoder.answer_head_ids if request.head else []
+        ids = [*head, *self._shared.tokenizer.encode(" " * follows_text + text)]
+        return replace(
+            given, choices={text: np.array(ids[: self._builder.room_after(given)], np.int32)}
+        )
 
     def _score_baselines(
         self, examples: list[Example], micro_rows: int

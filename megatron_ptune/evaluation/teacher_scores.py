@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from megatron_ptune.data.question_rows import TEACHER_PROMPT
+from megatron_ptune.data.question_rows import QUOTATION, TEACHER_PROMPT
 from megatron_ptune.data.row_storage import CUT_TEXT, NO_PROMPT
 from megatron_ptune.evaluation.scoring import Scored
 from megatron_ptune.utils.errors import counted
@@ -32,7 +32,11 @@ def teacher_scores(scored: Sequence[Scored]) -> dict[str, float]:
 def sample_answers(scored: Sequence[Scored]) -> list[dict[str, Any]]:
     return [
         {
-            "input": {k: x for k, x in one.example.record.fields.items() if k != TEACHER_PROMPT},
+            "input": {
+                k: x
+                for k, x in one.example.record.fields.items()
+                if k not in (TEACHER_PROMPT, QUOTATION)
+            },
             "teacher": one.example.teacher.answer,
             "prompt": one.sample,
         }

@@ -55,7 +55,13 @@ def test_a_document_beyond_the_context_gets_questions_once(copy_of, tmp_path, mo
     assert len({row["teacher_prompt"] for row in rows}) > 2
     assert all(row["teacher_prompt"] in 3 * TEXT for row in rows)
     answers = (archive.parent / "teacher_answers.jsonl").read_text().splitlines()
-    assert {json.loads(x)["input"]["text"] for x in answers} <= {row["text"] for row in rows}
+    answers = list(map(json.loads, answers))
+    assert {x["input"]["text"] for x in answers} <= {row["text"] for row in rows}
+    quotes = [x for x in answers if x["input"]["text"].startswith("What follows")]
+    assert quotes
+    for quote in quotes:
+        cue = quote["input"]["text"].split('"')[1]
+        assert f"{cue} {quote['answer']}" in " ".join((3 * TEXT).split())
 
     with pytest.raises(UserError, match="give each row the part that it needs"):
         load(archive).evaluate([{"text": "Why?"}])
