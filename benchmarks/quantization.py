@@ -10,10 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
-
 import megatron_ptune
 from benchmarks.cases import GPT2, Case
+from benchmarks.markdown import is_recorded, read
 from benchmarks.recording import record
 from megatron_ptune.parallel.microbatches import configure_microbatches
 
@@ -24,8 +23,6 @@ VARIANTS = {
     "integer products": ["model.quantization=int8", "model.integer_products=true"],
 }
 _STEPS, _TIMED_STEPS, _WARM_UP = 300, 12, 2
-# They hold the three libraries to an older CPU's instructions.
-_LIMITS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
 
 
 def accuracy(case: Case, overrides: list[str]) -> float:
@@ -68,10 +65,11 @@ def main() -> None:
             cases.append({"name": name, "test_accuracy": accuracy(case, overrides)})
             print(json.dumps(cases[-1]), flush=True)
     else:
-        cases = [{"name": name, "seconds": x} for name, x in step_seconds(case).items()]
-        print(json.dumps(cases), torch.backends.cpu.get_cpu_capability())
-        limits = [f"{key}={os.environ[key]}" for key in _LIMITS if key in os.environ]
-        command = " ".join([*limits, command])
+        instructions = os.environ.get("ONEDNN_MAX_CPU_ISA", "all")
+        cases = read("quantized_speed")["cases"] if is_recorded("quantized_speed") else []
+        cases = [x for x in cases if x["instructions"] != instructions]
+        cases.append({"instructions": instructions, "seconds": step_seconds(case)})
+        print(json.dumps(cases[-1]))
     if options.record:
         record(f"quantized_{options.measure}", command, cases)
 

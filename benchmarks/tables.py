@@ -102,12 +102,13 @@ def quantized_accuracy() -> str:
 
 
 def quantized_speed() -> str:
-    cases = read("quantized_speed")["cases"]
-    rows = [
-        [x["name"], f"{x['seconds']:.2f}", f"{ratio(cases[0]['seconds'], x['seconds'], 2):.2f}×"]
-        for x in cases
-    ]
-    return table("quantized_speed", ["Weights", "A step, s", "Speed"], rows)
+    cases, rows = read("quantized_speed")["cases"], []
+    for case in cases:
+        plain, *others = case["seconds"].values()
+        cells = [f"{seconds:.2f} ({ratio(plain, seconds, digits=2):.2f}×)" for seconds in others]
+        rows.append([case["instructions"], f"{plain:.2f}", *cells])
+    columns = ["Instructions", *(f"{name}, s" for name in cases[0]["seconds"])]
+    return table("quantized_speed", columns, rows)
 
 
 def speech() -> str:
