@@ -21,6 +21,7 @@ from benchmarks.load import Server, ask_in_turn, serving
 from benchmarks.markdown import Json, is_recorded, read
 from benchmarks.recording import measured_commit, record
 from benchmarks.teacher_cases import FewShot, Passages, Row, without_labels
+from megatron_ptune.data.spool import with_spooled_rows
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.planning.job import read_job
 from megatron_ptune.planning.planner import open_job, plan_run
@@ -30,6 +31,7 @@ from megatron_ptune.training.teacher_setup import taught_plan
 
 _FLOAT32 = "trainer.precision=32"
 _PEER_STEPS, _CLIENTS, _ROUNDS, _ROWS_IN_A_ROUND = 2, 32, 3, 128
+_KL_ROWS = 256
 _KL_KEYS = ("kl", "kl_no_prompt", "kl_cut_text", "agreement", "gap_closed", "tokens_saved")
 
 
@@ -39,10 +41,11 @@ def few_shot(data: Path, scratch: Path, *, deep: bool) -> Json:
     archive = megatron_ptune.train(case.config(scratch / "run", deep=deep))
     seconds = time.process_time() - started
     model = megatron_ptune.load(archive, [_FLOAT32])
-    own, labelled = model.evaluate(without_labels(case.test)), model.evaluate(case.test)
+    own, labelled = model.evaluate(without_labels(case.test[:_KL_ROWS])), model.evaluate(case.test)
     result = {key: own[key] for key in _KL_KEYS} | {"seconds": seconds, "rows": own["rows"]}
     result |= {key: labelled[key] for key in ("accuracy", "teacher_accuracy")}
     if deep:
+        print(json.dumps(result), flush=True)
         result |= _peer_time(case, scratch) | _served(case, archive)
     return result
 
@@ -81,7 +84,7 @@ def document(data: Path, scratch: Path) -> Json:
 
 def _peer_time(case: FewShot, scratch: Path) -> Json:
     """A few of its steps on our first batches, and from them the whole run's time."""
-    job = read_job(case.config(scratch / "run", deep=True))
+    job = read_job(with_spooled_rows(case.config(scratch / "run", deep=True), scratch))
     plan = plan_run(job, *open_job(job))
     train_step, run = build_train_step(plan, join_world(plan.placement))
     plan, _ = taught_plan(plan, train_step.runner.model, run.archive.backbone.fingerprint)
