@@ -16,7 +16,7 @@ from megatron_ptune.storage.archive import read_archive
 from megatron_ptune.training.teacher_setup import taught_plan
 from tests.support.chats import CONVERSATION_TEMPLATES
 from tests.support.engines import exported
-from tests.support.models import load_reference
+from tests.support.models import edit_config, load_reference
 from tests.support.oracles import TOLERANCE
 from tests.support.processes import ptune
 from tests.support.runs import (
@@ -339,3 +339,14 @@ def test_a_text_that_runs_into_the_template_gets_a_notice(tiny, tmp_path, caplog
     assert "with nothing between" not in caplog.text
     make_plan(taught_config(tmp_path, tiny("gpt2"), task=TAUGHT_TASK | {"teacher_prompt": "Say."}))
     assert "reads 'Say.Text: {text} Kind:', with nothing between" in caplog.text
+
+
+def test_a_long_shallow_prompt_gets_a_lower_rate(copy_of, tmp_path):
+    edit_config(backbone := copy_of("llama3"), max_position_embeddings=512)
+
+    def rate(tokens, style):
+        task = TAUGHT_TASK | {"total_virtual_tokens": tokens}
+        return make_train_step(taught_config(tmp_path, backbone, style, task))[1].peak_lr
+
+    assert rate(4, {}) == rate(40, {}) == pytest.approx(2 * rate(160, {}), rel=0.05)
+    assert rate(4, DEEP) == rate(160, DEEP)
