@@ -14,7 +14,6 @@ from megatron_ptune.planning.restore import encoder_to_continue
 from megatron_ptune.planning.run_plan import PromptPlan
 from megatron_ptune.planning.splits import Splits
 from megatron_ptune.planning.teacher_tasks import starting_ids
-from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.external import ExternalEncoder
 from megatron_ptune.specs.hyperparameters import PromptInit
 from megatron_ptune.specs.layout import Layout
@@ -50,7 +49,7 @@ def plan_prompts(
         if restored is not None and template.init_from_task is not None:
             stored_starts[name] = stored = restored.tasks[template.init_from_task]
             check_fits(template.init_from_task, stored.prompt, architecture)
-        inits[name] = _init(model, task, stored_starts.get(name), splits.training, architecture)
+        inits[name] = _init(model, task, stored_starts.get(name), splits.training)
         if inits[name].method == "teacher" and model.trains:
             ids = starting_ids(tasks[name], splits.training.of(name)[0], tokenizer, architecture)
             inits[name] = PromptInit("teacher", ids=ids)
@@ -73,11 +72,7 @@ def plan_prompts(
 
 
 def _init(
-    model: ModelConfig,
-    task: TaskSpec,
-    stored: StoredTask | None,
-    training: Examples,
-    architecture: Architecture,
+    model: ModelConfig, task: TaskSpec, stored: StoredTask | None, training: Examples
 ) -> PromptInit:
     if not model.reads_prompt_tuning:
         has_vectors = stored is not None and stored.spec.template.virtual_tokens > 0
@@ -89,7 +84,7 @@ def _init(
     if has_teacher(task):
         return PromptInit("teacher")
     init = automatic_init(task, training.of(task.name))
-    if init.method == "vocab" and model.is_deep and architecture.kind == "decoder":
+    if init.method == "vocab" and model.is_deep and task.template.messages_field is not None:
         return PromptInit("rows")  # it then starts as an example of the task
     return replace(init, text=init.text or text)
 

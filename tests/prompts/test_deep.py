@@ -11,6 +11,7 @@ import transformers
 from benchmarks.peer import padded_batch
 from megatron_ptune import UserError, load, train
 from megatron_ptune.storage.archive import read_archive
+from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.models import load_reference
 from tests.support.runs import (
     DEEP,
@@ -23,6 +24,7 @@ from tests.support.runs import (
     make_train_step,
     records,
     relative_error,
+    write_rows,
 )
 
 START = "Kind: animal fruit tool"
@@ -174,3 +176,21 @@ def test_a_deep_task_goes_on_from_a_deep_one_only(tiny, tmp_path):
 def test_a_marker_after_the_start_is_refused(tiny, tmp_path, task):
     with pytest.raises(UserError, match="a deep prompt precedes the whole input"):
         make_plan(make_config(tmp_path, tiny("gpt2"), DEEP, [task]))
+
+
+def test_a_prompt_can_start_as_the_first_row(tiny, tmp_path):
+    changes = DEEP | {"model.prompt_tuning.new_prompt_init_methods": "rows"}
+    plan, train_step = make_train_step(make_config(tmp_path, tiny("gpt2"), changes))
+    ids = torch.tensor(plan.data.training.rows[0].text[None, 4:8]).long()
+    theirs = load_reference(tiny("gpt2"))(ids, use_cache=True).past_key_values.layers[-1]
+    expected = torch.cat([theirs.keys, theirs.values]).permute(2, 0, 1, 3)
+    assert relative_error(layers_of(train_step.table.finished()["kind"])[-1], expected) < 1e-4
+
+
+def test_free_text_conversations_start_from_64_tokens_of_their_rows(chat_model, tmp_path):
+    task = {"taskname": "kind", "messages_field": "messages"}
+    backbone = chat_model(CONVERSATION_TEMPLATES["tools"])
+    config = make_config(tmp_path, backbone, DEEP | {"model.data.validation_ds": []}, [task])
+    write_rows(tmp_path / "train.jsonl", [{"messages": turns("a", f"b{n}")} for n in range(9)])
+    init = make_plan(config).prompts.inits["kind"]
+    assert (init.method, len(init.ids)) == ("rows", 64)
