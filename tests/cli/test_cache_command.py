@@ -3,23 +3,26 @@ import os
 import time
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from megatron_ptune import load, train
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.data.spool import spooled
+from megatron_ptune.distillation.trace_files import find_traces, store_traces
+from megatron_ptune.distillation.traces import Trace
 from megatron_ptune.pretrained import tokenizer_conversion
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.speech import attachment_finder, open_encoder
-from megatron_ptune.utils.cache import file_lock
+from megatron_ptune.utils.cache import entry_path, file_lock
 from tests.support.nemo import FIXTURES
 from tests.support.processes import exit_status
 from tests.support.runs import contents, make_config, make_plan, results
 from tests.support.speech import tone
 
 PATTERNS = {"tokens": "*.tokens", "speech": "speech/*/*.npy", "nemo": "nemo-*"}
-PATTERNS |= {"tokenizers": "*.tokenizer", "rows": "rows-*"}
+PATTERNS |= {"tokenizers": "*.tokenizer", "teacher": "teacher/*/*.safetensors", "rows": "rows-*"}
 KEY = "0123456789abcdef" * 2
 
 
@@ -38,11 +41,14 @@ def use(folder, tiny, speech, tmp_path, monkeypatch):
     (tmp_path / "clip.wav").write_bytes(tone(300))
     recording = attachment_finder(tmp_path)("clip.wav")
     encoder = open_encoder(str(speech / "whisper"), folder)
+    traces = entry_path(folder, "teacher", KEY)
+    trace = Trace(np.zeros(1, np.int32), np.zeros((1, 4), np.uint8), "a", False, 1)
     users = {
         "tokens": lambda: make_plan(config),
         "speech": lambda: encoder.embed(recording, "cpu"),
         "nemo": lambda: NemoArchive(str(FIXTURES / "gpt_tp1.nemo")).shards(),
         "tokenizers": lambda: open_pretrained(str(tiny("gpt2"))).tokenizer(TokenizerConfig()),
+        "teacher": lambda: find_traces(traces) or store_traces(traces, [trace]),
         "rows": lambda: spooled("train_ds", [{"text": "a"}], folder),
     }
     return lambda kind: users[kind]()
@@ -79,17 +85,19 @@ def test_it_shows_the_folder_and_each_kinds_size(entries, folder, capsys):
         "  speech: 1 entry, 0.0 MB",
         f"  nemo: 1 entry, {unpacked / 1e6:.1f} MB",
         "  tokenizers: 1 entry, 0.0 MB",
+        "  teacher: 1 entry, 0.0 MB",
         "  rows: 1 entry, 0.0 MB",
     ]
     assert kept(entries) == list(PATTERNS)
 
 
 def test_pruning_deletes_what_has_not_been_used_for_so_long(entries, folder, capsys):
-    for kind, days in zip(PATTERNS, (31, 29, 1, 10, 5), strict=True):
+    for kind, days in zip(PATTERNS, (31, 29, 1, 10, 15, 5), strict=True):
         age([entries[kind]], days)
     for options, left in [
-        ([], ["speech", "nemo", "tokenizers", "rows"]),
-        (["--older-than", "20"], ["nemo", "tokenizers", "rows"]),
+        ([], ["speech", "nemo", "tokenizers", "teacher", "rows"]),
+        (["--older-than", "20"], ["nemo", "tokenizers", "teacher", "rows"]),
+        (["--older-than", "12"], ["nemo", "tokenizers", "rows"]),
         (["--older-than", "7"], ["nemo", "rows"]),
         (["--older-than", "1.5"], ["nemo"]),
         (["--older-than", "0"], []),

@@ -124,7 +124,7 @@ def test_an_archive_predicts_and_evaluates_all_three(tiny, tmp_path):
     ("backbone", "task", "row", "message"),
     [
         ("bert", KIND_TASK, {}, "must be classification, .*, retrieval or token-classification"),
-        ("gpt2", CLASSES, {}, "must be generation"),
+        ("gpt2", CLASSES, {}, "must be distillation or generation"),
         (
             "bert",
             CLASSES,
