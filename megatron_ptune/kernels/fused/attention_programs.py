@@ -275,7 +275,7 @@ def _scores(
     """With their slopes by the products. `offsets` are the keys' positions less the queries'."""
     scores = shape.scale * tl.dot(down, tl.trans(across), input_precision="ieee")
     slopes = tl.full((1, 1), shape.scale, tl.float32)
-    if shape.softcap:
+    if shape.softcap > 0:
         tanh = 2 * tl.sigmoid(2 * scores / shape.softcap) - 1
         scores, slopes = shape.softcap * tanh, slopes * (1 - tanh * tanh)
     if bias is not None:
