@@ -16,7 +16,7 @@ from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.stage import Stage
 from megatron_ptune.backbones.unused_tensors import check_unused_tensors
 from megatron_ptune.config.model_section import Quantization
-from megatron_ptune.kernels.cpu_memory import reuse_freed_memory
+from megatron_ptune.kernels.cpu_memory import return_freed_memory, reuse_freed_memory
 from megatron_ptune.kernels.fp8 import Fp8Matrix
 from megatron_ptune.kernels.integer import IntegerMatrix
 from megatron_ptune.kernels.linear import FrozenMatrix, OneDnnMatrix
@@ -37,6 +37,8 @@ def load_stage(
         stage = Stage(architecture, layers, runtime)
     stage.requires_grad_(False)
     weights, _, sources_of = open_weights(pretrained, architecture, runtime)
+    if runtime.quantization and world.device.type == "cpu":
+        return_freed_memory()
     reader = _Reader(weights, world.device)
     # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
     head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix

@@ -6,6 +6,7 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 REUSED_BYTES = 64 << 20
+_RETURNED_BYTES = 1 << 17
 _SPARE_BYTES = 1 << 30
 _CACHED_MATMULS = 64
 
@@ -17,6 +18,12 @@ def reuse_freed_memory() -> None:
         if not mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES):
             mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES // 2)  # the most that an older glibc takes
         mallopt(_M_TRIM_THRESHOLD, _SPARE_BYTES)
+
+
+def return_freed_memory() -> None:
+    """While weights are quantised, or their temporaries would leave holes between the results."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _RETURNED_BYTES)
 
 
 def limit_matmul_caches() -> None:
