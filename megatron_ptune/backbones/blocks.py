@@ -103,11 +103,15 @@ class SelfAttention(Attention):
         return outputs * (gates if kept is None else gates.index_select(0, kept)).sigmoid()
 
     def center_keys(self) -> None:
-        """Once the bias is loaded."""
+        """Once the weights are loaded."""
+        assert self.norm is not None
         spec, linear = self.spec, self.query_key_value
         rotated = 0 if spec.rotary is None else int(spec.head_size * spec.rotary.fraction)
-        _, keys, _ = linear.bias.split([share.size for share in linear.shares])
-        keys.view(-1, spec.head_size)[:, rotated:] = 0
+        sizes = [share.size for share in linear.shares]
+        bias = linear.bias.split(sizes)[1].view(-1, spec.head_size)
+        weight = linear.matrix.dense().split(sizes)[1].float()
+        from_norm = (weight @ self.norm.bias).view_as(bias)
+        bias[:, rotated:] = -from_norm[:, rotated:]
 
     def _head_norms(self) -> HeadNorms | None:
         if self.spec.query_key_norm is None:

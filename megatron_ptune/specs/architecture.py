@@ -81,6 +81,7 @@ class AttentionSpec:
     centers_keys: bool = False
     """Whether the keys' bias is left out where it is not rotated, which changes no softmax.
 
+    That includes what the projection makes of the layer norm's bias.
     Pythia's is so large that its scores, and so its gradients, would lose most of their digits.
     """
 

@@ -43,9 +43,8 @@ def test_a_deep_prompts_gradient_equals_peft(tiny, tmp_path, name):
     model = load_reference(tiny(name))
     if name == "neox":  # ours are without the bias of the four features that are not rotated
         for part, layer in zip(layers, model.gpt_neox.layers, strict=True):
-            part[:, 0, :, 2:] += layer.attention.query_key_value.bias.detach().view(4, 3, 6)[
-                :, 1, 2:
-            ]
+            bias = layer.attention.query_key_value(layer.input_layernorm.bias).detach()
+            part[:, 0, :, 2:] += bias.view(4, 3, 6)[:, 1, 2:]
     peer, prompt = with_prompt(model, torch.stack(layers, dim=1))
     expected = peer(**padded_batch(rows)).loss
     expected.backward()
