@@ -19,6 +19,7 @@ from megatron_ptune.config.model_section import Quantization
 from megatron_ptune.kernels.cpu_memory import return_freed_memory, reuse_freed_memory
 from megatron_ptune.kernels.fp8 import Fp8Matrix
 from megatron_ptune.kernels.integer import IntegerMatrix
+from megatron_ptune.kernels.integer_routines import fastest_routine
 from megatron_ptune.kernels.linear import FrozenMatrix, OneDnnMatrix
 from megatron_ptune.kernels.quantized import QuantizedMatrix, QuantizedRows, columns_to_read
 from megatron_ptune.kernels.transformer_engine import te_norm
@@ -133,7 +134,7 @@ def _hold_quantized(module: nn.Module, rows: QuantizedRows, runtime: Runtime) ->
     if isinstance(module, ExpertLinear):
         module.hold_quantized(rows)
     elif isinstance(module, FrozenLinear) and runtime.integer_products:
-        module.matrix = IntegerMatrix(rows, module.get_parameter("weight").dtype)
+        module.matrix = IntegerMatrix(rows, module.get_parameter("weight").dtype, fastest_routine())
     elif isinstance(module, FrozenLinear):
         # Packing pays only for a weight that stays.
         routine = OneDnnMatrix if issubclass(runtime.matrix, OneDnnMatrix) else FrozenMatrix

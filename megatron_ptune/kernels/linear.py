@@ -1,16 +1,13 @@
 """Matmuls with a frozen weight: no weight gradient, so no input is kept for one."""
 
 from functools import cached_property
-from time import thread_time
-from timeit import repeat
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# oneDNN's operators are private, and a near tie would make the choice vary from run to run.
-_REQUIRED_LEAD = 1.25
+from megatron_ptune.kernels.timing import leads
 
 
 class FrozenMatrix:
@@ -84,20 +81,7 @@ def works(kind: type[FrozenMatrix], device: torch.device, dtype: torch.dtype) ->
 
 
 def onednn_leads(dtype: torch.dtype) -> bool:
-    """Times one forward and one backward matmul with oneDNN, and with PyTorch's default.
-
-    They run on one thread and are timed by that thread's clock, so that whatever else the machine
-    is doing cannot decide it.
-    """
+    """Times one forward and one backward matmul with oneDNN, and with PyTorch's default."""
     inputs, weight = torch.ones(256, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
-
-    def seconds(matrix: FrozenMatrix) -> float:
-        timings = repeat(lambda: matrix.backward(matrix(inputs)), timer=thread_time, number=1)
-        return min(timings)
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        return seconds(OneDnnMatrix(weight)) * _REQUIRED_LEAD < seconds(FrozenMatrix(weight))
-    finally:
-        torch.set_num_threads(threads)
+    onednn, default = OneDnnMatrix(weight), FrozenMatrix(weight)
+    return leads(lambda: onednn.backward(onednn(inputs)), lambda: default.backward(default(inputs)))

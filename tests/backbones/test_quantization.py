@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.kernels.integer import IntegerMatrix, has_integer_products
+from megatron_ptune.kernels.integer_routines import Convolution, Matmul
 from megatron_ptune.kernels.quantized import QuantizedRows
 from megatron_ptune.planning.memory import estimate_memory
 from megatron_ptune.storage.archive import read_archive
@@ -126,7 +127,8 @@ needs_x86 = pytest.mark.skipif(not has_integer_products(torch.device("cpu")), re
 
 
 @needs_x86
-def test_an_integer_product_is_that_of_the_rounded_factors():
+@pytest.mark.parametrize("routine", [Matmul, Convolution])
+def test_an_integer_product_is_that_of_the_rounded_factors(routine):
     """With every factor at its limit in one row, where sums of 16 bits would overflow."""
     generator = torch.Generator().manual_seed(0)
     weight, inputs, gradient = (
@@ -134,7 +136,7 @@ def test_an_integer_product_is_that_of_the_rounded_factors():
     )
     weight[0], inputs[0], inputs[1] = 1, 1, 0
     rows = QuantizedRows.of("int8", [weight], weight.shape, slice(None), torch.device("cpu"))
-    matrix, bias = IntegerMatrix(rows, torch.float32), torch.arange(9.0)
+    matrix, bias = IntegerMatrix(rows, torch.float32, routine()), torch.arange(9.0)
     outputs = matrix(inputs.requires_grad_(), bias)
     outputs.backward(gradient)
     dense, scales = matrix.dense(), weight.abs().amax(dim=1)
