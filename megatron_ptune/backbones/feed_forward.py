@@ -10,7 +10,7 @@ from megatron_ptune.backbones.layers import ColumnLinear, ExpertLinear, RowLinea
 from megatron_ptune.backbones.residual import ResidualStream
 from megatron_ptune.backbones.runtime import Runtime
 from megatron_ptune.backbones.sublayer import Sublayer
-from megatron_ptune.specs.architecture import LayerSpec
+from megatron_ptune.specs.architecture import LayerSpec, MlpSpec
 
 
 class Mlp(Sublayer):
@@ -42,6 +42,9 @@ class Experts(Sublayer):
         self.router = nn.Linear(hidden_size, count, bias=False)
         self.up = ExpertLinear(count, [units] * (1 + self.spec.gated), hidden_size, 0, runtime)
         self.down = ExpertLinear(count, [units], hidden_size, 1, runtime)
+        self.shared = None
+        if self.experts.shared_size:
+            self.shared = SharedExpert(self.spec, self.experts.shared_size, hidden_size, runtime)
 
     def forward(self, stream: ResidualStream) -> ResidualStream:
         spec, per_token = self.spec, self.experts.per_token
@@ -58,6 +61,8 @@ class Experts(Sublayer):
         inner = inner * weights.flatten().index_select(0, order)[:, None].to(inner.dtype)
         outputs = self.down.matrix(inner, ends).index_select(0, order.argsort())
         summed = outputs.unflatten(0, (len(inputs), per_token)).sum(dim=1)
+        if self.shared is not None:
+            summed = summed + self.shared(inputs)
         return self._rejoin(hidden, self.runtime.from_tp_region(summed))
 
     def _route(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,3 +72,21 @@ class Experts(Sublayer):
         if self.experts.normalizes:
             weights = weights / weights.sum(dim=1, keepdim=True)
         return weights, chosen
+
+
+class SharedExpert(nn.Module):
+    """It gives this rank's part, which is summed over TP together with the other experts'."""
+
+    def __init__(self, spec: MlpSpec, size: int, hidden_size: int, runtime: Runtime) -> None:
+        super().__init__()
+        self.spec, self.runtime = spec, runtime
+        units = runtime.share_of(size)
+        self.gate = nn.Linear(hidden_size, 1, bias=False)
+        self.up = ColumnLinear(hidden_size, [units] * (1 + spec.gated), False, runtime)
+        self.down = RowLinear(units, hidden_size, False, runtime)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        spec, dtype = self.spec, inputs.dtype
+        inner = self.runtime.kernels.activate(self.up(inputs), spec.activation, spec.gated, dtype)
+        weights = self.gate(inputs.float()).sigmoid()
+        return self.down.matrix(inner * weights.to(dtype))

@@ -54,7 +54,7 @@ def build_runtime(
 ) -> Runtime:
     dtype = _DTYPES[choice.precision]
     for key in ("fp8", "transformer_engine", "integer_products"):
-        if architecture.has_experts and getattr(request, key):
+        if architecture.experts and getattr(request, key):
             raise UserError(f"model.{key} is not implemented for experts. Leave the setting out.")
     if request.integer_products and not has_integer_products(world.device):
         raise UserError("model.integer_products needs an x86 CPU. On a GPU, try model.fp8.")
@@ -82,7 +82,7 @@ def uses_cuda_graphs(request: KernelRequest, stage: Stage, *, has_attachments: b
         "with FP8": runtime.fp8,  # a bucket's padding would count in each tensor's scale
         "with speech": has_attachments,
         # Most of PyTorch's grouped matmuls wait for the host.
-        "with experts": stage.architecture.has_experts,
+        "with experts": stage.architecture.experts is not None,
         "with recurrent layers": bool(stage.architecture.recurrences),
     }
     conflict = next((name for name, applies in conflicts.items() if applies), None)

@@ -23,11 +23,6 @@ def check_unused_tensors(weights: Weights, used: Sequence[TensorSource], family:
             outside.append(key)
         elif not _is_zero_bias(weights, key):
             inside.append(key)
-    if any(key.endswith(".experts.gate_up_proj") for key in inside):
-        raise UserError(
-            f"{weights.name} has all experts in one tensor. Load it in transformers, and call "
-            "save_pretrained with its defaults, which writes them apart."
-        )
     if inside:
         raise UserError(
             f"{weights.name} holds {first_few(inside)}, which its config has no place for. Use "

@@ -116,7 +116,10 @@ def _fix(model: BaseModelConfig, architecture: Architecture, layout: Layout) -> 
 
 
 def _mlp_sizes(architecture: Architecture) -> list[int]:
-    return sorted({layer.mlp.size for layer in architecture.layers})
+    sizes = {layer.mlp.size for layer in architecture.layers}
+    if architecture.experts and architecture.experts.shared_size:
+        sizes.add(architecture.experts.shared_size)
+    return sorted(sizes)
 
 
 def _recurrent_heads(architecture: Architecture) -> list[int]:

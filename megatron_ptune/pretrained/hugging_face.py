@@ -8,6 +8,7 @@ from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.protocol import Weights
 from megatron_ptune.pretrained.quantization_config import quantization_of
+from megatron_ptune.pretrained.stacked_experts import StackedExperts
 from megatron_ptune.pretrained.text_model import TextWeights, text_config
 from megatron_ptune.pretrained.tokenizer_files import read_tokenizer
 from megatron_ptune.specs.architecture import Architecture
@@ -104,7 +105,10 @@ class HuggingFaceModel:
             files = DequantizedWeights(files, self._quantization, transposes=transposes)
         # transformers keeps a multimodal model's names when it saves the text model alone.
         is_nested = any(key.startswith("model.language_model.") for key in files)
-        return TextWeights(files) if self._text_config or is_nested else files
+        if self._text_config or is_nested:
+            files = TextWeights(files)
+        experts = architecture.experts
+        return files if experts is None else StackedExperts(files, experts.count)
 
     def _decoding_settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
         settings = self.folder.settings(_GENERATION) or self.config

@@ -16,6 +16,7 @@ TEXT_TYPES = {
     "llava_next": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _LLAMA_SIZES = {
     "hidden_size": 4096,

@@ -150,6 +150,8 @@ class ExpertsSpec:
     per_token: int
     normalizes: bool
     """Whether the weights of a token's experts are made to add up to one."""
+    shared_size: int = 0
+    """The units of a further expert that every token goes through, weighted by a sigmoid gate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,14 +169,23 @@ class MlpSpec:
     @property
     def active_size(self) -> int:
         """The units that one token goes through."""
-        return self.size * (1 if self.experts is None else self.experts.per_token)
+        if self.experts is None:
+            return self.size
+        return self.size * self.experts.per_token + self.experts.shared_size
+
+    def per_rank(self, ranks: int) -> "MlpSpec":
+        experts = self.experts
+        if experts is not None:
+            experts = replace(experts, shared_size=experts.shared_size // ranks)
+        return replace(self, size=self.size // ranks, experts=experts)
 
     def parameters(self, hidden_size: int, *, active: bool = False) -> int:
         matrices = 3 if self.gated else 2
         if self.experts is None:
             return matrices * self.size * hidden_size
-        units = self.active_size if active else self.size * self.experts.count
-        return (matrices * units + self.experts.count) * hidden_size
+        count, shared = self.experts.count, self.experts.shared_size
+        units = self.active_size if active else self.size * count + shared
+        return (matrices * units + count + bool(shared)) * hidden_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +223,7 @@ class LayerSpec:
             self,
             mixer=self.mixer.per_rank(ranks),
             cross_attention=self.cross_attention and self.cross_attention.per_rank(ranks),
-            mlp=replace(self.mlp, size=self.mlp.size // ranks),
+            mlp=self.mlp.per_rank(ranks),
         )
 
     def parameters(self, hidden_size: int, *, active: bool = False) -> int:
@@ -303,8 +314,9 @@ class Architecture:
         return self.kind == "encoder_decoder"
 
     @cached_property
-    def has_experts(self) -> bool:
-        return any(layer.mlp.experts for layer in self.layers)
+    def experts(self) -> ExpertsSpec | None:
+        """Of the layers that have some."""
+        return next(filter(None, (layer.mlp.experts for layer in self.layers)), None)
 
     @property
     def history_length(self) -> int | None:

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from benchmarks.peer import padded_batch, with_prompt
 from megatron_ptune import UserError, load, train
 from megatron_ptune.backbones.backbone import open_backbone
+from megatron_ptune.backbones.whole_weights import WholeWeights
 from megatron_ptune.planning.memory import estimate_memory
-from tests.support.models import VARIANTS, load_reference
+from tests.support.models import VARIANTS, edit_config, load_reference
 from tests.support.oracles import (
     TOLERANCE,
     assert_greedy_equals_transformers,
@@ -25,7 +27,7 @@ from tests.support.runs import (
 )
 from tests.support.tokenizers import write_tokenizer
 
-DECODERS = [name for name in VARIANTS if name not in ("mt5", "qwen3_5")]
+DECODERS = [name for name in VARIANTS if not name.startswith(("mt5", "qwen3_5"))]
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "phi3"])
@@ -71,14 +73,48 @@ def test_longrope_changes_with_each_rows_own_length(tiny):
     assert crossings
 
 
-def test_experts_are_planned_from_their_real_sizes(tiny, tmp_path):
-    plan, train_step = make_train_step(make_config(tmp_path, tiny("qwen3-moe")))
-    held = sum(x.nbytes for x in held_weights(train_step.runner.model.stage))
+def estimated_and_held_bytes(backbone, folder):
+    plan, train_step = make_train_step(make_config(folder, backbone))
     (estimate,) = estimate_memory(plan, 4, on_gpu=False)
-    assert estimate.weights == pytest.approx(held, rel=0.01)
+    return estimate.weights, sum(x.nbytes for x in held_weights(train_step.runner.model.stage))
+
+
+def test_a_shared_expert_is_planned_too(tiny, tmp_path):
+    """Both estimates leave out the same norms and convolutions."""
+    estimated, held = estimated_and_held_bytes(tiny("qwen3_5-moe"), tmp_path)
+    dense_estimated, dense_held = estimated_and_held_bytes(tiny("qwen3_5"), tmp_path)
+    assert estimated - dense_estimated == held - dense_held > 0
+
+
+def test_experts_are_planned_from_their_real_sizes(tiny, tmp_path):
+    estimated, held = estimated_and_held_bytes(tiny("qwen3-moe"), tmp_path)
+    assert estimated == pytest.approx(held, rel=0.01)
     architecture = open_backbone(str(tiny("qwen3-moe"))).architecture
     assert architecture.layer_parameters(0) > architecture.layer_parameters(1)
     assert architecture.layer_parameters(0, active=True) < architecture.layer_parameters(0)
+
+
+def write_stacked(source, folder):
+    """With all of a layer's experts in one tensor."""
+    load_reference(source).save_pretrained(folder, save_original_format=False)
+    write_tokenizer(folder, "tokenizer.json")
+    assert any(x.endswith("experts.gate_up_proj") for x in load_file(folder / "model.safetensors"))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "qwen3_5-moe"])
+def test_stacked_experts_are_the_same_backbone(tiny, tmp_path, name):
+    stacked = write_stacked(tiny(name), tmp_path / "stacked")
+    assert_logits_equal_transformers(tmp_path, stacked, reference=tiny(name))
+    ours, theirs = (WholeWeights(open_backbone(str(x))) for x in (stacked, tiny(name)))
+    assert ours.fingerprint() == theirs.fingerprint()
+
+
+def test_more_stacked_experts_than_the_config_has_are_refused(tiny, tmp_path):
+    stacked = write_stacked(tiny("qwen3-moe"), tmp_path / "stacked")
+    edit_config(stacked, num_experts=6, num_local_experts=6)
+    with pytest.raises(UserError, match="its config calls for"):
+        make_train_step(make_config(tmp_path, stacked))
 
 
 def test_fp8_is_refused_for_experts(tiny, tmp_path):
@@ -88,7 +124,13 @@ def test_fp8_is_refused_for_experts(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("gemma3", "gemma3"), ("llava", "llama3"), ("mistral3", "mistral"), ("qwen3_5", "qwen3_5")],
+    [
+        ("gemma3", "gemma3"),
+        ("llava", "llama3"),
+        ("mistral3", "mistral"),
+        ("qwen3_5", "qwen3_5"),
+        ("qwen3_5_moe", "qwen3_5-moe"),
+    ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tiny, tmp_path, kind, name):
     text = load_reference(tiny(name))
@@ -107,7 +149,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(tiny, tmp_path, kind, name):
     whole.save_pretrained(folder := tmp_path / "whole")
     write_tokenizer(folder, "tokenizer.json")
     assert_logits_equal_transformers(tmp_path, folder, reference=tiny(name))
-    if kind == "qwen3_5":  # as a fine-tune on text leaves it
+    if kind.startswith("qwen3_5"):  # as a fine-tune on text leaves it
         transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(
             tmp_path / "again"
         )

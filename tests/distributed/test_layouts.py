@@ -46,7 +46,7 @@ CASES = [
     *(Case(model, "table", (2, 2, 1)) for model in VARIANTS),
     *(
         Case(model, "deep", (2, 2, 1), {"sequence_parallel": True})
-        for model in ("gemma2", "neox", "qwen3-moe", "qwen3_5", "modernbert")
+        for model in ("gemma2", "neox", "qwen3-moe", "qwen3_5", "qwen3_5-moe", "modernbert")
     ),
     Case("qwen3_5", "deep-muon", (2, 1, 1)),
     Case("qwen3_5", "deep", (1, 4, 1)),

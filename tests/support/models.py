@@ -127,6 +127,14 @@ VARIANTS = {
         | {"mlp_only_layers": [1]},
     ),
     "qwen3_5": ("qwen3_5_text", "tokenizer.json", _BYTES | _HYBRID),
+    "qwen3_5-moe": (
+        "qwen3_5_moe_text",
+        "tokenizer.json",
+        _BYTES
+        | _HYBRID
+        | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+        | {"shared_expert_intermediate_size": 20},
+    ),
     "mt5": ("mt5", "spiece.model", _T5),
 }
 # Heads that TP=2 or TP=4 has to repeat, with queries that it has to pad.

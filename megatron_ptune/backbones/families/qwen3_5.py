@@ -1,8 +1,8 @@
-"""Qwen3.5: Gated DeltaNet in most layers, and gated attention in the others."""
+"""Qwen3.5, dense or with experts: Gated DeltaNet in most layers, gated attention in the others."""
 
 from dataclasses import replace
 
-from megatron_ptune.backbones.families import llama_style, rope
+from megatron_ptune.backbones.families import llama_style, rope, sparse
 from megatron_ptune.backbones.families.family import (
     Family,
     Interleaving,
@@ -13,9 +13,16 @@ from megatron_ptune.backbones.families.family import (
 )
 from megatron_ptune.backbones.families.settings import Settings
 from megatron_ptune.pretrained.protocol import Pretrained
-from megatron_ptune.specs.architecture import Architecture, DeltaNetSpec, LayerSpec
+from megatron_ptune.specs.architecture import (
+    Activation,
+    Architecture,
+    DeltaNetSpec,
+    LayerSpec,
+    MlpSpec,
+)
 
 _LINEAR = "linear_attention"
+_WITH_EXPERTS = "qwen3_5_moe_text"
 _DEFAULTS = {
     "num_key_value_heads": 4,
     "head_dim": 256,
@@ -27,13 +34,21 @@ _DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_DEFAULTS_WITH_EXPERTS = _DEFAULTS | {
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 # The head that drafts further tokens is no part of the model's function.
 _LEFTOVERS = (*llama_style.ROTARY_TABLES, "mtp.*", "model.mtp.*")
 
 
 def describe(pretrained: Pretrained) -> Architecture:
     settings = Settings(pretrained)
-    settings.assume(**_DEFAULTS)
+    has_experts = settings.get("model_type") == _WITH_EXPERTS
+    settings.assume(**_DEFAULTS_WITH_EXPERTS if has_experts else _DEFAULTS)
     settings.require(attn_output_gate=True, sliding_window=None)
     norm = replace(llama_style.norm(settings), zero_centered=True)
     attention = llama_style.attention(settings, may_have_bias=True)
@@ -42,7 +57,8 @@ def describe(pretrained: Pretrained) -> Architecture:
     if rotary.long_stretch:
         raise settings.unsupported("rope_parameters", "longrope")
     attention = replace(attention, rotary=rotary, query_key_norm=norm, output_gate=True)
-    mlp, delta_net = llama_style.mlp(settings), _delta_net(settings)
+    mlp = _experts(settings) if has_experts else llama_style.mlp(settings)
+    delta_net = _delta_net(settings, mlp.activation)
     mixers = (attention if kind == rope.FULL else delta_net for kind in _layer_types(settings))
     return llama_style.decoder(settings, [LayerSpec(mixer=x, mlp=mlp, norm=norm) for x in mixers])
 
@@ -56,14 +72,22 @@ def _layer_types(settings: Settings) -> list[str]:
     return kinds
 
 
-def _delta_net(settings: Settings) -> DeltaNetSpec:
+def _experts(settings: Settings) -> MlpSpec:
+    """transformers has them in every layer, with weights that add up to one, whatever is set."""
+    shared_size = settings.size("shared_expert_intermediate_size")
+    experts = replace(sparse.experts(settings, normalizes=True), shared_size=shared_size)
+    settings.update(intermediate_size=settings.size("moe_intermediate_size"))
+    return replace(llama_style.mlp(settings), experts=experts)
+
+
+def _delta_net(settings: Settings, activation: Activation) -> DeltaNetSpec:
     spec = DeltaNetSpec(
         key_heads=settings.size("linear_num_key_heads"),
         value_heads=settings.size("linear_num_value_heads"),
         key_size=settings.size("linear_key_head_dim"),
         value_size=settings.size("linear_value_head_dim"),
         kernel_size=settings.size("linear_conv_kernel_dim"),
-        activation=llama_style.mlp(settings).activation,
+        activation=activation,
         output_norm=llama_style.norm(settings),
     )
     if spec.value_heads % spec.key_heads:
@@ -75,7 +99,7 @@ def _delta_net(settings: Settings) -> DeltaNetSpec:
 
 
 def weight_map(architecture: Architecture) -> WeightMap:
-    weights = llama_style.weight_map(architecture)
+    weights = sparse.weight_map(architecture)
     for layer in architecture.attentions:
         for kind in ("weight", "bias"):
             name = f"layers.{layer}.attention.query_key_value.{kind}"
@@ -105,4 +129,4 @@ def _delta_net_weights(layer: int, spec: DeltaNetSpec) -> WeightMap:
     return {f"layers.{layer}.attention.{name}": x for name, x in sources.items()}
 
 
-register(Family(describe, weight_map, leftovers=_LEFTOVERS), "qwen3_5_text")
+register(Family(describe, weight_map, leftovers=_LEFTOVERS), "qwen3_5_text", _WITH_EXPERTS)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ptune.backbones.families import llama_style, rope
-from megatron_ptune.backbones.families.family import Family, WeightMap, register
+from megatron_ptune.backbones.families.family import Family, TensorSource, WeightMap, register
 from megatron_ptune.backbones.families.settings import Settings
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.specs.architecture import Architecture, ExpertsSpec, LayerSpec, MlpSpec
@@ -27,11 +27,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
     },
 }
-# The block, and an expert's gate, up and down projections.
-_NAMES = {
-    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
-    "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
-}
+_MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def describe(pretrained: Pretrained) -> Architecture:
@@ -57,13 +53,17 @@ def describe(pretrained: Pretrained) -> Architecture:
     )
 
 
-def _mlps(settings: Settings, *, is_qwen: bool) -> list[MlpSpec]:
+def experts(settings: Settings, *, normalizes: bool) -> ExpertsSpec:
     count, per_token = settings.size("num_experts"), settings.size("num_experts_per_tok")
     if per_token > count:
         raise settings.malformed("num_experts_per_tok", per_token, f"a number up to {count}")
+    return ExpertsSpec(count, per_token, normalizes)
+
+
+def _mlps(settings: Settings, *, is_qwen: bool) -> list[MlpSpec]:
     normalizes = not is_qwen or settings.flag("norm_topk_prob", default=False)
     dense, layers = llama_style.mlp(settings), range(settings.size("num_hidden_layers"))
-    sparse = replace(dense, experts=ExpertsSpec(count, per_token, normalizes))
+    sparse = replace(dense, experts=experts(settings, normalizes=normalizes))
     if not is_qwen:
         return [sparse for _ in layers]
     sparse = replace(sparse, size=settings.size("moe_intermediate_size"))
@@ -76,18 +76,28 @@ def _mlps(settings: Settings, *, is_qwen: bool) -> list[MlpSpec]:
 
 def weight_map(architecture: Architecture) -> WeightMap:
     weights = llama_style.weight_map(architecture)
-    block, gate, up, down = _NAMES[architecture.family]
     for number, layer in enumerate(architecture.layers):
         if layer.mlp.experts is None:
             continue
-        experts = [f"{block}.experts.{expert}" for expert in range(layer.mlp.experts.count)]
+        paths = [f"mlp.experts.{expert}" for expert in range(layer.mlp.experts.count)]
         names = {
-            "mlp.router": [f"{block}.gate"],
-            "mlp.up": [f"{expert}.{part}" for expert in experts for part in (gate, up)],
-            "mlp.down": [f"{expert}.{down}" for expert in experts],
+            "mlp.router": ["mlp.gate"],
+            "mlp.up": [f"{path}.{part}" for path in paths for part in ("gate_proj", "up_proj")],
+            "mlp.down": [f"{path}.down_proj" for path in paths],
+            "mlp.shared.gate": ["mlp.shared_expert_gate"],
+            "mlp.shared.up": ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"],
+            "mlp.shared.down": ["mlp.shared_expert.down_proj"],
         }
-        weights |= llama_style.layer_weights(number, names)
+        for name, sources in llama_style.layer_weights(number, names).items():
+            is_mixtral = architecture.family == "mixtral"
+            weights[name] = list(map(_as_mixtral, sources)) if is_mixtral else sources
     return weights
+
+
+def _as_mixtral(source: TensorSource) -> TensorSource:
+    """Its own names come first. transformers gives it the others when it stacks its experts."""
+    own = (".".join(_MIXTRAL_NAMES.get(x, x) for x in key.split(".")) for key in source.keys)
+    return TensorSource(*own, *source.keys)
 
 
 register(Family(describe, weight_map, leftovers=llama_style.ROTARY_TABLES), *_DEFAULTS)

@@ -1,0 +1,63 @@
+"""A checkpoint that has all of a layer's experts in one tensor, shown as if each had its own."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from megatron_ptune.pretrained.protocol import Region, Weights
+from megatron_ptune.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The projections that an expert has in each tensor, one after another.
+_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class _Place(NamedTuple):
+    key: str
+    expert: int
+    part: int
+    parts: int
+
+
+class StackedExperts:
+    def __init__(self, stored: Weights, experts: int) -> None:
+        self.name, self._stored, self._experts = stored.name, stored, experts
+        self._keys: dict[str, _Place | None] = {}
+        for key in stored:
+            block, _, name = key.rpartition(".")
+            if not (block.endswith(".experts") and name in _PROJECTIONS):
+                self._keys[key] = None
+                continue
+            for expert in range(experts):
+                for part, projection in enumerate(_PROJECTIONS[name]):
+                    place = _Place(key, expert, part, len(_PROJECTIONS[name]))
+                    self._keys[f"{block}.{expert}.{projection}.weight"] = place
+
+    def __contains__(self, key: str) -> bool:
+        place = self._keys.get(key)
+        return key in self._keys and (key if place is None else place.key) in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        place = self._keys[key]
+        if place is None:
+            return self._stored.shape(key)
+        shape = self._stored.shape(place.key)
+        if len(shape) != 3 or shape[0] != self._experts or shape[1] % place.parts:
+            raise UserError(
+                f"{self.name}: {place.key} has the shape {list(shape)}, but its config calls for "
+                f"{self._experts} experts. Use the config that came with the weights."
+            )
+        return shape[1] // place.parts, shape[2]
+
+    def read(self, key: str, region: Region) -> "Tensor":
+        place = self._keys[key]
+        if place is None:
+            return self._stored.read(key, region)
+        height = self.shape(key)[0]
+        rows = range(place.part * height, (place.part + 1) * height)[region[0]]
+        stacked = slice(place.expert, place.expert + 1), slice(rows.start, rows.stop), *region[1:]
+        return self._stored.read(place.key, stacked)[0]
