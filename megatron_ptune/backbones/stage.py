@@ -58,6 +58,7 @@ class Stage(nn.Module):
         self.head_bias = HeadBias(self.head) if self.head and architecture.head_bias else None
         self.head_matrix: FrozenMatrix | None = None
         """Set by the loader, as each linear's `matrix` is."""
+        self.head_mean: Tensor | None = None
 
         self.encoder_positions = self._make_position_table() if starts_encoder else None
         self.decoder_positions = self._make_position_table() if self.starts_decoder else None
@@ -73,9 +74,8 @@ class Stage(nn.Module):
         group = self.runtime.world.tensor
         bias = None if self.head_bias is None else self.head_bias.weight
         columns = LogitShard(self.head_matrix.outputs, self.architecture.vocab_size, group, bias)
-        return VocabularyShard(
-            self.head_matrix, columns, self.runtime.kernels, self.architecture.logit_softcap
-        )
+        kernels, softcap = self.runtime.kernels, self.architecture.logit_softcap
+        return VocabularyShard(self.head_matrix, columns, kernels, softcap, self.head_mean)
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""

@@ -41,8 +41,6 @@ def load_stage(
     if runtime.quantization and world.device.type == "cpu":
         return_freed_memory()
     reader = _Reader(weights, world.device)
-    # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
-    head_matrix = FrozenMatrix if runtime.uses_te else runtime.matrix
     for name in dict(stage.named_parameters()):
         owner, _, kind = name.rpartition(".")
         module = stage.get_submodule(owner)
@@ -52,15 +50,16 @@ def load_stage(
                 module, reader.quantized(module, sources_of[name], runtime.quantization), runtime
             )
             continue
+        if module is stage.head:
+            _hold_head(stage, reader, *sources_of[name])
+            continue
         if isinstance(module, VocabularyTable):
             weight = reader.table(module, *sources_of[name])
         else:
             weight = reader.parameter(module, kind, sources_of[name])
         if isinstance(module, Norm) and module.zero_centered and kind == "weight":
             weight += 1
-        if module is stage.head:
-            stage.head_matrix = head_matrix(weight)
-        elif isinstance(module, ExpertLinear):
+        if isinstance(module, ExpertLinear):
             module.hold(weight)
         elif isinstance(module, FrozenLinear) and kind == "weight":
             is_fp8 = runtime.fp8 and module.may_be_fp8
@@ -130,6 +129,20 @@ def read_checked(
     return values.unflatten(0, (-1, parts, size))[:, index].flatten(0, 1)
 
 
+def _hold_head(stage: Stage, reader: "_Reader", source: TensorSource) -> None:
+    runtime, architecture = stage.runtime, stage.architecture
+    assert stage.head is not None
+    if architecture.centers_head and runtime.dtype != torch.float32:
+        # Before it is rounded, or the mean would still cost the rest its digits.
+        weight = reader.parameter(stage.head, "weight", [source], torch.float32)
+        mean = runtime.world.tensor.all_reduce_(weight.sum(dim=0)) / architecture.vocab_size
+        weight, stage.head_mean = weight.sub_(mean).to(runtime.dtype), mean
+    else:
+        weight = reader.table(stage.head, source)
+    # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
+    stage.head_matrix = FrozenMatrix(weight) if runtime.uses_te else runtime.matrix(weight)
+
+
 def _hold_quantized(module: nn.Module, rows: QuantizedRows, runtime: Runtime) -> None:
     if isinstance(module, ExpertLinear):
         module.hold_quantized(rows)
@@ -153,8 +166,14 @@ class _Reader:
         self._tables: dict[str, Tensor] = {}
         self.fingerprint = Fingerprint()
 
-    def parameter(self, module: nn.Module, kind: str, sources: list[TensorSource]) -> Tensor:
-        weight = torch.zeros_like(module.get_parameter(kind), device=self._device)
+    def parameter(
+        self,
+        module: nn.Module,
+        kind: str,
+        sources: list[TensorSource],
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        weight = torch.zeros_like(module.get_parameter(kind), dtype=dtype, device=self._device)
         parts = parameter_parts(module, kind, weight)
         for (target, dim, share), source in zip(parts, sources, strict=True):
             values = read_checked(self._weights, source, target.shape, dim, share, self.fingerprint)

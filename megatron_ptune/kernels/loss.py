@@ -25,6 +25,8 @@ class VocabularyShard:
     columns: LogitShard
     kernels: LayerKernels
     softcap: float | None = None
+    mean_row: Tensor | None = None
+    """What was taken out of every row. Only `whole_logits` puts it back."""
 
     def products(self, hidden: Tensor) -> Tensor:
         products, softcap = self.matrix(hidden), self.softcap
@@ -35,6 +37,8 @@ class VocabularyShard:
 
     def whole_logits(self, hidden: Tensor) -> Tensor:
         logits = self.columns.group.all_gather(self.logits(hidden), dim=1)
+        if self.mean_row is not None:  # a repetition penalty goes by a logit's own size
+            logits += hidden.float() @ self.mean_row[:, None]
         return logits[:, : self.columns.vocab_size]
 
     def cross_entropy(self, products: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,9 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     architecture = plan.backbone.architecture.per_rank(ranks)
     embeds = 0 in layers or architecture.encoder_layers in layers
     is_last = layers.stop == architecture.num_layers and architecture.generates
-    tables = max(embeds, is_last) if architecture.tied_head else embeds + is_last
+    has_own_head = architecture.centers_head and matmul_bytes < FLOAT32
+    is_tied = architecture.tied_head and not has_own_head
+    tables = max(embeds, is_last) if is_tied else embeds + is_last
     size = tables * architecture.vocab_size * architecture.hidden_size * matmul_bytes // ranks
     specs, hidden = [architecture.layers[layer] for layer in layers], architecture.hidden_size
     parameters = sum(spec.parameters(hidden) for spec in specs)

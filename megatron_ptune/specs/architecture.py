@@ -330,6 +330,16 @@ class Architecture:
         return next(filter(None, (rotary.short_length for rotary in rotaries)), None)
 
     @property
+    def centers_head(self) -> bool:
+        """Whether half precision takes the mean row out of the head, which changes no softmax.
+
+        After a layer norm all logits may be far from zero. Pythia's are near 1,000, where bf16
+        has steps of 4.
+        """
+        has_layer_norm = self.final_norm is not None and self.final_norm.kind == "layer"
+        return self.generates and has_layer_norm and self.logit_softcap is None
+
+    @property
     def generates(self) -> bool:
         return self.kind != "encoder"
 

@@ -14,11 +14,15 @@ pytestmark = pytest.mark.distributed
 TOLERANCES = {"train_loss": 0.01, "val_loss": 0.01, "grad_norm": 0.1}
 
 
-@pytest.mark.parametrize("key", LAYOUT_KEYS)
-def test_two_ranks_give_the_answer_of_one(tiny, tmp_path, key):
+@pytest.mark.parametrize(
+    ("backbone", "key"),
+    # The ranks must take the same mean out of GPT-2's head.
+    [*(("llama3", key) for key in LAYOUT_KEYS), ("gpt2", "tensor_model_parallel_size")],
+)
+def test_two_ranks_give_the_answer_of_one(tiny, tmp_path, backbone, key):
     changes = COMMON | on_device(2) | {"trainer.precision": "bf16", "model.micro_batch_size": 2}
-    alone = make_config(tmp_path / "alone", tiny("llama3"), changes)
-    split = make_config(tmp_path / "split", tiny("llama3"), changes | {f"model.{key}": 2})
+    alone = make_config(tmp_path / "alone", tiny(backbone), changes)
+    split = make_config(tmp_path / "split", tiny(backbone), changes | {f"model.{key}": 2})
     world = run_in_one_world(2, [split])
     assert world.returncode == 0, world.stderr
     assert "is off" not in world.stderr  # no kernel fell back

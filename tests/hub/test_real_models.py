@@ -63,6 +63,22 @@ def test_greedy_output_equals_transformers(tmp_path, name):
     assert_greedy_equals_transformers(archive, records(4), with_logprobs="pythia" not in name)
 
 
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_bf16_is_nearer_to_float32_than_in_transformers(name):
+    texts = [f"{count} people came to see the" for count in range(2, 22)]
+    options = {"tokens_to_generate": 1, "min_tokens_to_generate": 1, "compute_logprob": True}
+    results = load(None, ["trainer.precision=bf16"], backbone=name).generate(texts, **options)
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids)
+    chosen = torch.tensor([result.tokens for result in results])
+
+    def logprobs(dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return model(ids).logits[:, -1].float().log_softmax(1).gather(1, chosen)
+
+    ours, exact = torch.tensor([result.logprobs for result in results]), logprobs(torch.float32)
+    assert (ours - exact).norm() < (logprobs(torch.bfloat16) - exact).norm() / 2
+
+
 def test_flan_t5_in_float16_writes_what_transformers_does():
     name, text = "google/flan-t5-small", "Translate to German: The house is small."
     given = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
