@@ -9,7 +9,7 @@ from hypothesis import settings
 from megatron_ptune import train
 from tests.support.chats import write_chat_model
 from tests.support.models import write_model
-from tests.support.runs import DEEP, DEEP_TASKS, ECHO_TASK, KIND_TASK, make_config
+from tests.support.runs import DEEP, DEEP_TASKS, ECHO_TASK, KIND_TASK, WINDOW_TASKS, make_config
 from tests.support.speech import write_speech
 
 pytest.register_assert_rewrite("tests.support.oracles")
@@ -70,7 +70,8 @@ def tuned(tiny, tmp_path_factory):
     def tune(name):
         folder = tmp_path_factory.mktemp(f"tuned-{name}")
         if name.startswith("deep-"):
-            return train(make_config(folder, tiny(name.removeprefix("deep-")), DEEP, DEEP_TASKS))
+            tasks = WINDOW_TASKS if name.endswith("mistral") else DEEP_TASKS
+            return train(make_config(folder, tiny(name.removeprefix("deep-")), DEEP, tasks))
         return train(make_config(folder, tiny(name), tasks=[KIND_TASK, ECHO_TASK]))
 
     return cache(tune)

@@ -36,6 +36,7 @@ class PackedSequence:
     """See `LONG_ROW`."""
     origin: int = ZERO_STATE
     """The recurrent state after the tokens that are not in this run."""
+    global_keys: int = 0
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -60,6 +61,7 @@ class PromptOffsets:
         self.offsets: dict[str | None, int] = {}
         self.deep_tasks: dict[str | None, int] = {}
         """With their places among the stacked first states."""
+        self.global_keys: dict[str | None, int] = {}
         self.shallow_rows = 0
         self.deep_rows = 0
         """Without a KV cache, attention finds the deep prompts before all other keys."""
@@ -69,6 +71,7 @@ class PromptOffsets:
                 self.shallow_rows += task.template.virtual_tokens
             elif task.depth is not None:
                 self.deep_tasks[task.name] = len(self.deep_tasks)
+                self.global_keys[task.name] = task.global_keys
                 self.offsets[task.name] = self.deep_rows
                 self.deep_rows += task.template.virtual_tokens
 
@@ -109,7 +112,9 @@ class Packer:
             source_keys = source_slots
             self._source_slots.append(source_slots)
         origin = ZERO_STATE - 1 - self._prompts.deep_tasks.get(task, -1)
-        return text, replace(PackedSequence.cached(deep_keys, source_keys), origin=origin)
+        begun = PackedSequence.cached(deep_keys, source_keys)
+        global_keys = self._prompts.global_keys.get(task, 0)
+        return text, replace(begun, origin=origin, global_keys=global_keys)
 
     def add_text(
         self, ids: TokenIds, after: PackedSequence, slots: Indices | None = None
@@ -128,12 +133,12 @@ class Packer:
             after, indices=np.append(after.indices, indices), keys=np.append(after.keys, keys)
         )
         positions = np.arange(len(after), len(whole))
-        self._text.add(ids, positions, whole.keys, whole.source, is_long=whole.is_long)
+        self._text.add(ids, positions, whole)
         return whole
 
     def add_outputs(self, sequence: PackedSequence, positions: Indices) -> None:
         """Ask for final states. Only these go through the rest of the last layer, and the head."""
-        self._outputs.add(sequence.indices[positions], positions, sequence.keys, sequence.source)
+        self._outputs.add(sequence.indices[positions], positions, sequence)
 
     def mark_second_type(self, indices: Indices) -> None:
         self._text.second_type.append(indices)
@@ -172,7 +177,9 @@ class Packer:
         start = len(deep_keys)
         indices = self._source.next_indices(len(ids) - start)
         keys = np.append(deep_keys, indices + self._prompts.deep_rows)
-        self._source.add(ids[start:], np.arange(start, len(ids)), keys, None)
+        global_keys = self._prompts.global_keys.get(task, 0)
+        row = replace(PackedSequence.cached(keys), global_keys=global_keys)
+        self._source.add(ids[start:], np.arange(start, len(ids)), row)
         return indices
 
     def _slot_mapping(self, slots: list[Indices]) -> SlotMapping | None:
@@ -233,22 +240,14 @@ class _RunBuilder:
     def next_indices(self, count: int) -> Indices:
         return np.arange(self.length, self.length + count)
 
-    def add(
-        self,
-        ids: Indices | TokenIds,
-        positions: Indices,
-        keys: Indices,
-        source: Indices | None,
-        *,
-        is_long: bool = False,
-    ) -> None:
+    def add(self, ids: Indices | TokenIds, positions: Indices, row: PackedSequence) -> None:
         indices = self.next_indices(len(ids))
         self.length += len(ids)
         self._ids.append(ids)
-        self._positions.append(positions + LONG_ROW if is_long else positions)
-        self._self_segments.append(Segment(indices, positions, keys))
-        if source is not None:
-            self._cross_segments.append(Segment(indices, positions, source))
+        self._positions.append(positions + LONG_ROW if row.is_long else positions)
+        self._self_segments.append(Segment(indices, positions, row.keys, row.global_keys))
+        if row.source is not None:
+            self._cross_segments.append(Segment(indices, positions, row.source))
 
     def finish(self, device: torch.device) -> TokenRun:
         queries = Queries(

@@ -40,9 +40,9 @@ class SlotTable:
             given = to_device(np.stack([rows, positions, slots]), self._device)
             self._on_device[given[0], given[1]] = given[2]
 
-    def plan(self, rows: Indices, lengths: Indices) -> DecodePlan:
+    def plan(self, rows: Indices, lengths: Indices, global_keys: Indices) -> DecodePlan:
         """It holds until the table next grows."""
-        return DecodePlan(self._slots, self._on_device, rows, lengths)
+        return DecodePlan(self._slots, self._on_device, rows, lengths, global_keys)
 
     def _resize(self, rows: int, width: int) -> None:
         old_rows, old_width = self._slots.shape

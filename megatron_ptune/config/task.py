@@ -69,6 +69,7 @@ class TaskConfig(Section):
     chat_template_kwargs: dict[Name, JsonValue] | None = None
     total_virtual_tokens: VirtualTokens | None = None
     virtual_token_splits: tuple[VirtualTokens, ...] = ()
+    visible_beyond_window: bool = False
     answer_field: Name | None = None
     answer_format: AnswerFormat = "text"
     answer_pattern: Name | None = None

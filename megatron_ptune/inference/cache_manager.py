@@ -42,6 +42,7 @@ class Allocation:
     """If the backbone has recurrent layers."""
     choice_work: int
     """In tokens. A recurrence takes a whole chunk, and a state, for each choice."""
+    global_keys: int
     chunk_start: int = 0
     decoded: list[int] = field(default_factory=list)
     """The slots of the tokens after the prefill."""
@@ -140,10 +141,13 @@ class CacheManager:
     def _decode_batch(self, sequences: Sequence[DecodeSequence]) -> DecodeBatch:
         allocations = [self.allocations[sequence] for sequence in sequences]
         rows = np.array([x.table_rows for x in allocations]).T
-        self_plan = self._table.plan(rows[0], np.array([x.scheduled for x in allocations]))
+        lengths = np.array([x.scheduled for x in allocations])
+        global_keys = np.array([x.global_keys for x in allocations])
+        self_plan = self._table.plan(rows[0], lengths, global_keys)
         cross_plan = None
         if self._stage.architecture.has_encoder:
-            cross_plan = self._table.plan(rows[1], np.array([len(x.source) for x in allocations]))
+            lengths = np.array([len(x.source) for x in allocations])
+            cross_plan = self._table.plan(rows[1], lengths, np.zeros_like(lengths))
         ids = np.array([sequence.tokens[-1] for sequence in sequences])
         slots = np.array([x.decoded[-1] for x in allocations])
         states = [x.states for x in allocations if x.states]
@@ -171,7 +175,10 @@ class CacheManager:
         keys, source, choices = map(self._allocate, counts)
         keys = np.append(cached, keys)
         work = len(choices) + CHUNK * len(sequence.request.input.choices) * (states is not None)
-        allocation = Allocation(prefix, ids, keys, source, choices, start, is_long, states, work)
+        global_keys = 0 if task is None else self._registry.tasks[task].global_keys
+        allocation = Allocation(
+            prefix, ids, keys, source, choices, start, is_long, states, work, global_keys
+        )
         self.allocations[sequence] = allocation
         self.reused_tokens += start
         return allocation

@@ -115,8 +115,8 @@ def _add_chunk(packer: Packer, sequence: CachedSequence, allocation: Allocation)
     source_slots = None if given.source is None else allocation.source
     ids, begun = packer.begin(task, given.source, allocation.ids, given.attachments, source_slots)
     chunk = slice(allocation.chunk_start, allocation.scheduled)
-    earlier = PackedSequence.cached(allocation.keys[: chunk.start], source_slots)
-    earlier = replace(earlier, is_long=allocation.is_long, origin=begun.origin)
+    cached = PackedSequence.cached(allocation.keys[: chunk.start])
+    earlier = replace(begun, indices=cached.indices, keys=cached.keys, is_long=allocation.is_long)
     states, recurrent = allocation.states, packer.recurrent
     if states and recurrent and states.resumed is not None:
         earlier = replace(earlier, origin=recurrent.resume(states.resumed))

@@ -19,6 +19,7 @@ from megatron_ptune.specs.architecture import AttentionSpec, LayerSpec, NormSpec
 
 _TOLERANCE = 0.03  # bfloat16's rounding is a tenth of this, and a wrong kernel is far beyond it
 _TOKENS = 5
+_GLOBAL_KEYS = 4
 _PREFIX_LENGTH, _ROW_LENGTHS = 70, (3, 80)  # more than a block of each kind of key
 
 
@@ -54,10 +55,13 @@ class KernelTrial:
 
     def attention(self, flash: FlashKernel, spec: AttentionSpec, reach: int) -> None:
         prefix = np.arange(_PREFIX_LENGTH)
-        segments, count = [Segment(prefix, prefix, prefix)], len(prefix)
+        computed = prefix[_GLOBAL_KEYS:]
+        segments = [Segment(computed - _GLOBAL_KEYS, computed, prefix, _GLOBAL_KEYS)]
+        count = len(computed)
         for length in _ROW_LENGTHS:
             own = np.arange(count, count := count + length)
-            segments.append(Segment(own, len(prefix) + np.arange(length), np.append(prefix, own)))
+            positions, keys = len(prefix) + np.arange(length), np.append(prefix, own + _GLOBAL_KEYS)
+            segments.append(Segment(own, positions, keys, _GLOBAL_KEYS))
         plan = AttentionPlan(segments, self._device)
         heads, key_heads = spec.heads, spec.key_heads
         bias = None if spec.relative_bias_factor is None else self._random(heads, 2 * reach + 1)
@@ -65,7 +69,7 @@ class KernelTrial:
         window = spec.window and min(spec.window, _PREFIX_LENGTH)
         masking = Masking(spec.causal, window, bias, spec.softcap)
         queries = self._random(count, heads, spec.head_size) / (spec.scale * spec.head_size**0.5)
-        keys_values = self._random(count, 2, key_heads, spec.head_size)
+        keys_values = self._random(_GLOBAL_KEYS + count, 2, key_heads, spec.head_size)
         inputs = queries.to(self._dtype), keys_values.to(self._dtype)
         work = WorkLists.of(plan, Blocking.of(spec, self._dtype))
         found = outcome(partial(flash(work, masking), scale=spec.scale), *inputs)

@@ -27,6 +27,7 @@ def settings_without_effect(config: Config, architecture: Architecture) -> Itera
     yield from (f"model.inference.{x}" for x in config.model.inference.without_effect())
     yield from _of_the_data(config.model)
     yield from _of_the_backbone(config, architecture)
+    yield from _of_the_window(config.model, architecture)
 
 
 def _unread(path: str, section: Section, reason: str, *keys: str) -> list[str]:
@@ -111,3 +112,13 @@ def _of_the_backbone(config: Config, architecture: Architecture) -> Iterator[str
     for index, template in enumerate(config.model.task_templates):
         path = f"model.task_templates[{index}]"
         yield from _unread(path, template, "on T5, which learns answers", "answer_only_loss")
+
+
+def _of_the_window(model: ModelConfig, architecture: Architecture) -> Iterator[str]:
+    if model.is_deep and architecture.windows:
+        return
+    reason = "without a sliding window" if model.is_deep else f"with {model.method}"
+    for index, task in enumerate(model.task_templates):
+        if task.taskname in model.new_tasks:
+            path = f"model.task_templates[{index}]"
+            yield from _unread(path, task, reason, "visible_beyond_window")

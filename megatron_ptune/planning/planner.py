@@ -21,7 +21,7 @@ from megatron_ptune.planning.partition import Workload, partition_layers
 from megatron_ptune.planning.placement import kernel_request, place_backbone
 from megatron_ptune.planning.prompt_planning import plan_prompts
 from megatron_ptune.planning.resume import chosen_keys, digest_inputs, with_earlier_choices
-from megatron_ptune.planning.row_checks import check_spelling, warn_of_slips
+from megatron_ptune.planning.row_checks import check_spelling, warn_of_hidden_prompt, warn_of_slips
 from megatron_ptune.planning.run_checks import (
     check_dashboards,
     check_metrics,
@@ -103,6 +103,7 @@ def plan_run(
     for task in prompts.tasks.values():
         rows = (training + scored).of(task.name)
         warn_of_slips(task, rows, tokenizer)
+        warn_of_hidden_prompt(task, rows, backbone.architecture)
         # A run that has begun is not stopped for what it has been learning all along.
         is_allowed = model.data.allow_unknown_answers or resumed is not None
         check_spelling(task, rows, tokenizer, allow=is_allowed)

@@ -21,6 +21,7 @@ logger = get_logger(__name__)
 _TOKEN_KEYS = (
     "objective",
     "virtual_token_splits",
+    "visible_beyond_window",
     "answer_field",
     "truncate_field",
     "messages_field",

@@ -11,6 +11,7 @@ from megatron_ptune.data.records import BadRowError, Problems, to_json
 from megatron_ptune.evaluation.answer_forms import last_match
 from megatron_ptune.objectives.objective import OBJECTIVES
 from megatron_ptune.planning.from_answers import few_answers
+from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.task_spec import TaskSpec
 from megatron_ptune.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError, counted, first_few
@@ -63,6 +64,19 @@ def warn_of_slips(task: TaskSpec, rows: Examples, tokenizer: Tokenizer) -> None:
         logger.warning(
             f"{task.name!r} has labels that differ only in case, punctuation or Unicode form "
             f"({counted(len(groups), 'group')}). They are learned as different answers:{lines}"
+        )
+
+
+def warn_of_hidden_prompt(task: TaskSpec, rows: Examples, architecture: Architecture) -> None:
+    """A few layers without a window are enough for a deep prompt, but none is too few."""
+    windows = architecture.windows
+    if task.depth != "layers" or task.global_keys or len(windows) < architecture.num_layers:
+        return
+    if beyond := int((rows.lengths() - task.template.virtual_tokens >= max(windows)).sum()):
+        logger.warning(
+            f"Every layer has a window of at most {max(windows):,} tokens, so none sees the prompt "
+            f"of {task.name!r} at the end of {counted(beyond, 'row')}. Set the task's "
+            "visible_beyond_window: true, unless PEFT is to serve it."
         )
 
 

@@ -330,6 +330,11 @@ class Architecture:
         return next(filter(None, (rotary.short_length for rotary in rotaries)), None)
 
     @property
+    def windows(self) -> list[int]:
+        """Of the layers that have one."""
+        return [spec.window for spec in self.attentions.values() if spec.window is not None]
+
+    @property
     def centers_head(self) -> bool:
         """Whether half precision takes the mean row out of the head, which changes no softmax.
 

@@ -52,6 +52,12 @@ class TaskSpec:
     tokenizer: TokenizerSpec | None = field(default=None, repr=False)
     """The one that it was tuned with, if a merge has put it beside another of that vocabulary."""
 
+    @property
+    def global_keys(self) -> int:
+        """How many of a row's first keys no sliding window hides."""
+        is_global = self.depth == "layers" and self.template.visible_beyond_window
+        return self.template.virtual_tokens if is_global else 0
+
     def settings(self) -> dict[str, Any]:
         """As an entry of `model.task_templates`."""
         return {

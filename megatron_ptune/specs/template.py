@@ -29,6 +29,7 @@ class Template:
     messages_field: str | None = None
     assistant_turns: AssistantTurns = "all"
     virtual_token_splits: tuple[int, ...] = ()
+    visible_beyond_window: bool = False
     answer_field: str | None = None
     answer_format: AnswerFormat = "text"
     answer_pattern: str | None = None

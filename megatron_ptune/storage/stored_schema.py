@@ -56,6 +56,7 @@ class TemplateRecord(StoredRecord):
     empty_answer: str | None = None
     label_map: dict[str, str] | None = None
     former_name: str | None = None
+    visible_beyond_window: bool = False
 
 
 class RowFormatRecord(StoredRecord):

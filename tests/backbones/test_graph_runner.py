@@ -12,6 +12,7 @@ from tests.support.runs import (
     ECHO_TASK,
     KIND_TASK,
     READING_TASKS,
+    WINDOW_TASKS,
     loss_and_gradient,
     make_config,
     make_train_step,
@@ -60,7 +61,7 @@ class Pair:
     ("name", "changes", "tasks"),
     [
         ("gpt2", {}, [KIND_TASK, ECHO_TASK]),
-        ("mistral", DEEP | RECOMPUTE, DEEP_TASKS),
+        ("mistral", DEEP | RECOMPUTE, WINDOW_TASKS),
         ("flan-t5", DEEP, DEEP_TASKS),
         ("bert", {}, READING_TASKS),
     ],

@@ -9,7 +9,14 @@ from tests.support.devices import GPUS, NCCL_RANKS, accelerator_for, on_device
 from tests.support.models import READERS
 from tests.support.nemo import FIXTURES
 from tests.support.processes import ROOT, run_in_one_world
-from tests.support.runs import DEEP_TASKS, ECHO_TASK, KIND_TASK, READING_TASKS, make_config
+from tests.support.runs import (
+    DEEP_TASKS,
+    ECHO_TASK,
+    KIND_TASK,
+    READING_TASKS,
+    WINDOW_TASKS,
+    make_config,
+)
 from tests.support.speech import with_speech
 from tests.support.teachers import taught_config
 
@@ -38,7 +45,8 @@ def case_config(tiny, speech, tmp_path_factory):
         accelerator = accelerator or accelerator_for(case.ranks)
         changes = case.changes | on_device(case.ranks) | {"trainer.accelerator": accelerator}
         backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
-        tasks = DEEP_TASKS if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
+        deep_tasks = WINDOW_TASKS if case.model == "mistral" else DEEP_TASKS
+        tasks = deep_tasks if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
         tasks = READING_TASKS if case.model in READERS else tasks
         if case.method.endswith("taught"):
             folder = root / accelerator / str(case)

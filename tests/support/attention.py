@@ -35,7 +35,9 @@ class Case:
             if masking.causal:
                 scores = scores.masked_fill(offsets > 0, -torch.inf)
             if masking.window is not None:
-                scores = scores.masked_fill(offsets.abs() >= masking.window, -torch.inf)
+                is_far = offsets.abs() >= masking.window
+                is_far[:, : row.global_keys] = False
+                scores = scores.masked_fill(is_far, -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
         return torch.cat(outputs).flatten(1)
 
@@ -65,16 +67,18 @@ def cases(draw, longest=40):
 
     for _ in range(draw(st.integers(1, 2))):
         prefix = take(draw(st.sampled_from([0, 1, longest // 3, longest])))
-        if len(prefix) and draw(st.booleans()):  # otherwise it is a deep prompt
-            rows.append((np.arange(len(prefix)), prefix))
+        global_keys = draw(st.sampled_from([0, len(prefix) // 2, len(prefix)]))
+        if len(prefix) > global_keys and draw(st.booleans()):  # otherwise it is a deep prompt
+            rows.append((np.arange(global_keys, len(prefix)), prefix, global_keys))
         for length in draw(st.lists(st.integers(1, longest), min_size=1, max_size=4)):
             keys = np.append(prefix, take(length))
-            some = generator.integers(len(keys), size=generator.integers(1, 6))
-            rows.append((np.arange(len(prefix), len(keys)) if every_query else some, keys))
-    ends = np.cumsum([len(positions) for positions, _ in rows])
+            some = generator.integers(global_keys, len(keys), size=generator.integers(1, 6))
+            positions = np.arange(len(prefix), len(keys)) if every_query else some
+            rows.append((positions, keys, global_keys))
+    ends = np.cumsum([len(positions) for positions, *_ in rows])
     segments = [
-        Segment(np.arange(end - len(positions), end), positions, keys)
-        for end, (positions, keys) in zip(ends, rows, strict=True)
+        Segment(np.arange(end - len(positions), end), positions, *keys)
+        for end, (positions, *keys) in zip(ends, rows, strict=True)
     ]
 
     def random(*shape):
@@ -82,7 +86,7 @@ def cases(draw, longest=40):
 
     heads, key_heads, size = draw(st.sampled_from([(2, 2, 8), (4, 2, 16), (3, 1, 20)]))
     causal = draw(st.booleans())
-    window = draw(st.none() | st.integers(1, 2 * longest))
+    window = draw(st.none() | st.integers(1, longest // 4) | st.integers(1, 2 * longest))
     bias = random(heads, 2 * 9 + 1) if draw(st.booleans()) else None
     masking = Masking(causal, window, bias, draw(st.sampled_from([None, None, 1.5])))
     queries, keys_values = random(ends[-1], heads, size), random(12 * longest, 2, key_heads, size)
@@ -94,7 +98,7 @@ def decode_cases(draw):
     """Each row has one query, and some rows have a long prefix in common."""
     case = draw(cases(longest=SHORTEST_SHARED + 6))
     case.segments = [
-        Segment(np.array([query]), np.array([len(row.keys) - 1]), row.keys)
+        Segment(np.array([query]), np.array([len(row.keys) - 1]), row.keys, row.global_keys)
         for query, row in enumerate(case.segments)
     ]
     case.queries = case.queries[:1] + case.keys_values[: len(case.segments), 0, :1]
@@ -104,4 +108,5 @@ def decode_cases(draw):
 def decode_plan(case, device):
     table = SlotTable(device)
     rows = np.array([table.add_row(row.keys) for row in case.segments])
-    return table.plan(rows, np.array([len(row.keys) for row in case.segments]))
+    lengths = np.array([len(row.keys) for row in case.segments])
+    return table.plan(rows, lengths, np.array([row.global_keys for row in case.segments]))

@@ -51,6 +51,7 @@ DEEP_TASKS = [
         "answer_field": "word",
     },
 ]
+WINDOW_TASKS = [KIND_TASK | {"visible_beyond_window": True}, DEEP_TASKS[1]]
 READING_TASKS = [
     {
         "taskname": "kind",

@@ -49,6 +49,8 @@ class PeftFormat(Format):
             return _OTHER_KEYS
         if task.depth != "input" and architecture.recurrences:
             return _NO_STATES
+        if task.global_keys and architecture.windows:
+            return "PEFT's prefixes leave a sliding window. Tune without visible_beyond_window"
         if not template.starts_with_its_only_marker:
             return "PEFT puts virtual tokens only at the very start. Keep one marker, there"
         if task.depth != "input":

@@ -28,6 +28,8 @@ class DecodePlan:
     device_table: Tensor
     rows: Indices
     lengths: Indices
+    global_keys: Indices
+    """How many of each one's first keys no window hides."""
 
     @property
     def device(self) -> torch.device:
@@ -53,10 +55,10 @@ class DecodePlan:
 
     def as_segments(self) -> AttentionPlan:
         """For a kernel that takes any plan."""
-        segments = [
-            Segment(np.array([query]), np.array([length - 1]), self.table[row, :length])
-            for query, (row, length) in enumerate(zip(self.rows, self.lengths, strict=True))
-        ]
+        segments = []
+        for query, (row, length) in enumerate(zip(self.rows, self.lengths, strict=True)):
+            keys, global_keys = self.table[row, :length], self.global_keys[query]
+            segments.append(Segment(np.array([query]), np.array([length - 1]), keys, global_keys))
         return AttentionPlan(segments, self.device)
 
     def _common_length(self, queries: Indices) -> int:

@@ -21,19 +21,24 @@ with warnings.catch_warnings(action="ignore"):  # torch says once that sparse te
 
 
 class PagedAttention:
-    """A *bag* is one head of one query, and has an entry for each of its keys."""
+    """A *bag* is one head of one query, and has an entry for each of its keys.
+
+    A *gap* is the range of keys that it leaves out: those beyond its window, or its shared ones.
+    """
 
     def __init__(self, plan: DecodePlan, masking: Masking, spec: AttentionSpec) -> None:
         self._shared, self._softcap = None, masking.softcap
         if masking.window is not None:
-            starts = np.maximum(plan.lengths - masking.window, 0)
+            gap_starts = plan.global_keys
+            gaps = np.maximum(plan.lengths - masking.window - gap_starts, 0)
         else:
-            starts = plan.shared_lengths
+            gap_starts, gaps = np.zeros_like(plan.lengths), plan.shared_lengths
             self._shared = _SharedPart(plan, masking) if plan.shared else None
-        counts = plan.lengths - starts
+        counts = plan.lengths - gaps
         owners = np.repeat(np.arange(len(counts)), counts)
-        offsets = np.arange(1, len(owners) + 1) - counts.cumsum()[owners]
-        slots = plan.table[plan.rows[owners], plan.lengths[owners] - 1 + offsets]
+        positions = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        positions += np.where(positions < gap_starts[owners], 0, gaps[owners])
+        slots = plan.table[plan.rows[owners], positions]
 
         key_heads = np.arange(spec.heads) // (spec.heads // spec.key_heads)
         self._keys = torch.from_numpy(key_heads[:, None] + 2 * spec.key_heads * slots).flatten()
@@ -43,6 +48,7 @@ class PagedAttention:
         self._bags = torch.repeat_interleave(self._counts)
         self._bias = torch.zeros(len(self._keys))
         if masking.bias is not None:
+            offsets = positions + 1 - plan.lengths[owners]
             columns = torch.from_numpy(np.maximum(offsets + masking.reach, 0))
             self._bias = masking.bias.index_select(1, columns).flatten()
 

@@ -25,6 +25,13 @@ class Segment:
     positions: Indices
     """Each query's position, counted from the first of these keys."""
     keys: Indices
+    global_keys: int = 0
+    """How many of the first keys no window hides. They come before all of the queries."""
+
+    def cut(self, start: int, end: int | None = None) -> "Segment":
+        """The same queries, with a range of the keys."""
+        global_keys = max(0, self.global_keys - start)
+        return Segment(self.queries, self.positions - start, self.keys[start:end], global_keys)
 
 
 class AttentionPlan:
@@ -56,7 +63,7 @@ class AttentionPlan:
             self.own.append(_joined(within, length))
         if beyond:
             self.shared.append(_joined(beyond, length))
-        self.own += (Segment(x.queries, x.positions - length, x.keys[length:]) for x in beyond)
+        self.own += (segment.cut(length) for segment in beyond)
 
 
 def _joined(segments: list[Segment], num_keys: int) -> Segment:
@@ -64,4 +71,5 @@ def _joined(segments: list[Segment], num_keys: int) -> Segment:
         np.concatenate([segment.queries for segment in segments]),
         np.concatenate([segment.positions for segment in segments]),
         segments[0].keys[:num_keys],
+        segments[0].global_keys,
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ class Tile:
         key_counts = np.array([len(segment.keys) for segment in segments])[:, None]
         self._positions = to_device(positions, device)
         self._key_counts = to_device(key_counts, device)
+        self._global_keys = to_device(np.array([x.global_keys for x in segments]), device)
         is_padding = slots == plan.num_queries
         farthest = positions.max()
         if not masking.causal:
@@ -70,7 +72,8 @@ class Tile:
         if masking.causal:
             visible = visible & (offsets <= 0)
         if masking.window is not None:
-            visible = visible & (offsets.abs() < masking.window)
+            is_global = key_positions < self._global_keys[:, None, None]
+            visible = visible & ((offsets.abs() < masking.window) | is_global)
         if masking.bias is None:
             return torch.where(visible[:, None], 0.0, HIDDEN_SCORE)
         columns = offsets.clamp_(-masking.reach, masking.reach).add_(masking.reach)
@@ -120,7 +123,9 @@ def _rounds(segments: list[Segment], masking: Masking, side: int) -> list[list[S
         height = side * max(1, side // len(segment.keys))
         for start in range(0, len(segment.queries), height):
             rows = slice(start, start + height)
-            band = Segment(segment.queries[rows], segment.positions[rows], segment.keys)
+            band = replace(
+                segment, queries=segment.queries[rows], positions=segment.positions[rows]
+            )
             for number, piece in enumerate(_cut_keys(band, masking, side)):
                 rounds[number].append(piece)
     return list(rounds.values())
@@ -135,9 +140,10 @@ def _cut_keys(segment: Segment, masking: Masking, side: int) -> Iterator[Segment
         first = max(first, int(segment.positions.min()) + 1 - masking.window)
         end = min(end, int(segment.positions.max()) + masking.window)
     width = side * max(1, side // len(segment.queries))
-    for start in range(first, end, width):
-        keys = segment.keys[start : min(start + width, end)]
-        yield Segment(segment.queries, segment.positions - start, keys)
+    has_gap = first > segment.global_keys
+    for low, high in [(0, segment.global_keys), (first, end)] if has_gap else [(0, end)]:
+        for start in range(low, high, width):
+            yield segment.cut(start, min(start + width, high))
 
 
 def _pad(rows: list[Indices], filler: int | None) -> Indices:

@@ -17,8 +17,9 @@ from megatron_ptune.kernels.attention.plan import AttentionPlan, Indices, Segmen
 from megatron_ptune.kernels.transfer import IndexBuffer
 from megatron_ptune.specs.architecture import AttentionSpec
 
-ITEM_SIZE = 5
-"""Its first and end row, its segment's first and end key, and one entry that each list defines."""
+ITEM_SIZE = 6
+"""Its first and end row, its segment's first key, end key and count of global keys, and one entry
+that each list defines."""
 BLOCKS_PER_CHUNK = 32
 """A key's gradient is summed over this many blocks of rows at a time, by programs in parallel."""
 
@@ -83,7 +84,8 @@ def list_work(plan: AttentionPlan, blocking: Blocking, num_queries: int) -> Mapp
     order = np.lexsort((positions, np.repeat(np.arange(len(segments)), counts)))
     queries, positions = queries[order], positions[order]
 
-    bounds = _bounds(counts, key_counts.cumsum() - key_counts, key_counts.cumsum(), blocking)
+    key_ends, global_keys = key_counts.cumsum(), np.array([x.global_keys for x in segments])
+    bounds = _bounds(counts, key_ends - key_counts, key_ends, global_keys, blocking)
     chunks = _cut_rows(bounds, BLOCKS_PER_CHUNK * blocking.block)
     chunk_numbers, first_keys = _steps(chunks[:, 2], chunks[:, 3], blocking.block)
     return {
@@ -107,16 +109,24 @@ def list_decode_work(plan: DecodePlan, blocking: Blocking) -> Mapping[str, Indic
         np.array([1] * count + [len(x.queries) for x in plan.shared]),
         np.append(own_starts, starts[leaders]),
         np.append(starts + plan.lengths, own_starts[leaders]),
+        np.append((plan.global_keys - plan.shared_lengths).clip(0), plan.global_keys[leaders]),
         blocking,
     )
     items = _query_items(bounds[:count], bounds[count:], queries, count, blocking)
     return {"queries": queries, "positions": positions, **items, "key_items": queries[:0]}
 
 
-def _bounds(counts: Indices, key_starts: Indices, key_ends: Indices, blocking: Blocking) -> Indices:
-    """For segments with these counts of queries, each one's first and end row and key."""
+def _bounds(
+    counts: Indices,
+    key_starts: Indices,
+    key_ends: Indices,
+    global_keys: Indices,
+    blocking: Blocking,
+) -> Indices:
+    """For segments with these counts of queries, the entries that all items have."""
     row_ends = blocking.group * counts.cumsum()
-    return np.stack([row_ends - blocking.group * counts, row_ends, key_starts, key_ends], axis=1)
+    row_starts = row_ends - blocking.group * counts
+    return np.stack([row_starts, row_ends, key_starts, key_ends, global_keys], axis=1)
 
 
 def _query_items(

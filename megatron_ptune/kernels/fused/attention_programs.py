@@ -51,7 +51,7 @@ def attend(
     outputs: tl.tensor,
     shape: tl.constexpr,
 ) -> None:
-    row_start, row_end, key_start, key_end, has_shared = _item(items)
+    row_start, row_end, key_start, key_end, global_keys, has_shared = _item(items)
     if row_start == row_end:
         return
     tokens, heads, positions, live = _rows(query_list, position_list, row_start, row_end, shape)
@@ -63,13 +63,13 @@ def attend(
     total = tl.full((shape.block,), 1.0, tl.float32)
     result = _load(outputs, slots * shape.head_size, resumes, shape).to(tl.float32)
 
-    first, end = _seen_keys(positions, live, key_end - key_start, shape)
-    for start in range(first, end, shape.block):
-        key_positions = start + tl.arange(0, shape.block)
+    gap, end = _seen_keys(positions, live, key_end - key_start, global_keys, shape)
+    for start in range(0, end - gap, shape.block):
+        key_positions = _key_positions(start, gap, global_keys, shape)
         _, k, v = _keys(key_list + key_start, keys_values, key_stride, key_positions, end, shape)
         offsets = key_positions[None, :] - positions[:, None]
-        is_key = key_positions[None, :] < end
-        scores, _slopes = _scores(q, k, bias, heads[:, None], offsets, is_key, shape)
+        visible = _visible(key_positions[None, :], offsets, end, global_keys, shape)
+        scores, _slopes = _scores(q, k, bias, heads[:, None], offsets, visible, shape)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         decay = tl.exp(peak - new_peak)
@@ -99,7 +99,7 @@ def query_gradient(
     shape: tl.constexpr,
 ) -> None:
     """It also leaves `means`: each row's weighted mean of the gradients of its weights."""
-    row_start, row_end, key_start, key_end, has_shared = _item(items)
+    row_start, row_end, key_start, key_end, global_keys, has_shared = _item(items)
     if row_start == row_end:
         return
     tokens, heads, positions, live = _rows(query_list, position_list, row_start, row_end, shape)
@@ -113,13 +113,13 @@ def query_gradient(
     resumes = tl.where(live, has_shared, 0) != 0
     result = _load(gradient, starts, resumes, shape).to(tl.float32)
 
-    first, end = _seen_keys(positions, live, key_end - key_start, shape)
-    for start in range(first, end, shape.block):
-        key_positions = start + tl.arange(0, shape.block)
+    gap, end = _seen_keys(positions, live, key_end - key_start, global_keys, shape)
+    for start in range(0, end - gap, shape.block):
+        key_positions = _key_positions(start, gap, global_keys, shape)
         _, k, v = _keys(key_list + key_start, keys_values, key_stride, key_positions, end, shape)
         offsets = key_positions[None, :] - positions[:, None]
-        is_key = key_positions[None, :] < end
-        scores, slopes = _scores(q, k, bias, heads[:, None], offsets, is_key, shape)
+        visible = _visible(key_positions[None, :], offsets, end, global_keys, shape)
+        scores, slopes = _scores(q, k, bias, heads[:, None], offsets, visible, shape)
         weights = tl.exp(scores - log_sum[:, None])
         weight_gradient = tl.dot(g, tl.trans(v), input_precision="ieee")
         score_gradient = slopes * weights * (weight_gradient - mean[:, None])
@@ -145,18 +145,18 @@ def key_gradient(
     shape: tl.constexpr,
 ) -> None:
     """Here keys run down and rows across, so that no matrix in registers is transposed."""
-    row_start, row_end, key_start, key_end, block_start = _item(items)
+    row_start, row_end, key_start, key_end, global_keys, block_start = _item(items)
     if row_start == row_end:
         return
-    first, end = _seeing_rows(position_list, row_start, row_end, block_start - key_start, shape)
+    first_key = block_start - key_start
+    first, end = _seeing_rows(position_list, row_start, row_end, first_key, global_keys, shape)
     if first >= end:
         return
-    key_positions = block_start - key_start + tl.arange(0, shape.block)
+    key_positions = first_key + tl.arange(0, shape.block)
     key_count = key_end - key_start
     indices, k, v = _keys(
         key_list + key_start, keys_values, key_stride, key_positions, key_count, shape
     )
-    is_key = key_positions < key_count
     # Before Triton 3.9, tl.zeros does not take these sizes.
     for_keys = tl.full((shape.block, shape.block_features), 0.0, tl.float32)
     for_values = tl.full((shape.block, shape.block_features), 0.0, tl.float32)
@@ -167,7 +167,8 @@ def key_gradient(
         slots = tokens * shape.heads + heads
         g = _load(output_gradient, slots * shape.head_size, live, shape)
         offsets = key_positions[:, None] - positions[None, :]
-        scores, slopes = _scores(k, q, bias, heads[None, :], offsets, is_key[:, None], shape)
+        visible = _visible(key_positions[:, None], offsets, key_count, global_keys, shape)
+        scores, slopes = _scores(k, q, bias, heads[None, :], offsets, visible, shape)
         weights = tl.exp(scores - tl.load(log_sums + slots, live, float("inf"))[None, :])
         for_values = tl.dot(weights.to(g.dtype), g, for_values, input_precision="ieee")
         weight_gradient = tl.dot(v, tl.trans(g), input_precision="ieee")
@@ -176,7 +177,7 @@ def key_gradient(
         for_keys = tl.dot(score_gradient.to(q.dtype), q, for_keys, input_precision="ieee")
 
     starts = (indices * 2 * shape.key_heads + tl.program_id(1)) * shape.head_size
-    places, mask = _places(starts, is_key, shape)
+    places, mask = _places(starts, key_positions < key_count, shape)
     tl.atomic_add(gradient + places, for_keys, mask, sem="relaxed")
     places += shape.key_heads * shape.head_size
     tl.atomic_add(gradient + places, for_values, mask, sem="relaxed")
@@ -191,6 +192,7 @@ def _item(items: tl.tensor) -> tuple[tl.tensor, ...]:
         tl.load(item + 2).to(tl.int32),
         tl.load(item + 3).to(tl.int32),
         tl.load(item + 4).to(tl.int32),
+        tl.load(item + 5).to(tl.int32),
     )
 
 
@@ -229,9 +231,13 @@ def _keys(
 
 @triton.jit
 def _seen_keys(
-    positions: tl.tensor, live: tl.tensor, count: tl.tensor, shape: tl.constexpr
+    positions: tl.tensor,
+    live: tl.tensor,
+    count: tl.tensor,
+    global_keys: tl.tensor,
+    shape: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The range of the segment's keys that any of these rows sees."""
+    """How many keys after the global ones none of these rows sees, and where those seen end."""
     first = tl.zeros_like(count)
     if shape.window:
         first = tl.maximum(first, tl.min(tl.where(live, positions, _FAR)) + 1 - shape.window)
@@ -239,7 +245,18 @@ def _seen_keys(
         count = tl.minimum(count, tl.max(positions) + 1)
     elif shape.window:
         count = tl.minimum(count, tl.max(tl.where(live, positions, -_FAR)) + shape.window)
-    return first, count
+    return tl.maximum(tl.minimum(first, count) - global_keys, 0), count
+
+
+@triton.jit
+def _key_positions(
+    start: tl.tensor, gap: tl.tensor, global_keys: tl.tensor, shape: tl.constexpr
+) -> tl.tensor:
+    """Of a block of the keys that are seen."""
+    positions = start + tl.arange(0, shape.block)
+    if shape.window:
+        positions += tl.where(positions < global_keys, 0, gap)
+    return positions
 
 
 @triton.jit
@@ -248,18 +265,36 @@ def _seeing_rows(
     start: tl.tensor,
     end: tl.tensor,
     first_key: tl.tensor,
+    global_keys: tl.tensor,
     shape: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The range of a chunk's rows that see any of a block's keys. Rows are in order of position."""
     rows = start + tl.arange(0, shape.chunk)
     positions = tl.load(position_list + rows // shape.group, rows < end, _FAR)
     if shape.window:
-        end = start + tl.sum((positions < first_key + shape.block - 1 + shape.window).to(tl.int32))
+        near = tl.sum((positions < first_key + shape.block - 1 + shape.window).to(tl.int32))
+        end = tl.where(first_key < global_keys, end, start + near)
     if shape.causal:
         start += tl.sum((positions < first_key).to(tl.int32))
     elif shape.window:
         start += tl.sum((positions <= first_key - shape.window).to(tl.int32))
     return start, end
+
+
+@triton.jit
+def _visible(
+    key_positions: tl.tensor,
+    offsets: tl.tensor,
+    end: tl.tensor,
+    global_keys: tl.tensor,
+    shape: tl.constexpr,
+) -> tl.tensor:
+    visible = key_positions < end
+    if shape.causal:
+        visible = visible & (offsets <= 0)
+    if shape.window:
+        visible = visible & ((tl.abs(offsets) < shape.window) | (key_positions < global_keys))
+    return visible
 
 
 @triton.jit
@@ -281,10 +316,6 @@ def _scores(
     if bias is not None:
         columns = tl.minimum(tl.maximum(offsets, -shape.reach), shape.reach) + shape.reach
         scores += tl.load(bias + heads * (2 * shape.reach + 1) + columns)
-    if shape.causal:
-        visible = visible & (offsets <= 0)
-    if shape.window:
-        visible = visible & (tl.abs(offsets) < shape.window)
     return tl.where(visible, scores, _HIDDEN_SCORE), slopes
 
 

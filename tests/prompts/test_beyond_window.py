@@ -1,0 +1,136 @@
+"""`visible_beyond_window`, against transformers with the first columns of its masks opened."""
+
+import sys
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.storage.archive import read_archive
+from tests.support.processes import exit_status
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    KIND_TASK,
+    READING_TASKS,
+    WINDOW_TASKS,
+    loss_and_gradient,
+    make_config,
+    make_plan,
+    make_train_step,
+    records,
+    relative_error,
+)
+
+
+def eager(folder, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+@contextmanager
+def prompted(model, prompt, *, visible):
+    """The first tokens' keys and values become the prompt's."""
+    source = sys.modules[type(model).__module__]
+    attend = source.eager_attention_forward
+
+    def with_prompt(module, queries, keys, values, mask, **options):
+        ours = torch.as_tensor(prompt[f"keys_values_{module.layer_idx}"]).permute(1, 2, 0, 3)
+        length = ours.shape[2]
+        keys, values = torch.cat([ours, torch.cat([keys, values])[:, :, length:]], dim=2)[:, None]
+        if visible and mask is not None:
+            mask = mask.clone()
+            mask[..., :length] = 0
+        return attend(module, queries, keys, values, mask, **options)
+
+    with patch.object(source, "eager_attention_forward", with_prompt):
+        yield
+
+
+def outputs_of(model, prompt, ids, *, visible):
+    with prompted(model, prompt, visible=visible):
+        return model(torch.tensor(ids[None]).long().clamp(min=0))[0][0]
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gemma3"])
+def test_each_task_of_a_batch_trains_with_its_own_view(tiny, tmp_path, name):
+    plan, step = make_train_step(make_config(tmp_path, tiny(name), DEEP, WINDOW_TASKS))
+    loss, gradient = loss_and_gradient(step, plan.data.training.rows, micro_rows=4)
+
+    model, losses = eager(tiny(name)), []
+    prompts = {
+        task: {key: torch.tensor(x, requires_grad=True) for key, x in prompt.items()}
+        for task, prompt in step.table.finished().items()
+    }
+    for row in plan.data.training.rows:
+        logits = outputs_of(model, prompts[row.task], row.text[:-1], visible=row.task == "kind")
+        answer = torch.tensor(row.text[row.answer_start :]).long()
+        losses.append(F.cross_entropy(logits[row.answer_start - 1 :], answer, reduction="none"))
+    expected = torch.cat(losses).mean()
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    slopes = [layer.grad for prompt in prompts.values() for layer in prompt.values()]
+    assert relative_error(gradient, torch.cat(slopes)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3"])
+def test_a_stored_prompt_generates_as_it_was_tuned(tiny, tmp_path, name):
+    config = make_config(tmp_path, tiny(name), DEEP, WINDOW_TASKS)
+    rows, archive, model = make_plan(config).data.training.rows, train(config), eager(tiny(name))
+    options = {"tokens_to_generate": 12, "max_batch_size": 3, "compute_logprob": True}
+    results = load(archive).generate(records(11, ["kind", "echo"]), **options)
+    tasks = read_archive(archive).tasks
+    for row, result in zip(rows, results, strict=True):
+        text = np.append(row.text[: row.answer_start], result.tokens[:-1])
+        logits = outputs_of(model, tasks[row.task].prompt, text, visible=row.task == "kind")
+        logprobs, tokens = logits[row.answer_start - 1 :].log_softmax(dim=1).max(dim=1)
+        assert result.tokens == tokens.tolist()
+        assert result.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+
+
+def test_an_encoder_sees_it_from_every_position(tiny, tmp_path):
+    folder, task = tiny("modernbert"), READING_TASKS[0] | {"visible_beyond_window": True}
+    plan, step = make_train_step(make_config(tmp_path, folder, DEEP, [task]))
+    model, prompt = eager(folder, transformers.AutoModel), step.table.finished()["kind"]
+    row = max(plan.data.training.rows, key=len)
+    parts = {key: torch.tensor(x) for key, x in prompt.items()}
+    ours = step.runner.model.stage(step.runner.pack({0: row}).microbatch, None, parts)
+    visible, hidden = (outputs_of(model, prompt, row.source, visible=x)[4:] for x in (True, False))
+    assert relative_error(ours, visible) < 1e-4 < relative_error(ours, hidden)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "is_advised"),
+    [
+        ("mistral", KIND_TASK, True),
+        ("mistral", WINDOW_TASKS[0], False),
+        ("gemma3", KIND_TASK, False),
+    ],
+)
+def test_it_is_advised_where_no_layer_would_see_the_prompt(
+    tiny, tmp_path, caplog, name, task, is_advised
+):
+    make_plan(make_config(tmp_path, tiny(name), DEEP, [task]))
+    assert ("visible_beyond_window: true" in caplog.text) == is_advised
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [("gpt2", DEEP, "without a sliding window"), ("mistral", {}, "with prompt-tuning")],
+)
+def test_it_is_not_silently_ignored(tiny, tmp_path, caplog, name, changes, reason):
+    make_plan(make_config(tmp_path, tiny(name), changes, WINDOW_TASKS[:1]))
+    assert f"visible_beyond_window has no effect {reason}" in caplog.text
+
+
+def test_it_is_lost_neither_to_peft_nor_in_a_later_run(tiny, tmp_path, capsys):
+    archive = train(make_config(tmp_path / "first", tiny("mistral"), DEEP, WINDOW_TASKS[:1]))
+    assert exit_status("export", archive, "--format", "peft", "--output", tmp_path / "peft") != 0
+    assert "PEFT's prefixes leave a sliding window" in capsys.readouterr().err
+    changes = DEEP | {"model.restore_path": str(archive)}
+    with pytest.raises(UserError, match="was tuned with visible_beyond_window True"):
+        make_plan(make_config(tmp_path / "next", tiny("mistral"), changes, DEEP_TASKS))
