@@ -49,6 +49,8 @@ _CHOSEN_ONCE = (
     "model.prompt_tuning.start_scale",
     "trainer.gradient_clip_val",
 )
+# They change what is computed, and not the rows, so no digest would show that one was turned on.
+_OFF_IF_ABSENT = {"quantization": None, "integer_products": False, "visible_beyond_window": False}
 _MAY_FOLLOW_FROM_ROWS = (".tokens_to_generate", ".choices")
 _INIT_METHODS = "model.prompt_tuning.new_prompt_init_methods"
 _INIT_TEXTS = "model.prompt_tuning.new_prompt_init_text"
@@ -165,12 +167,13 @@ def _with_earlier_chat_format(task: TaskConfig, archive: Archive) -> TaskConfig:
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A setting that the checkpoint's release did not have is no difference."""
-    return [
-        f"{key} was {before[key]!r} and is now {value!r}"
-        for key, value in now.items()
-        if before.get(key, value) != value
-    ]
+    """Other settings that the checkpoint's release did not have are no difference."""
+    differences = []
+    for key, value in now.items():
+        earlier = before.get(key, _OFF_IF_ABSENT.get(key.rpartition(".")[2], value))
+        if earlier != value:
+            differences.append(f"{key} was {earlier!r} and is now {value!r}")
+    return differences
 
 
 def _refuse_if_any(differences: list[str], checkpoint: Checkpoint, plan: RunPlan) -> None:

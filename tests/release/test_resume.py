@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ptune import train
+from megatron_ptune import UserError, train
 from tests.release.internals import read_arrays
 from tests.release.pinned import (
     TOLERANCE,
@@ -88,3 +88,17 @@ def test_a_fresh_run_has_the_same_settings_losses_and_prompts(name, tmp_path):
     train(case["config"], [f"exp_manager.explicit_log_dir={folder}", *its_tokens])
     assert_alike(read_config(folder), case["resolved"], tolerance=0, place="config")
     assert_ends_as_then(folder, case)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.quantization=int8", "quantization was None and is now 'int8'"),
+        ("model.task_templates.0.visible_beyond_window=true", "window was False and is now True"),
+    ],
+)
+def test_a_later_setting_cannot_be_turned_on_halfway(tmp_path, override, message):
+    case, folder = pinned("shallow-defaults"), tmp_path / "run"
+    copy_unfinished(case, folder)
+    with pytest.raises(UserError, match=message):
+        train(case["config"], [f"exp_manager.explicit_log_dir={folder}", override])
