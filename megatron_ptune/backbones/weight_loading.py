@@ -23,10 +23,13 @@ from megatron_ptune.kernels.integer_routines import fastest_routine
 from megatron_ptune.kernels.linear import FrozenMatrix, OneDnnMatrix
 from megatron_ptune.kernels.quantized import QuantizedMatrix, QuantizedRows, columns_to_read
 from megatron_ptune.kernels.transformer_engine import te_norm
+from megatron_ptune.parallel.group import Group
 from megatron_ptune.pretrained.protocol import Pretrained, Region, Weights
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.sharding import Share
 from megatron_ptune.utils.errors import UserError
+
+_ROWS_AT_ONCE = 1024
 
 
 def load_stage(
@@ -133,10 +136,7 @@ def _hold_head(stage: Stage, reader: "_Reader", source: TensorSource) -> None:
     runtime, architecture = stage.runtime, stage.architecture
     assert stage.head is not None
     if architecture.centers_head and runtime.dtype != torch.float32:
-        # Before it is rounded, or the mean would still cost the rest its digits.
-        weight = reader.parameter(stage.head, "weight", [source], torch.float32)
-        mean = runtime.world.tensor.all_reduce_(weight.sum(dim=0)) / architecture.vocab_size
-        weight, stage.head_mean = weight.sub_(mean).to(runtime.dtype), mean
+        weight, stage.head_mean = reader.centered_table(stage.head, source, runtime.world.tensor)
     else:
         weight = reader.table(stage.head, source)
     # The loss takes the head's gradient itself. FP8 would be too coarse for logits.
@@ -166,14 +166,8 @@ class _Reader:
         self._tables: dict[str, Tensor] = {}
         self.fingerprint = Fingerprint()
 
-    def parameter(
-        self,
-        module: nn.Module,
-        kind: str,
-        sources: list[TensorSource],
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        weight = torch.zeros_like(module.get_parameter(kind), dtype=dtype, device=self._device)
+    def parameter(self, module: nn.Module, kind: str, sources: list[TensorSource]) -> Tensor:
+        weight = torch.zeros_like(module.get_parameter(kind), device=self._device)
         parts = parameter_parts(module, kind, weight)
         for (target, dim, share), source in zip(parts, sources, strict=True):
             values = read_checked(self._weights, source, target.shape, dim, share, self.fingerprint)
@@ -217,6 +211,20 @@ class _Reader:
             table = next(filter(table.equal, self._tables.values()), table)
         self._tables[key] = table
         return table
+
+    def centered_table(
+        self, module: VocabularyTable, source: TensorSource, group: Group
+    ) -> tuple[Tensor, Tensor]:
+        """The table less its mean row, and that row. Rounding first would lose the digits."""
+        table = torch.zeros_like(module.weight, device=self._device)
+        ((_, dim, share),) = parameter_parts(module, "weight", table)
+        values = read_checked(self._weights, source, table.shape, dim, share, self.fingerprint)
+        blocks = values.split(_ROWS_AT_ONCE)  # so that there is no whole copy in float32
+        total = torch.stack([block.float().sum(dim=0) for block in blocks]).sum(dim=0)
+        mean = group.all_reduce_(total.to(self._device)) / share.whole
+        for target, block in zip(table[: len(values)].split(_ROWS_AT_ONCE), blocks, strict=True):
+            target.copy_(block.to(mean) - mean)
+        return table, mean
 
 
 def _locate(
