@@ -163,7 +163,10 @@ def _new(task: TaskConfig, archive: Archive, model: ModelConfig) -> TaskConfig:
             f"The archive's {source!r} was made by {stored.tuning.method}, and lacks what "
             f"{model.method} starts from. Change model.virtual_prompt_style, or start a new task."
         )
-    return task.with_values({"init_from_task": source})
+    values: dict[str, Any] = {"init_from_task": source}
+    if "visible_beyond_window" not in task.model_fields_set:
+        values["visible_beyond_window"] = stored.spec.template.visible_beyond_window
+    return task.with_values(values)
 
 
 def _check_stored(name: str, archive: Archive, setting: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems, to_json
 from megatron_ptune.evaluation.answer_forms import last_match
-from megatron_ptune.objectives.objective import OBJECTIVES
+from megatron_ptune.objectives.objective import OBJECTIVES, has_teacher
 from megatron_ptune.planning.from_answers import few_answers
 from megatron_ptune.specs.architecture import Architecture
 from megatron_ptune.specs.task_spec import TaskSpec
@@ -73,10 +73,12 @@ def warn_of_hidden_prompt(task: TaskSpec, rows: Examples, architecture: Architec
     if task.depth != "layers" or task.global_keys or len(windows) < architecture.num_layers:
         return
     if beyond := int((rows.lengths() - task.template.virtual_tokens >= max(windows)).sum()):
+        fix = "Set the task's visible_beyond_window: true, unless PEFT is to serve it"
+        if has_teacher(task):
+            fix = "The teacher loses sight of its text as well, so shorten the rows"
         logger.warning(
             f"Every layer has a window of at most {max(windows):,} tokens, so none sees the prompt "
-            f"of {task.name!r} at the end of {counted(beyond, 'row')}. Set the task's "
-            "visible_beyond_window: true, unless PEFT is to serve it."
+            f"of {task.name!r} at the end of {counted(beyond, 'row')}. {fix}."
         )
 
 

@@ -331,8 +331,9 @@ class Architecture:
 
     @property
     def windows(self) -> list[int]:
-        """Of the layers that have one."""
-        return [spec.window for spec in self.attentions.values() if spec.window is not None]
+        """Of the layers that have one that a row can outgrow."""
+        windows = filter(None, (spec.window for spec in self.attentions.values()))
+        return [window for window in windows if window < self.max_positions]
 
     @property
     def centers_head(self) -> bool:

@@ -12,6 +12,7 @@ import transformers
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.storage.archive import read_archive
+from tests.support.models import edit_config
 from tests.support.processes import exit_status
 from tests.support.runs import (
     DEEP,
@@ -26,6 +27,7 @@ from tests.support.runs import (
     records,
     relative_error,
 )
+from tests.support.teachers import taught_config
 
 
 def eager(folder, kind=transformers.AutoModelForCausalLM):
@@ -134,3 +136,19 @@ def test_it_is_lost_neither_to_peft_nor_in_a_later_run(tiny, tmp_path, capsys):
     changes = DEEP | {"model.restore_path": str(archive)}
     with pytest.raises(UserError, match="was tuned with visible_beyond_window True"):
         make_plan(make_config(tmp_path / "next", tiny("mistral"), changes, DEEP_TASKS))
+    again = changes | {"model.new_tasks": ["kind"]}
+    for task, count in ((KIND_TASK, 4), (KIND_TASK | {"visible_beyond_window": False}, 0)):
+        plan = make_plan(make_config(tmp_path / "again", tiny("mistral"), again, [task]))
+        assert plan.prompts.tasks["kind"].global_keys == count
+
+
+def test_a_window_that_no_row_can_outgrow_is_none(copy_of, tmp_path, caplog):
+    edit_config(folder := copy_of("mistral"), sliding_window=262144)
+    make_plan(make_config(tmp_path, folder, DEEP, WINDOW_TASKS))
+    assert "has no effect without a sliding window" in caplog.text
+
+
+def test_a_student_is_not_advised_to_see_more_than_its_teacher(tiny, tmp_path, caplog):
+    make_plan(taught_config(tmp_path, tiny("mistral"), DEEP))
+    assert "The teacher loses sight of its text" in caplog.text
+    assert "visible_beyond_window" not in caplog.text
