@@ -17,6 +17,8 @@ from megatron_ptune.parallel.group import Group
 from megatron_ptune.pretrained.protocol import Region
 from megatron_ptune.utils.errors import UserError
 
+_ROWS_AT_ONCE = 1024  # so that a tensor in half precision has no whole copy in float32
+
 
 class Fingerprint:
     def __init__(self) -> None:
@@ -24,8 +26,7 @@ class Fingerprint:
 
     def add(self, name: str, key: str, region: Region, values: Tensor) -> None:
         """`values` is that region of the checkpoint's tensor `key`, which counts as `name`."""
-        bits = values.float().numpy().view(np.uint32)
-        row_sums = bits.sum(axis=tuple(range(1, bits.ndim)), dtype=np.uint64)
+        row_sums = np.concatenate([_row_sums(rows) for rows in values.split(_ROWS_AT_ONCE)])
         row_numbers = np.arange(region[0].start, region[0].stop, dtype=np.uint64)
         row_weights = 2 * row_numbers + np.uint64(1)
         self._sums[name, key, repr(region)] = int(row_sums @ row_weights)
@@ -52,3 +53,8 @@ class Fingerprint:
         distinct = {(name, total % 2**64) for (name, _), total in totals.items()}
         lines = (f"{name} {total}\n" for name, total in sorted(distinct))
         return hashlib.sha256("".join(lines).encode()).hexdigest()[:32]
+
+
+def _row_sums(rows: Tensor) -> np.ndarray:
+    bits = rows.float().numpy().view(np.uint32)
+    return bits.sum(axis=tuple(range(1, bits.ndim)), dtype=np.uint64)

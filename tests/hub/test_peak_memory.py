@@ -3,9 +3,10 @@
 import sys
 
 import pytest
+import torch
 
 from megatron_ptune import train
-from tests.support.models import write_model
+from tests.support.models import edit_config, edit_weights, write_model
 from tests.support.processes import run
 from tests.support.runs import make_config
 
@@ -47,3 +48,13 @@ def test_an_export_streams_the_weights(backbones, tmp_path):
 def test_quantising_needs_little_more_than_its_result(backbones, kind, share):
     large, small = (peak_bytes(LOAD, x, f"model.quantization={kind}") for x in backbones)
     assert large - small <= share * size_of(backbones[0]) + 2 * 4 * HIDDEN * INNER
+
+
+def test_a_table_in_half_precision_is_not_copied_to_float32(tiny, tmp_path):
+    folder = write_model(tmp_path, "llama3", hidden_size=256, tie_word_embeddings=True)
+    table = torch.ones(200_000, 256, dtype=torch.bfloat16)
+    edit_weights(folder, {"model.embed_tokens.weight": table})
+    edit_config(folder, vocab_size=len(table))
+    settings = ["model.quantization=int8", "trainer.precision=bf16", "model.matmul=torch"]
+    large, small = (peak_bytes(LOAD, x, *settings) for x in (folder, tiny("llama3")))
+    assert large - small <= 3 * table.nbytes  # what is held, and the largest tensor twice
