@@ -36,7 +36,7 @@ def choose_for_training(
     if earlier and is_alike and works(MATRICES[earlier.matmul], world.device, dtype):
         return earlier
     # One rank measures alone, so that the others do not disturb its timings.
-    fastest = _fastest_matmul(architecture, world, dtype) if world.is_leader else "torch"
+    fastest = _fastest_matmul(request, architecture, world, dtype) if world.is_leader else "torch"
     return KernelChoice(precision, world.everyone.broadcast_object(fastest))
 
 
@@ -115,11 +115,14 @@ def _matrix_class(
     return MATRICES[choice.matmul]
 
 
-def _fastest_matmul(architecture: Architecture, world: World, dtype: torch.dtype) -> MatmulName:
+def _fastest_matmul(
+    request: KernelRequest, architecture: Architecture, world: World, dtype: torch.dtype
+) -> MatmulName:
     if not works(PackedMatrix, world.device, dtype):
         return "torch"
     # In half precision PyTorch's default is oneDNN already, so only packing can gain.
-    if dtype == torch.float32 and not onednn_leads(dtype):
+    # Integer products leave only the head, whose few rows suit oneDNN.
+    if dtype == torch.float32 and not request.integer_products and not onednn_leads(dtype):
         return "torch"
     copies_here = local_ranks() / (world.tensor.size * world.pipeline.size)
     weight_bytes = architecture.parameters * dtype.itemsize * copies_here

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from megatron_ptune import UserError, load, train
 from megatron_ptune.kernels.integer import IntegerMatrix, has_integer_products
 from megatron_ptune.kernels.integer_routines import Convolution, Matmul
+from megatron_ptune.kernels.linear import MATRICES
 from megatron_ptune.kernels.quantized import QuantizedRows
 from megatron_ptune.planning.memory import estimate_memory
 from megatron_ptune.storage.archive import read_archive
@@ -159,6 +160,14 @@ def test_a_step_with_integer_products_is_near_float32(tiny, tmp_path, name):
     (loss, gradient), (expected_loss, expected_gradient) = results
     assert loss == pytest.approx(expected_loss, rel=0.01)
     assert 0.98 < F.cosine_similarity(gradient.flatten(), expected_gradient.flatten(), dim=0) < 1
+
+
+@needs_x86
+@pytest.mark.parametrize(("asked", "taken"), [("auto", "onednn-packed"), ("torch", "torch")])
+def test_beside_integer_products_the_head_takes_onednn(tiny, tmp_path, asked, taken):
+    config = make_config(tmp_path, tiny("gpt2"), INTEGERS | {"model.matmul": asked})
+    _, step = make_train_step(config)
+    assert type(step.runner.model.stage.head_matrix) is MATRICES[taken]
 
 
 def test_integer_products_need_int8_weights(tiny, tmp_path):
