@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import tempfile
 import time
 from collections import defaultdict
@@ -12,7 +11,6 @@ from typing import Any
 
 import megatron_ptune
 from benchmarks.cases import GPT2, Case
-from benchmarks.markdown import is_recorded, read
 from benchmarks.recording import record
 from megatron_ptune.parallel.microbatches import configure_microbatches
 
@@ -22,7 +20,9 @@ VARIANTS = {
     "nf4": ["model.quantization=nf4"],
     "integer products": ["model.quantization=int8", "model.integer_products=true"],
 }
-_STEPS, _TIMED_STEPS, _WARM_UP = 300, 12, 2
+# Beside integer products the head is packed, which float32 can ask for too.
+_PACKED = {"float32, packed": ["model.matmul=onednn-packed"]}
+_STEPS, _TIMED_STEPS, _WARM_UP = 300, 30, 2
 
 
 def accuracy(case: Case, overrides: list[str]) -> float:
@@ -40,7 +40,8 @@ def accuracy(case: Case, overrides: list[str]) -> float:
 
 def step_seconds(case: Case) -> dict[str, float]:
     """The variants take turns on the same batches."""
-    built = {name: case.train_step(*overrides) for name, overrides in VARIANTS.items()}
+    variants = VARIANTS | _PACKED
+    built = {name: case.train_step(*overrides) for name, overrides in variants.items()}
     seconds = defaultdict(list)
     for step in range(_WARM_UP + _TIMED_STEPS):
         for name, (plan, train_step, _) in built.items():
@@ -65,11 +66,8 @@ def main() -> None:
             cases.append({"name": name, "test_accuracy": accuracy(case, overrides)})
             print(json.dumps(cases[-1]), flush=True)
     else:
-        instructions = os.environ.get("ONEDNN_MAX_CPU_ISA", "all")
-        cases = read("quantized_speed")["cases"] if is_recorded("quantized_speed") else []
-        cases = [x for x in cases if x["instructions"] != instructions]
-        cases.append({"instructions": instructions, "seconds": step_seconds(case)})
-        print(json.dumps(cases[-1]))
+        cases = [{"name": name, "seconds": x} for name, x in step_seconds(case).items()]
+        print(json.dumps(cases))
     if options.record:
         record(f"quantized_{options.measure}", command, cases)
 

@@ -102,13 +102,12 @@ def quantized_accuracy() -> str:
 
 
 def quantized_speed() -> str:
-    cases, rows = read("quantized_speed")["cases"], []
-    for case in cases:
-        plain, *others = case["seconds"].values()
-        cells = [f"{seconds:.2f} ({ratio(plain, seconds, digits=2):.2f}×)" for seconds in others]
-        rows.append([case["instructions"], f"{plain:.2f}", *cells])
-    columns = ["Instructions", *(f"{name}, s" for name in cases[0]["seconds"])]
-    return table("quantized_speed", columns, rows)
+    seconds = {case["name"]: case["seconds"] for case in read("quantized_speed")["cases"]}
+    rows = [
+        [name, f"{x:.2f}", f"{ratio(seconds['float32'], x, digits=2):.2f}×"]
+        for name, x in seconds.items()
+    ]
+    return table("quantized_speed", ["Weights", "Step, s", "Speed"], rows)
 
 
 def speech() -> str:
