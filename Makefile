@@ -5,12 +5,14 @@ DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 FORMAT_TESTS := tests/interop tests/pretrained tests/release
+FAMILY_TESTS := $(wildcard tests/backbones/test_famil*.py) tests/backbones/test_delta_net.py
+SLOWER_TESTS := $(FORMAT_TESTS) $(FAMILY_TESTS) tests/distillation tests/server
 # The tiny models gain nothing from threads. A file stays in one process, with its fixtures.
 PYTEST_ON_ALL_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: install demo lint gpu-check soak
 .PHONY: test test-distributed test-faults test-hub test-kernels test-newest test-packaging
-.PHONY: test-formats test-serving test-slurm
+.PHONY: test-distil test-families test-formats test-serving test-slurm
 .PHONY: bench bench-predict bench-serve bench-data bench-quality tables
 .PHONY: bench-distil bench-quantization
 
@@ -25,7 +27,13 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(PYTEST_ON_ALL_CORES) $(FORMAT_TESTS:%=--ignore=%) --ignore=tests/server
+	$(PYTEST_ON_ALL_CORES) $(SLOWER_TESTS:%=--ignore=%)
+
+test-families: install
+	$(PYTEST_ON_ALL_CORES) $(FAMILY_TESTS)
+
+test-distil: install
+	$(PYTEST_ON_ALL_CORES) tests/distillation
 
 # What other tools and earlier releases wrote, and what they are given.
 test-formats: install
