@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.cases import Case
-from benchmarks.peer import compile_by_region, load_model, padded_batch, with_prompt
+from benchmarks.peer import answer_losses, compile_by_region, load_model, padded_batch, with_prompt
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, layer_name
 from megatron_ptune.data.rows import Row
 from megatron_ptune.tasks.batch_runner import PackedBatch
@@ -87,7 +87,8 @@ class Ours(Contender):
 class Peft(Contender):
     """`backbone` is a model, or the name of one to load in `dtype`.
 
-    With `autocast`, products are in bfloat16 whatever the weights are.
+    With `autocast`, products are in bfloat16 whatever the weights are. With `answers_only`, the
+    head runs only where some row has a target.
     """
 
     def __init__(
@@ -98,8 +99,10 @@ class Peft(Contender):
         *,
         autocast: bool = False,
         compiled: bool = False,
+        answers_only: bool = False,
     ) -> None:
         super().__init__()
+        self._answers_only = answers_only
         model = load_model(backbone, dtype) if isinstance(backbone, str) else backbone
         self._model, self.prompt = with_prompt(model.to(prompt.device), prompt)
         if compiled:
@@ -111,7 +114,10 @@ class Peft(Contender):
         batch = {key: tensor.to(device) for key, tensor in padded_batch(rows).items()}
         self._optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=self._autocast):
-            loss = self._model(**batch, use_cache=False).loss
+            if self._answers_only:
+                loss = answer_losses(self._model, batch).mean()
+            else:
+                loss = self._model(**batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_([self.prompt], 1.0)
         self._optimizer.step()
@@ -121,12 +127,10 @@ class Peft(Contender):
 class InPeerProcess(Contender):
     """PEFT in a process apart, where our settings of the memory allocator do not reach it."""
 
-    def __init__(
-        self, pool: Pool, backbone: str, prompt: Tensor, *, compiled: bool = False
-    ) -> None:
+    def __init__(self, pool: Pool, backbone: str, prompt: Tensor, **options: bool) -> None:
         super().__init__()
         self._pool = pool
-        arguments = backbone, prompt.cpu().numpy(), str(prompt.device), compiled
+        arguments = backbone, prompt.cpu().numpy(), str(prompt.device), options
         self._number = pool.apply(_add_peer, arguments)
 
     def timed_step(self, rows: Sequence[Row]) -> float:
@@ -144,8 +148,8 @@ def drop_peers() -> None:
     torch.compiler.reset()
 
 
-def _add_peer(backbone: str, prompt: np.ndarray, device: str, compiled: bool) -> int:
-    _peers.append(Peft(backbone, torch.tensor(prompt, device=device), compiled=compiled))
+def _add_peer(backbone: str, prompt: np.ndarray, device: str, options: dict[str, bool]) -> int:
+    _peers.append(Peft(backbone, torch.tensor(prompt, device=device), **options))
     return len(_peers) - 1
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -74,6 +75,20 @@ def padded_batch(rows: Sequence[Row]) -> dict[str, Tensor]:
         "attention_mask": pad_sequence([torch.ones_like(x) for x in inputs], batch_first=True),
         "labels": pad_sequence(labels, batch_first=True, padding_value=_IGNORED),
     }
+
+
+def answer_losses(peer: Any, batch: dict[str, Tensor]) -> Tensor:
+    """Returns each target's loss. A decoder's head runs only where some row has a target."""
+    if peer.config.is_encoder_decoder:
+        labels, logits = batch["labels"], peer(**batch, use_cache=False).logits
+    else:
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+        places = (batch["labels"][:, 1:] != _IGNORED).any(dim=0).nonzero()[:, 0]
+        from_end = places - batch["input_ids"].shape[1]  # a prompt adds places at the start
+        labels = batch["labels"][:, places + 1]
+        logits = peer(**inputs, use_cache=False, logits_to_keep=from_end).logits
+    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    return losses[labels.flatten() != _IGNORED]
 
 
 def generate_answers(

@@ -10,28 +10,28 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import megatron_ptune
-from benchmarks.cases import T5, Case, print_row
-from benchmarks.free_text import DEEP, LossTrial, loss_trials, print_losses
-from benchmarks.peer_tuning import tune_peer
+from benchmarks.cases import T5, Case
+from benchmarks.free_text import DEEP, LossTrial, loss_trials
+from benchmarks.peer_tuning import peer_test_score, tune_peer
 from benchmarks.recording import measured_commit
+from benchmarks.score_tables import free_text, scores
 from megatron_ptune.parallel.environment import usable_cores
 from megatron_ptune.utils.atomic import write_atomically
 
 RESULTS = Path(__file__).with_name("results") / "quality.json"
 
 _STEPS = 300
-_STEPS_PER_VALIDATION = 50
 _SEEDS = (1234, 1, 2)
 _METRICS = {"clinc-domain": "accuracy", "banking77": "accuracy", "e2e": "bleu"}
 _PEFT_RATES = {T5: (0.3, 1.5, 5.0), "distilbert/distilgpt2": (0.1, 0.3, 1.0)}
-_LORA_RATES = {"clinc-domain": (0.002, 0.005, 0.01), "banking77": (0.005, 0.01, 0.02)}
+_LORA_RATES = (0.001, 0.003, 0.01)
 _OURS = ("prompt-tuning", "deep-prompt-tuning")
 _PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
 
@@ -46,7 +46,8 @@ class Trial:
     def __str__(self) -> str:
         return f"{Path(self.case.backbone).name} {self.case.data.name} {self.method} {self.variant}"
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> float:
+        """Returns the test score after the last step."""
         data, metric = self.case.data, _METRICS[self.case.data.name]
         overrides = [f"trainer.max_steps={_STEPS}", f"model.data.test_ds={data / 'test.jsonl'}"]
         if self.method in _OURS:
@@ -54,49 +55,34 @@ class Trial:
         plan, train_step, _ = self.case.train_step(*overrides)
         (start,) = train_step.table.finished().values()  # PEFT gets our start, which only helps it
         prompt = torch.tensor(start["embeddings"]) if self.method == _PEFT else None
-        return tune_peer(plan, prompt, self.variant, metric)
+        return peer_test_score(plan, tune_peer(plan, self.variant, prompt), metric)
 
-    def _run_ours(self, overrides: list[str], metric: str) -> dict[str, Any]:
+    def _run_ours(self, overrides: list[str], metric: str) -> float:
         overrides += [
             f"model.virtual_prompt_style={self.method}",
             f"model.seed={self.variant}",
             "exp_manager.report_rows=0",
             "exp_manager.checkpoint_callback_params.save_best_model=false",  # the last, as PEFT's
         ]
-        if (self.case.data.name, self.variant) == ("clinc-domain", _SEEDS[0]):
-            # The curve is held against PEFT's test score. Nothing is chosen by it.
-            overrides.append(f"model.data.validation_ds={self.case.data / 'test.jsonl'}")
-            overrides.append(f"trainer.val_check_interval={_STEPS_PER_VALIDATION}")
         with tempfile.TemporaryDirectory() as folder:
             overrides.append(f"exp_manager.explicit_log_dir={folder}")
             megatron_ptune.train(self.case.config(), overrides)
-            lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
-            score = json.loads(Path(folder, "test.json").read_text())[metric]
-        clock = list(accumulate(line.get("step_seconds", 0) for line in lines))
-        curve = [
-            (round(seconds, 1), round(line["val_accuracy"], 3))
-            for seconds, line in zip(clock, lines, strict=True)
-            if "val_accuracy" in line
-        ]
-        return {"seconds": clock[-1], "score": score, "curve": curve}
+            return json.loads(Path(folder, "test.json").read_text())[metric]
 
 
 def trials(case: Case) -> Iterator[Trial]:
     seeds = _SEEDS if case.data.name == "clinc-domain" else _SEEDS[:1]
     yield from (Trial(case, method, seed) for method in _OURS for seed in seeds)
     yield from (Trial(case, _PEFT, rate) for rate in _PEFT_RATES[case.backbone])
-    yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES.get(case.data.name, ()))
+    if _METRICS[case.data.name] == "accuracy":  # on free text, LoRA is compared by its loss
+        yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES)
 
 
 def run_trial(trial: Trial | LossTrial, jobs: int) -> tuple[Trial | LossTrial, dict[str, Any]]:
-    """`on` says which times can be compared."""
     torch.set_num_threads(max(1, usable_cores() // jobs))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    source = {
-        "on": f"{device}, {usable_cores()} cores, {jobs} at once",
-        "commit": measured_commit(),
-    }
-    return trial, trial.run() | source
+    source = {"on": device, "commit": measured_commit()}
+    return trial, {"score": round(trial.run(), 4)} | source
 
 
 def run_all(due: list[Trial | LossTrial], jobs: int) -> None:
@@ -116,30 +102,10 @@ def stored() -> dict[str, Any]:
 
 
 def store(trial: Trial | LossTrial, result: dict[str, Any]) -> None:
-    result |= {"seconds": round(result["seconds"], 1), "score": round(result["score"], 4)}
+    print(f"{trial}: {result['score']}", flush=True)
     results = sorted((stored() | {str(trial): result}).items())
     lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(run)}" for name, run in results)
     write_atomically(RESULTS, f"{{\n{lines}\n}}\n".encode())
-
-
-def print_case(case: Case, results: dict[str, Any]) -> None:
-    def of(method: str) -> list[dict[str, Any]]:
-        return [results[str(t)] for t in trials(case) if t.method == method and str(t) in results]
-
-    def scores(method: str) -> str:
-        scale = 100 if _METRICS[case.data.name] == "accuracy" else 1
-        return ", ".join(f"{scale * result['score']:.1f}" for result in of(method))
-
-    best, times = max(of(_PEFT), key=lambda result: result["score"], default=None), ""
-    timed = [result for method in _OURS for result in of(method) if result["curve"]]
-    if best and timed and all(result["on"] == best["on"] for result in timed):
-        reached = (
-            next((f"{s} s" for s, x in run["curve"] if x >= best["score"]), "never")
-            for run in timed
-        )
-        times = f"{', '.join(reached)}; PEFT {best['seconds']} s"
-    name = f"{Path(case.backbone).name}, {case.data.name}"
-    print_row(name, *map(scores, (*_OURS, _PEFT, _LORA)), times)
 
 
 def is_due(trial: Trial | LossTrial, options: argparse.Namespace) -> bool:
@@ -161,13 +127,7 @@ def main() -> None:
     every: list[Trial | LossTrial] = [trial for case in cases for trial in trials(case)]
     every += loss_trials(options.data)
     run_all([trial for trial in every if is_due(trial, options)], options.jobs)
-    columns = ("Case", "Shallow", "Deep", "PEFT, by rate", "LoRA, by rate", "Time to PEFT's best")
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
-    for case in cases:
-        print_case(case, stored())
-    print()
-    print_losses(options.data, stored())
+    print(scores(), free_text(), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -45,28 +45,10 @@ def scores() -> str:
                     rate = _best(runs)
                     row.append(f"{_points(runs[rate], data):.1f} ({rate})")
                 else:
-                    row.append("not run")
+                    row.append("see below")
             rows.append(row)
-    methods = ["Prompt tuning", "Prefix tuning", "PEFT's prompt tuning", "LoRA, rank 8"]
+    methods = ["Prompt tuning", "Prefix tuning", "PEFT's prompt tuning", "LoRA"]
     return table("quality", ["Backbone", "Data", *methods], rows)
-
-
-def _full_lora_and_ours() -> tuple[Json, str]:
-    """The run of LoRA on all linear layers, and the range of our prefix's seeds on its task."""
-    (case,) = read("full_lora")["cases"]
-    ours = _runs(case["backbone"], case["data"], _DEEP).values()
-    return case, span((run["score"] for run in ours), ".1%")
-
-
-def full_lora() -> str:
-    case, _ = _full_lora_and_ours()
-    return (
-        f"**A larger LoRA is level with prefix tuning.** With rank {case['rank']} on all linear "
-        f"layers, PEFT's LoRA\nscored {case['accuracy']:.1%} on {case['data']} with "
-        f"{case['backbone']} after {case['steps']} steps. That is a single run at\nthe first rate "
-        "tried, made outside `make bench-quality` "
-        "([results](../benchmarks/results/full_lora.json))."
-    )
 
 
 def _loss_runs(backbone: str, data: str) -> tuple[Json, Json, str]:
@@ -85,31 +67,8 @@ def free_text() -> str:
     for backbone, data in _LOSS_CASES:
         ours, lora, rate = _loss_runs(backbone, data)
         our_loss = f"{ours['score']:.3f} ({_excess_loss(ours, lora):+.1%})"
-        times = [f"{run['seconds']:,.0f}" for run in (ours, lora)]
-        rows.append([backbone, data, our_loss, f"{lora['score']:.3f} ({rate})", *times])
-    columns = ["Backbone", "Data", "Prefix tuning", "LoRA", "Prefix tuning, s", "LoRA, s"]
-    return grid(columns, rows)
-
-
-def _time_to_reach(peft: Json, ours: Json) -> str:
-    if ours["on"] != peft["on"]:
-        return "timed on another machine"
-    for seconds, accuracy in ours["curve"]:
-        if accuracy >= peft["score"]:
-            return f"{seconds:,.0f} ({ratio(peft['seconds'], seconds, digits=0):.1f}×)"
-    return "not reached"
-
-
-def time_to_score() -> str:
-    data, rows = _ACCURACY_SETS[0], []
-    for backbone in _BACKBONES:
-        runs = _runs(backbone, data, _PEFT)
-        peft = runs[_best(runs)]
-        ours = [_runs(backbone, data, method)[_SEED] for method in (_SHALLOW, _DEEP)]
-        times = [_time_to_reach(peft, run) for run in ours]
-        rows.append([backbone, f"{peft['seconds']:,.0f}", *times])
-    columns = ["Backbone", "PEFT's prompt tuning, s", "Prompt tuning, s", "Prefix tuning, s"]
-    return grid(columns, rows)
+        rows.append([backbone, data, our_loss, f"{lora['score']:.3f} ({rate})"])
+    return grid(["Backbone", "Data", "Prefix tuning", "LoRA"], rows)
 
 
 def _score_gains(method: str, rival: str, sets: Sequence[str]) -> list[float]:
@@ -125,14 +84,10 @@ def _score_gains(method: str, rival: str, sets: Sequence[str]) -> list[float]:
 def score_headlines() -> list[tuple[str, str]]:
     accuracy = span(_score_gains(_SHALLOW, _PEFT, _ACCURACY_SETS), "+.0f")
     bleu = span(_score_gains(_SHALLOW, _PEFT, _BLEU_SETS), "+.1f")
-    lora, ours = _full_lora_and_ours()
+    lora = span(_score_gains(_DEEP, _LORA, _ACCURACY_SETS), "+.1f")
     excess = span((_excess_loss(*_loss_runs(*case)[:2]) for case in _LOSS_CASES), ".1%")
     return [
         ("Prompt tuning against PEFT's", f"{accuracy} points of accuracy, and {bleu} BLEU"),
-        (
-            f"Prefix tuning against LoRA of rank {lora['rank']} on all linear layers",
-            f"Level on {lora['data']}: {ours} over our seeds, "
-            f"against {lora['accuracy']:.1%} in one run",
-        ),
+        ("Prefix tuning against LoRA on all linear layers", f"{lora} points of accuracy"),
         ("The same on free text", f"LoRA wins: our loss is {excess} higher"),
     ]

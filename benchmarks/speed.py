@@ -13,35 +13,38 @@ from benchmarks.markdown import Json
 from megatron_ptune.data.rows import Row
 
 
-def compare_speed(case: Case, steps: int, pool: Pool, *, compiled: bool, by_length: bool) -> Json:
-    """`compiled` and `by_length` each add a peer: under `torch.compile`, and on sorted batches."""
+def compare_speed(case: Case, steps: int, pool: Pool, *, compiled: bool) -> Json:
+    """Returns the median times of our step, and of PEFT's, plain and as an expert sets it up.
+
+    The expert's has batches sorted by length, the head on the answers alone, and `torch.compile`.
+    """
     ours = Ours(case)
     plan, prompt = ours.plan, ours.prompt_for_peer()
-    peft = InPeerProcess(pool, case.backbone, prompt)
+    plain = InPeerProcess(pool, case.backbone, prompt)
+    peft = InPeerProcess(pool, case.backbone, prompt, compiled=compiled, answers_only=True)
     checked: dict[str, Contender] = {"ours": ours}
     if ours.kernels.matmul != "torch":
         checked["ours_same_matmul"] = Ours(case, "model.matmul=torch")
-    if compiled:
-        checked["peft_compiled"] = InPeerProcess(pool, case.backbone, prompt, compiled=True)
-    sorted_peft = InPeerProcess(pool, case.backbone, prompt) if by_length else None
+
+    def check(name: str, loss: float, expected: float) -> None:
+        if not losses_agree(loss, expected, torch.float32):
+            raise SystemExit(f"{case}: the loss of {name} is {loss}, and PEFT's is {expected}.")
 
     batches = [plan.data.batch(step * case.batch) for step in range(steps + 1)]
     sorted_batches = _length_sorted(plan.data.training.rows, case.batch, steps)
     peak = peak_flops(prompt.device)
-    for rows, sorted_rows in zip(batches, [sorted_batches[-1], *sorted_batches], strict=True):
-        expected = peft.timed_step(rows)
+    for step, rows in enumerate(batches):
+        expected = plain.timed_step(rows)
         for name, contender in checked.items():
-            loss = contender.timed_step(rows)
-            if not losses_agree(loss, expected, torch.float32):
-                raise SystemExit(f"{case}: the loss of {name} is {loss}, and PEFT's is {expected}.")
-        if sorted_peft is not None:
-            sorted_peft.timed_step(sorted_rows)
+            check(name, contender.timed_step(rows), expected)
+        if step == 0:  # which warms up, and is not timed
+            check("the expert's set-up", peft.timed_step(rows), expected)
+        else:
+            peft.timed_step(sorted_batches[step - 1])
     pool.apply(drop_peers)
     peak = max(peak, peak_flops(prompt.device))
 
-    sides = {"ours": ours, "ours_same_matmul": ours, "peft": peft} | checked
-    if sorted_peft is not None:
-        sides["peft_sorted"] = sorted_peft
+    sides = {"ours": ours, "ours_same_matmul": ours, "peft": peft, "plain_peft": plain} | checked
     rates = [
         needed_flops(plan.backbone.architecture, rows, deep=case.deep) / seconds
         for rows, seconds in zip(batches[1:], ours.seconds[1:], strict=True)

@@ -14,8 +14,6 @@ from benchmarks.markdown import (
     span,
 )
 
-_OTHER_PEERS = {"peft_sorted": "sorted batches", "peft_compiled": "`torch.compile`"}
-
 
 def _seconds(case: Json, side: str) -> str:
     """With at least two significant digits, which a GPU's step needs."""
@@ -38,7 +36,7 @@ def _label(case: Json) -> str:
 
 
 def speed_report(cases: Sequence[Json]) -> str:
-    """Returns the table of step times, their mean, and any figures of PEFT's other forms."""
+    """Returns the table of step times and their mean."""
     has_other_matmul = any(case["matmul"] != "torch" for case in cases)
     columns = [*CASE_COLUMNS, "Virtual tokens", "Ours, s", "PEFT, s", "Speed-up"]
     if has_other_matmul:
@@ -50,29 +48,23 @@ def speed_report(cases: Sequence[Json]) -> str:
         row += [_seconds(case, "peft"), f"{speedup(case):.1f}×"]
         if has_other_matmul:
             row += [_seconds(case, "ours_same_matmul"), f"{speedup(case, 'ours_same_matmul'):.1f}×"]
-        rows.append([*row, f"{case['share_of_peak']:.0%}"])
-    others = "".join(_peer_paragraph(cases, peer) for peer in _OTHER_PEERS)
-    return grid([*columns, "Share of peak"], rows) + _mean_paragraph(cases) + others
-
-
-def _peer_paragraph(cases: Sequence[Json], peer: str) -> str:
-    speedups = [
-        f"{speedup(case, peer=peer):.1f}× on {_label(case)}"
-        for case in cases
-        if f"{peer}_seconds" in case
-    ]
-    if not speedups:
-        return ""
-    return f"\n\nAgainst PEFT with {_OTHER_PEERS[peer]}, the speed-up is {' and '.join(speedups)}."
+        rows.append([*row, _seconds(case, "plain_peft"), f"{case['share_of_peak']:.0%}"])
+    return grid([*columns, "Plain PEFT, s", "Share of peak"], rows) + _mean_paragraph(cases)
 
 
 def _mean_paragraph(cases: Sequence[Json]) -> str:
-    speedups = [speedup(case, "ours_same_matmul") for case in cases if case["in_mean"]]
-    if len(speedups) < 2:
+    counted = [case for case in cases if case["in_mean"]]
+    if len(counted) < 2:
         return ""
+
+    def mean(ours: str, peer: str) -> str:
+        return f"{geometric_mean(speedup(case, ours, peer) for case in counted):.2f}×"
+
     return (
-        f"\n\nThe geometric mean of the first {len(speedups)} cases is "
-        f"**{geometric_mean(speedups):.2f}×** PEFT's speed, with the same matmul on both sides."
+        f"\n\nIn the geometric mean of the first {len(counted)} cases, we have "
+        f"**{mean('ours_same_matmul', 'peft')}** PEFT's speed with the same matmul, and\n"
+        f"{mean('ours', 'peft')} with our default one. Against plain PEFT, with the same matmul, "
+        f"it is {mean('ours_same_matmul', 'plain_peft')}."
     )
 
 

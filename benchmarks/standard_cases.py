@@ -21,9 +21,6 @@ IN_MEAN = (
 DEFAULT = (*IN_MEAN, "smol-clinc", "gpt2-deep", "smol-deep", "t5-long")
 NAMES = (*DEFAULT, "smol-long")
 
-COMPILED = ("gpt2-clinc", "t5-clinc")
-"""Those that PEFT runs with `torch.compile` too by default, since compiling takes a minute."""
-
 _LONG_ROW_TOKENS = 2000
 _LONG_ROWS = 32
 

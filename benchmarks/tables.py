@@ -20,7 +20,7 @@ from benchmarks.markdown import (
     span,
     table,
 )
-from benchmarks.score_tables import free_text, full_lora, score_headlines, scores, time_to_score
+from benchmarks.score_tables import free_text, score_headlines, scores
 from benchmarks.speed_tables import speed, speed_headline
 from benchmarks.teacher_tables import document, served
 
@@ -140,7 +140,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "distilled-serving": served,
     "families": families,
     "free-text": free_text,
-    "full-lora": full_lora,
     "gpu-check": gpu_check,
     "headline": headline,
     "memory": memory,
@@ -155,7 +154,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "speech": speech,
     "speed": speed,
     "starter": starter,
-    "time-to-score": time_to_score,
 }
 
 

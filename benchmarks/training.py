@@ -12,7 +12,7 @@ from benchmarks.cases import Case, case_parser, chosen_cases, gpu_name
 from benchmarks.recording import record, record_speed_case
 from benchmarks.speed import compare_speed
 from benchmarks.speed_tables import speed_chart, speed_report, speedup
-from benchmarks.standard_cases import COMPILED, DEFAULT, IN_MEAN, NAMES, standard_cases
+from benchmarks.standard_cases import DEFAULT, IN_MEAN, NAMES, standard_cases
 
 _STEPS = 10
 _DEFAULT_CASES = {
@@ -25,14 +25,11 @@ _DEFAULT_CASES = {
 
 
 def report_speed(cases: Mapping[str, Case], options: argparse.Namespace) -> None:
-    flags = [f"--{name}" for name in ("sorted", "compile") if getattr(options, name)]
+    flags = ["--no-compile"] if options.no_compile else []
     results = []
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for name, case in cases.items():
-            compiled = name in COMPILED if options.compile is None else options.compile
-            figures = compare_speed(
-                case, options.steps, pool, compiled=compiled, by_length=options.sorted
-            )
+            figures = compare_speed(case, options.steps, pool, compiled=not options.no_compile)
             figures["in_mean"] = name in IN_MEAN
             print(f"{case}: {speedup(figures):.1f}×", file=sys.stderr)
             results.append(figures)
@@ -80,12 +77,7 @@ def parse_options() -> argparse.Namespace:
     add("--only", choices=list(_DEFAULT_CASES), help="by default: speed, memory and ranks")
     add("--cases", nargs="+", choices=["mean", *NAMES], help="time only these; mean is seven")
     add("--steps", type=int, default=_STEPS, help="timed steps, after one to warm up")
-    add(
-        "--compile",
-        action=argparse.BooleanOptionalAction,
-        help=f"time PEFT with torch.compile too; by default in {' and '.join(COMPILED)}",
-    )
-    add("--sorted", action="store_true", help="time PEFT on batches sorted by length too")
+    add("--no-compile", action="store_true", help="spare PEFT a minute of compiling in each case")
     add("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
 
@@ -95,8 +87,8 @@ def parse_options() -> argparse.Namespace:
         if options.backbone or options.only not in (None, "speed", "bf16"):
             parser.error("--cases goes with --only speed or bf16, and not with --backbone")
         options.only = options.only or "speed"
-    if options.sorted and options.only not in (None, "speed"):
-        parser.error("--sorted goes with --only speed")
+    if (options.no_compile or options.chart) and options.only not in (None, "speed"):
+        parser.error("--no-compile and --chart go with --only speed")
     if options.record and options.only == "bf16":
         parser.error("--record has no results file for --only bf16")
     if options.record and options.only in (None, "speed") and options.steps < _STEPS:
@@ -106,8 +98,6 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    if (options.compile or options.chart) and options.only not in (None, "speed"):
-        print(f"--compile and --chart have no effect on --only {options.only}.", file=sys.stderr)
     for part in [options.only] if options.only else ["speed", "memory", "ranks"]:
         with tempfile.TemporaryDirectory() as scratch:
             report(part, options, Path(scratch))

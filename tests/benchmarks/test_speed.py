@@ -25,16 +25,17 @@ def compare(monkeypatch):
     """With the peers in a thread, since a new process spends seconds on imports."""
     monkeypatch.setattr(speed, "peak_flops", lambda device: 1e11)
     with ThreadPool(1) as pool:
-        yield lambda case: speed.compare_speed(case, 1, pool, compiled=False, by_length=True)
+        yield lambda case: speed.compare_speed(case, 1, pool, compiled=False)
 
 
 @pytest.mark.parametrize(
-    ("name", "deep"), [("gpt2", True), *nightly(("flan-t5", False), ("llama3", True))]
+    ("name", "deep"),
+    [("gpt2", False), *nightly(("gpt2", True), ("flan-t5", False), ("llama3", True))],
 )
 def test_each_side_is_timed_and_has_pefts_loss(tiny_case, compare, name, deep):
     figures = compare(tiny_case(name, deep))
     sides = {key.removesuffix("_seconds") for key in figures if key.endswith("_seconds")}
-    assert sides == {"ours", "ours_same_matmul", "peft", "peft_sorted"}
+    assert sides == {"ours", "ours_same_matmul", "peft", "plain_peft"}
 
 
 def test_a_loss_that_is_not_pefts_stops_the_benchmark(tiny_case, compare, monkeypatch):
@@ -59,7 +60,7 @@ def test_a_deep_prompts_tokens_need_no_products_with_weights(tiny_case):
         ("--record --steps 3", "10 steps or more"),
         ("--cases mean --only memory", "--cases goes with"),
         ("--cases mean --backbone gpt2", "--cases goes with"),
-        ("--sorted --only bf16", "--sorted goes with"),
+        ("--no-compile --only bf16", "go with --only speed"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(monkeypatch, capsys, arguments, message):
