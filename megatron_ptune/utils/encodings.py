@@ -1,6 +1,7 @@
 """Telling which encoding a text file is in."""
 
 import codecs
+import math
 from typing import BinaryIO
 
 import chardet
@@ -16,10 +17,15 @@ _BEYOND_ASCII = regex.compile(rb"[\x80-\xff]+")
 # Text in a code page is mostly valid UTF-8 only by chance, in a few of a hundred stretches.
 _MOSTLY, _SHARE_THAT_SHOWS_UTF_8 = 0.75, 0.2
 # Fewer different bytes beyond ASCII fit many code pages, and the detector often picks a rare one.
-_ENOUGH_LETTERS = 8
-_TWO_ALPHABETS = regex.compile(r"[a-z][\p{Arabic}\p{Cyrillic}\p{Greek}\p{Hebrew}\p{Thai}]")
-# The detector's score for a rival reading, over its score for ours, that leaves the file in doubt.
-_DOUBTFUL, _DOUBTFUL_FOR_A_STRAY_BYTE = 1.05, 0.99
+_ENOUGH_LETTERS = 6
+_NO_TEXT = regex.compile(r"[\x80-\x9f\ufffd]")
+# A Latin word that goes on in another alphabet, or with a capital beyond ASCII.
+_NO_WORD = regex.compile(r"[a-z][\p{Arabic}\p{Cyrillic}\p{Greek}\p{Hebrew}\p{Thai}À-ÖØ-Þ]")
+# The lead in the detector's score that a reading needs. It shrinks with the root of the bytes,
+# and is doubled for a rare code page.
+_LEAD, _MAX_LEAD = 0.07, 0.04
+# English with one or two kinds of curly quotes scores a little higher in some rare code pages.
+_HEAD_START, _KINDS_OF_QUOTES = 1.05, 2
 
 
 def encoding_of(content: BinaryIO, stated: str | None = None) -> str | None:
@@ -44,6 +50,7 @@ def encoding_of(content: BinaryIO, stated: str | None = None) -> str | None:
 
 
 def _detected(sample: bytes, beyond_ascii: bytes) -> str | None:
+    """Returns the detector's choice, if no code page that reads the bytes otherwise comes near."""
     guesses = chardet.detect_all(
         sample.replace(b"<", b" "),  # so that a row's <meta charset> is not taken for the file's
         ignore_threshold=True,
@@ -52,19 +59,27 @@ def _detected(sample: bytes, beyond_ascii: bytes) -> str | None:
         no_match_encoding=None,
     )
     scores = {x["encoding"]: x["confidence"] for x in guesses if x["encoding"] is not None}
+    if _is_wide(sample):
+        return next(iter(scores), None)
     common: set[str] = {x.name for x in get_candidates(chardet.EncodingEra.MODERN_WEB)}
     readings = {name: sample.decode(name, "replace") for name in scores}
-    if len(set(beyond_ascii)) >= _ENOUGH_LETTERS:
-        best, doubtful = next(iter(scores), None), 1.0
-        rivals = [name for name in scores if name in common and best not in common]
-    else:
-        rivals = [name for name in scores if not _TWO_ALPHABETS.search(readings[name])]
-        best = next((name for name in rivals if name in common), None)
-        doubtful = _DOUBTFUL if len(beyond_ascii) > 2 else _DOUBTFUL_FOR_A_STRAY_BYTE
-    if best is None:
+    letters = len(set(beyond_ascii))
+    texts = [name for name in scores if not _NO_TEXT.search(readings[name])]
+    worded = [name for name in texts if not _NO_WORD.search(readings[name])]
+    choices = texts if letters >= _ENOUGH_LETTERS else [name for name in worded if name in common]
+    if not choices:
         return None
-    close = {readings[name] for name in rivals if scores[name] >= doubtful * scores[best]}
-    return best if close <= {readings[best]} else None
+    best = choices[0]
+    lead = min(_MAX_LEAD, _LEAD / math.sqrt(len(beyond_ascii))) * (1 if best in common else 2)
+    head_start = _HEAD_START if letters <= _KINDS_OF_QUOTES else 1
+
+    def is_near(rival: str) -> bool:
+        if best in common and rival not in common and len(beyond_ascii) > 2:
+            return scores[rival] >= head_start * scores[best]
+        return scores[rival] > scores[best] - lead
+
+    rivals = [x for x in (worded if best in worded else texts) if readings[x] != readings[best]]
+    return None if any(map(is_near, rivals)) else best
 
 
 def _sample(content: BinaryIO) -> bytes:

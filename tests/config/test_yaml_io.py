@@ -83,10 +83,11 @@ def test_the_ways_to_write_a_time_limit(load, written, seconds):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    text = SHORT.replace("costs", "coûte déjà très cher, ça").replace("\n", "\r\n\r\n").rstrip()
+    words = "coûte déjà très cher, et la livraison a été refusée à cause de ça:"
+    text = SHORT.replace("costs", words).replace("\n", "\r\n\r\n").rstrip()
     (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
     (task,) = load_settings(Config, tmp_path / "config.yaml").model.task_templates
-    assert task.prompt_template == "<|VIRTUAL_PROMPT_0|>{item} coûte déjà très cher, ça ${price}"
+    assert task.prompt_template == "<|VIRTUAL_PROMPT_0|>{item} " + words + " ${price}"
 
 
 def test_values_stay_as_typed(load):

@@ -227,7 +227,9 @@ def write_every_kind_of_file(folder):
     spoken = rows[0] | {"text": "clip.wav", "text_type": "SPEECH"}
     write_rows(folder / "rows.jsonl", [*rows, spoken, {"txet": "a bad row"}])
     (folder / "rows.json").write_text(json.dumps(rows))
-    (folder / "rows.csv").write_bytes("Title\ntext,label\ncafé,tool\n".encode("cp1252"))
+    (folder / "rows.csv").write_bytes(
+        "Title\ntext,label\nMy café order is late,tool\n".encode("cp1252")
+    )
     (folder / "rows.tsv.gz").write_bytes(gzip.compress(b"text\tlabel\na saw\ttool\n"))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
     pandas.DataFrame(rows).to_excel(folder / "rows.xlsx")

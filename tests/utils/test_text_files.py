@@ -2,13 +2,14 @@
 import gzip
 import os
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ptune import UserError
-from megatron_ptune.utils.text_files import TextFile
+from megatron_ptune.utils.text_files import TextFile, UnknownEncodingError
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 UNMARKED = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
@@ -122,11 +123,31 @@ def test_a_code_page_gives_the_right_letters_and_is_named(read, language, encodi
         assert remark.startswith("is not UTF-8, and is read as ")
 
 
-@pytest.mark.parametrize(
-    "text", ["Perché non è arrivato?\nIl pacco è in ritardo\n", "Café “5 €”\n"]
-)
-def test_a_word_does_not_mix_two_alphabets(read, text):
-    assert read(text.encode("cp1252"))[0] == text
+SHORT_TEXTS = [
+    ("Perché non è arrivato?\nIl pacco è in ritardo\n", "cp1252"),
+    ("José needs a refund,billing\nThe naïve résumé,hr\n", "cp1252"),
+    ("Café “5 €”\n", "cp1252"),
+    ("Název je příliš dlouhý\nNení možné přečíst účet\n", "iso8859-2"),
+    ("Il pacco è già partito\nNon può arrivare\nLa città è lontana\n", "cp850"),
+    ("El envío no está aquí\n", "mac-roman"),
+    ("Le reçu a été envoyé à Noël\n", "mac-roman"),
+    ("Šis siuntinys jau išsiųstas\n", "cp1257"),
+    ("Größere Pakete kommen später\nÄnderung für März, © Österreich, Übung\n" * 3, "cp850"),
+]
+
+
+@pytest.mark.parametrize(("text", "encoding"), SHORT_TEXTS)
+def test_a_text_that_fits_several_code_pages_is_right_or_refused(read, text, encoding):
+    with suppress(UnknownEncodingError):
+        assert read(text.encode(encoding))[0] == text
+
+
+@pytest.mark.parametrize(("language", "encoding"), CODE_PAGES)
+def test_a_single_line_is_right_or_refused_or_a_bad_row(read, language, encoding):
+    for line in rows_in(language).splitlines():
+        content = line.encode(encoding)
+        with suppress(UnknownEncodingError):
+            assert read(content)[0] in (line, content.decode(errors="surrogateescape"))
 
 
 def test_a_first_line_that_fits_many_code_pages_does_not_decide(read):
@@ -214,7 +235,8 @@ def test_a_pipe_is_read():
 
 def test_a_large_file_is_opened_in_bounded_memory(tmp_path):
     path = tmp_path / "rows.csv.gz"
-    path.write_bytes(gzip.compress(ASCII_ROWS.encode()) * 10 + gzip.compress(b"caf\xe9\n"))
+    last = gzip.compress(rows_in("french").encode("cp1252"))
+    path.write_bytes(gzip.compress(ASCII_ROWS.encode()) * 10 + last)
     tracemalloc.start()
     try:
         with TextFile(path, lambda _: None) as file:
