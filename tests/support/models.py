@@ -59,7 +59,7 @@ MODELS = {
         "tokenizer.json",
         _LLAMA | _BYTE_LEVEL | {"tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
     ),
-    "mistral": ("mistral", "tokenizer.model", _LLAMA | {"sliding_window": 9, "head_dim": 8}),
+    "mistral": ("mistral", "tokenizer.model", _LLAMA | {"sliding_window": 13, "head_dim": 8}),
     "qwen2": ("qwen2", "tokenizer.json", _LLAMA | _BYTE_LEVEL),
     "qwen3": ("qwen3", "tokenizer.json", _LLAMA | _BYTE_LEVEL | {"head_dim": 10}),
     "t5": ("t5", "spiece.model", _T5),

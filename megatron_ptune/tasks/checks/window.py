@@ -22,11 +22,10 @@ def with_prompt_in_view(
     *,
     resumes: bool,
 ) -> TaskSpec:
-    """The task with its default of `visible_beyond_window`, checked against its rows.
+    """Returns the task with its default of `visible_beyond_window`, checked against its rows.
 
     Only a deep prompt can be made visible. A shallow one, or a text in its place, is input like any
-    other, so rows that hide it are refused: any of them if the user has set the key, and otherwise
-    if they are most of the rows. A run that has begun is not stopped.
+    other. A row that hides the prompt is refused, but a run that has begun is not stopped.
     """
     if task.depth is None or not architecture.is_all_windowed:
         return task
@@ -45,8 +44,7 @@ def with_prompt_in_view(
         f"The backbone's sliding windows carry a token's effect {reach:,} tokens on, so {subject} "
         f"cannot affect the answers of {counted(len(hidden), 'row')}: {first_few(hidden)}."
     )
-    insists = task.depth == "input" and task.template.visible_beyond_window
-    if hidden and not resumes and (insists or 2 * len(hidden) > len(rows)):
+    if hidden and not resumes:
         raise UserError(f"{problem} {_fix(task)}.")
     if hidden:
         logger.warning(f"{problem} {_fix(task)}.")
@@ -55,7 +53,7 @@ def with_prompt_in_view(
             f"Every layer has a window, so the answers of {counted(len(distances), 'row')} see "
             f"{subject} only through the tokens between. {_fix(task)}."
         )
-    return _visible(task) if is_open and not hidden else task
+    return _visible(task) if is_open else task
 
 
 def _visible(task: TaskSpec) -> TaskSpec:
@@ -65,7 +63,7 @@ def _visible(task: TaskSpec) -> TaskSpec:
 def _distances_beyond_a_window(
     task: TaskSpec, rows: Examples, architecture: Architecture
 ) -> list[tuple[str, int]]:
-    """The origin of each row whose answer no layer sees the prompt from, and how far that is."""
+    """Returns the origin of each row whose answer no layer sees the prompt from, and how far."""
     if OBJECTIVES[task.objective].learns_answers and not task.template.has_answer:
         return []
     window = max(architecture.windows)
@@ -82,6 +80,6 @@ def _fix(task: TaskSpec) -> str:
     if task.depth != "input":
         return "Set the task's visible_beyond_window: true"
     return (
-        "Set model.virtual_prompt_style=deep-prompt-tuning, whose prompt stays visible, or move "
-        "the marker nearer to the answer"
+        "Set model.virtual_prompt_style=deep-prompt-tuning, whose prompt stays visible. Or move "
+        "the marker nearer to the answer, or cut the rows with model.data.max_seq_length"
     )

@@ -34,7 +34,7 @@ from tests.support.runs import (
 from tests.support.teachers import taught_config
 
 HIDDEN = KIND_TASK | {"visible_beyond_window": False}
-LONG_ROW = {"taskname": "kind", "text": " ".join(["a"] * 40), "label": "fruit"}
+LONG_ROW = {"taskname": "kind", "text": " ".join(["a"] * 50), "label": "fruit"}
 
 
 def eager(folder, kind=transformers.AutoModelForCausalLM):
@@ -145,7 +145,7 @@ def test_just_those_rows_are_refused_that_give_no_gradient(tiny, tmp_path, chang
         plan.prompts.tasks["kind"], plan.tokenizer, plan.backbone.architecture
     )
     outcomes = set()
-    for words in range(10, 26):
+    for words in range(22, 38):
         record = LONG_ROW | {"text": " ".join(["a"] * words)}
         _, gradient = loss_and_gradient(step, [encoder.encode(Record("a row", record))])
         config["model"]["data"] = {"train_ds": write_rows(tmp_path / "one.jsonl", [record])}
@@ -168,11 +168,15 @@ def test_a_shallow_prompt_answers_no_row_that_it_cannot_affect(tiny, tmp_path):
     assert len(load(train(config)).generate([LONG_ROW])) == 1
 
 
-def test_a_few_such_rows_are_named_or_if_asked_refused(tiny, tmp_path, caplog):
-    make_plan(make_config(tmp_path, tiny("mistral")))
-    assert "cannot affect the answers of 4 rows" in caplog.text
-    with pytest.raises(UserError, match="cannot affect the answers of 4 rows"):
-        make_plan(make_config(tmp_path, tiny("mistral"), tasks=WINDOW_TASKS[:1]))
+@pytest.mark.parametrize("task", [KIND_TASK, HIDDEN])
+def test_one_such_row_among_many_is_refused_unless_it_is_cut(tiny, tmp_path, task):
+    config = make_config(tmp_path, tiny("mistral"), tasks=[task | {"truncate_field": "text"}])
+    rows = write_rows(tmp_path / "rows.jsonl", [*records(10), LONG_ROW])
+    config["model"]["data"] = {"train_ds": rows}
+    with pytest.raises(UserError, match=r"answers of 1 row: .*line 11.*max_seq_length"):
+        make_plan(config)
+    config["model"]["data"]["max_seq_length"] = 37
+    assert len(make_plan(config).data.training.rows) == 11
 
 
 def test_a_prompt_that_was_stored_without_it_goes_on_so(tiny, tmp_path, caplog):
