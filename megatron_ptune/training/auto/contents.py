@@ -63,12 +63,6 @@ class Contents:
         return share(as_number(cell) is not None for cell in self.some_cells) >= MOST
 
     @cached_property
-    def scale(self) -> tuple[float, float]:
-        """The least and the greatest of its numbers."""
-        numbers = [x for x in map(as_number, self.column.cells.values()) if x is not None]
-        return min(numbers, default=0), max(numbers, default=0)
-
-    @cached_property
     def is_time(self) -> bool:
         return share(bool(_TIME.fullmatch(cell)) for cell in self.some_cells) >= MOST
 
@@ -105,7 +99,8 @@ class Contents:
     def is_called_text(self) -> bool:
         """Whether it has a usual name of an input. `source` may as well name a website."""
         is_attribute = self.column.has_labels and not self.is_prose
-        return self.is_recording or (names.is_called(self.name, names.TEXTS) and not is_attribute)
+        words = names.words_of(self.name)  # all of them, since a `gold_text` is an answer
+        return self.is_recording or (bool(words) and words <= names.TEXTS and not is_attribute)
 
     @property
     def is_main_text(self) -> bool:

@@ -23,7 +23,6 @@ TEXTS = _words(
 """The usual names of what is to be read."""
 OPTIONS = _words("option choice candidate alternative ending answer ans op opt sol")
 WORKINGS = _words("solution rationale explanation reasoning justification")
-OTHER_ANSWERS = ANSWERS - {"label"} | _words("summary highlight reference chosen distractor")
 IDENTIFIERS = _words("id idx qid uid uuid guid split fold")
 PROVENANCE = _words(
     "index version user username author date time timestamp created url file filename path "

@@ -63,6 +63,24 @@ def told_by_value(values: Sequence[Hashable], answers: Sequence[Hashable]) -> fl
     return max(map(_gain, (losses, unusual, backwards)))
 
 
+def told_together(columns: Sequence[Sequence[str]], answers: Sequence[Hashable]) -> float:
+    """Returns the share of the uncertainty that columns remove, by their values or their order.
+
+    The order shows a match's winner beside both scores, or a mark beside the answer and the key.
+    """
+    values = zip(*map(as_classes, columns), strict=True)
+    orders = map(_ranks, zip(*columns, strict=True))
+    return max(_gain(_losses([(cue,) for cue in cues], answers)) for cues in (values, orders))
+
+
+def _ranks(cells: Sequence[str]) -> tuple[int, ...]:
+    """Returns each number's rank among a row's cells. A text has the place of its first copy."""
+    numbers = [x for x in map(as_number, cells) if x is not None]
+    if len(numbers) == len(cells):
+        return tuple(map(sorted(numbers).index, numbers))
+    return tuple(map(cells.index, cells))
+
+
 def told_by_words(texts: Sequence[str], answers: Sequence[Hashable]) -> float:
     """Returns the share of the uncertainty that one word near either end of each text removes."""
     # A text that is repeated would predict its own copy.

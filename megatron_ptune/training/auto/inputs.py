@@ -49,9 +49,11 @@ def choose_inputs(survey: Survey, target: str | None) -> tuple[list[str], dict[s
         raise UserError(f"which of its many fields is the model to read? {_HOW}: {listed}.")
     fields = [Contents(name, survey) for name in readable]
     options = [] if target is None else find_options(survey, readable, target)
-    suspects = _without_losing_the_text(fields, _suspects(survey, target, fields, options))
+    examiner = None if target is None else Examiner(Contents(target, survey), fields, options)
+    suspects = _without_losing_the_text(fields, _suspects(examiner, fields))
     suspects |= _codes_that_may_be_content(fields, suspects)
-    suspects |= _many_attributes([x for x in fields if x.name not in (*suspects, *options)])
+    unsuspected = [x for x in fields if x.name not in (*suspects, *options)]
+    suspects |= _attributes_together(examiner, unsuspected)
     kept = [x.name for x in fields if x.name not in suspects]
     for name in kept:
         if lacking := [x for x in survey.files if x not in survey.columns[name].files]:
@@ -77,22 +79,19 @@ def _readable(survey: Survey, target: str | None) -> list[str]:
     return readable
 
 
-def _suspects(
-    survey: Survey, target: str | None, fields: list[Contents], options: list[str]
-) -> dict[str, Suspicion]:
-    if target is None:
+def _suspects(examiner: Examiner | None, fields: list[Contents]) -> dict[str, Suspicion]:
+    if examiner is None:
         found = {x.name: bookkeeping(x, is_classified=False) for x in fields}
     else:
-        examiner = Examiner(Contents(target, survey), fields, options)
         found = {x.name: examiner.suspicion(x) for x in fields}
         # Votes or scores give the label away together, though some tell little alone.
-        numbers = [x.name for x in fields if x.is_number and x.name not in options]
+        numbers = [x.name for x in fields if x.is_number and x.name not in examiner.options]
         leaks = (found[name] for name in numbers)
         if any(x is not None and x.is_sure and x.is_leak for x in leaks):
             fellow = Suspicion("is a number beside others that give the answer away", True)
             found |= {x: fellow for x in numbers if not ((why := found[x]) and why.is_sure)}
     for field in fields:
-        if _is_in_long_list(field.name, survey):
+        if _is_in_long_list(field.name, field.survey):
             found[field.name] = Suspicion(_TOO_LONG, is_sure=field.is_number)
     return {name: why for name, why in found.items() if why is not None}
 
@@ -132,12 +131,14 @@ def _codes_that_may_be_content(
     return {x.name: doubt for x in codes if not _is_an_identifier(x, suspects)}
 
 
-def _many_attributes(fields: list[Contents]) -> dict[str, Suspicion]:
-    """Returns a doubt of each short field, if there are so many that they may be metadata."""
-    attributes = [x.name for x in fields if not (x.is_prose or x.is_called_text)]
-    if not _MAX_ATTRIBUTES < len(attributes) < len(fields):
+def _attributes_together(examiner: Examiner | None, fields: list[Contents]) -> dict[str, Suspicion]:
+    """Returns doubts of the short fields beside a text: they are many, or give the answer away."""
+    attributes = [x for x in fields if not (x.is_prose or x.is_called_text)]
+    if len(attributes) == len(fields):  # with no text, they are what the task rests on
         return {}
-    return dict.fromkeys(attributes, Suspicion("is one of many short fields", False))
+    if len(attributes) > _MAX_ATTRIBUTES:
+        return {x.name: Suspicion("is one of many short fields", False) for x in attributes}
+    return {} if examiner is None else examiner.joint_suspicions(attributes)
 
 
 def _is_an_identifier(field: Contents, suspects: Mapping[str, Suspicion]) -> bool:

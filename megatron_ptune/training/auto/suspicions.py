@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from megatron_ptune.training.auto import field_names as names
 from megatron_ptune.training.auto.contents import MOST, Contents, are_twins, share
@@ -14,7 +14,7 @@ from megatron_ptune.training.auto.held_out import (
     as_classes,
     told_by_value,
     told_by_words,
-    words_in,
+    told_together,
 )
 
 _MIN_ROWS = 10
@@ -79,9 +79,25 @@ class Examiner:
             return Suspicion("marks answers as good or bad", True)
         if not self._answers:
             return None
-        checks = (self._by_text, self._by_prediction, self._by_scale, self._by_name)
+        checks = (self._by_text, self._by_prediction, self._by_role)
         found = [why for check in checks for why in check(field)]
         return max(found, key=lambda x: x.is_sure, default=None)
+
+    def joint_suspicions(self, fields: Sequence[Contents]) -> dict[str, Suspicion]:
+        """Returns a doubt of each field that predicts the answers together with others."""
+        found: dict[str, Suspicion] = {}
+        for size in range(2, len(fields) + 1):
+            for group in combinations(fields, size):
+                told = told_together(list(map(self._cells, group)), self._classes)
+                if told >= DOUBTFUL:
+                    reason = (
+                        f"helps to predict {self.target.name!r}, by {told:.0%} on held-out rows"
+                    )
+                    found = {x.name: Suspicion(reason, False) for x in group} | found
+        return found
+
+    def _cells(self, field: Contents) -> list[str]:
+        return [field.column.cells.get(row, "") for row in self._answers]
 
     @cached_property
     def _is_classified(self) -> bool:
@@ -119,7 +135,7 @@ class Examiner:
     def _by_prediction(self, field: Contents) -> Iterator[Suspicion]:
         """Yields what the column's values, presence and words tell of held-out answers."""
         column, target = field.column, repr(self.target.name)
-        cells = [column.cells.get(row, "") for row in self._answers]
+        cells = self._cells(field)
         filled = sum(map(bool, cells))
         if filled < min(_MIN_ROWS, len(cells) / 10) and not field.is_called_text:
             yield Suspicion("is filled in too few rows to judge", not field.is_text)
@@ -144,18 +160,6 @@ class Examiner:
         if is_worded and told_by_words(cells, self._classes) > _SETTLED * self._told_by_a_copy:
             yield Suspicion(f"has single words that nearly settle {target}", False)
 
-    def _by_scale(self, field: Contents) -> Iterator[Suspicion]:
-        """Yields a doubt of another rating of the same text, which new rows would lack."""
-        target = self.target
-        if field.is_number and target.is_number:
-            ends = zip(field.scale, target.scale, strict=True)
-            (lowest, low), (high, highest) = map(sorted, ends)
-            is_alike = 2 * (high - low) >= highest - lowest
-        else:
-            is_alike = field.column.has_labels and field.column.values == target.column.values
-        if is_alike and any(x.is_prose for x in self.fields):
-            yield Suspicion(f"is on the scale of {target.name!r}, as another rating is", False)
-
     def _by_text(self, field: Contents) -> Iterator[Suspicion]:
         """Yields the ways in which the column spells out the answer of its own row."""
         pairs, columns = self._pairs(field), field.survey.columns
@@ -168,11 +172,10 @@ class Examiner:
         if share(_ends_with(cell, answer) for _, cell, answer in pairs) >= MOST:
             is_sure = self._only_repeats(field, pairs)
             yield Suspicion("has the answer in it", is_sure, holds_for_a_sole_text=is_marked)
-        elif is_marked or self.target.column.has_labels:
-            if is_marked or _names_its_answer(pairs, set_apart=False):
-                yield Suspicion("has the answer in it", False, holds_for_a_sole_text=is_marked)
-        elif not field.is_called_text and share(_are_alike(x, y) for _, x, y in pairs) >= 0.5:
-            yield Suspicion("is much like the answer", False)
+        elif is_marked or (
+            self.target.column.has_labels and _names_its_answer(pairs, set_apart=False)
+        ):
+            yield Suspicion("has the answer in it", False, holds_for_a_sole_text=is_marked)
 
     def _only_repeats(self, field: Contents, pairs: Sequence[tuple[int, str, str]]) -> bool:
         """Returns whether all it has beside the row's other texts is a template, as in Alpaca."""
@@ -185,27 +188,24 @@ class Examiner:
             rests.add(rest)
         return 2 * len(rests) <= len(pairs)
 
-    def _by_name(self, field: Contents) -> Iterator[Suspicion]:
-        """Yields what only a name shows, such as a worked solution or a second right answer."""
-        words, own = names.words_of(field.name), names.main_words(self.target.name)
-        is_answer = bool(own & names.OTHER_ANSWERS)
-        if field.is_text and words & {"option", "choice"} and not words & {"correct", "gold"}:
-            return
-        if words & names.WORKINGS:
-            is_solved = own == {"answer"} or bool(self.options)  # and not graded or summarised
-            yield Suspicion("is named as the working of an answer", is_solved)
-        if is_answer and words & (names.JUDGEMENTS | {"label"}) and not field.is_text:
-            yield Suspicion("is named as a judgement, perhaps of the answer", False)
-        outer = field.survey.ancestors(self.target.name)[:1]
-        is_part = bool(outer) and field.survey.ancestors(field.name)[:1] == outer
+    def _by_role(self, field: Contents) -> Iterator[Suspicion]:
+        """Yields what no measure shows: that a field may have been written with the answer."""
+        target, survey = self.target, field.survey
+        outer = survey.ancestors(target.name)[:1]
+        is_part = bool(outer) and survey.ancestors(field.name)[:1] == outer
         if is_part and names.words_of(outer[0]) & names.ANSWERS:
             yield Suspicion("is a part of the answer", True)
-        if own and own <= words and not field.is_called_text:
-            is_label = self._is_classified and not field.is_text
-            is_another = is_answer and words == own and not self.target.column.has_labels
-            yield Suspicion("is named after the target", is_label or is_another or field.is_number)
-        elif words & names.OTHER_ANSWERS and field.is_text and not self.target.column.has_labels:
-            yield Suspicion("is named as another answer", False)
+        if names.words_of(field.name) & names.WORKINGS:
+            # A solution that is graded or summarised is an input.
+            is_solved = names.main_words(target.name) == {"answer"} or bool(self.options)
+            yield Suspicion("is named as the working of an answer", is_solved)
+        if target.column.has_labels:
+            own, labels = field.column.values, target.column.values
+            if 2 * len(own & labels) > len(own | labels):
+                yield Suspicion(f"has the values of {target.name!r}, as another rating does", False)
+        elif not field.is_called_text:
+            # Answers that seldom repeat cannot be predicted, so the held-out rows clear nothing.
+            yield Suspicion("has no usual name of an input, and may come with the answer", False)
 
 
 def _names_its_answer(pairs: Sequence[tuple[int, str, str]], *, set_apart: bool) -> bool:
@@ -237,9 +237,3 @@ def _ends_with(text: str, answer: str) -> bool:
     """Returns whether nothing follows the answer but a tag, such as an end token."""
     before, found, after = text.rpartition(answer)
     return bool(found) and not before[-1:].isalnum() and after.strip()[:1] in ("", "<")
-
-
-def _are_alike(text: str, answer: str) -> bool:
-    """Returns whether two texts have at least half of all their words in common."""
-    one, other = set(words_in(text[:2000])), set(words_in(answer[:2000]))
-    return 2 * len(one & other) >= len(one | other) > 0

@@ -95,9 +95,9 @@ def essay(n):
             ["q", "response"],
         ),
         (
-            lambda n: {"text": f"A{n} is in B{n}.", "of": f"A{n}", "answer": f"B{n}"},
+            lambda n: {"text": f"A{n} is in B{n}.", "subject": f"A{n}", "answer": f"B{n}"},
             None,
-            ["text", "of"],
+            ["text", "subject"],
         ),
         (lambda n: {"input": str([n] * 13), "qid1": n, "output": f"{n}"}, None, ["input"]),
         (lambda n: {"Class Index": n % 2, "Title": essay(n)}, None, ["Title"]),
@@ -129,13 +129,13 @@ def test_splits_that_are_not_used_are_named(chosen, caplog):
 
 
 def test_squad_has_several_right_answers(chosen):
-    task = chosen(
-        lambda n: {"context": f"a{n} b", "q": f"{n}?", "answers": {"text": [f"a{n}"], "start": [0]}}
-    )
-    assert (
-        task["prompt_template"]
-        == MARKER + "Context: {context}\nQ: {q}\nAnswers text: {answers.text}"
-    )
+    def row(n):
+        answers = {"text": [f"a{n}"], "start": [0]}
+        return {"context": f"a{n} b", "question": f"{n}?", "answers": answers}
+
+    task = chosen(row)
+    template = "Context: {context}\nQuestion: {question}\nAnswers text: {answers.text}"
+    assert task["prompt_template"] == MARKER + template
     assert task["answer_format"] == "any_of"
 
 
@@ -366,7 +366,7 @@ def test_the_command_leaves_a_config_that_resumes_its_run(tiny, tmp_path, caplog
 
 
 def test_python_does_the_same_in_one_call(tiny, tmp_path):
-    rows = [{"${x}": x["text"], "word": x["word"], "label": x["label"]} for x in records(20)]
+    rows = [{"${x}": x["text"], "word": x["word"]} for x in records(20)]
     file = write_rows(tmp_path / "rows.jsonl", rows)
     losses = [
         load(

@@ -102,7 +102,7 @@ def test_what_does_not_is_kept(more):
         (lambda x: {"extra": f"{x.words()} desk{x.k} {x.words()}"}, "has single words"),
         (lambda x: {"extra": f"[{x.team}] {x.words()}"}, "has the answer in it"),
         (lambda x: {"extra": f"shop{x.k}{x.pick('abcde')}"}, "predicts 'label', by"),
-        (lambda x: {"extra": x.pick(TEAMS)}, "is on the scale of 'label'"),
+        (lambda x: {"extra": x.pick(TEAMS)}, "has the values of 'label'"),
         (lambda x: {"extra": x.words() if x.n % 80 == 0 else ""}, "is filled in too few rows"),
         (lambda x: {"extra": str([[x.rated(0.9)] for _ in range(5)])}, "has the answer in it"),
         (lambda x: {key: x.pick("xy") for key in ("extra", "p", "q", "r")}, "is one of many"),
@@ -112,6 +112,48 @@ def test_what_does_not_is_kept(more):
 def test_a_doubtful_column_is_asked_about(more, reason):
     with pytest.raises(UserError, match=f"(?s)'extra' {reason}.*Without these: --inputs wording\n"):
         beside_a_text(more)
+
+
+def by_two_coins(x):
+    first = x.pick([0, 1])
+    return {"one": "ab"[first], "other": "cd"[(first + x.k) % 2]}
+
+
+def by_three_coins(x):
+    first, second = x.pick([0, 1]), x.pick([0, 1])
+    return {"one": "ab"[first], "other": "cd"[second], "third": "ef"[(first + second + x.k) % 2]}
+
+
+def by_which_is_larger(x):
+    score = x.pick(range(10, 9000))
+    return {"one": score, "other": score + (x.pick([1, 2, 3]) if x.k % 2 else -1)}
+
+
+def by_being_equal(x):
+    key = f"w{x.pick(WORDS)}{x.pick(WORDS)}"
+    return {"one": key, "other": key if x.k % 2 else f"w{x.pick(WORDS)}{x.pick(WORDS)}"}
+
+
+@pytest.mark.parametrize("more", [by_two_coins, by_three_coins, by_which_is_larger, by_being_equal])
+def test_columns_that_give_the_label_away_only_together_are_asked_about(more):
+    with pytest.raises(UserError, match=r"(?s)'one' helps to predict.*'other' helps.*wording\n"):
+        beside_a_text(more)
+
+
+def test_with_no_text_the_columns_that_predict_together_are_the_task():
+    survey = surveyed(lambda x: by_two_coins(x) | {"label": x.team})
+    assert choose_inputs(survey, "label")[0] == ["one", "other"]
+
+
+@pytest.mark.parametrize("name", ["topic", "summary2", "reference", "score", "gold_text"])
+def test_beside_a_free_answer_only_usual_inputs_are_read_unasked(name):
+    def row(x):
+        return {"title": x.words(2), "dialogue": x.words(), name: x.words(3), "y": x.words()}
+
+    with pytest.raises(
+        UserError, match=r"no usual name .*\nWithout these: --inputs title,dialogue"
+    ):
+        choose_inputs(surveyed(row), "y")
 
 
 @pytest.mark.parametrize("name", ["message", "wording", "user", "id"])
