@@ -30,7 +30,10 @@ _EXAMPLE = '{"role": "user", "content": "..."}'
 
 def is_turn(value: Any) -> bool:
     """Returns whether a value is a turn, in OpenAI's form or ShareGPT's."""
-    return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= value.keys())
+    if not isinstance(value, Mapping):
+        return False
+    is_mixed = "content" in value and str(value.get("from")).lower() in _ROLES  # and no email
+    return "role" in value or {"from", "value"} <= value.keys() or is_mixed
 
 
 def is_turn_list(value: Any) -> bool:

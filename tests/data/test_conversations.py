@@ -109,6 +109,7 @@ def test_every_published_shape_gives_the_same_row(config_for):
     shapes = [
         messages,
         sharegpt,
+        json.dumps([{"from": x["role"], "content": x["content"]} for x in messages]),
         parts,
         [x | {"content": [{"type": "text", "value": x["content"]}]} for x in messages],
         [messages[0] | {"role": "developer"}, *messages[1:]],
