@@ -4,7 +4,11 @@ from megatron_ptune.config.specs.execution import KernelChoice
 from megatron_ptune.config.specs.hyperparameters import Hyperparameters
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, ENCODER_INPUTS, PROJECTOR, Prompt
 from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.formats.storage.matching import check_backbone, record_backbone
+from megatron_ptune.formats.storage.matching import (
+    check_backbone,
+    check_speech_encoder,
+    record_backbone,
+)
 from megatron_ptune.model.graphs.recorder import GraphRecorder, uses_cuda_graphs
 from megatron_ptune.model.kernel_selection import build_runtime, choose_for_training
 from megatron_ptune.model.loading.weight_loading import load_stage
@@ -33,6 +37,8 @@ def build_train_step(
     loaded = record_backbone(backbone, fingerprint)
     if plan.restored_backbone is not None:
         check_backbone(plan.restored_backbone, loaded, insist=plan.allow_other_backbone)
+        stored = [*plan.existing_tasks.values(), *prompts.stored_starts.values()]
+        check_speech_encoder(stored, plan.external_encoder, insist=plan.allow_other_backbone)
 
     initializer = PromptInitializer(stage, plan.tokenizer, prompts.seed)
     hyperparameters, scales = plan.hyperparameters.at(initializer.embedding_rms)

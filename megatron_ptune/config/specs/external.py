@@ -55,6 +55,10 @@ class ExternalEncoder(Protocol):
     def lasting_name(self) -> str:
         """A name that holds from any directory."""
 
+    @property
+    def fingerprint(self) -> str:
+        """A digest of its weights, whatever their files' format."""
+
     def whereabouts(self) -> str:
         """A sentence on which of its files are on this machine."""
 

@@ -1,5 +1,6 @@
 """A frozen Whisper encoder, run once for each recording. Its frames then come from the cache."""
 
+import hashlib
 import io
 import math
 from functools import cached_property
@@ -48,6 +49,18 @@ class WhisperEncoder:
     @property
     def lasting_name(self) -> str:
         return self._folder.lasting_name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        from megatron_ptune.pretrained.weight_files import WeightFiles  # it needs torch
+
+        self.fetch_weights()
+        files, digest = WeightFiles(self._folder), hashlib.sha256()
+        keys = {key.removeprefix("model."): key for key in files}
+        for name in sorted(x for x in keys if x.startswith("encoder.")):
+            whole = tuple(slice(0, size) for size in files.shape(keys[name]))
+            digest.update(files.read(keys[name], whole).float().numpy().tobytes())
+        return digest.hexdigest()[:32]
 
     def whereabouts(self) -> str:
         return self._folder.whereabouts()

@@ -12,6 +12,7 @@ import tokenizers
 from megatron_ptune.config.specs.task_spec import TaskDefaults
 from megatron_ptune.config.specs.vocabulary import TokenizerSpec
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, read_archive
+from megatron_ptune.formats.storage.matching import speech_fingerprints
 from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.utils.errors import UserError, suggest
 
@@ -79,6 +80,8 @@ def merge_archives(paths: Sequence[str]) -> Archive:
     encoders = sorted({archive.speech_encoder for archive in archives if archive.has_speech})
     if len(encoders) > 1:
         raise UserError(f"The archives have speech from {' and '.join(encoders)}. Keep them apart.")
+    if len(speech_fingerprints(tasks.values())) > 1:
+        raise UserError(f"The archives are for two versions of {encoders[0]}. Keep them apart.")
     first = archives[0]
     longest = max(archive.defaults.row_format.max_seq_length for archive in archives)
     row_format = replace(first.defaults.row_format, max_seq_length=longest)

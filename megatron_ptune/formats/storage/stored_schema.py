@@ -99,6 +99,8 @@ class TuningRecord(StoredRecord):
     test_ds: tuple[str, ...] = ()
     teacher_digest: str | None = None
     """The digest of its teacher's text, if that was left in a file beside the archive."""
+    speech_fingerprint: str | None = None
+    """That of the speech encoder whose frames its projector was tuned on."""
 
 
 class TaskRecord(StoredRecord):

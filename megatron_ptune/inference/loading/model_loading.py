@@ -6,7 +6,11 @@ from contextlib import suppress
 from megatron_ptune.config.specs.execution import KernelRequest, Placement
 from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.config.specs.prompt import PROJECTOR, Prompt
-from megatron_ptune.formats.storage.matching import check_backbone, record_backbone
+from megatron_ptune.formats.storage.matching import (
+    check_backbone,
+    check_speech_encoder,
+    record_backbone,
+)
 from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.inference.loading.model_plan import ModelPlan
 from megatron_ptune.inference.predict.predictor import Predictor
@@ -33,7 +37,9 @@ def load_predictor(plan: ModelPlan) -> tuple[Predictor, BackboneRecord]:
             plan.backbone, plan.placement, plan.kernels, plan.external_encoder, prompts
         )
         if plan.archive is not None:
-            check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
+            insist = plan.allow_other_backbone
+            check_backbone(plan.archive.backbone, loaded, insist=insist)
+            check_speech_encoder(plan.archive.tasks.values(), plan.external_encoder, insist=insist)
         size = plan.kernels.kv_cache_tokens
         return Predictor(model, plan.tokenizer, plan.tasks.values(), plan.prompts, size), loaded
 

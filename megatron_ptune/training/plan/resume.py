@@ -11,7 +11,7 @@ from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.formats.storage.manifest import newer_release_error
-from megatron_ptune.formats.storage.matching import differ_in_dense
+from megatron_ptune.formats.storage.matching import differ_in_dense, speech_fingerprints
 from megatron_ptune.formats.storage.run_folder import FolderTakenError
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.run_plan import RunPlan, RunRecord
@@ -68,6 +68,10 @@ def check_run_resumes(checkpoint: Checkpoint, plan: RunPlan, record: RunRecord) 
     if differ_in_dense(earlier, backbone):
         key = "the fingerprint of the backbone's Dense modules"
         before[key], now[key] = earlier.dense_fingerprint, backbone.dense_fingerprint
+    if heard := speech_fingerprints(checkpoint.archive.tasks.values()):
+        key = "the speech encoder's fingerprint"
+        before[key] = ", ".join(sorted(heard))
+        now[key] = ", ".join(sorted(speech_fingerprints(record.archive.tasks.values())))
     _refuse_if_any(_differences(before, now), checkpoint, plan)
 
 

@@ -5,7 +5,7 @@ A run's identity is derived from these specs. A field is part of it unless it is
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -192,7 +192,7 @@ class RunPlan:
             tokenizer_source=self.tokenizer_source,
             speech_encoder=self.speech_encoder,
             defaults=TaskDefaults.of(next(iter(self.prompts.tasks.values()))),
-            tasks=self.record.tasks,
+            tasks={name: self._with_speech_fingerprint(x) for name, x in self.record.tasks.items()},
             provenance=config,
         )
         settings = fixed_settings(self) | numbers
@@ -203,3 +203,11 @@ class RunPlan:
             kernels=kernels,
             encoder=encoder,
         )
+
+    def _with_speech_fingerprint(self, task: StoredTask) -> StoredTask:
+        start = self.prompts.stored_starts.get(task.spec.name)
+        fingerprint = None if start is None else start.tuning.speech_fingerprint
+        if task.spec.name in self.prompts.external_widths:
+            fingerprint = self.external_encoder.fingerprint
+        tuning = task.tuning.model_copy(update={"speech_fingerprint": fingerprint})
+        return replace(task, tuning=tuning)

@@ -1,12 +1,15 @@
 import json
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.data.rows import EXTERNAL
 from tests.support.models import load_reference
+from tests.support.processes import exit_status
 from tests.support.runs import (
     DEEP,
     DEEP_TASKS,
@@ -101,3 +104,37 @@ def test_a_files_name_alone_is_speech_to_a_task_that_has_heard_some(loose, tmp_p
     inputs = [str(path), *({"text": str(path), "text_type": kind} for kind in ("SPEECH", "TEXT"))]
     alone, spoken, typed = (model.generate(x, compute_logprob=True) for x in inputs)
     assert alone[0].logprobs == pytest.approx(spoken[0].logprobs) != typed[0].logprobs
+
+
+def test_a_prompt_is_held_to_the_encoder_that_it_was_tuned_on(loose, speech, tmp_path, capsys):
+    (tmp_path / "clip.wav").write_bytes(tone(300))
+    folder = shutil.copytree(speech / "whisper", tmp_path / "whisper")
+    loose["model"]["speech_encoder"] = str(folder)
+    archive, weights = train(loose), load_file(folder / "model.safetensors")
+    further = [f"exp_manager.explicit_log_dir={tmp_path / 'next'}", "model.new_tasks=[kind]"]
+    further.append(f"model.restore_path={archive}")
+
+    weights["decoder.layer_norm.bias"] += 1  # only the encoder counts, under either of its names
+    save_file({f"model.{key}": x for key, x in weights.items()}, folder / "model.safetensors")
+    load(archive)
+
+    weights["encoder.layer_norm.bias"] += 1
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"other weights than .*whisper has"):
+        load(archive)
+    with pytest.raises(UserError, match=r"other weights than .*whisper has"):
+        train(loose, further)
+    with pytest.raises(UserError, match="the speech encoder's fingerprint was"):
+        train(loose, ["trainer.max_steps=4"])
+    load(archive, [f"model.speech_encoder={speech / 'whisper'}"])
+
+    other = train(loose, [*further, "model.allow_other_backbone=true"])
+    renamed = tmp_path / "renamed.ptune"
+    assert exit_status("prompts", "rename", other, "kind", "sort", "--output", renamed) == 0
+    assert (
+        exit_status("prompts", "merge", archive, renamed, "--output", tmp_path / "both.ptune") == 2
+    )
+    assert "two versions of" in capsys.readouterr().err
+
+    shutil.rmtree(folder)
+    assert len(load(archive).generate([{"text": "a saw"}])) == 1
