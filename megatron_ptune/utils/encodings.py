@@ -2,6 +2,7 @@
 
 import codecs
 import math
+from itertools import islice
 from typing import BinaryIO
 
 import chardet
@@ -18,6 +19,7 @@ _BEYOND_ASCII = regex.compile(rb"[\x80-\xff]+")
 _MOSTLY, _SHARE_THAT_SHOWS_UTF_8 = 0.75, 0.2
 # Fewer different bytes beyond ASCII fit many code pages, and the detector often picks a rare one.
 _ENOUGH_LETTERS = 6
+_LINES_TO_A_STRAY, _MIN_LINES = 100, 4
 _NO_TEXT = regex.compile(r"[\x80-\x9f\ufffd]")
 # A Latin word that goes on in another alphabet, or with a capital beyond ASCII.
 _NO_WORD = regex.compile(r"[a-z][\p{Arabic}\p{Cyrillic}\p{Greek}\p{Hebrew}\p{Thai}À-ÖØ-Þ]")
@@ -42,15 +44,17 @@ def encoding_of(content: BinaryIO, stated: str | None = None) -> str | None:
         return UTF_8
     if stated is not None and not has_wide_mark:
         return stated
+    if _is_wide(sample):
+        return next(iter(_scores(sample)), None)
     # The detector never names UTF-8 for a file with a damaged byte, and would garble all the rest.
-    in_utf_8 = sum(share >= _MOSTLY for share in shares)
-    if not _is_wide(sample) and in_utf_8 >= _SHARE_THAT_SHOWS_UTF_8 * len(shares):
+    if sum(share >= _MOSTLY for share in shares) >= _SHARE_THAT_SHOWS_UTF_8 * len(shares):
         return UTF_8
-    return _detected(sample, b"".join(stretches))
+    # A row that was pasted in as UTF-8 says nothing of the others.
+    return _code_page([x for x in sample.splitlines(keepends=True) if not _reads(x, "utf-8")])
 
 
-def _detected(sample: bytes, beyond_ascii: bytes) -> str | None:
-    """Returns the detector's choice, if no code page that reads the bytes otherwise comes near."""
+def _scores(sample: bytes) -> dict[str, float]:
+    """Returns the detector's score for each encoding that can read the sample, the best first."""
     guesses = chardet.detect_all(
         sample.replace(b"<", b" "),  # so that a row's <meta charset> is not taken for the file's
         ignore_threshold=True,
@@ -58,10 +62,14 @@ def _detected(sample: bytes, beyond_ascii: bytes) -> str | None:
         compat_names=False,
         no_match_encoding=None,
     )
-    scores = {x["encoding"]: x["confidence"] for x in guesses if x["encoding"] is not None}
-    if _is_wide(sample):
-        return next(iter(scores), None)
+    return {x["encoding"]: x["confidence"] for x in guesses if x["encoding"] is not None}
+
+
+def _code_page(lines: list[bytes]) -> str | None:
+    """Returns the detector's choice, if no code page that reads the lines otherwise comes near."""
     common: set[str] = {x.name for x in get_candidates(chardet.EncodingEra.MODERN_WEB)}
+    sample = b"".join(_without_strays(lines, common))
+    scores, beyond_ascii = _scores(sample), b"".join(_BEYOND_ASCII.findall(sample))
     readings = {name: sample.decode(name, "replace") for name in scores}
     letters = len(set(beyond_ascii))
     texts = [name for name in scores if not _NO_TEXT.search(readings[name])]
@@ -78,8 +86,29 @@ def _detected(sample: bytes, beyond_ascii: bytes) -> str | None:
             return scores[rival] >= head_start * scores[best]
         return scores[rival] > scores[best] - lead
 
-    rivals = [x for x in (worded if best in worded else texts) if readings[x] != readings[best]]
-    return None if any(map(is_near, rivals)) else best
+    near, whole = filter(is_near, worded if best in worded else texts), b"".join(lines)
+    return best if len({whole.decode(x, "replace") for x in (best, *near)}) == 1 else None
+
+
+def _without_strays(lines: list[bytes], code_pages: set[str]) -> list[bytes]:
+    """Returns the lines without the few that alone would rule out one of the code pages.
+
+    One damaged row would otherwise hand the whole file to another.
+    """
+    allowed = math.ceil(len(lines) / _LINES_TO_A_STRAY) if len(lines) >= _MIN_LINES else 0
+    strays: set[bytes] = set()
+    for name in code_pages:
+        unread = list(islice((x for x in lines if not _reads(x, name)), allowed + 1))
+        strays.update(unread if len(unread) <= allowed else ())
+    return [line for line in lines if line not in strays] or lines
+
+
+def _reads(line: bytes, encoding: str) -> bool:
+    try:
+        line.decode(encoding)
+    except UnicodeError:
+        return False
+    return True
 
 
 def _sample(content: BinaryIO) -> bytes:

@@ -142,12 +142,27 @@ def test_a_text_that_fits_several_code_pages_is_right_or_refused(read, text, enc
         assert read(text.encode(encoding))[0] == text
 
 
-@pytest.mark.parametrize(("language", "encoding"), CODE_PAGES)
-def test_a_single_line_is_right_or_refused_or_a_bad_row(read, language, encoding):
-    for line in rows_in(language).splitlines():
-        content = line.encode(encoding)
-        with suppress(UnknownEncodingError):
-            assert read(content)[0] in (line, content.decode(errors="surrogateescape"))
+def test_a_single_line_is_mostly_right_and_otherwise_refused_or_a_bad_row(read):
+    right = 0
+    for language, encoding in CODE_PAGES:
+        for line in rows_in(language).splitlines():
+            content = line.encode(encoding)
+            with suppress(UnknownEncodingError):
+                found, _ = read(content)
+                assert found in (line, content.decode(errors="surrogateescape"))
+                right += found == line
+    assert right > 3 * len(CODE_PAGES) / 2
+
+
+@pytest.mark.parametrize(
+    ("language", "encoding"),
+    [("english", "cp1252"), ("german", "cp1252"), ("french", "cp1252"), ("russian", "cp1251")],
+)
+@pytest.mark.parametrize("stray", ["“ok” 😀;a\n".encode(), b"ok\x9d\x98;a\n"])
+def test_a_stray_row_does_not_change_the_code_page(read, language, encoding, stray):
+    text = "".join(f"{n} {row}\n" for n in range(10) for row in rows_in(language).splitlines())
+    found, _ = read(text.encode(encoding) + stray)
+    assert found == text + stray.decode(encoding, "surrogateescape")
 
 
 def test_a_first_line_that_fits_many_code_pages_does_not_decide(read):
