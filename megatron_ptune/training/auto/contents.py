@@ -99,7 +99,7 @@ class Contents:
     def is_called_text(self) -> bool:
         """Whether it has a usual name of an input. `source` may as well name a website."""
         is_attribute = self.column.has_labels and not self.is_prose
-        words = names.words_of(self.name)  # all of them, since a `gold_text` is an answer
+        words = names.words_of(names.stem(self.name))  # all of them: a `gold_text` is an answer
         return self.is_recording or (bool(words) and words <= names.TEXTS and not is_attribute)
 
     @property

@@ -88,6 +88,8 @@ class Examiner:
         found: dict[str, Suspicion] = {}
         for size in range(2, len(fields) + 1):
             for group in combinations(fields, size):
+                if sum(x.name in found for x in group) > 1:  # those two explain it already
+                    continue
                 told = told_together(list(map(self._cells, group)), self._classes)
                 if told >= DOUBTFUL:
                     reason = (
@@ -199,13 +201,23 @@ class Examiner:
             # A solution that is graded or summarised is an input.
             is_solved = names.main_words(target.name) == {"answer"} or bool(self.options)
             yield Suspicion("is named as the working of an answer", is_solved)
-        if target.column.has_labels:
-            own, labels = field.column.values, target.column.values
-            if 2 * len(own & labels) > len(own | labels):
-                yield Suspicion(f"has the values of {target.name!r}, as another rating does", False)
-        elif not field.is_called_text:
+        if field.is_called_text:
+            return
+        if not target.column.has_labels:
             # Answers that seldom repeat cannot be predicted, so the held-out rows clear nothing.
             yield Suspicion("has no usual name of an input, and may come with the answer", False)
+        elif _are_akin(field, target):
+            yield Suspicion(f"is named or rated like {target.name!r}, and may come with it", False)
+
+
+def _are_akin(field: Contents, target: Contents) -> bool:
+    """Returns whether a field has the target's name in its own, judges it, or has its values."""
+    words, own = names.words_of(field.name), names.main_words(target.name)
+    is_judgement = bool(own & (names.ANSWERS - {"label"}) and words & names.JUDGEMENTS)
+    # A column with a gap is saved by pandas as 4.0, beside another's 4.
+    values, labels = ({x.removesuffix(".0") for x in y.column.values} for y in (field, target))
+    is_rating = 2 * len(values & labels) > len(values | labels)
+    return (bool(own) and own <= words) or is_judgement or is_rating
 
 
 def _names_its_answer(pairs: Sequence[tuple[int, str, str]], *, set_apart: bool) -> bool:

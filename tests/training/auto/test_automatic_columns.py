@@ -102,7 +102,7 @@ def test_what_does_not_is_kept(more):
         (lambda x: {"extra": f"{x.words()} desk{x.k} {x.words()}"}, "has single words"),
         (lambda x: {"extra": f"[{x.team}] {x.words()}"}, "has the answer in it"),
         (lambda x: {"extra": f"shop{x.k}{x.pick('abcde')}"}, "predicts 'label', by"),
-        (lambda x: {"extra": x.pick(TEAMS)}, "has the values of 'label'"),
+        (lambda x: {"extra": x.pick(TEAMS)}, "is named or rated like 'label'"),
         (lambda x: {"extra": x.words() if x.n % 80 == 0 else ""}, "is filled in too few rows"),
         (lambda x: {"extra": str([[x.rated(0.9)] for _ in range(5)])}, "has the answer in it"),
         (lambda x: {key: x.pick("xy") for key in ("extra", "p", "q", "r")}, "is one of many"),
@@ -140,6 +140,26 @@ def test_columns_that_give_the_label_away_only_together_are_asked_about(more):
         beside_a_text(more)
 
 
+def test_a_column_that_adds_nothing_to_such_a_pair_is_not_blamed():
+    with pytest.raises(UserError, match=r"Without these: --inputs wording,channel\n"):
+        beside_a_text(lambda x: by_two_coins(x) | {"channel": x.pick(["web", "mail"])})
+
+
+@pytest.mark.parametrize(
+    ("target", "more"),
+    [
+        ("answer", lambda x: {"answer_text": x.words(3)}),
+        ("answer", lambda x: {"score": x.pick(range(900))}),
+        ("label", lambda x: {"label_reason": x.words()}),
+        ("rating", lambda x: {"food": f"{x.pick(range(4))}.0"}),
+    ],
+)
+def test_what_may_come_with_a_label_is_asked_about_though_it_predicts_nothing(target, more):
+    survey = surveyed(lambda x: {"text_a": x.words(), "text_b": x.words(), target: x.k} | more(x))
+    with pytest.raises(UserError, match=r"or rated like .*\nWithout these: --inputs text_a,text_b"):
+        choose_inputs(survey, target)
+
+
 def test_with_no_text_the_columns_that_predict_together_are_the_task():
     survey = surveyed(lambda x: by_two_coins(x) | {"label": x.team})
     assert choose_inputs(survey, "label")[0] == ["one", "other"]
@@ -148,11 +168,9 @@ def test_with_no_text_the_columns_that_predict_together_are_the_task():
 @pytest.mark.parametrize("name", ["topic", "summary2", "reference", "score", "gold_text"])
 def test_beside_a_free_answer_only_usual_inputs_are_read_unasked(name):
     def row(x):
-        return {"title": x.words(2), "dialogue": x.words(), name: x.words(3), "y": x.words()}
+        return {"title": x.words(2), "text_a": x.words(), name: x.words(3), "y": x.words()}
 
-    with pytest.raises(
-        UserError, match=r"no usual name .*\nWithout these: --inputs title,dialogue"
-    ):
+    with pytest.raises(UserError, match=r"no usual name .*\nWithout these: --inputs title,text_a"):
         choose_inputs(surveyed(row), "y")
 
 
