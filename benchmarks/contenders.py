@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from multiprocessing.pool import Pool
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from benchmarks.cases import Case
-from benchmarks.peer import answer_losses, compile_by_region, load_model, padded_batch, with_prompt
+from benchmarks.peer import compile_by_region, load_model, padded_batch, summed_loss, with_prompt
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, layer_name
 from megatron_ptune.data.rows import Row
 from megatron_ptune.tasks.batch_runner import PackedBatch
@@ -88,7 +89,7 @@ class Peft(Contender):
     """`backbone` is a model, or the name of one to load in `dtype`.
 
     With `autocast`, products are in bfloat16 whatever the weights are. With `answers_only`, the
-    head runs only where some row has a target.
+    head of a decoder runs on the targets alone.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class Peft(Contender):
         self._optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=self._autocast):
             if self._answers_only:
-                loss = answer_losses(self._model, batch).mean()
+                loss = summed_loss(self._model, batch) / sum(row.num_targets for row in rows)
             else:
                 loss = self._model(**batch, use_cache=False).loss
         loss.backward()
@@ -148,7 +149,7 @@ def drop_peers() -> None:
     torch.compiler.reset()
 
 
-def _add_peer(backbone: str, prompt: np.ndarray, device: str, options: dict[str, bool]) -> int:
+def _add_peer(backbone: str, prompt: np.ndarray, device: str, options: dict[str, Any]) -> int:
     _peers.append(Peft(backbone, torch.tensor(prompt, device=device), **options))
     return len(_peers) - 1
 

@@ -77,18 +77,21 @@ def padded_batch(rows: Sequence[Row]) -> dict[str, Tensor]:
     }
 
 
-def answer_losses(peer: Any, batch: dict[str, Tensor]) -> Tensor:
-    """Returns each target's loss. A decoder's head runs only where some row has a target."""
+def summed_loss(peer: Any, batch: dict[str, Tensor]) -> Tensor:
+    """Returns the sum of the targets' losses. A decoder's head runs on the targets alone."""
     if peer.config.is_encoder_decoder:
-        labels, logits = batch["labels"], peer(**batch, use_cache=False).logits
-    else:
+        return peer(**batch, use_cache=False).loss * (batch["labels"] != _IGNORED).sum()
+    labels = batch["labels"][:, 1:]
+    is_target = labels != _IGNORED
+
+    def before_targets(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        own = inputs[0][:, -batch["labels"].shape[1] :]  # a prompt adds places at the start
+        return own[:, :-1][is_target]
+
+    with peer.get_output_embeddings().register_forward_pre_hook(before_targets):
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
-        places = (batch["labels"][:, 1:] != _IGNORED).any(dim=0).nonzero()[:, 0]
-        from_end = places - batch["input_ids"].shape[1]  # a prompt adds places at the start
-        labels = batch["labels"][:, places + 1]
-        logits = peer(**inputs, use_cache=False, logits_to_keep=from_end).logits
-    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-    return losses[labels.flatten() != _IGNORED]
+        logits = peer(**inputs, use_cache=False).logits
+    return F.cross_entropy(logits, labels[is_target], reduction="sum")
 
 
 def generate_answers(

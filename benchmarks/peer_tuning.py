@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.peer import answer_losses, generate_answers, load_model, padded_batch, with_prompt
+from benchmarks.peer import generate_answers, load_model, padded_batch, summed_loss, with_prompt
 from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.evaluation.intervals import score_of
@@ -73,4 +73,4 @@ def _loss_parts(peer: Any, rows: Sequence[Row]) -> Iterator[Tensor]:
         count = max(1, _PADDED_TOKENS // len(waiting[0]))
         batch = {key: x.to(peer.device) for key, x in padded_batch(waiting[:count]).items()}
         del waiting[:count]
-        yield answer_losses(peer, batch).sum() / targets
+        yield summed_loss(peer, batch) / targets

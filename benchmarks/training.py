@@ -25,7 +25,6 @@ _DEFAULT_CASES = {
 
 
 def report_speed(cases: Mapping[str, Case], options: argparse.Namespace) -> None:
-    flags = ["--no-compile"] if options.no_compile else []
     results = []
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for name, case in cases.items():
@@ -34,7 +33,7 @@ def report_speed(cases: Mapping[str, Case], options: argparse.Namespace) -> None
             print(f"{case}: {speedup(figures):.1f}×", file=sys.stderr)
             results.append(figures)
             if options.record:
-                record_speed_case(_command("speed", *flags), figures, gpu_name())
+                record_speed_case(_command("speed"), figures, gpu_name())
         pool.close()
         pool.join()  # terminated, the peers' process would leave the compiler's semaphores behind
     print(speed_report(results), flush=True)
@@ -66,9 +65,8 @@ def _cases(part: str, options: argparse.Namespace, scratch: Path) -> dict[str, C
     return standard_cases(options.data, scratch, [*names, *(IN_MEAN if "mean" in names else ())])
 
 
-def _command(part: str, *flags: str) -> str:
-    arguments = " ".join(["--only", part, *flags])
-    return f'make bench DATA=FOLDER ARGS="{arguments}"'
+def _command(part: str) -> str:
+    return f'make bench DATA=FOLDER ARGS="--only {part}"'
 
 
 def parse_options() -> argparse.Namespace:
@@ -89,6 +87,8 @@ def parse_options() -> argparse.Namespace:
         options.only = options.only or "speed"
     if (options.no_compile or options.chart) and options.only not in (None, "speed"):
         parser.error("--no-compile and --chart go with --only speed")
+    if options.record and options.no_compile:
+        parser.error("--record needs PEFT compiled")
     if options.record and options.only == "bf16":
         parser.error("--record has no results file for --only bf16")
     if options.record and options.only in (None, "speed") and options.steps < _STEPS:
