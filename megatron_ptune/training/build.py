@@ -6,8 +6,8 @@ from megatron_ptune.config.specs.prompt import EMBEDDINGS, ENCODER_INPUTS, PROJE
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.formats.storage.matching import (
     check_backbone,
-    check_speech_encoder,
     record_backbone,
+    speech_fingerprints,
 )
 from megatron_ptune.model.graphs.recorder import GraphRecorder, uses_cuda_graphs
 from megatron_ptune.model.kernel_selection import build_runtime, choose_for_training
@@ -38,7 +38,7 @@ def build_train_step(
     if plan.restored_backbone is not None:
         check_backbone(plan.restored_backbone, loaded, insist=plan.allow_other_backbone)
         stored = [*plan.existing_tasks.values(), *prompts.stored_starts.values()]
-        check_speech_encoder(stored, plan.external_encoder, insist=plan.allow_other_backbone)
+        plan.external_encoder.hold_to(speech_fingerprints(stored))
 
     initializer = PromptInitializer(stage, plan.tokenizer, prompts.seed)
     hyperparameters, scales = plan.hyperparameters.at(initializer.embedding_rms)

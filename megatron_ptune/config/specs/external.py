@@ -59,6 +59,9 @@ class ExternalEncoder(Protocol):
     def fingerprint(self) -> str:
         """A digest of its weights, whatever their files' format."""
 
+    def hold_to(self, fingerprints: set[str]) -> None:
+        """Refuse weights with any other fingerprint: now, or if they are absent, on first use."""
+
     def whereabouts(self) -> str:
         """A sentence on which of its files are on this machine."""
 

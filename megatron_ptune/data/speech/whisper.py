@@ -38,6 +38,7 @@ class WhisperEncoder:
 
     def __init__(self, name: str, cache: Path) -> None:
         self._name, self._cache = name, cache
+        self._expected: set[str] = set()
 
     @cached_property
     def width(self) -> int:
@@ -62,6 +63,22 @@ class WhisperEncoder:
             digest.update(files.read(keys[name], whole).float().numpy().tobytes())
         return digest.hexdigest()[:32]
 
+    def hold_to(self, fingerprints: set[str]) -> None:
+        self._expected = fingerprints
+        try:
+            if fingerprints:
+                self.fetch_weights()
+        except UserError:  # rows of text do without it
+            return
+        self._check_weights()
+
+    def _check_weights(self) -> None:
+        if self._expected and self._expected != {self.fingerprint}:
+            raise UserError(
+                f"The prompts were tuned on other weights than {self.lasting_name} has. Give the "
+                "original with model.speech_encoder=PATH."
+            )
+
     def whereabouts(self) -> str:
         return self._folder.whereabouts()
 
@@ -70,6 +87,7 @@ class WhisperEncoder:
 
     def embed(self, attachment: Attachment, device: "torch.device") -> NDArray[np.float32]:
         """Returns a recording's embeddings, each of four of Whisper's frames side by side."""
+        self._check_weights()
         key = cache_key(self._signature, attachment.digest)
         path = entry_path(self._cache, "speech", key)
         if (stored := read_entry(path)) is not None:

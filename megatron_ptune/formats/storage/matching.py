@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from megatron_ptune.config.data_section import TokenizerConfig
-from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.model.backbone import Backbone
@@ -67,25 +66,6 @@ def _dense_fingerprint(backbone: Backbone) -> str | None:
 def speech_fingerprints(tasks: Iterable[StoredTask]) -> set[str]:
     """Returns the fingerprints of the tasks' speech encoders. Versions 1 and 2 store none."""
     return {known for task in tasks if (known := task.tuning.speech_fingerprint)}
-
-
-def check_speech_encoder(
-    tasks: Iterable[StoredTask], encoder: ExternalEncoder, *, insist: bool
-) -> None:
-    """Raise UserError if a task was tuned on another encoder; with `insist`, only warn."""
-    stored = speech_fingerprints(tasks)
-    try:
-        if not stored or stored == {encoder.fingerprint}:
-            return
-    except UserError:  # rows of text do without it, and a recording reports its absence
-        return
-    difference = f"The prompts were tuned on other weights than {encoder.lasting_name} has."
-    if not insist:
-        raise UserError(
-            f"{difference} Give the original with model.speech_encoder=PATH, or insist with "
-            "model.allow_other_backbone=true."
-        )
-    logger.warning(difference)
 
 
 def check_tokenizer_is_stored(choice: TokenizerConfig, archive: Archive) -> None:

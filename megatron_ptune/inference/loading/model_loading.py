@@ -8,8 +8,8 @@ from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.config.specs.prompt import PROJECTOR, Prompt
 from megatron_ptune.formats.storage.matching import (
     check_backbone,
-    check_speech_encoder,
     record_backbone,
+    speech_fingerprints,
 )
 from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.inference.loading.model_plan import ModelPlan
@@ -37,9 +37,8 @@ def load_predictor(plan: ModelPlan) -> tuple[Predictor, BackboneRecord]:
             plan.backbone, plan.placement, plan.kernels, plan.external_encoder, prompts
         )
         if plan.archive is not None:
-            insist = plan.allow_other_backbone
-            check_backbone(plan.archive.backbone, loaded, insist=insist)
-            check_speech_encoder(plan.archive.tasks.values(), plan.external_encoder, insist=insist)
+            check_backbone(plan.archive.backbone, loaded, insist=plan.allow_other_backbone)
+            plan.external_encoder.hold_to(speech_fingerprints(plan.archive.tasks.values()))
         size = plan.kernels.kv_cache_tokens
         return Predictor(model, plan.tokenizer, plan.tasks.values(), plan.prompts, size), loaded
 

@@ -13,7 +13,7 @@ from megatron_ptune.config.yaml_io import backbone_override, check_settings
 from megatron_ptune.data.tokenization.chat_template import is_pinned_from
 from megatron_ptune.formats.importing import read_any_archive
 from megatron_ptune.formats.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder, StoredTask
-from megatron_ptune.formats.storage.matching import check_tokenizer_is_stored
+from megatron_ptune.formats.storage.matching import check_tokenizer_is_stored, speech_fingerprints
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.tasks.resolve.specs import prompt_depth
@@ -228,7 +228,8 @@ def _speech_encoder(model: ModelConfig, archive: Archive) -> str:
     if not model.changed("speech_encoder"):
         return archive.speech_encoder
     given = model.speech_encoder
-    if archive.has_speech and archive.speech_encoder != ModelFolder(given).lasting_name:
+    is_unchecked = archive.has_speech and not speech_fingerprints(archive.tasks.values())
+    if is_unchecked and archive.speech_encoder != ModelFolder(given).lasting_name:
         raise UserError("model.speech_encoder: the archive has its own. Leave the setting out.")
     return given
 

@@ -126,9 +126,11 @@ def test_a_prompt_is_held_to_the_encoder_that_it_was_tuned_on(loose, speech, tmp
         train(loose, further)
     with pytest.raises(UserError, match="the speech encoder's fingerprint was"):
         train(loose, ["trainer.max_steps=4"])
-    load(archive, [f"model.speech_encoder={speech / 'whisper'}"])
+    original = f"model.speech_encoder={speech / 'whisper'}"
+    load(archive, [original])
+    train(loose, [*further, original])
 
-    other = train(loose, [*further, "model.allow_other_backbone=true"])
+    other = train(loose, [f"exp_manager.explicit_log_dir={tmp_path / 'other'}"])
     renamed = tmp_path / "renamed.ptune"
     assert exit_status("prompts", "rename", other, "kind", "sort", "--output", renamed) == 0
     assert (
@@ -136,5 +138,9 @@ def test_a_prompt_is_held_to_the_encoder_that_it_was_tuned_on(loose, speech, tmp
     )
     assert "two versions of" in capsys.readouterr().err
 
-    shutil.rmtree(folder)
-    assert len(load(archive).generate([{"text": "a saw"}])) == 1
+    away = (folder / "model.safetensors").rename(tmp_path / "away")
+    model = load(archive)
+    assert len(model.generate([{"text": "a saw"}])) == 1
+    away.rename(folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"other weights than .*whisper has"):
+        model.generate([{"text": str(tmp_path / "clip.wav"), "text_type": "SPEECH"}])
