@@ -55,7 +55,6 @@ class WhisperEncoder:
     def fingerprint(self) -> str:
         from megatron_ptune.pretrained.weight_files import WeightFiles  # it needs torch
 
-        self.fetch_weights()
         files, digest = WeightFiles(self._folder), hashlib.sha256()
         keys = {key.removeprefix("model."): key for key in files}
         for name in sorted(x for x in keys if x.startswith("encoder.")):
