@@ -36,6 +36,7 @@ from megatron_ptune.parallel.turns import api_lock
 from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.tasks.checks.rows import warn_of_equal_choices
 from megatron_ptune.training.auto.config_writing import config_for_data
+from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.launch import launch
 from megatron_ptune.training.plan.job import read_job
 from megatron_ptune.utils import call_arguments as check
@@ -65,6 +66,7 @@ def train(
     data: Data | None = None,
     target: str | None = None,
     inputs: Sequence[str] | None = None,
+    method: str | None = None,
     output: PathLike | None = None,
     teacher_prompt_file: PathLike | None = None,
 ) -> Path:
@@ -72,6 +74,7 @@ def train(
 
     Without a config, one is written for `backbone` and `data`, and left in the folder `output`.
     `target` and `inputs` name the fields to predict and to read, where the rows leave a doubt.
+    `method` chooses what trains: `prompt`, `prefix`, `lora` or `prefix+lora`.
     With `teacher_prompt_file` the prompt is distilled from that text, and `data` is optional.
 
     `overrides` are `key=value` strings. A run that is already in the folder is resumed, or with
@@ -79,12 +82,13 @@ def train(
     limit raises RunInterruptedError, after a checkpoint is saved.
     """
     overrides = [*check.as_overrides(overrides), *_backbone_override(backbone)]
+    overrides = [*method_overrides(method), *overrides]
     restart = check.as_switch("restart", restart)
     if output is not None:
         output = check.as_path("output", output)
         overrides.append(as_override("exp_manager.explicit_log_dir", output))
     teacher = teacher_prompt_file
-    if data is None and target is None and inputs is None and teacher is None:
+    if all(x is None for x in (data, target, inputs, method, teacher)):
         config = check.as_config(with_spooled_rows(config, cache_folder()))
     elif (
         config is not None

@@ -9,7 +9,15 @@ from hypothesis import settings
 from megatron_ptune import train
 from tests.support.chats import write_chat_model
 from tests.support.models import write_model
-from tests.support.runs import DEEP, DEEP_TASKS, ECHO_TASK, KIND_TASK, WINDOW_TASKS, make_config
+from tests.support.runs import (
+    DEEP,
+    DEEP_TASKS,
+    ECHO_TASK,
+    KIND_TASK,
+    LORA,
+    WINDOW_TASKS,
+    make_config,
+)
 from tests.support.speech import write_speech
 
 pytest_plugins = ["tests.support.suites"]
@@ -67,11 +75,14 @@ def chat_model(tiny, tmp_path):
 def tuned(tiny, tmp_path_factory):
     """`tuned(name)` is an archive of the tasks `kind` and `echo` on that tiny model.
 
-    With `deep-` before the name, their prompts are deep ones.
+    With `deep-` before the name, their prompts are deep ones. With `lora-`, they have adapters.
     """
 
     def tune(name):
         folder = tmp_path_factory.mktemp(f"tuned-{name}")
+        if name.startswith("lora-"):
+            changes = LORA | {"model.optim.lr": 0.05}
+            return train(make_config(folder, tiny(name.removeprefix("lora-")), changes, DEEP_TASKS))
         if name.startswith("deep-"):
             tasks = WINDOW_TASKS if name.endswith("mistral") else DEEP_TASKS
             return train(make_config(folder, tiny(name.removeprefix("deep-")), DEEP, tasks))

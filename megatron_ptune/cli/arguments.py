@@ -59,6 +59,8 @@ def _check_training_source(command: Command, options: Namespace) -> None:
             command.flags.error(
                 "--data, --target and --inputs take the place of --config. Give one or the other"
             )
+        if options.method is not None:
+            command.flags.error("with --config, set model.virtual_prompt_style and model.lora")
         if options.teacher_prompt_file:
             command.flags.error("with --config, name the text in its task's teacher_prompt_file")
         return

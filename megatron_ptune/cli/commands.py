@@ -115,6 +115,7 @@ def _run_commands() -> tuple[Command, ...]:
             metavar="FIELD,...",
             help="with --data: the fields that the model reads",
         )
+        add("--method", help="with no config: prompt, prefix, lora or prefix+lora")
         add("--teacher-prompt", dest="teacher_prompt_file", metavar="FILE", help="a text to distil")
         add("--output", metavar="RUN", help="the run's folder")
     train.flags.add_argument("--restart", action="store_true", help="set an old run aside")

@@ -12,6 +12,7 @@ from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.yaml_io import as_override
 from megatron_ptune.model.loading.download import download_backbone
 from megatron_ptune.training.auto.config_writing import choose_config
+from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.check.preview import preview
 from megatron_ptune.utils.logs import get_logger, printable
 
@@ -35,6 +36,7 @@ def download(options: Namespace) -> None:
 def check(options: Namespace) -> None:
     """Run `ptune check`."""
     config, overrides, sections = options.config, overrides_in(options), []
+    overrides = [*method_overrides(options.method), *overrides]
     if options.output is not None:
         overrides.append(as_override("exp_manager.explicit_log_dir", options.output))
     if config is None:
@@ -48,6 +50,6 @@ def check(options: Namespace) -> None:
 
 def train(options: Namespace) -> None:
     """Run `ptune train`."""
-    keys = ("backbone", "data", "target", "inputs", "output", "teacher_prompt_file")
+    keys = ("backbone", "data", "target", "inputs", "method", "output", "teacher_prompt_file")
     sources = {key: getattr(options, key) for key in keys}
     api.train(options.config, options.overrides, restart=options.restart, **sources)

@@ -36,6 +36,7 @@ class OptimizerConfig(Section):
     name: OptimizerName | None = None
     lr: PositiveFactor | None = None
     module_lr: PositiveFactor | None = None
+    adapter_lr: PositiveFactor | None = None
     weight_decay: Factor = 0.0
     betas: tuple[Share, Share] = (0.7, 0.9)
     momentum: Share | None = None

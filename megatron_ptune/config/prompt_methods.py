@@ -1,4 +1,4 @@
-"""`model.prompt_tuning` and `model.p_tuning`: how prompts are initialised, and their encoder."""
+"""`model.prompt_tuning`, `p_tuning` and `lora`: how prompts start, their encoder, and adapters."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -15,8 +15,10 @@ from megatron_ptune.config.section import (
 
 EncoderType = Literal["tpmlp", "mlp", "lstm", "embedding"]
 InitMethod = Literal["auto", "text", "vocab", "random", "task", "rows", "teacher"]
+LoraTargets = Literal["all", "attention", "mlp"]
 
 _MAX_ENCODER_WEIGHTS = 1_000_000_000
+MAX_LORA_RANK = 1024
 
 
 class PromptTuningConfig(Section):
@@ -30,6 +32,13 @@ class PromptTuningConfig(Section):
     @classmethod
     def _one_or_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+
+class LoraConfig(Section):
+    """The low-rank adapter that each new task gets."""
+
+    rank: Annotated[Size, at_most(MAX_LORA_RANK)] = 16
+    targets: LoraTargets = "all"
 
 
 class PTuningConfig(Section):

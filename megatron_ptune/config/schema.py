@@ -11,7 +11,7 @@ from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.config.experiment import ExperimentConfig
 from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.optimizer import OptimizerConfig
-from megatron_ptune.config.prompt_methods import PromptTuningConfig, PTuningConfig
+from megatron_ptune.config.prompt_methods import LoraConfig, PromptTuningConfig, PTuningConfig
 from megatron_ptune.config.section import (
     BatchSize,
     Integer,
@@ -42,6 +42,7 @@ class ModelConfig(BaseModelConfig):
     new_tasks: Names = ()
     prompt_tuning: PromptTuningConfig = PromptTuningConfig()
     p_tuning: PTuningConfig = PTuningConfig()
+    lora: LoraConfig | None = None
 
     global_batch_size: BatchSize = 16
     micro_batch_size: Size | None = None
@@ -90,6 +91,10 @@ class ModelConfig(BaseModelConfig):
 
     @property
     def trains(self) -> bool:
+        return self.has_prompt or self.lora is not None
+
+    @property
+    def has_prompt(self) -> bool:
         return self.virtual_prompt_style != "no-prompts"
 
     @property
@@ -108,8 +113,13 @@ class ModelConfig(BaseModelConfig):
 
     @property
     def method(self) -> str:
-        style = self.virtual_prompt_style
-        return f"{style} ({self.p_tuning.encoder_type})" if style == "p-tuning" else style
+        """What trains, as messages and archives name it."""
+        style: str = self.virtual_prompt_style
+        if style == "p-tuning":
+            style += f" ({self.p_tuning.encoder_type})"
+        if self.lora is None:
+            return style
+        return f"{style} + lora" if self.has_prompt else "lora"
 
 
 class Config(Section):

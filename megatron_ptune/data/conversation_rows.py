@@ -50,7 +50,7 @@ class ConversationEncoder(RowEncoder):
         super().__init__(task, tokenizer, architecture)
         template = task.template
         source, options = template.chat_template or "", template.chat_template_kwargs or {}
-        is_tuned = task.depth is not None and not self.asks_as_a_teacher
+        is_tuned = task.is_tuned and not self.asks_as_a_teacher
         try:
             self.writer = chat_writer(source, options, tokenizer, is_tuned)
         except TemplateError as error:
@@ -62,7 +62,7 @@ class ConversationEncoder(RowEncoder):
         self._answer_lead, self.answer_tail = self.writer.head, self.writer.tail
         self.answer_head = tokenizer.without_special(self.writer.head).strip()
         self.boundaries = replace(self.boundaries, answer_closing=())
-        self._virtual = [~k for k in range(template.virtual_tokens if task.depth else 0)]
+        self._virtual = [~k for k in range(task.virtual_tokens)]
         self._may_follow_bos = task.depth == "input" and may_start_with_bos(source)
         self._latest: _Fitted | None = None
 

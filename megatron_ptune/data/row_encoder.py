@@ -81,7 +81,8 @@ class RowEncoder:
         code = [(kind.__name__, source_digest(kind.__module__)) for kind in type(self).__mro__[:-1]]
         tokens = self.boundaries, self.tokenizer.digest
         options = sorted(x for x in task.options.items() if x[0] not in self.ignored_options)
-        return repr((task.name, task.template, task.depth, options, limits, tokens, code))
+        method = task.depth, task.has_adapter
+        return repr((task.name, task.template, method, options, limits, tokens, code))
 
     @property
     def fields(self) -> list[str]:

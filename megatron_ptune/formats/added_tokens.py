@@ -18,16 +18,16 @@ class AddedTokens:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, tasks: Sequence[TaskSpec]) -> None:
         self._tokenizer = tokenizer
         self.spellings = {
-            task.name: [f"<|prompt_{task.name}_{k}|>" for k in range(task.template.virtual_tokens)]
+            task.name: [f"<|prompt_{task.name}_{k}|>" for k in range(task.virtual_tokens)]
             for task in tasks
         }
         self.backend = tokenizers.Tokenizer.from_str(tokenizer.spec.definition)
         self.backend.no_padding()
         self.backend.no_truncation()
         self.first_id = max(vocab_size, tokenizer.size)
-        # A table's padding takes part in the softmax, so its rows must stay as they are.
-        padding = [f"<|padding_{id_}|>" for id_ in range(tokenizer.size, vocab_size) if tasks]
         virtual = [token for tokens in self.spellings.values() for token in tokens]
+        # A table's padding takes part in the softmax, so its rows must stay as they are.
+        padding = [f"<|padding_{id_}|>" for id_ in range(tokenizer.size, vocab_size) if virtual]
         self.backend.add_special_tokens(
             [tokenizers.AddedToken(token, normalized=False) for token in padding + virtual]
         )

@@ -63,6 +63,8 @@ def _exportable_tasks(format_name: str, export: Export) -> list[StoredTask]:
     for task in export.tasks:
         architecture, has_speech = export.backbone.architecture, PROJECTOR in task.arrays
         reason = why_not_exportable(format_name, task.spec, architecture, has_speech=has_speech)
+        if reason is None and task.spec.has_adapter and len(export.tasks) > 1:
+            reason = "its adapter would change the other tasks too. Choose it alone, with --task"
         if reason:
             refusals.append(f"{task.spec.name!r} cannot be exported as {format_name}: {reason}.")
         else:
@@ -78,11 +80,13 @@ def why_not_exportable(
     format_name: str, task: TaskSpec, architecture: Architecture, *, has_speech: bool
 ) -> str | None:
     """Returns why a format cannot hold a task, or else None. It is known before training."""
-    if task.depth is None:
+    if not task.is_tuned:
         return "the task has no prompt"
     if has_speech:
         return "it has no place for a projector. Use ptune"
     generates = OBJECTIVES[task.objective].generates
     if generates != FORMATS[format_name].generates:
         return f"it has no place for {task.objective}. Use {'ptune' if generates else 'onnx'}"
+    if task.has_adapter and not FORMATS[format_name].holds_adapters:
+        return "it has no place for an adapter"
     return FORMATS[format_name].unsupported_reason(task, architecture)

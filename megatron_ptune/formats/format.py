@@ -55,6 +55,8 @@ class Export:
         weights = WholeWeights(self.backbone, self.weight_format.quantization)
         found = record_backbone(self.backbone, weights.fingerprint())
         check_backbone(self.tuned_on, found, insist=self.allow_other_backbone)
+        for task in self.tasks:  # one with an adapter is exported alone
+            weights.merge(task.prompt)
         return weights
 
 
@@ -70,10 +72,14 @@ class ForeignPrompts:
     method: str
     is_for_t5: bool | None
     """Whether the backbone has an encoder, or None if the files do not say."""
-    prompts: Callable[[Architecture], Sequence[Prompt]]
+    prompts: Callable[[Backbone], Sequence[Prompt]]
     encoder: StoredEncoder | None = None
     check_backbone: Callable[[Backbone, Tokenizer], None] | None = None
     """Refuses one that lacks something which the prompts were tuned with."""
+    may_chat: bool = False
+    """Whether its one task came without a template, and is a chat if there is a chat template."""
+    chat_template: str | None = None
+    """The chat template that came with it, which takes the place of the backbone's."""
 
 
 class Format(ABC):
@@ -87,6 +93,8 @@ class Format(ABC):
     """Whether it is for tasks that write text, or for BERT's."""
     holds_backbone: ClassVar[bool] = True
     """Whether its files have the backbone's weights too, or its user loads them."""
+    holds_adapters: ClassVar[bool] = False
+    """Whether it takes a task's adapter: as it is, or merged into the backbone that it holds."""
     leaves_out_tasks: ClassVar[bool] = False
     """Whether it takes those tasks that it can hold, when the user has chosen none."""
     single_task_file: ClassVar[str | None] = None
@@ -116,11 +124,17 @@ def format_names() -> list[str]:
     return sorted(FORMATS, key=lambda name: FORMATS[name].listed_at)
 
 
+def plain_settings(length: Any) -> dict[str, Any]:
+    """Returns the keys of `model` for a lone task that came with none but its prompt's length."""
+    data = {"bos_after_prompt": True} if length != 0 else {"tokenization_version": 2}
+    return {"task_templates": [plain_template("adapter", length)], "data": data}
+
+
 def plain_template(name: str, length: Any) -> dict[str, Any]:
     """Returns the task template of a prompt that came without one."""
     return {
         "taskname": name,
-        "prompt_template": f"{FIRST_MARKER}{{input}} {{output}}",
+        "prompt_template": ("" if length == 0 else FIRST_MARKER) + "{input} {output}",
         "total_virtual_tokens": length,
         "answer_field": "output",
         "answer_only_loss": True,

@@ -8,20 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ptune.config.interpolation import as_literal
-from megatron_ptune.config.schema import ModelConfig
-from megatron_ptune.config.specs.prompt import Prompt
+from megatron_ptune.config.schema import Config, ModelConfig
+from megatron_ptune.config.specs.prompt import Prompt, is_lora
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.weight_format import WeightFormat
 from megatron_ptune.config.yaml_io import BACKBONE_KEY
-from megatron_ptune.data.tokenization.loading import load_tokenizer
+from megatron_ptune.data.tokenization.chat_template import read_chat_template
+from megatron_ptune.data.tokenization.loading import load_tokenizer, tokenizer_folder
 from megatron_ptune.formats.config_files.reading import read_config
 from megatron_ptune.formats.format import FORMATS, ForeignPrompts, format_names
+from megatron_ptune.formats.megatron_adapter import read_megatron_adapter
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, read_archive
 from megatron_ptune.formats.storage.matching import record_backbone
 from megatron_ptune.formats.storage.stored_schema import TuningRecord
 from megatron_ptune.formats.storage.teacher_texts import with_texts
 from megatron_ptune.model.backbone import Backbone, open_backbone
 from megatron_ptune.model.methods import check_fits, prompt_method
+from megatron_ptune.pretrained.opening import is_adapter_checkpoint
 from megatron_ptune.tasks.checks.tasks import check_choices_are_listed
 from megatron_ptune.tasks.resolve.specs import resolve_task, resolve_task_defaults
 from megatron_ptune.utils.errors import UserError
@@ -42,12 +45,7 @@ def import_prompts(
 ) -> Archive:
     """Returns another tool's prompts as an archive. `task` names a lone task that has no name."""
     path = Path(path).expanduser()
-    format_ = next((FORMATS[x] for x in format_names() if FORMATS[x].recognises(path)), None)
-    if format_ is None and path.is_dir():
-        raise UserError(
-            f"{path} has no adapter_config.json. Name a PEFT adapter's folder, or a .nemo."
-        )
-    foreign = (format_ or FORMATS["nemo"]).read(path)  # NeMo's files can have any name
+    foreign = _read_foreign(path)
     if task is not None:
         template, *others = foreign.settings["task_templates"]
         if others:
@@ -56,15 +54,51 @@ def import_prompts(
             )
         renamed = {"task_templates": [template | {"taskname": task}]}
         foreign = replace(foreign, settings=foreign.settings | renamed)
-    return _as_archive(foreign, overrides)
+    return _as_archive(_with_chat(foreign, overrides), overrides)
+
+
+def _read_foreign(path: Path) -> ForeignPrompts:
+    format_ = next((FORMATS[x] for x in format_names() if FORMATS[x].recognises(path)), None)
+    if format_ is None and is_adapter_checkpoint(str(path)):
+        return read_megatron_adapter(path)
+    if format_ is None and path.is_dir():
+        raise UserError(
+            f"{path} has no adapter_config.json. Name the folder of an adapter from PEFT, NeMo 2 "
+            "or Megatron-Bridge, or a .nemo."
+        )
+    return (format_ or FORMATS["nemo"]).read(path)  # NeMo's files can have any name
+
+
+def _with_chat(foreign: ForeignPrompts, overrides: Sequence[str]) -> ForeignPrompts:
+    """Returns it with a chat for its task, if it may be one and the user has given no template."""
+    keys = {override.partition("=")[0].rpartition(".")[2] for override in overrides}
+    if not foreign.may_chat or "prompt_template" in keys:
+        return foreign
+    general = [x for x in overrides if not x.lstrip("+").startswith("model.task_templates")]
+    model = _config_of(foreign, general).model
+    backbone = _open_backbone_of(foreign, model)
+    own = read_chat_template(tokenizer_folder(model.tokenizer, backbone.pretrained))
+    if backbone.architecture.has_encoder or not (foreign.chat_template or own):
+        return foreign
+    chat = {
+        "taskname": model.task_templates[0].taskname,
+        **({"answer_field": "output"} if "user" in keys else {"messages_field": "messages"}),
+        "total_virtual_tokens": 0,
+        "chat_template": foreign.chat_template,
+    }
+    return replace(foreign, settings=foreign.settings | {"task_templates": [chat]})
+
+
+def _config_of(foreign: ForeignPrompts, overrides: Sequence[str]) -> Config:
+    settings = as_literal({"model": foreign.settings})  # only the user's overrides interpolate
+    return read_config(settings, overrides, origin=str(foreign.origin))
 
 
 def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
-    settings = as_literal({"model": foreign.settings})  # only the user's overrides interpolate
-    config = read_config(settings, overrides, origin=str(foreign.origin))
+    config = _config_of(foreign, overrides)
     backbone = _open_backbone_of(foreign, config.model)
     architecture, model = backbone.architecture, config.model
-    prompts = foreign.prompts(architecture)
+    prompts = foreign.prompts(backbone)
     tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
     if foreign.is_for_t5 not in (None, architecture.has_encoder) or not architecture.generates:
         kind = "T5" if foreign.is_for_t5 else "a decoder"
@@ -91,11 +125,11 @@ def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
     for template, prompt in zip(model.task_templates, prompts, strict=True):
         check_choices_are_listed(template)
         method = prompt_method(prompt)
-        assert method is not None
-        depth = method.depth
+        depth = None if method is None else method.depth
         spec = resolve_task(template, task_defaults, depth, backbone, tokenizer, model.tokenizer)
+        spec = replace(spec, has_adapter=any(map(is_lora, prompt)))
         check_fits(spec.name, prompt, architecture)
-        _check_values(spec, method.virtual_tokens, prompt)
+        _check_values(spec, 0 if method is None else method.virtual_tokens, prompt)
         tasks[spec.name] = StoredTask(spec, tuning, prompt, foreign.encoder)
     row_format = {f"data.{key}": x for key, x in task_defaults.row_format.settings().items()}
     config = config.with_values({"model": model.with_values(row_format)})
@@ -123,7 +157,7 @@ def _open_backbone_of(foreign: ForeignPrompts, model: ModelConfig) -> Backbone:
 
 
 def _check_values(task: TaskSpec, found: int, prompt: Prompt) -> None:
-    length = task.template.virtual_tokens
+    length = task.virtual_tokens
     if found != length:
         raise UserError(
             f"The prompt of {task.name!r} has {found} virtual tokens, and its template "

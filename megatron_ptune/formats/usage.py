@@ -61,7 +61,7 @@ def usage_of(export: Export) -> dict[str, Any]:
         "backbone": export.backbone.folder.name,
         "weights": asdict(export.weight_format),
         "tasks": [{k: x for k, x in spec.settings().items() if x is not None} for spec in specs],
-        "lengths": [spec.template.virtual_tokens for spec in specs],
+        "lengths": [spec.virtual_tokens for spec in specs],
         "data": row_format.settings(),
         "input_opening_ids": boundaries.opening,
         "input_closing_ids": boundaries.encoder_closing,

@@ -1,5 +1,6 @@
 """The part of a frozen backbone that one rank holds: some layers, and a slice of each."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -12,17 +13,26 @@ from megatron_ptune.config.specs.architecture import (
     LearnedPositions,
     RelativePositions,
 )
-from megatron_ptune.config.specs.prompt import EMBEDDINGS
+from megatron_ptune.config.specs.prompt import EMBEDDINGS, is_lora
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.loss import VocabularyShard
 from megatron_ptune.model.batching.microbatch import Microbatch, TokenRun
+from megatron_ptune.model.layers.adapter_sites import Site, sites_of
+from megatron_ptune.model.layers.adapters import BatchAdapters
 from megatron_ptune.model.layers.attention import AttentionBackend, AttentionUse, BatchAttention
 from megatron_ptune.model.layers.blocks import Layer
 from megatron_ptune.model.layers.positions import PositionTable, RelativeBias
 from megatron_ptune.model.layers.recompute import run_layers
 from megatron_ptune.model.layers.sentence_layers import DenseLayer, read_dense_layers
-from megatron_ptune.model.layers.tensor_parallel import HeadBias, Norm, VocabularyTable
+from megatron_ptune.model.layers.tensor_parallel import (
+    ColumnLinear,
+    HeadBias,
+    Norm,
+    RowLinear,
+    VocabularyTable,
+)
+from megatron_ptune.model.projections import projections
 from megatron_ptune.model.runtime import Runtime
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.utils.errors import UserError
@@ -113,6 +123,18 @@ class Stage(nn.Module):
         """The distinct ways in which its layers attend."""
         return list(dict.fromkeys([*self._encoder_backend.uses(), *self._decoder_backend.uses()]))
 
+    @cached_property
+    def adapter_sites(self) -> dict[ColumnLinear | RowLinear, list[Site]]:
+        """The linears that an adapter can change, each with where it does so."""
+        sites: dict[ColumnLinear | RowLinear, list[Site]] = defaultdict(list)
+        for projection in projections(self.architecture):
+            if projection.layer in self.layer_numbers:
+                linear = self.get_submodule(projection.path)
+                assert isinstance(linear, ColumnLinear | RowLinear)
+                shares, split_dim = list(linear.shares), linear.split_dims["weight"]
+                sites[linear] += sites_of(projection, shares, split_dim, self.architecture)
+        return dict(sites)
+
     def embed_tokens(self, ids: Tensor) -> Tensor:
         """The first stage's input vectors. Every rank of its TP group must ask together."""
         assert self.embedding is not None
@@ -130,11 +152,14 @@ class Stage(nn.Module):
         `prompts` are this rank's parts, stacked. `captured` receives each layer's keys and values.
         """
         encoded, hidden = self._split_received(batch, received)
+        adapters = None
+        if any(map(is_lora, prompts)):
+            adapters = BatchAdapters(self.adapter_sites, prompts, batch)
         if batch.encoder is not None and self._encoder_layers:
             if encoded is None:
                 virtual, positions = prompts.get(EMBEDDINGS), self.encoder_positions
                 encoded = self._embed(batch.encoder, self.embedding, virtual, positions)
-            attention = self._encoder_backend.prepare(batch, prompts, None, captured)
+            attention = self._encoder_backend.prepare(batch, prompts, None, captured, adapters)
             encoded = self._run_layers(self._encoder_layers, encoded, attention)
             if self.encoder_norm is not None:
                 encoded = self.encoder_norm(encoded)
@@ -151,7 +176,7 @@ class Stage(nn.Module):
             hidden = self._embed(batch.decoder, table, virtual, self.decoder_positions)
         assert hidden is not None
         whole_encoded = self._encoded_for_decoder(batch, encoded)
-        attention = self._decoder_backend.prepare(batch, prompts, whole_encoded, captured)
+        attention = self._decoder_backend.prepare(batch, prompts, whole_encoded, captured, adapters)
         hidden = self._run_layers(self.decoder_layers, hidden, attention)
         if self._is_last:
             return self._outputs(hidden, len(batch.output_indices))

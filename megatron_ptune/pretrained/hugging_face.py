@@ -61,7 +61,7 @@ class HuggingFaceModel(Pretrained):
         if _has_adapter(folder):
             raise folder.error(
                 "has an adapter_config.json, and the adapter would not be applied. Give a prompt "
-                "adapter to `ptune import`, and name its base model here. Merge any other into "
+                "or a LoRA to `ptune import`, and name its base model here. Merge any other into "
                 "the weights with PEFT's merge_and_unload, and save them to a new folder"
             )
         whole = read_json_object(folder.require(self.config_name))

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.yaml_io import BACKBONE_KEY
 from megatron_ptune.pretrained.hugging_face import HuggingFaceModel
 from megatron_ptune.pretrained.megatron.adapters import cited_base, found_base, is_adapter
@@ -15,7 +16,7 @@ from megatron_ptune.pretrained.megatron.containers import (
     open_nemo2,
 )
 from megatron_ptune.pretrained.megatron.distributed_checkpoint import DistributedCheckpoint
-from megatron_ptune.pretrained.megatron.mcore_model import McoreModel
+from megatron_ptune.pretrained.megatron.mcore_model import Factors, McoreModel
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import CONFIG, NemoArchive, is_nemo
 from megatron_ptune.pretrained.nemo.nemo_model import NemoModel
@@ -49,6 +50,18 @@ def is_adapter_checkpoint(name: str) -> bool:
     if not own or is_nemo(own) or not is_checkpoint_folder(Path(own).expanduser()):
         return False
     return is_adapter(open_folder(own, BACKBONE_KEY))
+
+
+def base_of_adapter(name: str) -> str:
+    """Returns where a Megatron adapter's base is, or else where the adapter says that it is."""
+    adapter = open_folder(name, BACKBONE_KEY)
+    return found_base(adapter) or cited_base(adapter)
+
+
+def low_rank_factors(name: str, base: str, architecture: Architecture) -> dict[str, Factors]:
+    """Returns a Megatron adapter's A and scaled B, by the key of the weight that they change."""
+    adapter = open_folder(name, BACKBONE_KEY)
+    return McoreModel(adapter, _base_of(adapter, base)).low_rank_factors(architecture)
 
 
 def with_base(adapter: str, base: str) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.rows import InputSequence, Row
+from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.batching.packing import PromptOffsets, pack_sequences
 from megatron_ptune.model.graphs.padded_batch import PaddedBatch
@@ -64,12 +65,18 @@ class BatchRunner:
     """
 
     def __init__(
-        self, model: PromptedStage, tasks: Mapping[str, TaskSpec], micro_rows: int | None = None
+        self,
+        model: PromptedStage,
+        tasks: Mapping[str, TaskSpec],
+        micro_rows: int | None = None,
+        held: HeldAdapters | None = None,
     ) -> None:
+        """The tasks' adapters are among their parts, unless they are `held` apart."""
         self.model, self._world, self._tasks = model, model.world, tasks
         self.micro_rows = micro_rows
         """None gives each replica one microbatch."""
-        self._offsets = PromptOffsets(tasks.values())
+        self._offsets = PromptOffsets(tasks.values(), None if held is None else held.slots)
+        self._held = held or HeldAdapters()
 
     def prepare(self, rows: Sequence[Row], micro_rows: int | None = None) -> PackedBatch:
         """Pack rows for `backward`, without waiting for the device or for another rank."""
@@ -138,6 +145,15 @@ class BatchRunner:
             conv_history=self.model.stage.architecture.conv_history,
         )
         return PackedRows(groups, microbatch)
+
+    def run_forward(
+        self,
+        packed: PackedRows,
+        prompts: Parts,
+        finish: Callable[[PackedRows, Tensor], tuple[Tensor, _Result]],
+    ) -> list[_Result]:
+        """Pass one microbatch through this replica. The last stage gets what `finish` gives."""
+        return self._run([packed], prompts, finish, backward=False)
 
     def outputs(
         self, packed: PackedRows, states: Tensor, prompts: Parts
@@ -212,7 +228,7 @@ class BatchRunner:
         def forward(packed: PackedRows, received: Tensor | None) -> Tensor:
             batch = packed.microbatch
             if not (backward and self._graphs and packed.padded):
-                return self.model(batch, received, prompts)
+                return self.model(batch, received, prompts, self._held)
             states = self._graphs(packed.padded, received, self.model.stacked(batch, prompts))
             return states[: len(batch.output_indices)] if self._world.is_last_stage else states
 

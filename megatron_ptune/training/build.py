@@ -67,7 +67,7 @@ def _build_table(
     world = stage.runtime.world
     if hyperparameters is None:
         return PromptTable({}, {}, None, prompts.seed, stage.head_split, world)
-    initial = {}
+    initial, buffers = {}, {}
     for name, task in prompts.tasks.items():
         stored = prompts.stored_starts.get(name)
         vectors = {} if stored is None else stored.prompt
@@ -75,11 +75,13 @@ def _build_table(
             vectors = {EMBEDDINGS: stored.arrays[ENCODER_INPUTS]}
         virtual = initializer.virtual_tokens(task, prompts.inits[name], vectors, hyperparameters)
         modules = _initial_modules(task, prompts, initializer, stage.architecture.hidden_size)
-        initial[name] = virtual | local_parts(modules, stage)
+        adapter = initializer.adapter(task, prompts.arrays[name], stored.prompt if stored else {})
+        initial[name] = virtual | local_parts(modules, stage) | adapter.parameters
+        buffers[name] = adapter.buffers
     frozen = [name for name, init in prompts.inits.items() if init.method == "teacher"]
     encoder = hyperparameters.encoder
     table = PromptTable(
-        initial, prompts.arrays, encoder, prompts.seed, stage.head_split, world, frozen
+        initial, prompts.arrays, encoder, prompts.seed, stage.head_split, world, frozen, buffers
     )
     if prompts.stored_encoder is not None:
         weights = prompts.stored_encoder.weights.joined()

@@ -1,5 +1,6 @@
 """Saving and restoring a run's state, each task's best prompt included."""
 
+import math
 from dataclasses import replace
 
 from megatron_ptune.config.experiment import CheckpointConfig
@@ -20,6 +21,7 @@ from megatron_ptune.training.train_step import TrainStep
 
 # A parameter, AdamW's two moments, and two finished prompts where the parameter is the prompt.
 _COPIES_IN_A_CHECKPOINT = 5
+_FLOAT32 = 4
 _UNSCALED = LossScaleRecord(value=1, clean_steps=0, overflows=0)
 
 
@@ -81,10 +83,12 @@ class Checkpointer:
     def bytes_needed(self) -> int:
         """Returns about the most that this run has on disk at once. Only the leader asks."""
         archive, world = self._record.archive, self._world
-        is_deep = any(task.spec.depth == "layers" for task in archive.tasks.values())
-        ranks = world.tensor.size * (world.pipeline.size if is_deep else 1)
-        local = sum(parameter.nbytes for parameter in self._train_step.table.parameters())
-        checkpoint = _COPIES_IN_A_CHECKPOINT * local * ranks + len(archive.tokenizer.definition)
+        table = self._train_step.table
+        numbers = sum(math.prod(x.shape) for specs in table.specs.values() for x in specs.values())
+        encoder = world.tensor.size * sum(x.nbytes for x in table.encoder.parameters())
+        buffers = world.pipeline.size * sum(x.nbytes for x in table.buffers())
+        trained = _FLOAT32 * numbers + encoder
+        checkpoint = _COPIES_IN_A_CHECKPOINT * trained + buffers + len(archive.tokenizer.definition)
         to_come = max(1, self._rule.save_top_k + 2 - len(self._folder.checkpoints.steps()))
         return (to_come + 1) * checkpoint
 

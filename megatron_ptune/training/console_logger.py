@@ -1,15 +1,16 @@
 """What a run says about itself."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megatron_ptune.config.specs.execution import KernelChoice
 from megatron_ptune.kernels.layer_kernels import PLAIN
 from megatron_ptune.kernels.recurrence.linear_attention import LIBRARY, LinearAttention
+from megatron_ptune.training.plan.exports import export_obstacles
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.training.train_step import TrainStep
-from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.errors import counted, first_few
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.progress_bar import ProgressBar
 
@@ -58,6 +59,7 @@ def show_start(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> N
             f"{counted(loop.schedule.total_steps, 'step')} of {loop.batch.global_size}, "
             f"rate {train_step.peak_lr:g}"
         )
+        _show_exports(plan)
     _count_truncated_rows(plan)
 
 
@@ -67,6 +69,16 @@ def show_scores(title: str, scores: Mapping[str, Any]) -> None:
     if len(scores["tasks"]) > 1:
         for task, task_scores in scores["tasks"].items():
             logger.info(f"  {task}: {_describe(task_scores)}")
+
+
+def _show_exports(plan: RunPlan) -> None:
+    by_formats = defaultdict(list)
+    for name, task in plan.prompts.tasks.items():
+        obstacles = export_obstacles(plan, task)
+        by_formats[", ".join(x for x, reason in obstacles.items() if reason is None)].append(name)
+    for formats, tasks in by_formats.items():
+        exports = f"export as {formats}" if formats else "export to nothing (ptune check says why)"
+        logger.info(f"{first_few(tasks)} will run in ptune serve, and {exports}")
 
 
 def _count_truncated_rows(plan: RunPlan) -> None:

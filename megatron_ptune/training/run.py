@@ -28,6 +28,7 @@ from megatron_ptune.training.teacher_setup import write_questions
 from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.training.trainer import Trainer
 from megatron_ptune.training.validator import Validator
+from megatron_ptune.training.whitening_setup import whiten_adapters
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -76,6 +77,8 @@ def _run_plan(
     as_given = plan.data.training + plan.data.validation + plan.data.test
     model = train_step.runner.model
     data, targets = prepare_targets(plan, model, record.archive.backbone.fingerprint)
+    if checkpoint is None:  # a checkpoint has the whitening
+        whiten_adapters(train_step, plan.prompts.tasks, data.training)
 
     stop.defer()
     watch.outlives_launcher = True

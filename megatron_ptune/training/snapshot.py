@@ -60,10 +60,15 @@ def load_shards(train_step: TrainStep, shards: Shards) -> None:
 
 
 def _local_shard(train_step: TrainStep) -> tuple[Arrays, dict[str, int]]:
-    """This rank's arrays, and the dimension along which any of them is split."""
+    """This rank's arrays, and the dimension along which any of them is split.
+
+    Only the first TP rank stores an adapter, since all have the whole of it.
+    """
     arrays: Arrays = {}
     split_dims: dict[str, int] = {}
     for name, parameter in train_step.table.stored_tensors().items():
+        if train_step.world.tensor.rank and train_step.table.rate_group(name) == "adapter":
+            continue
         assert train_step.optimizer is not None
         state = train_step.optimizer.state.get(parameter, {})
         tensors = {f"optimizer/{name}/{key}": value for key, value in state.items()}

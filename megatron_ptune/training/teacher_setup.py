@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +72,6 @@ def _read(path: str) -> _Rows:
 
 def _write(document: Document, job: Job, kernels: KernelRequest, placement: Placement) -> _Rows:
     model, _ = load_prompted_stage(document.backbone, placement, kernels, job.external_encoder, [])
-    tasks = [replace(document.task, depth=None)]
+    tasks = [document.task.untuned()]
     predictor = Predictor(model, document.tokenizer, tasks, {}, kernels.kv_cache_tokens)
     return document.write_rows(predictor)

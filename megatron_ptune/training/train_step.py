@@ -127,15 +127,14 @@ class TrainStep:
     def _local_squared_norm(self) -> Tensor:
         """This rank's part of the squared gradient norm: every entry is counted on one rank."""
         world = self.world
-        total = torch.zeros((), dtype=torch.float64, device=world.device)
+        counted = [torch.zeros((), device=world.device)]
         for name, parameter in self.table.named_parameters():
             is_a_copy = world.tensor.rank > 0 and self.table.split_dim(name) is None
-            if world.data.rank == 0 and not is_a_copy:
-                total += torch.linalg.vector_norm(parameter.grad, dtype=torch.float64) ** 2
-        return total
+            if world.data.rank == 0 and not is_a_copy and parameter.grad is not None:
+                counted.append(parameter.grad)
+        return torch.stack(torch._foreach_norm(counted, dtype=torch.float64)).square().sum()
 
     def _clip(self, grad_norm: float) -> None:
         if 0 < self._clip_norm < grad_norm:
-            for parameter in self.table.parameters():
-                assert parameter.grad is not None
-                parameter.grad *= self._clip_norm / grad_norm
+            gradients = [x.grad for x in self.table.parameters() if x.grad is not None]
+            torch._foreach_mul_(gradients, self._clip_norm / grad_norm)

@@ -165,7 +165,7 @@ class Validator:
         if OBJECTIVES[task.objective].baselines:
             return []  # its rows bring their own baselines
         architecture, answer_field = self._backbone.architecture, task.template.answer_field
-        encoder = row_encoder_for(replace(task, depth=None), self._tokenizer, architecture)
+        encoder = row_encoder_for(task.untuned(), self._tokenizer, architecture)
         try:
             bare = [replace(x, row=encoder.encode(x.with_answer(answer_field))) for x in examples]
             for example in bare:
@@ -186,7 +186,7 @@ class Validator:
             return []
 
         def as_prompted(task: TaskSpec) -> TaskSpec:
-            return task if task.name in prompts else replace(task, depth=None)
+            return task if task.name in prompts else task.untuned()
 
         builders = {
             x.name: RequestBuilder(as_prompted(x), {}, self._backbone, self._tokenizer)
@@ -203,12 +203,12 @@ class Validator:
         # The next steps need the memory of the cache, and of these copies of the prompts.
         predictor.free_cache()
         for task in tasks:
-            predictor.update_task(replace(task, depth=None), None)
+            predictor.update_task(task.untuned(), None)
         return scored
 
     @cached_property
     def _predictor(self) -> Predictor:
-        untuned = [replace(task, depth=None) for task in self._tasks.values()]
+        untuned = [task.untuned() for task in self._tasks.values()]
         return Predictor(self._model, self._tokenizer, untuned, {}, self._cache_tokens)
 
     def _summary(self, scored: Sequence[Scored]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def case_config(tiny, speech, tmp_path_factory):
         changes = case.changes | on_device(case.ranks) | {"trainer.accelerator": accelerator}
         backbone = FIXTURES / case.model if case.model.endswith(".nemo") else tiny(case.model)
         deep_tasks = WINDOW_TASKS if case.model == "mistral" else DEEP_TASKS
-        tasks = deep_tasks if case.method.startswith("deep") else [KIND_TASK, ECHO_TASK]
+        tasks = deep_tasks if case.method.startswith(("deep", "lora")) else [KIND_TASK, ECHO_TASK]
         tasks = READING_TASKS if case.model in READERS else tasks
         if case.method.endswith("taught"):
             folder = root / accelerator / str(case)

@@ -23,8 +23,19 @@ PAIRWISE = [
     ("flan-t5", "table", (2, 2, 1), 4),
 ]
 PAIRWISE_CASES = [Case(*values, {"micro_batch_size": micro}) for *values, micro in PAIRWISE]
+SEQUENCE_PARALLEL = {"sequence_parallel": True, "validation_metric": "token_f1"}
+ADAPTER_CASES = [
+    Case("flan-t5", "lora", (2, 2, 1), SEQUENCE_PARALLEL),
+    Case("qwen2-3to1", "deep-lora", (2, 1, 1), {"activations_checkpoint_granularity": "full"}),
+    Case("gpt2", "lora", (1, 2, 2), {"micro_batch_size": 2}),
+    Case("qwen3_5", "lora", (2, 1, 1)),
+]
 CASES = [
     *PAIRWISE_CASES,
+    *ADAPTER_CASES,
+    *(Case(model, "lora", (2, 2, 1)) for model in ("llama2", "neox", "qwen3_5-moe", "bert")),
+    Case("qwen3-6to2", "lora", (4, 1, 1), SEQUENCE_PARALLEL),
+    Case("gpt2", "lora-taught", (2, 2, 1)),
     *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
     *(
         Case(model, "deep", layout, {"micro_batch_size": 2})
@@ -75,6 +86,7 @@ CASES = [
 # One for each kind of backbone, method and optimiser. The others run nightly.
 ON_EVERY_CHANGE = [
     *(case for case in PAIRWISE_CASES if case.ranks > 1),
+    *ADAPTER_CASES,
     Case("llama3", "table", (2, 2, 1)),
     Case("mistral", "deep", (1, 2, 1), {"micro_batch_size": 2}),
     Case("flan-t5", "deep", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
@@ -95,6 +107,7 @@ def is_resumed(case):
     """So that a machine with two GPUs tests resuming too."""
     return (case.ranks, case.method) in (
         (2, "deep"),
+        (2, "deep-lora"),
         (2, "deep-taught"),
         (3, "speech"),
     ) or case.model == "bert"

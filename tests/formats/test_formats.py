@@ -70,13 +70,6 @@ def test_an_import_generates_the_same_text_as_peft(tiny, tmp_path, name, kind):
     assert_same_tokens(tmp_path / "ours", peer, TEXTS)
 
 
-def test_lora_is_refused_by_name(tiny, tmp_path, capsys):
-    lora = peft.LoraConfig(task_type="CAUSAL_LM")
-    peft.get_peft_model(load_reference(tiny("llama2")), lora).save_pretrained(tmp_path)
-    assert exit_status("import", tmp_path, "--output", tmp_path / "ours") == 2
-    assert "is a LORA adapter" in capsys.readouterr().err
-
-
 def test_the_npy_table_is_padded_and_has_its_lengths_beside_it(tuned, tmp_path):
     assert (
         exit_status("export", tuned("gpt2"), "--format", "npy", "--output", tmp_path / "t.npy") == 0

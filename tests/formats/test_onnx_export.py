@@ -12,7 +12,7 @@ from tests.support import megatron
 from tests.support.engines import exported, usage_in
 from tests.support.models import READERS, edit_config
 from tests.support.processes import exit_status
-from tests.support.runs import DEEP, READING_TASKS, make_config
+from tests.support.runs import DEEP, LORA, READING_TASKS, make_config
 
 TEXTS = ["the old cat is here", "my dog", "a red car is not here now"]
 FIELDS = ("text", "word", "words", "query", "document")
@@ -37,7 +37,9 @@ def assert_same_probabilities(archive, folder, **options):
     assert np.abs(graph_outputs(folder, TEXTS, **options)[0] - ours).max() < 1e-4
 
 
-@pytest.mark.parametrize("changes", [{}, DEEP], ids=["shallow", "deep"])
+@pytest.mark.parametrize(
+    "changes", [{}, DEEP, LORA | {"model.optim.lr": 0.05}], ids=["shallow", "deep", "lora"]
+)
 @pytest.mark.parametrize("name", [name for name in READERS if name != "modernbert"])
 def test_onnx_runtime_matches_each_objective(tiny, tmp_path, name, changes):
     archive = train(make_config(tmp_path, tiny(name), FAST | changes, READING_TASKS))

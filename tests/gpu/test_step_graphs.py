@@ -45,7 +45,9 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("overrides", [[], [CHOICES]], ids=["writing", "choosing"])
-@pytest.mark.parametrize("name", ["deep-mistral", "flan-t5", *nightly("gpt2", "deep-flan-t5")])
+@pytest.mark.parametrize(
+    "name", ["deep-mistral", "flan-t5", "lora-t5", *nightly("gpt2", "deep-flan-t5")]
+)
 def test_replays_write_what_the_cpu_does(tuned, caplog, name, overrides):
     """Steps have one task's prompt, the other's, or both."""
     rows = records(5, ["echo"]) + records(19, ["kind", "echo", "echo"]) + records(4, ["kind"])

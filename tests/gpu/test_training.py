@@ -12,9 +12,11 @@ from tests.support.devices import ON_GPU, ON_STAND_IN, counted_waits, needs_gpu
 from tests.support.models import MODELS, READERS, VARIANTS
 from tests.support.runs import (
     DEEP,
+    DEEP_LORA,
     DEEP_TASKS,
     ECHO_TASK,
     KIND_TASK,
+    LORA,
     READING_TASKS,
     loss_and_gradient,
     make_config,
@@ -55,6 +57,9 @@ CASES = {
     **{f"eager-{name}": Case(name, {}, EAGER) for name in ("gpt2", "mistral", "flan-t5", "bert")},
     "deep": Case("flan-t5", DEEP),
     "deep-bert": Case("bert", DEEP),
+    "lora": Case("flan-t5", LORA),
+    "deep-lora-bf16": Case("mistral", DEEP_LORA, BF16 | RECOMPUTE, 0.05),
+    "lora-fp16": Case("flan-t5", LORA, FP16, 0.01),
     "speech": Case("gpt2"),
     **{kind: Case("gpt2", p_tuning(kind), tolerance=1e-3) for kind in ("tpmlp", "lstm")},
     **{name: Case("gpt2", {"model.optim.name": name}) for name in OPTIMISERS},
@@ -73,6 +78,7 @@ CASES = {
 }
 ON_EVERY_CHANGE = ["gpt2", "gemma2", "eager-mistral", "deep-muon", "deep-bert", "speech", "tpmlp"]
 ON_EVERY_CHANGE += ["fused_adam", "adafactor", "fallback-flan-t5", "bf16-recompute", "fp16"]
+ON_EVERY_CHANGE += ["lora", "deep-lora-bf16"]
 if ON_STAND_IN:
     del CASES["lstm"]  # PyTorch has no LSTM for such a device
 if find_spec("transformer_engine"):

@@ -65,5 +65,5 @@ def test_listing_the_methods_needs_no_torch():
         "print(list(METHODS), 'torch' in sys.modules)"
     )
     assert run([sys.executable, "-c", code]).stdout.strip() == (
-        "['deep', 'head', 'projector', 'shallow'] False"
+        "['deep', 'head', 'lora', 'projector', 'shallow'] False"
     )

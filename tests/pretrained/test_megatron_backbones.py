@@ -301,6 +301,18 @@ def test_an_adapters_lora_is_merged_into_its_base(adapter, tmp_path):
     assert error_of(tmp_path / "bases" / LLAMA, LLAMA) > 0.01
 
 
+def test_an_imported_adapter_is_a_task_over_its_unmerged_base(adapter, tmp_path):
+    options = {"tokens_to_generate": 4, "compute_logprob": True}
+    (merged,) = load(adapter).generate(["the mill"], **options)
+    moved = (tmp_path / "bases" / LLAMA).rename(tmp_path / "moved")
+    ptune("import", adapter, "--backbone", moved, "--output", tmp_path / "task.ptune")
+    shutil.rmtree(adapter)
+    (ours,) = load(tmp_path / "task.ptune").generate(["the mill"], **options)
+    assert ours.tokens == merged.tokens
+    assert ours.logprobs == pytest.approx(merged.logprobs, abs=1e-4)
+    assert load(backbone=moved).generate(["the mill"], **options)[0].tokens != ours.tokens
+
+
 def test_a_base_that_has_moved_can_be_named(adapter, tmp_path, capsys):
     config = make_config(tmp_path, adapter, {"model.data.allow_unknown_answers": True})
     archive, rows = train(config), [{"text": "the mill"}]

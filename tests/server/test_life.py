@@ -70,8 +70,9 @@ def test_sigterm_finishes_what_it_can_in_time_and_refuses_the_rest(tuned):
         assert server.process.wait(30) == 0
 
 
-def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_path):
-    folder, versions = tmp_path / "prompts", [tuned("gpt2"), tuned("deep-gpt2")]
+@pytest.mark.parametrize("first", ["lora-gpt2", *nightly("gpt2")])
+def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_path, first):
+    folder, versions = tmp_path / "prompts", [tuned(first), tuned("deep-gpt2")]
     folder.mkdir()
     answers = [
         load(x).generate("plum", task="kind", tokens_to_generate=40)[0].text for x in versions

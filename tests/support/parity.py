@@ -8,7 +8,7 @@ import pytest
 
 from megatron_ptune import load
 from megatron_ptune.formats.storage.archive import read_archive
-from tests.support.runs import DEEP, TPMLP, read_metrics, run_folder
+from tests.support.runs import DEEP, DEEP_LORA, LORA, TPMLP, read_metrics, run_folder
 
 TOLERANCE = 1e-4
 LAYOUT_KEYS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
@@ -31,6 +31,9 @@ METHODS = {
     "adafactor": TPMLP | {"model.optim.name": "adafactor"},
     "lstm": TPMLP | {"model.p_tuning": {"encoder_type": "lstm", "dropout": 0.2}},
     "deep": DEEP,
+    "lora": LORA,
+    "deep-lora": DEEP_LORA,
+    "lora-taught": LORA,
     "taught": {},
     "deep-taught": DEEP,
     "chat": {},

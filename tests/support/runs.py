@@ -40,6 +40,8 @@ TPMLP = {
     "model.optim.lr": 0.01,
 }
 DEEP = {"model.virtual_prompt_style": "deep-prompt-tuning"}
+LORA = {"model.virtual_prompt_style": "no-prompts", "model.lora": {"rank": 3}}
+DEEP_LORA = LORA | DEEP
 DEEP_TASKS = [
     KIND_TASK,
     {

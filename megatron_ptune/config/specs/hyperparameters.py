@@ -76,6 +76,7 @@ class OptimizerSpec:
     lr: float
     module_lr: float
     """The rate of a head or a projector."""
+    adapter_lr: float
     weight_decay: float
     betas: tuple[float, float]
     momentum: float

@@ -18,6 +18,9 @@ HEAD_WEIGHT, HEAD_BIAS = "head_weight", "head_bias"
 PROJECTOR = "projector"
 """From an external embedding to an input vector: [hidden, the external encoder's width]."""
 
+LORA_A, LORA_B = "lora_a_", "lora_b_"
+"""How the names of an adapter's arrays start."""
+
 ENCODER_INPUTS = "inputs"
 """Stored beside a p-tuned prompt: what its encoder made it from."""
 
@@ -25,6 +28,16 @@ ENCODER_INPUTS = "inputs"
 def layer_name(layer: int) -> str:
     """The name of a deep prompt's array in one layer: [virtual tokens, 2, key heads, head size]."""
     return f"keys_values_{layer}"
+
+
+def lora_names(projection: str) -> tuple[str, str]:
+    """The names of an adapter's arrays for a projection: [rank, inputs] and [outputs, rank]."""
+    return LORA_A + projection, LORA_B + projection
+
+
+def is_lora(name: str) -> bool:
+    """Whether an array is an adapter's."""
+    return name.startswith((LORA_A, LORA_B))
 
 
 def state_names(layer: int) -> tuple[str, str]:

@@ -26,6 +26,7 @@ class Scales:
 
     lr: Annotated[float | None, Key("model.optim.lr")]
     module_lr: Annotated[float | None, Key("model.optim.module_lr")]
+    adapter_lr: Annotated[float | None, Key("model.optim.adapter_lr")]
     clip_norm: Annotated[float | None, Key("trainer.gradient_clip_val")]
     start_scale: Annotated[float | None, Key("model.prompt_tuning.start_scale")]
     output_scale: Annotated[float | None, Key("model.p_tuning.output_scale")]
@@ -40,6 +41,8 @@ class ScaleRules:
     small_start_above: float
     """The embeddings' RMS above which a stored prompt that the run starts from counts as small."""
     module_lr: Rule | None
+    adapter_lr: Rule | None
+    """For an adapter beside a prompt. One that is alone has `lr`."""
     clip_norm: Rule
     output_scale: Rule | None
     large_start: float | None
@@ -64,6 +67,7 @@ class ScaleRules:
         return Scales(
             lr=lr,
             module_lr=chosen(given.module_lr, self.module_lr),
+            adapter_lr=chosen(given.adapter_lr, self.adapter_lr),
             clip_norm=chosen(given.clip_norm, self.clip_norm),
             start_scale=given.start_scale or (self.large_start if outruns_embeddings else None),
             output_scale=chosen(given.output_scale, self.output_scale),
@@ -97,6 +101,7 @@ class HyperparameterPlan:
             name=self.optimizer,
             lr=scales.lr,
             module_lr=scales.module_lr or scales.lr,
+            adapter_lr=scales.adapter_lr or scales.lr,
             weight_decay=self.weight_decay,
             betas=self.betas,
             momentum=self.momentum or 0.0,

@@ -57,6 +57,7 @@ class TaskSpec:
     row_format: Annotated[RowFormat, Key("model.data")]
     depth: Free[Depth | None]
     """None without a prompt. The template's markers are then left out."""
+    has_adapter: Free[bool] = False
     choices: tuple[str, ...] = ()
     """The answers or classes that there are, if the answer is not free text."""
     main_fields: Free[tuple[str, ...] | None] = None
@@ -71,10 +72,23 @@ class TaskSpec:
     """The one that it was tuned with, if a merge has put it beside another of that vocabulary."""
 
     @property
+    def is_tuned(self) -> bool:
+        return self.depth is not None or self.has_adapter
+
+    @property
+    def virtual_tokens(self) -> int:
+        """How many its rows have: none without a prompt, whatever its template says."""
+        return 0 if self.depth is None else self.template.virtual_tokens
+
+    @property
     def global_keys(self) -> int:
         """How many of a row's first keys no sliding window hides."""
         is_global = self.depth == "layers" and self.template.visible_beyond_window
         return self.template.virtual_tokens if is_global else 0
+
+    def untuned(self) -> Self:
+        """Returns the task as the bare backbone has it, with no prompt and no adapter."""
+        return replace(self, depth=None, has_adapter=False)
 
     def with_defaults(self, defaults: "TaskDefaults") -> Self:
         """Returns the task with another row format, decoding and limit on T5's answer."""

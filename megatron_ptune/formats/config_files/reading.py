@@ -40,7 +40,7 @@ def completed(config: Config, origin: str) -> Config:
     model, tasks = config.model, config.model.task_templates
     if model.is_deep:
         tasks = tuple(with_leading_marker(with_conversation_length(x)) for x in tasks)
-    elif not model.trains:  # it may be the baseline of a deep config
+    elif not model.has_prompt:  # it may be the baseline of a deep config
         tasks = tuple(with_leading_marker(x) if x.total_virtual_tokens else x for x in tasks)
     tasks = complete_templates(tasks, origin)
     for number, task in enumerate(tasks):

@@ -17,6 +17,7 @@ from megatron_ptune.config.specs.prompt import (
     HEAD_WEIGHT,
     PROJECTOR,
     Prompt,
+    is_lora,
 )
 from megatron_ptune.config.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
 from megatron_ptune.config.specs.template import Template
@@ -246,6 +247,7 @@ def _task_spec(record: TaskRecord, arrays: Arrays) -> TaskSpec:
         options=objective.options.model_validate(record.options).model_dump(),
         row_format=defaults.row_format,
         depth=None if method is None else method.depth,
+        has_adapter=any(map(is_lora, arrays)),
         choices=record.choices,
         main_fields=record.main_fields,
         validation_metric=record.validation_metric,
@@ -272,7 +274,7 @@ def _check_prompt(task: StoredTask, hidden_size: int) -> None:
     # Only the width of the backbone is stored. `check_fits` has the rest, once that is opened.
     wide = [arrays[name] for name in (EMBEDDINGS, HEAD_WEIGHT) if name in arrays]
     is_sound = (
-        spec.depth is not None
+        spec.is_tuned
         and set(planned) <= set(stored_methods(arrays))
         and all(array.shape[1:] == (hidden_size,) for array in wide)
         and all(x.dtype == np.float32 and np.isfinite(x).all() for x in arrays.values())

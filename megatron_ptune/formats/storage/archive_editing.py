@@ -20,6 +20,7 @@ _GENERAL_KEYS = (
     "seed",
     "virtual_prompt_style",
     "p_tuning",
+    "lora",
     "global_batch_size",
     "micro_batch_size",
     "rampup_batch_size",
@@ -33,7 +34,7 @@ def describe_tasks(archive: Archive) -> list[dict[str, Any]]:
     return [
         {
             "task": name,
-            "virtual_tokens": task.spec.template.virtual_tokens if task.arrays else 0,
+            "virtual_tokens": task.spec.virtual_tokens,
             **task.tuning.model_dump(include={"method", "step", "validation"}),
             "template": task.spec.template.summary,
         }

@@ -29,8 +29,8 @@ class Shards:
             stage = self.ranks[start : start + self.sharding.tensor]
             for name, array in stage[0].items():
                 dim = self.sharding.split_dims.get(name)
-                slices = [rank[name] for rank in stage]
-                whole[name] = array if dim is None else np.concatenate(slices, dim)
+                slices = (rank[name] for rank in stage)
+                whole[name] = array if dim is None else np.concatenate(list(slices), dim)
         return whole
 
     def within(self, prefix: str) -> Self:

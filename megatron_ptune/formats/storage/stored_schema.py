@@ -138,7 +138,7 @@ class Sharding(StoredRecord):
     tensor: int
     pipeline: int
     split_dims: dict[str, int]
-    """The arrays that are divided over TP. Each TP rank has a whole copy of the others."""
+    """The arrays that are divided over TP. The first TP rank has the others whole."""
 
 
 class EncoderRecord(StoredRecord):

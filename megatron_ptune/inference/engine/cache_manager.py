@@ -1,6 +1,6 @@
 """Which slots of the KV cache each running sequence has."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -146,7 +146,9 @@ class CacheManager:
         if self.states:
             self.states.drop_task(task)
 
-    def decode_batches(self, groups: Sequence[Sequence[DecodeSequence]]) -> list[DecodeBatch]:
+    def decode_batches(
+        self, groups: Sequence[Sequence[DecodeSequence]], adapters: Mapping[str | None, int]
+    ) -> list[DecodeBatch]:
         """Returns a batch for each group, all at once, since the table's growth voids a plan."""
         allocations = [self.allocations[sequence] for group in groups for sequence in group]
         for allocation in allocations:
@@ -156,9 +158,11 @@ class CacheManager:
         if allocations:
             entries = [(x.table_lines[0], x.scheduled - 1, x.decoded[-1]) for x in allocations]
             self._table.write(*np.array(entries).T)
-        return list(map(self._decode_batch, groups))
+        return [self._decode_batch(group, adapters) for group in groups]
 
-    def _decode_batch(self, sequences: Sequence[DecodeSequence]) -> DecodeBatch:
+    def _decode_batch(
+        self, sequences: Sequence[DecodeSequence], adapters: Mapping[str | None, int]
+    ) -> DecodeBatch:
         allocations = [self.allocations[sequence] for sequence in sequences]
 
         def each(value: Callable[[Allocation], int]) -> Indices:
@@ -172,10 +176,11 @@ class CacheManager:
             cross_plan = self._table.plan(lines, lengths, np.zeros_like(lengths))
         ids = np.array([sequence.tokens[-1] for sequence in sequences], np.int64)
         slots = each(lambda x: x.decoded[-1])
+        places = np.array([adapters.get(x.request.task, 0) for x in sequences], np.int64)
         states = [x.states for x in allocations if x.states]
         runs = [self.states.decoding(states, self._device)] if self.states and states else []
         return DecodeBatch(
-            self.cache, ids, slots, self_plan, cross_plan, self._longrope_threshold, runs
+            self.cache, ids, slots, places, self_plan, cross_plan, self._longrope_threshold, runs
         )
 
     def _admit(self, sequence: CachedSequence) -> Allocation | None:

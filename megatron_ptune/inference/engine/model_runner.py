@@ -79,6 +79,11 @@ class ModelRunner:
         return sequence
 
     def reserve(self, sequence: SequenceState, budget: int) -> int:
+        allocations = self.manager.allocations
+        if sequence not in allocations:
+            running = (x.request.task for x in allocations)
+            if not self._registry.adapters.has_room(sequence.request.task, running):
+                return 0
         return self.manager.reserve(_cached(sequence), budget)
 
     def free(self, sequence: SequenceState) -> None:
@@ -117,7 +122,11 @@ class ModelRunner:
         if self._graphs is not None:
             self.manager.make_room(self._max_slots.values(), limits.max_sequences)
         packer = StepPacker(self._model, self._registry, self.manager)
-        works, pipeline = packer.pack(list(map(_cached, sequences)), limits), self._world.pipeline
+        bank, pipeline = self._registry.adapters, self._world.pipeline
+        # Each adapter that ran singly would need CUDA graphs of its own.
+        singly = self._graphs is None or len(bank) == 1
+        adapters = bank.hold([x.request.task for x in sequences], singly=singly)
+        works = packer.pack(list(map(_cached, sequences)), limits, adapters)
 
         def finish(work: Work, states: Tensor) -> tuple[Tensor, list[ScoredToken]]:
             # Masks are worked out while the GPU runs the layers, by the rank whose draws count.
@@ -135,10 +144,12 @@ class ModelRunner:
 
     def _forward(self, work: Work, received: Tensor | None) -> Tensor:
         if self._graphs is None:
-            return self._model(work.microbatch(), received, work.prompts)
+            return self._model(work.microbatch(), received, work.prompts, work.adapters)
         prefill, drawn = work.prefill, len(work.drawing)
         prompts = {} if prefill is None else self._model.stacked(prefill, work.prompts)
-        states, *logits = self._graphs(work.decode, prefill, drawn, received, prompts)
+        states, *logits = self._graphs(
+            work.decode, prefill, drawn, received, prompts, work.adapters
+        )
         work.logits = logits[0][:drawn] if logits else None
         return states
 

@@ -13,7 +13,6 @@ from megatron_ptune.inference.engine.sequences import SequenceState
 from megatron_ptune.inference.engine.step_output import StepOutput
 from megatron_ptune.model.prompts.prompt_registry import PromptRegistry
 from megatron_ptune.model.prompts.prompted_stage import PromptedStage
-from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.tasks.batch_runner import BatchRunner, PackedRows
 from megatron_ptune.tasks.pooling import PoolingObjective
 
@@ -49,7 +48,8 @@ class PoolingRunner:
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> list[StepOutput]:
         rows = dict(enumerate(_as_row(sequence.request) for sequence in sequences))
         tasks, prompts = self._registry.select(row.task for row in rows.values())
-        runner, world = BatchRunner(self._model, tasks), self._model.world
+        held, world = self._registry.adapters.hold(tasks), self._model.world
+        runner = BatchRunner(self._model, tasks, held=held)
 
         def finish(packed: PackedRows, states: Tensor) -> tuple[Tensor, dict[int, Generation]]:
             results: dict[int, Generation] = {}
@@ -60,13 +60,7 @@ class PoolingRunner:
                     results[index] = objective.finish(task, given, result)
             return states, results
 
-        results = run_pipeline(
-            world,
-            [runner.pack(rows)],
-            lambda packed, received: self._model(packed.microbatch, received, prompts),
-            finish,
-            backward=False,
-        )
+        results = runner.run_forward(runner.pack(rows), prompts, finish)
         (by_index,) = world.pipeline.broadcast_object(results, source=world.pipeline.size - 1)
         return [StepOutput(x.request_id, result=by_index[n]) for n, x in enumerate(sequences)]
 

@@ -14,6 +14,7 @@ from megatron_ptune.config.specs.prompt import layer_name
 from megatron_ptune.data.rows import TokenIds
 from megatron_ptune.inference.engine.cache_manager import Allocation, CachedSequence, CacheManager
 from megatron_ptune.inference.engine.sequences import DecodeSequence
+from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.decode_batch import DecodeBatch, with_prefill
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.batching.packing import PackedSequence, Packer, PromptOffsets
@@ -29,6 +30,7 @@ class Work:
     decode: DecodeBatch
     """The sequences that decode a token, if any."""
     drawing: list[DecodeSequence]
+    adapters: HeldAdapters
     prefill: Microbatch | None = None
     scoring: dict[CachedSequence, TokenIds] = field(default_factory=dict)
     """The sequences that are scored, with the labels of their outputs."""
@@ -53,13 +55,15 @@ class StepPacker:
     ) -> None:
         self._model, self._registry, self._manager = model, registry, manager
 
-    def pack(self, sequences: Sequence[CachedSequence], limits: EngineLimits) -> list[Work]:
+    def pack(
+        self, sequences: Sequence[CachedSequence], limits: EngineLimits, adapters: HeldAdapters
+    ) -> list[Work]:
         parts = self._split(sequences, limits)
         decoding = [[x for x in part if self._is_decoding(x)] for part in parts]
         works = []
-        batches = self._manager.decode_batches(decoding)
+        batches = self._manager.decode_batches(decoding, adapters.slots)
         for part, drawing, batch in zip(parts, decoding, batches, strict=True):
-            works.append(Work(batch, drawing))
+            works.append(Work(batch, drawing, adapters))
             if joining := [x for x in part if not self._is_decoding(x)]:
                 self._add_prefill(works[-1], joining)
         return works
@@ -84,7 +88,7 @@ class StepPacker:
     def _add_prefill(self, work: Work, sequences: Sequence[CachedSequence]) -> None:
         tasks, parts = self._registry.select(x.request.task for x in sequences if x.request.task)
         work.prompts = {name: self._uncached(parts[name]) for name in parts}
-        offsets = PromptOffsets(tasks.values())
+        offsets = PromptOffsets(tasks.values(), work.adapters.slots)
         manager, conv_history = self._manager, self._model.stage.architecture.conv_history
         states = manager.states.cache if manager.states else None
         packer = Packer(self._model.world.device, offsets, manager.cache, conv_history, states)

@@ -34,7 +34,7 @@ def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> ModelPlan:
     tasks = {}
     for spec in stored:
         check_backbone_suits(spec, backbone)
-        tasks[spec.name] = replace(spec.with_defaults(defaults), depth=None, tokenizer=None)
+        tasks[spec.name] = replace(spec.untuned().with_defaults(defaults), tokenizer=None)
     for x in model.task_templates:
         tasks[x.taskname] = resolve_task(x, defaults, None, backbone, tokenizer, model.tokenizer)
     if any(template.choices == "auto" for template in model.new_templates):
@@ -58,9 +58,8 @@ def _untuned_tasks(model: ModelConfig) -> tuple[ModelConfig, list[TaskSpec]]:
     if stored or len(heads) < len(templates):
         templates = tuple(task for task in templates if task.taskname not in heads)
         new_tasks = tuple(name for name in new_tasks if name not in heads)
-    model = model.with_values(
-        {"virtual_prompt_style": "no-prompts", "task_templates": templates, "new_tasks": new_tasks}
-    )
+    model = model.with_values({"virtual_prompt_style": "no-prompts", "lora": None})
+    model = model.with_values({"task_templates": templates, "new_tasks": new_tasks})
     if templates or new_tasks or model.restore_path is None:
         return complete_task_lists(model), stored
     if not stored:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from megatron_ptune.config.specs.prompt import EMBEDDINGS, Prompt
+from megatron_ptune.config.specs.prompt import EMBEDDINGS, Prompt, is_lora
 from megatron_ptune.formats.format import INPUTS_ONLY
 from megatron_ptune.inference.engine.requests import Request
 from megatron_ptune.model.backbone import Backbone
@@ -30,6 +30,11 @@ class EmbeddingReader:
     def embed(self, request: Request) -> Tensor:
         """Returns the input's vectors, without positions, which the other engine adds."""
         given, prompt = request.input, self._prompts.get(request.task or "", {})
+        if any(map(is_lora, prompt)):
+            raise UserError(
+                f"prompt_embeds cannot give {request.task!r}, whose adapter changes the layers. "
+                "Export it as peft or hf."
+            )
         if prompt and EMBEDDINGS not in prompt:
             raise UserError(f"prompt_embeds cannot give {request.task!r}: {INPUTS_ONLY}.")
         if given.attachments:

@@ -93,7 +93,8 @@ class Predictor:
 
     def score(self, rows: Sequence[Row], micro_rows: int) -> list[RowScore]:
         tasks, prompts = self._registry.select(row.task for row in rows)
-        return BatchRunner(self.model, tasks, micro_rows).score(rows, prompts)
+        held = self._registry.adapters.hold(tasks)
+        return BatchRunner(self.model, tasks, micro_rows, held).score(rows, prompts)
 
     def answer(
         self,

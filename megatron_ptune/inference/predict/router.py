@@ -117,7 +117,7 @@ class RequestRouter:
             elif task.choices and (keys := options.changed(*CONSTRAINTS)):
                 sentences.append(f"{keys[0]} has no effect on {task.name!r}, which has choices.")
             add_bos = options.add_BOS
-            if task.depth is not None and add_bos not in (None, task.row_format.add_bos):
+            if task.is_tuned and add_bos not in (None, task.row_format.add_bos):
                 sentences.append(f"add_BOS is {add_bos}, but the prompts were tuned the other way.")
             if add_bos is not None and task.template.is_chat:
                 sentences.append("add_BOS has no effect on a chat's own special tokens.")

@@ -155,7 +155,8 @@ class Teacher:
         self, examples: list[Example], micro_rows: int
     ) -> list[dict[str, tuple[float, int, int]]]:
         results: list[dict[str, tuple[float, int, int]]] = [{} for _ in examples]
-        for name in (NO_PROMPT, CUT_TEXT):
+        # An adapter alone has no length to cut the text to.
+        for name in (NO_PROMPT, CUT_TEXT) if self._task.virtual_tokens else (NO_PROMPT,):
             rows = {}
             for number, example in enumerate(examples):
                 with suppress(BadRowError):  # without any prompt, a row may be empty
@@ -200,13 +201,13 @@ class Teacher:
 
     @cached_property
     def _bare_encoder(self) -> RowEncoder:
-        task, shared = replace(self._task, depth=None), self._shared
+        task, shared = self._task.untuned(), self._shared
         return row_encoder_for(task, shared.tokenizer, shared.backbone.architecture)
 
     @cached_property
     def _cut_text(self) -> str:
         _, ends = self._shared.tokenizer.encode_with_ends(self._inputs.text)
-        return self._inputs.text[: ends[: self._task.template.virtual_tokens][-1]]
+        return self._inputs.text[: ends[: self._task.virtual_tokens][-1]]
 
     @cached_property
     def _identity(self) -> str:

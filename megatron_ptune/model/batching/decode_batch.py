@@ -27,6 +27,7 @@ class DecodeBatch:
     ids: Indices
     slots: Indices
     """Where the new tokens' keys and values go."""
+    adapters: Indices
     self_plan: DecodePlan
     cross_plan: DecodePlan | None
     longrope_threshold: int | None = None
@@ -40,12 +41,17 @@ class DecodeBatch:
         positions = self.self_plan.lengths - 1
         if self.longrope_threshold is not None:
             positions += LONG_ROW * (positions >= self.longrope_threshold)
-        return {"ids": self.ids, "positions": positions, "slots": self.slots}
+        return {
+            "ids": self.ids,
+            "positions": positions,
+            "slots": self.slots,
+            "adapters": self.adapters,
+        }
 
     def microbatch(self) -> Microbatch:
         arrays = np.stack(list(self.token_arrays.values()))
-        ids, positions, slots = to_device(arrays, self.self_plan.device)
-        queries = Queries(positions, self.self_plan, self.cross_plan)
+        ids, positions, slots, adapters = to_device(arrays, self.self_plan.device)
+        queries = Queries(positions, adapters, self.self_plan, self.cross_plan)
         batch = decode_microbatch(TokenRun(ids, queries), SlotMapping(self.cache, slots))
         return replace(batch, recurrent_runs=self.recurrent_runs)
 
@@ -79,4 +85,6 @@ def _joined(decode: Queries, prefill: Queries) -> Queries:
     if decode.cross_plan is not None and prefill.cross_plan is not None:
         cross_plan = MixedPlan(decode.cross_plan, prefill.cross_plan, count)
     positions = torch.cat([decode.positions, prefill.positions])
-    return Queries(positions, MixedPlan(decode.self_plan, prefill.self_plan, count), cross_plan)
+    adapters = torch.cat([decode.adapters, prefill.adapters])
+    self_plan = MixedPlan(decode.self_plan, prefill.self_plan, count)
+    return Queries(positions, adapters, self_plan, cross_plan)

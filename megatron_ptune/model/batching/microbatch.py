@@ -35,6 +35,8 @@ class Queries:
     """Tokens that a layer computes, and what they attend to."""
 
     positions: Tensor
+    adapters: Tensor
+    """Each token's place among the stacked adapters."""
     self_plan: AnyAttentionPlan
     cross_plan: AnyAttentionPlan | None = None
 

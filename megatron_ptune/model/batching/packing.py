@@ -1,7 +1,7 @@
 """From sequences to a microbatch: one flat run of tokens, with shared prefixes kept once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,6 +37,8 @@ class PackedSequence:
     origin: int = ZERO_STATE
     """The recurrent state after the tokens that are not in this run."""
     global_keys: int = 0
+    adapter: int = 0
+    """Its task's place among the stacked adapters."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -55,9 +57,15 @@ class PackedSequence:
 
 
 class PromptOffsets:
-    """Where each task's virtual tokens are, when shallow prompts are stacked and deep ones too."""
+    """Where each task is among the stacked shallow prompts, deep prompts and adapters."""
 
-    def __init__(self, tasks: Iterable[TaskSpec] = ()) -> None:
+    def __init__(
+        self, tasks: Collection[TaskSpec] = (), adapters: Mapping[str | None, int] | None = None
+    ) -> None:
+        """Without the places of their `adapters`, those are stacked in the order of the tasks."""
+        if adapters is None:
+            adapters = {x.name: n for n, x in enumerate(x for x in tasks if x.has_adapter)}
+        self.adapters = adapters
         self.offsets: dict[str | None, int] = {}
         self.deep_tasks: dict[str | None, int] = {}
         """The tasks with deep prompts, and their places among the stacked first states."""
@@ -113,8 +121,7 @@ class Packer:
             self._encoder_slots.append(encoder_slots)
         origin = ZERO_STATE - 1 - self._prompts.deep_tasks.get(task, -1)
         begun = PackedSequence.cached(deep_keys, encoder_keys)
-        global_keys = self._prompts.global_keys.get(task, 0)
-        return decoder_ids, replace(begun, origin=origin, global_keys=global_keys)
+        return decoder_ids, self._of_task(task, replace(begun, origin=origin))
 
     def add_tokens(
         self, ids: TokenIds, after: PackedSequence, slots: Indices | None = None
@@ -157,6 +164,11 @@ class Packer:
             recurrent_runs=() if self.recurrent is None else [self.recurrent.finish(device)],
         )
 
+    def _of_task(self, task: str | None, sequence: PackedSequence) -> PackedSequence:
+        global_keys = self._prompts.global_keys.get(task, 0)
+        adapter = self._prompts.adapters.get(task, 0)
+        return replace(sequence, global_keys=global_keys, adapter=adapter)
+
     def _renumber(self, task: str | None, ids: TokenIds) -> tuple[TokenIds, Indices]:
         """The ids as places in the stacked prompts, and the keys of any deep prompt in them."""
         ids = ids.copy()
@@ -177,8 +189,7 @@ class Packer:
         start = len(deep_keys)
         indices = self._encoder.next_indices(len(ids) - start)
         keys = np.append(deep_keys, indices + self._prompts.deep_tokens)
-        global_keys = self._prompts.global_keys.get(task, 0)
-        row = replace(PackedSequence.cached(keys), global_keys=global_keys)
+        row = self._of_task(task, PackedSequence.cached(keys))
         self._encoder.add(ids[start:], np.arange(start, len(ids)), row)
         return indices
 
@@ -236,6 +247,7 @@ class _RunBuilder:
         self.second_type: list[Indices] = []
         self._ids: list[Indices | TokenIds] = []
         self._positions: list[Indices] = []
+        self._adapters: list[Indices] = []
         self._self_segments: list[Segment] = []
         self._cross_segments: list[Segment] = []
 
@@ -247,6 +259,7 @@ class _RunBuilder:
         self.length += len(ids)
         self._ids.append(ids)
         self._positions.append(positions + LONG_ROW if row.is_longrope else positions)
+        self._adapters.append(np.full(len(ids), row.adapter))
         self._self_segments.append(Segment(indices, positions, row.keys, row.global_keys))
         if row.encoder_keys is not None:
             self._cross_segments.append(Segment(indices, positions, row.encoder_keys))
@@ -254,6 +267,7 @@ class _RunBuilder:
     def finish(self, device: torch.device) -> TokenRun:
         queries = Queries(
             _joined(self._positions, device),
+            _joined(self._adapters, device),
             AttentionPlan(self._self_segments, device),
             AttentionPlan(self._cross_segments, device) if self._cross_segments else None,
         )

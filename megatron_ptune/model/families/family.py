@@ -41,6 +41,11 @@ class TensorSource:
         """How many rows of other projections come before its own, and after them."""
         self.interleaved = interleaved
 
+    @property
+    def transformers_key(self) -> str:
+        """Its name in the transformers class that has the head."""
+        return next((key for key in self.keys if key.startswith("transformer.")), self.keys[0])
+
     def key_in(self, weights: Weights) -> str:
         for key in self.candidates:
             if key in weights:

@@ -79,6 +79,7 @@ class PaddedBatch:
             arrays = {
                 "ids": run.ids,
                 "positions": queries.positions,
+                "adapters": queries.adapters,
                 "token_types": run.token_types,
             }
             self.add_arrays(name, size, arrays | {"slots": mapping.slots if mapping else None})
@@ -159,7 +160,7 @@ class StaticBatch:
 
     def _run(self, name: str) -> TokenRun:
         plans = self._plans[name, False], self._plans[name, True]
-        queries = Queries(self.tensors[name, "positions"], *plans)
+        queries = Queries(self.tensors[name, "positions"], self.tensors[name, "adapters"], *plans)
         return TokenRun(self.tensors[name, "ids"], queries, self.tensors.get((name, "token_types")))
 
     def _slot_mapping(self, name: str, cache: KVCache | None) -> SlotMapping | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_ptune.config.specs.prompt import EMBEDDINGS
 from megatron_ptune.kernels.attention.plan import AttentionPlan
+from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.decode_batch import DecodeBatch
 from megatron_ptune.model.batching.kv_cache import KVCache
 from megatron_ptune.model.batching.microbatch import Microbatch
@@ -40,6 +41,7 @@ class StepGraphs:
         self._logits: dict[int, Tensor] = {}
         """All graphs that draw so many tokens leave their logits in one place."""
         self._memory: tuple[KVCache, int, Tensor] | None = None
+        self._adapter_stack: Hashable = None
         self._prompt_lengths: dict[str, int] = {}
         self._checked: set[Hashable] = set()
 
@@ -50,6 +52,7 @@ class StepGraphs:
         drawn: int,
         received: Tensor | None,
         prompts: Mapping[str, Tensor],
+        adapters: HeldAdapters,
     ) -> list[Tensor]:
         """The stage's states, and on the last stage the logits of its first `drawn` outputs.
 
@@ -57,7 +60,7 @@ class StepGraphs:
         """
         if prefill is None and not self._stage.decoder_layers:
             return [self._stage(decode.microbatch(), received, {})]
-        self._follow_memory(decode)
+        self._follow_memory(decode, adapters)
         if prefill is not None:
             prefill, prompts = self._with_padded_prompts(prefill, prompts)
         padded = self._pad(decode, prefill, drawn)
@@ -65,11 +68,11 @@ class StepGraphs:
         inputs += [] if received is None else [received]
 
         pool = self._decoding if prefill is None else self._prefilling
-        input_shapes = tuple(shapes.items())
-        if graph := pool.filled(padded, input_shapes):
+        variant = tuple(shapes.items()), adapters.stack, adapters.view
+        if graph := pool.filled(padded, variant):
             return graph(*inputs)
-        batch = pool.new_batch(padded, input_shapes)
-        run = partial(self._run_stage, batch, padded.bucket, decode.cache, shapes)
+        batch = pool.new_batch(padded, variant)
+        run = partial(self._run_stage, batch, padded.bucket, decode.cache, shapes, adapters)
         if self._recorder.has_failed:
             return run(*inputs)
 
@@ -77,14 +80,15 @@ class StepGraphs:
         device = self._world.device
         results = [x.clone() for x in warm_up(partial(run, *inputs), device)]
         graph = self._recorder.record(partial(ForwardGraph, run, inputs, pool.neighbour(), device))
-        if graph is not None and padded.routines not in self._checked:
-            self._checked.add(padded.routines)
+        routines = padded.routines, bool(adapters.factors), adapters.view is None
+        if graph is not None and routines not in self._checked:
+            self._checked.add(routines)
             self._recorder.agrees(graph(*inputs), results)
         if graph is None or self._recorder.has_failed:
             self.clear()
         else:
             self._prefilling.keep_only(self._buckets)
-            pool.add(padded, batch, graph, input_shapes)
+            pool.add(padded, batch, graph, variant)
         return results
 
     def clear(self) -> None:
@@ -93,8 +97,12 @@ class StepGraphs:
         self._prefilling.clear()
         self._memory = None
 
-    def _follow_memory(self, decode: DecodeBatch) -> None:
-        """Graphs hold the addresses of the KV cache and the slot table, which move as they grow."""
+    def _follow_memory(self, decode: DecodeBatch, adapters: HeldAdapters) -> None:
+        """The KV cache, the slot table and the adapters move as they grow, which voids graphs."""
+        if adapters.stack not in (None, self._adapter_stack):
+            if self._adapter_stack is not None:
+                self.clear()
+            self._adapter_stack = adapters.stack
         cache, table = decode.cache, decode.self_plan.device_table
         held = self._memory
         if held is None or held[:2] != (cache, cache.capacity) or held[2] is not table:
@@ -139,11 +147,13 @@ class StepGraphs:
         bucket: Bucket,
         cache: KVCache,
         shapes: Mapping[str, torch.Size],
+        adapters: HeldAdapters,
         *inputs: Tensor,
     ) -> list[Tensor]:
         """`inputs` are the prompts, flattened, if there are any, and then what was received."""
         received = None if self._world.is_first_stage else inputs[-1]
-        states = self._stage(batch.microbatch(cache), received, unflattened(inputs, shapes))
+        prompts = {**unflattened(inputs, shapes), **adapters.factors}
+        states = self._stage(batch.microbatch(cache), received, prompts)
         if not self._world.is_last_stage:
             return [states]
         if bucket.decoder:

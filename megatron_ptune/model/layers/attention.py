@@ -20,6 +20,7 @@ from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.kernels.attention.tiled import TiledAttention
 from megatron_ptune.kernels.heads import Rotation
 from megatron_ptune.model.batching.microbatch import AnyAttentionPlan, Microbatch, MixedPlan
+from megatron_ptune.model.layers.adapters import BatchAdapters
 from megatron_ptune.model.layers.positions import RelativeBias, RotaryPositions
 
 
@@ -73,6 +74,7 @@ class AttentionBackend:
         prompts: Mapping[str, Tensor],
         encoded: Tensor | None = None,
         captured: dict[str, Tensor] | None = None,
+        adapters: BatchAdapters | None = None,
     ) -> "BatchAttention":
         """Returns the attention over one microbatch.
 
@@ -81,7 +83,7 @@ class AttentionBackend:
         `prompts` has the deep prompts by `layer_name`. Those of layers with a KV cache are not
         read, since the cache holds them.
         """
-        return BatchAttention(self, batch, prompts, encoded, captured)
+        return BatchAttention(self, batch, prompts, encoded, captured, adapters)
 
 
 class BatchAttention:
@@ -98,6 +100,7 @@ class BatchAttention:
         prompts: Mapping[str, Tensor],
         encoded: Tensor | None,
         captured: dict[str, Tensor] | None,
+        adapters: BatchAdapters | None,
     ) -> None:
         run = batch.encoder if backend.is_encoder else batch.decoder
         assert run is not None
@@ -105,7 +108,7 @@ class BatchAttention:
         self.encoded = encoded
         """The encoder's output. With a cache, that of the new rows alone, or else None."""
         self._backend, self._batch, self._run = backend, batch, run
-        self.prompts, self.captured = prompts, captured
+        self.prompts, self.captured, self.adapters = prompts, captured, adapters
         self.recurrent_runs = batch.recurrent_runs
         self._cache = None if backend.is_encoder else batch.decoder_cache
         self._deep_prompts = self._cast_deep_prompts(prompts) if self._cache is None else {}

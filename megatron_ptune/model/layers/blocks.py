@@ -35,10 +35,11 @@ class Layer(nn.Module):
     def forward(self, stream: ResidualStream, attention: BatchAttention) -> ResidualStream:
         stream = self.attention(stream, attention)
         if self._is_parallel:
-            return ResidualStream(stream.total(), self.mlp(ResidualStream(stream.hidden)).branch)
+            beside = self.mlp(ResidualStream(stream.hidden), attention.adapters)
+            return ResidualStream(stream.total(), beside.branch)
         if self.cross_attention is not None:
             stream = self.cross_attention(stream, attention)
-        return self.mlp(stream)
+        return self.mlp(stream, attention.adapters)
 
 
 class Attention(Sublayer):
@@ -83,10 +84,11 @@ class SelfAttention(Attention):
         kept = attention.query_indices(self.number)
         if kept is not None:
             hidden = self._only(hidden, kept)
-        return self._rejoin(hidden, self.output(self._attend(inputs, attention)))
+        mixed = self._attend(inputs, attention)
+        return self._rejoin(hidden, self.output(mixed, attention.adapters))
 
     def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
-        projected, gates = self.query_key_value(inputs), None
+        projected, gates = self.query_key_value(inputs, attention.adapters), None
         if self.spec.output_gate:
             projected, gates = projected.tensor_split([-self.query_key_value.shares[-1].size], 1)
         queries, keys_values = self.runtime.kernels.split_heads(
@@ -138,12 +140,13 @@ class CrossAttention(Attention):
         kept = attention.query_indices(self.number)
         num_tokens = attention.num_tokens if kept is None else len(kept)
         hidden, inputs = self._branch_off(stream, num_tokens)
-        return self._rejoin(hidden, self.output(self._attend(inputs, attention)))
+        mixed = self._attend(inputs, attention)
+        return self._rejoin(hidden, self.output(mixed, attention.adapters))
 
     def _project_and_attend(self, inputs: Tensor, attention: BatchAttention) -> Tensor:
-        queries = self.query(inputs).unflatten(1, (-1, self.spec.head_size))
+        queries = self.query(inputs, attention.adapters).unflatten(1, (-1, self.spec.head_size))
         keys_values = None
         if attention.encoded is not None:
-            projected = self.key_value(attention.encoded)
+            projected = self.key_value(attention.encoded, attention.adapters)
             keys_values = projected.unflatten(1, (2, -1, self.spec.head_size))
         return attention.forward_cross(self.number, queries, keys_values)

@@ -71,7 +71,7 @@ class DeltaNet(Sublayer):
     def forward(self, stream: ResidualStream, batch: BatchAttention) -> ResidualStream:
         hidden, inputs = self._branch_off(stream, batch.num_tokens)
         runs = batch.recurrent_runs
-        by_run = self.input(inputs).split([run.plan.num_tokens for run in runs])
+        by_run = self.input(inputs, batch.adapters).split([run.plan.num_tokens for run in runs])
         # The chunks' products are many times the size of their inputs, and cheap to make again.
         mixed = joined(
             [
@@ -82,7 +82,7 @@ class DeltaNet(Sublayer):
         kept = batch.query_indices(self.number)
         if kept is not None:
             hidden, mixed = self._only(hidden, kept), mixed.index_select(0, kept)
-        return self._rejoin(hidden, self.output(mixed))
+        return self._rejoin(hidden, self.output(mixed, batch.adapters))
 
     def _mix(self, batch: BatchAttention, run: RecurrentRun, projected: Tensor) -> Tensor:
         spec, plan = self.spec, run.plan

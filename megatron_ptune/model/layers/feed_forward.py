@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.config.specs.architecture import LayerSpec, MlpSpec
+from megatron_ptune.model.layers.adapters import BatchAdapters
 from megatron_ptune.model.layers.sublayer import ResidualStream, Sublayer
 from megatron_ptune.model.layers.tensor_parallel import ColumnLinear, ExpertLinear, RowLinear
 from megatron_ptune.model.runtime import Runtime
@@ -25,17 +26,19 @@ class Mlp(Sublayer):
             runtime = replace(runtime, dtype=torch.float32)
         self.down = RowLinear(units, hidden_size, spec.bias, runtime)
 
-    def forward(self, stream: ResidualStream) -> ResidualStream:
+    def forward(self, stream: ResidualStream, adapters: BatchAdapters | None) -> ResidualStream:
         spec, dtype = self.spec, self.down.weight.dtype
         hidden, inputs = self._branch_off(stream)
-        inner = self.runtime.kernels.activate(self.up(inputs), spec.activation, spec.gated, dtype)
-        return self._rejoin(hidden, self.down(inner))
+        inner = self.up(inputs, adapters)
+        inner = self.runtime.kernels.activate(inner, spec.activation, spec.gated, dtype)
+        return self._rejoin(hidden, self.down(inner, adapters))
 
 
 class Experts(Sublayer):
     """A mixture of experts in place of the MLP.
 
     Every TP rank has a slice of every expert, so all do equal work and no token is sent.
+    No adapter changes them.
     """
 
     def __init__(self, layer: LayerSpec, hidden_size: int, runtime: Runtime) -> None:
@@ -50,7 +53,7 @@ class Experts(Sublayer):
         if self.experts.shared_size:
             self.shared = SharedExpert(self.spec, self.experts.shared_size, hidden_size, runtime)
 
-    def forward(self, stream: ResidualStream) -> ResidualStream:
+    def forward(self, stream: ResidualStream, _: BatchAdapters | None) -> ResidualStream:
         spec, per_token = self.spec, self.experts.per_token
         hidden, inputs = self._branch_off(stream)
         weights, chosen = self._route(inputs)

@@ -16,6 +16,7 @@ from megatron_ptune.config.specs.sharding import Share
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.linear.grouped import GroupedMatrix
 from megatron_ptune.kernels.norm import NormWeights, normalize
+from megatron_ptune.model.layers.adapters import BatchAdapters
 from megatron_ptune.model.runtime import Runtime
 from megatron_ptune.parallel.megatron_core import tensor_parallel
 
@@ -38,7 +39,9 @@ class FrozenLinear:
     def _forward_impl(self, input: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
         return self.matrix(input, bias)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, adapters: BatchAdapters | None = None) -> Tensor:
+        if adapters is not None and adapters.adapts(self):
+            return adapters.matmul(self, self.matrix, inputs, self.matmul_bias)
         outputs, _unadded_bias = super().forward(inputs)  # type: ignore[misc]
         return outputs
 
@@ -89,10 +92,18 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
         """The bias that `matrix` adds. Under TP it is added to the ranks' sum instead."""
         return self.bias if self._runtime.world.tensor.size == 1 else None
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if self._runtime.world.tensor.size == 1:
+    def forward(self, inputs: Tensor, adapters: BatchAdapters | None = None) -> Tensor:
+        runtime, is_adapted = self._runtime, adapters is not None and adapters.adapts(self)
+        if runtime.world.tensor.size == 1:
+            if is_adapted:
+                return super().forward(inputs, adapters)
             return self.matrix(inputs, self.matmul_bias)
-        return super().forward(self._runtime.padded(inputs))
+        outputs = super().forward(runtime.padded(inputs), adapters)
+        if not is_adapted:
+            return outputs
+        # The update is in each rank's term, so it takes no exchange of its own.
+        summed = runtime.from_tp_region(outputs)
+        return summed if self.bias is None else summed + self.bias
 
 
 class ExpertLinear(nn.Module):

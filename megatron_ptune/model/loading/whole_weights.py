@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_ptune.config.model_section import Quantization
 from megatron_ptune.config.specs.execution import Placement
 from megatron_ptune.config.specs.layout import Layout
+from megatron_ptune.config.specs.prompt import Prompt
 from megatron_ptune.config.specs.sharding import Share
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.linear.quantized import QuantizedRows
@@ -17,6 +18,7 @@ from megatron_ptune.model.layers.tensor_parallel import ExpertLinear, FrozenLine
 from megatron_ptune.model.loading.fingerprint import Fingerprint
 from megatron_ptune.model.loading.weight_loading import open_weights
 from megatron_ptune.model.loading.weight_reader import parameter_parts, read_checked
+from megatron_ptune.model.projections import projections
 from megatron_ptune.model.runtime import Runtime
 from megatron_ptune.parallel.world import join_world
 
@@ -35,6 +37,7 @@ class WholeWeights:
         self._quantization = quantization
         self.keeps_centering = False
         """Whether a zero-centred norm's weight is given as it is stored, less one."""
+        self._updates: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
         backbone.fetch_weights()
         layers = range(backbone.architecture.num_layers)
         alone = Placement(
@@ -51,6 +54,15 @@ class WholeWeights:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sources)
+
+    def merge(self, prompt: Prompt) -> None:
+        """Adds any adapter among a task's arrays to the weights that are read from now on."""
+        for projection in projections(self._stage.architecture):
+            if projection.array_names[0] in prompt:
+                a, b = (torch.tensor(prompt[name]) for name in projection.array_names)
+                by_part = b.split([part.outputs for part in projection.parts])
+                for part, rows in zip(projection.parts, by_part, strict=True):
+                    self._updates[f"{projection.path}.weight", part.place] = a, rows
 
     def key(self, name: str) -> str:
         """The checkpoint's key for a parameter of one part."""
@@ -78,9 +90,13 @@ class WholeWeights:
         module = self._stage.get_submodule(name.rpartition(".")[0])
         adds_one = isinstance(module, Norm) and module.zero_centered and name.endswith("weight")
         is_linear = isinstance(module, FrozenLinear | ExpertLinear) and name.endswith("weight")
+        update, start = self._updates.get((name, part)), 0
         for block in self._stored_blocks(self._sources[name][part], self.shapes(name)[part], rows):
             if is_linear and self._quantization:
                 block = _rounded(block, self._quantization)
+            if update is not None:
+                (a, b), end = update, start + len(block)
+                block, start = block.float().addmm(b[start:end], a).to(block.dtype), end
             yield block.float() + 1 if adds_one and not self.keeps_centering else block
 
     def fingerprint(self) -> str:

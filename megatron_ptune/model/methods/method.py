@@ -11,7 +11,7 @@ from megatron_ptune.config.specs.prompt import Depth, Prompt
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.utils.registry import Registry
 
-RateGroup = Literal["prompt", "module"]
+RateGroup = Literal["prompt", "module", "adapter"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class ArraySpec:
     tp_reduction: Literal["mean", "sum"] = "mean"
     """Where each TP rank holds all of it: whether each gets the whole gradient, or a term of it."""
     rate_group: RateGroup = "prompt"
-    """Its learning rate: the prompts', or `model.optim.module_lr`."""
+    """Its learning rate: the prompts', `model.optim.module_lr` or the adapters'."""
     per_token: bool = False
     """Whether its first dimension is the virtual tokens."""
     scaled_by_head: bool = False
@@ -47,6 +47,8 @@ class NewTask(NamedTuple):
     has_head: bool
     external_width: int | None
     """The width of the embeddings of its rows' attachments, if they have any."""
+    lora_ranks: frozenset[tuple[str, int]] = frozenset()
+    """The projections that its adapter changes, each with its rank."""
 
 
 class Method(ABC):

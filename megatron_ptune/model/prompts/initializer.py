@@ -15,6 +15,8 @@ from megatron_ptune.data.rows import InputSequence, TokenIds
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.model.batching.packing import PromptOffsets, pack_sequences
 from megatron_ptune.model.methods import array_specs, prompt_method
+from megatron_ptune.model.methods.method import ArraySpecs
+from megatron_ptune.model.prompts.adapter_start import AdapterStart, start_adapter
 from megatron_ptune.model.prompts.parts import local_parts
 from megatron_ptune.model.stage import Stage
 from megatron_ptune.parallel.pipeline import run_pipeline
@@ -45,6 +47,8 @@ class PromptInitializer:
         self, task: TaskSpec, init: PromptInit, stored: Prompt, hyperparameters: Hyperparameters
     ) -> dict[str, Tensor]:
         """This rank's parts of a task's first prompt. The method `task` starts from `stored`."""
+        if task.depth is None:
+            return {}
         length, scale = task.template.virtual_tokens, hyperparameters.init_scale
         method = prompt_method(stored)
         if init.method == "task" and method and method.virtual_tokens:  # a probe has none
@@ -72,6 +76,12 @@ class PromptInitializer:
         if task.depth == "layers":
             return self._keys_and_values(ids.astype(np.int32))
         return {EMBEDDINGS: scale * self._embed(ids)} if self._world.is_first_stage else {}
+
+    def adapter(self, task: TaskSpec, specs: ArraySpecs, stored: Prompt) -> AdapterStart:
+        """This stage's part of a task's first adapter, which is empty if it has none."""
+        if not task.has_adapter:
+            return AdapterStart({}, {})
+        return start_adapter(self._stage, specs, stored, lambda x: self._generator(x, task.name))
 
     def projector(self, task: str, width: int) -> NDArray[np.float32]:
         shape = self._stage.architecture.hidden_size, width

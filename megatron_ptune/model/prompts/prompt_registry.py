@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from megatron_ptune.config.specs.prompt import Prompt
+from megatron_ptune.config.specs.prompt import Prompt, is_lora
 from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.model.adapter_bank import AdapterBank
 from megatron_ptune.model.methods import check_fits
 from megatron_ptune.model.prompts.parts import Parts, local_parts
 from megatron_ptune.model.stage import Stage
@@ -19,7 +20,8 @@ class PromptRegistry:
         self._stage = stage
         self.tasks: dict[str, TaskSpec] = {}
         self.parts: dict[str, dict[str, Tensor]] = {}
-        """The parts of the tasks that have a prompt."""
+        """The parts of the tuned tasks, but for their adapters."""
+        self.adapters = AdapterBank(stage)
         self._unfinished = Counter[str | None]()
 
     def add(self, task: TaskSpec, prompt: Prompt | None) -> None:
@@ -27,7 +29,10 @@ class PromptRegistry:
             raise ValueError(f"the task {task.name!r} is there already")
         if prompt is not None:
             check_fits(task.name, prompt, self._stage.architecture)
-            self.parts[task.name] = local_parts(prompt, self._stage)
+            others = {name: array for name, array in prompt.items() if not is_lora(name)}
+            self.parts[task.name] = local_parts(others, self._stage)
+            if task.has_adapter:
+                self.adapters.add(task.name, prompt)
         self.tasks[task.name] = task
 
     def update(self, task: TaskSpec, parts: Mapping[str, Tensor] | None) -> None:
@@ -35,7 +40,9 @@ class PromptRegistry:
         self.remove(task.name)
         self.tasks[task.name] = task
         if parts is not None:
-            self.parts[task.name] = dict(parts)
+            self.parts[task.name] = {name: x for name, x in parts.items() if not is_lora(name)}
+            if task.has_adapter:
+                self.adapters.add(task.name, parts)
 
     def is_in_use(self, name: str) -> bool:
         return self._unfinished[name] > 0
@@ -45,6 +52,7 @@ class PromptRegistry:
             raise ValueError(f"the task {name!r} has unfinished requests")
         del self.tasks[name], self._unfinished[name]
         self.parts.pop(name, None)
+        self.adapters.remove(name)
 
     def acquire(self, name: str | None) -> None:
         """Keep a task for a request, until its `release`. A plain prompt has no task."""

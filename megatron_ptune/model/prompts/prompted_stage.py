@@ -1,17 +1,19 @@
 """A stage that takes its tasks' prompts, and embeds its rows' attachments."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.specs.external import Attachment, ExternalEncoder
-from megatron_ptune.config.specs.prompt import EMBEDDINGS, PROJECTOR
+from megatron_ptune.config.specs.prompt import EMBEDDINGS, PROJECTOR, is_lora
 from megatron_ptune.kernels.transfer import to_device
+from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.graphs.recorder import GraphRecorder
 from megatron_ptune.model.methods import array_specs
@@ -43,8 +45,11 @@ class PromptedStage:
         architecture = self.stage.architecture
         return self.share_prefix and architecture.generates and not architecture.has_encoder
 
-    def __call__(self, batch: Microbatch, received: Tensor | None, parts: Parts) -> Tensor:
-        return self.stage(batch, received, self.stacked(batch, parts))
+    def __call__(
+        self, batch: Microbatch, received: Tensor | None, parts: Parts, held: HeldAdapters
+    ) -> Tensor:
+        """Returns the stage's states. Adapters are among the `parts`, or else `held` apart."""
+        return self.stage(batch, received, {**self.stacked(batch, parts), **held.factors})
 
     def stacked(self, batch: Microbatch, parts: Parts) -> dict[str, Tensor]:
         """The prompts as the stage takes them.
@@ -56,10 +61,21 @@ class PromptedStage:
             for name, part in task_parts.items():
                 if name in self._stacked_names:
                     stacks[name].append(part)
+            for name, factor in self._factors(task_parts):
+                stacks[name].append(factor[None])
         if self.world.is_first_stage:
             for task, attachment in batch.attachments:
                 stacks[EMBEDDINGS].append(self._projected(task, attachment, parts))
         return {name: x[0] if len(x) == 1 else torch.cat(x) for name, x in stacks.items()}
+
+    def _factors(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yields this rank's share of any adapter among one task's parts."""
+        if not any(map(is_lora, parts)):
+            return
+        for site in chain.from_iterable(self.stage.adapter_sites.values()):
+            a, b = map(parts.get, site.projection.array_names)
+            if a is not None and b is not None:
+                yield from zip(site.factor_names, site.factors(a, b), strict=True)
 
     @cached_property
     def _stacked_names(self) -> Container[str]:

@@ -14,8 +14,11 @@ from megatron_ptune.config.specs.sharding import HeadSplit
 from megatron_ptune.model.methods.method import ArraySpecs, RateGroup
 from megatron_ptune.model.prompts.parts import Parts, joined_slices, own_slice, whole_prompts
 from megatron_ptune.model.prompts.prompt_encoders import build_encoder
+from megatron_ptune.model.prompts.whitening import whitened
 from megatron_ptune.parallel.world import World
 from megatron_ptune.utils.seeds import derive_seed
+
+_BUFFER_SUFFIXES = ("_shrinking", "_unit", "_offset", "_first")
 
 
 class PromptTable(nn.Module):
@@ -35,8 +38,12 @@ class PromptTable(nn.Module):
         heads: HeadSplit,
         world: World,
         frozen_starts: Collection[str] = (),
+        buffers: Parts | None = None,
     ) -> None:
-        """The tasks of `frozen_starts` keep their first position, on which attention rests."""
+        """The tasks of `frozen_starts` keep their first position, on which attention rests.
+
+        `buffers` has those that tasks bring for their arrays, as an adapter does.
+        """
         super().__init__()
         self._tasks, self._seed, self._world = list(initial), seed, world
         self.specs = specs
@@ -51,7 +58,9 @@ class PromptTable(nn.Module):
                 for task, parts in initial.items()
             }
         by_task = [
-            _TaskParameters(x, specs[task], freezes_start=task in frozen_starts)
+            _TaskParameters(
+                x, (buffers or {}).get(task, {}), specs[task], freezes_start=task in frozen_starts
+            )
             for task, x in initial.items()
         ]
         self.prompts = nn.ModuleList(by_task)
@@ -83,10 +92,21 @@ class PromptTable(nn.Module):
 
     def complete_gradients(self) -> None:
         """Sums over TP the gradients of which each rank has a term, as a repeated head's are."""
+        if self._world.tensor.size == 1:
+            return
+        terms = []
         for name, parameter in self.prompts.named_parameters("prompts"):
             is_a_term = self._stored_specs[name].tp_reduction == "sum"
             if is_a_term and self.split_dim(name) is None and parameter.grad is not None:
-                self._world.tensor.all_reduce_(parameter.grad)
+                terms.append(parameter.grad)
+        if terms:  # in one exchange, since an adapter has hundreds
+            total = self._world.tensor.all_reduce_(torch.cat([x.flatten() for x in terms]))
+            sums = total.split([x.numel() for x in terms])
+            torch._foreach_copy_(terms, [x.view(y.shape) for x, y in zip(sums, terms, strict=True)])
+
+    def set_buffers(self, task: str, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.prompts[self._tasks.index(task)].get_buffer(name).copy_(value)
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers, by their names in a checkpoint."""
@@ -147,17 +167,25 @@ class _TaskParameters(nn.Module):
 
     Keys and values differ in size from head to head, a hundredfold in some backbones. Each head's
     are therefore trained in units of their initial size, so that one learning rate suits them all.
+    An array is its parameter, whitened by any `_shrinking`, times any `_unit`, plus any `_offset`.
     """
 
     def __init__(
-        self, initial: Mapping[str, Tensor], specs: ArraySpecs, *, freezes_start: bool
+        self,
+        initial: Mapping[str, Tensor],
+        buffers: Mapping[str, Tensor],
+        specs: ArraySpecs,
+        *,
+        freezes_start: bool,
     ) -> None:
         super().__init__()
+        for name, values in buffers.items():
+            self.register_buffer(name, values)
         self.stored_specs: ArraySpecs = {}
         """For each parameter and buffer, the spec of the array to which it belongs."""
         for name, values in initial.items():
             spec = specs[name]
-            self.stored_specs |= dict.fromkeys((name, f"{name}_first", f"{name}_unit"), spec)
+            self.stored_specs |= {name + suffix: spec for suffix in ("", *_BUFFER_SUFFIXES)}
             if freezes_start and spec.per_token and len(values) > 1:
                 self.register_buffer(f"{name}_first", values[:1].clone())
             if spec.scaled_by_head:
@@ -170,7 +198,9 @@ class _TaskParameters(nn.Module):
     def forward(self) -> dict[str, Tensor]:
         parts, buffers = {}, dict(self.named_buffers())
         for name, parameter in self.named_parameters():
-            unit, first = buffers.get(f"{name}_unit"), buffers.get(f"{name}_first")
-            values = parameter if unit is None else parameter * unit
+            shrinking, unit, offset, first = (buffers.get(name + x) for x in _BUFFER_SUFFIXES)
+            values = parameter if shrinking is None else whitened(parameter, shrinking)
+            values = values if unit is None else values * unit
+            values = values if offset is None else values + offset
             parts[name] = values if first is None else torch.cat([first, values[1:]])
         return parts

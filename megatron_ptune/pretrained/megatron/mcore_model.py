@@ -2,7 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.specs.architecture import Architecture
@@ -15,7 +18,13 @@ from megatron_ptune.pretrained.megatron.mcore_tokenizers import McoreTokenizer
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.pretrained.nemo.nemo_model import NemoModel
-from megatron_ptune.pretrained.protocol import Pretrained, Weights, eos_tokens
+from megatron_ptune.pretrained.protocol import Pretrained, eos_tokens
+
+if TYPE_CHECKING:
+    from megatron_ptune.pretrained.megatron.mcore_weights import McoreWeights
+
+Factors = tuple[NDArray[np.float32], NDArray[np.float32]]
+"""A LoRA's A and B for one weight."""
 
 _TABLES = {
     "stored_tokens": WORDS,
@@ -67,7 +76,11 @@ class McoreModel(Pretrained):
         settings = section(self.config, "generation_config")
         return eos_tokens(section(settings, "config_dict") or settings)
 
-    def weights(self, architecture: Architecture) -> Weights:
+    def low_rank_factors(self, architecture: Architecture) -> dict[str, Factors]:
+        """Returns the LoRA that `weights` merges, by the keys of the weights that it changes."""
+        return {key: (a.numpy(), b.numpy()) for key, a, b in self.weights(architecture).factors()}
+
+    def weights(self, architecture: Architecture) -> "McoreWeights":
         from megatron_ptune.pretrained.megatron.mcore_weights import McoreWeights  # it needs torch
 
         return McoreWeights(

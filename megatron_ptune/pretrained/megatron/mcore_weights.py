@@ -77,6 +77,13 @@ class McoreWeights:
         merged = values.double().addmm_(up.double(), down.double(), alpha=part.update.scale)
         return merged.float()
 
+    def factors(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Yields each key whose weight a LoRA changes, with its A and its scaled B."""
+        for key, part in self._parts.items():
+            if update := part.update:
+                down = _read(update.down, np.arange(update.down.shape[0]))
+                yield key, down.float(), update.scale * _read(update.up, part.update_rows).float()
+
     def _add(self, key: str) -> None:
         tensor, (module, _, kind) = self._tensors[key], key.rpartition(".")
         count = (*tensor.shape, 1)[0]

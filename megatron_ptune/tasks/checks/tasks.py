@@ -29,8 +29,8 @@ def check_task_names(model: ModelConfig) -> None:
 def check_trainable(model: ModelConfig, task: TaskConfig) -> None:
     """Raise UserError unless the run's method can train the task, or score it untuned."""
     objective = OBJECTIVES[task.objective]
-    if not model.trains:
-        if objective.has_head:
+    if not model.has_prompt:
+        if objective.has_head and model.lora is None:
             raise UserError(
                 f"The task {task.taskname!r} cannot be scored untuned, since its head is trained. "
                 "For a linear probe, train it with total_virtual_tokens: 0."
@@ -41,7 +41,8 @@ def check_trainable(model: ModelConfig, task: TaskConfig) -> None:
     if not (task.total_virtual_tokens or is_a_probe or is_length_open):
         raise UserError(
             f"The task {task.taskname!r} has no virtual tokens to train. Start its "
-            "prompt_template with <|VIRTUAL_PROMPT_0|> and set total_virtual_tokens (try 20)."
+            "prompt_template with <|VIRTUAL_PROMPT_0|> and set total_virtual_tokens (try 20). "
+            "For model.lora alone, set model.virtual_prompt_style=no-prompts."
         )
     if model.is_deep and not _has_only_leading_markers(task):
         raise UserError(

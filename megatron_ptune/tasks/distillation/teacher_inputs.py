@@ -46,6 +46,7 @@ class TeacherInputs:
             tokens_to_generate=1,  # so that no input is cut for the answer's sake
             row_format=replace(task.row_format, max_seq_length=limit),
             depth=None,
+            has_adapter=False,
         )
         self.encoder = row_encoder_for(self.task, tokenizer, architecture)
 
@@ -84,13 +85,13 @@ class TeacherInputs:
 
     def _room(self, example: Example) -> int:
         """The longest row of the student's that the teacher can read too."""
-        saved = self.text_tokens(example.record) - self._student.template.virtual_tokens
+        saved = self.text_tokens(example.record) - self._student.virtual_tokens
         return self.task.row_format.max_seq_length - saved
 
     def _too_long(self, example: Example) -> UserError:
         template, room = self._student.template, self._room(example)
         can_cut = template.truncate_field or template.messages_field
-        is_worth_it = template.virtual_tokens < room < self._student.row_format.max_seq_length
+        is_worth_it = self._student.virtual_tokens < room < self._student.row_format.max_seq_length
         cut = f" To cut rows for both, set model.data.max_seq_length={room}."
         return UserError(
             f"{example.row.origin} does not fit the backbone's "

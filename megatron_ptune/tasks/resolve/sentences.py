@@ -51,7 +51,7 @@ def with_sentence_encoder(
     if resumed:
         length = next(iter(resumed.values())).row_format.max_seq_length
     elif from_folder:
-        virtual = max(sum(task.virtual_token_splits) for task, _ in from_folder) * model.trains
+        virtual = max(sum(task.virtual_token_splits) for task, _ in from_folder) * model.has_prompt
         length = longest_row(from_folder[0][1], backbone, virtual)
     else:
         return model

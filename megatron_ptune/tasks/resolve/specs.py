@@ -24,7 +24,7 @@ logger = get_logger(__name__)
 
 def prompt_depth(model: ModelConfig) -> Depth | None:
     """Return the depth of the prompts that a run trains."""
-    if not model.trains:
+    if not model.has_prompt:
         return None
     return "layers" if model.is_deep else "input"
 

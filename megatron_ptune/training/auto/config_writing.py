@@ -11,6 +11,7 @@ from typing import Any
 
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.yaml_io import load_settings
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.loading import read_records
@@ -108,6 +109,8 @@ def choose_config(
         answers = [str(x.value(answer_field)) for x in chooser.survey.sample if x.has(answer_field)]
         model["data"] = files | _hold_out(given, rows, "validation_ds" in files)
     task = chosen.settings
+    if teacher_file is None and "prompt_template" in task and not given.model.has_prompt:
+        task = task | {"prompt_template": task["prompt_template"].removeprefix(FIRST_MARKER)}
     if teacher_file is not None:
         task = with_teacher(task, Path(teacher_file).expanduser().absolute())
         is_one_line = not any("\n" in answer.strip() for answer in answers)

@@ -48,6 +48,7 @@ class ActivationMemory:
             tensors += [queries * self._state] * 2
         if spec.mlp.experts is not None:  # the activation's output, for its weight's gradient
             tensors.append(queries * self.matmul_bytes * spec.mlp.active_size)
+        tensors += self._adapter_inputs(layer)
         if isinstance(spec.mixer, DeltaNetSpec):  # all but its projections is made again
             projected = spec.mixer.channels + spec.mixer.value_heads * spec.mixer.value_size
             return self.allocated(*tensors, tokens * self.matmul_bytes * projected)
@@ -123,6 +124,18 @@ class ActivationMemory:
         """The bytes of a token's state between matmuls."""
         shares = self.plan.placement.layout.tensor if self.plan.kernels.sequence_parallel else 1
         return FLOAT32 * self._architecture.hidden_size / shares
+
+    def _adapter_inputs(self, layer: int) -> list[float]:
+        """The inputs of a layer's adapted linears, for A's gradient. Attention keeps its own."""
+        lora, spec = self.plan.prompts.lora, self._architecture.layers[layer]
+        if lora is None:
+            return []
+        hidden, numbers = self._architecture.hidden_size, []
+        if lora.targets != "mlp":
+            numbers += [self._tokens(layer) * hidden] * (1 + (spec.cross_attention is not None))
+        if lora.targets != "attention" and spec.mlp.experts is None:
+            numbers += [self._queries(layer) * width for width in (hidden, spec.mlp.size)]
+        return [self.matmul_bytes * count for count in numbers]
 
     def _inner(self, layer: int) -> float:
         mlp = self._architecture.layers[layer].mlp

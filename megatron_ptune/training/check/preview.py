@@ -17,11 +17,10 @@ from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds
 from megatron_ptune.data.spool import spooled
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
-from megatron_ptune.formats.exporting import why_not_exportable
-from megatron_ptune.formats.format import FORMATS, format_names
 from megatron_ptune.parallel.environment import host_memory
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.check.memory import StageMemory, estimate_memory
+from megatron_ptune.training.plan.exports import export_obstacles
 from megatron_ptune.training.plan.job import Job, read_job
 from megatron_ptune.training.plan.planner import open_job, plan_documents, plan_run
 from megatron_ptune.training.plan.run_plan import RunPlan
@@ -93,12 +92,7 @@ def _task(plan: RunPlan, task: TaskSpec, rows_shown: int) -> Iterator[str]:
 
 
 def _exports(plan: RunPlan, task: TaskSpec) -> Iterator[str]:
-    architecture, has_speech = plan.backbone.architecture, task.name in plan.prompts.external_widths
-    reasons = {
-        name: why_not_exportable(name, task, architecture, has_speech=has_speech)
-        for name in format_names()
-        if FORMATS[name].generates == architecture.generates
-    }
+    reasons = export_obstacles(plan, task)
     possible = [name for name, reason in reasons.items() if reason is None]
     yield f"Can be exported as: {', '.join(possible) or 'none'}"
     yield from (f"  not as {name}: {reason}" for name, reason in reasons.items() if reason)

@@ -14,10 +14,10 @@ from megatron_ptune.training.optim.muon import Muon
 
 def build_optimizer(spec: OptimizerSpec, table: PromptTable, world: World) -> torch.optim.Optimizer:
     """Returns the optimiser of a table's parameters, with a group for each learning rate."""
-    relative_rates = {"prompt": 1.0, "module": spec.module_lr / spec.lr}
+    rates = {"prompt": spec.lr, "module": spec.module_lr, "adapter": spec.adapter_lr}
     by_rate = defaultdict(list)
     for name, parameter in table.named_parameters():
-        by_rate[relative_rates[table.rate_group(name)]].append(parameter)
+        by_rate[rates[table.rate_group(name)] / spec.lr].append(parameter)
     groups = [{"params": members, "relative_rate": rate} for rate, members in by_rate.items()]
     if spec.name == "muon":
         return Muon(groups, spec.lr, spec.momentum, spec.weight_decay)
@@ -31,7 +31,7 @@ def build_optimizer(spec: OptimizerSpec, table: PromptTable, world: World) -> to
     }
     on_gpu = world.device.type == "cuda"
     apex = apex_adam(groups, settings) if spec.name == "fused_adam" and on_gpu else None
-    return apex or torch.optim.AdamW(groups, fused=on_gpu or None, **settings)
+    return apex or torch.optim.AdamW(groups, fused=True, **settings)
 
 
 def apex_adam(

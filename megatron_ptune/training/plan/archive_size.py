@@ -13,7 +13,7 @@ from megatron_ptune.utils.errors import UserError
 _FLOAT32 = 4
 # Generous for a member's header, padding, line of the manifest and list of arrays.
 _BYTES_BESIDE_A_MEMBER = 2048
-_BYTES_BESIDE_A_LAYER = 256
+_BYTES_BESIDE_AN_ARRAY = 256
 _OTHER_BYTES = 2**15
 
 
@@ -23,7 +23,7 @@ def check_archive_size(plan: RunPlan) -> None:
     total = sum(sizes) + len(sizes) * _BYTES_BESIDE_A_MEMBER + _OTHER_BYTES
     if total <= tar.MAX_BYTES and len(sizes) <= tar.MAX_MEMBERS:
         return
-    fixes = ["Lower total_virtual_tokens"]
+    fixes = ["Lower total_virtual_tokens" if plan.prompts.lora is None else "Lower model.lora.rank"]
     if plan.prompts.encoder is not None:
         fixes.append("lower model.p_tuning.encoder_hidden")
     if len(plan.existing_tasks) + len(plan.prompts.tasks) > 1:
@@ -42,16 +42,15 @@ def _member_sizes(plan: RunPlan) -> Iterator[int]:
     for tokenizer in {plan.tokenizer.spec, *(task.spec.tokenizer for task in existing)}:
         if tokenizer is not None:
             yield len(tokenizer.definition.encode())
-    lists = plan.backbone.architecture.num_layers * _BYTES_BESIDE_A_LAYER
     for stored in existing:
-        yield sum(array.nbytes for array in stored.arrays.values()) + lists
+        yield sum(array.nbytes + _BYTES_BESIDE_AN_ARRAY for array in stored.arrays.values())
     for encoder in {task.encoder for task in existing if task.encoder is not None}:
         yield from (sum(x.nbytes for x in rank.values()) for rank in encoder.weights.ranks)
     for specs in plan.prompts.arrays.values():
         numbers = sum(math.prod(spec.shape) for spec in specs.values())
         if plan.prompts.encoder is not None:  # the encoder's inputs are stored too
             numbers += math.prod(specs[EMBEDDINGS].shape)
-        yield _FLOAT32 * numbers + lists
+        yield _FLOAT32 * numbers + len(specs) * _BYTES_BESIDE_AN_ARRAY
     if plan.prompts.encoder is not None:  # each TP rank of the first stage has its own file
         width = plan.backbone.architecture.hidden_size
         weights = plan.prompts.encoder.parameters(width, layout.tensor)

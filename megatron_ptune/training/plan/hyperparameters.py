@@ -25,6 +25,7 @@ logger = get_logger(__name__)
 
 # Through few layers, vectors far larger than embeddings work best. Through many, they fail.
 _FEW_LAYERS = 12
+_NARROW = 768
 _SHALLOW_MOMENTUM = 0.9
 _DEEP_MOMENTUM = 0.8
 _SHALLOW_RATES = {"adam": 0.5, "muon": 0.8}
@@ -38,6 +39,7 @@ _SMALL_SCALE = _LARGE_INIT_SCALE / 2
 _HEAD_RATE = 0.01
 _PROJECTOR_RATE = 0.03
 _ENCODER_RATE = 4e-3
+_ADAPTER_RATE = 3e-3
 # So low that nearly every gradient is scaled to it: one odd batch then cannot slow Adam for long.
 _CLIP = 0.01
 _MUON_CLIP = 1e-4  # a prompt may grow a hundredfold, and its gradient shrinks as much
@@ -58,9 +60,11 @@ def plan_hyperparameters(
     output_scale = open_settings.take("model.p_tuning.output_scale")
     if output_scale is None and prompts.stored_encoder is not None:
         output_scale = prompts.stored_encoder.spec.output_scale
+    is_alone = model.lora is not None and not model.has_prompt
     scales = Scales(
-        lr=open_settings.take("model.optim.lr"),
+        lr=(optim.adapter_lr if is_alone else None) or open_settings.take("model.optim.lr"),
         module_lr=open_settings.take("model.optim.module_lr"),
+        adapter_lr=open_settings.take("model.optim.adapter_lr") if _has_both(model) else None,
         clip_norm=open_settings.take("trainer.gradient_clip_val"),
         start_scale=open_settings.take("model.prompt_tuning.start_scale"),
         output_scale=output_scale,
@@ -117,10 +121,11 @@ def _optimizer(
 ) -> OptimizerName:
     """Returns the optimiser that is named, or else Muon where it scores better."""
     has_network = model.has_prompt_encoder or _has_head(prompts) or bool(prompts.external_widths)
+    has_network |= model.lora is not None
     if named == "muon" and has_network:
         raise UserError(
-            "model.optim.name: muon trains prompts alone, and no encoder, head or projector. "
-            "Use adamw."
+            "model.optim.name: muon trains prompts alone, and no encoder, head, projector or "
+            "adapter. Use adamw."
         )
     if named is not None:
         return named
@@ -140,19 +145,22 @@ def _scale_rules(
     is_named: bool,
 ) -> ScaleRules:
     is_muon, is_shallow = optimizer == "muon", model.virtual_prompt_style == "prompt-tuning"
-    power = 0 if model.has_prompt_encoder or model.is_deep else 1
+    power = 0 if model.has_prompt_encoder or model.is_deep or not model.has_prompt else 1
     factors = (OBJECTIVES[x.objective].rate_factor(x) for x in prompts.tasks.values())
     factor = min(factors) if is_shallow else 1.0
     module_lr = _module_lr(prompts)
     if module_lr is None and model.optim.module_lr is not None:
         logger.warning("model.optim.module_lr has no effect without a head or speech.")
     # A module's gradient is far larger, and a low limit would sink the prompt's into rounding.
-    clip_norm = Rule(1.0) if module_lr else Rule(_MUON_CLIP if is_muon else _CLIP, -power)
+    clip_norm = Rule(_MUON_CLIP if is_muon else _CLIP, -power)
+    if module_lr or model.lora is not None:
+        clip_norm = Rule(1.0)
     return ScaleRules(
         lr=Rule(_rate(model, architecture, is_muon=is_muon) * factor, power),
         lr_on_small_start=Rule(_MUON_RATE_ON_SMALL_STORED * factor, power),
         small_start_above=_smallest_start(prompts) / _SMALL_SCALE if is_muon else math.inf,
         module_lr=module_lr,
+        adapter_lr=Rule(_adapter_rate(architecture)) if _has_both(model) else None,
         clip_norm=clip_norm,
         output_scale=Rule(1.0, 1) if model.has_prompt_encoder else None,
         large_start=_LARGE_INIT_SCALE if is_shallow and is_muon else None,
@@ -164,6 +172,8 @@ def _scale_rules(
 
 def _rate(model: ModelConfig, architecture: Architecture, *, is_muon: bool) -> float:
     """Returns the learning rate, in units of the size of what trains."""
+    if not model.has_prompt:
+        return _adapter_rate(architecture)
     if model.has_prompt_encoder:
         return _ENCODER_RATE
     rates = _DEEP_RATES if model.is_deep else _SHALLOW_RATES
@@ -174,6 +184,16 @@ def _rate(model: ModelConfig, architecture: Architecture, *, is_muon: bool) -> f
     if model.is_deep:  # every layer's keys and values move at once, and their effects add up
         return rates["muon"] / max(1, _relative_depth(architecture))
     return rates["muon"]
+
+
+def _adapter_rate(architecture: Architecture) -> float:
+    """Returns a rate that falls with depth and width, since all the changes of a step add up."""
+    depth, width = _relative_depth(architecture), architecture.hidden_size / _NARROW
+    return _ADAPTER_RATE / math.sqrt(max(1, depth) * max(1, width))
+
+
+def _has_both(model: ModelConfig) -> bool:
+    return model.has_prompt and model.lora is not None
 
 
 def _module_lr(prompts: PromptPlan) -> Rule | None:

@@ -59,6 +59,10 @@ def _of_the_method(model: ModelConfig) -> Iterator[str]:
         yield from _unread("model", model, f"with {model.method}", "prompt_tuning")
     if model.is_deep:
         yield from _unread("model.prompt_tuning", inits, f"with {style}", "start_scale")
+    if model.lora is None:
+        yield from _unread("model.optim", model.optim, "without model.lora", "adapter_lr")
+    elif model.optim.adapter_lr is not None and not model.has_prompt:
+        yield from _unread("model.optim", model.optim, "beside adapter_lr with no prompt", "lr")
     if style == "p-tuning":
         read = _KEYS_AN_ENCODER_READS[encoder.encoder_type]
         keys = [key for key in _ENCODER_KEYS if key not in read]

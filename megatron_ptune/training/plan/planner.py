@@ -239,7 +239,8 @@ def _known_tasks(
             spec = resolve_task(
                 task, defaults, depth, backbone, tokenizer, model.tokenizer, template
             )
-            tasks[task.taskname] = replace(spec, options=open_settings.options(task))
+            options, has_adapter = open_settings.options(task), model.lora is not None
+            tasks[task.taskname] = replace(spec, options=options, has_adapter=has_adapter)
     return tasks | {name: task.spec for name, task in job.existing_tasks.items()}
 
 

@@ -23,6 +23,7 @@ from megatron_ptune.tasks.resolve.from_answers import (
     with_choices,
 )
 from megatron_ptune.tasks.resolve.splits import Splits
+from megatron_ptune.training.plan.adapter_planning import check_adapter_start, lora_ranks
 from megatron_ptune.training.plan.hyperparameters import plan_encoder
 from megatron_ptune.training.plan.job import Job
 from megatron_ptune.training.plan.open_settings import OpenSettings
@@ -47,6 +48,7 @@ def plan_prompts(
     stored_encoder = encoder_to_continue(model, restored, encoder)
     with_attachments = _tasks_with_attachments(model, splits)
     with_answers = splits.training or splits.validation or splits.test
+    ranks = lora_ranks(model.lora, architecture)
     tasks, inits, stored_starts = {}, {}, {}
     for template in model.new_templates:
         name = template.taskname
@@ -57,6 +59,7 @@ def plan_prompts(
         if restored is not None and template.init_from_task is not None:
             stored_starts[name] = stored = restored.tasks[template.init_from_task]
             check_fits(template.init_from_task, stored.prompt, architecture)
+            check_adapter_start(stored, ranks)
         inits[name] = _init(
             model, open_settings, architecture, task, stored_starts.get(name), splits.training
         )
@@ -77,6 +80,8 @@ def plan_prompts(
     return PromptPlan(
         style=model.virtual_prompt_style,
         encoder_type=model.p_tuning.encoder_type,
+        lora=model.lora,
+        method=model.method,
         seed=model.seed,
         tasks=tasks,
         inits=inits,
@@ -84,15 +89,19 @@ def plan_prompts(
         init_texts=texts,
         stored_starts=stored_starts,
         external_widths=external_widths,
-        arrays={x: _arrays(tasks[x], external_widths.get(x), architecture) for x in tasks},
+        arrays={x: _arrays(tasks[x], external_widths.get(x), ranks, architecture) for x in tasks},
         encoder=encoder,
         stored_encoder=stored_encoder,
     )
 
 
-def _arrays(task: TaskSpec, external_width: int | None, architecture: Architecture) -> ArraySpecs:
-    new = NewTask(task, OBJECTIVES[task.objective].has_head, external_width)
-    return array_specs([] if task.depth is None else planned_methods(new), architecture)
+def _arrays(
+    task: TaskSpec, external_width: int | None, ranks: Mapping[str, int], architecture: Architecture
+) -> ArraySpecs:
+    new = NewTask(
+        task, OBJECTIVES[task.objective].has_head, external_width, frozenset(ranks.items())
+    )
+    return array_specs(planned_methods(new) if task.is_tuned else [], architecture)
 
 
 def _with_main_fields(task: TaskSpec, splits: Splits) -> TaskSpec:
@@ -112,7 +121,7 @@ def _init(
     training: Examples,
 ) -> PromptInit:
     if not model.reads_prompt_tuning:
-        has_vectors = stored is not None and stored.spec.template.virtual_tokens > 0
+        has_vectors = stored is not None and stored.spec.virtual_tokens > 0
         return PromptInit("task" if has_vectors else "random")
     section, number = model.prompt_tuning, model.new_tasks.index(task.name)
     method, text = section.new_prompt_init_methods[number], section.new_prompt_init_text[number]

@@ -206,9 +206,9 @@ def _new(task: TaskConfig, archive: Archive, model: ModelConfig) -> TaskConfig:
         return task
     _check_stored(source, archive, f"init_from_task of {task.taskname!r}")
     stored = archive.tasks[source]
-    if stored.spec.depth is None:
+    if not stored.spec.is_tuned:
         raise UserError(f"The archive's {source!r} has no prompt to start from.")
-    if model.trains and stored.spec.depth != prompt_depth(model):
+    if model.trains and stored.spec.depth not in (None, prompt_depth(model)):
         raise UserError(
             f"The archive's {source!r} was made by {stored.tuning.method}, and lacks what "
             f"{model.method} starts from. Change model.virtual_prompt_style, or start a new task."

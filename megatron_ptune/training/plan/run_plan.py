@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic_core import to_jsonable_python
+
 from megatron_ptune.config.experiment import CheckpointConfig, EarlyStoppingConfig, WandbConfig
 from megatron_ptune.config.optimizer import OptimizerName
-from megatron_ptune.config.prompt_methods import EncoderType
+from megatron_ptune.config.prompt_methods import EncoderType, LoraConfig
 from megatron_ptune.config.specs.execution import KernelChoice, KernelRequest, Placement
 from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.config.specs.hyperparameters import (
@@ -68,6 +70,9 @@ class PromptPlan:
 
     style: Annotated[str, Key("model.virtual_prompt_style")]
     encoder_type: Annotated[EncoderType, Key("model.p_tuning.encoder_type")]
+    lora: Annotated[LoraConfig | None, Key("model.lora", to_jsonable_python)]
+    method: Free[str]
+    """What trains, as messages and archives name it."""
     seed: Annotated[int, Key("model.seed")]
     tasks: Annotated[Mapping[str, TaskSpec], Key("model.new_tasks", list)]
     """The new tasks. Their specs are compared with those that a checkpoint holds."""
@@ -83,10 +88,6 @@ class PromptPlan:
     """Each task's arrays. A task without a prompt has none."""
     encoder: Annotated[EncoderSpec | None, Key("model.p_tuning")]
     stored_encoder: Free[StoredEncoder | None]
-
-    @property
-    def method(self) -> str:
-        return f"p-tuning ({self.encoder_type})" if self.style == "p-tuning" else self.style
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,7 +75,7 @@ class _TaskView:
         pairs = Counter((one.example.answer, one.prediction) for one in wrong)
         return _TaskView(
             template=printable(task.template.summary),
-            standings=[x for x in outcome.standings if x.task == task.name and task.depth],
+            standings=[x for x in outcome.standings if x.task == task.name and task.is_tuned],
             test=flattened((outcome.test or {}).get("tasks", {}).get(task.name, {})),
             rows=after.get("val_rows", 0),
             scores={

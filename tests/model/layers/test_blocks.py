@@ -53,7 +53,7 @@ def logits_of(folder, vectors, architecture=None):
     stage, _ = load_stage(pretrained, architecture, layers, runtime)
     tokens = np.arange(len(vectors))
     places = torch.tensor(tokens)
-    queries = Queries(places, AttentionPlan([Segment(tokens, tokens, tokens)], CPU))
+    queries = Queries(places, 0 * places, AttentionPlan([Segment(tokens, tokens, tokens)], CPU))
     batch = Microbatch(None, TokenRun(~places, queries), places, queries)
     return stage.vocabulary.matrix(stage(batch, None, {EMBEDDINGS: vectors}))
 

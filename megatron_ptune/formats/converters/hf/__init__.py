@@ -25,13 +25,14 @@ _LOADED_PATTERNS = ("model*.safetensors*", "pytorch_model*", "*.model")
 
 
 class HuggingFaceFormat(Format):
-    """`--format hf`: the backbone with the prompts among its embeddings."""
+    """`--format hf`: the backbone, with prompts among its embeddings and any adapter merged."""
 
     listed_at = -1
+    holds_adapters = True
     leaves_out_tasks = True
 
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
-        if task.depth != "input":
+        if task.depth not in (None, "input"):
             return INPUTS_ONLY
         if task.tokenizer is not None:
             return "it was tuned with another tokenizer than its archive's. Export its own archive"
@@ -125,7 +126,8 @@ def _weight_files(export: Export, tokens: AddedTokens, family: str) -> dict[str,
     from megatron_ptune.formats.converters.hf.weights import hf_tensors
 
     architecture = export.backbone.architecture
-    prompts = np.concatenate([task.prompt[EMBEDDINGS] for task in export.tasks])
+    none = np.empty((0, architecture.hidden_size), np.float32)
+    prompts = np.concatenate([task.prompt.get(EMBEDDINGS, none) for task in export.tasks])
     prompts = prompts / architecture.embedding_scale
     # A tokenizer may have more tokens than its backbone has rows.
     rows = np.pad(prompts, ((tokens.first_id - architecture.vocab_size, 0), (0, 0)))

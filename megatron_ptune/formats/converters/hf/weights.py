@@ -29,22 +29,16 @@ def hf_tensors(
             scale = architecture.head_scale if architecture.has_encoder else 1  # only a tied T5's
             dtype = weights.dtype(name) if scale == 1 else torch.float32
             rows = _head_rows(weights, scale, len(added_rows))
-            tensors[_key(target)] = LazyTensor(shape, dtype, rows)
+            tensors[target.transformers_key] = LazyTensor(shape, dtype, rows)
         elif name in _TABLES:
             # In float32, as the prompts are. A T5's file may give a stack a table of its own.
             own = [target.own] if target.own and target.own == weights.key(name) else []
-            for key in [_key(target), *own]:
-                rows = chain(weights.blocks(name), [added_rows])
+            for key in [target.transformers_key, *own]:
+                rows = chain(weights.blocks(name), filter(len, [added_rows]))
                 tensors.setdefault(key, LazyTensor(shape, torch.float32, rows))
         else:
             tensors |= _layer_tensors(weights, name, targets[name])
     return tensors
-
-
-def _key(target: TensorSource) -> str:
-    """Returns a tensor's name in the transformers class that has the head."""
-    prefixed = (key for key in target.keys if key.startswith("transformer."))
-    return next(prefixed, target.keys[0])
 
 
 def _layer_tensors(
@@ -53,7 +47,7 @@ def _layer_tensors(
     shapes, dtype = weights.shapes(name), weights.dtype(name)
     parts_by_key: dict[str, list[int]] = {}
     for part, target in enumerate(targets):
-        parts_by_key.setdefault(_key(target), []).append(part)
+        parts_by_key.setdefault(target.transformers_key, []).append(part)
     tensors = {}
     for key, parts in parts_by_key.items():
         shape = sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:]
@@ -82,7 +76,8 @@ def _head_rows(weights: WholeWeights, scale: float, added: int) -> Iterator[Tens
     for block in weights.blocks(_HEAD):
         total += block.sum(dim=0, dtype=torch.float64)
         yield block if scale == 1 else scale * block.float()
-    yield (scale * total / count - _constant_logit(weights)).expand(added, -1)
+    if added:
+        yield (scale * total / count - _constant_logit(weights)).expand(added, -1)
 
 
 def _constant_logit(weights: WholeWeights) -> Tensor | float:

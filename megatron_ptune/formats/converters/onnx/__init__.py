@@ -27,6 +27,7 @@ class OnnxFormat(Format):
     """`--format onnx`: a graph of one task, with its tokenizer."""
 
     generates = False
+    holds_adapters = True
     single_task_file = "A graph"
 
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
@@ -56,7 +57,7 @@ class OnnxFormat(Format):
         prompt_leads = is_deep or spec.row_format.bos_after_prompt
         form = InputFormat(
             first_virtual_id=tokens.first_id,
-            inserted=spec.template.virtual_tokens if inserts else 0,
+            inserted=spec.virtual_tokens if inserts else 0,
             opening=0 if prompt_leads else len(encoder.boundaries.opening),
             separator=encoder.second_type_after,
         )

@@ -93,7 +93,7 @@ def queries_of(rows):
             cross_segments.append(Segment(queries, row.positions, row.source))
     positions = torch.tensor(np.concatenate([row.positions for row in rows]))
     cross_plan = AttentionPlan(cross_segments, CPU) if cross_segments else None
-    return Queries(positions, AttentionPlan(segments, CPU), cross_plan)
+    return Queries(positions, 0 * positions, AttentionPlan(segments, CPU), cross_plan)
 
 
 def batch_of(rows, outputs=None, **caches):

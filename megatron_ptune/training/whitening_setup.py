@@ -1,0 +1,49 @@
+"""Whitening a new run's adapters, from one pass over a few of each task's training rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.rows import Row
+from megatron_ptune.model.prompts.whitening import measure_shrinking
+from megatron_ptune.tasks.batch_runner import BatchRunner
+from megatron_ptune.tasks.objective import OBJECTIVES
+from megatron_ptune.training.train_step import TrainStep
+
+_ROWS = 48
+_TOKENS = 4096
+
+
+def whiten_adapters(
+    train_step: TrainStep, tasks: Mapping[str, TaskSpec], training: Examples
+) -> None:
+    """Sets each adapter's whitening, which changes no result yet. All ranks call it together.
+
+    Every replica runs the same rows as one microbatch, so that the layout has no say in it.
+    """
+    table = train_step.table
+    # A start that rows share counts for each of them, as it does in the loss.
+    model = replace(train_step.runner.model, share_prefix=False)
+    for name, task in tasks.items():
+        if not task.has_adapter:
+            continue
+        runner = BatchRunner(model, {name: task})
+        packed = runner.pack(dict(enumerate(_sample(task, training.of(name)))))
+        parts = {name: table.current_parts()[name]}
+        run = partial(runner.run_forward, packed, parts, lambda _, states: (states, None))
+        found = measure_shrinking(model.stage, packed.microbatch, set(table.specs[name]), run)
+        table.set_buffers(name, {f"{array}_shrinking": x for array, x in found.items()})
+
+
+def _sample(task: TaskSpec, examples: Examples) -> list[Row]:
+    """Returns rows from all over the file, which may be sorted by its labels."""
+
+    def spread(count: int) -> list[Row]:
+        rows = (examples[number * len(examples) // count].row for number in range(count))
+        return [OBJECTIVES[task.objective].training_row(task, row) for row in rows]
+
+    rows = spread(min(_ROWS, len(examples)))
+    tokens = sum(map(len, rows))
+    return rows if tokens <= _TOKENS else spread(max(1, len(rows) * _TOKENS // tokens))
