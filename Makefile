@@ -17,7 +17,7 @@ INSTALL_EXTRAS := $(addprefix install-,bench dev lint test test-external test-gp
 .PHONY: test test-slow test-distributed test-external test-stand-in test-nightly test-newest
 .PHONY: gpu-check gpu-tests gpu-timings gpu-wheels
 .PHONY: bench bench-predict bench-serve bench-data bench-quality tables
-.PHONY: bench-distil bench-quantization
+.PHONY: bench-adapters bench-distil bench-quantization
 
 install: $(VENV)/installed-serve
 
@@ -103,6 +103,9 @@ bench-data: install-bench
 
 bench-quality: install-bench
 	$(BIN)/python -m benchmarks.quality --data $(DATA) $(ARGS)
+
+bench-adapters: install-bench
+	$(BIN)/python -m benchmarks.adapters --data $(DATA) $(ARGS)
 
 bench-distil: install-bench
 	$(BIN)/python -m benchmarks.distillation --data $(DATA) $(ARGS)

@@ -1,4 +1,4 @@
-"""Validation loss on free text: our default deep prompt, beside LoRA on all linear layers."""
+"""Validation loss on free text: our prefix and our adapter, beside PEFT's LoRA."""
 
 import json
 import tempfile
@@ -10,6 +10,7 @@ from typing import Any
 import megatron_ptune
 from benchmarks.cases import T5, Case
 from benchmarks.peer_tuning import peer_validation_loss, tune_peer
+from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.plan.job import read_job
 from megatron_ptune.training.plan.planner import open_job, plan_run
 
@@ -19,7 +20,8 @@ LORA_RATES = {
     ("distilbert/distilgpt2", "e2e"): (0.001, 0.003, 0.01),
     (CHAT_MODEL, "squad"): (0.0003, 0.001, 0.003),
 }
-DEEP, LORA = "deep-loss", "lora-loss"
+OURS = {"deep-loss": "prefix", "adapter-loss": "lora"}
+LORA = "lora-loss"
 
 _STEPS, _BATCH = 100, 8
 
@@ -39,8 +41,9 @@ class LossTrial:
         """Returns the validation loss after the last step."""
         with tempfile.TemporaryDirectory() as folder:
             config = self._config(Path(folder))
-            if self.method == DEEP:
-                return _our_loss(config, self.variant)
+            if self.method in OURS:
+                settings = [*method_overrides(OURS[self.method]), f"model.seed={self.variant}"]
+                return _our_loss(config, settings)
             job = read_job(config)
             plan = plan_run(job, *open_job(job))
             return peer_validation_loss(plan, tune_peer(plan, self.variant))
@@ -64,7 +67,7 @@ class LossTrial:
 def loss_trials(data: Path) -> Iterator[LossTrial]:
     for (backbone, name), rates in LORA_RATES.items():
         yield from (LossTrial(backbone, data / name, LORA, rate) for rate in rates)
-        yield LossTrial(backbone, data / name, DEEP, 1234)
+        yield from (LossTrial(backbone, data / name, method, 1234) for method in OURS)
 
 
 def _as_conversations(path: Path, folder: Path) -> str:
@@ -79,7 +82,7 @@ def _as_conversations(path: Path, folder: Path) -> str:
     return str(folder / path.name)
 
 
-def _our_loss(config: dict[str, Any], seed: float) -> float:
-    archive = megatron_ptune.train(config, [f"model.seed={seed}"])
+def _our_loss(config: dict[str, Any], overrides: list[str]) -> float:
+    archive = megatron_ptune.train(config, overrides)
     last = json.loads(archive.with_name("metrics.jsonl").read_text().splitlines()[-1])
     return last["val_loss"]

@@ -1,4 +1,4 @@
-"""The tables of prediction and serving."""
+"""The tables of prediction and serving, and of what adapters cost."""
 
 from benchmarks.markdown import CASE_COLUMNS, Json, case_cells, ratio, read, table
 
@@ -27,6 +27,18 @@ def serving() -> str:
         rows.append([case["backbone"], f"{alone:.2f}", *cells, same])
     columns = ["`predict`, rows/s", "Served, one task", f"Served, {cases[0]['tasks']:,} tasks"]
     return table("serving", ["Backbone", *columns, "Same text"], rows)
+
+
+def adapters() -> str:
+    cases, rows = read("adapters")["cases"], []
+    for case in cases:
+        prefix, lora = case["prefix_seconds"], case["lora_seconds"]
+        steps = [f"{prefix:.2f}", f"{lora:.2f} ({ratio(lora, prefix, digits=2):.2f}×)"]
+        bare, *others = (_rate(case, name) for name in ("bare", "one", "many"))
+        served = [f"{x:.2f} ({ratio(x, bare, digits=2):.0%})" for x in others]
+        rows.append([*case_cells(case), *steps, f"{bare:.2f}", *served])
+    columns = ["Prefix's step, s", "Adapter's step, s", "Bare, rows/s", "One adapter"]
+    return table("adapters", [*CASE_COLUMNS, *columns, f"{cases[0]['adapters']} adapters"], rows)
 
 
 def overload() -> str:

@@ -39,13 +39,13 @@ def tune_peer(plan: RunPlan, rate: float, prompt: Tensor | None = None) -> Any:
     return peer
 
 
-def peer_test_score(plan: RunPlan, peer: Any, metric: str) -> float:
-    """Returns `metric` of the peer's greedy answers to the test rows."""
+def peer_test_accuracy(plan: RunPlan, peer: Any) -> float:
+    """Returns the accuracy of the peer's greedy answers to the test rows."""
     (task,) = plan.prompts.tasks.values()
     builder = RequestBuilder(task, {}, plan.backbone, plan.tokenizer)
     requests = [builder.for_row(example.record) for example in plan.data.test]
     texts = generate_answers(peer, requests, plan.tokenizer, _DECODED_AT_ONCE)
-    return score_of(METRICS[metric](texts, [[x.answer or ""] for x in plan.data.test]))
+    return score_of(METRICS["accuracy"](texts, [[x.answer or ""] for x in plan.data.test]))
 
 
 @torch.no_grad()

@@ -28,12 +28,12 @@ from megatron_ptune.parallel.connection import choose_device
 _BATCH = 32  # the default of `predict`
 
 
-def tuned(case: Case, scratch: Path, steps: int) -> Path:
+def tuned(case: Case, scratch: Path, steps: int, *settings: str) -> Path:
     """A prompt has to be tuned, or no answer would end."""
     overrides = [f"exp_manager.explicit_log_dir={scratch}/run", f"trainer.max_steps={steps}"]
     overrides += ["exp_manager.report_rows=0", "model.global_batch_size=16"]
     overrides += ["trainer.precision=bf16"] if has_fast_bf16(choose_device("auto")) else []
-    return megatron_ptune.train(case.config(), overrides, restart=True)
+    return megatron_ptune.train(case.config(), [*overrides, *settings], restart=True)
 
 
 def predictors(case: Case, archive: Path, data: Path) -> dict[str, Callable[[], list[str]]]:

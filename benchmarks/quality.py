@@ -1,4 +1,4 @@
-"""Test scores with default settings, beside PEFT's prompt tuning and LoRA at three rates each.
+"""Test accuracy with default settings, beside PEFT's prompt tuning and LoRA at three rates each.
 
 Every run's result is stored as it ends, and a stored one is not run again without --rerun.
 """
@@ -18,21 +18,22 @@ import torch
 
 import megatron_ptune
 from benchmarks.cases import T5, Case
-from benchmarks.free_text import DEEP, LossTrial, loss_trials
-from benchmarks.peer_tuning import peer_test_score, tune_peer
+from benchmarks.free_text import OURS, LossTrial, loss_trials
+from benchmarks.peer_tuning import peer_test_accuracy, tune_peer
 from benchmarks.recording import measured_commit
 from benchmarks.score_tables import free_text, scores
 from megatron_ptune.parallel.environment import usable_cores
+from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.utils.atomic import write_atomically
 
 RESULTS = Path(__file__).with_name("results") / "quality.json"
 
 _STEPS = 300
-_SEEDS = (1234, 1, 2)
-_METRICS = {"clinc-domain": "accuracy", "banking77": "accuracy", "e2e": "bleu"}
+_SEED = 1234
+_SETS = ("clinc-domain", "banking77")
 _PEFT_RATES = {T5: (0.3, 1.5, 5.0), "distilbert/distilgpt2": (0.1, 0.3, 1.0)}
 _LORA_RATES = (0.001, 0.003, 0.01)
-_OURS = ("prompt-tuning", "deep-prompt-tuning")
+_OURS = {"prompt-tuning": "prompt", "deep-prompt-tuning": "prefix", "adapter": "lora"}
 _PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
 
 
@@ -47,19 +48,19 @@ class Trial:
         return f"{Path(self.case.backbone).name} {self.case.data.name} {self.method} {self.variant}"
 
     def run(self) -> float:
-        """Returns the test score after the last step."""
-        data, metric = self.case.data, _METRICS[self.case.data.name]
+        """Returns the test accuracy after the last step."""
+        data = self.case.data
         overrides = [f"trainer.max_steps={_STEPS}", f"model.data.test_ds={data / 'test.jsonl'}"]
         if self.method in _OURS:
-            return self._run_ours(overrides, metric)
+            return self._run_ours(overrides)
         plan, train_step, _ = self.case.train_step(*overrides)
         (start,) = train_step.table.finished().values()  # PEFT gets our start, which only helps it
         prompt = torch.tensor(start["embeddings"]) if self.method == _PEFT else None
-        return peer_test_score(plan, tune_peer(plan, self.variant, prompt), metric)
+        return peer_test_accuracy(plan, tune_peer(plan, self.variant, prompt))
 
-    def _run_ours(self, overrides: list[str], metric: str) -> float:
+    def _run_ours(self, overrides: list[str]) -> float:
         overrides += [
-            f"model.virtual_prompt_style={self.method}",
+            *method_overrides(_OURS[self.method]),
             f"model.seed={self.variant}",
             "exp_manager.report_rows=0",
             "exp_manager.checkpoint_callback_params.save_best_model=false",  # the last, as PEFT's
@@ -67,15 +68,13 @@ class Trial:
         with tempfile.TemporaryDirectory() as folder:
             overrides.append(f"exp_manager.explicit_log_dir={folder}")
             megatron_ptune.train(self.case.config(), overrides)
-            return json.loads(Path(folder, "test.json").read_text())[metric]
+            return json.loads(Path(folder, "test.json").read_text())["accuracy"]
 
 
 def trials(case: Case) -> Iterator[Trial]:
-    seeds = _SEEDS if case.data.name == "clinc-domain" else _SEEDS[:1]
-    yield from (Trial(case, method, seed) for method in _OURS for seed in seeds)
+    yield from (Trial(case, method, _SEED) for method in _OURS)
     yield from (Trial(case, _PEFT, rate) for rate in _PEFT_RATES[case.backbone])
-    if _METRICS[case.data.name] == "accuracy":  # on free text, LoRA is compared by its loss
-        yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES)
+    yield from (Trial(case, _LORA, rate) for rate in _LORA_RATES)
 
 
 def run_trial(trial: Trial | LossTrial, jobs: int) -> tuple[Trial | LossTrial, dict[str, Any]]:
@@ -109,7 +108,7 @@ def store(trial: Trial | LossTrial, result: dict[str, Any]) -> None:
 
 
 def is_due(trial: Trial | LossTrial, options: argparse.Namespace) -> bool:
-    is_stale = options.rerun == ("ours" if trial.method in (*_OURS, DEEP) else "peft")
+    is_stale = options.rerun == ("ours" if trial.method in (*_OURS, *OURS) else "peft")
     is_chosen = set(options.only) <= set(str(trial).split())
     return is_chosen and (is_stale or str(trial) not in stored())
 
@@ -117,13 +116,13 @@ def is_due(trial: Trial | LossTrial, options: argparse.Namespace) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--data", type=Path, required=True, help=f"holds {', '.join(_METRICS)}, squad"
+        "--data", type=Path, required=True, help=f"holds {', '.join(_SETS)}, e2e and squad"
     )
     parser.add_argument("--only", nargs="+", default=[], help="words that a run's name must have")
     parser.add_argument("--rerun", choices=["ours", "peft"], help="ignore that side's results")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     options = parser.parse_args()
-    cases = [Case(backbone, options.data / name) for name in _METRICS for backbone in _PEFT_RATES]
+    cases = [Case(backbone, options.data / name) for name in _SETS for backbone in _PEFT_RATES]
     every: list[Trial | LossTrial] = [trial for case in cases for trial in trials(case)]
     every += loss_trials(options.data)
     run_all([trial for trial in every if is_due(trial, options)], options.jobs)

@@ -23,19 +23,19 @@ from benchmarks.prediction import tuned
 from benchmarks.recording import record
 from megatron_ptune.formats.storage.archive import read_archive, write_archive
 
-_CLIENTS, _TASKS_IN_A_FILE, _QUEUE = 32, 100, 64
+_CLIENTS, _QUEUE = 32, 64
 _FLOAT32 = "trainer.precision=32"
 
 Rows = Sequence[dict[str, Any]]
 
 
-def copy_task(archive: Path, folder: Path, copies: int) -> list[str]:
+def copy_task(archive: Path, folder: Path, copies: int, per_file: int = 100) -> list[str]:
     """All give the same answers, so the work is the same. The server cannot tell."""
     stored, names = read_archive(archive), [f"task-{number}" for number in range(copies)]
     (task,) = stored.tasks.values()
     folder.mkdir()
-    for start in range(0, copies, _TASKS_IN_A_FILE):
-        own = names[start : start + _TASKS_IN_A_FILE]
+    for start in range(0, copies, per_file):
+        own = names[start : start + per_file]
         tasks = {name: replace(task, spec=replace(task.spec, name=name)) for name in own}
         write_archive(folder / f"{start}.ptune", replace(stored, tasks=tasks))
     return names

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.family_table import families
 from benchmarks.gpu_tables import gpu_check, gpu_headlines
-from benchmarks.inference_tables import overload, prediction, serving
+from benchmarks.inference_tables import adapters, overload, prediction, serving
 from benchmarks.markdown import (
     CASE_COLUMNS,
     ROOT,
@@ -132,6 +132,7 @@ def headline() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
+    "adapters": adapters,
     "bert-classification": bert_classification,
     "bert-retrieval": bert_retrieval,
     "bf16-error": bf16_error,
