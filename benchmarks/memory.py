@@ -73,7 +73,8 @@ def _measure_memory(case: Case, side: str) -> int:
     else:
         plan = case.plan()
         prompt = torch.ones(case.virtual_tokens, plan.backbone.architecture.hidden_size)
-        contender = Peft(case.backbone, prompt.cuda() if torch.cuda.is_available() else prompt)
+        prompt = prompt.cuda() if torch.cuda.is_available() else prompt
+        contender = Peft(case.backbone, prompt, answers_only=True)
     on_gpu = contender.prompt.is_cuda
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

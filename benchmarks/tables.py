@@ -22,7 +22,7 @@ from benchmarks.markdown import (
 )
 from benchmarks.score_tables import free_text, score_headlines, scores
 from benchmarks.speed_tables import speed, speed_headline
-from benchmarks.teacher_tables import document, served
+from benchmarks.teacher_tables import document
 
 _OPENING = "<!-- table:"
 _BLOCK = re.compile(r"<!-- table: (\S+) -->\n(?:(?!<!-- table:).)*?<!-- /table -->", re.DOTALL)
@@ -138,7 +138,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "bf16-error": bf16_error,
     "data": data,
     "distilled-document": document,
-    "distilled-serving": served,
     "families": families,
     "free-text": free_text,
     "gpu-check": gpu_check,

@@ -1,4 +1,4 @@
-"""The tables of distillation."""
+"""The table of distillation."""
 
 from benchmarks.markdown import Json, read, table
 
@@ -15,17 +15,3 @@ def document() -> str:
     row = [case["rows"], case["virtual_tokens"], *(f"{x:.3f}" for x in (none, ours, whole))]
     columns = ["Questions", "Virtual tokens", "No context", "Distilled", "Whole text", "Gap closed"]
     return table(_NAME, columns, [[*row, f"{(none - ours) / (none - whole):.0%}"]])
-
-
-def served() -> str:
-    titles = {
-        "distilled": "The distilled deep prompt",
-        "text": "The text, shared in the KV cache",
-        "uncached_text": "The text, with `share_prefix: false`",
-    }
-    results = _case("deep")["served"]
-    rows = [
-        [title, f"{results[key]['requests_per_second']:.1f}", f"{results[key]['cache_tokens']:,}"]
-        for key, title in titles.items()
-    ]
-    return table(_NAME, ["Prompt", "Requests/s", "Tokens in the KV cache"], rows)

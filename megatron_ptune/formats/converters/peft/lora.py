@@ -160,7 +160,7 @@ def _scale(folder: AdapterFolder, module: str, rank: int) -> float:
 
     try:
         if (stated := setting("r", "rank_pattern")) != rank:
-            raise ValueError(f"its rank is {stated}, and that of its tensors {rank}")
+            raise ValueError(f"its rank is {stated!r}, and that of its tensors {rank}")
         alpha = float(setting("lora_alpha", "alpha_pattern"))
         return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     except (ArithmeticError, AttributeError, TypeError, ValueError, re.error) as error:
