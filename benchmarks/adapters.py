@@ -17,20 +17,9 @@ from benchmarks.recording import record
 from benchmarks.serving import copy_task, distinct_inputs
 from megatron_ptune.training.auto.method_choice import method_overrides
 
-_STEPS, _WARM_UP = 10, 2
+_STEPS = 10
+_METHODS = {f"{name}_seconds": method_overrides(name) for name in ("prefix", "lora")}
 _ADAPTERS, _CLIENTS, _ROWS, _ROUNDS, _ANSWER_TOKENS = 100, 32, 64, 3, 32
-
-
-def step_seconds(case: Case) -> Json:
-    """The methods take turns on the same batches."""
-    built = {x: case.train_step(*method_overrides(x)) for x in ("prefix", "lora")}
-    seconds = defaultdict(list)
-    for step in range(_WARM_UP + _STEPS):
-        for name, (plan, train_step, _) in built.items():
-            rows, started = plan.data.batch(step * case.batch), time.perf_counter()
-            train_step.run(rows, step + 1, train_step.peak_lr)
-            seconds[name].append(time.perf_counter() - started)
-    return {f"{name}_seconds": round(median(x[_WARM_UP:]), 3) for name, x in seconds.items()}
 
 
 def served_rates(case: Case, scratch: Path) -> Json:
@@ -73,7 +62,7 @@ def main() -> None:
     for backbone in options.backbones:
         case = Case(backbone, options.data / "e2e", batch=8, deep=True)
         with tempfile.TemporaryDirectory() as scratch:
-            figures = step_seconds(case) | served_rates(case, Path(scratch))
+            figures = case.step_seconds(_METHODS, _STEPS) | served_rates(case, Path(scratch))
         results.append(case.labels() | figures)
         print(json.dumps(results[-1]), flush=True)
     if options.record:

@@ -2,8 +2,12 @@
 
 import argparse
 import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -18,6 +22,7 @@ from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.training.train_step import TrainStep
 
 GPT2, T5, SMOL = "openai-community/gpt2", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M"
+_WARM_UP = 2
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,17 @@ class Case:
         plan = self.plan(*overrides)
         train_step, run = build_train_step(plan, join_world(plan.placement))
         return plan, train_step, run.kernels
+
+    def step_seconds(self, variants: Mapping[str, Sequence[str]], steps: int) -> dict[str, float]:
+        """Returns the median step under each list of overrides. They take turns on each batch."""
+        built = {name: self.train_step(*overrides) for name, overrides in variants.items()}
+        seconds = defaultdict(list)
+        for step in range(_WARM_UP + steps):
+            for name, (plan, train_step, _) in built.items():
+                rows, started = plan.data.batch(step * self.batch), time.perf_counter()
+                train_step.run(rows, step + 1, train_step.peak_lr)
+                seconds[name].append(time.perf_counter() - started)
+        return {name: round(median(x[_WARM_UP:]), 3) for name, x in seconds.items()}
 
     def labels(self) -> dict[str, Any]:
         """As a results file names it."""

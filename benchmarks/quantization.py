@@ -3,10 +3,7 @@
 import argparse
 import json
 import tempfile
-import time
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import megatron_ptune
@@ -21,7 +18,7 @@ VARIANTS = {
 }
 # Beside integer products the head is packed, which float32 can ask for too.
 _PACKED = {"float32, packed": ["model.matmul=onednn-packed"]}
-_STEPS, _TIMED_STEPS, _WARM_UP = 300, 30, 2
+_STEPS, _TIMED_STEPS = 300, 30
 
 
 def accuracy(case: Case, overrides: list[str]) -> float:
@@ -35,19 +32,6 @@ def accuracy(case: Case, overrides: list[str]) -> float:
         ]
         megatron_ptune.train(case.config(), settings + overrides)
         return json.loads(Path(folder, "test.json").read_text())["accuracy"]
-
-
-def step_seconds(case: Case) -> dict[str, float]:
-    """The variants take turns on the same batches."""
-    variants = VARIANTS | _PACKED
-    built = {name: case.train_step(*overrides) for name, overrides in variants.items()}
-    seconds = defaultdict(list)
-    for step in range(_WARM_UP + _TIMED_STEPS):
-        for name, (plan, train_step, _) in built.items():
-            rows, started = plan.data.batch(step * case.batch), time.perf_counter()
-            train_step.run(rows, step + 1, train_step.peak_lr)
-            seconds[name].append(time.perf_counter() - started)
-    return {name: round(median(x[_WARM_UP:]), 3) for name, x in seconds.items()}
 
 
 def main() -> None:
@@ -64,7 +48,8 @@ def main() -> None:
             cases.append({"name": name, "test_accuracy": accuracy(case, overrides)})
             print(json.dumps(cases[-1]), flush=True)
     else:
-        cases = [{"name": name, "seconds": x} for name, x in step_seconds(case).items()]
+        seconds = case.step_seconds(VARIANTS | _PACKED, _TIMED_STEPS)
+        cases = [{"name": name, "seconds": x} for name, x in seconds.items()]
         print(json.dumps(cases))
     if options.record:
         record(f"quantized_{options.measure}", command, cases)

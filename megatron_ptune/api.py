@@ -101,7 +101,7 @@ def train(
         adopt_slurm_rank()
         teacher = None if teacher is None else check.as_path("teacher_prompt_file", teacher)
         folder = Path(output).expanduser()
-        config = config_for_data(data, target, folder, overrides, teacher, inputs)
+        config = config_for_data(data, target, folder, overrides, teacher, inputs, restart=restart)
         overrides = []
     with api_lock():
         adopt_slurm_rank()

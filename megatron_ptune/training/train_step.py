@@ -50,6 +50,9 @@ class TrainStep:
         self.table, self.runner, self.loss_scale = table, runner, loss_scale
         self.world = runner.model.world
         self.peak_lr, self._clip_norm = (0.0, 0.0) if spec is None else (spec.lr, spec.clip_norm)
+        groups = {x.rate_group for specs in table.specs.values() for x in specs.values()}
+        self.adapter_lr = spec.adapter_lr if spec is not None and "adapter" in groups else None
+        """The adapters' peak rate, if there are any."""
         self.optimizer = None
         """The optimiser, or None on a stage that has nothing to train."""
         if spec is not None and list(table.parameters()):

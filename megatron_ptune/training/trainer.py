@@ -119,16 +119,22 @@ class Trainer:
         return result
 
     def _warn_if_above_untuned(self) -> None:
-        prompts, lower = self._train_step.table.current_parts(), self._train_step.peak_lr / 4
+        prompts = self._train_step.table.current_parts()
         losses = self._validator.losses_beside_untuned(prompts, lambda: None)
         for task, (loss, untuned) in losses.items():
             if loss > untuned:
                 logger.warning(
                     f"After {self._progress.step} steps, the loss of {task!r} is {loss:.3f}: still "
                     f"above the untuned model's {untuned:.3f} on the same rows. The learning rate "
-                    f"is the likeliest cause. Try model.optim.lr={lower:.2g} with "
-                    f"model.optim.name={self._spec.optimizer}, and --restart."
+                    f"is the likeliest cause. Try {self._lower_rate()}, and --restart."
                 )
+
+    def _lower_rate(self) -> str:
+        """Returns the settings of a quarter of the rate."""
+        if (adapter_lr := self._train_step.adapter_lr) is not None:
+            return f"model.optim.adapter_lr={adapter_lr / 4:.2g}"
+        lower = self._train_step.peak_lr / 4
+        return f"model.optim.lr={lower:.2g} with model.optim.name={self._spec.optimizer}"
 
     def _validate(self) -> None:
         progress = self._progress
@@ -200,7 +206,8 @@ class Trainer:
                 f"Step {progress.step} had a loss of {result.loss:g} and a gradient norm of "
                 f"{result.grad_norm:g}, and was skipped. Its rows: {_origins(rows)}."
             )
-            fix = "Check those rows, lower model.optim.lr, or raise trainer.precision."
+            key = "lr" if self._train_step.adapter_lr is None else "adapter_lr"
+            fix = f"Check those rows, lower model.optim.{key}, or raise trainer.precision."
         if progress.skipped_steps == self._total_steps:
             raise PtuneError(f"{fault} So was every other, and nothing was learned. {fix}")
         if progress.skipped_in_a_row >= self._spec.max_skipped_steps:

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from megatron_ptune import load, train
-from tests.support.runs import DEEP, make_config, records
+from tests.support.runs import DEEP, DEEP_LORA, make_config, records
 from tests.support.teachers import taught_config
 
 TWENTY_STEPS = {"trainer.max_steps": 20}
@@ -31,3 +31,9 @@ def test_a_distilled_prompt_is_held_against_no_prompt(tiny, tmp_path, caplog):
     wild = {"model.optim.name": "adamw", "model.optim.lr": 4000}
     train(taught_config(tmp_path, tiny("gpt2"), TWENTY_STEPS | DEEP | wild))
     assert re.search(WARNING, caplog.text)
+
+
+def test_the_advice_for_an_adapter_names_its_own_rate(tiny, tmp_path, caplog):
+    changes = DEEP_LORA | STANDSTILL | {"model.optim.adapter_lr": 8e-9}
+    train(make_config(tmp_path, tiny("gpt2"), TWENTY_STEPS | changes))
+    assert "Try model.optim.adapter_lr=2e-09" in caplog.text

@@ -3,9 +3,11 @@
 import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from megatron_ptune.config.specs.prompt import Prompt
 from megatron_ptune.formats.storage.archive import Archive, archive_from_files, archive_to_files
@@ -23,6 +25,7 @@ from megatron_ptune.utils.atomic import explained_write_errors, sync_folder, wri
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.permissions import EVERYONE, Readers
+from megatron_ptune.utils.text_files import read_json_object
 
 logger = get_logger(__name__)
 
@@ -109,6 +112,13 @@ class CheckpointStore:
                 "to set this run aside and begin again."
             )
         return None
+
+    def newest_config(self) -> dict[str, Any]:
+        """Returns the config of the run so far, or nothing. `newest` reports any damage."""
+        for _, folder in self._folders():
+            with suppress(UserError):
+                return read_json_object(folder / "provenance.json")
+        return {}
 
     def set_damaged_aside(self) -> None:
         with explained_write_errors(self.path):

@@ -19,9 +19,11 @@ from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX, shown_name
 from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.data.tokenization.chat_template import read_chat_template
 from megatron_ptune.data.tokenization.loading import tokenizer_folder
+from megatron_ptune.formats.storage.run_folder import RunFolder
 from megatron_ptune.model.backbone import Backbone, open_backbone
 from megatron_ptune.tasks.resolve.splits import Split
 from megatron_ptune.training.auto.given_data import features_of, files_by_split
+from megatron_ptune.training.auto.method_choice import default_method
 from megatron_ptune.training.auto.survey import Survey, survey_rows
 from megatron_ptune.training.auto.task_choice import (
     Settings,
@@ -59,9 +61,12 @@ def config_for_data(
     overrides: Sequence[str],
     teacher_file: str | None = None,
     inputs: Any = None,
+    *,
+    restart: bool = False,
 ) -> Settings:
     """Choose a config, say what was chosen, and leave it in the run's folder, `output`."""
-    chosen = choose_config(data, target, inputs, overrides, teacher_file, output)
+    begun = {} if restart else RunFolder(output).checkpoints.newest_config().get("model", {})
+    chosen = choose_config(data, target, inputs, overrides, teacher_file, output, begun)
     if is_first_rank():
         path = shlex.quote(str(leave_task_config(_HEADER, chosen.settings, output)))
         advice = f"To change it, edit and run: ptune train --config {path} --restart"
@@ -76,10 +81,12 @@ def choose_config(
     overrides: Sequence[str],
     teacher_file: str | None,
     output: Path | None = None,
+    begun: Mapping[str, Any] | None = None,
 ) -> ChosenConfig:
     """Returns the config for some rows, with `overrides` applied. They name the backbone.
 
     Nothing is written, except that rows from Python go to a file under `output`, or the cache.
+    `begun` is the section `model` of the run that is to be resumed.
     """
     if not isinstance(target, str | None):
         raise wrong_type("target", target, "a field's name")
@@ -91,7 +98,9 @@ def choose_config(
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
     if teacher_file is not None and not backbone.architecture.generates:
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
-    model: Settings = {"virtual_prompt_style": "deep-prompt-tuning"}
+    writes_answers = backbone.architecture.generates and teacher_file is None
+    model = default_method(overrides, begun or {}, writes_answers=writes_answers)
+    has_prompt = load_settings(Config, {"model": model}, general).model.has_prompt
     answers: list[str] = []
     if data is None:
         rows, chosen = None, document_task(Path(teacher_file or ""), chats=_chats(given, backbone))
@@ -109,7 +118,7 @@ def choose_config(
         answers = [str(x.value(answer_field)) for x in chooser.survey.sample if x.has(answer_field)]
         model["data"] = files | _hold_out(given, rows, "validation_ds" in files)
     task = chosen.settings
-    if teacher_file is None and "prompt_template" in task and not given.model.has_prompt:
+    if teacher_file is None and "prompt_template" in task and not has_prompt:
         task = task | {"prompt_template": task["prompt_template"].removeprefix(FIRST_MARKER)}
     if teacher_file is not None:
         task = with_teacher(task, Path(teacher_file).expanduser().absolute())
@@ -223,7 +232,7 @@ def _description(config: Config, rows: int | None, left_out: Mapping[str, str]) 
     model = config.model
     (task,), data = model.task_templates, model.data
     yield f"chosen for {'a document' if rows is None else counted(rows, 'row')}:"
-    yield f"  method: {model.method}, objective {task.objective}"
+    yield f"  method: {model.method}, objective {task.objective} (--method names another)"
     for key, value in task.model_dump(exclude_unset=True, exclude={"objective"}).items():
         shown = dict(islice(value.items(), 5)) if isinstance(value, dict) else value
         yield f"  {key}: {shown!r}{'' if shown == value else ' ...'}"

@@ -1,5 +1,7 @@
-"""What trains, under the short names of `--method`."""
+"""What trains in a run without a config: the method that is named, or the best for its task."""
 
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_ptune.utils.errors import UserError, suggest
@@ -10,6 +12,27 @@ _STYLES = {
     "lora": "no-prompts",
     "prefix+lora": "deep-prompt-tuning",
 }
+_OF_A_PROMPT = re.compile(
+    r"\+*model\.(virtual_prompt_style|prompt_tuning|optim\.(name|lr|momentum)"
+    r"|task_templates\W\d+\W+(total_virtual_tokens|virtual_token_splits|visible_beyond_window))\b"
+    r"|.*<\|VIRTUAL_PROMPT_"
+)
+
+
+def default_method(
+    overrides: Sequence[str], begun: Mapping[str, Any], *, writes_answers: bool
+) -> dict[str, Any]:
+    """Returns the keys of `model` that choose the method, which the overrides may still change.
+
+    A run keeps the method that it has `begun` with, in that section `model`. Where a backbone
+    learns to write the rows' answers, no prompt comes within a point of an adapter, or 1% of its
+    loss. But a setting that is meant for a prompt would be wrong for an adapter.
+    """
+    if style := begun.get("virtual_prompt_style"):
+        return {"virtual_prompt_style": style} | ({"lora": {}} if begun.get("lora") else {})
+    if writes_answers and not any(map(_OF_A_PROMPT.match, overrides)):
+        return {"virtual_prompt_style": _STYLES["lora"], "lora": {}}
+    return {"virtual_prompt_style": _STYLES["prefix"]}
 
 
 def method_overrides(method: Any) -> list[str]:

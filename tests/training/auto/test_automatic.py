@@ -46,7 +46,7 @@ def test_labels_are_named_by_their_twin_and_identifiers_are_left_out(chosen):
     assert chosen(
         lambda n: {"id": n, "text": f"t{n}", "label": n % 2, "label_text": "ab"[n % 2]}
     ) == {
-        "prompt_template": MARKER + "Text: {text}\nLabel: {label}",
+        "prompt_template": "Text: {text}\nLabel: {label}",
         "answer_field": "label",
         "label_map": {"0": "a", "1": "b"},
         "truncate_field": "text",
@@ -116,7 +116,7 @@ def test_a_table_as_pandas_saves_it(chosen, tmp_path, caplog, suffix):
         tmp_path / f"a.{suffix}",
     )
     (frame.to_csv if suffix == "csv" else frame.to_excel)(path)
-    assert chosen(path)["prompt_template"] == MARKER + "Text: {text}\nLabel: {label}"
+    assert chosen(path)["prompt_template"] == "Text: {text}\nLabel: {label}"
     assert "left out: 'unnamed#1', which is an identifier" in caplog.text
 
 
@@ -135,7 +135,7 @@ def test_squad_has_several_right_answers(chosen):
 
     task = chosen(row)
     template = "Context: {context}\nQuestion: {question}\nAnswers text: {answers.text}"
-    assert task["prompt_template"] == MARKER + template
+    assert task["prompt_template"] == template
     assert task["answer_format"] == "any_of"
 
 
@@ -354,7 +354,7 @@ def test_the_command_leaves_a_config_that_resumes_its_run(tiny, tmp_path, caplog
     assert "answer_field: 'kind'" in caplog.text
     assert "for the majority answer" in caplog.text
     left = tmp_path / "run/task.yaml"
-    assert yaml.safe_load(left.read_text())["model"]["virtual_prompt_style"] == "deep-prompt-tuning"
+    assert yaml.safe_load(left.read_text())["model"]["virtual_prompt_style"] == "no-prompts"
     monkeypatch.chdir("/")
     train(left, ["trainer.max_steps=3"])
     assert "resuming after step 2" in caplog.text
