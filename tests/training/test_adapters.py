@@ -6,6 +6,7 @@ import pytest
 from megatron_ptune import UserError, load, train
 from megatron_ptune.formats.storage.archive import read_archive
 from megatron_ptune.formats.storage.checkpoint import read_checkpoint
+from tests.support.models import write_model
 from tests.support.processes import ptune
 from tests.support.runs import (
     DEEP,
@@ -154,6 +155,17 @@ def test_a_stored_adapter_can_gain_a_prefix(tiny, tuned, tmp_path):
     assert both.spec.depth == "layers"
     for name, array in read_archive(tuned("lora-gpt2")).tasks["kind"].arrays.items():
         assert both.arrays[name] == pytest.approx(array, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("width", "layers", "rate"), [(24, 3, 0.003), (24, 48, 0.0015), (1536, 3, 0.0015)]
+)
+def test_the_rate_falls_with_depth_and_width(tmp_path, width, layers, rate):
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "head_dim": 6}
+    plan = make_plan(
+        make_config(tmp_path, write_model(tmp_path / "model", "llama3", **sizes), LORA)
+    )
+    assert plan.hyperparameters.at(embedding_rms=7.0)[1].lr == rate
 
 
 def test_an_adapter_alone_has_adapter_lr_before_lr(tiny, tmp_path, caplog):

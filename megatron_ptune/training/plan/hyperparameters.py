@@ -189,7 +189,7 @@ def _rate(model: ModelConfig, architecture: Architecture, *, is_muon: bool) -> f
 def _adapter_rate(architecture: Architecture) -> float:
     """Returns a rate that falls with depth and width, since all the changes of a step add up."""
     depth, width = _relative_depth(architecture), architecture.hidden_size / _NARROW
-    return _ADAPTER_RATE / math.sqrt(max(1, depth) * max(1, width))
+    return _ADAPTER_RATE / (math.sqrt(max(1, depth)) * max(1, width))
 
 
 def _has_both(model: ModelConfig) -> bool:
