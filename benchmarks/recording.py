@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.gpu.carried_wheels import installed_version
 from benchmarks.markdown import RESULTS, ROOT, Json, is_recorded, read
 from megatron_ptune.parallel.environment import usable_cores
+from megatron_ptune.utils.errors import counted
 
 _LIBRARIES = {"PyTorch": "torch", "PEFT": "peft", "transformers": "transformers"}
 _CASE_KEYS = ("backbone", "data", "batch", "virtual_tokens", "deep")
@@ -66,4 +67,6 @@ def _cpu() -> str:
     info = Path("/proc/cpuinfo").read_text()
     facts = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", info, re.MULTILINE))
     family = f" (family {facts['cpu family']})" if "cpu family" in facts else ""
-    return f"{usable_cores()} cores, {facts.get('model name', platform.machine())}{family}"
+    return (
+        f"{counted(usable_cores(), 'core')}, {facts.get('model name', platform.machine())}{family}"
+    )

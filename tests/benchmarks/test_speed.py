@@ -10,7 +10,7 @@ from benchmarks import speed, training
 from benchmarks.cases import Case
 from benchmarks.contenders import Ours
 from benchmarks.limit import needed_flops
-from benchmarks.peer_tuning import peer_test_score, peer_validation_loss, tune_peer
+from benchmarks.peer_tuning import peer_test_accuracy, peer_validation_loss, tune_peer
 from tests.support.suites import nightly
 
 
@@ -52,7 +52,7 @@ def test_the_lora_peer_learns_and_is_scored(tiny_case, name):
     plan = case.plan("trainer.max_steps=40", *files)
     untuned, tuned = (tune_peer(plan, rate) for rate in (0.0, 0.01))
     assert peer_validation_loss(plan, tuned) < peer_validation_loss(plan, untuned)
-    assert [peer_test_score(plan, x, "accuracy") for x in (untuned, tuned)] == [0, 1]
+    assert [peer_test_accuracy(plan, x) for x in (untuned, tuned)] == [0, 1]
 
 
 def test_a_deep_prompts_tokens_need_no_products_with_weights(tiny_case):
