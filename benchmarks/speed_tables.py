@@ -78,7 +78,7 @@ def speed_headline() -> tuple[str, str]:
     for case in read("speed")["cases"]:
         speedups.setdefault(case["backbone"], []).append(speedup(case, "ours_same_matmul"))
     spans = [f"{span(values, '.1f')}× on {name}" for name, values in speedups.items()]
-    return "Training speed, two CPU cores, the same matmul", ", ".join(spans)
+    return "Training speed of prompts, two CPU cores, the same matmul", ", ".join(spans)
 
 
 def speed_chart(cases: Sequence[Json]) -> str:

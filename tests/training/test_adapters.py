@@ -186,13 +186,13 @@ def test_the_untuned_baseline_has_no_adapter(tiny, tmp_path):
     [
         ("gpt2", [], "lora"),
         ("flan-t5", ["model.lora.rank=4", "model.optim.adapter_lr=0.001"], "lora"),
-        ("bert", [], "deep-prompt-tuning"),
+        ("bert", [], "lora"),
         ("gpt2", ["model.virtual_prompt_style=p-tuning"], "p-tuning (tpmlp)"),
         ("gpt2", ["model.optim.lr=0.04"], "deep-prompt-tuning"),
         ("gpt2", ["model.task_templates.0.total_virtual_tokens=9"], "deep-prompt-tuning"),
     ],
 )
-def test_without_a_config_a_writer_gets_an_adapter(tiny, tmp_path, capsys, name, overrides, method):
+def test_without_a_config_a_task_gets_an_adapter(tiny, tmp_path, capsys, name, overrides, method):
     rows = [{"text": row["text"], "label": row["label"]} for row in records(20)]
     data = write_rows(tmp_path / "kind.jsonl", rows)
     ptune("check", "--backbone", tiny(name), "--data", data, *overrides)

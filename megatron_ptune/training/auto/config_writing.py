@@ -98,8 +98,7 @@ def choose_config(
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
     if teacher_file is not None and not backbone.architecture.generates:
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
-    writes_answers = backbone.architecture.generates and teacher_file is None
-    model = default_method(overrides, begun or {}, writes_answers=writes_answers)
+    model = default_method(overrides, begun or {}, has_teacher=teacher_file is not None)
     has_prompt = load_settings(Config, {"model": model}, general).model.has_prompt
     answers: list[str] = []
     if data is None:

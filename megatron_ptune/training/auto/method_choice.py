@@ -20,17 +20,17 @@ _OF_A_PROMPT = re.compile(
 
 
 def default_method(
-    overrides: Sequence[str], begun: Mapping[str, Any], *, writes_answers: bool
+    overrides: Sequence[str], begun: Mapping[str, Any], *, has_teacher: bool
 ) -> dict[str, Any]:
     """Returns the keys of `model` that choose the method, which the overrides may still change.
 
-    A run keeps the method that it has `begun` with, in that section `model`. Where a backbone
-    learns to write the rows' answers, no prompt comes within a point of an adapter, or 1% of its
-    loss. But a setting that is meant for a prompt would be wrong for an adapter.
+    A run keeps the method that it has `begun` with, in that section `model`. On rows with
+    answers, no prompt comes within a point of an adapter, or 1% of its loss. But a setting that is
+    meant for a prompt would be wrong for an adapter, and a prefix starts from a teacher's text.
     """
     if style := begun.get("virtual_prompt_style"):
         return {"virtual_prompt_style": style} | ({"lora": {}} if begun.get("lora") else {})
-    if writes_answers and not any(map(_OF_A_PROMPT.match, overrides)):
+    if not (has_teacher or any(map(_OF_A_PROMPT.match, overrides))):
         return {"virtual_prompt_style": _STYLES["lora"], "lora": {}}
     return {"virtual_prompt_style": _STYLES["prefix"]}
 

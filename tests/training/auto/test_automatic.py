@@ -17,7 +17,6 @@ from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.processes import ptune
 from tests.support.runs import make_plan, records, write_rows
 
-MARKER = "<|VIRTUAL_PROMPT_0|>"
 SHORT = ["trainer.max_steps=2", "trainer.precision=32", "model.matmul=torch"]
 
 
@@ -214,7 +213,7 @@ def test_squad_has_several_right_answers(chosen):
             "bert",
             {
                 "objective": "classification",
-                "prompt_template": MARKER + "{#1 String} [SEP] {#2 String}",
+                "prompt_template": "{#1 String} [SEP] {#2 String}",
             },
         ),
         (
@@ -229,7 +228,7 @@ def test_squad_has_several_right_answers(chosen):
                 "ner_tags": ["O", "O", "B-x"],
             },
             "bert",
-            {"objective": "token-classification", "prompt_template": MARKER + "{tokens}"},
+            {"objective": "token-classification", "prompt_template": "{tokens}"},
         ),
         (
             lambda n: {"query": f"{n}", "pos_doc": "a", "neg_doc": ["b"]},
