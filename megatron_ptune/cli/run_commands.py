@@ -40,9 +40,9 @@ def check(options: Namespace) -> None:
     if options.output is not None:
         overrides.append(as_override("exp_manager.explicit_log_dir", options.output))
     if config is None:
-        chosen = choose_config(
-            options.data, options.target, options.inputs, overrides, options.teacher_prompt_file
-        )
+        rows, teacher = (options.data, options.target, options.inputs), options.teacher_prompt_file
+        resumed = None if options.output is None else Path(options.output).expanduser()
+        chosen = choose_config(*rows, overrides, teacher, resumed=resumed)
         config, overrides, sections = as_literal(chosen.settings), [], [chosen.description]
     sections.append(preview(config, overrides, options.rows))
     print_result(printable("\n\n".join(sections)))

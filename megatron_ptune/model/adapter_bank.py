@@ -17,7 +17,7 @@ from megatron_ptune.parallel.environment import host_memory, local_ranks
 Adapter = Mapping[str, Tensor | NDArray[Any]]
 """A task's whole A and B, for the projections that it adapts."""
 
-# The KV cache leaves 30% of a GPU's free memory, which a step's activations need too.
+# The KV cache leaves 30% of what the weights leave of a GPU, which activations need too.
 _SHARE_OF_MEMORY = 1 / 8
 _RANK_MULTIPLE = 8  # a grouped matmul reads 16 bytes at a time
 _NO_ADAPTER = 0
@@ -43,7 +43,12 @@ class AdapterBank:
     """
 
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+        """Make it once the weights are loaded, and before the KV cache takes its memory."""
+        self._stage, device = stage, stage.runtime.world.device
+        self._memory = host_memory() // local_ranks()
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            self._memory = torch.cuda.mem_get_info(device)[0]
         self._adapters: dict[str | None, Adapter] = {}
         self._rank_lists = Counter[tuple[int, ...]]()
         """How many adapters have each list of ranks, which has one for each site."""
@@ -118,13 +123,10 @@ class AdapterBank:
         self._limit = max(1, min(fitting))
 
     def _slots_that_fit(self) -> int:
-        device, size = self._stage.runtime.world.device, 1
+        size = 1
         for rank, (site, dtype) in zip(self._ranks, self._sites, strict=False):
             size += rank * sum(site.widths) * dtype.itemsize
-        memory = host_memory() // local_ranks()
-        if device.type == "cuda":
-            memory = torch.cuda.mem_get_info(device)[1]
-        return int(_SHARE_OF_MEMORY * memory / size)
+        return int(_SHARE_OF_MEMORY * self._memory / size)
 
     def _grow(self, wanted: int) -> None:
         """Starts a larger stack if there is memory for one, with some slots for tasks to come."""

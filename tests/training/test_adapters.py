@@ -189,6 +189,9 @@ def test_the_untuned_baseline_has_no_adapter(tiny, tmp_path):
         ("bert", [], "lora"),
         ("gpt2", ["model.virtual_prompt_style=p-tuning"], "p-tuning (tpmlp)"),
         ("gpt2", ["model.optim.lr=0.04"], "deep-prompt-tuning"),
+        ("gpt2", ["model.optim={lr: 0.04}"], "deep-prompt-tuning"),
+        ("gpt2", ["model.optim.lr=0.0002", "model.lora.rank=8"], "lora"),
+        ("gpt2", ["model.lora=null"], "deep-prompt-tuning"),
         ("gpt2", ["model.task_templates.0.total_virtual_tokens=9"], "deep-prompt-tuning"),
     ],
 )
@@ -209,10 +212,16 @@ def test_without_a_config_a_task_gets_an_adapter(tiny, tmp_path, capsys, name, o
     ],
 )
 def test_method_chooses_what_trains_without_a_config(
-    tiny, tmp_path, caplog, method, stored, exports
+    tiny, tmp_path, caplog, capsys, method, stored, exports
 ):
     rows = [{"text": row["text"], "label": row["label"]} for row in records(20)]
     flags = ["--data", write_rows(tmp_path / "kind.jsonl", rows), "--output", tmp_path / "run"]
     ptune("train", "--backbone", tiny("gpt2"), *flags, "--method", method, "trainer.max_steps=1")
     assert read_archive(tmp_path / "run").tasks[KIND_TASK["taskname"]].tuning.method == stored
     assert f"will run in ptune serve, and {exports}" in caplog.text
+    ptune("check", "--backbone", tiny("gpt2"), *flags)
+    assert f"method: {stored}, " in capsys.readouterr().out
+
+    again = [f"model.restore_path={tmp_path / 'run'}", "model.new_tasks=[kind]"]
+    if method == "prefix":  # as the same command did when that was the default
+        ptune("check", "--backbone", tiny("gpt2"), *flags[:2], *again)

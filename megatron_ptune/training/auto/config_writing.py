@@ -19,7 +19,6 @@ from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX, shown_name
 from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.data.tokenization.chat_template import read_chat_template
 from megatron_ptune.data.tokenization.loading import tokenizer_folder
-from megatron_ptune.formats.storage.run_folder import RunFolder
 from megatron_ptune.model.backbone import Backbone, open_backbone
 from megatron_ptune.tasks.resolve.splits import Split
 from megatron_ptune.training.auto.given_data import features_of, files_by_split
@@ -65,8 +64,8 @@ def config_for_data(
     restart: bool = False,
 ) -> Settings:
     """Choose a config, say what was chosen, and leave it in the run's folder, `output`."""
-    begun = {} if restart else RunFolder(output).checkpoints.newest_config().get("model", {})
-    chosen = choose_config(data, target, inputs, overrides, teacher_file, output, begun)
+    resumed = None if restart else output
+    chosen = choose_config(data, target, inputs, overrides, teacher_file, output, resumed)
     if is_first_rank():
         path = shlex.quote(str(leave_task_config(_HEADER, chosen.settings, output)))
         advice = f"To change it, edit and run: ptune train --config {path} --restart"
@@ -81,12 +80,12 @@ def choose_config(
     overrides: Sequence[str],
     teacher_file: str | None,
     output: Path | None = None,
-    begun: Mapping[str, Any] | None = None,
+    resumed: Path | None = None,
 ) -> ChosenConfig:
     """Returns the config for some rows, with `overrides` applied. They name the backbone.
 
     Nothing is written, except that rows from Python go to a file under `output`, or the cache.
-    `begun` is the section `model` of the run that is to be resumed.
+    `resumed` is the folder in which the run may have begun.
     """
     if not isinstance(target, str | None):
         raise wrong_type("target", target, "a field's name")
@@ -98,7 +97,8 @@ def choose_config(
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
     if teacher_file is not None and not backbone.architecture.generates:
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
-    model = default_method(overrides, begun or {}, has_teacher=teacher_file is not None)
+    of_the_task = [x for x in overrides if x not in general]
+    model = default_method(general, of_the_task, resumed, has_teacher=teacher_file is not None)
     has_prompt = load_settings(Config, {"model": model}, general).model.has_prompt
     answers: list[str] = []
     if data is None:
