@@ -64,7 +64,7 @@ def experts_of(model):
     layer = next(module for module in stage.modules() if isinstance(module, Experts))
     generator = torch.Generator().manual_seed(0)
     hidden = torch.randn(5, stage.architecture.hidden_size, generator=generator).to(GPU)
-    return lambda states: layer(ResidualStream(states)).branch, hidden
+    return lambda states: layer(ResidualStream(states), None).branch, hidden
 
 
 @every_kind

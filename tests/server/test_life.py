@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_ptune import load, train
 from tests.support.processes import PTUNE, ptune, started_ranks, torchrun, wait_until
-from tests.support.runs import DEEP, make_config, records
+from tests.support.runs import DEEP, LORA, make_config, records
 from tests.support.servers import serving
 from tests.support.suites import nightly
 
@@ -23,6 +23,7 @@ TEXTS = [row["text"] for row in records(6)]
 # T5's answers may be as long as one likes.
 LONG = ["model.data.max_seq_length=100000", "model.kv_cache_tokens=100000"]
 ENDLESS = {"extra": {"ignore_eos": True}, "max_tokens": 90_000}
+ADAPTER = LORA | {"trainer.max_steps": 30, "model.optim.lr": 0.05}
 TP, PP = "model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2"
 
 
@@ -70,9 +71,10 @@ def test_sigterm_finishes_what_it_can_in_time_and_refuses_the_rest(tuned):
         assert server.process.wait(30) == 0
 
 
-@pytest.mark.parametrize("first", ["lora-gpt2", *nightly("gpt2")])
+@pytest.mark.parametrize("first", [ADAPTER, {}], ids=["adapter", "prompt"])
 def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_path, first):
-    folder, versions = tmp_path / "prompts", [tuned(first), tuned("deep-gpt2")]
+    versions = [train(make_config(tmp_path / "first", tiny("gpt2"), first)), tuned("deep-gpt2")]
+    folder = tmp_path / "prompts"
     folder.mkdir()
     answers = [
         load(x).generate("plum", task="kind", tokens_to_generate=40)[0].text for x in versions

@@ -31,7 +31,8 @@ def build_optimizer(spec: OptimizerSpec, table: PromptTable, world: World) -> to
     }
     on_gpu = world.device.type == "cuda"
     apex = apex_adam(groups, settings) if spec.name == "fused_adam" and on_gpu else None
-    return apex or torch.optim.AdamW(groups, fused=True, **settings)
+    fused = world.device.type in ("cuda", "cpu")  # an adapter has hundreds of small parameters
+    return apex or torch.optim.AdamW(groups, fused=fused, **settings)
 
 
 def apex_adam(
