@@ -47,14 +47,14 @@ class TrainingSteps(Subject):
     def busy_share(self, size: RowSize) -> float:
         """The profiler slows the host, so the steps' length is that from when they were timed."""
         batches = self._batches[size][:_PROFILED_STEPS]
+        self._use_microbatches_of(size)
         self._run(batches)  # in case that other rows have pushed these rows' graphs out
         busy = busy_seconds(self._device, partial(self._run, batches))
         return round(busy / sum(self._seconds[size][:_PROFILED_STEPS]), 3)
 
     def _measure(self, size: RowSize) -> Json:
         contender, plan, batches = self._contender, self._plans[size], self._batches[size]
-        if isinstance(contender, Ours):
-            contender.micro_rows = plan.loop.batch.micro_size
+        self._use_microbatches_of(size)
         # On the same rows, so that no timed step has a graph to record or a shape to compile.
         losses = self._run(batches)
         warm_up = sum(contender.seconds)
@@ -82,6 +82,10 @@ class TrainingSteps(Subject):
             figures["needed_flops_per_second"] = _median_rate(flops, seconds)
             figures["gradient"] = sketch(gradient)
         return figures
+
+    def _use_microbatches_of(self, size: RowSize) -> None:
+        if isinstance(self._contender, Ours):
+            self._contender.micro_rows = self._plans[size].loop.batch.micro_size
 
     def _run(self, batches: Sequence[Sequence[Row]]) -> list[float]:
         contender, losses = self._contender, []

@@ -18,6 +18,7 @@ from benchmarks.gpu.meters import covered_length
 from benchmarks.gpu.random_inputs import RandomBackbone
 from benchmarks.gpu.shapes import EXPERTS, QWEN
 from benchmarks.gpu.sketch import cosine, sketch
+from benchmarks.gpu.training_steps import TrainingSteps
 from benchmarks.gpu.turns import Turns
 from benchmarks.gpu.worker import OutOfTimeError, WorkerError
 from megatron_ptune.inference.loading.model_plan import open_bare
@@ -120,6 +121,15 @@ def test_both_sides_are_measured_on_the_same_weights_and_rows(measure, saved, ca
         assert min(saved(side, key)[0] for key in ("step_ms", "busy_share", "peak_gb")) > 0
     assert saved(OURS, "gradient_cosine")[0] > 0.99
     assert f" | 100 × 2 | {saved(OURS, 'step_ms')[0]:.1f} |" in capsys.readouterr().out
+
+
+def test_a_size_is_profiled_in_the_microbatches_that_it_was_timed_in(tmp_path):
+    sizes = RowSize(40, batch=4), RowSize(100, batch=2)
+    steps = TrainingSteps(TINY, Turn("peft", BESIDE_PEFT, "tiny", OURS, sizes), "cpu", tmp_path)
+    for size in sizes:
+        steps.time(size)
+    steps.busy_share(sizes[0])
+    assert steps._contender.micro_rows == 4
 
 
 @pytest.mark.parametrize("part", ["decoding", *nightly("experts", "delta-net")])
