@@ -67,7 +67,10 @@ class Pair:
         ("slim-bert", {}, READING_TASKS),
     ],
 )
-def test_a_replay_gives_other_rows_gradient(tiny, tmp_path, recorded, name, changes, tasks):
+def test_a_replay_gives_other_rows_gradient(
+    tiny, tmp_path, recorded, monkeypatch, name, changes, tasks
+):
+    monkeypatch.setattr(buckets, "_MAX_PADDING", 1)  # so that two rows take the bucket of three
     pair = Pair(tmp_path, tiny(name), changes, tasks)
     for rows in (pair.rows[:3], pair.rows[2:0:-1]):
         pair.assert_agree(rows)

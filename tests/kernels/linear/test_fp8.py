@@ -95,7 +95,12 @@ def step_of(request, tmp_path):
     }
     backbone = write_model(tmp_path / "backbone", request.param, **sizes[request.param])
     device = ON_GPU if GPUS else {}
-    return lambda fp8: make_train_step(make_config(tmp_path, backbone, device | {"model.fp8": fp8}))
+
+    def make(fp8, graphs=True):
+        changes = {"model.fp8": fp8} | ({} if graphs else {"model.cuda_graphs": False})
+        return make_train_step(make_config(tmp_path, backbone, device | changes))
+
+    return make
 
 
 def test_a_step_is_that_of_the_recipe(step_of, monkeypatch):
@@ -105,6 +110,22 @@ def test_a_step_is_that_of_the_recipe(step_of, monkeypatch):
     expected = loss_and_gradient(step_of(fp8=True)[1], plan.data.training.rows[:8])
     assert loss == pytest.approx(expected[0], rel=0.01)
     assert torch.cosine_similarity(gradient.flatten(), expected[1].flatten(), dim=0) > 0.95
+
+
+def test_each_product_of_a_step_is_that_of_the_recipe(step_of, monkeypatch):
+    errors, product = [], Fp8Matrix._product
+
+    def compared(self, rows, kind, weight, width):
+        found = product(self, rows, kind, weight, width)
+        codes, scales = rounded(rows, kind, 1)
+        exact = codes @ weight[:width, : rows.shape[1]].float().T * scales * self._scales[0, 0]
+        errors.append((found - exact).norm() / exact.norm().clamp(min=1e-30))
+        return found
+
+    plan, step = step_of(fp8=True, graphs=False)
+    monkeypatch.setattr(Fp8Matrix, "_product", compared)
+    loss_and_gradient(step, plan.data.training.rows[:8])
+    assert max(errors) < 2**-8  # bfloat16's rounding
 
 
 def test_the_weights_shrink_as_estimated(step_of):
