@@ -21,13 +21,14 @@ def gpu_check() -> str:
 
 
 def gpu_headlines() -> list[tuple[str, str]]:
-    """Returns the README's line on a GPU's speed, if the 1B backbone has been timed."""
+    """Returns the README's lines on a GPU's speed, one for each backbone that has been timed."""
     results = read(_TIMINGS) if is_recorded(_TIMINGS) else {"cases": []}
-    parts = [
-        f"{ours:.1f}× on rows of {row[OURS]['tokens']:,} tokens"
-        for row in measured_rows(results, BESIDE_PEFT)
-        if (ours := speedup(row, OURS, PEFT)) and row[OURS]["backbone"] == "1B"
+    speedups: dict[str, list[str]] = {}
+    for row in measured_rows(results, BESIDE_PEFT):
+        if ours := speedup(row, OURS, PEFT):
+            text = f"{ours:.1f}× on rows of {row[OURS]['tokens']:,} tokens"
+            speedups.setdefault(row[OURS]["backbone"], []).append(text)
+    return [
+        (f"Speed over uncompiled PEFT, {results['hardware']}, {name} backbone", ", ".join(texts))
+        for name, texts in speedups.items()
     ]
-    if not parts:
-        return []
-    return [(f"Training speed, {results['hardware']}, 1B backbone", ", ".join(parts))]

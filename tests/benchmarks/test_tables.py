@@ -143,7 +143,7 @@ def test_gpu_tables_have_only_what_is_measured(checkout):
     ]:
         assert expected in text
     assert "| 7B |" not in text
-    headline = "| Training speed, 1 H100, 1B backbone | 20.0× on rows of 40 tokens |"
+    headline = "| Speed over uncompiled PEFT, 1 H100, 1B backbone | 20.0× on rows of 40 tokens |"
     assert headline in tables.headline()
 
 
