@@ -23,15 +23,17 @@ def whiten_adapters(
 
     Every replica runs the same rows as one microbatch, so that the layout has no say in it.
     """
+    adapted = {name: task for name, task in tasks.items() if task.has_adapter}
+    if not adapted:
+        return
     table = train_step.table
+    by_task = table.current_parts()
     # A start that rows share counts for each of them, as it does in the loss.
     model = replace(train_step.runner.model, share_prefix=False)
-    for name, task in tasks.items():
-        if not task.has_adapter:
-            continue
+    for name, task in adapted.items():
         runner = BatchRunner(model, {name: task})
         packed = runner.pack(dict(enumerate(_sample(task, training.of(name)))))
-        parts = {name: table.current_parts()[name]}
+        parts = {name: by_task[name]}
         run = partial(runner.run_forward, packed, parts, lambda _, states: (states, None))
         found = measure_shrinking(model.stage, packed.microbatch, set(table.specs[name]), run)
         table.set_buffers(name, {f"{array}_shrinking": x for array, x in found.items()})

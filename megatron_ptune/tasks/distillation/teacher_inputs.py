@@ -40,13 +40,11 @@ class TeacherInputs:
         if not isinstance(architecture.positions, RelativePositions):
             limit = architecture.max_positions
         self.task = replace(
-            task,
+            task.untuned(),
             template=_teachers_template(task.template),
             options={},
             tokens_to_generate=1,  # so that no input is cut for the answer's sake
             row_format=replace(task.row_format, max_seq_length=limit),
-            depth=None,
-            has_adapter=False,
         )
         self.encoder = row_encoder_for(self.task, tokenizer, architecture)
 
