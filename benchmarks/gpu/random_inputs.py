@@ -81,7 +81,7 @@ class _StateDict:
         return tuple(self._tensors[key].shape)
 
     def read(self, key: str, region: Region) -> Tensor:
-        return self._tensors[key][region].cpu()  # the fingerprint is taken on the host
+        return self._tensors[key][region]
 
 
 def random_case(backbone: RandomBackbone, size: RowSize, steps: int) -> Case:

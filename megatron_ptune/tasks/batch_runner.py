@@ -17,6 +17,7 @@ from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.batching.packing import PromptOffsets, pack_sequences
 from megatron_ptune.model.graphs.padded_batch import PaddedBatch
 from megatron_ptune.model.graphs.training_graphs import CudaGraphRunner
+from megatron_ptune.model.prompts.bundles import BundledParts
 from megatron_ptune.model.prompts.parts import Parts
 from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 from megatron_ptune.parallel.microbatches import assign_rows
@@ -87,15 +88,15 @@ class BatchRunner:
         return PackedBatch(rows, microbatches)
 
     def backward(
-        self, batch: PackedBatch | Sequence[Row], prompts: Parts, loss_scale: float = 1.0
+        self, batch: PackedBatch | Sequence[Row], prompts: BundledParts, loss_scale: float = 1.0
     ) -> Tensor:
-        """Add this replica's part of the scaled gradient to each part's `grad`.
+        """Add this replica's part of the scaled gradient to each bundle's `grad`.
 
         The loss is the rows' sum, over their objectives' divisors. Returns this rank's part of it:
         the parts of all ranks add up to the whole.
         """
         batch = batch if isinstance(batch, PackedBatch) else self.prepare(batch)
-        rows, microbatches = batch.rows, batch.microbatches
+        rows, microbatches, prompts = batch.rows, batch.microbatches, self.model.rounded(prompts)
         by_objective = self._by_objective(dict(enumerate(rows)))
         divisor = sum(objective.divisor(x.values()) for objective, x in by_objective.items())
         first_passes = {
@@ -114,7 +115,8 @@ class BatchRunner:
                 loss = sum(losses[1:], losses[0]) / divisor
             return loss * loss_scale, loss.detach()
 
-        losses = self._run(microbatches, prompts, finish, backward=True)
+        forward = partial(self._training_pass, prompts)
+        losses = run_pipeline(self._world, microbatches, forward, finish, backward=True)
         if self._world.holds_results:
             return torch.stack(losses).sum()
         return torch.zeros((), device=self._world.device)
@@ -153,7 +155,7 @@ class BatchRunner:
         finish: Callable[[PackedRows, Tensor], tuple[Tensor, _Result]],
     ) -> list[_Result]:
         """Pass one microbatch through this replica. The last stage gets what `finish` gives."""
-        return self._run([packed], prompts, finish, backward=False)
+        return self._without_gradients([packed], prompts, finish)
 
     def outputs(
         self, packed: PackedRows, states: Tensor, prompts: Parts
@@ -174,7 +176,8 @@ class BatchRunner:
 
     @cached_property
     def _graphs(self) -> CudaGraphRunner | None:
-        return None if self.model.recorder is None else CudaGraphRunner(self.model.recorder)
+        model = self.model
+        return None if model.recorder is None else CudaGraphRunner(model, model.recorder)
 
     def _objective(self, row: Row) -> Objective:
         return OBJECTIVES[self._tasks[row.task].objective]
@@ -212,24 +215,28 @@ class BatchRunner:
             return states, values
 
         here: dict[int, _Result] = {}
-        for values in self._run(microbatches, prompts, finish, backward=False):
+        for values in self._without_gradients(microbatches, prompts, finish):
             here |= values
         ranks = self._world.everyone.all_gather_object(here if self._world.holds_results else {})
         return {index: value for values in ranks for index, value in values.items()}
 
-    def _run(
+    def _without_gradients(
         self,
         microbatches: list[PackedRows],
         prompts: Parts,
         finish: Callable[[PackedRows, Tensor], tuple[Tensor, _Result]],
-        *,
-        backward: bool,
     ) -> list[_Result]:
-        def forward(packed: PackedRows, received: Tensor | None) -> Tensor:
-            batch = packed.microbatch
-            if not (backward and self._graphs and packed.padded):
-                return self.model(batch, received, prompts, self._held)
-            states = self._graphs(packed.padded, received, self.model.stacked(batch, prompts))
-            return states[: len(batch.output_indices)] if self._world.is_last_stage else states
+        forward = partial(self._plain_pass, prompts)
+        return run_pipeline(self._world, microbatches, forward, finish, backward=False)
 
-        return run_pipeline(self._world, microbatches, forward, finish, backward=backward)
+    def _plain_pass(self, prompts: Parts, packed: PackedRows, received: Tensor | None) -> Tensor:
+        return self.model(packed.microbatch, received, prompts, self._held)
+
+    def _training_pass(
+        self, prompts: BundledParts, packed: PackedRows, received: Tensor | None
+    ) -> Tensor:
+        if self._graphs is None or packed.padded is None:
+            return self._plain_pass(prompts, packed, received)
+        states = self._graphs(packed.padded, received, prompts)
+        is_last = self._world.is_last_stage
+        return states[: len(packed.microbatch.output_indices)] if is_last else states

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_ptune.config.specs.hyperparameters import OptimizerSpec
 from megatron_ptune.data.rows import Row
-from megatron_ptune.model.prompts.parts import Parts
+from megatron_ptune.model.prompts.bundles import BundledParts
 from megatron_ptune.model.prompts.table import PromptTable
 from megatron_ptune.tasks.batch_runner import BatchRunner, PackedBatch
 from megatron_ptune.training.optim.factory import build_optimizer
@@ -99,33 +99,25 @@ class TrainStep:
         A prompt encoder runs once: detached copies of its output first gather the gradient.
         """
         scale = 1.0 if self.loss_scale is None else self.loss_scale.value
-        self.table.zero_grad()
         prompts = self.table(step)
-        detached = {
-            task: {name: part.detach().requires_grad_() for name, part in parts.items()}
-            for task, parts in prompts.items()
-        }
-        loss = self.runner.backward(rows, detached, scale)
-        outputs = [part for parts in prompts.values() for part in parts.values()]
-        if outputs:
-            torch.autograd.backward(outputs, self._reduced_gradients(detached, 1 / scale))
+        leaves = prompts.as_leaves()
+        loss = self.runner.backward(rows, leaves, scale)
+        self.table.zero_grad()  # only now, while a GPU has work
+        if prompts.tensors:
+            torch.autograd.backward(prompts.tensors, self._reduced_gradients(leaves, 1 / scale))
             self.table.complete_gradients()
         return loss
 
-    def _reduced_gradients(self, detached: Parts, factor: float) -> list[Tensor]:
+    def _reduced_gradients(self, leaves: BundledParts, factor: float) -> list[Tensor]:
         world = self.world
-        specs = self.table.specs
-        named = [(specs[task][name], x) for task in detached for name, x in detached[task].items()]
-        local = [torch.zeros_like(part) if part.grad is None else part.grad for _, part in named]
+        local = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.tensors]
         total = world.data.all_reduce_(torch.cat([x.flatten() for x in local])) * factor
         flat_gradients = total.split([x.numel() for x in local])
-        gradients = []
-        for (spec, part), gradient in zip(named, flat_gradients, strict=True):
+        for (_, _, spec), gradient in zip(leaves.bundles, flat_gradients, strict=True):
             if spec.split_dim is None and spec.tp_reduction == "mean":
                 # TP ranks hold the same gradient but for rounding; the mean keeps copies equal.
                 world.tensor.all_reduce_(gradient).div_(world.tensor.size)
-            gradients.append(gradient.view_as(part))
-        return gradients
+        return [flat.view_as(x) for flat, x in zip(flat_gradients, local, strict=True)]
 
     def _local_squared_norm(self) -> Tensor:
         """This rank's part of the squared gradient norm: every entry is counted on one rank."""

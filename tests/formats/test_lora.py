@@ -12,6 +12,7 @@ from megatron_ptune import UserError, load, train
 from megatron_ptune.formats.converters.peft.folder import AdapterFolder
 from megatron_ptune.formats.converters.peft.lora import read_lora
 from megatron_ptune.formats.storage.archive import read_archive
+from megatron_ptune.model.prompts.bundles import Bundle, BundledParts
 from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.engines import by_transformers, exported, input_ids
 from tests.support.loras import imported_lora, peft_lora
@@ -21,6 +22,7 @@ from tests.support.processes import exit_status, ptune
 from tests.support.runs import (
     DEEP_LORA,
     LORA,
+    gradients_of,
     make_config,
     make_train_step,
     records,
@@ -54,8 +56,10 @@ def test_loss_and_gradients_equal_peft(tiny, tmp_path, name):
     rows = [x for x in plan.data.training.rows if len(x) != architecture.longrope_threshold]
     arrays = read_lora(AdapterFolder(tmp_path / "values"), architecture)
     assert architecture.experts or arrays.keys() == plan.prompts.arrays["kind"].keys()
-    parts = {key: torch.tensor(array, requires_grad=True) for key, array in arrays.items()}
-    loss = train_step.runner.backward(rows, {"kind": parts})
+    bundles = [Bundle("kind", (key,), plan.prompts.arrays["kind"][key]) for key in arrays]
+    tensors = [torch.tensor(array[None], requires_grad=True) for array in arrays.values()]
+    parts = BundledParts(["kind"], bundles, tensors)
+    loss = train_step.runner.backward(rows, parts)
 
     peer.set_experts_implementation("eager")  # the others have no float64
     peer.double()
@@ -67,7 +71,9 @@ def test_loss_and_gradients_equal_peft(tiny, tmp_path, name):
         parameter.data = parameter.data if parameter.grad is None else parameter.grad
     peer.save_pretrained(tmp_path / "gradients")
     for key, gradient in read_lora(AdapterFolder(tmp_path / "gradients"), architecture).items():
-        assert relative_error(parts[key].grad, torch.tensor(gradient)) < TOLERANCE, key
+        assert (
+            relative_error(gradients_of(parts)["kind"][key], torch.tensor(gradient)) < TOLERANCE
+        ), key
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "neox", "qwen3_5", "qwen3-moe", "flan-t5"])

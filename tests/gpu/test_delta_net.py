@@ -129,12 +129,9 @@ def test_training_in_bf16_stays_near_the_cpus_losses(tiny, tmp_path, either_path
 def gradient_of(config):
     """Of all the prompts' parts, recurrent states included."""
     plan, train_step = make_train_step(config)
-    prompts = {
-        task: {name: part.detach().requires_grad_() for name, part in parts.items()}
-        for task, parts in train_step.table(step=1).items()
-    }
+    prompts = train_step.table(step=1).as_leaves()
     train_step.runner.backward(plan.data.training.rows[:4], prompts)
-    return torch.cat([x.grad.flatten() for parts in prompts.values() for x in parts.values()]).cpu()
+    return torch.cat([x.grad.flatten() for x in prompts.tensors]).cpu()
 
 
 @pytest.mark.parametrize(

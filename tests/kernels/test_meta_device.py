@@ -79,10 +79,7 @@ def test_the_launches_of_a_llama_layer(tmp_path, changes, most):
         rows, train_step = step_on_meta_device(
             make_config(folder, backbone, changes | BF16), fused=True
         )
-        prompts = {
-            task: {name: part.detach().requires_grad_() for name, part in parts.items()}
-            for task, parts in train_step.table(step=1).items()
-        }
+        prompts = train_step.table(step=1).as_leaves()
         with OneDevice() as mode, launches_replaced(mode.launch):
             train_step.runner.backward(rows, prompts)
         return mode.launches

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.distributed._tools import fake_collectives  # noqa: F401 (collectives on meta tensors)
 
+from megatron_ptune.model.loading.fingerprint import Fingerprint
 from megatron_ptune.model.loading.weight_loading import load_stage
 from megatron_ptune.model.prompts.table import PromptTable
 from megatron_ptune.tasks.batch_runner import BatchRunner
@@ -37,7 +38,8 @@ def step_on_meta_device(config, *, fused):
         kernels = pytest.importorskip("megatron_ptune.kernels.fused")
         runtime = replace(runtime, kernels=kernels.FUSED, attention=[kernels.TritonAttention])
     backbone, layers = plan.backbone, plan.placement.stages[0]
-    stage, _ = load_stage(backbone.pretrained, backbone.architecture, layers, runtime)
+    with patch.object(Fingerprint, "add"):  # which would read the weights on the device
+        stage, _ = load_stage(backbone.pretrained, backbone.architecture, layers, runtime)
     hyperparameters, _ = plan.hyperparameters.at(1.0)
     with torch.no_grad():
         parts, encoder = real.table(step=1), hyperparameters.encoder

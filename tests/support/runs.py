@@ -170,19 +170,22 @@ def make_train_step(config):
 
 def loss_and_gradient(train_step, rows, micro_rows=None, loss_scale=1.0):
     """The gradient of all tasks' vectors, or keys and values, one after another."""
-    prompts = {
-        task: {name: part.detach().requires_grad_() for name, part in parts.items()}
-        for task, parts in train_step.table(step=1).items()
-    }
+    prompts = train_step.table(step=1).as_leaves()
     batch = train_step.runner.prepare(rows, micro_rows or len(rows))
     loss = train_step.runner.backward(batch, prompts, loss_scale)
     gradients = [
-        part.grad
-        for task, parts in prompts.items()
+        part
+        for task, parts in gradients_of(prompts).items()
         for name, part in parts.items()
         if train_step.table.specs[task][name].rate_group == "prompt"
     ]
     return loss.item(), torch.cat(gradients)
+
+
+def gradients_of(leaves):
+    return leaves.holding(
+        [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.tensors]
+    )
 
 
 def vectors_of(table):

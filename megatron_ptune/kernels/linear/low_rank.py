@@ -148,7 +148,8 @@ class _AdaptedMatmul(torch.autograd.Function):
             kept[::3], kept[1::3], kept[2::3], ctx.columns, strict=True
         ):
             by_inner = ctx.routing.only_own(F.linear(gradient[:, span], up))
-            by_factors += [by_inner.T @ inputs, inner.T @ gradient[:, span]]
+            # B's is made in B's own order, so that nothing has to copy it.
+            by_factors += [by_inner.T @ inputs, (gradient[:, span].T @ inner).T]
             if by_inputs is not None:
                 by_inputs.addmm_(by_inner, down)
         return by_inputs, None, None, None, None, *by_factors

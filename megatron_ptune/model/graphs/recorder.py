@@ -1,10 +1,9 @@
 """Whether a stage runs through CUDA graphs, and recording them for training or inference."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from megatron_ptune.config.specs.execution import KernelRequest
@@ -71,16 +70,3 @@ def _experts_wait(stage: Stage) -> bool:
     device, has_experts = stage.runtime.world.device, stage.architecture.experts is not None
     on_gpu = device.type == "cuda"
     return has_experts and on_gpu and grouped_matmul_waits(device, stage.runtime.dtype)
-
-
-def flattened(prompts: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, torch.Size]]:
-    """The prompts as at most one input of a graph, which takes one copy, and their shapes."""
-    shapes = {name: prompt.shape for name, prompt in prompts.items() if len(prompt)}
-    inputs = [torch.cat([prompts[name].flatten() for name in shapes])] if shapes else []
-    return inputs, shapes
-
-
-def unflattened(inputs: Sequence[Tensor], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-    """The prompts again, from the first of a graph's inputs."""
-    parts = inputs[0].split([shape.numel() for shape in shapes.values()]) if shapes else ()
-    return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}

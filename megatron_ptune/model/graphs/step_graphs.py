@@ -1,6 +1,6 @@
 """The engine's steps through CUDA graphs: decoding, any prefill beside it, and the head."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from megatron_ptune.model.graphs.buckets import Bucket, Buckets, DecodeSizes
 from megatron_ptune.model.graphs.cuda_graph import ForwardGraph, warm_up
 from megatron_ptune.model.graphs.padded_batch import AttentionNeeds, PaddedBatch, StaticBatch
 from megatron_ptune.model.graphs.pool import GraphPool
-from megatron_ptune.model.graphs.recorder import GraphRecorder, flattened, unflattened
+from megatron_ptune.model.graphs.recorder import GraphRecorder
 
 # With no activations to keep, a pool is small, and can afford some memory that is not shared.
 _MAX_GROWTH = 4
@@ -64,7 +64,7 @@ class StepGraphs:
         if prefill is not None:
             prefill, prompts = self._with_padded_prompts(prefill, prompts)
         padded = self._pad(decode, prefill, drawn)
-        inputs, shapes = flattened(prompts)
+        inputs, shapes = _flattened(prompts)
         inputs += [] if received is None else [received]
 
         pool = self._decoding if prefill is None else self._prefilling
@@ -152,7 +152,7 @@ class StepGraphs:
     ) -> list[Tensor]:
         """`inputs` are the prompts, flattened, if there are any, and then what was received."""
         received = None if self._world.is_first_stage else inputs[-1]
-        prompts = {**unflattened(inputs, shapes), **adapters.factors}
+        prompts = {**_unflattened(inputs, shapes), **adapters.factors}
         states = self._stage(batch.microbatch(cache), received, prompts)
         if not self._world.is_last_stage:
             return [states]
@@ -174,3 +174,16 @@ def _with_spare_keys(batch: Microbatch, first: int, count: int) -> Microbatch:
     segments = [replace(x, keys=x.keys + count * (x.keys >= first)) for x in plan.segments]
     queries = replace(batch.encoder.queries, self_plan=AttentionPlan(segments, plan.device))
     return replace(batch, encoder=replace(batch.encoder, queries=queries))
+
+
+def _flattened(prompts: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, torch.Size]]:
+    """The prompts as at most one input of a graph, which takes one copy, and their shapes."""
+    shapes = {name: prompt.shape for name, prompt in prompts.items() if len(prompt)}
+    inputs = [torch.cat([prompts[name].flatten() for name in shapes])] if shapes else []
+    return inputs, shapes
+
+
+def _unflattened(inputs: Sequence[Tensor], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    """The prompts again, from the first of a graph's inputs."""
+    parts = inputs[0].split([shape.numel() for shape in shapes.values()]) if shapes else ()
+    return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}

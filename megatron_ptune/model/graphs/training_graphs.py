@@ -1,18 +1,20 @@
 """Training a stage through CUDA graphs: one for each bucket of microbatch sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from megatron_ptune.kernels.trial import outcome
+from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.graphs.buckets import Bucket, Buckets
 from megatron_ptune.model.graphs.cuda_graph import Graph, warm_up
 from megatron_ptune.model.graphs.padded_batch import AttentionNeeds, PaddedBatch, StaticBatch
 from megatron_ptune.model.graphs.pool import GraphPool
-from megatron_ptune.model.graphs.recorder import GraphRecorder, flattened, unflattened
+from megatron_ptune.model.graphs.recorder import GraphRecorder
+from megatron_ptune.model.prompts.bundles import BundledParts
+from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 
 
 class CudaGraphRunner:
@@ -21,10 +23,9 @@ class CudaGraphRunner:
     A pipeline's stages send each other padded states, so one whose graphs have failed still pads.
     """
 
-    def __init__(self, recorder: GraphRecorder) -> None:
-        self._recorder, self._stage = recorder, recorder.stage
-        self._world = self._stage.runtime.world
-        self._needs = AttentionNeeds.of(self._stage, with_gradient=True)
+    def __init__(self, model: PromptedStage, recorder: GraphRecorder) -> None:
+        self._model, self._recorder, self._world = model, recorder, model.world
+        self._needs = AttentionNeeds.of(model.stage, with_gradient=True)
         self._buckets = Buckets()
         self._pools: list[GraphPool[Graph]] = []
         self._is_checked = False
@@ -36,11 +37,11 @@ class CudaGraphRunner:
         return padded
 
     def __call__(
-        self, padded: PaddedBatch, received: Tensor | None, prompts: Mapping[str, Tensor]
+        self, padded: PaddedBatch, received: Tensor | None, prompts: BundledParts
     ) -> Tensor:
         """The stage's results, with the padding."""
-        inputs, shapes = flattened(prompts)
-        inputs += [] if received is None else [received]
+        prompts = prompts.only(self._model.reads)
+        inputs = [*prompts.tensors, *([] if received is None else [received])]
         if self._recorder.has_failed:  # as it may have in validation
             self._pools.clear()
         pool = self._idle_pool()
@@ -48,7 +49,7 @@ class CudaGraphRunner:
             return graph(*inputs)
 
         batch = pool.new_batch(padded)
-        run_stage = partial(self._run_stage, batch, shapes)
+        run_stage = partial(self._run_stage, batch, prompts)
         if self._recorder.has_failed or not inputs:  # a linear probe has no backward pass to record
             return run_stage(*inputs)
         graph = self._record(run_stage, inputs, pool.neighbour())
@@ -81,9 +82,8 @@ class CudaGraphRunner:
             return graph
         return graph if self._recorder.agrees(outcome(graph, *inputs), expected) else None
 
-    def _run_stage(
-        self, batch: StaticBatch, shapes: Mapping[str, torch.Size], *inputs: Tensor
-    ) -> Tensor:
-        """`inputs` are the prompts, flattened, if there are any, and then what was received."""
+    def _run_stage(self, batch: StaticBatch, prompts: BundledParts, *inputs: Tensor) -> Tensor:
+        """`inputs` are the tensors of the prompts' bundles, and then what was received."""
         received = None if self._world.is_first_stage else inputs[-1]
-        return self._stage(batch.microbatch(), received, unflattened(inputs, shapes))
+        parts = prompts.holding(inputs[: len(prompts.bundles)])
+        return self._model(batch.microbatch(), received, parts, HeldAdapters())

@@ -11,6 +11,7 @@ import hashlib
 from collections import Counter
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from megatron_ptune.parallel.group import Group
@@ -23,12 +24,15 @@ _ROWS_AT_ONCE = 1024  # so that a tensor in half precision has no whole copy in 
 class Fingerprint:
     """A digest of a checkpoint's weights, which is the same on every layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        """`device` makes the sums, which take a CPU over a second for a billion weights."""
+        self._device = device
         self._sums: dict[tuple[str, str, str], int] = {}
 
     def add(self, name: str, key: str, region: Region, values: Tensor) -> None:
         """Count `values`, that region of the checkpoint's tensor `key`, under `name`."""
-        row_sums = np.concatenate([_row_sums(rows) for rows in values.split(_ROWS_AT_ONCE)])
+        sums = [_row_sums(rows.to(self._device)) for rows in values.split(_ROWS_AT_ONCE)]
+        row_sums = torch.cat(sums).cpu().numpy().view(np.uint64)
         row_numbers = np.arange(region[0].start, region[0].stop, dtype=np.uint64)
         row_weights = 2 * row_numbers + np.uint64(1)
         self._sums[name, key, repr(region)] = int(row_sums @ row_weights)
@@ -57,6 +61,8 @@ class Fingerprint:
         return hashlib.sha256("".join(lines).encode()).hexdigest()[:32]
 
 
-def _row_sums(rows: Tensor) -> np.ndarray:
-    bits = rows.float().numpy().view(np.uint32)
-    return bits.sum(axis=tuple(range(1, bits.ndim)), dtype=np.uint64)
+def _row_sums(rows: Tensor) -> Tensor:
+    bits = rows.float()[..., None].flatten(1).view(torch.int32)
+    if bits.is_cpu:  # NumPy widens them as it adds, with no copy
+        return torch.from_numpy(bits.numpy().view(np.uint32).sum(axis=1, dtype=np.int64))
+    return bits.long().bitwise_and_(2**32 - 1).sum(dim=1)

@@ -28,7 +28,7 @@ class WeightReader:
     def __init__(self, weights: Weights, device: torch.device) -> None:
         self._weights, self._device = weights, device
         self._tables: dict[str, Tensor] = {}
-        self.fingerprint = Fingerprint()
+        self.fingerprint = Fingerprint(device)
 
     def parameter(self, module: nn.Module, kind: str, sources: list[TensorSource]) -> Tensor:
         weight = torch.zeros_like(module.get_parameter(kind), device=self._device)

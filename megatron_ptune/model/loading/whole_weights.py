@@ -101,7 +101,7 @@ class WholeWeights:
 
     def fingerprint(self) -> str:
         """The backbone's fingerprint, for which every tensor is read."""
-        fingerprint = Fingerprint()
+        fingerprint = Fingerprint(torch.device("cpu"))
         for name, sources in self._sources.items():
             for source, shape in zip(sources, self.shapes(name), strict=True):
                 for _ in self._stored_blocks(source, shape, fingerprint=fingerprint):

@@ -19,6 +19,7 @@ from megatron_ptune.model.graphs.recorder import GraphRecorder
 from megatron_ptune.model.methods import array_specs
 from megatron_ptune.model.methods.deep import DeepPrompt
 from megatron_ptune.model.methods.shallow import ShallowPrompt
+from megatron_ptune.model.prompts.bundles import Bundle, BundledParts
 from megatron_ptune.model.prompts.parts import Parts
 from megatron_ptune.model.stage import Stage
 from megatron_ptune.parallel.world import World
@@ -67,6 +68,21 @@ class PromptedStage:
             for task, attachment in batch.attachments:
                 stacks[EMBEDDINGS].append(self._projected(task, attachment, parts))
         return {name: x[0] if len(x) == 1 else torch.cat(x) for name, x in stacks.items()}
+
+    def reads(self, bundle: Bundle) -> bool:
+        """Whether the stage itself reads these arrays, on rows without attachments."""
+        spec = bundle.spec
+        return all(spec.shape) and (is_lora(spec.name) or spec.name in self._stacked_names)
+
+    def rounded(self, parts: BundledParts) -> BundledParts:
+        """Returns the parts with any adapters in bfloat16 if that is the precision, all at once.
+
+        Under float16 some linears stay in float32, so there each rounds its own.
+        """
+        if self.stage.runtime.dtype != torch.bfloat16:
+            return parts
+        pairs = zip(parts.bundles, parts.tensors, strict=True)
+        return parts.holding([x.bfloat16() if is_lora(b.spec.name) else x for b, x in pairs])
 
     def _factors(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields this rank's share of any adapter among one task's parts."""

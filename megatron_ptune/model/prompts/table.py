@@ -1,7 +1,10 @@
 """What a run trains: this rank's parts of its tasks' prompts."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from megatron_ptune.config.specs.hyperparameters import EncoderSpec
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, Prompt
 from megatron_ptune.config.specs.sharding import HeadSplit
 from megatron_ptune.model.methods.method import ArraySpecs, RateGroup
+from megatron_ptune.model.prompts.bundles import Bundle, BundledParts
 from megatron_ptune.model.prompts.parts import Parts, joined_slices, own_slice, whole_prompts
 from megatron_ptune.model.prompts.prompt_encoders import build_encoder
 from megatron_ptune.model.prompts.whitening import whitened
@@ -59,9 +63,18 @@ class PromptTable(nn.Module):
             }
         by_task = [
             _TaskParameters(
-                x, (buffers or {}).get(task, {}), specs[task], freezes_start=task in frozen_starts
+                parts,
+                (buffers or {}).get(task, {}),
+                specs[task],
+                world.device,
+                freezes_start=task in frozen_starts,
             )
-            for task, x in initial.items()
+            for task, parts in initial.items()
+        ]
+        self._bundles = [
+            Bundle(task, names, specs[task][names[0]])
+            for task, parameters in zip(initial, by_task, strict=True)
+            for names in parameters.bundles
         ]
         self.prompts = nn.ModuleList(by_task)
         self._stored_specs = {
@@ -80,7 +93,7 @@ class PromptTable(nn.Module):
         self._split_dims = {f"encoder.{name}": dim for name, dim in encoder_dims.items()}
         if not self._repeats_heads:
             self._split_dims |= {name: x.split_dim for name, x in self._stored_specs.items()}
-        self.to(world.device)
+        self.encoder.to(world.device)
 
     def split_dim(self, name: str) -> int | None:
         """The dimension of a parameter or buffer that is divided over TP, if any."""
@@ -120,35 +133,33 @@ class PromptTable(nn.Module):
                 whole = torch.tensor(arrays[name])
                 tensor.copy_(self._world.tensor.shard(whole, self.split_dim(name)))
 
-    def forward(self, step: int) -> Parts:
+    def forward(self, step: int) -> BundledParts:
         """The prompts for a training step. Dropout depends on the seed and step alone."""
-        self.train()
+        self.encoder.train()
         with self._seeded("dropout", step):
             return self._encode()
 
     @torch.no_grad()
     def current_parts(self) -> Parts:
-        """This rank's parts of the prompts, without dropout. The next step may change them."""
-        self.eval()
-        return {
-            task: {name: part.detach() for name, part in parts.items()}
-            for task, parts in self._encode().items()
-        }
+        """A copy of this rank's parts of the prompts, without dropout."""
+        self.encoder.eval()
+        return {task: dict(parts) for task, parts in self._encode().items()}
 
     def finished(self) -> dict[str, Prompt]:
         """Each task's whole prompt as it is now, without dropout. All ranks ask together."""
         return whole_prompts(self.current_parts(), self.specs, self._heads, self._world)
 
-    def _encode(self) -> Parts:
-        parts = {task: prompt() for task, prompt in zip(self._tasks, self.prompts, strict=True)}
-        for task, arrays in parts.items():
-            if EMBEDDINGS in arrays:
-                arrays[EMBEDDINGS] = self._output_scale * self.encoder(arrays[EMBEDDINGS])
-            if self._repeats_heads:
-                for name, whole in arrays.items():
-                    spec = self.specs[task][name]
-                    arrays[name] = own_slice(spec, whole, self._heads, self._world)
-        return parts
+    def _encode(self) -> BundledParts:
+        tensors = []
+        stacks = chain.from_iterable(prompt() for prompt in self.prompts)
+        for (_, _, spec), values in zip(self._bundles, stacks, strict=True):
+            if spec.name == EMBEDDINGS:
+                values = self._output_scale * self.encoder(values[0])[None]
+            if self._repeats_heads and spec.split_dim is not None:
+                bundled = replace(spec, split_dim=spec.split_dim + 1)
+                values = own_slice(bundled, values, self._heads, self._world)
+            tensors.append(values)
+        return BundledParts(self._tasks, self._bundles, tensors)
 
     @contextmanager
     def _seeded(self, *purpose: str | int) -> Iterator[None]:
@@ -175,6 +186,7 @@ class _TaskParameters(nn.Module):
         initial: Mapping[str, Tensor],
         buffers: Mapping[str, Tensor],
         specs: ArraySpecs,
+        device: torch.device,
         *,
         freezes_start: bool,
     ) -> None:
@@ -195,12 +207,38 @@ class _TaskParameters(nn.Module):
                 values = values / unit
             self.register_parameter(name, nn.Parameter(values.clone()))
 
-    def forward(self) -> dict[str, Tensor]:
-        parts, buffers = {}, dict(self.named_buffers())
-        for name, parameter in self.named_parameters():
-            shrinking, unit, offset, first = (buffers.get(name + x) for x in _BUFFER_SUFFIXES)
-            values = parameter if shrinking is None else whitened(parameter, shrinking)
+        self.to(device)
+        self.bundles = self._alike(specs)
+        """The names of the arrays that are computed together."""
+        self._bundled_buffers = [self._join_buffers(names) for names in self.bundles]
+
+    def forward(self) -> Iterator[Tensor]:
+        """Yields the arrays of each bundle, stacked."""
+        for names, buffers in zip(self.bundles, self._bundled_buffers, strict=True):
+            shrinking, unit, offset, first = buffers
+            values = torch.stack([getattr(self, name) for name in names])
+            values = values if shrinking is None else whitened(values, shrinking)
             values = values if unit is None else values * unit
             values = values if offset is None else values + offset
-            parts[name] = values if first is None else torch.cat([first, values[1:]])
-        return parts
+            yield values if first is None else torch.cat([first, values[:, 1:]], dim=1)
+
+    def _alike(self, specs: ArraySpecs) -> list[tuple[str, ...]]:
+        by_kind = defaultdict(list)
+        for name, _ in self.named_parameters():
+            has_buffers = (hasattr(self, name + suffix) for suffix in _BUFFER_SUFFIXES)
+            by_kind[replace(specs[name], name="", layer=0), *has_buffers].append(name)
+        return list(map(tuple, by_kind.values()))
+
+    def _join_buffers(self, names: tuple[str, ...]) -> list[Tensor | None]:
+        """Returns a bundle's buffers of each suffix as one tensor, of which they become views."""
+        joined: list[Tensor | None] = []
+        for suffix in _BUFFER_SUFFIXES:
+            if not hasattr(self, names[0] + suffix):
+                joined.append(None)
+                continue
+            stack = torch.stack([getattr(self, name + suffix) for name in names])
+            for name, view in zip(names, stack, strict=True):
+                setattr(self, name + suffix, view)
+            is_scalar = stack.ndim == 1  # as the unit of an adapter's B is
+            joined.append(stack[:, None, None] if is_scalar else stack)
+        return joined

@@ -24,8 +24,8 @@ _ROUNDING = 1e-5
 
 
 def whitened(a: Tensor, shrinking: Tensor) -> Tensor:
-    """Returns AP."""
-    return a.addmm(F.linear(a, shrinking), shrinking, alpha=-1)
+    """Returns AP for each of several A, each with its own V."""
+    return a.baddbmm(a @ shrinking.mT, shrinking, alpha=-1)
 
 
 def shrinking_for(inputs: Tensor) -> Tensor:

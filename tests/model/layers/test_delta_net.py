@@ -16,6 +16,7 @@ from tests.support.oracles import TOLERANCE
 from tests.support.processes import exit_status
 from tests.support.runs import (
     DEEP,
+    gradients_of,
     make_config,
     make_plan,
     make_train_step,
@@ -58,8 +59,9 @@ def test_each_packed_row_restarts_from_the_shared_prefix(tiny, tmp_path, referen
 def test_a_deep_prompt_starts_as_its_text_and_has_transformers_gradient(tiny, tmp_path, reference):
     plan, train_step = make_train_step(make_config(tmp_path, tiny("qwen3_5"), FROM_TEXT))
     rows = plan.data.training.rows[:4]
-    parts = {k: x.detach().requires_grad_() for k, x in train_step.table(step=1)["kind"].items()}
-    loss = train_step.runner.backward(rows, {"kind": parts})
+    prompts = train_step.table(step=1).as_leaves()
+    loss = train_step.runner.backward(rows, prompts)
+    gradients = gradients_of(prompts)["kind"]
 
     start = torch.tensor([(plan.tokenizer.encode(START) * 2)[:4]])
     with torch.no_grad():
@@ -85,7 +87,7 @@ def test_a_deep_prompt_starts_as_its_text_and_has_transformers_gradient(tiny, tm
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for number, (matrix, history) in leaves.items():
-        our_matrix, our_history = (parts[name].grad for name in state_names(number))
+        our_matrix, our_history = (gradients[name] for name in state_names(number))
         assert relative_error(our_matrix, matrix.grad[0].transpose(0, 1)) < TOLERANCE
         by_kind = history.grad[0, :, 1:].T.split([10, 10, 42], dim=1)
         by_head = torch.cat([x.unflatten(1, (2, -1)) for x in by_kind], dim=2)

@@ -14,7 +14,7 @@ def inputs_with(strengths, width=200, tokens=500):
 
 
 def strengths_after_whitening(inputs):
-    return torch.linalg.svdvals(whitened(inputs, shrinking_for(inputs)))
+    return torch.linalg.svdvals(whitened(inputs[None], shrinking_for(inputs)[None])[0])
 
 
 def test_the_strongest_directions_become_as_weak_as_the_last_of_them():

@@ -16,6 +16,7 @@ from tests.support.runs import (
     DEEP,
     KIND_TASK,
     READING_TASKS,
+    gradients_of,
     make_config,
     make_plan,
     make_train_step,
@@ -55,13 +56,7 @@ def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, m
     rows, model = plan.data.training.rows, transformers.AutoModel.from_pretrained(tiny(name)).eval()
     batch = train_step.runner.prepare(rows, micro_rows)
     train_step.run(batch, 1, train_step.peak_lr)  # so that the heads are not zero
-    prompts, ours = (
-        {
-            t: {k: x.detach().requires_grad_() for k, x in parts.items()}
-            for t, parts in train_step.table(1).items()
-        }
-        for _ in range(2)
-    )
+    prompts, ours = (train_step.table(step=1).as_leaves() for _ in range(2))
     losses, embedded = [], []
     for row in rows:
         parts, texts = (
@@ -86,9 +81,9 @@ def test_loss_and_gradient_equal_one_plain_pass(tiny, tmp_path, name, changes, m
     expected.backward()
     loss = train_step.runner.backward(train_step.runner.prepare(rows, micro_rows), ours)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    for task, parts in ours.items():
+    for task, parts in gradients_of(ours).items():
         for key, x in parts.items():
-            assert relative_error(x.grad, prompts[task][key].grad) < 1e-4, (task, key)
+            assert relative_error(x, gradients_of(prompts)[task][key]) < 1e-4, (task, key)
 
 
 def test_an_archive_predicts_and_evaluates_all_three(tiny, tmp_path):
