@@ -50,7 +50,7 @@ class Case:
         *inputs, answer = row
         task = {
             "taskname": name,
-            "prompt_template": f"<|VIRTUAL_PROMPT_0|>{template}",
+            "prompt_template": f"{'<|VIRTUAL_PROMPT_0|>' if self.virtual_tokens else ''}{template}",
             "total_virtual_tokens": self.virtual_tokens,
             "answer_field": answer,
             "truncate_field": max(inputs, key=lambda field: len(str(row[field]))),
@@ -74,7 +74,8 @@ class Case:
 
     def plan(self, *overrides: str) -> RunPlan:
         """Its prompt starts as plain embeddings, as the peer's would."""
-        start = [] if self.deep else ["model.prompt_tuning.start_scale=1"]
+        is_shallow = self.virtual_tokens and not self.deep
+        start = ["model.prompt_tuning.start_scale=1"] if is_shallow else []
         job = read_job(self.config(), [*start, *overrides])
         backbone, placement = open_job(job)
         if self.pretrained is not None:

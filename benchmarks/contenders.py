@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.cases import Case
-from benchmarks.peer import compile_by_region, load_model, padded_batch, summed_loss, with_prompt
+from benchmarks.peer import (
+    compile_by_region,
+    load_model,
+    padded_batch,
+    summed_loss,
+    with_lora,
+    with_prompt,
+)
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, layer_name
 from megatron_ptune.data.rows import Row
 from megatron_ptune.tasks.batch_runner import PackedBatch
@@ -26,8 +33,8 @@ def losses_agree(loss: float, expected: float, dtype: torch.dtype) -> bool:
 
 
 class Contender:
-    prompt: Tensor
-    """What trains; of our deep prompt, the first layer's part."""
+    parameters: list[nn.Parameter]
+    """What trains. An adapter's first two are the A and B of the first layer's queries."""
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
@@ -41,14 +48,16 @@ class Contender:
         """Returns the loss."""
         started = time.perf_counter()
         loss = self._step(rows)
-        if self.prompt.is_cuda:
+        if self.parameters[0].is_cuda:
             torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - started)
         return loss
 
-    def gradient_direction(self) -> Tensor:
-        assert self.prompt.grad is not None
-        gradient = self.prompt.grad.float().cpu().flatten()
+    def gradient_direction(self, number: int = 0) -> Tensor:
+        """That of one of the `parameters`."""
+        found = self.parameters[number].grad
+        assert found is not None
+        gradient = found.float().cpu().flatten()
         return gradient / gradient.norm()
 
     def _step(self, rows: Sequence[Row]) -> float:
@@ -60,7 +69,7 @@ class Ours(Contender):
         super().__init__()
         self.plan, self._train_step, self.kernels = case.train_step(*overrides)
         self.micro_rows = self.plan.loop.batch.micro_size
-        self.prompt = next(self._train_step.table.parameters())
+        self.parameters = list(self._train_step.table.parameters())
         self.next_rows: Sequence[Row] | None = None
         """If they are known, a step packs them while the device computes, as the trainer does."""
         self._ahead: tuple[Sequence[Row], PackedBatch] | None = None
@@ -71,7 +80,7 @@ class Ours(Contender):
             whole = arrays[EMBEDDINGS]
         else:
             whole = np.stack([arrays[layer_name(n)] for n in range(len(arrays))], axis=1)
-        return torch.tensor(whole, device=self.prompt.device)
+        return torch.tensor(whole, device=self.parameters[0].device)
 
     def _step(self, rows: Sequence[Row]) -> float:
         train_step, ahead, self._ahead = self._train_step, self._ahead, None
@@ -86,7 +95,7 @@ class Ours(Contender):
 
 
 class Peft(Contender):
-    """`backbone` is a model, or the name of one to load in `dtype`.
+    """`backbone` is a model, or the name of one to load in `dtype`. Without a `prompt`, it is LoRA.
 
     With `autocast`, products are in bfloat16 whatever the weights are. With `answers_only`, the
     head of a decoder runs on the targets alone.
@@ -95,7 +104,7 @@ class Peft(Contender):
     def __init__(
         self,
         backbone: str | nn.Module,
-        prompt: Tensor,
+        prompt: Tensor | None,
         dtype: torch.dtype = torch.float32,
         *,
         autocast: bool = False,
@@ -105,13 +114,18 @@ class Peft(Contender):
         super().__init__()
         self._answers_only = answers_only
         model = load_model(backbone, dtype) if isinstance(backbone, str) else backbone
-        self._model, self.prompt = with_prompt(model.to(prompt.device), prompt)
+        if prompt is None:
+            self._model = with_lora(model)
+        else:
+            self._model, _ = with_prompt(model.to(prompt.device), prompt)
+        self.parameters = [x for x in self._model.parameters() if x.requires_grad]
         if compiled:
             compile_by_region(model)
-        self._optimizer, self._autocast = torch.optim.AdamW([self.prompt], lr=_RATE), autocast
+        self._optimizer = torch.optim.AdamW(self.parameters, lr=_RATE, fused=True)
+        self._autocast = autocast
 
     def _step(self, rows: Sequence[Row]) -> float:
-        device = self.prompt.device
+        device = self.parameters[0].device
         batch = {key: tensor.to(device) for key, tensor in padded_batch(rows).items()}
         self._optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=self._autocast):
@@ -120,7 +134,7 @@ class Peft(Contender):
             else:
                 loss = self._model(**batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_([self.prompt], 1.0)
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self._optimizer.step()
         return float(loss.item())
 

@@ -75,7 +75,7 @@ def _measure_memory(case: Case, side: str) -> int:
         prompt = torch.ones(case.virtual_tokens, plan.backbone.architecture.hidden_size)
         prompt = prompt.cuda() if torch.cuda.is_available() else prompt
         contender = Peft(case.backbone, prompt, answers_only=True)
-    on_gpu = contender.prompt.is_cuda
+    on_gpu = contender.parameters[0].is_cuda
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     else:

@@ -13,6 +13,7 @@ from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.inference.engine.requests import Request
 
 _IGNORED = -100
+_LORA_RANK = 16
 
 
 def avoid_cudnn_attention() -> None:
@@ -49,6 +50,23 @@ def with_prompt(model: Any, prompt: Tensor) -> tuple[Any, nn.Parameter]:
     with torch.no_grad():
         parameter.copy_(prompt.flatten(1))
     return peer, parameter
+
+
+def with_lora(model: Any) -> Any:
+    """A PEFT model without dropout that has a new LoRA on all linear layers."""
+    import peft
+
+    settings = peft.LoraConfig(
+        r=_LORA_RANK,
+        lora_alpha=2 * _LORA_RANK,
+        target_modules="all-linear",
+        fan_in_fan_out=model.config.model_type == "gpt2",
+    )
+    peer = peft.get_peft_model(model, settings).eval()
+    for module in peer.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.cast_input_dtype_enabled = False  # autocast would only cast them back
+    return peer
 
 
 def compile_by_region(model: Any) -> None:

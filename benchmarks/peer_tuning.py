@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.peer import generate_answers, load_model, padded_batch, summed_loss, with_prompt
+from benchmarks.peer import (
+    generate_answers,
+    load_model,
+    padded_batch,
+    summed_loss,
+    with_lora,
+    with_prompt,
+)
 from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.evaluation.intervals import score_of
 from megatron_ptune.inference.evaluation.metrics import METRICS
 from megatron_ptune.training.plan.run_plan import RunPlan
 
-_LORA_RANK = 16
 _DECODED_AT_ONCE = 32
 # Rows of like length go together, which spares the peer most of its padding.
 _PADDED_TOKENS = 640
@@ -26,7 +32,7 @@ def tune_peer(plan: RunPlan, rate: float, prompt: Tensor | None = None) -> Any:
     """
     model, steps = load_model(plan.backbone.folder.name), plan.loop.schedule.total_steps
     torch.manual_seed(plan.prompts.seed)
-    peer = _with_lora(model) if prompt is None else with_prompt(model, prompt)[0]
+    peer = with_lora(model) if prompt is None else with_prompt(model, prompt)[0]
     peer.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
@@ -52,18 +58,6 @@ def peer_test_accuracy(plan: RunPlan, peer: Any) -> float:
 def peer_validation_loss(plan: RunPlan, peer: Any) -> float:
     """Returns the peer's mean loss over the targets of the validation rows."""
     return sum(loss.item() for loss in _loss_parts(peer, list(plan.data.validation.rows)))
-
-
-def _with_lora(model: Any) -> Any:
-    import peft
-
-    settings = peft.LoraConfig(
-        r=_LORA_RANK,
-        lora_alpha=2 * _LORA_RANK,
-        target_modules="all-linear",
-        fan_in_fan_out=model.config.model_type == "gpt2",
-    )
-    return peft.get_peft_model(model, settings).eval()
 
 
 def _loss_parts(peer: Any, rows: Sequence[Row]) -> Iterator[Tensor]:

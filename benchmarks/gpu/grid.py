@@ -8,6 +8,7 @@ from benchmarks.gpu.shapes import DELTA_NET, EXPERTS, FULL_SHAPES, QWEN, TINY_SH
 from benchmarks.markdown import Json
 
 BESIDE_PEFT, TRAINING, DECODING, ATTENTION = "beside PEFT", "training", "decoding", "attention"
+BESIDE_LORA = "beside PEFT's LoRA"
 OURS, INT8, NF4, PEFT, COMPILED = "ours", "int8", "nf4", "peft", "peft_compiled"
 TORCH, TRITON = "torch", "triton"
 
@@ -15,7 +16,7 @@ TORCH, TRITON = "torch", "triton"
 @dataclass(frozen=True)
 class RowSize:
     tokens: int
-    """On average, with the virtual tokens."""
+    """On average, with any virtual tokens."""
     batch: int
     spread: float = 0.5
     """How far lengths go from the average, as a share of it.
@@ -62,6 +63,10 @@ class Turn:
         """An optional one that it needs."""
         return {PEFT: "peft", COMPILED: "peft", NF4: "bitsandbytes"}.get(self.side)
 
+    @property
+    def has_peer(self) -> bool:
+        return self.kind in (BESIDE_PEFT, BESIDE_LORA)
+
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.kind, self.backbone, self.side]))
 
@@ -98,6 +103,7 @@ FULL = Grid(
     FULL_SHAPES,
     (
         *_turns("peft", BESIDE_PEFT, ["1B", "7B"], [OURS, PEFT], *_ROWS),
+        *_turns("adapters", BESIDE_LORA, ["1B", "7B"], [OURS, PEFT], *_ROWS),
         *_turns("long-rows", TRAINING, [QWEN], [OURS], LONG_ROWS, _USUAL_ROWS),
         *_turns("decoding", DECODING, [QWEN], [OURS, INT8, NF4], ALONE, _BATCHED, _LONG_INPUT),
         *_attention_turns(4096, [64, 128, 256], (3000, 4, 0), (3000, 8, 2000)),
@@ -108,6 +114,7 @@ FULL = Grid(
         *_turns("delta-net", DECODING, [DELTA_NET], [OURS], ALONE, _BATCHED),
         # These have no target, and compiling takes minutes.
         *_turns("t5", BESIDE_PEFT, ["T5-3B"], [OURS, PEFT], *_ROWS),
+        *_turns("compiled", BESIDE_LORA, ["1B", "7B"], [COMPILED], *_ROWS),
         *_turns("compiled", BESIDE_PEFT, ["1B", "7B", "T5-3B"], [COMPILED], *_ROWS),
     ),
     steps=10,
@@ -121,6 +128,7 @@ TINY = Grid(
     TINY_SHAPES,
     (
         *_turns("peft", BESIDE_PEFT, ["tiny"], [OURS, PEFT], *_FEW_ROWS),
+        *_turns("adapters", BESIDE_LORA, ["tiny"], [OURS, PEFT], *_FEW_ROWS),
         *_turns("long-rows", TRAINING, ["Qwen-tiny"], [OURS], RowSize(200, batch=2, spread=0)),
         *_turns("decoding", DECODING, ["Qwen-tiny"], [OURS, INT8, NF4], *_FEW_REQUESTS),
         *_attention_turns(64, [16], (30, 2, 0), (30, 2, 20)),
@@ -130,6 +138,7 @@ TINY = Grid(
         *_turns("delta-net", TRAINING, ["DeltaNet-tiny"], [OURS], _FEW_ROWS[0]),
         *_turns("delta-net", DECODING, ["DeltaNet-tiny"], [OURS], *_FEW_REQUESTS),
         *_turns("t5", BESIDE_PEFT, ["T5-tiny"], [OURS, PEFT], *_FEW_ROWS),
+        *_turns("compiled", BESIDE_LORA, ["tiny"], [COMPILED], *_FEW_ROWS),
         *_turns("compiled", BESIDE_PEFT, ["tiny", "T5-tiny"], [COMPILED], *_FEW_ROWS),
     ),
     steps=2,

@@ -84,9 +84,9 @@ class _StateDict:
         return self._tensors[key][region]
 
 
-def random_case(backbone: RandomBackbone, size: RowSize, steps: int) -> Case:
+def random_case(backbone: RandomBackbone, size: RowSize, steps: int, virtual_tokens: int) -> Case:
     """With rows for that many steps, of lengths spread evenly around `size.tokens`."""
-    own_tokens = size.tokens - VIRTUAL_TOKENS
+    own_tokens = size.tokens - virtual_tokens
     lengths = own_tokens * np.linspace(1 - size.spread, 1 + size.spread, steps * size.batch)
     generator = np.random.default_rng(0)
     folder = Path(backbone.folder.name) / f"rows-{size.tokens}"
@@ -100,7 +100,7 @@ def random_case(backbone: RandomBackbone, size: RowSize, steps: int) -> Case:
         backbone.folder.name,
         folder,
         size.batch,
-        VIRTUAL_TOKENS,
+        virtual_tokens,
         max_length=backbone.config["max_position_embeddings"],
         pretrained=backbone,
     )

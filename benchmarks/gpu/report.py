@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from benchmarks.gpu.grid import (
     ATTENTION,
+    BESIDE_LORA,
     BESIDE_PEFT,
     COMPILED,
     DECODING,
@@ -35,10 +36,20 @@ _LABELS = ("backbone", "head_size", "tokens", "batch", "shared")
 
 
 def timings_report(results: Json) -> str:
-    """Whatever is not in a table is listed after them, with the reason."""
+    """Returns the tables, and then whatever is not in them, with the reason."""
+    notices = dict.fromkeys(x for case in results["cases"] for x in case.get("notices", []))
+    remarks = [f"- Not installed: {package}" for package in results["absent"]]
+    remarks += [*(f"- Notice: {notice}" for notice in notices), *_gaps(results["cases"])]
+    return "\n\n".join(filter(None, [timings_tables(results), "\n".join(remarks)]))
+
+
+def timings_tables(results: Json) -> str:
+    """Returns the tables of what has been measured."""
     peak, bandwidth, parts = results["matrix_peak_flops"], results["bytes_per_second"], []
     if rows := measured_rows(results, BESIDE_PEFT):
-        parts += ["Training beside PEFT:", _times(rows), _usage(rows, peak)]
+        parts += ["A prompt beside PEFT's:", _times(rows), _usage(rows, peak)]
+    if rows := measured_rows(results, BESIDE_LORA):
+        parts += ["An adapter beside PEFT's LoRA:", _times(rows), _usage(rows, peak)]
     if rows := measured_rows(results, TRAINING):
         parts += ["Training:", _training(rows)]
     if rows := measured_rows(results, DECODING):
@@ -50,10 +61,7 @@ def timings_report(results: Json) -> str:
             f"The fastest matmul made {peak / 1e12:.3g} TFLOP/s, and a copy read and wrote "
             f"{bandwidth / 1e12:.3g} TB/s."
         )
-    notices = dict.fromkeys(x for case in results["cases"] for x in case.get("notices", []))
-    remarks = [f"- Not installed: {package}" for package in results["absent"]]
-    remarks += [*(f"- Notice: {notice}" for notice in notices), *_gaps(results["cases"])]
-    return "\n\n".join(filter(None, [*parts, "\n".join(remarks)]))
+    return "\n\n".join(parts)
 
 
 def measured_rows(results: Json, kind: str) -> list[Sides]:
@@ -69,6 +77,12 @@ def speedup(row: Sides, side: str, peer: str, digits: int = 1) -> float | None:
     if side not in row or peer not in row:
         return None
     return ratio(row[peer]["step_ms"], row[side]["step_ms"], digits)
+
+
+def _filled_grid(columns: Sequence[str], lines: Sequence[Sequence[object]]) -> str:
+    """Returns a table without the columns that have no figure."""
+    kept = [n for n in range(len(columns)) if {line[n] for line in lines} - {"", NOT_MEASURED}]
+    return grid([columns[n] for n in kept], ([line[n] for n in kept] for line in lines))
 
 
 def _labels(row: Sides) -> Json:
@@ -92,12 +106,12 @@ def _times(rows: Sequence[Sides]) -> str:
     for row in rows:
         case = _labels(row)
         ours, peft, compiled = (_figure(row, side, "step_ms", "{:.1f}") for side in _TRAINERS)
-        target = SPEEDUP_TARGETS.get((case["backbone"], case["tokens"]))
+        target = SPEEDUP_TARGETS.get((case["kind"], case["backbone"], case["tokens"]))
         ratios = speedup(row, OURS, PEFT), speedup(row, OURS, COMPILED), target
         over_peft, over_compiled, wanted = (_optional(x, "{:.1f}×") for x in ratios)
         lines.append([*_case_cells(case), ours, peft, over_peft, wanted, compiled, over_compiled])
     columns = ["Ours, ms", "PEFT, ms", "Speed-up", "Target", "PEFT compiled, ms", "Speed-up"]
-    return grid([*_CASE_COLUMNS, *columns], lines)
+    return _filled_grid([*_CASE_COLUMNS, *columns], lines)
 
 
 def _usage(rows: Sequence[Sides], peak_flops: float) -> str:
@@ -106,13 +120,13 @@ def _usage(rows: Sequence[Sides], peak_flops: float) -> str:
         case, share = _labels(row), NOT_MEASURED
         if OURS in row:
             share = f"{row[OURS]['needed_flops_per_second'] / peak_flops:.0%}"
-        target = SHARE_OF_PEAK_TARGETS.get((case["backbone"], case["tokens"]))
+        target = SHARE_OF_PEAK_TARGETS.get((case["kind"], case["backbone"], case["tokens"]))
         line = [*_case_cells(case), share, _optional(target, "{:.0%}")]
         line += [_figure(row, side, "busy_share", "{:.0%}") for side in (OURS, PEFT)]
         lines.append(line + [_figure(row, side, "peak_gb", "{:.1f}") for side in _TRAINERS])
     columns = ["Share of peak", "Target", f"GPU busy (target {BUSY_TARGET:.0%})", "With PEFT"]
     columns += ["Ours, GB", "PEFT, GB", "PEFT compiled, GB"]
-    return grid([*_CASE_COLUMNS, *columns], lines)
+    return _filled_grid([*_CASE_COLUMNS, *columns], lines)
 
 
 def _training(rows: Sequence[Sides]) -> str:
@@ -123,7 +137,7 @@ def _training(rows: Sequence[Sides]) -> str:
             line = [*_case_cells(case), _WEIGHTS[side], f"{case['step_ms']:.1f}"]
             line += [f"{case['tokens_per_second']:,}", _optional(target, "{:,}")]
             lines.append([*line, f"{case['peak_gb']:.1f}"])
-    return grid([*_CASE_COLUMNS, "Weights", "Step, ms", "Tokens/s", "Target", "GB"], lines)
+    return _filled_grid([*_CASE_COLUMNS, "Weights", "Step, ms", "Tokens/s", "Target", "GB"], lines)
 
 
 def _decoding(rows: Sequence[Sides], bandwidth: float) -> str:
@@ -137,7 +151,7 @@ def _decoding(rows: Sequence[Sides], bandwidth: float) -> str:
             line += [f"{case['tokens_per_second']:,.0f}", f"{share:.0%}"]
             lines.append([*line, _optional(target, "{:.0%}"), _optional(over_bf16, "{:.2f}×")])
     columns = ["Weights", "Step, ms", "Tokens/s", "Share of bandwidth", "Target", "Against bf16"]
-    return grid(["Backbone", "Input tokens × batch", *columns], lines)
+    return _filled_grid(["Backbone", "Input tokens × batch", *columns], lines)
 
 
 def _attention(rows: Sequence[Sides]) -> str:
@@ -150,7 +164,7 @@ def _attention(rows: Sequence[Sides]) -> str:
         lines.append([*line, _optional(speedup(row, TRITON, TORCH, digits=2), "{:.2f}×")])
     columns = ["Head size", "Keys × rows", "Shared keys", "PyTorch forward, ms", "Triton"]
     columns += ["PyTorch forward and backward, ms", "Triton", "Triton's speed-up"]
-    return grid(columns, lines)
+    return _filled_grid(columns, lines)
 
 
 def _gaps(cases: Sequence[Json]) -> list[str]:

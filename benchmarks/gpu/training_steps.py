@@ -8,15 +8,16 @@ from statistics import mean, median
 import torch
 
 from benchmarks.contenders import Contender, Ours, Peft
-from benchmarks.gpu.grid import BESIDE_PEFT, COMPILED, PEFT, Grid, RowSize, Turn
+from benchmarks.gpu.grid import BESIDE_LORA, COMPILED, PEFT, Grid, RowSize, Turn
 from benchmarks.gpu.meters import busy_seconds, peak_bytes, release_memory
-from benchmarks.gpu.random_inputs import VIRTUAL_TOKENS, random_case
+from benchmarks.gpu.random_inputs import VIRTUAL_TOKENS, RandomBackbone, random_case
 from benchmarks.gpu.sketch import sketch
 from benchmarks.gpu.subject import Subject
 from benchmarks.limit import needed_flops
 from benchmarks.markdown import Json
 from benchmarks.peer import avoid_cudnn_attention
 from megatron_ptune.data.rows import Row
+from megatron_ptune.training.auto.method_choice import method_overrides
 
 _PROFILED_STEPS = 2
 
@@ -26,7 +27,10 @@ class TrainingSteps(Subject):
         super().__init__(grid, turn, device, scratch)
         backbone, overrides = self._random_backbone(), self._overrides()
         sizes = [size for size in turn.sizes if isinstance(size, RowSize)]
-        cases = {size: random_case(backbone, size, grid.steps) for size in sizes}
+        self._is_lora = turn.kind == BESIDE_LORA
+        overrides += method_overrides("lora") if self._is_lora else []
+        virtual = self._virtual_tokens = 0 if self._is_lora else VIRTUAL_TOKENS
+        cases = {size: random_case(backbone, size, grid.steps, virtual) for size in sizes}
         self._plans = {size: case.plan(*overrides) for size, case in cases.items()}
         self._batches = {
             size: [plan.data.batch(step * size.batch) for step in range(grid.steps)]
@@ -35,13 +39,12 @@ class TrainingSteps(Subject):
         self._seconds: dict[RowSize, list[float]] = {}
         self._contender: Contender
         if turn.side in (PEFT, COMPILED):
-            avoid_cudnn_attention()
-            compiled = turn.side == COMPILED
-            self._contender = Peft(backbone.model(), backbone.prompt(), compiled=compiled)
+            self._contender = self._peer(backbone)
         else:
             self._contender = Ours(cases[max(sizes, key=lambda x: x.tokens)], *overrides)
-            with torch.no_grad():
-                self._contender.prompt.copy_(backbone.prompt())
+        with torch.no_grad():  # so that both sides have the same gradient: a prompt's, or a B's
+            first = self._contender.parameters[0]
+            first.copy_(backbone.prompt()[: len(first)])
         release_memory()
 
     def busy_share(self, size: RowSize) -> float:
@@ -62,12 +65,12 @@ class TrainingSteps(Subject):
             self._run(batches)  # a larger graph may have pushed the first ones out
         peak = peak_bytes(self._device, partial(self._run, batches))
         seconds = self._seconds[size] = list(contender.seconds)
-        gradient = contender.gradient_direction()
+        gradient = contender.gradient_direction(1 if self._is_lora else 0)
         if not gradient.isfinite().all():
             raise ArithmeticError("the gradient is zero or not finite")
 
         # The virtual tokens are computed once for all rows, so they do not count.
-        tokens = [sum(len(row) - VIRTUAL_TOKENS for row in rows) for rows in batches]
+        tokens = [sum(len(row) - self._virtual_tokens for row in rows) for rows in batches]
         figures: Json = {
             "step_ms": round(1000 * median(seconds), 2),
             "steps_ms": [round(1000 * x, 2) for x in seconds],
@@ -77,11 +80,18 @@ class TrainingSteps(Subject):
             "mean_row_tokens": round(mean(len(row) for rows in batches for row in rows), 1),
             "loss": round(mean(losses), 4),
         }
-        if self._turn.kind == BESIDE_PEFT:
+        if self._turn.has_peer:
             flops = [needed_flops(plan.backbone.architecture, rows) for rows in batches]
             figures["needed_flops_per_second"] = _median_rate(flops, seconds)
             figures["gradient"] = sketch(gradient)
         return figures
+
+    def _peer(self, backbone: RandomBackbone) -> Peft:
+        avoid_cudnn_attention()
+        model, compiled = backbone.model(), self._turn.side == COMPILED
+        if self._is_lora:
+            return Peft(model, None, autocast=True, compiled=compiled, answers_only=True)
+        return Peft(model, backbone.prompt(), compiled=compiled)
 
     def _use_microbatches_of(self, size: RowSize) -> None:
         if isinstance(self._contender, Ours):

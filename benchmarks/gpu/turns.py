@@ -13,13 +13,23 @@ from pathlib import Path
 from benchmarks.gpu.attention_calls import AttentionCalls
 from benchmarks.gpu.carried_wheels import installed_version
 from benchmarks.gpu.decoding_steps import DecodingSteps
-from benchmarks.gpu.grid import ATTENTION, BESIDE_PEFT, DECODING, TRAINING, Grid, Size, Turn
+from benchmarks.gpu.grid import (
+    ATTENTION,
+    BESIDE_LORA,
+    BESIDE_PEFT,
+    DECODING,
+    TRAINING,
+    Grid,
+    Size,
+    Turn,
+)
 from benchmarks.gpu.results_file import ResultsFile
 from benchmarks.gpu.training_steps import TrainingSteps
 from benchmarks.gpu.worker import OutOfTimeError, Worker, WorkerError
 
 _SUBJECTS = {
     BESIDE_PEFT: TrainingSteps,
+    BESIDE_LORA: TrainingSteps,
     TRAINING: TrainingSteps,
     DECODING: DecodingSteps,
     ATTENTION: AttentionCalls,
@@ -92,7 +102,7 @@ class Turns:
             timed.append(size)
 
         # Last, because launches can stay slower in a process in which the profiler has run.
-        if turn.kind == BESIDE_PEFT:
+        if turn.has_peer:
             for size in timed:
                 self._profile(worker, turn, size)
         return sizes[len(timed) + 1 :]

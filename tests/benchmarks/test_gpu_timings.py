@@ -112,7 +112,7 @@ def test_the_tiny_grid_tries_out_every_turn_of_the_full_one():
     assert tiny == full
 
 
-@pytest.mark.parametrize("part", ["peft", *nightly("t5")])
+@pytest.mark.parametrize("part", ["peft", "adapters", *nightly("t5")])
 def test_both_sides_are_measured_on_the_same_weights_and_rows(measure, saved, capsys, part):
     assert measure(InThisProcess, grid=only(part)) == 0
     for side in (OURS, PEFT):

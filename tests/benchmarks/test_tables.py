@@ -19,6 +19,7 @@ from benchmarks.gpu.grid import (
     TRITON,
 )
 from benchmarks.gpu.outcome_log import OutcomeLog
+from benchmarks.gpu.report import timings_report
 from benchmarks.gpu.results_file import ResultsFile
 from benchmarks.gpu.shapes import QWEN
 
@@ -129,20 +130,24 @@ def test_gpu_tables_have_only_what_is_measured(checkout):
 
     text = tables.TABLES["gpu-check"]()
     for expected in [
-        "| 1B | 40 × 16 | 1.0 | 20.0 | 20.0× | 8.0× | not measured |  |",
-        "| 1B | 40 × 16 | 50% |  | 91% | not measured | 3.0 |",
+        "| 1B | 40 × 16 | 1.0 | 20.0 | 20.0× | 8.0× |\n",
+        "| 1B | 40 × 16 | 50% | 91% | 3.0 |\n",
         "| 1B | 250 × 16 | not measured | 50.0 |  | 3.0× |",
         "| Qwen2.5-7B | 4,096 × 2 | bf16 | 400.0 | 20,380 | 18,000 | 30.0 |",
         "| Qwen2.5-7B | 128 × 1 | bf16 | 8.00 | 125 | 62% | 60% |  |",
         "| Qwen2.5-7B | 128 × 1 | int8 | 5.00 | 200 | 40% |  | 1.60× |",
         "| 64 | 3,000 × 4 | 0 | 1.00 | 2.00 | 3.00 | 6.00 | 0.50× |",
-        "- Not measured: beside PEFT, 1B, ours (250 × 16): `wrong`",
-        "- Notice: Plain path.",
-        "- Not installed: fla-core",
         "`make gpu-tests` on 1 H100: 1 passed, 1 cut off.",
     ]:
         assert expected in text
     assert "| 7B |" not in text
+    for remark in [
+        "- Not measured: beside PEFT, 1B, ours (250 × 16): `wrong`",
+        "- Notice: Plain path.",
+        "- Not installed: fla-core",
+    ]:
+        assert remark in timings_report(results.content)
+        assert remark not in text
     headline = "| Speed over uncompiled PEFT, 1 H100, 1B backbone | 20.0× on rows of 40 tokens |"
     assert headline in tables.headline()
 
