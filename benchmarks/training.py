@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks import bf16, memory, scaling
+from benchmarks import bf16, memory, memory_estimates, scaling
 from benchmarks.cases import Case, case_parser, chosen_cases, gpu_name
 from benchmarks.recording import record, record_speed_case
 from benchmarks.speed import compare_speed
@@ -20,6 +20,7 @@ _DEFAULT_CASES = {
     "bf16": DEFAULT,
     "bf16-error": ("gpt2-clinc", "gpt2-e2e", "t5-clinc", "t5-e2e"),
     "memory": (),
+    "memory-estimates": (),
     "ranks": ("gpt2-e2e", "t5-e2e"),
 }
 
@@ -52,6 +53,8 @@ def report(part: str, options: argparse.Namespace, scratch: Path) -> None:
         figures = bf16.report_errors(cases, options.steps)
     elif part == "memory":
         figures = memory.report_memory(cases or memory.memory_cases(options.data, scratch))
+    elif part == "memory-estimates":
+        figures = memory_estimates.report_estimates(scratch)
     else:
         figures = scaling.report_ranks(cases, scratch)
     if options.record and figures is not None:
@@ -81,6 +84,8 @@ def parse_options() -> argparse.Namespace:
 
     if options.steps < 1:
         parser.error("--steps must be 1 or more")
+    if options.backbone and options.only == "memory-estimates":
+        parser.error("for a backbone of your own, `ptune check` gives the estimates")
     if options.cases:
         if options.backbone or options.only not in (None, "speed", "bf16"):
             parser.error("--cases goes with --only speed or bf16, and not with --backbone")

@@ -3,6 +3,7 @@
 from benchmarks.markdown import Json
 
 QWEN, EXPERTS, DELTA_NET = "Qwen2.5-7B", "Experts 6B", "DeltaNet 4B"
+T5_11B, LLAMA_70B = "T5-11B", "Llama 3 70B"
 
 
 def _decoder(
@@ -68,6 +69,12 @@ FULL_SHAPES = {
     )
     | _delta_net(key_heads=16, value_heads=32, size=128, attention_head_size=256),
 }
+
+LARGE_SHAPES = {
+    T5_11B: _t5(layers=24, width=1024, mlp=65536, heads=128, head_size=128, vocab=32_128),
+    LLAMA_70B: _decoder("llama", layers=80, width=8192, mlp=28672, heads=(64, 8), vocab=128_256),
+}
+"""These are only estimated."""
 
 
 def _tiny(family: str, layers: int = 2) -> Json:

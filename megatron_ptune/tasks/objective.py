@@ -74,6 +74,8 @@ class Objective(ABC):
     """The keys that a task has for this objective alone."""
     run_keys: ClassVar[tuple[str, ...]] = ()
     """The keys outside its tasks that it reads, and that may have no effect without it."""
+    private_options: ClassVar[tuple[str, ...]] = ()
+    """Those that hold a user's own long text, which no message shows and no stranger may read."""
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         """Return the task with this objective's defaults. Raises SettingError for a bad key."""
@@ -82,6 +84,10 @@ class Objective(ABC):
     def check_config(self, task: TaskConfig) -> None:
         """Raise SettingError for a key that a stored task may lack, but a config must give."""
         return
+
+    def resumed_options(self, task: TaskConfig, earlier: TaskSpec) -> dict[str, Any]:
+        """Return the options with which a task goes on, given its spec from when its run began."""
+        return task.options
 
     def warnings(self, task: TaskSpec) -> list[str]:
         """Return what the user should be told about the task, once its choices are known."""
@@ -217,6 +223,11 @@ OBJECTIVES: Registry[Objective] = Registry("megatron_ptune.tasks.objectives")
 def option_keys() -> list[str]:
     """Return the option keys of all objectives."""
     return [key for objective in OBJECTIVES.values() for key in objective.options.model_fields]
+
+
+def private_keys() -> list[str]:
+    """Return the private options of all objectives."""
+    return [key for objective in OBJECTIVES.values() for key in objective.private_options]
 
 
 _kept_tokenizer = lru_cache(maxsize=8)(Tokenizer)

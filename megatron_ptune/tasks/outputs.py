@@ -62,19 +62,17 @@ class Outputs:
         losses, best = score_tokens(self.stage.vocabulary, self.states, self.to_device(labels))
         return losses.cpu().numpy(), best.cpu().numpy()
 
-    def divergences(self) -> Tensor:
-        """The KL divergence of each output from its row's teacher."""
-        return token_divergences(self.stage.vocabulary, self.states, self._teacher_states())
+    def divergences(self, targets: NDArray[np.uint8]) -> Tensor:
+        """Each output's KL divergence from a target, which is the bytes of another final state."""
+        return token_divergences(self.stage.vocabulary, self.states, self._as_states(targets))
 
-    def score_divergences(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Return each output's KL divergence, and whether its top token is the teacher's."""
-        results = score_divergences(self.stage.vocabulary, self.states, self._teacher_states())
+    def score_divergences(self, targets: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return each output's KL divergence, and whether its top token is its target's."""
+        results = score_divergences(self.stage.vocabulary, self.states, self._as_states(targets))
         return results[0].cpu().numpy(), results[1].cpu().numpy()
 
-    def _teacher_states(self) -> Tensor:
-        states = [row.teacher_states for row in self.rows if row.teacher_states is not None]
-        assert len(states) == len(self.rows)
-        return self.to_device(np.concatenate(states)).view(self.states.dtype)
+    def _as_states(self, targets: NDArray[np.uint8]) -> Tensor:
+        return self.to_device(targets).view(self.states.dtype)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         return to_device(array, self.states.device)

@@ -99,10 +99,10 @@ class TrainStep:
         A prompt encoder runs once: detached copies of its output first gather the gradient.
         """
         scale = 1.0 if self.loss_scale is None else self.loss_scale.value
+        self.table.zero_grad()
         prompts = self.table(step)
         leaves = prompts.as_leaves()
         loss = self.runner.backward(rows, leaves, scale)
-        self.table.zero_grad()  # only now, while a GPU has work
         if prompts.tensors:
             torch.autograd.backward(prompts.tensors, self._reduced_gradients(leaves, 1 / scale))
             self.table.complete_gradients()

@@ -19,7 +19,7 @@ from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.inference.evaluation.teacher_scores import (
     Distilled,
     distilled_by_task,
-    teacher_scores,
+    losses_beside_no_prompt,
 )
 from megatron_ptune.inference.predict.predictor import Predictor
 from megatron_ptune.model.prompts.parts import Parts, local_parts
@@ -101,11 +101,9 @@ class Validator:
         """Return each task's loss on a few rows with its prompt and without, where it has both."""
         losses: dict[str, tuple[float, float]] = {}
         for name, task in self._tasks.items():
-            if baselines := OBJECTIVES[task.objective].baselines:  # only validation rows have them
+            if OBJECTIVES[task.objective].baselines:  # only validation rows have them
                 sample = _spread(self._data.validation.of(name), _ROWS_CHECKED)
-                scores = teacher_scores(self._score(sample, prompts, [], between_batches))
-                untuned = scores.get(f"kl_{baselines[0]}")
-                losses |= {} if untuned is None else {name: (scores["kl"], untuned)}
+                losses |= losses_beside_no_prompt(self._score(sample, prompts, [], between_batches))
                 continue
             sample = _spread(self._data.training.of(name), _ROWS_CHECKED)
             if bare := self._without_prompt(task, sample):

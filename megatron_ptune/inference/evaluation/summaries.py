@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -32,7 +32,7 @@ class Scorer:
         def summary(rows: Sequence[Scored]) -> dict[str, Any]:
             values = self._scores(rows, _all_metrics)
             scores = {name: x for each in values.values() for name, x in each.items()}
-            scores |= teacher_scores(rows) | self._teachers_own_scores(rows, _all_metrics)
+            scores |= teacher_scores(rows, partial(self._scores, metrics_of=_all_metrics))
             if truncated := count_truncated(rows):
                 scores["truncated"] = truncated
             return {"rows": len(rows), "loss": mean_loss(rows), **scores}
@@ -58,7 +58,7 @@ class Scorer:
             if values and metric != "accuracy":
                 summary[f"val_{metric}"] = next(iter(values.values()))
                 summary |= {f"val_{k}": x for k, x in values.items() if not isinstance(x, dict)}
-        distilled = teacher_scores(scored) | self._teachers_own_scores(scored, validation_metrics)
+        distilled = teacher_scores(scored, partial(self._scores, metrics_of=validation_metrics))
         return summary | {f"val_{name}": value for name, value in distilled.items()}
 
     def measure(self, metric: str, scored: Sequence[Scored]) -> Measure:
@@ -91,20 +91,6 @@ class Scorer:
         example = scored.example
         spelt = tokenizer.decode(example.row.decoder_ids[example.row.answer_start :].tolist())
         return bool(scored.score.exact) and (example.answer or "") in spelt
-
-    def _teachers_own_scores(
-        self, scored: Sequence[Scored], metrics_of: Callable[[TaskSpec], Sequence[str]]
-    ) -> dict[str, float]:
-        """Return the teacher's metrics on the rows that have answers of their own."""
-        labelled = [(one, one.example.teacher) for one in scored if one.example.answers]
-        theirs = [replace(one, prediction=teacher.answer) for one, teacher in labelled if teacher]
-        scores = self._scores(theirs, metrics_of).values()
-        return {
-            f"teacher_{name}": value
-            for each in scores
-            for name, value in each.items()
-            if not isinstance(value, dict)
-        }
 
     def _compared(self, scored: Scored) -> tuple[str, list[str]]:
         template = self.tasks[scored.example.row.task].template

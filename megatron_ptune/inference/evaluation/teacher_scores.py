@@ -1,7 +1,7 @@
 """How near a distilled prompt comes to its teacher, beside no prompt and the text cut short."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +12,31 @@ from megatron_ptune.utils.errors import counted
 
 BASELINE_NAMES = {NO_PROMPT: "no prompt", CUT_TEXT: "the text cut to the same length"}
 
+_Metrics = Callable[[Sequence[Scored]], dict[str, dict[str, Any]]]
 
-def teacher_scores(scored: Sequence[Scored]) -> dict[str, float]:
+
+def teacher_scores(scored: Sequence[Scored], metrics: _Metrics) -> dict[str, float]:
+    """Return how near rows come to their teacher, and its own metrics where they have answers."""
+    labelled = [(one, one.example.teacher) for one in scored if one.example.answers]
+    theirs = [replace(one, prediction=teacher.answer) for one, teacher in labelled if teacher]
+    return _nearness(scored) | {
+        f"teacher_{name}": value
+        for each in metrics(theirs).values()
+        for name, value in each.items()
+        if not isinstance(value, dict)
+    }
+
+
+def losses_beside_no_prompt(scored: Sequence[Scored]) -> dict[str, tuple[float, float]]:
+    """Return each task's KL divergence with its prompt and without, where it has both."""
+    by_task = {x: _nearness(rows) for x, rows in grouped(scored, lambda x: x.row.task).items()}
+    bare = f"kl_{NO_PROMPT}"
+    return {
+        task: (scores["kl"], scores[bare]) for task, scores in by_task.items() if bare in scores
+    }
+
+
+def _nearness(scored: Sequence[Scored]) -> dict[str, float]:
     """Return the scores of rows with a teacher: means over tokens, or for savings over rows."""
     taught = [(one.score, one.example.teacher) for one in scored if one.example.teacher]
     if not taught:
@@ -94,7 +117,7 @@ def distilled_by_task(split: str, scored: Sequence[Scored]) -> dict[str, Distill
     """Return the results of each task whose rows have a teacher."""
     taught = [one for one in scored if one.example.teacher]
     return {
-        task: Distilled(task, split, len(rows), teacher_scores(rows), sample_answers(rows))
+        task: Distilled(task, split, len(rows), _nearness(rows), sample_answers(rows))
         for task, rows in grouped(taught, lambda example: example.row.task).items()
     }
 

@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatron_ptune.config.section import Name, Section, SettingError, Size
 from megatron_ptune.config.specs.architecture import Architecture
@@ -72,6 +74,7 @@ class DistillationObjective(GenerationObjective):
     learns_answers = False
     prompt_replaces = "the teacher's text"
     run_keys = ("exp_manager.archive_teacher_prompt", "model.split_seed")
+    private_options = (TEACHER_PROMPT,)
     virtual_tokens = 0
     init_method = "teacher"
     takes_large_vectors = False  # they would lose what the teacher's text starts them with
@@ -95,6 +98,13 @@ class DistillationObjective(GenerationObjective):
     def check_config(self, task: TaskConfig) -> None:
         if task.options[TEACHER_PROMPT] is None:
             raise SettingError(TEACHER_PROMPT, f"distillation needs either it or {_FILE}")
+
+    def resumed_options(self, task: TaskConfig, earlier: TaskSpec) -> dict[str, Any]:
+        """Keep the run's text, if reading its file has since only added a last line break."""
+        text = earlier.options.get(TEACHER_PROMPT)
+        if text is None or task.options[TEACHER_PROMPT] != f"{text}\n":
+            return task.options
+        return task.options | {TEACHER_PROMPT: text}
 
     def for_export(self, task: TaskSpec) -> TaskSpec:
         """Return the task as an ordinary one that generates, without its teacher's text."""
@@ -180,11 +190,12 @@ class DistillationObjective(GenerationObjective):
         return shown
 
     def loss(self, outputs: "Outputs", first_pass: FirstPass) -> "Tensor":
-        return outputs.divergences().sum()
+        return outputs.divergences(_teacher_states(outputs.rows)).sum()
 
     def score(self, outputs: "Outputs") -> list[RowScore]:
         ends = np.cumsum([row.num_targets for row in outputs.rows])[:-1]
-        divergences, agree = (np.split(x, ends) for x in outputs.score_divergences())
+        by_token = outputs.score_divergences(_teacher_states(outputs.rows))
+        divergences, agree = (np.split(x, ends) for x in by_token)
         return [
             RowScore(float(row.sum(dtype=np.float64)), len(row), agreed=int(agreed.sum()))
             for row, agreed in zip(divergences, agree, strict=True)
@@ -195,6 +206,12 @@ def read_teacher_text(path: str) -> str:
     """Return a file's text, but no more of a long one than is needed to refuse it."""
     with TextFile(path) as file:
         return file.read(_MAX_CHARACTERS + 1)
+
+
+def _teacher_states(rows: Sequence[Row]) -> NDArray[np.uint8]:
+    states = [row.teacher_states for row in rows if row.teacher_states is not None]
+    assert len(states) == len(rows)
+    return np.concatenate(states)
 
 
 def _set_apart(text: str, task: TaskConfig) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.config.yaml_io import ConfigSource, origin_of, to_yaml
-from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX
 from megatron_ptune.data.speech import open_encoder
 from megatron_ptune.formats.config_files.named_files import metric_files, quoted_files
@@ -16,6 +15,7 @@ from megatron_ptune.formats.config_files.reading import completed, read_as_given
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.run_folder import RunFolder
 from megatron_ptune.formats.storage.teacher_texts import text_sources
+from megatron_ptune.tasks.objective import private_keys
 from megatron_ptune.tasks.resolve.splits import token_cache_for
 from megatron_ptune.tasks.resolve.templates import complete_task_lists
 from megatron_ptune.training.plan.restore import existing_tasks, read_restored, restored_model
@@ -81,7 +81,7 @@ def read_job(source: ConfigSource, overrides: Sequence[str] = ()) -> Job:
         quoted += text_sources(restored, Path(model.restore_path or ""))
     folder = Path(config.run_folder).expanduser()
     readers = readers_of(quoted, folder)
-    if any(task.options.get(TEACHER_PROMPT) for task in given.model.task_templates):
+    if any(task.options.get(x) for task in given.model.task_templates for x in private_keys()):
         readers &= OWNER if file is None else readers_of([file], folder)
     inputs = (*quoted, *metric_files(settings), *([] if file is None else [file]))
     return Job(

@@ -10,10 +10,10 @@ from megatron_ptune.config.specs.hyperparameters import PromptInit
 from megatron_ptune.config.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.config.specs.template import Template
 from megatron_ptune.config.task import TaskConfig
-from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.data.tokenization.chat_template import is_pinned_from
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.formats.storage.manifest import newer_release_error
+from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.restore import decoding_over
 
 
@@ -109,12 +109,11 @@ class OpenSettings:
         return template
 
     def options(self, task: TaskConfig) -> dict[str, Any]:
-        """Returns a task's options, with the run's teacher's text if that only gained an ending."""
+        """Returns a task's options, as its objective goes on with them."""
         earlier = self.earlier_tasks.get(task.taskname)
-        text = None if earlier is None else earlier.options.get(TEACHER_PROMPT)
-        if text is None or task.options.get(TEACHER_PROMPT) != f"{text}\n":
+        if earlier is None:
             return task.options
-        return task.options | {TEACHER_PROMPT: text}
+        return OBJECTIVES[task.objective].resumed_options(task, earlier)
 
 
 def _is_same_chat(given: Template, earlier: Template) -> bool:

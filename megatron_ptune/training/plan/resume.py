@@ -7,13 +7,12 @@ from typing import Any
 
 from megatron_ptune.config.specs.marks import fixed_settings
 from megatron_ptune.data.examples import Examples
-from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.formats.storage.manifest import newer_release_error
 from megatron_ptune.formats.storage.matching import differ_in_dense, speech_fingerprints
 from megatron_ptune.formats.storage.run_folder import FolderTakenError
-from megatron_ptune.tasks.objective import OBJECTIVES
+from megatron_ptune.tasks.objective import OBJECTIVES, private_keys
 from megatron_ptune.training.plan.run_plan import RunPlan, RunRecord
 from megatron_ptune.utils.nested import flattened
 
@@ -106,7 +105,7 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
         earlier = before.get(key)
         if earlier == value or not (value or key in before):
             continue
-        if key.endswith(f".{TEACHER_PROMPT}"):  # it is long, and private
+        if key.rpartition(".")[2] in private_keys():
             differences.append(f"{key} is now another text")
         else:
             differences.append(f"{key} was {earlier!r} and is now {value!r}")
