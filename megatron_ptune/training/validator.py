@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +28,11 @@ from megatron_ptune.tasks.answers import few_answers
 from megatron_ptune.tasks.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.training.plan.run_plan import RunData, RunPlan
 from megatron_ptune.utils.logs import get_logger
+from megatron_ptune.utils.spreading import spread
 
 logger = get_logger(__name__)
 
 _Callback = Callable[[], None]
-_Row = TypeVar("_Row")
 
 _TEST_ROWS_COMPARED = 2000
 _ROWS_CHECKED = 32
@@ -102,10 +102,10 @@ class Validator:
         losses: dict[str, tuple[float, float]] = {}
         for name, task in self._tasks.items():
             if OBJECTIVES[task.objective].baselines:  # only validation rows have them
-                sample = _spread(self._data.validation.of(name), _ROWS_CHECKED)
+                sample = spread(self._data.validation.of(name), _ROWS_CHECKED)
                 losses |= losses_beside_no_prompt(self._score(sample, prompts, [], between_batches))
                 continue
-            sample = _spread(self._data.training.of(name), _ROWS_CHECKED)
+            sample = spread(self._data.training.of(name), _ROWS_CHECKED)
             if bare := self._without_prompt(task, sample):
                 ours = self._score(sample, prompts, [], between_batches)
                 theirs = self._score(bare, {}, [], between_batches)
@@ -120,11 +120,11 @@ class Validator:
         on_validation, on_test, distilled = {}, {}, dict[str, Distilled]()
         compared = self._tasks if self._report_rows else {}
         for name, task in compared.items():
-            if sample := _spread(self._data.validation.of(name), self._report_rows):
+            if sample := spread(self._data.validation.of(name), self._report_rows):
                 scored = self._score(sample, prompts, [task], between_batches)
                 on_validation[name] = self._compare("validation", scored, prompts, between_batches)
                 distilled |= distilled_by_task("validation", scored)
-            if scored := _spread(tested_by_task[name], max(self._report_rows, _TEST_ROWS_COMPARED)):
+            if scored := spread(tested_by_task[name], max(self._report_rows, _TEST_ROWS_COMPARED)):
                 on_test[name] = self._compare("test", scored, prompts, between_batches)
         distilled |= distilled_by_task("test", tested)
         report = self._scorer.full_report(tested) if tested else None
@@ -144,7 +144,7 @@ class Validator:
         wrong = [one for one in scored if not self._scorer.is_right(one, self._tokenizer)]
         rows = getattr(self._data, split).of(task.name)
         is_seen = np.isin(rows.column("input_hash"), self._data.training.column("input_hash"))
-        seen = sum(_spread(is_seen.tolist(), len(scored)))
+        seen = sum(spread(is_seen.tolist(), len(scored)))
         result = standing(
             self._scorer, split, scored, untuned, is_held=bool(held.choices), seen=seen
         )
@@ -218,11 +218,6 @@ def _needs_decoding(task: TaskSpec) -> bool:
     is_exact = task.template.answer_format == "text" and task.template.answer_pattern is None
     follows = is_exact and OBJECTIVES[task.objective].learns_answers
     return bool(task.validation_metric or task.choices) or not follows
-
-
-def _spread(rows: Sequence[_Row], most: int) -> list[_Row]:
-    count = min(most, len(rows))
-    return [rows[number * len(rows) // count] for number in range(count)]
 
 
 def _seeded(task: TaskSpec, seed: int) -> TaskSpec:

@@ -121,6 +121,7 @@ def test_a_resumed_run_keeps_its_whitening_and_its_rank(tiny, tmp_path):
     (checkpoint,) = (run_folder(broken) / "checkpoints").glob("step_*")
     stored = read_checkpoint(checkpoint).shards.joined()
     assert stored["parameters/prompts.1.lora_a_0_down_shrinking"].any()
+    assert stored["parameters/prompts.1.lora_b_0_down_output_shrinking"].any()
     for change in ("model.lora.rank=4", "model.lora=null"):
         with pytest.raises(UserError, match=r"model\.lora was .*'rank': 3"):
             train(broken, [change])
