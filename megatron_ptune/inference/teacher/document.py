@@ -25,6 +25,7 @@ from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.prefixes import common_length
 from megatron_ptune.utils.progress_bar import RowProgress
 from megatron_ptune.utils.seeds import derive_seed
+from megatron_ptune.utils.spreading import spread
 
 if TYPE_CHECKING:
     from megatron_ptune.inference.predict.predictor import Predictor
@@ -121,8 +122,8 @@ class Document:
             return []
         words = [passage.split() for passage in self._passages]
         places = [(n, at) for n, each in enumerate(words) for at in range(_CUE_WORDS, len(each))]
-        count, rows = min(len(places), self._count // (1 + _QUESTIONS_PER_QUOTE)), []
-        for n, at in (places[number * len(places) // count] for number in range(count)):
+        count, rows = self._count // (1 + _QUESTIONS_PER_QUOTE), []
+        for n, at in spread(places, count):
             cue = " ".join(words[n][at - _CUE_WORDS : at])
             row = self._row("quote", f'What follows "{cue}"?', self._passages[n])
             rows.append(row | {QUOTATION: " ".join(words[n][at : at + _QUOTED_WORDS])})

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.kernels.joining import joined
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.linear.grouped import GroupedMatrix, grouped_matmul_waits
 
@@ -70,9 +71,9 @@ def adapted_matmul(
 ) -> Tensor:
     """Returns the matrix's outputs, with the updates of each token's adapter added."""
     if torch.is_grad_enabled():
-        factors = [factor.flatten(0, 1) for x in updates for factor in (x.down, x.up)]
-        columns = [update.columns for update in updates]
-        return _AdaptedMatmul.apply(inputs, bias, matrix, routing, columns, *factors)
+        down = joined([update.down.flatten(0, 1) for update in updates])
+        ups, columns = [x.up.flatten(0, 1) for x in updates], [x.columns for x in updates]
+        return _AdaptedMatmul.apply(inputs, bias, matrix, routing, columns, down, *ups)
     outputs = matrix(inputs, bias)
     if routing.adapters > 1 and inputs.device.type == "cpu":
         _add_looked_up(outputs, inputs, updates, routing)
@@ -80,17 +81,9 @@ def adapted_matmul(
         _add_grouped(outputs, inputs, updates, routing)
     else:
         for down, up, span in updates:
-            _add_dense(outputs[:, span], inputs, down.flatten(0, 1), up.flatten(0, 1), routing)
+            inner = routing.only_own(F.linear(inputs, down.flatten(0, 1)))
+            outputs[:, span].addmm_(inner, up.flatten(0, 1))
     return outputs
-
-
-def _add_dense(
-    outputs: Tensor, inputs: Tensor, down: Tensor, up: Tensor, routing: Routing
-) -> Tensor:
-    """Multiplies by all the adapters, side by side. Returns what lies between their factors."""
-    inner = routing.only_own(F.linear(inputs, down))
-    outputs.addmm_(inner, up)
-    return inner
 
 
 def _add_grouped(
@@ -120,7 +113,10 @@ def _row_sums(vectors: Tensor, matrices: Tensor, routing: Routing) -> Tensor:
 
 
 class _AdaptedMatmul(torch.autograd.Function):
-    """Both passes add in place, where autograd would copy the outputs for each update."""
+    """Multiplies by all the adapters, side by side, and reads the inputs once for all updates.
+
+    Both passes add in place, where autograd would copy the outputs for each update.
+    """
 
     @staticmethod
     def forward(
@@ -130,26 +126,26 @@ class _AdaptedMatmul(torch.autograd.Function):
         matrix: FrozenMatrix,
         routing: Routing,
         columns: Sequence[slice],
-        *factors: Tensor,
+        down: Tensor,
+        *ups: Tensor,
     ) -> Tensor:
         outputs, kept = matrix(inputs, bias), []
-        for down, up, span in zip(factors[::2], factors[1::2], columns, strict=True):
-            kept += [down, up, _add_dense(outputs[:, span], inputs, down, up, routing)]
+        by_update = F.linear(inputs, down).split([len(up) for up in ups], dim=1)
+        for inner, up, span in zip(map(routing.only_own, by_update), ups, columns, strict=True):
+            outputs[:, span].addmm_(inner, up)
+            kept += [inner, up]
         ctx.matrix, ctx.routing, ctx.columns = matrix, routing, columns
-        ctx.save_for_backward(inputs, *kept)
+        ctx.save_for_backward(inputs, down, *kept)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, *kept = ctx.saved_tensors
-        by_inputs = ctx.matrix.backward(gradient) if ctx.needs_input_grad[0] else None
-        by_factors = []
-        for down, up, inner, span in zip(
-            kept[::3], kept[1::3], kept[2::3], ctx.columns, strict=True
-        ):
-            by_inner = ctx.routing.only_own(F.linear(gradient[:, span], up))
-            # B's is made in B's own order, so that nothing has to copy it.
-            by_factors += [by_inner.T @ inputs, (gradient[:, span].T @ inner).T]
-            if by_inputs is not None:
-                by_inputs.addmm_(by_inner, down)
-        return by_inputs, None, None, None, None, *by_factors
+        inputs, down, *kept = ctx.saved_tensors
+        by_inners, by_ups = [], []
+        for inner, up, span in zip(kept[::2], kept[1::2], ctx.columns, strict=True):
+            by_inners.append(ctx.routing.only_own(F.linear(gradient[:, span], up)))
+            by_ups.append(inner.T @ gradient[:, span])
+        by_inner, by_inputs = joined(by_inners, dim=1), None
+        if ctx.needs_input_grad[0]:
+            by_inputs = ctx.matrix.backward(gradient).addmm_(by_inner, down)
+        return by_inputs, None, None, None, None, by_inner.T @ inputs, *by_ups

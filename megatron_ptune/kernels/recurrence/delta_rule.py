@@ -121,8 +121,3 @@ def _by_chunk(tokens: Tensor, plan: ChunkPlan) -> Tensor:
     """[chunks, heads, width, size]. Padding is zero, and so leaves the state as it is."""
     members = F.pad(tokens, (0, 0, 0, 0, 0, 1)).index_select(0, plan.members.flatten())
     return members.unflatten(0, plan.members.shape).transpose(1, 2)
-
-
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    """Concatenates as `torch.cat` does, but does not copy a single part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.kernels.budgets import CHUNK
-from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights, DeltaInputs, joined
+from megatron_ptune.kernels.joining import joined
+from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights, DeltaInputs
 from megatron_ptune.kernels.recurrence.plan import Level, RecurrencePlan
 
 LIBRARY = "flash-linear-attention"

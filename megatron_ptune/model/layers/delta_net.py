@@ -11,8 +11,9 @@ from megatron_ptune.config.specs.architecture import DeltaNetSpec, LayerSpec
 from megatron_ptune.config.specs.prompt import state_names
 from megatron_ptune.config.specs.sharding import Share
 from megatron_ptune.kernels.activation import activate
+from megatron_ptune.kernels.joining import joined
 from megatron_ptune.kernels.norm import normalize
-from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights, DeltaInputs, convolve, joined
+from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights, DeltaInputs, convolve
 from megatron_ptune.model.batching.recurrent_run import RecurrentRun
 from megatron_ptune.model.batching.state_cache import States
 from megatron_ptune.model.layers.attention import BatchAttention

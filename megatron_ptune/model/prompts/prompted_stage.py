@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_ptune.config.specs.external import Attachment, ExternalEncoder
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, PROJECTOR, is_lora
+from megatron_ptune.kernels.joining import joined
 from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.microbatch import Microbatch
@@ -67,7 +68,7 @@ class PromptedStage:
         if self.world.is_first_stage:
             for task, attachment in batch.attachments:
                 stacks[EMBEDDINGS].append(self._projected(task, attachment, parts))
-        return {name: x[0] if len(x) == 1 else torch.cat(x) for name, x in stacks.items()}
+        return {name: joined(x) for name, x in stacks.items()}
 
     def reads(self, bundle: Bundle) -> bool:
         """Whether the stage itself reads these arrays, on rows without attachments."""
