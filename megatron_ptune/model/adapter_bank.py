@@ -1,7 +1,7 @@
 """The loaded tasks' adapters. Those in use are on the device, stacked for grouped products."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -83,6 +83,16 @@ class AdapterBank:
             return True
         stacked = self._adapters.keys() & set(running)
         return task in stacked or len(stacked) < self._limit
+
+    def turns(self, tasks: Sequence[str | None]) -> Iterator[slice]:
+        """Yields runs of these rows' tasks, each with adapters that fit on the device together."""
+        start, running = 0, set[str | None]()
+        for end, task in enumerate(tasks):
+            if not self.has_room(task, running):
+                yield slice(start, end)
+                start, running = end, set()
+            running.add(task)
+        yield slice(start, len(tasks))
 
     def hold(self, tasks: Collection[str | None], *, singly: bool = True) -> HeldAdapters:
         """Returns the adapters of these tasks, which last until the next call.

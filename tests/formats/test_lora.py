@@ -1,6 +1,7 @@
 """Adapters beside PEFT's LoRA: the same loss and gradients, and the same text both ways."""
 
 import json
+from functools import partial
 
 import peft
 import pytest
@@ -167,6 +168,20 @@ def test_what_an_archive_cannot_hold_is_refused_by_name(
     peft_lora(tiny(name), tmp_path / "theirs", **settings)
     assert exit_status("import", tmp_path / "theirs", "--output", tmp_path / "ours") == 2
     assert named in capsys.readouterr().err
+
+
+def test_an_export_has_the_chat_template_that_came_with_the_adapter(chat_model, tmp_path):
+    backbone, theirs = chat_model(CONVERSATION_TEMPLATES["tools"]), tmp_path / "theirs"
+    peft_lora(backbone, theirs)
+    own = "{% for x in messages %}{{ x.role }}: {{ x.content }}{{ eos_token }}{% endfor %}"
+    own += "{% if add_generation_prompt %}assistant:{% endif %}"
+    (theirs / "chat_template.jinja").write_text(own)
+    ptune("import", theirs, "--output", tmp_path / "archive")
+    ptune("export", tmp_path / "archive", "--format", "peft", "--output", tmp_path / "again")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(backbone)
+    render = partial(tokenizer.apply_chat_template, turns("my dog"), tokenize=False)
+    written = (tmp_path / "again/chat_template.jinja").read_text()
+    assert render(chat_template=written) == render(chat_template=own) != render()
 
 
 def test_an_import_with_another_end_token_needs_its_own_tokenizer(chat_model, tmp_path, capsys):

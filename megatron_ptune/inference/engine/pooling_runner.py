@@ -46,6 +46,10 @@ class PoolingRunner:
         """Do nothing, since there is no cache."""
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> list[StepOutput]:
+        turns = self._registry.adapters.turns([x.request.task for x in sequences])
+        return [output for turn in turns for output in self._answer(sequences[turn])]
+
+    def _answer(self, sequences: Sequence[SequenceState]) -> list[StepOutput]:
         rows = dict(enumerate(_as_row(sequence.request) for sequence in sequences))
         tasks, prompts = self._registry.select(row.task for row in rows.values())
         held, world = self._registry.adapters.hold(tasks), self._model.world

@@ -92,9 +92,12 @@ class Predictor:
         return Engine(self.runner, limits, entropy + self.world.data.rank)
 
     def score(self, rows: Sequence[Row], micro_rows: int) -> list[RowScore]:
-        tasks, prompts = self._registry.select(row.task for row in rows)
-        held = self._registry.adapters.hold(tasks)
-        return BatchRunner(self.model, tasks, micro_rows, held).score(rows, prompts)
+        bank, scores = self._registry.adapters, list[RowScore]()
+        for turn in bank.turns([row.task for row in rows]):
+            tasks, prompts = self._registry.select(row.task for row in rows[turn])
+            runner = BatchRunner(self.model, tasks, micro_rows, bank.hold(tasks))
+            scores += runner.score(rows[turn], prompts)
+        return scores
 
     def answer(
         self,

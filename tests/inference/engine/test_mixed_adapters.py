@@ -2,10 +2,10 @@
 
 import pytest
 
-from megatron_ptune import load
+from megatron_ptune import load, train
 from megatron_ptune.model.adapter_bank import AdapterBank
 from tests.support.mixed_tasks import METHODS, ROWS, mixed_archive
-from tests.support.runs import write_rows
+from tests.support.runs import LORA, READING_TASKS, make_config, write_rows
 
 OPTIONS = {"tokens_to_generate": 5, "compute_logprob": True}
 
@@ -31,13 +31,30 @@ def test_a_mixed_batch_gives_each_task_its_own_answer(mixed, batch_size):
     assert_same(load(archive).generate(ROWS, max_batch_size=batch_size, **OPTIONS), expected)
 
 
-def test_adapters_take_turns_on_a_device_that_holds_few(mixed, monkeypatch):
+def stack_sizes(model):
+    return {len(factor) for factor in model.predictor._registry.adapters._stack.values()}
+
+
+def test_adapters_take_turns_on_a_device_that_holds_few(mixed, monkeypatch, tmp_path):
     archive, expected = mixed
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS)
+    loss = load(archive).evaluate(rows)["loss"]
     monkeypatch.setattr(AdapterBank, "_slots_that_fit", lambda *_: 2)
     model = load(archive)
     assert_same(model.generate(ROWS, max_batch_size=16, **OPTIONS), expected)
-    held = model.predictor._registry.adapters.hold(["small", None])
-    assert {len(factor) for factor in held.factors.values()} == {1 + 2}
+    assert model.evaluate(rows)["loss"] == pytest.approx(loss, rel=1e-5)
+    assert stack_sizes(model) == {1 + 2}
+
+
+def test_berts_adapters_take_turns_too(tiny, tmp_path, monkeypatch):
+    archive = train(make_config(tmp_path, tiny("bert"), LORA, READING_TASKS))
+    expected = load(archive).evaluate(tmp_path / "valid.jsonl")["tasks"]
+    monkeypatch.setattr(AdapterBank, "_slots_that_fit", lambda *_: 1)
+    model = load(archive)
+    for task, scores in model.evaluate(tmp_path / "valid.jsonl")["tasks"].items():
+        assert scores["loss"] == pytest.approx(expected[task]["loss"], rel=1e-5)
+        assert scores.get("accuracy") == expected[task].get("accuracy")
+    assert stack_sizes(model) == {1 + 1}
 
 
 def test_rows_of_many_tasks_are_scored_together(mixed, tmp_path):

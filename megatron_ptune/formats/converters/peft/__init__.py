@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.data.tokenization.chat_template import read_chat_template
+from megatron_ptune.data.tokenization.chat_template import for_transformers, read_chat_template
 from megatron_ptune.formats.converters.peft import lora, prompts
 from megatron_ptune.formats.converters.peft.folder import CONFIG, WEIGHTS, AdapterFolder
 from megatron_ptune.formats.format import FORMATS, Export, ForeignPrompts, Format, plain_settings
@@ -55,11 +55,15 @@ class PeftFormat(Format):
             "inference_mode": True,
         }
         tensors = {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()}
-        return {
+        files = {
             output / CONFIG: json_file(settings),
             output / WEIGHTS: safetensors.numpy.save(tensors, {"format": "pt"}),
             output / USAGE: describe_usage(export),
         }
+        # The adapter may have been tuned with another template than the backbone's.
+        if task.spec.depth is None and (source := task.spec.template.chat_template):
+            files[output / "chat_template.jinja"] = for_transformers(source).encode()
+        return files
 
     def recognises(self, path: Path) -> bool:
         return (_folder_of(path) / CONFIG).is_file()
