@@ -31,7 +31,7 @@ class Routing:
 
     def __init__(self, slots: Tensor, adapters: int) -> None:
         self.slots, self.adapters = slots, adapters
-        self._table_rows: dict[int, Tensor] = {}
+        self._bags: dict[int, tuple[Tensor, Tensor]] = {}
 
     def only_own(self, inner: Tensor) -> Tensor:
         """Returns [tokens, adapters × rank] with zeros for all but each token's own adapter."""
@@ -39,12 +39,12 @@ class Routing:
             return inner
         return inner.unflatten(1, (self.adapters, -1)).where(self._is_own, 0).flatten(1)
 
-    def table_rows(self, count: int) -> Tensor:
-        """Returns each token's rows in a table that has `count` rows for each adapter."""
-        if count not in self._table_rows:
-            rows = torch.arange(count, dtype=torch.int32, device=self.slots.device)
-            self._table_rows[count] = self.slots[:, None].int() * count + rows
-        return self._table_rows[count]
+    def bags(self, count: int) -> tuple[Tensor, Tensor]:
+        """Returns the tokens' rows in a table of `count` for each adapter, and their offsets."""
+        if count not in self._bags:
+            rows = (self.slots[:, None] * count + torch.arange(count)).flatten().int()
+            self._bags[count] = rows, torch.arange(0, len(rows), count, dtype=torch.int32)
+        return self._bags[count]
 
     @cached_property
     def groups(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,8 +108,8 @@ def _add_looked_up(
 
 
 def _row_sums(vectors: Tensor, matrices: Tensor, routing: Routing) -> Tensor:
-    rows, table = routing.table_rows(matrices.shape[1]), matrices.flatten(0, 1)
-    return F.embedding_bag(rows, table, mode="sum", per_sample_weights=vectors)
+    (rows, offsets), table = routing.bags(matrices.shape[1]), matrices.flatten(0, 1)
+    return F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=vectors.flatten())
 
 
 class _AdaptedMatmul(torch.autograd.Function):
