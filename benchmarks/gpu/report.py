@@ -124,7 +124,7 @@ def _usage(rows: Sequence[Sides], peak_flops: float) -> str:
         line = [*_case_cells(case), share, _optional(target, "{:.0%}")]
         line += [_figure(row, side, "busy_share", "{:.0%}") for side in (OURS, PEFT)]
         lines.append(line + [_figure(row, side, "peak_gb", "{:.1f}") for side in _TRAINERS])
-    columns = ["Share of peak", "Target", f"GPU busy (target {BUSY_TARGET:.0%})", "With PEFT"]
+    columns = ["Share of peak", "Target", f"GPU busy (target {BUSY_TARGET:.0%})", "Busy with PEFT"]
     columns += ["Ours, GB", "PEFT, GB", "PEFT compiled, GB"]
     return _filled_grid([*_CASE_COLUMNS, *columns], lines)
 

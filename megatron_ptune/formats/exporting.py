@@ -43,7 +43,8 @@ def export_prompts(
     if output.resolve() in map(Path.resolve, own):
         raise UserError(f"The output {output} is the backbone. Name another folder.")
     files = format_.files(export, output)
-    for path in files:
+    stale = [output / name for name in format_.occasional_files if output / name not in files]
+    for path in (*files, *stale):
         if path.is_dir():
             raise UserError(f"The output {path} is a folder. Name a file to write.")
         if in_use is not None:
@@ -55,6 +56,8 @@ def export_prompts(
                 path.parent.mkdir(parents=True, exist_ok=True)
             file = unfinished.enter_context(atomic_write(path))
             file.writelines([content] if isinstance(content, bytes) else content)
+    for path in stale:
+        path.unlink(missing_ok=True)
     return list(files)
 
 

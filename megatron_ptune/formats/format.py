@@ -97,6 +97,8 @@ class Format(ABC):
     """Whether it takes a task's adapter: as it is, or merged into the backbone that it holds."""
     leaves_out_tasks: ClassVar[bool] = False
     """Whether it takes those tasks that it can hold, when the user has chosen none."""
+    occasional_files: ClassVar[tuple[str, ...]] = ()
+    """Those of its folder that only some tasks have. An earlier export's must not stay."""
     single_task_file: ClassVar[str | None] = None
     """What messages call its file, such as "A graph", if that holds only one task."""
 

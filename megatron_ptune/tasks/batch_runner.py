@@ -96,7 +96,8 @@ class BatchRunner:
         the parts of all ranks add up to the whole.
         """
         batch = batch if isinstance(batch, PackedBatch) else self.prepare(batch)
-        rows, microbatches, prompts = batch.rows, batch.microbatches, self.model.rounded(prompts)
+        rows, microbatches = batch.rows, batch.microbatches
+        prompts = self.model.with_bf16_adapters(prompts)
         by_objective = self._by_objective(dict(enumerate(rows)))
         divisor = sum(objective.divisor(x.values()) for objective, x in by_objective.items())
         first_passes = {

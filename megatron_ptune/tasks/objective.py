@@ -75,7 +75,7 @@ class Objective(ABC):
     run_keys: ClassVar[tuple[str, ...]] = ()
     """The keys outside its tasks that it reads, and that may have no effect without it."""
     private_options: ClassVar[tuple[str, ...]] = ()
-    """Those that hold a user's own long text, which no message shows and no stranger may read."""
+    """Those that hold a user's own long text, which messages and dashboards leave out."""
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         """Return the task with this objective's defaults. Raises SettingError for a bad key."""

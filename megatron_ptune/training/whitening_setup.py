@@ -1,11 +1,16 @@
 """Whitening a new run's adapters, from a few of each task's training rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
-from megatron_ptune.config.specs.prompt import LORA_B
+import torch
+from torch import Tensor
+
+from megatron_ptune.config.specs.prompt import HEAD_WEIGHT, LORA_B
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import Row
@@ -60,14 +65,29 @@ def _whiten_outputs(
     runner, table = train_step.runner, train_step.table
     # Graphs of these small batches would never be replayed.
     eager = BatchRunner(replace(runner.model, recorder=None), tasks, runner.micro_rows)
-    step, gradients = TrainStep(table, eager, None, train_step.loss_scale), defaultdict(list)
-    for first in range(min(_GRADIENTS, len(rows))):
-        step.measure(rows[first::_GRADIENTS], 0, lambda: False)
-        for name, gradient in table.gradients(task).items():
-            if name.startswith(LORA_B):
-                gradients[f"{name}_output_shrinking"].append(gradient.to("cpu", copy=True))
+    step, gradients = TrainStep(table, eager, None, copy(train_step.loss_scale)), defaultdict(list)
+    with _with_random_head(table.parameters_of(task)):
+        for first in range(min(_GRADIENTS, len(rows))):
+            while step.run(rows[first::_GRADIENTS], 0, 0.0).scale_was_too_high:
+                pass  # it has no optimiser, so only its copy of the scale changes
+            for name, parameter in table.parameters_of(task).items():
+                if name.startswith(LORA_B) and parameter.grad is not None:
+                    gradients[name].append(parameter.grad.cpu())
     for name, found in gradients.items():
-        table.set_buffers(task, {name: output_shrinking(found, step.world)})
+        table.set_buffers(task, {f"{name}_output_shrinking": output_shrinking(found, step.world)})
+
+
+@contextmanager
+def _with_random_head(parameters: Mapping[str, Tensor]) -> Iterator[None]:
+    """Stands in for a new classifier, whose zeros would pass no gradient back."""
+    head = parameters.get(HEAD_WEIGHT)
+    if head is None or head.any():
+        yield
+        return
+    drawn = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    head.detach().copy_(drawn / head.shape[1] ** 0.5)
+    yield
+    head.detach().zero_()
 
 
 def _sample(task: TaskSpec, training: Examples) -> list[Row]:

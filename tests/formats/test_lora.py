@@ -183,6 +183,11 @@ def test_an_export_has_the_chat_template_that_came_with_the_adapter(chat_model, 
     written = (tmp_path / "again/chat_template.jinja").read_text()
     assert render(chat_template=written) == render(chat_template=own) != render()
 
+    template = "model.task_templates.0.prompt_template=Q: {input} {output}"
+    ptune("import", theirs, "--output", tmp_path / "plain", template)
+    ptune("export", tmp_path / "plain", "--format=peft", "--output", tmp_path / "again", "--force")
+    assert not (tmp_path / "again/chat_template.jinja").exists()
+
 
 def test_an_import_with_another_end_token_needs_its_own_tokenizer(chat_model, tmp_path, capsys):
     backbone, folder = chat_model(CONVERSATION_TEMPLATES["tools"]), tmp_path / "theirs"

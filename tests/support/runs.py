@@ -183,7 +183,7 @@ def loss_and_gradient(train_step, rows, micro_rows=None, loss_scale=1.0):
 
 
 def gradients_of(leaves):
-    return leaves.holding(
+    return leaves.with_tensors(
         [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.tensors]
     )
 

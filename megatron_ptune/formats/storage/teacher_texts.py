@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
+from megatron_ptune.tasks.objective import private_keys
 
 _DIGEST_LENGTH = 16
 
@@ -34,11 +35,9 @@ def split_off_texts(archive: Archive) -> tuple[Archive, dict[str, bytes]]:
 
 
 def without_texts(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a resolved config without any teacher's text."""
-    templates = [
-        task | {TEACHER_PROMPT: None} if TEACHER_PROMPT in task else task
-        for task in config["model"]["task_templates"]
-    ]
+    """Returns a resolved config without any objective's private text."""
+    tasks = config["model"]["task_templates"]
+    templates = [task | dict.fromkeys(task.keys() & private_keys()) for task in tasks]
     return {**config, "model": config["model"] | {"task_templates": templates}}
 
 

@@ -85,5 +85,5 @@ class CudaGraphRunner:
     def _run_stage(self, batch: StaticBatch, prompts: BundledParts, *inputs: Tensor) -> Tensor:
         """`inputs` are the tensors of the prompts' bundles, and then what was received."""
         received = None if self._world.is_first_stage else inputs[-1]
-        parts = prompts.holding(inputs[: len(prompts.bundles)])
+        parts = prompts.with_tensors(inputs[: len(prompts.bundles)])
         return self._model(batch.microbatch(), received, parts, HeldAdapters())

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.specs.prompt import Prompt
+from megatron_ptune.kernels.budgets import INPUT_DIRECTIONS, OUTPUT_DIRECTIONS
 from megatron_ptune.model.layers.adapter_sites import Site
 from megatron_ptune.model.methods.method import ArraySpecs
-from megatron_ptune.model.prompts.whitening import INPUT_DIRECTIONS, OUTPUT_DIRECTIONS
 from megatron_ptune.model.stage import Stage
 
 # Whitening slows B in its strongest directions, which leaves room to speed it up in all.

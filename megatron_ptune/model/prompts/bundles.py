@@ -36,7 +36,7 @@ class BundledParts(Mapping[str, Mapping[str, Tensor]]):
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def holding(self, tensors: Sequence[Tensor]) -> Self:
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Self:
         """Returns the same bundles with other values."""
         return type(self)(self._tasks, self.bundles, tensors)
 
@@ -48,7 +48,7 @@ class BundledParts(Mapping[str, Mapping[str, Tensor]]):
 
     def as_leaves(self) -> Self:
         """Returns the same values, cut off from their history, to gather a gradient."""
-        return self.holding([x.detach().requires_grad_() for x in self.tensors])
+        return self.with_tensors([x.detach().requires_grad_() for x in self.tensors])
 
     @cached_property
     @torch.enable_grad()  # a pass without gradients may be the first to ask

@@ -75,7 +75,7 @@ class PromptedStage:
         spec = bundle.spec
         return all(spec.shape) and (is_lora(spec.name) or spec.name in self._stacked_names)
 
-    def rounded(self, parts: BundledParts) -> BundledParts:
+    def with_bf16_adapters(self, parts: BundledParts) -> BundledParts:
         """Returns the parts with any adapters in bfloat16 if that is the precision, all at once.
 
         Under float16 some linears stay in float32, so there each rounds its own.
@@ -83,7 +83,7 @@ class PromptedStage:
         if self.stage.runtime.dtype != torch.bfloat16:
             return parts
         pairs = zip(parts.bundles, parts.tensors, strict=True)
-        return parts.holding([x.bfloat16() if is_lora(b.spec.name) else x for b, x in pairs])
+        return parts.with_tensors([x.bfloat16() if is_lora(b.spec.name) else x for b, x in pairs])
 
     def _factors(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields this rank's share of any adapter among one task's parts."""

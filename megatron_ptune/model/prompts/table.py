@@ -121,10 +121,9 @@ class PromptTable(nn.Module):
         for name, value in values.items():
             self.prompts[self._tasks.index(task)].get_buffer(name).copy_(value)
 
-    def gradients(self, task: str) -> dict[str, Tensor]:
-        """The gradient of each of a task's parameters on this stage."""
-        parameters = self.prompts[self._tasks.index(task)].named_parameters()
-        return {name: x.grad for name, x in parameters if x.grad is not None}
+    def parameters_of(self, task: str) -> dict[str, Tensor]:
+        """A task's parameters on this stage, by the names of their arrays."""
+        return dict(self.prompts[self._tasks.index(task)].named_parameters())
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers, by their names in a checkpoint."""

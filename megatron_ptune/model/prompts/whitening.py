@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_ptune.kernels.budgets import INPUT_DIRECTIONS, OUTPUT_DIRECTIONS
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.layers.adapter_sites import Site
 from megatron_ptune.model.layers.adapters import queries_of
 from megatron_ptune.model.stage import Stage
 from megatron_ptune.parallel.world import World
 
-INPUT_DIRECTIONS, OUTPUT_DIRECTIONS = 64, 32
 _SPARE_DIRECTIONS = 16
 _ITERATIONS = 3
 _ROUNDING = 1e-5

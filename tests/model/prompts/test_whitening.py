@@ -3,9 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megatron_ptune.kernels.budgets import INPUT_DIRECTIONS, OUTPUT_DIRECTIONS
 from megatron_ptune.model.prompts.whitening import (
-    INPUT_DIRECTIONS,
-    OUTPUT_DIRECTIONS,
     output_shrinking,
     shrinking_for,
     with_whitened_inputs,

@@ -17,6 +17,7 @@ from megatron_ptune.model.families import is_transformers
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.utils.errors import UserError
 
+_CHAT_TEMPLATE = "chat_template.jinja"
 _METHODS = {
     "PROMPT_TUNING": "prompt-tuning",
     "P_TUNING": "p-tuning",
@@ -31,6 +32,7 @@ class PeftFormat(Format):
     listed_at = 0
     holds_backbone = False
     holds_adapters = True
+    occasional_files = (_CHAT_TEMPLATE,)
     single_task_file = "A PEFT adapter"
 
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
@@ -62,7 +64,7 @@ class PeftFormat(Format):
         }
         # The adapter may have been tuned with another template than the backbone's.
         if task.spec.depth is None and (source := task.spec.template.chat_template):
-            files[output / "chat_template.jinja"] = for_transformers(source).encode()
+            files[output / _CHAT_TEMPLATE] = for_transformers(source).encode()
         return files
 
     def recognises(self, path: Path) -> bool:
