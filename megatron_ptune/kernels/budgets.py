@@ -11,5 +11,5 @@ CHUNK = 64
 KEPT_MASK_SIZE = 2**23
 """Tiled attention keeps masks for all layers up to this many entries, and rebuilds the rest."""
 
-INPUT_DIRECTIONS, OUTPUT_DIRECTIONS = 64, 32
-"""The most that an adapter's whitening shrinks, on each side of a projection."""
+DIRECTIONS = 64
+"""How many directions of a projection's inputs an adapter's whitening shrinks."""

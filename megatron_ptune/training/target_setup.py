@@ -9,7 +9,6 @@ from megatron_ptune.inference.target_writer import LoadedBackbone
 from megatron_ptune.inference.targets import Targets
 from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 from megatron_ptune.training.plan.run_plan import RunData, RunPlan
-from megatron_ptune.training.whitening_setup import whitening_rows
 
 
 def prepare_targets(
@@ -48,6 +47,4 @@ def _sampled_rows(plan: RunPlan) -> Examples:
         is_met[numbers] = True
         if not left:
             break
-    for task in plan.prompts.tasks.values():
-        is_met[whitening_rows(task, data.training)] = True
     return data.training.where(is_met)

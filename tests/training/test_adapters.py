@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.formats.storage.archive import read_archive
 from megatron_ptune.formats.storage.checkpoint import read_checkpoint
 from megatron_ptune.training.check import memory
-from megatron_ptune.training.whitening_setup import whiten_adapters
 from tests.support.models import write_model
 from tests.support.processes import ptune
 from tests.support.runs import (
@@ -24,7 +22,6 @@ from tests.support.runs import (
     make_train_step,
     read_metrics,
     records,
-    relative_error,
     results,
     run_folder,
     write_rows,
@@ -61,32 +58,6 @@ def test_every_objective_of_bert_trains_an_adapter(tiny, tmp_path):
         assert task.arrays["lora_b_0_query"].any()
     report = load(archive).evaluate(tmp_path / "valid.jsonl")
     assert report["loss"] == pytest.approx(read_metrics(config, "val_loss")[-1], rel=1e-4)
-
-
-def whitened_step(config):
-    plan, step = make_train_step(config)
-    whiten_adapters(step, plan.prompts.tasks, plan.data.training)
-    return step
-
-
-def output_whitening(step):
-    return [x for name, x in step.table.named_buffers() if name.endswith("_output_shrinking")]
-
-
-def test_outputs_are_whitened_under_a_new_head_which_stays_zero(tiny, tmp_path):
-    step = whitened_step(make_config(tmp_path, tiny("bert"), LORA, READING_TASKS))
-    assert {bool(x.any()) for x in output_whitening(step)} == {True}
-    assert not step.table.parameters_of("kind")["head_weight"].any()
-
-
-def test_a_loss_scale_that_overflows_does_not_spoil_the_whitening(tiny, tmp_path):
-    def whitening(scale):
-        changes = LORA | {"trainer.precision": 16, "model.native_amp_init_scale": scale}
-        step = whitened_step(make_config(tmp_path / str(scale), tiny("llama3"), changes))
-        assert step.loss_scale.value == scale
-        return torch.cat([(x.T @ x).flatten() for x in output_whitening(step)])
-
-    assert relative_error(whitening(2**32), whitening(2**8)) < 0.05
 
 
 def test_the_estimate_of_memory_has_the_whitening(tiny, tmp_path):
@@ -157,7 +128,6 @@ def test_a_resumed_run_keeps_its_whitening_and_its_rank(tiny, tmp_path):
     (checkpoint,) = (run_folder(broken) / "checkpoints").glob("step_*")
     stored = read_checkpoint(checkpoint).shards.joined()
     assert stored["parameters/prompts.1.lora_a_0_down_shrinking"].any()
-    assert stored["parameters/prompts.1.lora_b_0_down_output_shrinking"].any()
     for change in ("model.lora.rank=4", "model.lora=null"):
         with pytest.raises(UserError, match=r"model\.lora was .*'rank': 3"):
             train(broken, [change])

@@ -8,13 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.specs.prompt import Prompt
-from megatron_ptune.kernels.budgets import INPUT_DIRECTIONS, OUTPUT_DIRECTIONS
+from megatron_ptune.kernels.budgets import DIRECTIONS
 from megatron_ptune.model.layers.adapter_sites import Site
 from megatron_ptune.model.methods.method import ArraySpecs
 from megatron_ptune.model.stage import Stage
-
-# Whitening slows B in its strongest directions, which leaves room to speed it up in all.
-_GAIN = 1.5
 
 
 class AdapterStart(NamedTuple):
@@ -29,8 +26,8 @@ def start_adapter(
 ) -> AdapterStart:
     """Returns an adapter that computes what the `stored` one does, or else changes nothing.
 
-    B is trained in units of its weight's gain, so that one rate suits every projection. Nothing is
-    whitened yet. The ranks of a TP group call it together.
+    B is trained in units of its weight's gain, so that one rate suits every projection. The inputs
+    are not whitened yet. The ranks of a TP group call it together.
     """
     start = AdapterStart({}, {})
     for linear, sites in stage.adapter_sites.items():
@@ -40,17 +37,16 @@ def start_adapter(
         for projection in adapted:
             (a_name, b_name), inputs = projection.array_names, projection.inputs
             own_sites = [site for site in sites if site.projection is projection]
-            gain = _GAIN * _root_mean_square(weight, own_sites, stage) * inputs**0.5
+            gain = _root_mean_square(weight, own_sites, stage) * inputs**0.5
             drawn = 2 * torch.rand(specs[a_name].shape, generator=generator(a_name)) - 1
             a, b = drawn / inputs**0.5, torch.zeros(specs[b_name].shape)
-            if a_name in stored:  # what trains is then its change, which whitening may alter
+            if a_name in stored:  # it is added to the whitened A, which is then its change
                 rank = len(stored[a_name])
-                a[:rank], spare = 0, len(a) - rank
-                for name, padding in ((a_name, (0, 0, 0, spare)), (b_name, (0, spare))):
-                    start.buffers[f"{name}_offset"] = F.pad(torch.tensor(stored[name]), padding)
+                a[:rank], b[:, :rank] = 0, torch.tensor(stored[b_name]) / gain
+                padded = F.pad(torch.tensor(stored[a_name]), (0, 0, 0, len(a) - rank))
+                start.buffers[f"{a_name}_offset"] = padded
             start.parameters.update({a_name: a, b_name: b})
-            start.buffers[f"{a_name}_shrinking"] = torch.zeros(INPUT_DIRECTIONS, inputs)
-            start.buffers[f"{b_name}_output_shrinking"] = torch.zeros(OUTPUT_DIRECTIONS, len(b))
+            start.buffers[f"{a_name}_shrinking"] = torch.zeros(DIRECTIONS, inputs)
             start.buffers[f"{b_name}_unit"] = torch.tensor(gain)
     return start
 

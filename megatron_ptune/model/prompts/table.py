@@ -18,11 +18,11 @@ from megatron_ptune.model.methods.method import ArraySpecs, RateGroup
 from megatron_ptune.model.prompts.bundles import Bundle, BundledParts
 from megatron_ptune.model.prompts.parts import Parts, joined_slices, own_slice, whole_prompts
 from megatron_ptune.model.prompts.prompt_encoders import build_encoder
-from megatron_ptune.model.prompts.whitening import with_whitened_inputs, with_whitened_outputs
+from megatron_ptune.model.prompts.whitening import whitened
 from megatron_ptune.parallel.world import World
 from megatron_ptune.utils.seeds import derive_seed
 
-_BUFFER_SUFFIXES = ("_shrinking", "_output_shrinking", "_unit", "_offset", "_first")
+_BUFFER_SUFFIXES = ("_shrinking", "_unit", "_offset", "_first")
 
 
 class PromptTable(nn.Module):
@@ -121,10 +121,6 @@ class PromptTable(nn.Module):
         for name, value in values.items():
             self.prompts[self._tasks.index(task)].get_buffer(name).copy_(value)
 
-    def parameters_of(self, task: str) -> dict[str, Tensor]:
-        """A task's parameters on this stage, by the names of their arrays."""
-        return dict(self.prompts[self._tasks.index(task)].named_parameters())
-
     def stored_tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers, by their names in a checkpoint."""
         return dict(self.named_parameters()) | dict(self.named_buffers())
@@ -182,8 +178,7 @@ class _TaskParameters(nn.Module):
 
     Keys and values differ in size from head to head, a hundredfold in some backbones. Each head's
     are therefore trained in units of their initial size, so that one learning rate suits them all.
-    An array is its parameter, whitened by any `_shrinking` or `_output_shrinking`, times any
-    `_unit`, plus any `_offset`.
+    An array is its parameter, whitened by any `_shrinking`, times any `_unit`, plus any `_offset`.
     """
 
     def __init__(
@@ -220,10 +215,9 @@ class _TaskParameters(nn.Module):
     def forward(self) -> Iterator[Tensor]:
         """Yields the arrays of each bundle, stacked."""
         for names, buffers in zip(self.bundles, self._bundled_buffers, strict=True):
-            inputs, outputs, unit, offset, first = buffers
+            shrinking, unit, offset, first = buffers
             values = torch.stack([getattr(self, name) for name in names])
-            values = values if inputs is None else with_whitened_inputs(values, inputs)
-            values = values if outputs is None else with_whitened_outputs(values, outputs)
+            values = values if shrinking is None else whitened(values, shrinking)
             values = values if unit is None else values * unit
             values = values if offset is None else values + offset
             yield values if first is None else torch.cat([first, values[:, 1:]], dim=1)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from megatron_ptune.config.specs.prompt import LORA_A, LORA_B
-from megatron_ptune.kernels.budgets import INPUT_DIRECTIONS, NF4_BLOCK, OUTPUT_DIRECTIONS
+from megatron_ptune.config.specs.prompt import LORA_A
+from megatron_ptune.kernels.budgets import DIRECTIONS, NF4_BLOCK
 from megatron_ptune.pretrained.quantization_config import published_bytes
 from megatron_ptune.training.check.activation_memory import FLOAT32, ActivationMemory
 from megatron_ptune.training.check.peak_microbatch import peak_microbatch
@@ -81,9 +81,7 @@ def _peak(plan: RunPlan, stage: int, memory: ActivationMemory) -> int:
 def _whitening(plan: RunPlan, layers: range) -> int:
     """Returns the bytes of the adapters' directions, which every TP rank holds whole."""
     specs = [x for each in plan.prompts.arrays.values() for x in each.values() if x.layer in layers]
-    inputs = sum(x.shape[1] for x in specs if x.name.startswith(LORA_A))
-    outputs = sum(x.shape[0] for x in specs if x.name.startswith(LORA_B))
-    return FLOAT32 * (INPUT_DIRECTIONS * inputs + OUTPUT_DIRECTIONS * outputs)
+    return FLOAT32 * DIRECTIONS * sum(x.shape[1] for x in specs if x.name.startswith(LORA_A))
 
 
 def _activations(plan: RunPlan, stage: int, memory: ActivationMemory) -> float:
