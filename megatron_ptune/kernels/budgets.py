@@ -1,5 +1,8 @@
 """How much the kernels hold at once. Planning reads these too, and so they need no torch."""
 
+FLOAT32 = 4
+"""Its bytes."""
+
 LOGITS_PER_CHUNK = 2**23
 GPU_LOGITS_PER_CHUNK = 2**27  # a matmul over fewer targets would wait for the head's weights
 

@@ -14,6 +14,7 @@ from megatron_ptune.formats.storage.stored_schema import (
     RunState,
     TuningRecord,
 )
+from megatron_ptune.kernels.budgets import FLOAT32
 from megatron_ptune.training.plan.run_plan import RunRecord
 from megatron_ptune.training.selection import best_steps, steps_to_keep
 from megatron_ptune.training.snapshot import check_finite, gather_shards, load_shards
@@ -21,7 +22,6 @@ from megatron_ptune.training.train_step import TrainStep
 
 # A parameter, AdamW's two moments, and two finished prompts where the parameter is the prompt.
 _COPIES_IN_A_CHECKPOINT = 5
-_FLOAT32 = 4
 _UNSCALED = LossScaleRecord(value=1, clean_steps=0, overflows=0)
 
 
@@ -87,7 +87,7 @@ class Checkpointer:
         numbers = sum(math.prod(x.shape) for specs in table.specs.values() for x in specs.values())
         encoder = world.tensor.size * sum(x.nbytes for x in table.encoder.parameters())
         buffers = world.pipeline.size * sum(x.nbytes for x in table.buffers())
-        trained = _FLOAT32 * numbers + encoder
+        trained = FLOAT32 * numbers + encoder
         checkpoint = _COPIES_IN_A_CHECKPOINT * trained + buffers + len(archive.tokenizer.definition)
         to_come = max(1, self._rule.save_top_k + 2 - len(self._folder.checkpoints.steps()))
         return (to_come + 1) * checkpoint

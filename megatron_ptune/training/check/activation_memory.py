@@ -6,6 +6,7 @@ from functools import cached_property
 from megatron_ptune.config.specs.architecture import Architecture, AttentionSpec, DeltaNetSpec
 from megatron_ptune.kernels.budgets import (
     CHUNK,
+    FLOAT32,
     GPU_LOGITS_PER_CHUNK,
     KEPT_MASK_SIZE,
     LOGITS_PER_CHUNK,
@@ -14,7 +15,6 @@ from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
 from megatron_ptune.training.check.peak_microbatch import MicrobatchSize
 from megatron_ptune.training.plan.run_plan import RunPlan
 
-FLOAT32 = 4
 _COPIES_IN_A_CHUNK = 8
 # glibc's heap has holes where temporary tensors were. These are measured, for each byte in use.
 _HOLES_BY_KEPT, _HOLES_BY_TEMPORARY = 0.5, 1.5

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from megatron_ptune.config.specs.prompt import LORA_A
-from megatron_ptune.kernels.budgets import DIRECTIONS, NF4_BLOCK
+from megatron_ptune.kernels.budgets import DIRECTIONS, FLOAT32, NF4_BLOCK
 from megatron_ptune.pretrained.quantization_config import published_bytes
-from megatron_ptune.training.check.activation_memory import FLOAT32, ActivationMemory
+from megatron_ptune.training.check.activation_memory import ActivationMemory
 from megatron_ptune.training.check.peak_microbatch import peak_microbatch
 from megatron_ptune.training.plan.run_plan import RunPlan
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from megatron_ptune.config.specs.prompt import EMBEDDINGS
 from megatron_ptune.formats.storage import tar
 from megatron_ptune.formats.storage.teacher_texts import without_texts
+from megatron_ptune.kernels.budgets import FLOAT32
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.utils.errors import UserError
 
-_FLOAT32 = 4
 # Generous for a member's header, padding, line of the manifest and list of arrays.
 _BYTES_BESIDE_A_MEMBER = 2048
 _BYTES_BESIDE_AN_ARRAY = 256
@@ -50,11 +50,11 @@ def _member_sizes(plan: RunPlan) -> Iterator[int]:
         numbers = sum(math.prod(spec.shape) for spec in specs.values())
         if plan.prompts.encoder is not None:  # the encoder's inputs are stored too
             numbers += math.prod(specs[EMBEDDINGS].shape)
-        yield _FLOAT32 * numbers + len(specs) * _BYTES_BESIDE_AN_ARRAY
+        yield FLOAT32 * numbers + len(specs) * _BYTES_BESIDE_AN_ARRAY
     if plan.prompts.encoder is not None:  # each TP rank of the first stage has its own file
         width = plan.backbone.architecture.hidden_size
         weights = plan.prompts.encoder.parameters(width, layout.tensor)
-        yield from [math.ceil(_FLOAT32 * weights)] * layout.tensor
+        yield from [math.ceil(FLOAT32 * weights)] * layout.tensor
         yield from [0] * (layout.tensor * (layout.pipeline - 1))
 
 
