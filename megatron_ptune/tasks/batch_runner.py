@@ -177,8 +177,7 @@ class BatchRunner:
 
     @cached_property
     def _graphs(self) -> CudaGraphRunner | None:
-        model = self.model
-        return None if model.recorder is None else CudaGraphRunner(model, model.recorder)
+        return None if self.model.recorder is None else CudaGraphRunner(self.model.recorder)
 
     def _objective(self, row: Row) -> Objective:
         return OBJECTIVES[self._tasks[row.task].objective]
@@ -238,6 +237,11 @@ class BatchRunner:
     ) -> Tensor:
         if self._graphs is None or packed.padded is None:
             return self._plain_pass(prompts, packed, received)
-        states = self._graphs(packed.padded, received, prompts)
+        read = prompts.only(self.model.reads)
+
+        def forward(batch: Microbatch, given: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:
+            return self.model(batch, given, read.with_tensors(tensors), self._held)
+
+        states = self._graphs(forward, packed.padded, received, *read.tensors)
         is_last = self._world.is_last_stage
         return states[: len(packed.microbatch.output_indices)] if is_last else states

@@ -6,15 +6,15 @@ from functools import partial
 from torch import Tensor
 
 from megatron_ptune.kernels.trial import outcome
-from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.graphs.buckets import Bucket, Buckets
 from megatron_ptune.model.graphs.cuda_graph import Graph, warm_up
 from megatron_ptune.model.graphs.padded_batch import AttentionNeeds, PaddedBatch, StaticBatch
 from megatron_ptune.model.graphs.pool import GraphPool
 from megatron_ptune.model.graphs.recorder import GraphRecorder
-from megatron_ptune.model.prompts.bundles import BundledParts
-from megatron_ptune.model.prompts.prompted_stage import PromptedStage
+
+_Forward = Callable[[Microbatch, Tensor | None, Sequence[Tensor]], Tensor]
+"""A stage's pass over a microbatch, given what it received and its prompts' tensors."""
 
 
 class CudaGraphRunner:
@@ -23,9 +23,9 @@ class CudaGraphRunner:
     A pipeline's stages send each other padded states, so one whose graphs have failed still pads.
     """
 
-    def __init__(self, model: PromptedStage, recorder: GraphRecorder) -> None:
-        self._model, self._recorder, self._world = model, recorder, model.world
-        self._needs = AttentionNeeds.of(model.stage, with_gradient=True)
+    def __init__(self, recorder: GraphRecorder) -> None:
+        self._recorder, self._world = recorder, recorder.stage.runtime.world
+        self._needs = AttentionNeeds.of(recorder.stage, with_gradient=True)
         self._buckets = Buckets()
         self._pools: list[GraphPool[Graph]] = []
         self._is_checked = False
@@ -37,11 +37,10 @@ class CudaGraphRunner:
         return padded
 
     def __call__(
-        self, padded: PaddedBatch, received: Tensor | None, prompts: BundledParts
+        self, forward: _Forward, padded: PaddedBatch, received: Tensor | None, *prompts: Tensor
     ) -> Tensor:
-        """The stage's results, with the padding."""
-        prompts = prompts.only(self._model.reads)
-        inputs = [*prompts.tensors, *([] if received is None else [received])]
+        """What `forward` gives, with the padding. It must do the same work in every call."""
+        inputs = [*prompts, *([] if received is None else [received])]
         if self._recorder.has_failed:  # as it may have in validation
             self._pools.clear()
         pool = self._idle_pool()
@@ -49,7 +48,7 @@ class CudaGraphRunner:
             return graph(*inputs)
 
         batch = pool.new_batch(padded)
-        run_stage = partial(self._run_stage, batch, prompts)
+        run_stage = partial(self._run_stage, forward, batch)
         if self._recorder.has_failed or not inputs:  # a linear probe has no backward pass to record
             return run_stage(*inputs)
         graph = self._record(run_stage, inputs, pool.neighbour())
@@ -82,8 +81,8 @@ class CudaGraphRunner:
             return graph
         return graph if self._recorder.agrees(outcome(graph, *inputs), expected) else None
 
-    def _run_stage(self, batch: StaticBatch, prompts: BundledParts, *inputs: Tensor) -> Tensor:
-        """`inputs` are the tensors of the prompts' bundles, and then what was received."""
-        received = None if self._world.is_first_stage else inputs[-1]
-        parts = prompts.with_tensors(inputs[: len(prompts.bundles)])
-        return self._model(batch.microbatch(), received, parts, HeldAdapters())
+    def _run_stage(self, forward: _Forward, batch: StaticBatch, *inputs: Tensor) -> Tensor:
+        """`inputs` are the prompts' tensors, and then what was received."""
+        if self._world.is_first_stage:
+            return forward(batch.microbatch(), None, inputs)
+        return forward(batch.microbatch(), inputs[-1], inputs[:-1])
