@@ -16,10 +16,10 @@ from urllib.request import urlopen
 
 import megatron_ptune
 from benchmarks.cartridge_peer import CartridgePeer
-from benchmarks.free_text import CHAT_MODEL
 from benchmarks.load import Server, ask_in_turn, serving
 from benchmarks.markdown import Json, is_recorded, read
 from benchmarks.recording import measured_commit, record
+from benchmarks.score_cells import CHAT_MODEL
 from benchmarks.teacher_cases import FewShot, Passages, Row, without_labels
 from megatron_ptune.data.spool import with_spooled_rows
 from megatron_ptune.formats.storage.archive import read_archive, write_archive

@@ -1,6 +1,7 @@
 """Whole runs of PEFT's prompt tuning and LoRA, on our rows in our order."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.evaluation.intervals import score_of
 from megatron_ptune.inference.evaluation.metrics import METRICS
+from megatron_ptune.kernels.linear.frozen import PackedMatrix, onednn_is_faster, works
 from megatron_ptune.training.plan.run_plan import RunPlan
 
 _DECODED_AT_ONCE = 32
@@ -25,24 +27,35 @@ _DECODED_AT_ONCE = 32
 _PADDED_TOKENS = 640
 
 
-def tune_peer(plan: RunPlan, rate: float, prompt: Tensor | None = None) -> Any:
-    """Returns a PEFT model, tuned from `prompt` or else as LoRA on all linear layers.
+class PeerRun:
+    """A PEFT model that trains from `prompt`, or else as LoRA on all linear layers.
 
     As in PEFT's examples, AdamW's rate falls linearly. Dropout is off, as ours is.
     """
-    model, steps = load_model(plan.backbone.folder.name), plan.loop.schedule.total_steps
-    torch.manual_seed(plan.prompts.seed)
-    peer = with_lora(model) if prompt is None else with_prompt(model, prompt)[0]
-    peer.to("cuda" if torch.cuda.is_available() else "cpu")
-    optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], rate)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    for step in range(steps):
-        optimizer.zero_grad()
-        for loss in _loss_parts(peer, plan.data.batch(step * plan.loop.batch.global_size)):
+
+    def __init__(self, plan: RunPlan, rate: float, prompt: Tensor | None = None) -> None:
+        self._plan, model = plan, load_model(plan.backbone.folder.name)
+        if torch.cuda.is_available():
+            model.cuda()
+        else:
+            _give_our_matmul(model)
+        torch.manual_seed(plan.prompts.seed)
+        self.model = with_lora(model) if prompt is None else with_prompt(model, prompt)[0]
+        trained = [x for x in self.model.parameters() if x.requires_grad]
+        steps = plan.loop.schedule.total_steps
+        self._optimizer = torch.optim.AdamW(trained, rate, fused=True)
+        self._schedule = torch.optim.lr_scheduler.LinearLR(self._optimizer, 1.0, 0.0, steps)
+
+    def step(self, number: int) -> float:
+        """Trains on the batch of that step, counted from 0, and returns its loss."""
+        rows, total = self._plan.data.batch(number * self._plan.loop.batch.global_size), 0.0
+        self._optimizer.zero_grad()
+        for loss in _loss_parts(self.model, rows):
             loss.backward()
-        optimizer.step()
-        schedule.step()
-    return peer
+            total += loss.item()
+        self._optimizer.step()
+        self._schedule.step()
+        return total
 
 
 def peer_test_accuracy(plan: RunPlan, peer: Any) -> float:
@@ -58,6 +71,22 @@ def peer_test_accuracy(plan: RunPlan, peer: Any) -> float:
 def peer_validation_loss(plan: RunPlan, peer: Any) -> float:
     """Returns the peer's mean loss over the targets of the validation rows."""
     return sum(loss.item() for loss in _loss_parts(peer, list(plan.data.validation.rows)))
+
+
+def _give_our_matmul(model: Any) -> None:
+    """Has the frozen linears multiply as ours do, which on some CPUs is twice as fast."""
+    from transformers.pytorch_utils import Conv1D
+
+    def multiply(matrix: PackedMatrix, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        return matrix(inputs.flatten(0, -2), bias).unflatten(0, inputs.shape[:-1])
+
+    if not (works(PackedMatrix, model.device, model.dtype) and onednn_is_faster(model.dtype)):
+        return
+    for module in model.requires_grad_(False).modules():
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            forward = partial(multiply, PackedMatrix(weight.contiguous()), module.bias)
+            module.forward = forward  # type: ignore[method-assign]
 
 
 def _loss_parts(peer: Any, rows: Sequence[Row]) -> Iterator[Tensor]:

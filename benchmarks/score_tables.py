@@ -1,66 +1,125 @@
-"""The tables of scores, from quality.json."""
+"""The tables of scores, from quality.json. A cell is in one once it has a seed, and its times."""
 
-from benchmarks.markdown import Json, grid, ratio, read, span, table
+from collections.abc import Iterable
+from pathlib import Path
 
-_SHALLOW, _DEEP, _ADAPTER = "prompt-tuning", "deep-prompt-tuning", "adapter"
-_PEFT, _LORA = "peft-prompt-tuning", "peft-lora"
-_BACKBONES = ("flan-t5-small", "distilgpt2")
-_CLASS_CASES = [(x, data) for data in ("clinc-domain", "banking77") for x in _BACKBONES]
-_LOSS_CASES = [*((x, "e2e") for x in _BACKBONES), ("SmolLM2-135M-Instruct", "squad")]
-_DEEP_LOSS, _ADAPTER_LOSS, _LORA_LOSS = "deep-loss", "adapter-loss", "lora-loss"
+from benchmarks.markdown import grid, ratio, read, span, table
+from benchmarks.score_cells import (
+    ADAPTER,
+    CELLS,
+    PEFT_LORA,
+    PEFT_PROMPT,
+    PREFIX,
+    PROMPT,
+    WHITENING,
+    Cell,
+    Run,
+    best_rate,
+    mean_score,
+    paired_runs,
+    reaches,
+    scores_by_rate,
+    shorter_runs,
+)
 
-_Case = tuple[str, str]
-"""A backbone and a data set."""
-
-
-def _best(case: _Case, method: str) -> tuple[float, str]:
-    """Returns a rival's best score, and its rate. Our methods have one run, and its seed."""
-    prefix = " ".join([*case, method, ""])
-    runs: Json = {name: run for name, run in read("quality").items() if name.startswith(prefix)}
-    scored = [(run["score"], name.removeprefix(prefix)) for name, run in runs.items()]
-    return min(scored) if case in _LOSS_CASES else max(scored)
-
-
-def _points(case: _Case, method: str) -> float:
-    return round(100 * _best(case, method)[0], 1)
-
-
-def _excess_loss(case: _Case, method: str) -> float:
-    return ratio(_best(case, method)[0], _best(case, _LORA_LOSS)[0], digits=3) - 1
+_Pair = tuple[float, float]
+"""Our score, and PEFT's."""
 
 
-def scores() -> str:
+def _cells(*, with_prompts: bool = False) -> list[Cell]:
+    results = read("quality")
+    cells = (x for x in CELLS if paired_runs(results, x) and x.timing_name in results)
+    chosen = (x for x in cells if x.has_prompts or not with_prompts)
+    return sorted(chosen, key=lambda x: (x.is_held_out, not x.has_classes, x.data, x.steps))
+
+
+def _labels(cell: Cell) -> list[str]:
+    return [Path(cell.backbone).name, cell.data]
+
+
+def _shown(cell: Cell, score: float) -> str:
+    return f"{100 * score:.1f}" if cell.has_classes else f"{score:.3f}"
+
+
+def _difference(cell: Cell, ours: float, theirs: float) -> float:
+    """In points of accuracy, or as a share of the loss, between the scores as they are shown."""
+    if cell.has_classes:
+        return round(100 * ours, 1) - round(100 * theirs, 1)
+    return ratio(ours, theirs, digits=3) - 1
+
+
+def _with_difference(cell: Cell, ours: float, theirs: float) -> str:
+    form = "+.1f" if cell.has_classes else "+.1%"
+    return f"{_shown(cell, ours)} ({_difference(cell, ours, theirs):{form}})"
+
+
+def _adapter_and_lora(cell: Cell) -> _Pair:
+    results = read("quality")
+    ours, theirs = zip(*paired_runs(results, cell), strict=True)
+    return mean_score(results, ours), mean_score(results, theirs)
+
+
+def _first_seed(cell: Cell, method: str, rival: str) -> _Pair:
+    results = read("quality")
+    rivals = scores_by_rate(results, cell, rival).values()
+    return results[str(Run(cell, method))]["score"], max(rivals, key=cell.merit)
+
+
+def _sooner(cell: Cell) -> str:
+    """Returns LoRA's time over that of our shortest run that reaches its score."""
+    results = read("quality")
+    seconds = results[cell.timing_name]
+    lora = Run(cell, PEFT_LORA, rate=best_rate(results, cell, PEFT_LORA))
+    for run in (*shorter_runs(cell), Run(cell, ADAPTER)):
+        if str(run) in results and reaches(results, run, lora):
+            ours = seconds[WHITENING] + (run.steps or cell.steps) * seconds[ADAPTER]
+            return f"{cell.steps * seconds[PEFT_LORA] / ours:.1f}×"
+    return "never"
+
+
+def adapter_scores() -> str:
+    results, rows = read("quality"), []
+    for cell in _cells():
+        ours, theirs = _adapter_and_lora(cell)
+        backbone, data = _labels(cell)
+        row = [backbone, data + "*" * cell.is_held_out, cell.steps, len(paired_runs(results, cell))]
+        lora = f"{_shown(cell, theirs)} ({best_rate(results, cell, PEFT_LORA)})"
+        rows.append([*row, _with_difference(cell, ours, theirs), lora, _sooner(cell)])
+    columns = ["Backbone", "Data", "Steps", "Seeds", "Adapter", "LoRA (rate)", "Sooner"]
+    return table("quality", columns, rows)
+
+
+def prompt_scores() -> str:
     rows = []
-    for case in _CLASS_CASES:
-        ours = [f"{_points(case, method):.1f}" for method in (_SHALLOW, _DEEP, _ADAPTER)]
-        rivals = [f"{_points(case, x):.1f} ({_best(case, x)[1]})" for x in (_PEFT, _LORA)]
-        rows.append([*case, *ours, *rivals])
-    methods = ["Prompt", "Prefix", "Adapter", "PEFT's prompt", "PEFT's LoRA"]
-    return table("quality", ["Backbone", "Data", *methods], rows)
+    for cell in (x for x in _cells(with_prompts=True) if x.has_classes):
+        ours, theirs = _first_seed(cell, PROMPT, PEFT_PROMPT)
+        rows.append([*_labels(cell), _with_difference(cell, ours, theirs), _shown(cell, theirs)])
+    return grid(["Backbone", "Data", "Prompt", "PEFT's prompt"], rows)
 
 
-def free_text() -> str:
-    rows = []
-    for case in _LOSS_CASES:
-        methods, (loss, rate) = (_DEEP_LOSS, _ADAPTER_LOSS), _best(case, _LORA_LOSS)
-        ours = [f"{_best(case, x)[0]:.3f} ({_excess_loss(case, x):+.1%})" for x in methods]
-        rows.append([*case, *ours, f"{loss:.3f} ({rate})"])
-    return grid(["Backbone", "Data", "Prefix", "Adapter", "PEFT's LoRA"], rows)
+def prefix_scores() -> str:
+    rows = [
+        [*_labels(x), x.steps, _with_difference(x, *_first_seed(x, PREFIX, PEFT_LORA))]
+        for x in _cells(with_prompts=True)
+    ]
+    return grid(["Backbone", "Data", "Steps", "Prefix (against LoRA)"], rows)
 
 
-def _gains(method: str, rival: str) -> str:
-    gains = (_points(case, method) - _points(case, rival) for case in _CLASS_CASES)
-    return f"{span(gains, '+.1f')} points of accuracy"
-
-
-def _beside_lora(method: str, on_free_text: str) -> str:
-    excess = span((_excess_loss(case, on_free_text) for case in _LOSS_CASES), "+.1%")
-    return f"{_gains(method, _LORA)}, and {excess} of loss on free text"
+def _summary(pairs: Iterable[tuple[Cell, _Pair]]) -> str:
+    differences = [(cell.has_classes, _difference(cell, *pair)) for cell, pair in pairs]
+    points = [x for has_classes, x in differences if has_classes]
+    losses = [x for has_classes, x in differences if not has_classes]
+    on_text = f", and {span(losses, '+.1%')} of loss on free text" if losses else ""
+    return f"{span(points, '+.1f')} points of accuracy{on_text}"
 
 
 def score_headlines() -> list[tuple[str, str]]:
+    cells = _cells(with_prompts=True)
+    prompts = ((x, _first_seed(x, PROMPT, PEFT_PROMPT)) for x in cells if x.has_classes)
+    prefixes = ((x, _first_seed(x, PREFIX, PEFT_LORA)) for x in cells)
+    adapters = ((x, _adapter_and_lora(x)) for x in _cells())
     return [
-        ("A prompt, against PEFT's", _gains(_SHALLOW, _PEFT)),
-        ("A prefix, against LoRA at its best rate", _beside_lora(_DEEP, _DEEP_LOSS)),
-        ("An adapter, against LoRA at its best rate", _beside_lora(_ADAPTER, _ADAPTER_LOSS)),
+        ("A prompt, against PEFT's", _summary(prompts)),
+        ("A prefix, against LoRA at its best rate", _summary(prefixes)),
+        ("An adapter, against LoRA at its best rate", _summary(adapters)),
     ]

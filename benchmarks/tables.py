@@ -20,7 +20,7 @@ from benchmarks.markdown import (
     span,
     table,
 )
-from benchmarks.score_tables import free_text, score_headlines, scores
+from benchmarks.score_tables import adapter_scores, prefix_scores, prompt_scores, score_headlines
 from benchmarks.speed_tables import speed, speed_headline
 from benchmarks.teacher_tables import document
 
@@ -139,7 +139,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "data": data,
     "distilled-document": document,
     "families": families,
-    "free-text": free_text,
+    "adapter-scores": adapter_scores,
+    "prefix-scores": prefix_scores,
     "gpu-check": gpu_check,
     "headline": headline,
     "memory": memory,
@@ -149,7 +150,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "quantized-accuracy": quantized_accuracy,
     "quantized-speed": quantized_speed,
     "ranks": ranks,
-    "scores": scores,
+    "prompt-scores": prompt_scores,
     "serving": serving,
     "speech": speech,
     "speed": speed,

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from benchmarks.free_text import CHAT_MODEL
+from benchmarks.score_cells import CHAT_MODEL
 from megatron_ptune.config.specs.template_syntax import escape_braces
 
 _SHOTS_PER_LABEL, _VIRTUAL_TOKENS, _STEPS, _PASSAGES = 4, 40, 300, 5

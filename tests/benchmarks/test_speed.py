@@ -10,7 +10,7 @@ from benchmarks import speed, training
 from benchmarks.cases import Case
 from benchmarks.contenders import Ours
 from benchmarks.limit import needed_flops
-from benchmarks.peer_tuning import peer_test_accuracy, peer_validation_loss, tune_peer
+from benchmarks.peer_tuning import PeerRun, peer_test_accuracy, peer_validation_loss
 from tests.support.suites import nightly
 
 
@@ -50,7 +50,10 @@ def test_the_lora_peer_learns_and_is_scored(tiny_case, name):
     case = tiny_case(name)
     files = [f"model.data.{x}_ds={case.data / 'training.jsonl'}" for x in ("validation", "test")]
     plan = case.plan("trainer.max_steps=40", *files)
-    untuned, tuned = (tune_peer(plan, rate) for rate in (0.0, 0.01))
+    run = PeerRun(plan, 0.01)
+    for step in range(40):
+        run.step(step)
+    untuned, tuned = PeerRun(plan, 0.01).model, run.model
     assert peer_validation_loss(plan, tuned) < peer_validation_loss(plan, untuned)
     assert [peer_test_accuracy(plan, x) for x in (untuned, tuned)] == [0, 1]
 
