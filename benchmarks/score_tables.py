@@ -74,7 +74,7 @@ def _sooner(cell: Cell) -> str:
         if str(run) in results and reaches(results, run, lora):
             ours = seconds[WHITENING] + (run.steps or cell.steps) * seconds[ADAPTER]
             return f"{cell.steps * seconds[PEFT_LORA] / ours:.1f}×"
-    return "never"
+    return "not reached"
 
 
 def adapter_scores() -> str:
