@@ -173,19 +173,12 @@ def loss_and_gradient(train_step, rows, micro_rows=None, loss_scale=1.0):
     prompts = train_step.table(step=1).as_leaves()
     batch = train_step.runner.prepare(rows, micro_rows or len(rows))
     loss = train_step.runner.backward(batch, prompts, loss_scale)
-    gradients = [
-        part
-        for task, parts in gradients_of(prompts).items()
-        for name, part in parts.items()
-        if train_step.table.specs[task][name].rate_group == "prompt"
-    ]
-    return loss.item(), torch.cat(gradients)
+    gradients = gradients_of(prompts.only(lambda bundle: bundle.spec.rate_group == "prompt"))
+    return loss.item(), torch.cat([x for parts in gradients.values() for x in parts.values()])
 
 
 def gradients_of(leaves):
-    return leaves.with_tensors(
-        [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.tensors]
-    )
+    return leaves.with_tensors([x.grad for x in leaves.tensors])
 
 
 def vectors_of(table):

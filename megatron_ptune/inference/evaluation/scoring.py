@@ -10,6 +10,7 @@ from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
 from megatron_ptune.tasks.objective import RowScore
+from megatron_ptune.utils.spreading import spread
 
 if TYPE_CHECKING:
     from megatron_ptune.inference.predict.predictor import Predictor
@@ -94,4 +95,4 @@ def _to_show(examples: Mapping[int, Example]) -> set[int]:
     for number, example in examples.items():
         if example.teacher is not None:
             by_task[example.row.task].append(number)
-    return {x[n * len(x) // _SAMPLES] for x in by_task.values() for n in range(_SAMPLES)}
+    return {number for numbers in by_task.values() for number in spread(numbers, _SAMPLES)}
