@@ -19,7 +19,7 @@ from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.evaluation.intervals import score_of
 from megatron_ptune.inference.evaluation.metrics import METRICS
-from megatron_ptune.kernels.linear.frozen import PackedMatrix, onednn_is_faster, works
+from megatron_ptune.kernels.linear.frozen import FrozenMatrix, PackedMatrix, onednn_is_faster, works
 from megatron_ptune.training.plan.run_plan import RunPlan
 
 _DECODED_AT_ONCE = 32
@@ -38,7 +38,7 @@ class PeerRun:
         if torch.cuda.is_available():
             model.cuda()
         else:
-            _give_our_matmul(model)
+            _give_our_matmul(model, bf16=plan.kernels.precision == "bf16")
         torch.manual_seed(plan.prompts.seed)
         self.model = with_lora(model) if prompt is None else with_prompt(model, prompt)[0]
         trained = [x for x in self.model.parameters() if x.requires_grad]
@@ -73,19 +73,24 @@ def peer_validation_loss(plan: RunPlan, peer: Any) -> float:
     return sum(loss.item() for loss in _loss_parts(peer, list(plan.data.validation.rows)))
 
 
-def _give_our_matmul(model: Any) -> None:
+def _give_our_matmul(model: Any, *, bf16: bool) -> None:
     """Has the frozen linears multiply as ours do, which on some CPUs is twice as fast."""
     from transformers.pytorch_utils import Conv1D
 
-    def multiply(matrix: PackedMatrix, bias: Tensor | None, inputs: Tensor) -> Tensor:
-        return matrix(inputs.flatten(0, -2), bias).unflatten(0, inputs.shape[:-1])
+    def multiply(matrix: FrozenMatrix, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        outputs = matrix(inputs.flatten(0, -2).to(dtype), bias)
+        return outputs.float().unflatten(0, inputs.shape[:-1])
 
-    if not (works(PackedMatrix, model.device, model.dtype) and onednn_is_faster(model.dtype)):
-        return
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    packs = works(PackedMatrix, model.device, dtype) and (bf16 or onednn_is_faster(dtype))
+    kind = PackedMatrix if packs else FrozenMatrix
     for module in model.requires_grad_(False).modules():
         if isinstance(module, torch.nn.Linear | Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            forward = partial(multiply, PackedMatrix(weight.contiguous()), module.bias)
+            if bf16 and module is model.get_output_embeddings():
+                weight = weight - weight.mean(0)  # as ours: GPT-2's logits are too large to round
+            bias = None if module.bias is None else module.bias.to(dtype)
+            forward = partial(multiply, kind(weight.to(dtype).contiguous()), bias)
             module.forward = forward  # type: ignore[method-assign]
 
 

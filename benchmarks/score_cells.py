@@ -25,6 +25,8 @@ class Cell:
     seeds: int = 1
     has_prompts: bool = False
     """Whether prefixes are measured too, and on classes prompts."""
+    precision: str = "32"
+    """That of both sides' matmuls."""
 
     @property
     def has_classes(self) -> bool:
@@ -39,7 +41,7 @@ class Cell:
     @property
     def timing_name(self) -> str:
         """That of its steps' times in the results."""
-        return f"{Path(self.backbone).name} {self.data} seconds"
+        return f"{Path(self.backbone).name} {self.data} {self.precision} seconds"
 
     def merit(self, score: float) -> float:
         """Returns the score with the sign that makes more better."""
@@ -74,10 +76,10 @@ CELLS = (
     Cell(PYTHIA, CLINC, 100, seeds=3),
     Cell(PYTHIA, E2E, 100, seeds=3),
     Cell(CHAT_MODEL, CLINC, 100),
-    *(Cell(x, PASSAGES, 100) for x in (*_SMALL, CHAT_MODEL)),
-    *(Cell(x, E2E, 300, seeds=3) for x in _SMALL),
-    Cell(CHAT_MODEL, CLINC, 300),
-    Cell(CHAT_MODEL, SQUAD, 300),
+    *(Cell(x, PASSAGES, 100, precision="bf16") for x in (*_SMALL, CHAT_MODEL)),
+    *(Cell(x, E2E, 300, seeds=3, precision="bf16") for x in _SMALL),
+    Cell(CHAT_MODEL, CLINC, 300, precision="bf16"),
+    Cell(CHAT_MODEL, SQUAD, 300, precision="bf16"),
 )
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 1.5, 5.0)

@@ -99,6 +99,7 @@ def _config(cell: Cell, data: Path, scratch: Path) -> Json:
     if cell.data == PASSAGES:
         folder = _rewritten(data / SQUAD, scratch / PASSAGES, _passage_for_question)
     config = Case(cell.backbone, folder, _CLASS_BATCH if cell.has_classes else _TEXT_BATCH).config()
+    config["trainer"]["precision"] = cell.precision
     model = config["model"]
     if cell.backbone == CHAT_MODEL and not cell.has_classes:
         folder = _rewritten(folder, scratch / "conversations", _conversation)
