@@ -9,6 +9,7 @@ from benchmarks.markdown import Json
 
 T5, GPT2 = "google/flan-t5-small", "distilbert/distilgpt2"
 CHAT_MODEL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
+UNSEEN_T5 = "google-t5/t5-small"
 CLINC, BANKING, E2E, SQUAD, PASSAGES = "clinc-domain", "banking77", "e2e", "squad", "passages"
 
 PROMPT, PREFIX, ADAPTER = "prompt", "prefix", "lora"
@@ -36,7 +37,7 @@ class Cell:
     @property
     def is_held_out(self) -> bool:
         """Whether its backbone, or its data, had no part in choosing the adapter's defaults."""
-        return self.backbone == PYTHIA or self.data in (BANKING, PASSAGES)
+        return self.backbone == UNSEEN_T5 or self.data in (BANKING, PASSAGES)
 
     @property
     def timing_name(self) -> str:
@@ -75,6 +76,7 @@ CELLS = (
     *(Cell(x, CLINC, 100, seeds=3) for x in _SMALL),
     Cell(PYTHIA, CLINC, 100, seeds=3),
     Cell(PYTHIA, E2E, 100, seeds=3),
+    *(Cell(UNSEEN_T5, x, 100, seeds=3, precision="bf16") for x in (CLINC, E2E)),
     Cell(CHAT_MODEL, CLINC, 100),
     *(Cell(x, PASSAGES, 100, precision="bf16") for x in (*_SMALL, CHAT_MODEL)),
     *(Cell(x, E2E, 300, seeds=3, precision="bf16") for x in _SMALL),

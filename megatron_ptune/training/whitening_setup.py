@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import Row
-from megatron_ptune.model.prompts.whitening import measure_shrinking
+from megatron_ptune.model.prompts.damping import measuring_damping
+from megatron_ptune.model.prompts.whitening import measuring_shrinking
 from megatron_ptune.tasks.batch_runner import BatchRunner
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.train_step import TrainStep
@@ -20,7 +20,7 @@ _TOKENS = 4096
 def whiten_adapters(
     train_step: TrainStep, tasks: Mapping[str, TaskSpec], training: Examples
 ) -> None:
-    """Sets each adapter's whitening, which changes no result yet. All ranks call it together.
+    """Sets each adapter's whitening and damping, which change no result yet, on all ranks.
 
     Every replica runs the same rows as one microbatch, so that the layout has no say in it.
     """
@@ -34,10 +34,11 @@ def whiten_adapters(
     for name, task in adapted.items():
         runner = BatchRunner(model, {name: task})
         packed = runner.pack(dict(enumerate(_sample(task, training.of(name)))))
-        parts = {name: by_task[name]}
-        run = partial(runner.run_forward, packed, parts, lambda _, states: (states, None))
-        found = measure_shrinking(model.stage, packed.microbatch, set(table.specs[name]), run)
-        table.set_buffers(name, {f"{array}_shrinking": x for array, x in found.items()})
+        measured = model.stage, packed.microbatch, set(table.specs[name])
+        with measuring_shrinking(*measured) as shrinking, measuring_damping(*measured) as damping:
+            runner.run_forward(packed, {name: by_task[name]}, lambda _, states: (states, None))
+        table.set_buffers(name, {f"{array}_shrinking": x for array, x in shrinking.items()})
+        table.scale_units(name, damping)
 
 
 def _sample(task: TaskSpec, examples: Examples) -> list[Row]:

@@ -170,10 +170,14 @@ _SLIM = {
 
 
 def write_model(folder, name, seed=0, **changes):
-    """With `slim-` before the name it has fewer layers and heads, for Triton's slow interpreter."""
+    """With `slim-` before the name it has fewer layers and heads, for Triton's slow interpreter.
+
+    With `sharp-`, layer 1 has large attention logits.
+    """
     import transformers
 
     is_slim, name = name.startswith("slim-"), name.removeprefix("slim-")
+    is_sharp, name = name.startswith("sharp-"), name.removeprefix("sharp-")
     family, tokenizer_kind, settings = (MODELS | VARIANTS | FEW_KEY_HEADS | READERS)[name]
     if is_slim:
         settings = settings | _SLIM.get(family, {"num_hidden_layers": 2})
@@ -192,6 +196,8 @@ def write_model(folder, name, seed=0, **changes):
             parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
             if key.endswith("A_log"):  # or a state would be forgotten within a few tokens
                 parameter -= 3
+            if is_sharp and "layers.1.self_attn.q_proj" in key:
+                parameter *= 20
     with redirect_stderr(io.StringIO()):  # its progress bar, in whichever test comes first
         model.save_pretrained(folder)
     if name == "flan-t5":

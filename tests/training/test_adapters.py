@@ -120,6 +120,29 @@ def test_a_prompt_and_an_adapter_have_their_own_rates(tiny, tmp_path):
     assert np.abs(moved["lora_b_0_down"]).max() > 0.01 > np.abs(still["lora_b_0_down"]).max()
 
 
+def test_queries_and_keys_take_smaller_steps_only_where_logits_are_large(tiny, tmp_path):
+    def first_steps(name):
+        """Adam's first step moves each entry of B by the rate, in its units."""
+        config = make_config(tmp_path / name, tiny(name), LORA | {"trainer.max_steps": 1})
+        arrays = read_archive(train(config)).tasks["kind"].arrays
+        return {x[len("lora_b_") :]: np.abs(b).max() for x, b in arrays.items() if "lora_b" in x}
+
+    usual, sharp = first_steps("llama3"), first_steps("sharp-llama3")
+    shares = {name: sharp[name] / step for name, step in usual.items()}
+    # The queries' weights are 20 times as large, and so would their steps be.
+    assert shares.pop("1_query") / 20 == pytest.approx(shares["1_key"], rel=0.01)
+    assert 0.2 < shares.pop("1_key") < 0.6
+    assert list(shares.values()) == pytest.approx([1] * len(shares), rel=0.01)
+
+
+def test_damping_leaves_a_stored_adapter_as_it_is(tiny, tmp_path):
+    first = make_config(tmp_path / "first", tiny("sharp-llama3"), LORA | LONG)
+    expected = last_loss(first)
+    again = STILL | {"model.restore_path": str(run_folder(first)), "model.new_tasks": ["kind"]}
+    config = make_config(tmp_path / "again", tiny("sharp-llama3"), LORA | again)
+    assert last_loss(config) == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_resumed_run_keeps_its_whitening_and_its_rank(tiny, tmp_path):
     changes = DEEP_LORA | {"trainer.max_steps": 5}
     whole, broken = (make_config(tmp_path / x, tiny("gpt2"), changes, DEEP_TASKS) for x in "ab")

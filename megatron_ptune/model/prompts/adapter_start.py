@@ -47,7 +47,7 @@ def start_adapter(
                 start.buffers[f"{a_name}_offset"] = padded
             start.parameters.update({a_name: a, b_name: b})
             start.buffers[f"{a_name}_shrinking"] = torch.zeros(DIRECTIONS, inputs)
-            start.buffers[f"{b_name}_unit"] = torch.tensor(gain)
+            start.buffers[f"{b_name}_unit"] = torch.full((projection.outputs, 1), gain)
     return start
 
 

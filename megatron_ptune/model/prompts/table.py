@@ -121,6 +121,14 @@ class PromptTable(nn.Module):
         for name, value in values.items():
             self.prompts[self._tasks.index(task)].get_buffer(name).copy_(value)
 
+    @torch.no_grad()
+    def scale_units(self, task: str, factors: Mapping[str, Tensor]) -> None:
+        """Has some arrays train in other units. Their values stay as they are."""
+        parameters = self.prompts[self._tasks.index(task)]
+        for name, factor in factors.items():
+            parameters.get_buffer(f"{name}_unit").mul_(factor)
+            parameters.get_parameter(name).div_(factor)
+
     def stored_tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers, by their names in a checkpoint."""
         return dict(self.named_parameters()) | dict(self.named_buffers())
@@ -239,6 +247,5 @@ class _TaskParameters(nn.Module):
             stack = torch.stack([getattr(self, name + suffix) for name in names])
             for name, view in zip(names, stack, strict=True):
                 setattr(self, name + suffix, view)
-            is_scalar = stack.ndim == 1  # as the unit of an adapter's B is
-            joined.append(stack[:, None, None] if is_scalar else stack)
+            joined.append(stack)
         return joined

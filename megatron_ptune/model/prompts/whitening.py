@@ -5,7 +5,8 @@ leaves the rest untrained. So A is what trains times P, which shrinks the strong
 The backbone is frozen, so P is found once. It is I - VᵀV, for the `shrinking` V.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -40,12 +41,13 @@ def shrinking_for(inputs: Tensor) -> Tensor:
     return F.pad(shares.sqrt()[:, None] * directions, (0, 0, 0, DIRECTIONS - len(shares)))
 
 
-def measure_shrinking(
-    stage: Stage, batch: Microbatch, names: set[str], run: Callable[[], object]
-) -> dict[str, Tensor]:
-    """Returns the V of each A in `names` on this stage. `run` passes the batch through it.
+@contextmanager
+def measuring_shrinking(
+    stage: Stage, batch: Microbatch, names: set[str]
+) -> Iterator[dict[str, Tensor]]:
+    """Yields a dict, which a pass of the batch fills with the V of this stage's As in `names`.
 
-    All ranks call it together, and those of a stage get the same values.
+    The ranks of a stage get the same values.
     """
     found: dict[str, Tensor] = {}
     world = stage.runtime.world
@@ -60,16 +62,11 @@ def measure_shrinking(
         shrinking = world.data.broadcast_(world.tensor.broadcast_(shrinking_for(inputs)))
         found.update({site.projection.array_names[0]: shrinking for site in sites})
 
-    hooks = []
-    for linear, sites in stage.adapter_sites.items():
-        if adapted := [site for site in sites if site.projection.array_names[0] in names]:
-            hooks.append(linear.register_forward_pre_hook(partial(observe, adapted)))
-    try:
-        run()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return found
+    with ExitStack() as hooks:
+        for linear, sites in stage.adapter_sites.items():
+            if adapted := [site for site in sites if site.projection.array_names[0] in names]:
+                hooks.enter_context(linear.register_forward_pre_hook(partial(observe, adapted)))
+        yield found
 
 
 def _strongest_directions(inputs: Tensor) -> tuple[Tensor, Tensor]:
