@@ -16,7 +16,6 @@ from megatron_ptune.utils.text_files import TextFile, read_json_object
 MAX_BYTES = 4_000_000
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 32
-_MAX_INTERPOLATIONS = 5_000
 
 _SHRINK = "Make it smaller: see Limits in docs/configuration.md."
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -27,30 +26,22 @@ class Budget:
     """A count of values and their text, which refuses the first that goes over a limit."""
 
     subject: str
-    max_values: int = _MAX_VALUES
     values: int = field(default=0, init=False)
     characters: int = field(default=0, init=False)
-    interpolations: int = field(default=0, init=False)
 
     def add(self, values: int, characters: int, depth: int) -> None:
         self.values += values
         self.characters += characters
         if depth > _MAX_DEPTH:
             raise self.refusal(f"is nested more than {_MAX_DEPTH} deep, or contains itself")
-        if self.values > self.max_values:
-            raise self.refusal(f"comes to more than {self.max_values:,} values")
+        if self.values > _MAX_VALUES:
+            raise self.refusal(f"comes to more than {_MAX_VALUES:,} values")
         if self.characters > MAX_BYTES:
             raise self.refusal(f"comes to more than {MAX_BYTES:,} characters")
 
-    def add_text(self, text: str, depth: int) -> None:
-        self.add(1, len(text), depth)
-        self.interpolations += text.count("${")
-        if self.interpolations > _MAX_INTERPOLATIONS:
-            raise self.refusal(f"has more than {_MAX_INTERPOLATIONS:,} ${{...}}")
-
     def add_tree(self, value: Any, depth: int = 0) -> None:
         """Count nested values. What occurs twice counts twice, since it will be copied."""
-        self.add_text(str(value) if isinstance(value, str | bytes) else "", depth)
+        self.add(1, len(value) if isinstance(value, str | bytes) else 0, depth)
         if isinstance(value, Mapping):
             for key, item in value.items():
                 self.add_tree(key, depth + 1)
@@ -114,7 +105,7 @@ def _count_events(text: str, origin: str, loader: Any) -> None:
             budget.add(*anchored.get(event.anchor, (1, 0)), len(unfinished))
         elif isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor] = 1, len(event.value)
-            budget.add_text(event.value, len(unfinished))
+            budget.add(1, len(event.value), len(unfinished))
         elif isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, budget.values, budget.characters))
             budget.add(1, 0, len(unfinished) - 1)

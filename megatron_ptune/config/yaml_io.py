@@ -52,7 +52,7 @@ def load_settings(
     budget = Budget(origin)
     budget.add_tree(settings)
     try:
-        tree = OmegaConf.create(for_omegaconf(settings, origin), flags={"allow_objects": True})
+        tree = OmegaConf.create(for_omegaconf(settings), flags={"allow_objects": True})
         for override in overrides:
             key, value = _parse_override(override)
             budget.subject = f"{origin}, with the override of {_SHORT.repr(key)},"
@@ -61,8 +61,8 @@ def load_settings(
                 model = settings.get("model") if isinstance(settings, Mapping) else None
                 written = model.get("language_model_path") if isinstance(model, Mapping) else None
                 value = choose_backbone(str(written or ""), value)
-            _apply_override(tree, key, for_omegaconf(value, origin, key))
-        resolved = resolve(tree, origin)
+            _apply_override(tree, key, for_omegaconf(value, key))
+        resolved = resolve(tree)
     except MissingMandatoryValue as error:
         raise UserError(f"{origin}: {error.full_key} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:

@@ -5,7 +5,7 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-REUSED_BYTES = 64 << 20
+_REUSED_BYTES = 64 << 20
 _RETURNED_BYTES = 1 << 17
 _SPARE_BYTES = 1 << 30
 _CACHED_MATMULS = 64
@@ -18,8 +18,8 @@ def reuse_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        if not mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES):
-            mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES // 2)  # the most that an older glibc takes
+        if not mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES):
+            mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES // 2)  # the most that an older glibc takes
         mallopt(_M_TRIM_THRESHOLD, _SPARE_BYTES)
 
 

@@ -38,39 +38,17 @@ def test_the_result_is_omegaconfs(monkeypatch):
     assert resolved(settings) == OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
 
 
-def growing(first, each):
-    return {"a0": first} | {f"a{n}": each(n - 1) for n in range(1, 12)}
-
-
-TEXTS = growing("x" * 10, lambda n: f"${{a{n}}}" * 9)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (TEXTS, "a6: .* more than 4,000,000 characters"),
-        (dict(reversed(TEXTS.items())), "a6: .* more than 4,000,000 characters"),
-        (growing("x", lambda n: f"${{oc.select:a{n}}}" * 9), "more than 4,000,000 characters"),
-        (growing(["x"], lambda n: [f"${{a{n}}}"] * 9), "more than 10,000 values"),
-        ({"a": "${b}", "b": "${a}"}, "leads back to itself"),
-        ({f"a{n}": f"${{a{n + 1}}}" for n in range(40)}, "through more than 32"),
-        ({"a": "${" * 33 + "b" + "}" * 33}, "may have 32 of them"),
-        ({"a": "${oc.create:'[&a [x, x], &b [*a, *a], [*b, *b]]'}"}, "a: oc.create and"),
-        ({"a": r"${oc.create:{b: x, c: '\${.b}\${.b}'}}"}, "a: oc.create and"),
-        ({"a": "${oc.create:${b}}", "b": "[1]"}, "a: oc.create and"),
-        ({"a": "${ oc.decode :${b}}", "b": "[1]"}, "a: oc.create and"),
-        ({"a": "${oc.${c}:${b}}", "b": "[1]", "c": "decode"}, "a: oc.create and"),
-        ({"a": ["${b}"] * 5001}, "more than 5,000"),
+        ({"a": "${b}", "b": "${a}"}, "Recursive interpolation"),
+        ({"a": "${" * 500 + "b" + "}" * 500}, "nested too deeply"),
+        ({"a": "${b}"}, "a: Interpolation key 'b' not found"),
     ],
 )
-def test_a_runaway_is_refused(settings, message):
+def test_what_cannot_be_resolved_gets_one_message(settings, message):
     with pytest.raises(UserError, match=message):
         resolved(settings)
-
-
-def test_an_override_does_not_resolve_what_it_replaces():
-    with pytest.raises(UserError, match="4,000,000 characters"):
-        resolved(TEXTS, "a11.key=1", "a10={key: 1}")
 
 
 def test_data_stays_text_wherever_it_goes(tmp_path, monkeypatch):

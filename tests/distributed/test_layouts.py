@@ -26,7 +26,9 @@ PAIRWISE_CASES = [Case(*values, {"micro_batch_size": micro}) for *values, micro 
 SEQUENCE_PARALLEL = {"sequence_parallel": True, "validation_metric": "token_f1"}
 ADAPTER_CASES = [
     Case("flan-t5", "lora", (2, 2, 1), SEQUENCE_PARALLEL),
-    Case("sharp-qwen2-3to1", "deep-lora", (2, 1, 1), {"activations_checkpoint_granularity": "full"}),
+    Case(
+        "sharp-qwen2-3to1", "deep-lora", (2, 1, 1), {"activations_checkpoint_granularity": "full"}
+    ),
     Case("gpt2", "lora", (1, 2, 2), {"micro_batch_size": 2}),
     Case("qwen3_5", "lora", (2, 1, 1)),
 ]

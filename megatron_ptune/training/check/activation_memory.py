@@ -11,13 +11,10 @@ from megatron_ptune.kernels.budgets import (
     KEPT_MASK_SIZE,
     LOGITS_PER_CHUNK,
 )
-from megatron_ptune.kernels.cpu_memory import REUSED_BYTES
 from megatron_ptune.training.check.peak_microbatch import MicrobatchSize
 from megatron_ptune.training.plan.run_plan import RunPlan
 
 _COPIES_IN_A_CHUNK = 8
-# glibc's heap has holes where temporary tensors were. These are measured, for each byte in use.
-_HOLES_BY_KEPT, _HOLES_BY_TEMPORARY = 0.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -29,13 +26,8 @@ class ActivationMemory:
     matmul_bytes: int
     on_gpu: bool
 
-    def allocated(self, *tensors: float, temporary: bool = False) -> float:
-        """What tensors of these sizes take from the system."""
-        in_heap = 0 if self.on_gpu else sum(size for size in tensors if size < REUSED_BYTES)
-        return sum(tensors) + in_heap * (_HOLES_BY_TEMPORARY if temporary else _HOLES_BY_KEPT)
-
     def layer_input(self, layer: int) -> float:
-        return self.allocated(self._tokens(layer) * self._state)
+        return self._tokens(layer) * self._state
 
     def kept(self, layer: int, *, selective: bool) -> float:
         """What a layer keeps for the backward pass."""
@@ -51,15 +43,15 @@ class ActivationMemory:
         tensors += self._adapter_inputs(layer)
         if isinstance(spec.mixer, DeltaNetSpec):  # all but its projections is made again
             projected = spec.mixer.channels + spec.mixer.value_heads * spec.mixer.value_size
-            return self.allocated(*tensors, tokens * self.matmul_bytes * projected)
+            return sum(tensors) + tokens * self.matmul_bytes * projected
         if selective:
             whole_state = self.matmul_bytes * self._architecture.hidden_size
             tensors += [tokens * whole_state] * (1 + (spec.cross_attention is not None))
-            return self.allocated(*tensors)
+            return sum(tensors)
         tensors += self._attention(spec.mixer, queries, tokens + self._deep_tokens)
         if spec.cross_attention is not None:
             tensors += self._attention(spec.cross_attention, queries, self.size.encoder)
-        return self.allocated(*tensors)
+        return sum(tensors)
 
     def temporary(self, layer: int) -> float:
         """The further bytes at the peak of a layer's backward pass, in its MLP or attention."""
@@ -75,8 +67,7 @@ class ActivationMemory:
             in_attention = self._attention(mixer, queries, tokens + self._deep_tokens) * 2
             if not self.on_gpu:  # tiled attention works in float32
                 in_attention = [size * FLOAT32 / self.matmul_bytes for size in in_attention]
-        states = [tokens * self._state] * 2
-        return max(self.allocated(*states, *x, temporary=True) for x in (in_mlp, in_attention))
+        return 2 * tokens * self._state + max(sum(in_mlp), sum(in_attention))
 
     def loss(self) -> float:
         """The bytes of a chunk of logits. The plain kernel makes a copy of them."""

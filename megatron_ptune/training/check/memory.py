@@ -13,6 +13,7 @@ from megatron_ptune.training.plan.run_plan import RunPlan
 # Copies of what trains: its gradients and the optimiser's state, and more within an update.
 _COPIES_IN_A_PASS = 4
 _COPIES_IN_AN_UPDATE = 10
+_WITH_HOLES = 1.5  # which temporary tensors leave in a CPU's heap
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ def _quantized_bytes(plan: RunPlan) -> float | None:
 def _peak(plan: RunPlan, stage: int, memory: ActivationMemory) -> int:
     layers = plan.placement.stages[stage]
     trained = [FLOAT32 * size for size in _trained_tensors(plan, layers)]
-    in_a_pass = _activations(plan, stage, memory) + _COPIES_IN_A_PASS * memory.allocated(*trained)
+    in_a_pass = _activations(plan, stage, memory) + _COPIES_IN_A_PASS * sum(trained)
+    in_a_pass *= 1 if memory.on_gpu else _WITH_HOLES
     # An update's tensors are of one size, and so leave no holes in the heap.
     return round(max(in_a_pass, _COPIES_IN_AN_UPDATE * sum(trained))) + _whitening(plan, layers)
 

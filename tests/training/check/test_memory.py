@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_ptune.training.check import activation_memory
+from megatron_ptune.training.check import memory
 from megatron_ptune.training.check.memory import estimate_memory
 from megatron_ptune.training.check.peak_microbatch import peak_microbatch
 from tests.support.allocations import long_rows_config, peak_of_a_step, write_long_model
@@ -25,7 +25,7 @@ GRANULARITY = "model.activations_checkpoint_granularity"
     ],
 )
 def test_it_is_within_a_quarter(tmp_path, monkeypatch, name, rows, words, virtual_tokens, changes):
-    monkeypatch.setattr(activation_memory, "REUSED_BYTES", 0)  # no heap, and so no holes
+    monkeypatch.setattr(memory, "_WITH_HOLES", 1)  # only tensors are counted
     backbone = write_long_model(tmp_path / "backbone", name)
     config = long_rows_config(tmp_path, backbone, rows, words, changes, virtual_tokens)
     plan, peak = peak_of_a_step(config)
