@@ -13,6 +13,7 @@ from megatron_ptune.config.section import (
     Processes,
     Section,
     Share,
+    Size,
 )
 
 
@@ -75,6 +76,7 @@ class DataConfig(DataAccessConfig):
     validation_share: Share = 0.0
     skip_bad_rows: bool = False
     shuffle: bool = True
+    group_size: Size | None = None
     add_bos: bool | None = None
     bos_after_prompt: bool = False
     add_eos: bool = True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from megatron_ptune.data.row_storage import Example, deserialize_row
@@ -12,6 +13,8 @@ from megatron_ptune.data.rows import Row
 from megatron_ptune.data.token_cache import TokenizedFile
 
 Numbers = NDArray[np.int64]
+
+NO_TOKEN = np.iinfo(np.int32).max
 
 
 class Examples(Sequence[Example]):
@@ -84,6 +87,20 @@ class Examples(Sequence[Example]):
         """Returns a field of `row_storage.INDEX`, for every row."""
         columns = [file.index[name] for file in self._files] or [np.empty(0, np.uint64)]
         return (columns[0] if len(columns) == 1 else np.concatenate(columns))[self._numbers]
+
+    def decoder_block(self, start: int, width: int) -> NDArray[np.int32]:
+        """Returns [rows, width] of the decoder's ids, with NO_TOKEN past a row's end."""
+        block = np.empty((len(self), width), np.int32)
+        lengths = self.column("decoder_tokens").astype(np.int64)
+        skipped = self.column("encoder_tokens") + np.minimum(start, lengths)
+        offsets = self.column("offset").astype(np.int64) + block.itemsize * skipped
+        file_numbers = self._starts.searchsorted(self._numbers, side="right") - 1
+        for number in np.unique(file_numbers):
+            content = np.frombuffer(self._files[number].content, np.uint8)
+            windows = sliding_window_view(content, block.itemsize * width)
+            block[file_numbers == number] = windows[offsets[file_numbers == number]].view("<i4")
+        block[start + np.arange(width) >= lengths[:, None]] = NO_TOKEN
+        return block
 
     def total(self, name: str) -> int:
         return int(self.column(name).sum(dtype=np.int64))

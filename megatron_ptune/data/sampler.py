@@ -1,8 +1,8 @@
 """Which rows make up each step: a pure function of the seed and the samples consumed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from typing import Annotated
 
 import numpy as np
@@ -13,6 +13,7 @@ from megatron_ptune.utils.seeds import derive_seed
 
 _TURNS_IN_A_ROUND = 100_000
 _WEIGHTS = Key("model.data.train_weights", lambda blend: [weight for _, weight in blend])
+_GROUP_SIZE = Key("model.data.group_size", lambda size: size if size > 1 else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +29,20 @@ class Sampler:
     max_epochs: Free[int | None] = None
     blend: Annotated[tuple[tuple[int, float], ...], _WEIGHTS] = ()
     """The size and weight of each source, if they are weighted. Their rows follow each other."""
+    group_size: Annotated[int, _GROUP_SIZE] = 1
+    """The most rows of one family that are put next to each other."""
+    families: Free[NDArray[np.int64] | None] = field(default=None, compare=False)
+    """A label for each row, if they are grouped."""
 
     def batch(self, consumed_samples: int) -> list[int]:
         """Returns the rows of the step that starts here. The run's last batch may be short."""
         end = consumed_samples + self._size_at(consumed_samples)
         samples = range(consumed_samples, end)
         if not self.blend:
-            return [self._row(sample, self.rows) for sample in samples]
-        starts = [0, *accumulate(size for size, _ in self.blend)]
-        turns = (self._turn(sample) for sample in samples)
-        return [starts[n] + self._row(turn, self.blend[n][0], n) for n, turn in turns]
+            return [self._row(sample, range(self.rows)) for sample in samples]
+        bounds = accumulate((size for size, _ in self.blend), initial=0)
+        sources = list(starmap(range, pairwise(bounds)))
+        return [self._row(turn, sources[n], n) for n, turn in map(self._turn, samples)]
 
     def count_steps(self, max_steps: int | None) -> int:
         """Returns the length of a run that ends at `max_steps` or `max_epochs`, if sooner."""
@@ -52,15 +57,22 @@ class Sampler:
             steps, consumed_samples = steps + 1, consumed_samples + size
         return steps
 
-    def _row(self, sample: int, rows: int, *source: int) -> int:
-        epoch, place = divmod(sample, rows)
+    def _row(self, sample: int, rows: range, *source: int) -> int:
+        epoch, place = divmod(sample, len(rows))
         if not self.shuffle:
-            return place
+            return rows[place]
         # Only each source's latest epoch is held.
         if source not in self._orders or self._orders[source][0] != epoch:
             seed = derive_seed(self.seed, "epoch", epoch, *source)
-            self._orders[source] = epoch, _order(seed, rows)
-        return int(self._orders[source][1][place])
+            self._orders[source] = epoch, self._order(seed, rows)
+        return rows[self._orders[source][1][place]]
+
+    def _order(self, seed: int, rows: range) -> NDArray[np.int64]:
+        # NumPy keeps a bit generator's raw stream stable across versions, but not its shuffle.
+        keys = np.random.PCG64(seed).random_raw(len(rows))
+        if self.families is not None:
+            keys = _keys_of_groups(keys, self.families[rows.start : rows.stop], self.group_size)
+        return np.argsort(keys, kind="stable")
 
     def _turn(self, sample: int) -> tuple[int, int]:
         """The source of a sample, and how many samples that source has given before it."""
@@ -93,7 +105,16 @@ class Sampler:
         return size
 
 
-def _order(seed: int, rows: int) -> NDArray[np.int64]:
-    # NumPy keeps a bit generator's raw stream stable across versions, but not its shuffle.
-    keys = np.random.PCG64(seed).random_raw(rows)
-    return np.argsort(keys, kind="stable")
+def _keys_of_groups(
+    keys: NDArray[np.uint64], families: NDArray[np.int64], size: int
+) -> NDArray[np.uint64]:
+    """Deals each family into even groups at random, and gives all rows of a group the same key."""
+    rows = np.lexsort((keys, families))
+    _, firsts, counts = np.unique(families[rows], return_index=True, return_counts=True)
+    firsts, counts = firsts.repeat(counts), counts.repeat(counts)
+    groups = firsts + (np.arange(len(rows)) - firsts) * -(-counts // size) // counts
+    _, starts, sizes = np.unique(groups, return_index=True, return_counts=True)
+    # That of its first row in the file. Its least key would bring large groups forward.
+    shared = np.empty_like(keys)
+    shared[rows] = keys[np.minimum.reduceat(rows, starts)].repeat(sizes)
+    return shared

@@ -4,15 +4,21 @@
 validation batch of another size all leave nothing to restore.
 """
 
-import heapq
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from megatron_ptune.parallel.megatron_core import num_microbatches_calculator as calculator
 from megatron_ptune.parallel.world import World
 
+Families = Sequence[tuple[list[int], int]]
+"""Rows that should stay together, and the tokens that each saves beside another of them."""
 
-def assign_rows(world: World, lengths: Sequence[int], micro_rows: int) -> list[list[int]]:
+
+def assign_rows(
+    world: World, lengths: Sequence[int], micro_rows: int, families: Families = ()
+) -> list[list[int]]:
     """The indices of the rows in each of this replica's microbatches; some may be empty.
 
     The calculator takes only batches that divide evenly, so it is told the next size that does.
@@ -27,7 +33,7 @@ def assign_rows(world: World, lengths: Sequence[int], micro_rows: int) -> list[l
         data_parallel_size=world.data.size,
     )
     microbatches = calculator.get_num_microbatches() * world.data.size
-    return _balanced(lengths, microbatches, capacity)[world.data.rank :: world.data.size]
+    return _balanced(lengths, microbatches, capacity, families)[world.data.rank :: world.data.size]
 
 
 def heaviest_microbatch(world: World, lengths: Sequence[int], micro_rows: int) -> list[int]:
@@ -42,13 +48,26 @@ def _count_and_size(world: World, global_rows: int, micro_rows: int) -> tuple[in
     return count, math.ceil(global_rows / count)
 
 
-def _balanced(lengths: Sequence[int], count: int, capacity: int) -> list[list[int]]:
-    """Evens out tokens: each row, the longest first, goes to the lightest microbatch with room."""
+def _balanced(
+    lengths: Sequence[int], count: int, capacity: int, families: Families = ()
+) -> list[list[int]]:
+    """Evens out tokens: each family, the heaviest first, goes to the lightest microbatch with room.
+
+    By default every row is a family. One that fits nowhere is divided.
+    """
+
+    def tokens(rows: list[int], shared: int) -> int:
+        return sum(lengths[row] for row in rows) - shared * (len(rows) - 1)
+
     microbatches: list[list[int]] = [[] for _ in range(count)]
-    with_room = [(0, number) for number in range(count)]
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        tokens, number = heapq.heappop(with_room)
-        microbatches[number].append(row)
-        if len(microbatches[number]) < capacity:
-            heapq.heappush(with_room, (tokens + lengths[row], number))
+    loads, rooms = np.zeros(count), np.full(count, capacity)
+    families = families or [([row], 0) for row in range(len(lengths))]
+    for rows, shared in sorted(families, key=lambda family: -tokens(*family)):
+        while rows:
+            size = min(len(rows), rooms.max())
+            number = np.where(rooms >= size, loads, np.inf).argmin()
+            microbatches[number] += rows[:size]
+            loads[number] += tokens(rows[:size], shared)
+            rooms[number] -= size
+            rows = rows[size:]
     return microbatches

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.rows import InputSequence, Row
+from megatron_ptune.data.shared_starts import batch_families
 from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.batching.packing import PromptOffsets, pack_sequences
@@ -190,8 +191,10 @@ class BatchRunner:
 
     def _divide(self, rows: Sequence[Row], micro_rows: int | None = None) -> list[PackedRows]:
         micro_rows = micro_rows or self.micro_rows or len(rows)
-        microbatches = []
-        for members in assign_rows(self._world, [len(row) for row in rows], micro_rows):
+        microbatches, lengths = [], [len(row) for row in rows]
+        is_divided = micro_rows < len(rows) or self._world.data.size > 1
+        families = batch_families(rows) if is_divided and self.model.can_share_prefix else ()
+        for members in assign_rows(self._world, lengths, micro_rows, families):
             if members:
                 microbatches.append(self.pack({index: rows[index] for index in members}))
             else:

@@ -2,6 +2,7 @@
 
 import os.path
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,13 @@ def common_length(sequences: Sequence[NDArray[Any]]) -> int:
     starts = np.stack([sequence[:shortest] for sequence in sequences])
     differs = np.flatnonzero((starts != starts[0]).any(axis=0))
     return int(differs[0]) if len(differs) else shortest
+
+
+def sorted_by_start(sequences: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
+    """Returns an order in which like starts meet, and what each shares with the one before it."""
+    order = sorted(range(len(sequences)), key=lambda number: sequences[number].tobytes())
+    pairs = pairwise(sequences[number] for number in order)
+    return order, [0, *map(common_length, pairs)][: len(order)]
 
 
 def common_start(first: str, second: str) -> str:

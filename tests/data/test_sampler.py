@@ -1,4 +1,6 @@
+from collections import Counter
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 from hypothesis import given
@@ -77,3 +79,21 @@ def test_in_a_blend_each_source_gives_all_its_rows_before_any_again(blend, consu
     first_source = [row for row in stream if row < size]
     for start in range(0, len(first_source) - size + 1, size):
         assert sorted(first_source[start : start + size]) == list(range(size))
+
+
+@given(families=st.lists(st.integers(0, 5), min_size=1), size=st.integers(2, 6), seed=st.integers())
+def test_an_epoch_has_every_row_once_and_a_family_in_the_fewest_groups(families, size, seed):
+    rows, labels = len(families), np.array(families)
+    order = Sampler(rows=rows, seed=seed, batch_size=rows, group_size=size, families=labels).batch(
+        0
+    )
+    assert sorted(order) == list(range(rows))
+    runs = Counter(label for label, _ in groupby(labels[order]))
+    assert all(runs[label] <= -(-count // size) for label, count in Counter(families).items())
+
+
+def test_a_large_group_comes_no_sooner_than_a_single_row():
+    labels = np.append(np.zeros(8, int), np.arange(1, 93))
+    sampler = Sampler(rows=100, seed=1, batch_size=100, group_size=8, families=labels)
+    places = [sampler.batch(100 * epoch).index(3) for epoch in range(400)]
+    assert 45 < np.mean(places) < 55

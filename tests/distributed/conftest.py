@@ -10,6 +10,7 @@ from tests.support.chats import with_conversations
 from tests.support.devices import GPUS, NCCL_RANKS, accelerator_for, on_device
 from tests.support.models import READERS
 from tests.support.nemo import FIXTURES
+from tests.support.passages import with_passages
 from tests.support.processes import ROOT
 from tests.support.runs import (
     DEEP_TASKS,
@@ -63,6 +64,8 @@ def case_config(tiny, speech, tmp_path_factory):
             own_cache = {"model.data.index_mapping_dir": str(folder / "cache")}
             return taught_config(folder, backbone, changes | own_cache)
         config = make_config(root / accelerator / str(case), backbone, changes, tasks)
+        if case.method.endswith("passages"):
+            return with_passages(config)
         if case.method.endswith("chat"):
             return with_conversations(config)
         return with_speech(config, speech) if case.method == "speech" else config

@@ -31,6 +31,7 @@ ADAPTER_CASES = [
     ),
     Case("gpt2", "lora", (1, 2, 2), {"micro_batch_size": 2}),
     Case("qwen3_5", "lora", (2, 1, 1)),
+    Case("llama3", "lora-passages", (2, 1, 2), {"sequence_parallel": True}),
 ]
 CASES = [
     *PAIRWISE_CASES,
@@ -38,6 +39,7 @@ CASES = [
     *(Case(model, "lora", (2, 2, 1)) for model in ("llama2", "neox", "qwen3_5-moe", "bert")),
     Case("qwen3-6to2", "lora", (4, 1, 1), SEQUENCE_PARALLEL),
     Case("gpt2", "lora-taught", (2, 2, 1)),
+    Case("qwen3_5", "lora-passages", (1, 2, 2), {"micro_batch_size": 2}),
     *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
     *(
         Case(model, "deep", layout, {"micro_batch_size": 2})
@@ -112,6 +114,7 @@ def is_resumed(case):
         (2, "deep-lora"),
         (2, "deep-taught"),
         (3, "speech"),
+        (4, "lora-passages"),
     ) or case.model == "bert"
 
 

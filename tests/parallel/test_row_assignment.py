@@ -51,3 +51,10 @@ def test_a_batch_of_another_size_between_two_changes_neither():
     before = assigned([4, 3, 2, 1], 1, replica())
     assert assigned([1] * 9, 9, replica()) == [list(range(9))]
     assert assigned([4, 3, 2, 1], 1, replica()) == before == [[0], [1], [2], [3]]
+
+
+def test_a_family_stays_on_one_replica_unless_it_fits_none():
+    families = [([0, 2, 4], 90), ([1, 3], 90), ([5], 0)]
+    assigned = [assign_rows(replica(x, 2), [100] * 6, 3, families) for x in range(2)]
+    assert assigned == [[[0, 2, 4]], [[1, 3, 5]]]
+    assert assign_rows(replica(), [100] * 4, 2, [([0, 1, 2], 90), ([3], 0)]) == [[0, 1], [2, 3]]

@@ -87,7 +87,7 @@ class Case:
 def cases(draw, longest=40, shapes=((2, 2, 8), (4, 2, 16), (3, 1, 20))):
     """Tasks with and without a prefix, whose rows have all their queries or a few, in any slots."""
     generator = np.random.default_rng(draw(st.integers(0, 2**32)))
-    slots = iter(generator.permutation(12 * longest))
+    slots = iter(generator.permutation(14 * longest))
     every_query = draw(st.booleans())
     rows = []
 
@@ -99,7 +99,13 @@ def cases(draw, longest=40, shapes=((2, 2, 8), (4, 2, 16), (3, 1, 20))):
         global_keys = draw(st.sampled_from([0, len(prefix) // 2, len(prefix)]))
         if len(prefix) > global_keys and draw(st.booleans()):  # otherwise it is a deep prompt
             rows.append((np.arange(global_keys, len(prefix)), prefix, global_keys))
-        for length in draw(st.lists(st.integers(1, longest), min_size=1, max_size=4)):
+        lengths = draw(st.lists(st.integers(1, longest), min_size=1, max_size=4))
+        if len(prefix) < longest and draw(st.booleans()):  # a passage, and one row without it
+            keys = np.append(prefix, take(longest))
+            rows.append((np.arange(len(prefix), len(keys)), keys, global_keys))
+            rows.append((np.array([len(prefix)]), np.append(prefix, take(1)), global_keys))
+            prefix, lengths = keys, [*lengths, 1, 2]
+        for length in lengths:
             keys = np.append(prefix, take(length))
             some = generator.integers(global_keys, len(keys), size=generator.integers(1, 6))
             positions = np.arange(len(prefix), len(keys)) if every_query else some
@@ -118,7 +124,7 @@ def cases(draw, longest=40, shapes=((2, 2, 8), (4, 2, 16), (3, 1, 20))):
     window = draw(st.none() | st.integers(1, longest // 4) | st.integers(1, 2 * longest))
     bias = random(heads, 2 * 9 + 1) if draw(st.booleans()) else None
     masking = Masking(causal, window, bias, draw(st.sampled_from([None, None, 1.5])))
-    queries, keys_values = random(ends[-1], heads, size), random(12 * longest, 2, key_heads, size)
+    queries, keys_values = random(ends[-1], heads, size), random(14 * longest, 2, key_heads, size)
     return Case(segments, masking, queries, keys_values)
 
 

@@ -34,6 +34,7 @@ METHODS = {
     "lora": LORA,
     "deep-lora": DEEP_LORA,
     "lora-taught": LORA,
+    "lora-passages": DEEP_LORA,
     "taught": {},
     "deep-taught": DEEP,
     "chat": {},

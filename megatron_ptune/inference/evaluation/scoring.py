@@ -63,10 +63,14 @@ def score_examples(
     once for its prediction.
     """
     examples = list(examples)
-    scores: list[RowScore] = []
+    order = list(range(len(examples)))
+    if predictor.model.can_share_prefix:  # rows that start alike then meet in a batch
+        order.sort(key=lambda n: (examples[n].row.task, examples[n].row.decoder_ids.tobytes()))
+    scores: dict[int, RowScore] = {}
     for start in range(0, len(examples), batch.global_size):
-        rows = [example.row for example in examples[start : start + batch.global_size]]
-        scores += predictor.score(rows, batch.micro_size)
+        numbers = order[start : start + batch.global_size]
+        rows = [examples[number].row for number in numbers]
+        scores.update(zip(numbers, predictor.score(rows, batch.micro_size), strict=True))
         after_batch(len(rows))
 
     def request_for(number: int) -> Request:
@@ -74,8 +78,8 @@ def score_examples(
 
     decoded = {n: x for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
     shown = _to_show(decoded)
-    asked = [n for n, example in decoded.items() if example.answers or n in shown]
-    scored = list(map(Scored, examples, scores, (score.prediction for score in scores)))
+    asked = [n for n in order if n in decoded and (examples[n].answers or n in shown)]
+    scored = [Scored(x, scores[n], scores[n].prediction) for n, x in enumerate(examples)]
     answers = predictor.answer(asked, request_for, limits)
     for count, (number, generation) in enumerate(answers, 1):
         if examples[number].answers:

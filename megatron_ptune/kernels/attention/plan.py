@@ -6,7 +6,7 @@ attends to the rest of its keys alone, and the two results merge exactly by thei
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -76,9 +76,9 @@ class AttentionPlan:
         beyond = [segment for segment in group if len(segment.keys) > length]
         if within:
             self.own.append(_joined(within, length))
-        if beyond:
-            self.shared.append(_joined(beyond, length))
-        self.own += (segment.cut(length) for segment in beyond)
+        for shared, members in _branches(beyond, length):
+            self.shared.append(_joined(members, shared))
+            self.own += (segment.cut(shared) for segment in members)
 
 
 class SharedKeys(NamedTuple):
@@ -146,6 +146,25 @@ class DecodePlan:
             return bool(np.ptp(self.table[lines, position]))
 
         return bisect_left(range(self.lengths[queries].min() - 1), True, key=differ)
+
+
+def _branches(segments: list[Segment], length: int) -> Iterator[tuple[int, list[Segment]]]:
+    """Yields segments with how many keys they share, which for all of them is at least `length`.
+
+    Those that branch off later share all their earlier keys, if that saves more than it costs to
+    read the first ones again.
+    """
+    by_branch, rest = defaultdict(list), []
+    for segment in segments:
+        by_branch[segment.keys[: max(length, segment.positions[0])].tobytes()].append(segment)
+    for members in by_branch.values():
+        shared = min(members[0].positions[0], *(len(x.keys) - 1 for x in members))
+        if (len(members) - 1) * (shared - length) > length + SHORTEST_SHARED:
+            yield int(shared), members
+        else:
+            rest += members
+    if rest:
+        yield length, rest
 
 
 def _joined(segments: list[Segment], num_keys: int) -> Segment:

@@ -17,9 +17,12 @@ from megatron_ptune.model.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.model.batching.microbatch import LONG_ROW, Microbatch, Queries, TokenRun
 from megatron_ptune.model.batching.recurrent_run import ZERO_STATE, RecurrentRunBuilder
 from megatron_ptune.model.batching.state_cache import StateCache
-from megatron_ptune.utils.prefixes import common_length
+from megatron_ptune.utils.prefixes import common_length, sorted_by_start
 
 NO_KEYS: Indices = np.empty(0, np.int64)
+
+# To share less would save less than it costs: a row's attention then needs a mask.
+_MIN_SHARED, _MIN_SHARE = 4, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -211,7 +214,7 @@ def pack_sequences(
 ) -> Microbatch:
     """Packs whole sequences into one microbatch.
 
-    With `share_prefix`, what a task's sequences all start with is computed once.
+    With `share_prefix`, what any of a task's sequences start with is computed once.
 
     With `keeps_states`, recurrent layers give their state at each sequence's end.
     """
@@ -220,25 +223,35 @@ def pack_sequences(
     if longrope_threshold is not None:
         begun = [(ids, replace(x, is_longrope=len(ids) > longrope_threshold)) for ids, x in begun]
 
-    by_task = defaultdict(list)
-    if share_prefix:
-        for sequence, beginning in zip(sequences, begun, strict=True):
-            by_task[sequence.task, beginning[1].is_longrope].append(beginning)
-    prefixes = {}
-    for group, beginnings in by_task.items():
-        length = common_length([ids for ids, _ in beginnings])
-        ids, deep_prompt = beginnings[0]
-        prefixes[group] = packer.add_tokens(ids[len(deep_prompt) : length], deep_prompt)
+    trees = defaultdict(list)
+    for number, (sequence, (_, start)) in enumerate(zip(sequences, begun, strict=True)):
+        trees[(sequence.task, start.is_longrope) if share_prefix else number].append(number)
+    by_number: dict[int, PackedSequence] = {}
+    for numbers in trees.values():
+        members = _add_tree(packer, [begun[number][0] for number in numbers], begun[numbers[0]][1])
+        by_number.update(zip(numbers, members, strict=True))
 
-    for number, (sequence, (ids, deep_prompt)) in enumerate(zip(sequences, begun, strict=True)):
-        prefix = prefixes.get((sequence.task, deep_prompt.is_longrope), deep_prompt)
-        packed = packer.add_tokens(ids[len(prefix) :], prefix)
+    for number, sequence in enumerate(sequences):
+        packed = by_number[number]
         packer.add_outputs(packed, sequence.outputs)
         if keeps_states and packer.recurrent is not None:
             packer.recurrent.keep(packed.last_state, number)
         if sequence.second_start:
             packer.mark_second_type(packed.indices[sequence.second_start :])
     return packer.finish()
+
+
+def _add_tree(packer: Packer, ids: list[TokenIds], start: PackedSequence) -> list[PackedSequence]:
+    """Adds sequences after the same deep prompt, each from where it parts from an earlier one."""
+    if len(ids) == 1:
+        return [packer.add_tokens(ids[0][len(start) :], start)]
+    previous = root = packer.add_tokens(ids[0][len(start) : common_length(ids)], start)
+    packed = [root] * len(ids)
+    for number, shared in zip(*sorted_by_start(ids), strict=True):
+        if shared - len(root) < max(_MIN_SHARED, _MIN_SHARE * (len(ids[number]) - shared)):
+            shared = len(root)
+        packed[number] = previous = packer.add_tokens(ids[number][shared:], previous.prefix(shared))
+    return packed
 
 
 class _RunBuilder:

@@ -111,6 +111,8 @@ def _of_the_data(model: ModelConfig) -> Iterator[str]:
             yield from unread(f"beside {split}_ds", f"{split}_manifest")
     if not (model.data.validation_share or _is_read("model.split_seed", model.new_templates)):
         yield from _unread("model", model, "without data.validation_share", "split_seed")
+    if not model.data.shuffle:
+        yield from unread("without shuffle", "group_size")
     if all(task.is_chat for task in model.new_templates):
         yield from unread("on a chat's own special tokens", "add_eos")
         if model.data.add_bos and not all(
@@ -120,6 +122,8 @@ def _of_the_data(model: ModelConfig) -> Iterator[str]:
 
 
 def _of_the_backbone(config: Config, architecture: Architecture) -> Iterator[str]:
+    if architecture.kind != "decoder":
+        yield from _unread("model.data", config.model.data, "in an encoder", "group_size")
     if not architecture.has_encoder:
         keys = ["add_sentinel_to_input", "add_eos_to_decoder_output", "decoder_starts_with_pad"]
         yield from _unread("model.data", config.model.data, "without an encoder", *keys)

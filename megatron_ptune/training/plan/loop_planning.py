@@ -16,6 +16,7 @@ from megatron_ptune.config.specs.hyperparameters import (
 from megatron_ptune.config.specs.layout import Layout
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.sampler import Sampler
+from megatron_ptune.data.shared_starts import family_labels
 from megatron_ptune.model.placement.partition import Workload, partition_layers
 from megatron_ptune.tasks.resolve.splits import Splits
 from megatron_ptune.training.plan.open_settings import OpenSettings
@@ -23,6 +24,7 @@ from megatron_ptune.training.plan.run_checks import check_dashboards
 from megatron_ptune.training.plan.run_plan import LoopSpec, OutputSpec, PromptPlan
 
 _EPOCHS = 3
+_GROUP_SIZE = 8
 _WARMUP_SHARE = 0.05
 _MAX_WARMUP_STEPS = 50
 
@@ -44,10 +46,17 @@ def batch_sizes(
     )
 
 
-def plan_sampler(config: Config, splits: Splits) -> Sampler:
+def plan_sampler(
+    config: Config, open_settings: OpenSettings, architecture: Architecture, splits: Splits
+) -> Sampler:
     """Returns the order in which the run takes its training rows."""
     model, trainer = config.model, config.trainer
     has_no_limit = trainer.max_steps is None and trainer.max_epochs is None
+    group_size, families = 1, None
+    if model.data.shuffle and architecture.kind == "decoder":
+        group_size = open_settings.group_size(min(_GROUP_SIZE, -(-model.global_batch_size // 2)))
+    if group_size > 1:
+        families = family_labels(splits.training, model.new_tasks, group_size)
     return Sampler(
         rows=len(splits.training),
         seed=model.seed,
@@ -56,6 +65,8 @@ def plan_sampler(config: Config, splits: Splits) -> Sampler:
         shuffle=model.data.shuffle,
         max_epochs=_EPOCHS if has_no_limit else trainer.max_epochs,
         blend=splits.blend,
+        group_size=group_size,
+        families=families,
     )
 
 

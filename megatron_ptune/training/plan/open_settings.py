@@ -63,6 +63,12 @@ class OpenSettings:
             return self._model.split_seed
         return int(self._before.get("model.split_seed", self._model.split_seed))
 
+    def group_size(self, usual: int) -> int:
+        """Returns the most rows with a long common start that an epoch puts together."""
+        if self.resumed is not None:
+            usual = self._before.get("model.data.group_size") or 1
+        return self._model.data.group_size or usual
+
     def revision(self) -> str | None:
         """Returns the backbone's revision on the hub."""
         name, given = self._model.language_model_path, self._model.language_model_revision

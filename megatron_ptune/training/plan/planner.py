@@ -131,7 +131,7 @@ def plan_run(
         validation=validation,
         test=splits.test,
         split_seed=split_seed,
-        sampler=plan_sampler(config, splits),
+        sampler=plan_sampler(config, open_settings, architecture, splits),
     )
     loop = loop_spec(config, open_settings, batch, data.sampler, hyperparameters.optimizer)
     has_speech = bool(prompts.external_widths)

@@ -106,10 +106,22 @@ def test_a_prefix_is_shared_within_a_task_only():
         sequence("shallow", [~0, ~1, 5, 8, 9]),
     ]
     shared = pack_sequences(sequences, OFFSETS, CPU, share_prefix=True)
-    assert shared.decoder.ids.tolist() == [~0, ~1, 5, ~2, 5, 6, 6, 8, 9]
-    assert shared.decoder.queries.positions.tolist() == [0, 1, 2, 0, 1, 2, 3, 3, 4]
+    assert shared.decoder.ids.tolist() == [~0, ~1, 5, 6, 8, 9, ~2, 5, 6]
+    assert shared.decoder.queries.positions.tolist() == [0, 1, 2, 3, 3, 4, 0, 1, 2]
     assert len(pack_sequences(sequences, OFFSETS, CPU, share_prefix=False).decoder.ids) == 12
     assert sequences[1].decoder_ids.tolist() == [~0, 5, 6]
+
+
+def test_a_start_that_only_some_rows_have_is_computed_and_attended_once():
+    passage = list(range(10, 110))
+    rows = [[~0, *passage, 5], [~0, 7, 7], [~0, *passage, 6], [~0, *passage, 7], [~0, 7, 8]]
+    batch = pack_sequences(
+        [sequence("shallow-2", x) for x in rows], OFFSETS, CPU, share_prefix=True
+    )
+    # One token more is too little to share.
+    assert batch.decoder.ids.tolist() == [~2, 7, 7, 7, 8, *passage, 5, 6, 7]
+    shared = batch.decoder.queries.self_plan.shared
+    assert [(len(x.queries), len(x.keys)) for x in shared] == [(2, 101), (105, 1)]
 
 
 def test_attachments_follow_the_shallow_prompts_and_are_never_shared():
@@ -117,7 +129,7 @@ def test_attachments_follow_the_shallow_prompts_and_are_never_shared():
     text = [~0, ~1, EXTERNAL, EXTERNAL, 5]
     sequences = [sequence("shallow", text, attachments=(x,)) for x in (first, second)]
     batch = pack_sequences(sequences, OFFSETS, CPU, share_prefix=True)
-    assert batch.decoder.ids.tolist() == [~0, ~1, ~3, ~4, 5, ~5, ~6, 5]
+    assert batch.decoder.ids.tolist() == [~0, ~1, ~5, ~6, 5, ~3, ~4, 5]
     assert batch.attachments == [("shallow", first), ("shallow", second)]
 
 
