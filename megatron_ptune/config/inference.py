@@ -43,6 +43,9 @@ class InferenceConfig(Section):
     top_p: Annotated[NonNegative, Field(le=1)] = 1.0
     repetition_penalty: PositiveFactor = 1.0
     seed: Integer | None = None
+    num_beams: Annotated[Size, at_most(64)] = 1
+    length_penalty: Annotated[float, Field(ge=-10, le=10, allow_inf_nan=False)] = 1.0
+    early_stopping: bool = False
     tokens_to_generate: AnswerLength | None = None
     min_tokens_to_generate: Annotated[Count, at_most(1_000_000)] = 0
     end_strings: Names = ()
@@ -50,6 +53,7 @@ class InferenceConfig(Section):
     regex: Annotated[str, Field(min_length=1)] | None = None
     add_BOS: bool | None = None  # noqa: N815 (NeMo's spelling)
     compute_logprob: bool = False
+    max_draft_tokens: Annotated[Count, at_most(32)] = 8
     max_batch_size: Size = 32
     max_batch_tokens: Size = 4096
     enable_flash_decode: bool | None = None
@@ -79,6 +83,13 @@ class InferenceConfig(Section):
             raise SettingError(others[0], f"cannot be used with {keys[0]}. Leave one out")
         return self
 
+    @model_validator(mode="after")
+    def _beams_alone(self) -> Self:
+        others = ["sampling"] * self.samples + self.changed(*CONSTRAINTS)
+        if self.num_beams > 1 and others:
+            raise SettingError("num_beams", f"cannot be used with {others[0]}. Set it to 1")
+        return self
+
     @property
     def samples(self) -> bool:
         """Whether decoding samples: if `greedy` is false, or a setting of sampling is given."""
@@ -89,4 +100,6 @@ class InferenceConfig(Section):
     def without_effect(self) -> list[str]:
         keys = self.changed("top_k", "top_p", "seed")
         keys += [] if self.temperature in (None, 0, 1) else ["temperature"]
-        return [] if self.samples else [f"{key} has no effect on greedy decoding." for key in keys]
+        sentences = [f"{key} has no effect on greedy decoding." for key in keys if not self.samples]
+        keys = self.changed("length_penalty", "early_stopping") if self.num_beams == 1 else []
+        return sentences + [f"{key} has no effect without num_beams." for key in keys]

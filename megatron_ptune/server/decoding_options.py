@@ -32,6 +32,8 @@ def options_of(body: GenerationBody) -> dict[str, Any]:
         "top_k": top_k,
         "repetition_penalty": body.repetition_penalty,
         "seed": body.seed,
+        "num_beams": body.num_beams,
+        "length_penalty": body.length_penalty,
         "end_strings": [body.stop] if isinstance(body.stop, str) else body.stop,
     }
     options = {key: value for key, value in options.items() if value is not None}
@@ -71,6 +73,10 @@ def sequences_for(
         wanted = min(room, max(usual_tokens, params.min_tokens))
     if _scores_prompt(body) and (request.task is not None or request.input.encoder_ids is not None):
         raise refusal("echo", "with logprobs is for a bare backbone that has no encoder.")
+    if params.beams > 1 and ((body.n or 1) > 1 or _scores_prompt(body)):
+        raise refusal("num_beams", "gives one answer, and scores no prompt. Set it to 1.")
+    if body.length_penalty is not None and params.beams == 1:
+        raise refusal("length_penalty", "is for beam search. Give num_beams too.")
     if body.ignore_eos and params.grammar is not None:
         raise refusal("ignore_eos", "cannot be used with a schema or a regex. Leave one out.")
     params = replace(
@@ -105,6 +111,7 @@ def _check_for_choices(body: GenerationBody, request: Request, *, is_written: bo
     unusable = {
         "temperature" if body.temperature else "top_k" if body.top_k else "top_p": _samples(body),
         "repetition_penalty": body.repetition_penalty not in (None, 1),
+        "num_beams": body.num_beams not in (None, 1),
         "min_tokens": body.min_tokens,
         "ignore_eos": body.ignore_eos,
         "stop": body.stop,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import core_schema
 
 _MAX_CHOICES = 128
+_MAX_BEAMS = 16
 _MAX_LOGPROBS = 20
 _MAX_ITEMS = 2048
 _MAX_DEPTH = 100
@@ -116,6 +117,8 @@ class GenerationBody(_Body):
     top_k: int | None = Field(None, ge=-1, le=2**31)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), le=2**64)
+    num_beams: int | None = Field(None, ge=1, le=_MAX_BEAMS)
+    length_penalty: float | None = Field(None, ge=-10, le=10)
     n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     response_format: SchemaFormat | RegexFormat | NamedFormat | None = Field(

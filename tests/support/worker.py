@@ -13,7 +13,7 @@ from unittest.mock import patch
 import pytest
 
 from megatron_ptune import RunInterruptedError, load, train
-from megatron_ptune.inference.engine import model_runner
+from megatron_ptune.inference.engine import drawing
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.devices import counted_waits
 from tests.support.runs import make_train_step, run_folder
@@ -59,8 +59,8 @@ def call_and_record(method, archive, overrides, inputs, options, record, keep):
 
 def call_sampling_otherwise(job):
     """Each rank but the first draws other tokens, as a GPU's rounding can make it."""
-    draw, offset = model_runner.next_tokens, int(os.environ["RANK"])
-    with patch.object(model_runner, "next_tokens", lambda *x: (draw(*x) - offset).abs()):
+    draw, offset = drawing.next_tokens, int(os.environ["RANK"])
+    with patch.object(drawing, "next_tokens", lambda *x: (draw(*x) - offset).abs()):
         call_and_record(**job)
 
 

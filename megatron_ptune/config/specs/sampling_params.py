@@ -28,6 +28,11 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     seed: int | None = None
     """With a seed, an input gets the same text whatever else is running."""
+    beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool = False
+    """These three are as in transformers' beam search."""
+    max_draft_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     token_rules: Mapping[str, Any] = field(default_factory=dict)

@@ -1,7 +1,9 @@
 """Which slots of the KV cache each running sequence has."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,8 +48,12 @@ class Allocation:
     global_keys: int
     chunk_start: int = 0
     decoded: list[int] = field(default_factory=list)
-    """The slots of the tokens after the prefill."""
-    table_lines: list[int] = field(default_factory=list)
+    """The slots of the tokens after the prefill, in all its branches. This step's are the last."""
+    decoding: int = 0
+    """How many tokens this step decodes."""
+    lines: list[int] = field(default_factory=list)
+    """Each branch's line of the slot table."""
+    encoder_line: int | None = None
 
     @property
     def is_prefilled(self) -> bool:
@@ -55,10 +61,23 @@ class Allocation:
 
     @property
     def step_tokens(self) -> int:
-        if self.decoded:
-            return 1
+        if self.decoding:
+            return self.decoding
         others = len(self.encoder_keys) + self.choice_work if self.is_prefilled else 0
         return self.scheduled - self.chunk_start + others
+
+
+class _Query(NamedTuple):
+    """A token that is decoded: where it attends, and where its own key goes."""
+
+    id: int
+    slot: int
+    line: int
+    length: int
+    global_keys: int
+    encoder_line: int
+    encoder_length: int
+    adapter: int
 
 
 class CacheManager:
@@ -119,12 +138,33 @@ class CacheManager:
             return 0
         if not allocation.is_prefilled:
             self._next_chunk(sequence, allocation, budget)
-        elif self.slots_held < self.cache.size:
-            allocation.decoded += self._allocate(1).tolist()
-            allocation.scheduled += 1
-        else:
+            return allocation.step_tokens
+        assert isinstance(sequence, DecodeSequence)
+        count = len(sequence.step_ids)
+        if self.slots_held + count > self.cache.size:
             return 0
-        return allocation.step_tokens
+        allocation.decoded += self._allocate(count).tolist()
+        allocation.decoding = count
+        allocation.scheduled += count // sequence.branches
+        return count
+
+    def room_for_draft(self, sequence: CachedSequence) -> int:
+        """Returns how many tokens a sequence can decode beside its next, and then take back."""
+        allocation = self.allocations.get(sequence)
+        if allocation is None or not allocation.is_prefilled or sequence.branches > 1:
+            return 0
+        if self.states:  # a recurrent state cannot go back
+            return 0
+        room = (self.cache.size - self.slots_held) // len(self.allocations) - 1
+        if self._longrope_threshold is not None and not allocation.is_longrope:
+            room = min(room, self._longrope_threshold - allocation.scheduled - 1)
+        return max(0, room)
+
+    def truncate(self, sequence: DecodeSequence, count: int) -> None:
+        """Takes back the last tokens that a sequence has decoded."""
+        allocation = self.allocations[sequence]
+        self.cache.free(np.array([allocation.decoded.pop() for _ in range(count)], np.int64))
+        allocation.scheduled -= count
 
     def free(self, sequence: CachedSequence) -> None:
         if (allocation := self.allocations.pop(sequence, None)) is None:
@@ -135,10 +175,14 @@ class CacheManager:
             np.concatenate([own_keys, allocation.encoder_keys, allocation.choices, decoded])
         )
         self.prefixes.release(allocation.prefix)
-        for line in allocation.table_lines:
-            self._table.free_line(line)
+        for line in (*allocation.lines, allocation.encoder_line):
+            if line is not None:
+                self._table.free_line(line)
         if self.states and allocation.states:
-            self.states.cache.free(allocation.states.slot)
+            for slot in allocation.states.slots:
+                self.states.cache.free(slot)
+        if isinstance(sequence, DecodeSequence):
+            sequence.restart()
 
     def evict_task(self, task: str | None) -> None:
         """Evict a task's unused prefixes, and all of its snapshots of recurrent states."""
@@ -150,37 +194,54 @@ class CacheManager:
         self, groups: Sequence[Sequence[DecodeSequence]], adapters: Mapping[str | None, int]
     ) -> list[DecodeBatch]:
         """Returns a batch for each group, all at once, since the table's growth voids a plan."""
-        allocations = [self.allocations[sequence] for group in groups for sequence in group]
-        for allocation in allocations:
-            if not allocation.table_lines:
-                lists = filter(len, (allocation.keys, allocation.encoder_keys))
-                allocation.table_lines += map(self._table.add_line, lists)
-        if allocations:
-            entries = [(x.table_lines[0], x.scheduled - 1, x.decoded[-1]) for x in allocations]
+        queries = [[q for x in group for q in self._queries(x, adapters)] for group in groups]
+        if entries := [(x.line, x.length - 1, x.slot) for group in queries for x in group]:
             self._table.write(*np.array(entries).T)
-        return [self._decode_batch(group, adapters) for group in groups]
+        return list(map(self._decode_batch, groups, queries))
+
+    def _queries(
+        self, sequence: DecodeSequence, adapters: Mapping[str | None, int]
+    ) -> list[_Query]:
+        held, ids = self.allocations[sequence], sequence.step_ids
+        self._fork(sequence, held)
+        slots, each = held.decoded[-len(ids) :], len(ids) // sequence.branches
+        lengths = range(held.scheduled - each + 1, held.scheduled + 1)
+        encoder = held.encoder_line or 0, len(held.encoder_keys)
+        adapter = adapters.get(sequence.request.task, 0)
+        return [
+            _Query(id_, slot, line, length, held.global_keys, *encoder, adapter)
+            for id_, slot, (line, length) in zip(
+                ids, slots, product(held.lines, lengths), strict=True
+            )
+        ]
+
+    def _fork(self, sequence: DecodeSequence, held: Allocation) -> None:
+        """Gives each branch its parent's slots. No key is copied."""
+        if not held.lines:
+            held.lines = [self._table.add_line(held.keys) for _ in range(sequence.branches)]
+            if len(held.encoder_keys):
+                held.encoder_line = self._table.add_line(held.encoder_keys)
+        elif sequence.branches > 1:
+            lines = np.array(held.lines)
+            self._table.copy(lines, lines[sequence.parents], held.scheduled - 1)
 
     def _decode_batch(
-        self, sequences: Sequence[DecodeSequence], adapters: Mapping[str | None, int]
+        self, sequences: Sequence[DecodeSequence], queries: list[_Query]
     ) -> DecodeBatch:
-        allocations = [self.allocations[sequence] for sequence in sequences]
-
-        def each(value: Callable[[Allocation], int]) -> Indices:
-            return np.fromiter(map(value, allocations), np.int64)
-
-        lines, lengths = each(lambda x: x.table_lines[0]), each(lambda x: x.scheduled)
-        self_plan = self._table.plan(lines, lengths, each(lambda x: x.global_keys))
-        cross_plan = None
+        columns = np.array(queries, np.int64).reshape(-1, len(_Query._fields)).T.copy()
+        ids, slots, lines, lengths, global_keys, encoder_lines, encoder_lengths, adapters = columns
+        self_plan, cross_plan = self._table.plan(lines, lengths, global_keys), None
         if self._stage.architecture.has_encoder:
-            lines, lengths = each(lambda x: x.table_lines[1]), each(lambda x: len(x.encoder_keys))
-            cross_plan = self._table.plan(lines, lengths, np.zeros_like(lengths))
-        ids = np.array([sequence.tokens[-1] for sequence in sequences], np.int64)
-        slots = each(lambda x: x.decoded[-1])
-        places = np.array([adapters.get(x.request.task, 0) for x in sequences], np.int64)
-        states = [x.states for x in allocations if x.states]
-        runs = [self.states.decoding(states, self._device)] if self.states and states else []
+            cross_plan = self._table.plan(encoder_lines, encoder_lengths, np.zeros_like(lengths))
+        moves = [
+            (states.slots[parent], slot)
+            for sequence in sequences
+            if (states := self.allocations[sequence].states)
+            for parent, slot in zip(sequence.parents, states.slots, strict=True)
+        ]
+        runs = [self.states.decoding(moves, self._device)] if self.states and moves else []
         return DecodeBatch(
-            self.cache, ids, slots, places, self_plan, cross_plan, self._longrope_threshold, runs
+            self.cache, ids, slots, adapters, self_plan, cross_plan, self._longrope_threshold, runs
         )
 
     def _admit(self, sequence: CachedSequence) -> Allocation | None:
@@ -196,7 +257,9 @@ class CacheManager:
         counts = len(ids) - len(cached), self._source_tokens(sequence), sequence.choice_tokens
         # With a slot to spare for each running sequence, or this one would be pre-empted at once.
         fits = self.slots_held + sum(counts) + len(self.allocations) <= self.cache.size
-        admitted = self.states.admit(prefix) if fits and self.states else (None, len(cached))
+        admitted: tuple[SequenceStates | None, int] | None = None, len(cached)
+        if fits and self.states:
+            admitted = self.states.admit(prefix, sequence.branches)
         if not fits or admitted is None:
             self.prefixes.release(prefix)
             return None

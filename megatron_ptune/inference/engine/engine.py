@@ -60,7 +60,7 @@ class Engine:
             self._runner.release(self.scheduler.remove(request_id))
 
     def step(self) -> list[StepOutput]:
-        """Prefill the requests that join, and decode one token of each of the others.
+        """Prefill the requests that join, and decode at least a token of each of the others.
 
         If it fails, its requests are aborted, and the waiting ones are unharmed.
         """

@@ -51,23 +51,28 @@ class GrammarProcess:
         with self._lock:
             self._worker = self._worker or _Worker(self._pieces)
 
-    def next_tokens(self, answers: Sequence[GrammarAnswer]) -> list[Reply]:
-        """Returns what each answer may go on with, or what is wrong with its grammar."""
+    def next_tokens(
+        self, answers: Sequence[GrammarAnswer], kept: Sequence[GrammarAnswer] = ()
+    ) -> list[Reply]:
+        """Returns what each answer may go on with, or what is wrong with its grammar.
+
+        The worker forgets any other answers, unless they are `kept`.
+        """
         with self._lock:
             try:
                 with suppress(OSError, EOFError):  # something else may have killed an idle worker
-                    return self._ask(answers)
-                return self._ask(answers)
+                    return self._ask(answers, kept)
+                return self._ask(answers, kept)
             except (OSError, EOFError) as error:
                 raise PtuneError(f"The process for grammars cannot run: {error!r}.") from None
 
-    def _ask(self, answers: Sequence[GrammarAnswer]) -> list[Reply]:
+    def _ask(self, answers: Sequence[GrammarAnswer], kept: Sequence[GrammarAnswer]) -> list[Reply]:
         # It is put back only if all goes well. After an interruption it would be out of step.
         worker, self._worker = self._worker or _Worker(self._pieces), None
         replies: dict[GrammarAnswer, Reply] = {}
         suspect = None
         while open_answers := [x for x in answers if x not in replies]:
-            replies.update(zip(open_answers, worker.replies(open_answers), strict=False))
+            replies.update(zip(open_answers, worker.replies(open_answers, kept), strict=False))
             if (last := next((x for x in open_answers if x not in replies), None)) is None:
                 break
             # Others may have taken the memory, so it gets one more try, first in a new fork.
@@ -96,12 +101,15 @@ class _Worker:
         self._known: dict[int, int] = {}
         """How many tokens the fork has of each answer."""
 
-    def replies(self, answers: Sequence[GrammarAnswer]) -> Iterator[Reply]:
+    def replies(
+        self, answers: Sequence[GrammarAnswer], kept: Sequence[GrammarAnswer]
+    ) -> Iterator[Reply]:
         """Yields a reply for each answer, or for those before the one at which the fork dies."""
         jobs = list(map(self._job, answers))
-        self._known = {answer.number: len(answer.tokens) for answer in answers}
+        self._known = {x.number: self._known[x.number] for x in kept if x.number in self._known}
+        self._known |= {answer.number: len(answer.tokens) for answer in answers}
         with suppress(OSError, EOFError):
-            self._fork.send(jobs)
+            self._fork.send((jobs, set(self._known)))
             for _ in jobs:
                 yield self._fork.recv()
 

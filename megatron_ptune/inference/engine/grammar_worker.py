@@ -22,12 +22,13 @@ MAX_SECONDS = 0.5
 SECONDS_PER_TOKEN = 0.05
 MAX_MEGABYTES = 768
 _STACK_BYTES = 8 * 2**20
+_MAX_FORCED, _MAX_SPELLINGS = 9, 24
 
 Job = tuple[int, tuple[str, str, str] | None, list[int]]
 """An answer's number, its grammar if it is new here, and the tokens that it has gained."""
 
-Reply = tuple[bytes, bool] | str
-"""The allowed tokens as bits, and whether the answer may end; or what is wrong."""
+Reply = tuple[bytes, bool, list[int]] | str
+"""The allowed tokens as bits, whether the answer may end, and forced tokens; or what is wrong."""
 
 # Forced text is otherwise split as our tokenizer splits a text's start, and not its middle.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -64,7 +65,7 @@ def _lark(key: str, source: str, tail: str) -> str:
 
 
 def _follow_answers(connection: Connection, vocabulary: Any) -> None:
-    """Replies to each job of each batch. An answer that a batch leaves out is forgotten."""
+    """Replies to each job of each batch. An answer that a batch does not keep is forgotten."""
     from llguidance import LLMatcher, LLParserLimits
 
     # Its own limits on the parser refuse an object of 500 optional properties.
@@ -76,24 +77,50 @@ def _follow_answers(connection: Connection, vocabulary: Any) -> None:
 
     answers: dict[int, tuple[LLMatcher, float]] = {}  # with the seconds that each has in hand
     while True:
-        jobs: list[Job] = connection.recv()
-        answers = {number: answers[number] for number, grammar, _ in jobs if grammar is None}
+        jobs, kept = connection.recv()
+        answers = {number: answer for number, answer in answers.items() if number in kept}
         for number, grammar, tokens in jobs:
             in_hand = answers[number][1] if grammar is None else MAX_SECONDS
             _limit_time(in_hand + SECONDS_PER_TOKEN * len(tokens))
             matcher = answers[number][0] if grammar is None else first_matcher(*grammar).deep_copy()
             matcher.consume_tokens(tokens)
-            reply, left = _next_tokens(matcher), _limit_time(0)
+            reply, left = _next_tokens(matcher, vocabulary), _limit_time(0)
             in_hand = min(MAX_SECONDS, left) if grammar is None else MAX_SECONDS
             answers[number] = matcher, max(in_hand, SECONDS_PER_TOKEN)
             connection.send(reply)
 
 
-def _next_tokens(matcher: Any) -> Reply:
+def _next_tokens(matcher: Any, vocabulary: Any) -> Reply:
     bits, problem = matcher.compute_bitmask(), matcher.get_error()
     if problem and not problem.startswith(_DEAD_END):
         return _summary(problem)
-    return bits, matcher.is_accepting()
+    return bits, matcher.is_accepting(), _forced_tokens(matcher, bits, vocabulary)
+
+
+def _forced_tokens(matcher: Any, bits: bytes, vocabulary: Any) -> list[int]:
+    """Returns the longest tokens that spell the start of any forced text.
+
+    llguidance's own search follows such a text to its end, which can fail a grammar that works.
+    """
+    forced: list[int] = []
+    while len(forced) < _MAX_FORCED and (token := _longest_spelling(bits, vocabulary)) is not None:
+        matcher = matcher if forced else matcher.deep_copy()
+        matcher.consume_token(token)
+        forced.append(token)
+        bits = matcher.compute_bitmask()
+    return forced
+
+
+def _longest_spelling(bits: bytes, vocabulary: Any) -> int | None:
+    """Returns the longest allowed token, if all the others are starts of it."""
+    allowed, pieces = int.from_bytes(bits, "little"), {}
+    if not 0 < allowed.bit_count() <= _MAX_SPELLINGS or allowed >> vocabulary.eos_token:
+        return None
+    while allowed:
+        id_ = allowed.bit_length() - 1
+        pieces[id_], allowed = vocabulary.decode_bytes([id_]), allowed ^ (1 << id_)
+    longest = max(pieces, key=lambda id_: len(pieces[id_]))
+    return longest if all(map(pieces[longest].startswith, pieces.values())) else None
 
 
 def _summary(problem: str) -> str:

@@ -18,6 +18,7 @@ from megatron_ptune.data.tokenization.token_bytes import token_bytes
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.inference.engine.grammar_process import GrammarAnswer, GrammarProcess
 from megatron_ptune.inference.engine.grammar_worker import Reply
+from megatron_ptune.inference.engine.step_output import ScoredToken
 from megatron_ptune.utils.errors import PtuneError, UserError
 
 _MAX_CHARACTERS = {"json_schema": 500_000, "regex": 60_000}
@@ -48,7 +49,7 @@ def check_grammars_apart(tokenizer: Tokenizer) -> None:
 
 
 class GrammarMatcher:
-    """Follows one answer, and has its text. `update_masks` says what may come next."""
+    """Has one answer's text. On the rank that judges, it also follows the answer's grammar."""
 
     def __init__(
         self, grammar: Grammar, tokenizer: Tokenizer, stop_tokens: Collection[int]
@@ -58,6 +59,7 @@ class GrammarMatcher:
         self._stop_tokens = [id_ for id_ in stop_tokens if id_ < len(self._bytes)]
         self._written = b""
         self.allowed: NDArray[np.bool_] | None = None
+        self._forced: list[int] = []
         self._failure: PtuneError | None = None
 
     def take(self, reply: Reply | PtuneError) -> None:
@@ -67,45 +69,57 @@ class GrammarMatcher:
             key = self.answer.grammar.key
             self._failure = UserError(f"the {key} is too complex: {reply}")
         else:
-            bits, may_end = np.frombuffer(reply[0], np.uint8), reply[1]
+            bits, (may_end, self._forced) = np.frombuffer(reply[0], np.uint8), reply[1:]
             self.allowed = np.unpackbits(bits, count=len(self._bytes), bitorder="little").view(bool)
             self.allowed[self._stop_tokens] = may_end
 
-    def objection_to(self, token: int) -> PtuneError | None:
-        """Returns why the answer cannot go on. A forbidden token is drawn only for want of any."""
+    def judge(self, token: ScoredToken) -> ScoredToken:
+        """Moves past a drawn token, and returns it with any objection, or with what must follow.
+
+        A forbidden token is drawn only for want of any.
+        """
         if self._failure is not None:
-            return self._failure
-        if self.allowed is not None and token < len(self.allowed) and self.allowed[token]:
-            return None
-        return UserError(
-            f"no token can follow {self.text[-40:]!r} under the json_schema or regex. The "
-            "backbone's tokenizer may lack a character that it needs, as T5's lacks braces."
-        )
+            return token._replace(objection=self._failure)
+        if self.allowed is None or token.id >= len(self.allowed) or not self.allowed[token.id]:
+            text = _as_text(b"".join(self._bytes[id_] for id_ in self.answer.tokens))
+            objection = UserError(
+                f"no token can follow {text[-40:]!r} under the json_schema or regex. The "
+                "backbone's tokenizer may lack a character that it needs, as T5's lacks braces."
+            )
+            return token._replace(objection=objection)
+        self.answer.tokens.append(token.id)
+        return token._replace(forced=self._forced[1:]) if self._forced[:1] == [token.id] else token
 
     def add(self, token: int) -> None:
-        self.answer.tokens.append(token)
         self._written += self._bytes[token]
 
     @property
     def text(self) -> str:
-        """The answer so far, less a first space, which a tokenizer joins to the next word."""
-        return self._written.decode(errors="replace").removeprefix(" ")
+        return _as_text(self._written)
 
 
-def update_masks(matchers: Sequence[GrammarMatcher], tokenizer: Tokenizer) -> None:
+def update_masks(
+    matchers: Sequence[GrammarMatcher], running: Sequence[GrammarMatcher], tokenizer: Tokenizer
+) -> None:
     """Work out the tokens that each answer may go on with.
 
-    It takes all the answers of a step at once, since the worker forgets those that are left out.
+    The worker forgets all answers but the `running` ones.
     """
     if not matchers:
         return
     replies: Sequence[Reply | PtuneError]
+    asked, kept = ([matcher.answer for matcher in some] for some in (matchers, running))
     try:
-        replies = _process(tokenizer).next_tokens([matcher.answer for matcher in matchers])
+        replies = _process(tokenizer).next_tokens(asked, kept)
     except PtuneError as error:  # answers without a grammar can still go on
         replies = [error] * len(matchers)
     for matcher, reply in zip(matchers, replies, strict=True):
         matcher.take(reply)
+
+
+def _as_text(written: bytes) -> str:
+    """Returns an answer less a first space, which a tokenizer joins to the next word."""
+    return written.decode(errors="replace").removeprefix(" ")
 
 
 @lru_cache(maxsize=64)

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from megatron_ptune.config.specs.engine_limits import EngineLimits
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
+from megatron_ptune.inference.engine.beam_search import BeamSequence
 from megatron_ptune.inference.engine.cache_manager import CachedSequence, CacheManager
 from megatron_ptune.inference.engine.cache_size import states_beside
-from megatron_ptune.inference.engine.grammars import update_masks
-from megatron_ptune.inference.engine.logprobs import read_tokens, score_labels, scored
+from megatron_ptune.inference.engine.drafts import Drafter
+from megatron_ptune.inference.engine.drawing import TokenDrawer
+from megatron_ptune.inference.engine.logprobs import score_labels
 from megatron_ptune.inference.engine.requests import Request
-from megatron_ptune.inference.engine.sampling import next_tokens
 from megatron_ptune.inference.engine.sequences import DecodeSequence, ScoreSequence, SequenceState
 from megatron_ptune.inference.engine.step_output import ScoredToken, StepOutput
 from megatron_ptune.inference.engine.step_packing import StepPacker, Work
@@ -27,6 +28,9 @@ from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 from megatron_ptune.parallel.pipeline import run_pipeline
 from megatron_ptune.utils.errors import PtuneError, UserError
 from megatron_ptune.utils.seeds import derive_seed
+
+_Tokens = tuple[list[list[ScoredToken]], list[ScoredToken]]
+"""A microbatch's tokens: those that each of its sequences has drawn, and all that were scored."""
 
 
 class ModelRunner:
@@ -53,6 +57,7 @@ class ModelRunner:
         self._graphs = None if recorder is None else StepGraphs(recorder)
         self._max_states = states_beside(cache_tokens, self._model.stage)
         self.manager = self._new_manager(cache_tokens)
+        self._drafter = Drafter(self._world.device.type)
 
     def start(self, request_id: Hashable, request: Request, seed: int) -> SequenceState:
         """Returns a request's sequence, limited so that alone it fits the cache."""
@@ -63,19 +68,21 @@ class ModelRunner:
                 f"{request.origin} needs {len(request.input):,} tokens of the KV cache, which "
                 f"holds {size:,}. Raise model.kv_cache_tokens."
             )
-        self._registry.acquire(request.task)
         sequence: CachedSequence
+        device, params = self._world.device, request.params
         if request.input.choices:
-            sequence = ScoreSequence(request_id, request)
-            self._max_slots[sequence] = len(request.input)
-            return sequence
-        if request.params.max_tokens > room + 1:  # the last token takes no slot
-            request = replace(request, params=replace(request.params, max_tokens=room + 1))
-        generator = _generator(request, seed)
-        sequence = DecodeSequence(
-            request_id, request, self._tokenizer, generator, self._world.device
-        )
-        self._max_slots[sequence] = len(request.input) + request.params.max_tokens
+            sequence, written = ScoreSequence(request_id, request), 0
+        elif params.beams > 1:
+            self._check_beams(request)
+            sequence = BeamSequence(request_id, request, self._tokenizer, device)
+            written = params.beams * params.max_tokens
+        else:
+            written = min(params.max_tokens, room + 1)  # the last token takes no slot
+            request = replace(request, params=replace(params, max_tokens=written))
+            generator = _generator(request, seed)
+            sequence = DecodeSequence(request_id, request, self._tokenizer, generator, device)
+        self._registry.acquire(request.task)
+        self._max_slots[sequence] = len(request.input) + written
         return sequence
 
     def reserve(self, sequence: SequenceState, budget: int) -> int:
@@ -84,6 +91,11 @@ class ModelRunner:
             running = (x.request.task for x in allocations)
             if not self._registry.adapters.has_room(sequence.request.task, running):
                 return 0
+        if isinstance(sequence, DecodeSequence):
+            params, room = sequence.request.params, self.manager.room_for_draft(sequence)
+            left = params.max_tokens - len(sequence.tokens)
+            most = min(params.max_draft_tokens, room, left - 1, budget - 1)
+            sequence.draft = self._drafter.propose(sequence, most, len(allocations))
         return self.manager.reserve(_cached(sequence), budget)
 
     def free(self, sequence: SequenceState) -> None:
@@ -92,6 +104,8 @@ class ModelRunner:
     def release(self, sequence: SequenceState) -> None:
         self._registry.release(sequence.request.task)
         del self._max_slots[sequence]
+        if isinstance(sequence, DecodeSequence):
+            self._drafter.release(sequence)
         self.free(sequence)
 
     def recover(self, sequences: Sequence[SequenceState]) -> None:
@@ -102,6 +116,7 @@ class ModelRunner:
         if self.manager.allocations:
             return
         self.manager = self._new_manager(self.manager.cache.size)
+        self._drafter = Drafter(self._world.device.type)
         if self._graphs is not None:
             self._graphs.clear()
 
@@ -117,6 +132,7 @@ class ModelRunner:
 
     def forget(self, task: str) -> None:
         self.manager.evict_task(task)
+        self._drafter.forget(task)
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> list[StepOutput]:
         if self._graphs is not None:
@@ -128,16 +144,56 @@ class ModelRunner:
         adapters = bank.hold([x.request.task for x in sequences], singly=singly)
         works = packer.pack(list(map(_cached, sequences)), limits, adapters)
 
-        def finish(work: Work, states: Tensor) -> tuple[Tensor, list[ScoredToken]]:
-            # Masks are worked out while the GPU runs the layers, by the rank whose draws count.
-            if work is works[0] and self._world.holds_results:
-                matchers = [x.matcher for each in works for x in each.drawing if x.matcher]
-                update_masks(matchers, self._tokenizer)
-            return states, self._tokens(work, states)
+        matchers = [x.matcher for work in works for x in work.drawing if x.matcher]
+        drawer = TokenDrawer(self._model.stage.runtime, self._tokenizer, matchers)
+
+        def finish(work: Work, states: Tensor) -> tuple[Tensor, _Tokens]:
+            return states, self._tokens(work, states, drawer)
 
         tokens = run_pipeline(self._world, works, self._forward, finish, backward=False)
         tokens = pipeline.broadcast_object(tokens, source=pipeline.size - 1)
-        return [x for pair in zip(works, tokens, strict=True) for x in _outputs(*pair)]
+        return [x for pair in zip(works, tokens, strict=True) for x in self._outputs(*pair)]
+
+    def _outputs(self, work: Work, tokens: _Tokens) -> Iterator[StepOutput]:
+        drawn: dict[CachedSequence, list[ScoredToken]] = dict(
+            zip(work.drawing, tokens[0], strict=True)
+        )
+        remaining = iter(tokens[1])
+        scores = {x: list(islice(remaining, len(labels))) for x, labels in work.scoring.items()}
+        for sequence in drawn | scores:
+            new, scored = drawn.get(sequence, []), scores.get(sequence, [])
+            if any(math.isnan(token.logprob) for token in new + scored):
+                origin = sequence.request.origin
+                problem = (
+                    f"The backbone's output is not finite for {origin}. Raise trainer.precision."
+                )
+                yield StepOutput(sequence.request_id, error=PtuneError(problem))
+            elif isinstance(sequence, ScoreSequence):
+                yield sequence.accept_scores(scored)
+            else:
+                sequence.accept_scores(scored)
+                yield from self._advance(sequence, new) if new else ()
+
+    def _advance(self, sequence: DecodeSequence, drawn: list[ScoredToken]) -> Iterator[StepOutput]:
+        if sequence.draft:
+            self.manager.truncate(sequence, 1 + len(sequence.draft) - len(drawn))
+        self._drafter.observe(sequence, [token.id for token in drawn])
+        return sequence.advance(drawn)
+
+    def _check_beams(self, request: Request) -> None:
+        params, given, states = request.params, len(request.input), self.manager.states
+        needed, size = given + params.beams * (params.max_tokens - 1), self.manager.cache.size
+        if needed > size or (states is not None and params.beams > states.max_branches):
+            raise UserError(
+                f"{request.origin}: the KV cache has no room for {params.beams} beams of "
+                f"{params.max_tokens:,} tokens. Lower either, or raise model.kv_cache_tokens."
+            )
+        threshold = self._model.stage.architecture.longrope_threshold
+        if threshold is not None and given <= threshold < given + params.max_tokens - 1:
+            raise UserError(
+                f"{request.origin}: beams cannot pass position {threshold:,}, where this backbone "
+                f"changes its rotations. Lower tokens_to_generate to {threshold - given + 1:,}."
+            )
 
     def _new_manager(self, size: int) -> CacheManager:
         return CacheManager(self._model, self._registry, size, self._max_states)
@@ -145,7 +201,7 @@ class ModelRunner:
     def _forward(self, work: Work, received: Tensor | None) -> Tensor:
         if self._graphs is None:
             return self._model(work.microbatch(), received, work.prompts, work.adapters)
-        prefill, drawn = work.prefill, len(work.drawing)
+        prefill, drawn = work.prefill, work.drawn_rows
         prompts = {} if prefill is None else self._model.stacked(prefill, work.prompts)
         states, *logits = self._graphs(
             work.decode, prefill, drawn, received, prompts, work.adapters
@@ -153,54 +209,30 @@ class ModelRunner:
         work.logits = logits[0][:drawn] if logits else None
         return states
 
-    def _tokens(self, work: Work, states: Tensor) -> list[ScoredToken]:
-        tokens = self._with_objections(work, self._draw(work, states)) + self._score(work, states)
+    def _tokens(self, work: Work, states: Tensor, drawer: TokenDrawer) -> _Tokens:
+        drawn, scores = self._draw(work, states, drawer), self._score(work, states)
         if not any(x.request.params.final_states for x in (*work.drawing, *work.scoring)):
-            return tokens
-        raw = states[: len(tokens)].cpu().contiguous().view(torch.uint8).numpy()
-        return [token._replace(state=state) for token, state in zip(tokens, raw, strict=True)]
+            return drawn, scores
+        rows = states[: work.drawn_rows + len(scores)]
+        raw = rows.cpu().contiguous().view(torch.uint8).numpy()
+        drawn = [[token._replace(state=raw[token.row]) for token in tokens] for tokens in drawn]
+        pairs = zip(scores, raw[work.drawn_rows :], strict=True)
+        return drawn, [token._replace(state=state) for token, state in pairs]
 
-    def _draw(self, work: Work, states: Tensor) -> list[ScoredToken]:
-        """Returns the next tokens. One from logits that are not finite has a NaN logprob."""
+    def _draw(self, work: Work, states: Tensor, drawer: TokenDrawer) -> list[list[ScoredToken]]:
         if not work.drawing:
             return []
-        params = [sequence.request.params for sequence in work.drawing]
-        logits = work.logits
+        logits, work.logits = work.logits, None  # a pipeline's other microbatches need the memory
         if logits is None:
-            logits = self._model.stage.vocabulary.whole_logits(states[: len(params)])
-        work.logits = None  # a pipeline's other microbatches need the memory
-        unpenalised = logits.log_softmax(dim=1) if any(x.logprobs for x in params) else None
-        zero_or_nan = 0 * logits.amax(dim=1)
-        sampling = [sequence.sampling_state() for sequence in work.drawing]
-        chosen = next_tokens(logits, sampling, self._model.stage.runtime.kernels.race_times)
-        self._world.tensor.broadcast_(chosen)  # a GPU's sums vary, and ranks must not part
-        if unpenalised is None:
-            return read_tokens(chosen, zero_or_nan)
-        return scored(unpenalised, chosen, max(x.top_logprobs for x in params))
-
-    def _with_objections(self, work: Work, tokens: list[ScoredToken]) -> list[ScoredToken]:
-        """Returns the tokens with their grammars' objections.
-
-        One rank judges for all, since a grammar's limit on time could part them.
-        """
-        matchers = [sequence.matcher for sequence in work.drawing]
-        if not any(matchers):
-            return tokens
-        if self._world.holds_results:
-            tokens = [
-                token
-                if matcher is None
-                else token._replace(objection=matcher.objection_to(token.id))
-                for matcher, token in zip(matchers, tokens, strict=True)
-            ]
-        return self._world.tensor.broadcast_object(tokens)
+            logits = self._model.stage.vocabulary.whole_logits(states[: work.drawn_rows])
+        return drawer.draw(work.drawing, logits)
 
     def _score(self, work: Work, states: Tensor) -> list[ScoredToken]:
         if not work.scoring:
             return []
         labels = np.concatenate(list(work.scoring.values()), dtype=np.int64)
         top = max(sequence.request.params.top_logprobs for sequence in work.scoring)
-        head, states = self._model.stage.vocabulary, states[len(work.drawing) :][: len(labels)]
+        head, states = self._model.stage.vocabulary, states[work.drawn_rows :][: len(labels)]
         return score_labels(head, states, to_device(labels, states.device), top)
 
 
@@ -212,22 +244,6 @@ def _generator(request: Request, seed: int) -> torch.Generator | None:
         content = (b"" if source is None else source.tobytes()) + text.tobytes()
         seed = derive_seed(request.params.seed, content.hex())
     return torch.Generator().manual_seed(seed)
-
-
-def _outputs(work: Work, tokens: list[ScoredToken]) -> Iterator[StepOutput]:
-    remaining = iter(tokens)
-    drawn: dict[CachedSequence, list[ScoredToken]] = {x: [next(remaining)] for x in work.drawing}
-    scores = {x: list(islice(remaining, len(labels))) for x, labels in work.scoring.items()}
-    for sequence in drawn | scores:
-        if any(math.isnan(x.logprob) for x in drawn.get(sequence, []) + scores.get(sequence, [])):
-            origin = sequence.request.origin
-            problem = f"The backbone's output is not finite for {origin}. Raise trainer.precision."
-            yield StepOutput(sequence.request_id, error=PtuneError(problem))
-        elif isinstance(sequence, ScoreSequence):
-            yield sequence.accept_scores(scores[sequence])
-        else:
-            sequence.accept_scores(scores.get(sequence, ()))
-            yield from map(sequence.accept, drawn.get(sequence, ()))
 
 
 def _cached(sequence: SequenceState) -> CachedSequence:

@@ -65,12 +65,7 @@ def next_tokens(
 
     Apart from a backbone's own token rules, nothing here waits for the device.
     """
-    _penalise(logits, states)
-    for row, state in enumerate(states):
-        for process in state.processors:
-            seen = to_device(np.array([state.seen], np.int64), logits.device)
-            logits[row] = process(seen, logits[row, None])[0]
-    _forbid(logits, states)
+    apply_rules(logits, states)
     sampled = [row for row, state in enumerate(states) if not state.params.is_greedy]
     if len(sampled) == len(states):  # saves a copy of the logits
         return _sample(logits, states, race_times)
@@ -79,6 +74,16 @@ def next_tokens(
         rows = to_device(np.array(sampled), logits.device)
         tokens[rows] = _sample(logits[rows], [states[row] for row in sampled], race_times)
     return tokens
+
+
+def apply_rules(logits: Tensor, states: Sequence[SamplingState]) -> None:
+    """Applies each sequence's penalty, its backbone's token rules and its grammar, in place."""
+    _penalise(logits, states)
+    for row, state in enumerate(states):
+        for process in state.processors:
+            seen = to_device(np.array([state.seen], np.int64), logits.device)
+            logits[row] = process(seen, logits[row, None])[0]
+    _forbid(logits, states)
 
 
 def filtered_probabilities(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:

@@ -1,6 +1,6 @@
-"""A request while the engine works on it: decoded a token a step, or scored in its prefill."""
+"""A request while the engine works on it: decoded step by step, or scored in its prefill."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -24,12 +24,15 @@ from megatron_ptune.utils.prefixes import common_length
 class SequenceState:
     """A request that the engine has accepted."""
 
+    branches = 1
+    """How many continuations of its input it has in the KV cache."""
+
     def __init__(self, request_id: Hashable, request: Request) -> None:
         self.request_id, self.request = request_id, request
 
 
 class DecodeSequence(SequenceState):
-    """A request whose answer is generated, one token a step."""
+    """A request whose answer is generated."""
 
     choice_tokens = 0
 
@@ -44,6 +47,12 @@ class DecodeSequence(SequenceState):
         super().__init__(request_id, request)
         params = request.params
         self.tokens: list[int] = []
+        self.draft: list[int] = []
+        """A guess at its next tokens, which the coming step verifies."""
+        self.forced: list[int] = []
+        """The next tokens as far as its grammar leaves no choice of text."""
+        self.parents = [0]
+        """The branch that each branch continues in the coming step."""
         self._logprobs: list[float] = []
         self._prompt_tokens: list[ScoredToken] = []
         self._seen: list[int] = [id_ for id_ in request.input.decoder_ids.tolist() if id_ >= 0]
@@ -53,6 +62,15 @@ class DecodeSequence(SequenceState):
         self._text = AnswerText(request, self.matcher or Detokenizer(tokenizer, self._seen))
         processors = logits_processors(params, len(self._seen), device)
         self._sampling = SamplingState(params, self._seen, (), generator, processors)
+
+    def restart(self) -> None:
+        """Forget what only the KV cache could go on from."""
+        self.draft = []
+
+    @property
+    def step_ids(self) -> list[int]:
+        """The tokens that a decoding step reads, for each branch in turn."""
+        return [self.tokens[-1], *self.draft]
 
     @property
     def prefill_ids(self) -> TokenIds:
@@ -78,15 +96,31 @@ class DecodeSequence(SequenceState):
     def accept_scores(self, scores: Sequence[ScoredToken]) -> None:
         self._prompt_tokens += scores
 
-    def sampling_state(self) -> SamplingState:
-        params = self.request.params
+    def sampling_state(self, pending: Sequence[int]) -> SamplingState:
+        """Returns the state after its tokens, and then some that it has not accepted yet."""
+        params, state = self.request.params, self._sampling
+        if pending:
+            state = replace(state, seen=[*self._seen, *pending])
         if self.matcher is not None:
-            return replace(self._sampling, allowed=self.matcher.allowed)
-        if len(self.tokens) < params.min_tokens:
-            return replace(self._sampling, forbidden=params.stop_tokens)
-        return self._sampling
+            return replace(state, allowed=self.matcher.allowed)
+        if len(self.tokens) + len(pending) < params.min_tokens:
+            return replace(state, forbidden=params.stop_tokens)
+        return state
 
-    def accept(self, token: ScoredToken) -> StepOutput:
+    def follows_draft(self, drawn: Sequence[ScoredToken]) -> bool:
+        """Whether this step's tokens are all the draft's, so that it has logits for another."""
+        is_right = self.draft[len(drawn) - 1 : len(drawn)] == [drawn[-1].id]
+        return is_right and drawn[-1].objection is None
+
+    def advance(self, drawn: Sequence[ScoredToken]) -> Iterator[StepOutput]:
+        """Takes a step's tokens up to the answer's end, and yields an output for each."""
+        self.draft, self.forced = [], list(drawn[-1].forced)
+        for token in drawn:
+            yield (output := self._accept(token))
+            if output.is_last:
+                return
+
+    def _accept(self, token: ScoredToken) -> StepOutput:
         request, params = self.request, self.request.params
         prompt_tokens = () if self.tokens else self._prompt_tokens
         if not params.max_tokens:

@@ -20,7 +20,8 @@ _MAX_SNAPSHOTS = 64
 class SequenceStates:
     """The slots of the state cache that one sequence reads and writes."""
 
-    slot: int
+    slots: list[int]
+    """One for each of its branches. A prefill writes the first."""
     branch: Prefix
     """The longest cached prefix, which it computes again from the last snapshot on."""
     resumed: int | None
@@ -34,33 +35,43 @@ class StateManager:
 
     def __init__(self, size: int, conv_history: int) -> None:
         self.cache, self._conv_history = StateCache(size), conv_history
+        self._max_snapshots = min(_MAX_SNAPSHOTS, size // 2)
         self._snapshots: dict[Prefix, int] = {}
         """The least recently used first."""
 
-    def admit(self, prefix: Prefix) -> tuple[SequenceStates, int] | None:
+    @property
+    def max_branches(self) -> int:
+        """The slots that no snapshot can take."""
+        return self.cache.size - self._max_snapshots
+
+    def admit(self, prefix: Prefix, branches: int) -> tuple[SequenceStates, int] | None:
         """Returns a new sequence's states and the position to compute from; None if full."""
-        if self.cache.is_full and not self._drop_oldest():
-            return None
+        while self.cache.slots_in_use + branches > self.cache.size:
+            if not self._drop_oldest():
+                return None
         start = next(x for x in prefix.lineage() if x in self._snapshots or x.parent is None)
         if start in self._snapshots:
             self._snapshots[start] = self._snapshots.pop(start)
-        states = SequenceStates(self.cache.allocate(), prefix, self._snapshots.get(start))
+        slots = [self.cache.allocate() for _ in range(branches)]
+        states = SequenceStates(slots, prefix, self._snapshots.get(start))
         return states, len(start.all_slots())
 
     def plan_chunk(self, states: SequenceStates, start: int, end: int) -> None:
         if states.kept:
-            states.resumed = states.slot
-        states.kept = {states.slot: end}
+            states.resumed = states.slots[0]
+        states.kept = {states.slots[0]: end}
         branch, length = states.branch, len(states.branch.all_slots())
         if start < length <= end and branch not in self._snapshots and self._has_room():
             slot = self._snapshots[branch] = self.cache.allocate()
             states.kept[slot] = length
 
-    def decoding(self, sequences: Sequence[SequenceStates], device: torch.device) -> RecurrentRun:
+    def decoding(self, moves: Sequence[tuple[int, int]], device: torch.device) -> RecurrentRun:
+        """Returns the run of tokens that each read one slot and write one."""
         builder = RecurrentRunBuilder(self._conv_history, 0, self.cache, has_zero_state=False)
-        for token, states in enumerate(sequences):
-            builder.add(range(token, token + 1), builder.resume(states.slot))
-            builder.keep(token, states.slot)
+        for token, (source, _) in enumerate(moves):
+            builder.add(range(token, token + 1), builder.resume(source))
+        for token, (_, target) in enumerate(moves):  # after all reads, which see the last step's
+            builder.keep(token, target)
         return builder.finish(device)
 
     def drop(self, prefix: Prefix) -> None:
@@ -72,8 +83,8 @@ class StateManager:
             self.drop(prefix)
 
     def _has_room(self) -> bool:
-        most = min(_MAX_SNAPSHOTS, self.cache.size // 2)
-        return (len(self._snapshots) < most and not self.cache.is_full) or self._drop_oldest()
+        has_room = len(self._snapshots) < self._max_snapshots and not self.cache.is_full
+        return has_room or self._drop_oldest()
 
     def _drop_oldest(self) -> bool:
         """Drop the oldest snapshot whose prefix no sequence uses. Returns whether there was one."""

@@ -20,6 +20,13 @@ class ScoredToken(NamedTuple):
     state: RawStates | None = None
     objection: PtuneError | None = None
     """Why its answer's grammar cannot go on, as the one rank that follows grammars has found."""
+    forced: Sequence[int] = ()
+    """Tokens that spell the text which its grammar forces after it."""
+    row: int = 0
+    """Its place among its microbatch's outputs, if it was drawn."""
+    beam: int = 0
+    beam_score: float = 0.0
+    """In beam search, the beam that it continues, and the score of the two together."""
 
 
 @dataclass(frozen=True)

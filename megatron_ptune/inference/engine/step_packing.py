@@ -28,8 +28,9 @@ class Work:
     """One microbatch. Its outputs are those of `drawing`, and then those of `scoring`."""
 
     decode: DecodeBatch
-    """The sequences that decode a token, if any."""
-    drawing: list[DecodeSequence]
+    """The sequences that decode, if any."""
+    drawing: dict[DecodeSequence, int]
+    """The sequences that draw tokens, with how many outputs each has."""
     adapters: HeldAdapters
     prefill: Microbatch | None = None
     scoring: dict[CachedSequence, TokenIds] = field(default_factory=dict)
@@ -38,6 +39,10 @@ class Work:
     """Only of the tasks that it prefills, so a step's cost does not grow with those loaded."""
     logits: Tensor | None = None
     """Those of `drawing`, if a CUDA graph has made them along with the states."""
+
+    @property
+    def drawn_rows(self) -> int:
+        return sum(self.drawing.values())
 
     def microbatch(self) -> Microbatch:
         if self.prefill is None:
@@ -63,13 +68,13 @@ class StepPacker:
         works = []
         batches = self._manager.decode_batches(decoding, adapters.slots)
         for part, drawing, batch in zip(parts, decoding, batches, strict=True):
-            works.append(Work(batch, drawing, adapters))
+            works.append(Work(batch, {x: len(x.step_ids) for x in drawing}, adapters))
             if joining := [x for x in part if not self._is_decoding(x)]:
                 self._add_prefill(works[-1], joining)
         return works
 
     def _is_decoding(self, sequence: CachedSequence) -> TypeGuard[DecodeSequence]:
-        return bool(self._manager.allocations[sequence].decoded)
+        return bool(self._manager.allocations[sequence].decoding)
 
     def _split(
         self, sequences: Sequence[CachedSequence], limits: EngineLimits
@@ -105,7 +110,7 @@ class StepPacker:
                 work.scoring[x] = labels
         if not (ending or work.scoring):  # the last layer cannot run without any output
             _ask_for_last(packer, packed[sequences[0]])
-        work.drawing += ending
+        work.drawing |= dict.fromkeys(ending, 1)
         work.prefill = packer.finish()
 
     def _uncached(self, parts: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -114,7 +114,7 @@ class RequestRouter:
             if not self._generates and options.changed(*keys):
                 unread = ", ".join(options.changed(*keys))
                 sentences.append(f"These have no effect, since nothing is generated: {unread}.")
-            elif task.choices and (keys := options.changed(*CONSTRAINTS)):
+            elif task.choices and (keys := options.changed(*CONSTRAINTS, "num_beams")):
                 sentences.append(f"{keys[0]} has no effect on {task.name!r}, which has choices.")
             add_bos = options.add_BOS
             if task.is_tuned and add_bos not in (None, task.row_format.add_bos):

@@ -90,7 +90,7 @@ class SharedKeys(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DecodePlan:
-    """The slots of the KV cache that each decoding sequence's one query attends to.
+    """The slots of the KV cache that each decoding query attends to.
 
     Query i sees the first `lengths[i]` slots of `table[lines[i]]`, and is the last of them.
     """

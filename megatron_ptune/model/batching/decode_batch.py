@@ -1,4 +1,4 @@
-"""A step's decoding sequences, with one new token each. They need no packing."""
+"""A step's decoding sequences, with a few new tokens each. They need no packing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from megatron_ptune.model.batching.recurrent_run import RecurrentRun
 
 @dataclass(frozen=True)
 class DecodeBatch:
-    """The new token of each decoding sequence, and the slots that it attends to."""
+    """The new tokens of the decoding sequences, and the slots that each attends to."""
 
     cache: KVCache
     ids: Indices

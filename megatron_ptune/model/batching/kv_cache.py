@@ -76,7 +76,7 @@ class SlotMapping:
 
 
 class SlotTable:
-    """The page table: a line for each decoding sequence, with its slots in order.
+    """The page table: a line for each branch of a decoding sequence, with its slots in order.
 
     It is kept on both the host and the device. On a CPU the two are the same memory.
     """
@@ -103,6 +103,13 @@ class SlotTable:
         if self._device.type != "cpu":
             given = to_device(np.stack([lines, positions, slots]), self._device)
             self._on_device[given[0], given[1]] = given[2]
+
+    def copy(self, lines: Indices, sources: Indices, length: int) -> None:
+        """Gives each line the first slots of its source, as they were before any copy."""
+        self._slots[lines, :length] = self._slots[sources, :length]
+        if self._device.type != "cpu":
+            given = to_device(np.stack([lines, sources]), self._device)
+            self._on_device[given[0], :length] = self._on_device[given[1], :length]
 
     def plan(self, lines: Indices, lengths: Indices, global_keys: Indices) -> DecodePlan:
         """Returns the plan of a decoding step, which holds until the table next grows."""

@@ -50,6 +50,7 @@ _SHORT_PROMPT = 40
 # All other options of decoding decide what a teacher writes.
 _SAME_ANSWERS = {
     "compute_logprob",
+    "max_draft_tokens",
     "max_batch_size",
     "max_batch_tokens",
     "enable_flash_decode",

@@ -13,7 +13,7 @@ from pydantic import Field, create_model
 from megatron_ptune import UserError, load
 from megatron_ptune.config.specs.engine_limits import EngineLimits
 from megatron_ptune.config.specs.sampling_params import Grammar
-from megatron_ptune.inference.engine import grammar_worker, model_runner
+from megatron_ptune.inference.engine import drawing, grammar_worker, model_runner
 from megatron_ptune.inference.engine.grammar_process import GrammarAnswer, GrammarProcess
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from tests.support.processes import wait_until
@@ -29,12 +29,12 @@ import runpy, time
 worker = runpy.run_path({path!r})
 names, next_tokens = worker["_main"].__globals__, worker["_next_tokens"]
 
-def delayed(matcher):
+def delayed(matcher, vocabulary):
     time.sleep({waiting})
     end = time.process_time() + {working}
     while time.process_time() < end:
         sum(range(10_000))
-    return next_tokens(matcher)
+    return next_tokens(matcher, vocabulary)
 
 names["_next_tokens"] = delayed
 worker["_main"](worker["Connection"](0))
@@ -170,7 +170,7 @@ def test_masks_are_worked_out_after_the_layers_have_been_launched(model, monkeyp
 
     runner = model_runner.ModelRunner
     monkeypatch.setattr(runner, "_forward", noting(runner._forward))
-    monkeypatch.setattr(model_runner, "update_masks", noting(model_runner.update_masks))
+    monkeypatch.setattr(drawing, "update_masks", noting(drawing.update_masks))
     model.generate(ROWS[0], regex="[a-z]{90}", tokens_to_generate=2)
     assert calls == ["_forward", "update_masks"] * 2
 

@@ -113,6 +113,8 @@ def _generation(export: Export, usage: dict[str, Any], tokens: AddedTokens) -> d
         rules["max_new_tokens"] = longest
     if decoding.min_tokens_to_generate:
         rules["min_new_tokens"] = decoding.min_tokens_to_generate
+    if decoding.num_beams > 1:
+        rules |= decoding.model_dump(include={"num_beams", "length_penalty", "early_stopping"})
     if decoding.samples:
         rules |= {"temperature": decoding.temperature or 1.0, "top_k": decoding.top_k}
         rules["top_p"] = decoding.top_p or 1.0
