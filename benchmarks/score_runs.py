@@ -107,6 +107,8 @@ def _config(cell: Cell, data: Path, scratch: Path) -> Json:
         model["data"] = {"train_ds": str(folder / "training.jsonl")}
     split = "test" if cell.has_classes else "validation"
     model["data"][f"{split}_ds"] = str(folder / f"{split}.jsonl")
+    if cell.data == PASSAGES:
+        model["data"]["skip_bad_rows"] = True  # two are too long for T5
     if not cell.has_classes:
         config["trainer"]["val_check_interval"] = cell.steps
     config["exp_manager"] = {
