@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
@@ -68,9 +67,3 @@ def peak_flops(device: torch.device, dtype: torch.dtype = torch.float32) -> floa
                 product[0, 0].item()  # reading a value waits for a GPU
                 fastest = min(fastest, (time.perf_counter() - started) / repeats)
     return 2 * size**3 / fastest
-
-
-@cache
-def has_fast_bf16(device: torch.device) -> bool:
-    """Older CPUs emulate it, several times slower than float32."""
-    return peak_flops(device, torch.bfloat16) > peak_flops(device)

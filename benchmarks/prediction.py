@@ -15,7 +15,6 @@ import torch
 import megatron_ptune
 from benchmarks.cases import GPT2, T5, Case, case_parser, chosen_cases, gpu_name, print_row
 from benchmarks.ctranslate2_peer import CTranslate2Peer
-from benchmarks.limit import has_fast_bf16
 from benchmarks.peer import generate_answers, load_model, with_prompt
 from benchmarks.recording import record
 from megatron_ptune.data.file_sources import FileSource
@@ -23,7 +22,6 @@ from megatron_ptune.data.loading import read_records
 from megatron_ptune.data.records import Problems
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
 from megatron_ptune.inference.loading.model_plan import open_tuned
-from megatron_ptune.parallel.connection import choose_device
 
 _BATCH = 32  # the default of `predict`
 
@@ -32,7 +30,7 @@ def tuned(case: Case, scratch: Path, steps: int, *settings: str) -> Path:
     """A prompt has to be tuned, or no answer would end."""
     overrides = [f"exp_manager.explicit_log_dir={scratch}/run", f"trainer.max_steps={steps}"]
     overrides += ["exp_manager.report_rows=0", "model.global_batch_size=16"]
-    overrides += ["trainer.precision=bf16"] if has_fast_bf16(choose_device("auto")) else []
+    overrides += ["trainer.precision=null"]
     return megatron_ptune.train(case.config(), [*overrides, *settings], restart=True)
 
 

@@ -44,7 +44,7 @@ class InferenceConfig(Section):
     repetition_penalty: PositiveFactor = 1.0
     seed: Integer | None = None
     num_beams: Annotated[Size, at_most(64)] = 1
-    length_penalty: Annotated[float, Field(ge=-10, le=10, allow_inf_nan=False)] = 1.0
+    length_penalty: Annotated[NonNegative, at_most(10)] = 1.0
     early_stopping: bool = False
     tokens_to_generate: AnswerLength | None = None
     min_tokens_to_generate: Annotated[Count, at_most(1_000_000)] = 0

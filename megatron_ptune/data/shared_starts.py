@@ -49,8 +49,10 @@ def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Number
     lengths = examples.column("decoder_tokens").astype(np.int64)
     for task in tasks:
         (numbers,) = examples.is_of(task).nonzero()
-        sample = spread(examples.where(numbers), _ROWS_COMPARED)
-        start = common_length([x.row.decoder_ids for x in sample]) if sample else 0
+        if len(numbers) < 2:
+            continue
+        sample = np.array(spread(numbers, _ROWS_COMPARED))
+        start = common_length(list(examples.where(sample).decoder_block(0, lengths[sample].min())))
         numbers = numbers[lengths[numbers] >= start + _MIN_TOKENS]
         order, shared = _sorted_by_start(examples.where(numbers), start)
         numbers = numbers[order]

@@ -54,7 +54,13 @@ def activate(inputs: Tensor, activation: Activation, gated: bool, dtype: torch.d
 
     With `gated`, the first half of each token's units is activated and multiplies the second.
     """
-    return _Activate.apply(inputs, activation, gated, dtype)
+    if inputs.requires_grad:
+        return _Activate.apply(inputs, activation, gated, dtype)
+    function, inputs = _ACTIVATIONS[activation][0], inputs.to(dtype)
+    if not gated:
+        return function(inputs)
+    gate, linear = inputs.chunk(2, dim=1)
+    return function(gate).mul_(linear)
 
 
 class _Activate(torch.autograd.Function):
@@ -65,13 +71,8 @@ class _Activate(torch.autograd.Function):
         ctx: Any, inputs: Tensor, activation: Activation, gated: bool, dtype: torch.dtype
     ) -> Tensor:
         ctx.save_for_backward(inputs)
-        inputs = inputs.to(dtype)
         ctx.activation, ctx.gated = activation, gated
-        function, _ = _ACTIVATIONS[activation]
-        if not gated:
-            return function(inputs)
-        gate, linear = inputs.chunk(2, dim=1)
-        return function(gate).mul_(linear)
+        return activate(inputs.detach(), activation, gated, dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

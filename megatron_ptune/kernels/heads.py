@@ -43,9 +43,11 @@ def split_heads(
     if norms is None and rotation is None:
         queries, keys_values = projected.split([heads, 2 * key_heads], dim=1)
         return queries, keys_values.unflatten(1, (2, key_heads))
-    queries, keys, values = projected.split([heads, key_heads, key_heads], dim=1)
+    placed, values = projected.split_with_sizes([heads + key_heads, key_heads], dim=1)
     if norms is not None:
-        queries, keys = normalize(queries, norms.query), normalize(keys, norms.key)
+        queries, keys = placed.split_with_sizes([heads, key_heads], dim=1)
+        placed = torch.cat([normalize(queries, norms.query), normalize(keys, norms.key)], dim=1)
     if rotation is not None:
-        queries, keys = rotation(queries), rotation(keys)
-    return queries.to(values.dtype), torch.stack([keys.to(values.dtype), values], dim=1)
+        placed = rotation(placed)
+    queries, keys = placed.to(values.dtype).split_with_sizes([heads, key_heads], dim=1)
+    return queries, torch.stack([keys, values], dim=1)

@@ -1,5 +1,6 @@
 """Norms with frozen weights, in float32, in PyTorch alone."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ def normalize(hidden: Tensor, norm: NormWeights) -> Tensor:
         return F.rms_norm(hidden, weight.shape, weight, epsilon)
     if hidden.requires_grad:
         return _RmsNorm.apply(hidden, weight, epsilon)
-    return (hidden * _inverse_rms(hidden, epsilon)).mul_(weight)
+    return (hidden / _rms(hidden, epsilon)).mul_(weight)
 
 
 def add_norm(
@@ -36,9 +37,15 @@ def add_norm(
     return total, normalize(total, norm).to(dtype)
 
 
-def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
-    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
-    return squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+def _rms(hidden: Tensor, epsilon: float) -> Tensor:
+    floor, share = _constants(epsilon, hidden.shape[-1])
+    return torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(floor).mul_(share)
+
+
+@cache
+def _constants(epsilon: float, width: int) -> tuple[Tensor, ...]:
+    """As tensors, since making one of a number takes longer than a decoded token's arithmetic."""
+    return torch.tensor([(epsilon * width) ** 0.5, width**-0.5], device="cpu").unbind()
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -46,7 +53,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _inverse_rms(hidden, epsilon)
+        scale = _rms(hidden, epsilon).reciprocal_()
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 

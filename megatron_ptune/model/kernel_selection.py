@@ -38,7 +38,7 @@ from megatron_ptune.kernels.transformer_engine import TEMatrix, check_transforme
 from megatron_ptune.kernels.trial import KernelTrial
 from megatron_ptune.model.fallback import succeeds_on_all_ranks
 from megatron_ptune.model.runtime import Runtime
-from megatron_ptune.parallel.environment import host_memory, local_ranks
+from megatron_ptune.parallel.environment import cpu_has_bf16, host_memory, local_ranks
 from megatron_ptune.parallel.group import Group
 from megatron_ptune.parallel.world import World
 from megatron_ptune.utils.errors import UserError
@@ -52,9 +52,13 @@ def choose_for_training(
 ) -> KernelChoice:
     """Returns the precision and the matmul routine of a training run.
 
-    Routines round differently, so a resumed run keeps its `earlier` one wherever it can.
+    They round differently, so a resumed run keeps its `earlier` ones wherever it can.
     """
     precision = _precision(request, world.device)
+    if request.precision is None and world.device.type == "cpu":
+        has_bf16 = all(world.everyone.all_gather_object(cpu_has_bf16()))
+        if has_bf16 and (earlier is None or earlier.precision != "32"):
+            precision = "bf16"
     dtype = _DTYPES[precision]
     if request.matmul != "auto":
         return KernelChoice(precision, request.matmul)

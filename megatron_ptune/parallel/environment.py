@@ -1,6 +1,7 @@
 """What a launcher has told this process about its job."""
 
 import os
+from pathlib import Path
 
 from megatron_ptune.config.specs.layout import Layout
 
@@ -18,6 +19,12 @@ def local_ranks() -> int:
 def usable_cores() -> int:
     """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_has_bf16() -> bool:
+    """Whether this CPU has instructions that multiply bfloat16. Others emulate them slowly."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text().split()
 
 
 def needs_ranks_started(layout: Layout) -> bool:

@@ -118,7 +118,7 @@ class GenerationBody(_Body):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), le=2**64)
     num_beams: int | None = Field(None, ge=1, le=_MAX_BEAMS)
-    length_penalty: float | None = Field(None, ge=-10, le=10)
+    length_penalty: float | None = Field(None, ge=0, le=10)
     n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     response_format: SchemaFormat | RegexFormat | NamedFormat | None = Field(

@@ -20,7 +20,10 @@ OPTIONS = {
     "overlapped": {"max_batch_size": 5, "inference_batch_times_seqlen_threshold": 4},
     "sampled": {"temperature": 2, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3},
     "beams": {"num_beams": 3, "inference_batch_times_seqlen_threshold": 8},
-    "drafted": {"regex": "[a-z]{2}: the old pear [a-z ]+", "inference_batch_times_seqlen_threshold": 8},
+    "drafted": {
+        "regex": "[a-z]{2}: the old pear [a-z ]+",
+        "inference_batch_times_seqlen_threshold": 8,
+    },
 }
 CHOICES = ["model.task_templates.0.choices=[fruit, animal, tool]"]
 MODELS = ["gpt2", "flan-t5", "deep-t5", "deep-qwen2-3to1", "deep-qwen3-moe", "deep-qwen3_5"]

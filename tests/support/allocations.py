@@ -17,13 +17,13 @@ def write_long_model(folder, name, **changes):
 
 
 def long_rows_config(folder, backbone, rows, words, changes=None, virtual_tokens=4):
-    """One step, of one microbatch, whose rows differ from their first word."""
+    """One step, of one microbatch, whose rows differ from their first word, a number."""
     settings = {"trainer.max_steps": 1, "model.data.validation_ds": []}
     settings |= {"model.global_batch_size": rows, "model.micro_batch_size": rows}
     settings |= {"model.data.max_seq_length": POSITIONS}
     task = KIND_TASK | {"total_virtual_tokens": virtual_tokens}
     config = make_config(folder, backbone, settings | (changes or {}), [task])
-    texts = [row | {"text": " ".join([row["word"]] + ["the"] * words)} for row in records(rows)]
+    texts = [row | {"text": f"{n:02}" + " the" * words} for n, row in enumerate(records(rows))]
     write_rows(folder / "train.jsonl", texts)
     return config
 

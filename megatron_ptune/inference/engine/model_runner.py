@@ -91,7 +91,8 @@ class ModelRunner:
             running = (x.request.task for x in allocations)
             if not self._registry.adapters.has_room(sequence.request.task, running):
                 return 0
-        if isinstance(sequence, DecodeSequence):
+        # A draft changes the last digits of log-probabilities, which a repeated call should not.
+        if isinstance(sequence, DecodeSequence) and not sequence.request.params.logprobs:
             params, room = sequence.request.params, self.manager.room_for_draft(sequence)
             left = params.max_tokens - len(sequence.tokens)
             most = min(params.max_draft_tokens, room, left - 1, budget - 1)

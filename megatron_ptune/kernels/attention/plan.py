@@ -110,6 +110,10 @@ class DecodePlan:
     def num_queries(self) -> int:
         return len(self.lines)
 
+    @property
+    def is_one_sequence(self) -> bool:
+        return not np.ptp(self.lines)
+
     @cached_property
     def shared(self) -> list[SharedKeys]:
         """The long prefixes that queries share.
@@ -134,9 +138,10 @@ class DecodePlan:
     def as_segments(self) -> AttentionPlan:
         """The same plan as segments, for a kernel that has no paged form."""
         segments = []
-        for query, (line, length) in enumerate(zip(self.lines, self.lengths, strict=True)):
-            keys, global_keys = self.table[line, :length], self.global_keys[query]
-            segments.append(Segment(np.array([query]), np.array([length - 1]), keys, global_keys))
+        for queries in np.split(np.arange(self.num_queries), 1 + np.diff(self.lines).nonzero()[0]):
+            lengths, first = self.lengths[queries], queries[0]
+            keys = self.table[self.lines[first], : lengths.max()]
+            segments.append(Segment(queries, lengths - 1, keys, self.global_keys[first]))
         return AttentionPlan(segments, self.device)
 
     def _common_length(self, queries: Indices) -> int:

@@ -31,6 +31,16 @@ class TiledAttention(AttentionKernel):
             if tile.mask_size <= room:
                 self._kept_masks[tile] = tile.mask()
                 room -= tile.mask_size
+        self._is_one_segment = (
+            len(self._tiles) == len(plan.segments) == 1 and self._tiles[0].slots.is_consecutive
+        )
+
+    def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
+        if torch.is_grad_enabled() or not self._is_one_segment:
+            return super().__call__(queries, keys_values, scale)
+        # Nothing is merged or kept, which is most of the work when one answer is decoded.
+        outputs, _ = dense.attend(self._operands(self._tiles[0], queries, keys_values, scale))
+        return outputs[0].transpose(0, 1).flatten(1).to(queries.dtype)
 
     def forward(self, queries: Tensor, keys_values: Tensor, scale: float) -> AttentionOutput:
         count, heads, head_size = queries.shape
@@ -74,7 +84,8 @@ class TiledAttention(AttentionKernel):
     def _operands(
         self, tile: Tile, queries: Tensor, keys_values: Tensor, scale: float
     ) -> dense.Operands:
-        keys, values = _gather(keys_values, tile.keys, tile).movedim(3, 2).unbind(1)
+        by_row = tile.keys.read(keys_values).float().view(tile.shape[0], -1, *keys_values.shape[1:])
+        keys, values = by_row.permute(2, 0, 3, 1, 4).unbind()
         mask = self._kept_masks[tile] if tile in self._kept_masks else tile.mask()
         queries = _gather(queries, tile.queries, tile)
         return dense.Operands(queries, keys, values, mask, tile.is_triangle, scale, self._softcap)
@@ -83,7 +94,7 @@ class TiledAttention(AttentionKernel):
 def _gather(tokens: Tensor, index: TokenIndex, tile: Tile) -> Tensor:
     """[tokens, heads, ...] to [segments, heads, tokens, ...]."""
     gathered = index.read(tokens).float()
-    return gathered.unflatten(0, (tile.shape[0], -1)).transpose(1, 2)
+    return gathered.view(tile.shape[0], -1, *gathered.shape[1:]).transpose(1, 2)
 
 
 def _by_token(by_head: Tensor) -> Tensor:

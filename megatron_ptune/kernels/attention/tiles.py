@@ -18,6 +18,8 @@ SIDE = 1024
 _KEY_COST = 32
 _CPU_TILE_COST = 4096
 _GPU_TILE_COST = 2**20
+# PyTorch's CPU kernel skips hidden keys only by whole blocks. Bands of queries leave out more.
+_CPU_KEY_BLOCK, _BAND = 512, 64
 
 
 class TokenIndex:
@@ -25,8 +27,8 @@ class TokenIndex:
 
     def __init__(self, indices: Indices, device: torch.device) -> None:
         self._indices = to_device(indices, device)
-        is_consecutive = (np.diff(indices) == 1).all()
-        self._slice = slice(int(indices[0]), int(indices[-1]) + 1) if is_consecutive else None
+        self.is_consecutive = bool((np.diff(indices) == 1).all())
+        self._slice = slice(int(indices[0]), int(indices[-1]) + 1) if self.is_consecutive else None
 
     def read(self, packed: Tensor) -> Tensor:
         """Returns these tokens, as a copy or as a view."""
@@ -112,7 +114,8 @@ class Tile:
 def tile_plan(plan: AttentionPlan, masking: Masking) -> tuple[list[Tile], list[Tile]]:
     """Tiles in which their queries first appear, and those whose results are merged in."""
     side = SIDE if masking.bias is None else SIDE // 2  # a bias has a mask for each head
-    own, shared = (_rounds(segments, masking, side) for segments in (plan.own, plan.shared))
+    own = _rounds(plan.own, masking, side, in_bands=masking.causal and plan.device.type == "cpu")
+    shared = _rounds(plan.shared, masking, side, in_bands=False)
 
     def tiles(rounds: list[list[Segment]]) -> list[Tile]:
         batches = (
@@ -143,14 +146,18 @@ def _batch_by_size(
     yield members
 
 
-def _rounds(segments: list[Segment], masking: Masking, side: int) -> list[list[Segment]]:
+def _rounds(
+    segments: list[Segment], masking: Masking, side: int, *, in_bands: bool
+) -> list[list[Segment]]:
     """Pieces of the segments. Each round has a query at most once, with its next keys."""
     rounds = defaultdict(list)
     for segment in segments:
-        if masking.window is None and len(segment.queries) * len(segment.keys) <= side**2:
+        height = side * max(1, side // len(segment.keys))
+        if in_bands and len(segment.keys) <= _CPU_KEY_BLOCK and _is_large_triangle(segment):
+            height = _BAND
+        elif masking.window is None and len(segment.queries) * len(segment.keys) <= side**2:
             rounds[0].append(segment)
             continue
-        height = side * max(1, side // len(segment.keys))
         for start in range(0, len(segment.queries), height):
             part = slice(start, start + height)
             band = replace(
@@ -159,6 +166,10 @@ def _rounds(segments: list[Segment], masking: Masking, side: int) -> list[list[S
             for number, piece in enumerate(_cut_keys(band, masking, side)):
                 rounds[number].append(piece)
     return list(rounds.values())
+
+
+def _is_large_triangle(segment: Segment) -> bool:
+    return len(segment.queries) >= 2 * _BAND and 2 * len(segment.queries) > len(segment.keys)
 
 
 def _cut_keys(segment: Segment, masking: Masking, side: int) -> Iterator[Segment]:

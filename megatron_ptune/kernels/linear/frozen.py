@@ -40,7 +40,7 @@ class OneDnnMatrix(FrozenMatrix):
     """A weight multiplied by oneDNN, which on some CPUs is twice as fast as the default."""
 
     def _matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 class PackedMatrix(OneDnnMatrix):

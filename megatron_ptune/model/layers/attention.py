@@ -203,7 +203,11 @@ class _KernelDispatcher:
         masking = pattern.masking(bias)
         if isinstance(plan, AttentionPlan):
             return TiledAttention(plan, masking)
-        if plan.device.type == "cpu" and self._backend.dtype == torch.float32:
+        if (
+            plan.device.type == "cpu"
+            and self._backend.dtype == torch.float32
+            and not plan.is_one_sequence
+        ):
             return PagedAttention(plan, masking, spec)
         return TiledAttention(plan.as_segments(), masking)
 

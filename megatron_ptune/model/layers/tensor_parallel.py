@@ -29,6 +29,7 @@ class FrozenLinear:
     weight: Any
     bias: Any
     """megatron-core's parameters. The bias may be None."""
+    tp_group: Any
     may_be_fp8 = True
 
     @property
@@ -42,6 +43,8 @@ class FrozenLinear:
     def forward(self, inputs: Tensor, adapters: BatchAdapters | None = None) -> Tensor:
         if adapters is not None and adapters.adapts(self):
             return adapters.matmul(self, self.matrix, inputs, self.matmul_bias)
+        if self.tp_group.size() == 1:  # megatron-core's checks take as long as a few tokens' norm
+            return self.matrix(inputs, self.matmul_bias)
         outputs, _unadded_bias = super().forward(inputs)  # type: ignore[misc]
         return outputs
 
@@ -93,13 +96,11 @@ class RowLinear(FrozenLinear, tensor_parallel.RowParallelLinear):
         return self.bias if self._runtime.world.tensor.size == 1 else None
 
     def forward(self, inputs: Tensor, adapters: BatchAdapters | None = None) -> Tensor:
-        runtime, is_adapted = self._runtime, adapters is not None and adapters.adapts(self)
+        runtime = self._runtime
         if runtime.world.tensor.size == 1:
-            if is_adapted:
-                return super().forward(inputs, adapters)
-            return self.matrix(inputs, self.matmul_bias)
+            return super().forward(inputs, adapters)
         outputs = super().forward(runtime.padded(inputs), adapters)
-        if not is_adapted:
+        if adapters is None or not adapters.adapts(self):
             return outputs
         # The update is in each rank's term, so it takes no exchange of its own.
         summed = runtime.from_tp_region(outputs)

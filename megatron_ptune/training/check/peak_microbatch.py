@@ -25,7 +25,10 @@ class MicrobatchSize(NamedTuple):
 
 
 def peak_microbatch(plan: RunPlan) -> MicrobatchSize:
-    """Returns the size of the heaviest microbatch that the run is likely to meet."""
+    """Returns the size of the heaviest microbatch that the run is likely to meet.
+
+    It counts what only some rows start with for each of them, since those may not meet.
+    """
     data, batch = plan.data, plan.loop.batch
     examples = data.training or data.validation or data.test
     count = math.ceil(batch.global_size / (plan.placement.layout.data * batch.micro_size))

@@ -17,7 +17,7 @@ from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds
 from megatron_ptune.data.spool import spooled
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
-from megatron_ptune.parallel.environment import host_memory
+from megatron_ptune.parallel.environment import cpu_has_bf16, host_memory
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.check.memory import StageMemory, estimate_memory
 from megatron_ptune.training.plan.exports import export_obstacles
@@ -172,7 +172,8 @@ def _run(plan: RunPlan) -> Iterator[str]:
     )
     yield f"Layout: {placement.layout}, {counted(placement.layout.world_size, 'rank')}"
     if placement.accelerator != "gpu":
-        yield from _memory(plan, plan.kernels.precision or "32", on_gpu=False)
+        usual: Precision = "bf16" if cpu_has_bf16() else "32"
+        yield from _memory(plan, plan.kernels.precision or usual, on_gpu=False)
     if placement.accelerator != "cpu":
         yield from _memory(plan, plan.kernels.precision or "bf16", on_gpu=True)
     yield f"Backbone: {plan.backbone.folder.whereabouts()}"

@@ -37,12 +37,14 @@ def plan_record(
 ) -> RecordPlan:
     """Returns the user's config with every choice that needs no weights, and the tasks' records."""
     model, first = job.config.model, next(iter(prompts.tasks.values()))
+    is_single = data.sampler.group_size == 1
     values: dict[str, Any] = {
         "model.language_model_revision": revision,
         "model.speech_encoder": speech_encoder,
         "model.split_seed": data.split_seed,
         "model.task_templates": _templates(job, prompts.tasks),
         "model.data": _with_copies(dict(model.data), job.copies) | first.row_format.settings(),
+        "model.data.group_size": model.data.group_size if is_single else data.sampler.group_size,
         "model.inference": first.decoding,
         _INIT_METHODS: prompts.init_methods,
         _INIT_TEXTS: prompts.init_texts,

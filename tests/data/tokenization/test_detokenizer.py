@@ -66,6 +66,6 @@ def test_an_end_string_may_be_spelt_in_bytes(tokenizer, min_tokens):
         None, "here", TokenizedInput(encoder_ids=None, decoder_ids=np.array(asked)), params
     )
     sequence = DecodeSequence(0, request, tokenizer, None, torch.device("cpu"))
-    outputs = (sequence.accept(ScoredToken(id_)) for id_ in whole[len(asked) :])
+    outputs = sequence.advance(list(map(ScoredToken, whole[len(asked) :])))
     result = next(output.result for output in outputs if output.is_last)
     assert (result.text, result.finish_reason) == ("烫", "stop")

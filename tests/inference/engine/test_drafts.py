@@ -8,7 +8,7 @@ from megatron_ptune import load
 from megatron_ptune.inference.engine.model_runner import ModelRunner
 
 TEXTS = ["One plum, one plum, one", "a cat", "My old hammer is old"]
-LONG = {"tokens_to_generate": 30, "compute_logprob": True}
+LONG = {"tokens_to_generate": 30}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,6 @@ def test_the_results_are_those_without_drafts(bare, counted, name, options, over
         results, steps, _ = counted(model, TEXTS, **options)
         for result, wanted in zip(results, expected, strict=True):
             assert (result.tokens, result.text) == (wanted.tokens, wanted.text)
-            assert result.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
     assert steps < 0.8 * all_steps
     assert model.predictor.runner.manager.slots_held == 0
 
@@ -86,7 +85,10 @@ def test_drafts_stop_where_they_are_wrong(bare, counted):
     assert tokens <= len(TEXTS) * steps
 
 
-def test_a_recurrent_backbone_takes_none(bare, counted):
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen3_5", {}), ("gpt2", {"compute_logprob": True})]
+)
+def test_recurrent_states_and_log_probabilities_take_none(bare, counted, name, options):
     for _ in range(2):
-        (result,), steps, _ = counted(bare("qwen3_5"), TEXTS[:1])
+        (result,), steps, _ = counted(bare(name), TEXTS[:1], **options)
     assert steps == len(result.tokens)

@@ -6,7 +6,16 @@ from megatron_ptune.training.check import memory
 from megatron_ptune.training.check.memory import estimate_memory
 from megatron_ptune.training.check.peak_microbatch import peak_microbatch
 from tests.support.allocations import long_rows_config, peak_of_a_step, write_long_model
-from tests.support.runs import DEEP, ECHO_TASK, KIND_TASK, make_config, make_plan, make_train_step
+from tests.support.runs import (
+    DEEP,
+    ECHO_TASK,
+    KIND_TASK,
+    make_config,
+    make_plan,
+    make_train_step,
+    records,
+    write_rows,
+)
 
 GRANULARITY = "model.activations_checkpoint_granularity"
 
@@ -37,7 +46,12 @@ def test_it_is_within_a_quarter(tmp_path, monkeypatch, name, rows, words, virtua
 def test_the_tokens_are_those_that_packing_leaves(tiny, tmp_path, name, changes):
     whole = {"model.global_batch_size": 11, "trainer.max_steps": 1}
     tasks = [KIND_TASK] if changes is DEEP else [KIND_TASK, ECHO_TASK]
-    plan, train_step = make_train_step(make_config(tmp_path, tiny(name), whole | changes, tasks))
+    config = make_config(tmp_path, tiny(name), whole | changes, tasks)
+    rows = records(11, [task["taskname"] for task in tasks])
+    # The estimate does not count on a start that only some rows share.
+    texts = [row | {"text": f"{chr(ord('a') + n)} {row['text']}"} for n, row in enumerate(rows)]
+    write_rows(tmp_path / "train.jsonl", texts)
+    plan, train_step = make_train_step(config)
     packed = train_step.runner.pack(dict(enumerate(plan.data.batch(0)))).microbatch
     source = 0 if packed.encoder is None else len(packed.encoder.ids)
     assert peak_microbatch(plan)[:4] == (
