@@ -17,7 +17,7 @@ INSTALL_EXTRAS := $(addprefix install-,bench dev lint test test-external test-gp
 .PHONY: test test-slow test-distributed test-external test-stand-in test-nightly test-newest
 .PHONY: gpu-check gpu-tests gpu-timings gpu-wheels
 .PHONY: bench bench-predict bench-serve bench-data bench-quality tables
-.PHONY: bench-adapters bench-distil bench-quantization
+.PHONY: bench-adapters bench-decode bench-distil bench-features bench-long-rows bench-quantization
 
 install: $(VENV)/installed-serve
 
@@ -94,6 +94,15 @@ bench: install-bench
 
 bench-predict: install-bench
 	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(ARGS)
+
+bench-decode: install-bench
+	$(BIN)/python -m benchmarks.decoding --data $(DATA) $(ARGS)
+
+bench-long-rows: install-bench
+	$(BIN)/python -m benchmarks.long_rows --data $(DATA) $(ARGS)
+
+bench-features: install-bench
+	$(BIN)/python -m benchmarks.features --data $(DATA) $(ARGS)
 
 bench-serve: install-bench
 	$(BIN)/python -m benchmarks.serving --data $(DATA) $(ARGS)

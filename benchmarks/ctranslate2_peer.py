@@ -35,13 +35,21 @@ class _Converter(TransformersConverter):
 
 
 class CTranslate2Peer:
-    def __init__(self, backbone: str, prompt: Tensor, device: torch.device, folder: Path) -> None:
-        _Converter(backbone, prompt).convert(str(folder), force=True)
+    def __init__(
+        self,
+        backbone: str,
+        prompt: Tensor,
+        device: torch.device,
+        folder: Path,
+        weights: str = "float32",
+    ) -> None:
+        if not folder.exists():
+            _Converter(backbone, prompt).convert(str(folder))
         self._tokenizer, self._virtual_tokens = AutoTokenizer.from_pretrained(backbone), len(prompt)
         self._has_encoder = not (folder / "vocabulary.json").exists()
         kind = ctranslate2.Translator if self._has_encoder else ctranslate2.Generator
         self._engine = kind(
-            str(folder), device.type, compute_type="float32", intra_threads=torch.get_num_threads()
+            str(folder), device.type, compute_type=weights, intra_threads=torch.get_num_threads()
         )
 
     def answers(self, requests: Sequence[Request], batch: int) -> list[str]:

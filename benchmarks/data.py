@@ -35,6 +35,14 @@ def write_rows(sample: Path, folder: Path, count: int) -> None:
             file.write(json.dumps(row | {field: text}) + "\n")
 
 
+def by_datasets(backbone: str, folder: Path) -> float:
+    """Returns the seconds of a script that tokenises the same rows with `datasets.map`."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "benchmarks.datasets_peer", backbone, str(folder)]
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
 def check(config: Path) -> tuple[float, int]:
     """Seconds, and the most memory of any one process that no file backs."""
     started, peak = time.perf_counter(), 0
@@ -68,7 +76,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--record", action="store_true", help="write benchmarks/results/")
     options = parser.parse_args()
-    columns = ("Rows", "First start", "Second start", "Cache", "Resuming", "A batch")
+    columns = (
+        "Rows",
+        "First start",
+        "Second start",
+        "datasets.map",
+        "Cache",
+        "Resuming",
+        "A batch",
+    )
     print_row(*columns)
     print_row(*["---"] * len(columns))
     results = []
@@ -80,11 +96,13 @@ def main() -> None:
             case, config = Case(options.backbone, folder), folder / "config.json"
             config.write_text(json.dumps(case.config()))
             starts = [check(config) for _ in range(2)]
+            peer = by_datasets(options.backbone, folder)
             size = sum(path.stat().st_size for path in (folder / "cache").iterdir())
             late = late_batches(config, count, case.batch)
             print_row(
                 f"{count:,}",
                 *(f"{seconds:.1f} s, {peak / 1e6:.0f} MB" for seconds, peak in starts),
+                f"{peer:.1f} s",
                 f"{size / 1e6:.0f} MB",
                 *(f"{1000 * x:.1f} ms" for x in late),
             )
@@ -93,6 +111,7 @@ def main() -> None:
                     "rows": count,
                     "start_seconds": [round(seconds, 1) for seconds, _ in starts],
                     "start_mb": [round(peak / 1e6) for _, peak in starts],
+                    "datasets_seconds": round(peer, 1),
                     "cache_mb": round(size / 1e6),
                     "batch_ms": [round(1000 * seconds, 1) for seconds in late],
                 }

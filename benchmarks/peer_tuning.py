@@ -33,11 +33,14 @@ class PeerRun:
     As in PEFT's examples, AdamW's rate falls linearly. Dropout is off, as ours is.
     """
 
-    def __init__(self, plan: RunPlan, rate: float, prompt: Tensor | None = None) -> None:
+    def __init__(
+        self, plan: RunPlan, rate: float, prompt: Tensor | None = None, *, own_matmul: bool = False
+    ) -> None:
+        """With `own_matmul` it multiplies as PEFT does by default, in float32."""
         self._plan, model = plan, load_model(plan.backbone.folder.name)
         if torch.cuda.is_available():
             model.cuda()
-        else:
+        elif not own_matmul:
             _give_our_matmul(model, bf16=plan.kernels.precision == "bf16")
         torch.manual_seed(plan.prompts.seed)
         self.model = with_lora(model) if prompt is None else with_prompt(model, prompt)[0]

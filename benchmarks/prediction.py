@@ -44,22 +44,30 @@ def predictors(case: Case, archive: Path, data: Path) -> dict[str, Callable[[], 
         ours.predictor.world.device,
     )
     peft, _ = with_prompt(load_model(case.backbone).to(device), prompt)
-    ctranslate2 = CTranslate2Peer(case.backbone, prompt, device, data.with_name("ctranslate2"))
+    converted = data.with_name(f"ctranslate2-{case}")
+    ctranslate2, ctranslate2_int8 = (
+        CTranslate2Peer(case.backbone, prompt, device, converted, x) for x in ("float32", "int8")
+    )
+    # CTranslate2's int8 rounds its inputs too. A GPU has no integer products of ours.
+    int8 = ["model.quantization=int8", f"model.integer_products={device.type == 'cpu'}"]
+    ours_int8 = megatron_ptune.load(archive, int8)
 
     def requests() -> list[Request]:
         records = read_records(FileSource(str(data)), builder.encoder.input_fields, Problems())
         return list(map(builder.for_row, records))
 
-    def predict() -> list[str]:
+    def predict(model: megatron_ptune.TunedModel) -> list[str]:
         output = data.with_name("predictions.jsonl")
-        ours.predictor.runner.shrink()  # or it would find the last round's rows in its cache
-        ours.predict(data, output, max_batch_size=case.batch)
+        model.predictor.runner.shrink()  # or it would have the last round's keys and answers
+        model.predict(data, output, max_batch_size=case.batch)
         return [json.loads(line)["prediction"] for line in output.read_text("utf-8").splitlines()]
 
     return {
-        "ours": predict,
+        "ours": lambda: predict(ours),
         "peft": lambda: generate_answers(peft, requests(), plan.tokenizer, case.batch),
         "ctranslate2": lambda: ctranslate2.answers(requests(), case.batch),
+        "ours_int8": lambda: predict(ours_int8),
+        "ctranslate2_int8": lambda: ctranslate2_int8.answers(requests(), case.batch),
     }
 
 
@@ -75,7 +83,8 @@ def compare(case: Case, scratch: Path, rows: int, tuning_steps: int, rounds: int
         seconds[name].append(time.perf_counter() - started)
     count = len(texts["ours"])
     rates = {f"{name}_rows_per_second": round(count / median(x), 2) for name, x in seconds.items()}
-    same = sum(len(set(answers)) == 1 for answers in zip(*texts.values(), strict=True))
+    exact = (answers for name, answers in texts.items() if not name.endswith("int8"))
+    same = sum(len(set(answers)) == 1 for answers in zip(*exact, strict=True))
     print_row(case, *rates.values(), f"{same} of {count}")
     return case.labels() | {"rows": count, "same_answers": same} | rates
 
@@ -88,8 +97,10 @@ def main() -> None:
     options = parser.parse_args()
     names = product((GPT2, T5), ("clinc-domain", "e2e"))
     standard = [Case(backbone, options.data / data, _BATCH) for backbone, data in names]
-    print_row("Case", "Ours, rows/s", "PEFT, rows/s", "CTranslate2, rows/s", "Same output")
-    print_row(*["---"] * 5)
+    print_row(
+        "Case", "Ours, rows/s", "PEFT", "CTranslate2", "Ours, int8", "CTranslate2, int8", "Same"
+    )
+    print_row(*["---"] * 7)
     with tempfile.TemporaryDirectory() as scratch:
         results = [
             compare(case, Path(scratch), options.rows, options.tuning_steps, options.rounds)

@@ -97,12 +97,12 @@ def _train_step(plan: RunPlan) -> TrainStep:
 def _config(cell: Cell, data: Path, scratch: Path) -> Json:
     folder = data / cell.data
     if cell.data == PASSAGES:
-        folder = _rewritten(data / SQUAD, scratch / PASSAGES, _passage_for_question)
+        folder = rewritten(data / SQUAD, scratch / PASSAGES, passage_for_question)
     config = Case(cell.backbone, folder, _CLASS_BATCH if cell.has_classes else _TEXT_BATCH).config()
     config["trainer"]["precision"] = cell.precision
     model = config["model"]
     if cell.backbone == CHAT_MODEL and not cell.has_classes:
-        folder = _rewritten(folder, scratch / "conversations", _conversation)
+        folder = rewritten(folder, scratch / "conversations", _conversation)
         model["task_templates"] = [{"taskname": cell.data, "messages_field": "messages"}]
         model["data"] = {"train_ds": str(folder / "training.jsonl")}
     split = "test" if cell.has_classes else "validation"
@@ -119,7 +119,7 @@ def _config(cell: Cell, data: Path, scratch: Path) -> Json:
     return config
 
 
-def _rewritten(source: Path, target: Path, change: Callable[[Json], Json]) -> Path:
+def rewritten(source: Path, target: Path, change: Callable[[Json], Json]) -> Path:
     target.mkdir()
     for path in source.glob("*.jsonl"):
         rows = (change(json.loads(line)) for line in path.read_text("utf-8").splitlines())
@@ -127,7 +127,7 @@ def _rewritten(source: Path, target: Path, change: Callable[[Json], Json]) -> Pa
     return target
 
 
-def _passage_for_question(row: Json) -> Json:
+def passage_for_question(row: Json) -> Json:
     return {"question": row["question"], "passage": row["context"]}
 
 

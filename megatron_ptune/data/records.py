@@ -70,7 +70,7 @@ class Record:
 
     def is_attachment(self, name: str) -> bool:
         kinds = _values_at(self.fields, f"{name}_type")
-        return any(str(kind).strip().upper() == _ATTACHMENT_TYPE for kind in kinds)
+        return bool(kinds) and any(str(kind).strip().upper() == _ATTACHMENT_TYPE for kind in kinds)
 
     def attachment(self, name: str) -> Attachment:
         try:
@@ -92,6 +92,8 @@ class Record:
 
 def _values_at(container: Any, path: str) -> list[Any]:
     """A key may have dots of its own, so the longest that fits is taken."""
+    if type(container) is dict and "." not in path:  # as nearly all are
+        return _values_named(container, path)
     if isinstance(container, Repeated):
         return [container]
     if not isinstance(container, Mapping):
@@ -114,7 +116,12 @@ def _values_at(container: Any, path: str) -> list[Any]:
 def _values_named(fields: Mapping[str, Any], name: str) -> list[Any]:
     if name in fields:
         return [fields[name]]
-    return [value for key, value in fields.items() if plain_name(str(key)) == plain_name(name)]
+    return list(map(fields.__getitem__, _keys_named(tuple(fields), name)))
+
+
+@lru_cache(maxsize=1024)
+def _keys_named(keys: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(key for key in keys if plain_name(str(key)) == plain_name(name))
 
 
 def attachment_types(names: Iterable[str]) -> Fields:
@@ -124,6 +131,8 @@ def attachment_types(names: Iterable[str]) -> Fields:
 
 def as_text(name: str, value: Any) -> str:
     """Returns a field's value as text. Raises BadRowError if it has no such form."""
+    if type(value) is str and value.isascii():
+        return value
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | int | float):

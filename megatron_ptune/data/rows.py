@@ -78,7 +78,8 @@ class Row:
     def num_targets(self) -> int:
         """What the loss is averaged over: tokens, words, or the row as a whole."""
         if self.labels is None:
-            return len(self.target_positions)
+            spans = (self.decoder_ids[max(1, start) : stop] for start, stop in self.target_spans)
+            return sum(np.count_nonzero(ids >= 0) for ids in spans)
         return len(self.labels.word_positions) or 1
 
 

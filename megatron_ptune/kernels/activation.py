@@ -20,8 +20,7 @@ def _gelu_tanh(inputs: Tensor) -> Tensor:
     if not inputs.is_cpu or inputs.dtype != torch.float32:
         return F.gelu(inputs, approximate="tanh")
     # (1 + tanh(u)) / 2 is sigmoid(2u), and the CPU's sigmoid is several times faster.
-    scale = inputs.new_tensor(_GELU_SCALE)
-    gate = torch.addcmul(scale, inputs, inputs, value=_GELU_SCALE * _GELU_CUBIC)
+    gate = (inputs * inputs).mul_(_GELU_SCALE * _GELU_CUBIC).add_(_GELU_SCALE)
     return gate.mul_(inputs).sigmoid_().mul_(inputs)
 
 

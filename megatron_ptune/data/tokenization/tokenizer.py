@@ -104,7 +104,8 @@ class Tokenizer:
         return self._alias.sub("", trusted)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._backend.encode(text).ids)
+        ids: list[int] = self._backend.encode(text).ids
+        return ids
 
     def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
         """Returns the ids, and the character offset at which each token ends."""
