@@ -15,7 +15,7 @@ from megatron_ptune.utils.prefixes import common_length, sorted_by_start
 from megatron_ptune.utils.spreading import spread
 
 _MIN_TOKENS = 16
-_MIN_SHARE = 1 / 3
+_MIN_SHARE = 1 / 2
 _ROWS_COMPARED = 256
 
 
@@ -47,6 +47,7 @@ def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Number
     """
     labels, unused = np.arange(len(examples)), count(len(examples))
     lengths = examples.column("decoder_tokens").astype(np.int64)
+    inputs = lengths - examples.column("answer_tokens")
     for task in tasks:
         (numbers,) = examples.is_of(task).nonzero()
         if len(numbers) < 2:
@@ -56,6 +57,8 @@ def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Number
         numbers = numbers[lengths[numbers] >= start + _MIN_TOKENS]
         order, shared = _sorted_by_start(examples.where(numbers), start)
         numbers = numbers[order]
+        # Several answers to one input teach much the same, so they are better spread out.
+        shared[shared >= np.maximum(inputs[numbers], np.roll(inputs[numbers], 1))] = start
         for places in _nested_families(lengths[numbers], shared, start, size):
             labels[numbers[places]] = next(unused)
     return labels
