@@ -44,14 +44,17 @@ def serving(*arguments: object) -> Iterator[Server]:
             print(process.stderr.read(), end="", file=sys.stderr)
 
 
-async def ask_in_turn(server: Server, bodies: Sequence[Body], clients: int) -> list[str]:
+async def ask_in_turn(
+    server: Server, bodies: Sequence[Body], clients: int, route: str = "completions"
+) -> list[str]:
     """Each client sends the next body as soon as it has its answer."""
     waiting, texts = enumerate(bodies), [""] * len(bodies)
 
     async def client(session: aiohttp.ClientSession) -> None:
         for number, body in waiting:
-            async with session.post("/v1/completions", json=body, raise_for_status=True) as reply:
-                texts[number] = (await reply.json())["choices"][0]["text"]
+            async with session.post(f"/v1/{route}", json=body, raise_for_status=True) as reply:
+                for choice in (await reply.json()).get("choices", ()):
+                    texts[number] = choice["text"]
 
     async with aiohttp.ClientSession(server.url) as session:
         await asyncio.gather(*(client(session) for _ in range(clients)))

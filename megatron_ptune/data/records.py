@@ -15,6 +15,7 @@ from megatron_ptune.utils.errors import UserError, counted, suggest
 from megatron_ptune.utils.nested import flattened
 from megatron_ptune.utils.text_files import is_valid_unicode
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _ATTACHMENT_TYPE = "SPEECH"
 _PROBLEMS_SHOWN = 5
 
@@ -173,12 +174,20 @@ def to_json(value: Any) -> str:
     """Returns a value as JSON, with its numbers as they were typed."""
     if isinstance(value, Number):
         return value
+    if _holds_only_floats(value):  # as probabilities and embeddings do, which one call can write
+        return _ENCODER.encode(value)
     if isinstance(value, Mapping):
         members = (f"{to_json(str(key))}: {to_json(item)}" for key, item in value.items())
         return f"{{{', '.join(members)}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(to_json, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)
+
+
+def _holds_only_floats(value: Any) -> bool:
+    if type(value) is dict:
+        return set(map(type, value)) == {str} and set(map(type, value.values())) == {float}
+    return type(value) is list and set(map(type, value)) == {float}
 
 
 def task_of(

@@ -121,7 +121,7 @@ def test_the_files_rows_are_sorted_by_their_tokens(tiny, tmp_path_factory, texts
 
 def test_a_large_family_is_divided_where_its_rows_share_still_more():
     """Six rows have a system text of 100 tokens, and two pairs of them also a passage."""
-    lengths, shared = np.full(7, 220), np.array([0, 200, 100, 100, 200, 100, 0])
+    lengths, shared = np.full(7, 200), np.array([0, 190, 100, 100, 190, 100, 0])
     assert list(shared_starts._nested_families(lengths, shared, 0, 6)) == [slice(0, 6)]
     nested = list(shared_starts._nested_families(lengths, shared, 0, 4))
     assert nested == [slice(0, 6), slice(0, 2), slice(3, 5)]
