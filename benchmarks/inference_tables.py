@@ -13,9 +13,36 @@ def prediction() -> str:
         ours, *peers = (_rate(case, name) for name in ("ours", "peft", "ctranslate2"))
         cells = [f"{peer:.2f} ({ratio(ours, peer, digits=2):.2f}×)" for peer in peers]
         same = f"{case['same_answers']} of {case['rows']}"
-        rows.append([*case_cells(case), f"{ours:.2f}", *cells, same])
-    columns = ["Ours, rows/s", "PEFT", "CTranslate2", "Same text"]
+        int8, peer = _rate(case, "ours_int8"), _rate(case, "ctranslate2_int8")
+        cells += [same, f"{int8:.2f}", f"{peer:.2f} ({ratio(int8, peer, digits=2):.2f}×)"]
+        rows.append([*case_cells(case), f"{ours:.2f}", *cells])
+    columns = [
+        "Ours, rows/s",
+        "PEFT",
+        "CTranslate2",
+        "Same text",
+        "Ours, int8",
+        "CTranslate2, int8",
+    ]
     return table("prediction", [*CASE_COLUMNS, *columns], rows)
+
+
+def decoding() -> str:
+    rows = []
+    for case in read("decoding")["cases"]:
+        rows.append([case["weights"], case["answers"]])
+        for ours, theirs in (("ours_plain", "llama_cpp_plain"), ("ours", "llama_cpp")):
+            rows[-1] += [case[ours], f"{case[theirs]} ({case[ours] / case[theirs]:.2f}×)"]
+    columns = ["Weights", "Answers", "Ours, tokens/s", "llama.cpp", "Ours, with drafts"]
+    return table("decoding", [*columns, "llama.cpp, with drafts"], rows)
+
+
+def features() -> str:
+    interfaces, rows = ("command", "python", "server"), []
+    for case in read("features")["cases"]:
+        ratios = (f"{case[x]:.1f}×" if x in case else "" for x in interfaces)
+        rows.append([case["feature"], case["input"], case["peer"], *ratios])
+    return table("features", ["Feature", "Input", "Peer", *map(str.capitalize, interfaces)], rows)
 
 
 def serving() -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks.family_table import families
 from benchmarks.gpu_tables import gpu_check, gpu_headlines
-from benchmarks.inference_tables import adapters, overload, prediction, serving
+from benchmarks.inference_tables import adapters, decoding, features, overload, prediction, serving
+from benchmarks.long_row_tables import long_answers, shared_passages
 from benchmarks.markdown import (
     CASE_COLUMNS,
     ROOT,
@@ -33,8 +34,9 @@ def data() -> str:
     for case in read("data")["cases"]:
         starts = zip(case["start_seconds"], case["start_mb"], strict=True)
         row = [f"{case['rows']:,}", *(f"{seconds:.1f} s, {mb} MB" for seconds, mb in starts)]
+        row.append(f"{case['datasets_seconds']:.1f} s")
         rows.append([*row, f"{case['cache_mb']} MB", *(f"{ms:.1f} ms" for ms in case["batch_ms"])])
-    columns = ["Rows", "First start", "Second start", "Cache"]
+    columns = ["Rows", "First start", "Second start", "`datasets.map`", "Cache"]
     return table("data", [*columns, "First batch after resuming", "Later batches"], rows)
 
 
@@ -137,6 +139,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "bert-retrieval": bert_retrieval,
     "bf16-error": bf16_error,
     "data": data,
+    "decoding": decoding,
+    "features": features,
+    "long-answers": long_answers,
+    "shared-passages": shared_passages,
     "distilled-document": document,
     "families": families,
     "adapter-scores": adapter_scores,
