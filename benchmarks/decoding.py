@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer
 
@@ -39,7 +40,7 @@ def compare(options: argparse.Namespace, scratch: Path, *, in_8_bits: bool) -> l
     with (options.data / "squad" / "test.jsonl").open(encoding="utf-8") as lines:
         rows = list(map(json.loads, islice(lines, 1 + options.rows)))
 
-    def ours(text: str, **drafts: int) -> list[int]:
+    def ours(text: str, **drafts: Any) -> list[int]:
         return model.generate(text, tokens_to_generate=_TOKENS, **drafts)[0].tokens
 
     with ExitStack() as stack:

@@ -56,7 +56,11 @@ class Bench:
 
     def adapter(self, backbone: str, task: Json, rows: Sequence[Json], *overrides: str) -> Path:
         """Returns the archive of a few steps, since only time is measured."""
-        model = {"language_model_path": backbone, "virtual_prompt_style": "no-prompts", "lora": {}}
+        model: Json = {
+            "language_model_path": backbone,
+            "virtual_prompt_style": "no-prompts",
+            "lora": {},
+        }
         model |= {"task_templates": [{"taskname": "task", **task}]}
         config = {"model": model | {"data": {"train_ds": str(self.file(rows))}}}
         folder = f"exp_manager.explicit_log_dir={tempfile.mkdtemp(dir=self.scratch)}"

@@ -21,6 +21,16 @@ from megatron_ptune.config.section import (
 )
 
 CONSTRAINTS = ("json_schema", "regex")
+BEAM_OPTIONS = ("num_beams", "length_penalty", "early_stopping")
+SAME_ANSWERS = {
+    "compute_logprob",
+    "max_draft_tokens",
+    "max_batch_size",
+    "max_batch_tokens",
+    "enable_flash_decode",
+    "inference_batch_times_seqlen_threshold",
+}
+"""The options that decide no token."""
 
 
 def _as_json_object(schema: Any) -> str:
@@ -53,7 +63,7 @@ class InferenceConfig(Section):
     regex: Annotated[str, Field(min_length=1)] | None = None
     add_BOS: bool | None = None  # noqa: N815 (NeMo's spelling)
     compute_logprob: bool = False
-    max_draft_tokens: Annotated[Count, at_most(32)] = 8
+    max_draft_tokens: Annotated[Count, at_most(32)] = 7
     max_batch_size: Size = 32
     max_batch_tokens: Size = 4096
     enable_flash_decode: bool | None = None
@@ -101,5 +111,5 @@ class InferenceConfig(Section):
         keys = self.changed("top_k", "top_p", "seed")
         keys += [] if self.temperature in (None, 0, 1) else ["temperature"]
         sentences = [f"{key} has no effect on greedy decoding." for key in keys if not self.samples]
-        keys = self.changed("length_penalty", "early_stopping") if self.num_beams == 1 else []
+        keys = self.changed(*BEAM_OPTIONS) if self.num_beams == 1 else []
         return sentences + [f"{key} has no effect without num_beams." for key in keys]

@@ -79,7 +79,7 @@ class Row:
         """What the loss is averaged over: tokens, words, or the row as a whole."""
         if self.labels is None:
             spans = (self.decoder_ids[max(1, start) : stop] for start, stop in self.target_spans)
-            return sum(np.count_nonzero(ids >= 0) for ids in spans)
+            return sum(int(np.count_nonzero(ids >= 0)) for ids in spans)
         return len(self.labels.word_positions) or 1
 
 

@@ -52,7 +52,7 @@ def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Number
         (numbers,) = examples.is_of(task).nonzero()
         if len(numbers) < 2:
             continue
-        sample = np.array(spread(numbers, _ROWS_COMPARED))
+        sample = numbers[spread(range(len(numbers)), _ROWS_COMPARED)]
         start = common_length(list(examples.where(sample).decoder_block(0, lengths[sample].min())))
         numbers = numbers[lengths[numbers] >= start + _MIN_TOKENS]
         order, shared = _sorted_by_start(examples.where(numbers), start)

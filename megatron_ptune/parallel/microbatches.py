@@ -53,7 +53,8 @@ def _balanced(
 ) -> list[list[int]]:
     """Evens out tokens: each family, the heaviest first, goes to the lightest microbatch with room.
 
-    By default every row is a family. One that fits nowhere is divided.
+    By default every row is a family. One is divided if it fits nowhere, or would make a microbatch
+    heavier than any is without families, since memory is planned for that.
     """
 
     def tokens(rows: list[int], shared: int) -> int:
@@ -61,11 +62,15 @@ def _balanced(
 
     microbatches: list[list[int]] = [[] for _ in range(count)]
     loads, rooms = np.zeros(count), np.full(count, capacity)
+    without = _balanced(lengths, count, capacity) if families else []
+    limit = max((tokens(rows, 0) for rows in without), default=math.inf)
     families = families or [([row], 0) for row in range(len(lengths))]
     for rows, shared in sorted(families, key=lambda family: -tokens(*family)):
         while rows:
             size = min(len(rows), rooms.max())
             number = np.where(rooms >= size, loads, np.inf).argmin()
+            while size > 1 and loads[number] + tokens(rows[:size], shared) > limit:
+                size -= 1
             microbatches[number] += rows[:size]
             loads[number] += tokens(rows[:size], shared)
             rooms[number] -= size

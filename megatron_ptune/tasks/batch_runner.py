@@ -82,11 +82,13 @@ class BatchRunner:
 
     def prepare(self, rows: Sequence[Row], micro_rows: int | None = None) -> PackedBatch:
         """Pack rows for `backward`, without waiting for the device or for another rank."""
-        rows = [self._objective(row).training_row(self._tasks[row.task], row) for row in rows]
-        microbatches = self._divide(rows, micro_rows)
-        if self._graphs is not None:
-            microbatches = [replace(x, padded=self._graphs.pad(x.microbatch)) for x in microbatches]
-        return PackedBatch(rows, microbatches)
+        rows = self._for_training(rows)
+        return PackedBatch(rows, list(map(self._padded, self._divide(rows, micro_rows))))
+
+    def prepare_copies(self, rows: Sequence[Row], count: int) -> PackedBatch:
+        """Pack rows as one microbatch, which every replica is to run that many times."""
+        rows = self._for_training(rows)
+        return PackedBatch(rows, [self._padded(self.pack(dict(enumerate(rows))))] * count)
 
     def backward(
         self, batch: PackedBatch | Sequence[Row], prompts: BundledParts, loss_scale: float = 1.0
@@ -179,6 +181,13 @@ class BatchRunner:
     @cached_property
     def _graphs(self) -> CudaGraphRunner | None:
         return None if self.model.recorder is None else CudaGraphRunner(self.model.recorder)
+
+    def _for_training(self, rows: Sequence[Row]) -> list[Row]:
+        return [self._objective(row).training_row(self._tasks[row.task], row) for row in rows]
+
+    def _padded(self, packed: PackedRows) -> PackedRows:
+        graphs = self._graphs
+        return packed if graphs is None else replace(packed, padded=graphs.pad(packed.microbatch))
 
     def _objective(self, row: Row) -> Objective:
         return OBJECTIVES[self._tasks[row.task].objective]

@@ -89,8 +89,9 @@ class Trainer:
             progress.consumed_samples, self._total_steps - progress.step
         )
         microbatches = math.ceil(batch.global_size / (world.data.size * batch.micro_size))
-        copies = rows * (min(world.pipeline.size, microbatches) * world.data.size)
-        packed = self._train_step.runner.prepare(copies, micro_rows=len(rows))
+        packed = self._train_step.runner.prepare_copies(
+            rows, min(world.pipeline.size, microbatches)
+        )
         self._train_step.measure(packed, progress.step + 1, lambda: False)
         self._awaits_capture = False
 

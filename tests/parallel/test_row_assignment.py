@@ -58,3 +58,9 @@ def test_a_family_stays_on_one_replica_unless_it_fits_none():
     assigned = [assign_rows(replica(x, 2), [100] * 6, 3, families) for x in range(2)]
     assert assigned == [[[0, 2, 4]], [[1, 3, 5]]]
     assert assign_rows(replica(), [100] * 4, 2, [([0, 1, 2], 90), ([3], 0)]) == [[0, 1], [2, 3]]
+
+
+def test_a_heavy_family_is_divided_rather_than_outweigh_the_others():
+    families = [([0, 1, 2, 3], 60), *(([row], 0) for row in range(4, 16))]
+    microbatches = assign_rows(replica(), [100] * 4 + [5] * 12, 4, families)
+    assert [sum(row < 4 for row in rows) for rows in microbatches] == [1] * 4

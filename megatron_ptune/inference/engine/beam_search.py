@@ -61,10 +61,11 @@ class BeamSequence(DecodeSequence):
         for rank, token in enumerate(drawn):
             beam = _Beam(token.beam_score, (*self._beams[token.beam].tokens, token))
             if self._ends(beam):
-                self._finished += [beam] * (rank < self.branches)
-                continue
-            beams.append(beam)
-            parents.append(token.beam)
+                if rank < self.branches:
+                    self._finished.append(beam)
+            else:
+                beams.append(beam)
+                parents.append(token.beam)
         self._finished = sorted(self._finished, key=self._merit, reverse=True)[: self.branches]
         if not beams or self._is_decided(beams[0]):
             yield from super().advance(self._finished[0].tokens)

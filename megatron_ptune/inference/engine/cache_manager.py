@@ -256,7 +256,8 @@ class CacheManager:
         cached = prefix.all_slots()
         counts = len(ids) - len(cached), self._source_tokens(sequence), sequence.choice_tokens
         # With a slot to spare for each running sequence, or this one would be pre-empted at once.
-        fits = self.slots_held + sum(counts) + len(self.allocations) <= self.cache.size
+        spare = len(self.allocations) + self._slots_for_beams(sequence)
+        fits = self.slots_held + sum(counts) + spare <= self.cache.size
         admitted: tuple[SequenceStates | None, int] | None = None, len(cached)
         if fits and self.states:
             admitted = self.states.admit(prefix, sequence.branches)
@@ -274,6 +275,12 @@ class CacheManager:
         self.allocations[sequence] = allocation
         self.reused_tokens += start
         return allocation
+
+    def _slots_for_beams(self, joining: CachedSequence) -> int:
+        """Returns the slots that searches may yet need. A pre-empted one loses all its work."""
+        decoded = {joining: 0} | {x: len(held.decoded) for x, held in self.allocations.items()}
+        searches = (x for x in decoded if x.branches > 1)
+        return sum(x.branches * (x.request.params.max_tokens - 1) - decoded[x] for x in searches)
 
     def _next_chunk(self, sequence: CachedSequence, allocation: Allocation, budget: int) -> None:
         given, start, end = sequence.request.input, allocation.scheduled, len(allocation.ids)

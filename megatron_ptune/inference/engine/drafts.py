@@ -19,7 +19,7 @@ _BOUNDARY = chr(sys.maxunicode)
 _LONGEST_MATCH = 6
 _TOKENS_REMEMBERED = 16_384
 _TRIALS_REMEMBERED = 256
-_MAX_SEQUENCES = 64
+_MAX_STEP_TOKENS = 128  # each has a row of logits
 _MIN_CHANCE = 0.2
 # The tokens that take as long to compute as a step takes besides, mostly to read the weights.
 _FREE_TOKENS = {"cpu": 16, "cuda": 64}
@@ -70,7 +70,8 @@ class Drafter:
 
     def propose(self, sequence: DecodeSequence, most: int, running: int) -> list[int]:
         """Returns up to `most` tokens, for a step of `running` sequences."""
-        if running > _MAX_SEQUENCES or most < 1:
+        most = min(most, _MAX_STEP_TOKENS // max(1, running) - 1)
+        if most < 1:
             return []
         history, text = self._histories[sequence.request.task], self._text(sequence)
         guesses = [_guess(text, text, most, is_own=True)]

@@ -131,7 +131,7 @@ class ModelRunner:
         if self._graphs is not None:
             self.manager.make_room([min(longest, self.manager.cache.size)] * sequences, sequences)
 
-    def forget(self, task: str) -> None:
+    def forget(self, task: str | None) -> None:
         self.manager.evict_task(task)
         self._drafter.forget(task)
 

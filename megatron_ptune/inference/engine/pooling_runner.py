@@ -42,7 +42,7 @@ class PoolingRunner:
     def shrink(self) -> None:
         """Do nothing, since there is no cache."""
 
-    def forget(self, task: str) -> None:
+    def forget(self, task: str | None) -> None:
         """Do nothing, since there is no cache."""
 
     def execute(self, sequences: Sequence[SequenceState], limits: EngineLimits) -> list[StepOutput]:

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from megatron_ptune.config.inference import CONSTRAINTS, InferenceConfig
+from megatron_ptune.config.inference import BEAM_OPTIONS, CONSTRAINTS, InferenceConfig
 from megatron_ptune.config.specs.sampling_params import SamplingParams
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.yaml_io import check_settings
@@ -156,4 +156,10 @@ def merged_options(task: TaskSpec, options: Mapping[str, Any]) -> InferenceConfi
     defaults = task.decoding.model_dump()
     if options.keys() & CONSTRAINTS:  # it takes the place of the task's own, of either kind
         defaults |= dict.fromkeys(CONSTRAINTS)
+    if task.decoding.num_beams > 1 or "num_beams" in options:  # the call's way of decoding wins
+        given = check_settings(InferenceConfig, dict(options), "options")
+        if given.samples or given.changed(*CONSTRAINTS):
+            defaults = {key: x for key, x in defaults.items() if key not in BEAM_OPTIONS}
+        elif given.num_beams > 1:
+            defaults["greedy"] = True
     return check_settings(InferenceConfig, {**defaults, **options}, "options")

@@ -65,8 +65,12 @@ class Scheduler:
         return 0
 
     def _admit(self, budget: int) -> None:
-        while self.waiting and budget > 0 and len(self.running) < self._limits.max_sequences:
+        places = self._limits.max_sequences - sum(x.branches for x in self.running.values())
+        while self.waiting and budget > 0:
             request_id, sequence = next(iter(self.waiting.items()))
+            places -= sequence.branches
+            if places < 0 and self.running:
+                return
             tokens = self._memory.reserve(sequence, budget)
             if not tokens:
                 return

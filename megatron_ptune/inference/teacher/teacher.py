@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ptune.config.inference import CONSTRAINTS
+from megatron_ptune.config.inference import CONSTRAINTS, SAME_ANSWERS
 from megatron_ptune.config.specs.engine_limits import EngineLimits
 from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.config.specs.sampling_params import SamplingParams
@@ -218,7 +218,7 @@ class Teacher:
         template = replace(task.template, virtual_token_splits=())
         inputs = self._builder.encoder.signature, template, self._inputs.text
         decoding = (
-            task.decoding,
+            task.decoding.model_dump(exclude=SAME_ANSWERS),
             task.choices,
             task.decoder_seq_length,
             sorted(shared.backbone.end_tokens),

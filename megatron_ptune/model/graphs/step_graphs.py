@@ -95,6 +95,7 @@ class StepGraphs:
         """Drop the graphs, and their hold on the KV cache."""
         self._decoding.clear()
         self._prefilling.clear()
+        self._logits.clear()
         self._memory = None
 
     def _follow_memory(self, decode: DecodeBatch, adapters: HeldAdapters) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ptune.config.inference import SAME_ANSWERS
 from megatron_ptune.config.section import Name, Section, SettingError, Size
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.task_spec import RowFormat, TaskSpec
@@ -47,15 +48,6 @@ _MAX_QUESTIONS = 1_000_000
 _COMPRESSION = 8
 _MIN_TOKENS, _MAX_TOKENS = 20, 2000
 _SHORT_PROMPT = 40
-# All other options of decoding decide what a teacher writes.
-_SAME_ANSWERS = {
-    "compute_logprob",
-    "max_draft_tokens",
-    "max_batch_size",
-    "max_batch_tokens",
-    "enable_flash_decode",
-    "inference_batch_times_seqlen_threshold",
-}
 
 
 class DistillationOptions(Section):
@@ -173,7 +165,7 @@ class DistillationObjective(GenerationObjective):
         return answers - len(rows) * task.template.virtual_tokens * (task.depth == "layers")
 
     def target_settings(self, task: TaskSpec) -> dict[str, Any]:
-        decoding = task.decoding.model_dump(mode="json", exclude=_SAME_ANSWERS)
+        decoding = task.decoding.model_dump(mode="json", exclude=SAME_ANSWERS)
         settings = {f"model.inference.{key}": value for key, value in decoding.items()}
         settings["model.decoder_seq_length"] = task.decoder_seq_length
         settings["model.data.max_seq_length"] = task.row_format.max_seq_length

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from megatron_ptune.config.experiment import ExperimentConfig
+from megatron_ptune.config.inference import BEAM_OPTIONS
 from megatron_ptune.config.optimizer import OptimizerConfig
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.section import Section
@@ -35,6 +36,8 @@ def settings_without_effect(job: Job, architecture: Architecture) -> Iterator[st
         reason = "when no task has a teacher"
         yield from _unread("exp_manager", config.exp_manager, reason, "archive_teacher_prompt")
     yield from (f"model.inference.{x}" for x in config.model.inference.without_effect())
+    if all(task.choices for task in config.model.new_templates):
+        yield from _unread("model.inference", config.model.inference, "on choices", *BEAM_OPTIONS)
     yield from _of_the_data(config.model)
     yield from _of_the_backbone(config, architecture)
     yield from _of_the_window(config.model, architecture)

@@ -8,6 +8,8 @@ import pytest
 import transformers
 
 from megatron_ptune import UserError, load
+from megatron_ptune.config.specs.engine_limits import EngineLimits
+from megatron_ptune.data.records import Record
 from tests.support.models import load_reference
 
 TEXTS, LENGTH = ["One plum", "My old hammer is old", "a cat"], 10
@@ -71,7 +73,28 @@ def test_beams_find_other_answers_than_greedy_decoding_and_end_at_an_end_string(
     assert ours(folder, options) == list(by_transformers(folder, options))
 
 
+def test_a_calls_way_of_decoding_replaces_the_tasks(tiny):
+    def tokens(stored, **options):
+        model = load(None, [f"inference.{x}" for x in stored], backbone=tiny("gpt2"))
+        return model.generate(TEXTS[0], seed=1, **options)[0].tokens
+
+    assert tokens(["num_beams=3"], temperature=0.5) == tokens([], temperature=0.5)
+    assert tokens(["temperature=0.5"], num_beams=3) == tokens(["num_beams=3"])
+
+
 def test_a_search_that_is_preempted_starts_again(tiny):
+    model = load(backbone=tiny("gpt2"))
+    expected = model.generate(TEXTS[0], num_beams=3)
+    manager, engine = model.predictor.runner.manager, model.predictor.new_engine(EngineLimits())
+    router = model._router({}, None, {"num_beams": 3})
+    engine.add_request(0, router.request_for(Record("here", {"prompt": TEXTS[0]})))
+    assert not any(engine.step() for _ in range(5))
+    manager.free(*manager.allocations)
+    outputs = [output for _ in range(30) for output in engine.step()]
+    assert [outputs[-1].result] == expected
+
+
+def test_searches_take_turns_in_a_small_cache(tiny):
     options = {"num_beams": 3}
     assert ours(tiny("gpt2"), options, "model.kv_cache_tokens=45") == ours(tiny("gpt2"), options)
 

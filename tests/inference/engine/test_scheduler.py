@@ -8,6 +8,7 @@ from megatron_ptune.inference.engine.scheduler import Scheduler
 class Sequence:
     request_id: str
     length: int
+    branches: int = 1
 
 
 class Memory:
@@ -82,3 +83,12 @@ def test_it_holds_waiting_and_running_sequences_until_they_are_removed():
         assert scheduler.remove(request_id).request_id == request_id
         assert request_id not in scheduler
     assert scheduler.schedule() == []
+
+
+def test_each_beam_takes_a_place_but_a_search_that_is_alone_always_runs():
+    steps = Steps({}, max_sequences=4)
+    for request_id, branches in {"a": 6, "b": 3, "c": 1, "d": 1}.items():
+        steps.scheduler.add(Sequence(request_id, 1, branches))
+    assert [x.request_id for x in steps.scheduler.schedule()] == ["a"]
+    steps.scheduler.remove("a")
+    assert [x.request_id for x in steps.scheduler.schedule()] == ["b", "c"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_ptune.config.inference import BEAM_OPTIONS
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.prompt import EMBEDDINGS
 from megatron_ptune.config.specs.task_spec import TaskSpec
@@ -114,7 +115,7 @@ def _generation(export: Export, usage: dict[str, Any], tokens: AddedTokens) -> d
     if decoding.min_tokens_to_generate:
         rules["min_new_tokens"] = decoding.min_tokens_to_generate
     if decoding.num_beams > 1:
-        rules |= decoding.model_dump(include={"num_beams", "length_penalty", "early_stopping"})
+        rules |= decoding.model_dump(include=set(BEAM_OPTIONS))
     if decoding.samples:
         rules |= {"temperature": decoding.temperature or 1.0, "top_k": decoding.top_k}
         rules["top_p"] = decoding.top_p or 1.0
