@@ -16,6 +16,7 @@ from benchmarks.markdown import Json
 from benchmarks.peer_tuning import PeerRun
 from benchmarks.recording import record
 from benchmarks.score_runs import passage_for_question, rewritten
+from megatron_ptune.training.auto.method_choice import method_overrides
 
 _QUESTIONS = 5
 _DEFAULTS = "trainer.precision=null"
@@ -43,9 +44,7 @@ def shared_passages(case: Case, steps: int) -> Json:
 def long_answers(case: Case, steps: int) -> Json:
     """Returns the mean step of our prefix and of LoRA, which take turns on the same batches."""
     plan, ours, kernels = case.train_step(_DEFAULTS)
-    same = case.plan(
-        f"trainer.precision={kernels.precision}", "model.virtual_prompt_style=no-prompts"
-    )
+    same = case.plan(f"trainer.precision={kernels.precision}", *method_overrides("lora"))
     peers = {"same_matmul": PeerRun(same, 0.0), "peft": PeerRun(same, 0.0, own_matmul=True)}
     seconds, flops = defaultdict(list), []
     for step in range(1 + steps):

@@ -40,8 +40,8 @@ def batch_families(rows: Sequence[Row]) -> list[Family]:
     return sorted(families)
 
 
-def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Numbers:
-    """Returns a number for each row, which is the same within a family.
+def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Numbers | None:
+    """Returns a number for each row, which is the same within a family; None if there is none.
 
     A family of more than `size` rows is divided further where some of them share still more.
     """
@@ -61,7 +61,7 @@ def family_labels(examples: Examples, tasks: Iterable[str], size: int) -> Number
         shared[shared >= np.maximum(inputs[numbers], np.roll(inputs[numbers], 1))] = start
         for places in _nested_families(lengths[numbers], shared, start, size):
             labels[numbers[places]] = next(unused)
-    return labels
+    return labels if (labels >= len(examples)).any() else None
 
 
 def _nested_families(lengths: Numbers, shared: Numbers, start: int, size: int) -> Iterator[slice]:

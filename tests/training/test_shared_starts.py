@@ -88,7 +88,7 @@ def test_rows_with_nothing_long_in_common_keep_their_order(tiny, tmp_path):
 def test_answers_to_the_same_input_are_not_grouped(tiny, tmp_path):
     config = make_config(tmp_path, tiny("gpt2"), BATCH)
     write_rows(tmp_path / "train.jsonl", [passage_rows(1, 1)[0], *passage_rows(1, 1, skip=1) * 4])
-    assert len(set(make_plan(config).data.sampler.families)) == 5
+    assert make_plan(config).data.sampler.families is None
 
 
 def test_a_run_resumes_exactly_and_keeps_its_groups(tiny, tmp_path):

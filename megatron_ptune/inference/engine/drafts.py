@@ -20,7 +20,7 @@ _LONGEST_MATCH = 6
 _TOKENS_REMEMBERED = 16_384
 _TRIALS_REMEMBERED = 256
 _MAX_STEP_TOKENS = 128  # each has a row of logits
-_MIN_CHANCE = 0.2
+_MIN_CHANCE = 0.3
 # The tokens that take as long to compute as a step takes besides, mostly to read the weights.
 _FREE_TOKENS = {"cpu": 16, "cuda": 64}
 
