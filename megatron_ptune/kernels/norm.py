@@ -26,7 +26,7 @@ def normalize(hidden: Tensor, norm: NormWeights) -> Tensor:
         return F.rms_norm(hidden, weight.shape, weight, epsilon)
     if hidden.requires_grad:
         return _RmsNorm.apply(hidden, weight, epsilon)
-    return (hidden / _rms(hidden, epsilon)).mul_(weight)
+    return (hidden * _inverse_rms(hidden, epsilon)).mul_(weight)
 
 
 def add_norm(
@@ -37,15 +37,15 @@ def add_norm(
     return total, normalize(total, norm).to(dtype)
 
 
-def _rms(hidden: Tensor, epsilon: float) -> Tensor:
-    floor, share = _constants(epsilon, hidden.shape[-1])
-    return torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(floor).mul_(share)
+def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
+    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
+    return squares.div_(_scalar(hidden.shape[-1])).add_(_scalar(epsilon)).rsqrt_()
 
 
 @cache
-def _constants(epsilon: float, width: int) -> tuple[Tensor, ...]:
-    """As tensors, since making one of a number takes longer than a decoded token's arithmetic."""
-    return torch.tensor([(epsilon * width) ** 0.5, width**-0.5], device="cpu").unbind()
+def _scalar(number: float) -> Tensor:
+    """Converting a number for an operator takes longer than a decoded token's arithmetic."""
+    return torch.tensor(number, dtype=torch.float32, device="cpu")
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -53,7 +53,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _rms(hidden, epsilon).reciprocal_()
+        scale = _inverse_rms(hidden, epsilon)
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 

@@ -65,7 +65,7 @@ def case_config(tiny, speech, tmp_path_factory):
             return taught_config(folder, backbone, changes | own_cache)
         config = make_config(root / accelerator / str(case), backbone, changes, tasks)
         if case.method.endswith("passages"):
-            return with_passages(config)
+            return with_passages(make_config(root / accelerator / str(case), backbone, changes))
         if case.method.endswith("chat"):
             return with_conversations(config)
         return with_speech(config, speech) if case.method == "speech" else config

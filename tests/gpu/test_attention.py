@@ -115,15 +115,19 @@ def test_pytorchs_kernel_is_right_on_any_plan_that_it_takes(merges, case, paddin
     case.assert_matches(kernel, GPU, torch.float16, tolerance=1e-2)
 
 
-def test_pytorchs_kernel_leaves_what_it_would_have_to_copy_over_and_over():
-    """As 150 choices after each of two long inputs."""
+@pytest.mark.parametrize("in_a_row", [1, 150])
+def test_pytorchs_kernel_leaves_what_it_would_have_to_copy_over_and_over(in_a_row):
+    """As 150 choices after each of two long inputs, which either take turns or do not."""
     inputs = [np.arange(900), np.append(0, 900 + np.arange(899))]
     segments = [
-        Segment(np.array([n]), np.array([900]), np.append(inputs[n // 150], 2000 + n))
+        Segment(np.array([n]), np.array([900]), np.append(inputs[n // in_a_row % 2], 2000 + n))
         for n in range(300)
     ]
     case = case_of(segments, 32, Masking(causal=True))
-    assert not case.gpu_kernel(TorchFlashAttention, AttentionPlan(segments, GPU), torch.bfloat16)
+    kernel = case.gpu_kernel(TorchFlashAttention, AttentionPlan(segments, GPU), torch.bfloat16)
+    assert (kernel is None) == (in_a_row == 1)
+    if kernel is not None:
+        assert_close_in_bf16(case, kernel, exact(case))
 
 
 @pytest.mark.parametrize("kind", [TorchFlashAttention, fused.TritonAttention], ids=lambda x: x.name)

@@ -21,6 +21,7 @@ GPU, CPU = (["trainer.precision=32", f"trainer.accelerator={x}"] for x in ("gpu"
 OPTIONS = {"max_batch_size": 3, "tokens_to_generate": 4, "compute_logprob": True}
 CHOICES = "model.task_templates.0.choices=[fruit, animal, tool]"
 SAMPLING = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 1}
+NO_DRAFTS = {"max_draft_tokens": 0}  # a sampled one is verified a token at a time
 
 
 def assert_same(found, expected):
@@ -120,16 +121,26 @@ def test_a_failing_graph_falls_back(tuned, monkeypatch, caplog, fault):
     assert caplog.text.count("model.cuda_graphs is off") == 1
 
 
+@pytest.mark.parametrize("name", ["deep-mistral", "flan-t5"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}], ids=["drafts", "beams"])
+def test_drafts_and_beams_give_the_cpus_tokens(tuned, name, options):
+    rows, options = records(3), options | {"tokens_to_generate": 6, "min_tokens_to_generate": 6}
+    expected = load(tuned(name), CPU).generate(rows, **options | NO_DRAFTS)
+    model = load(tuned(name), GPU)
+    for _ in range(2):  # the second drafts from the first
+        assert model.generate(rows, **options) == expected
+
+
 @pytest.mark.parametrize("name", ["mistral", *nightly("deep-flan-t5")])
 @pytest.mark.parametrize(
     "options",
-    [{}, SAMPLING, {"top_p": 0.9, "seed": 1, "compute_logprob": True}],
+    [{}, SAMPLING | NO_DRAFTS, {"top_p": 0.9, "seed": 1, "compute_logprob": True}],
     ids=["greedy", "sampling", "nucleus"],
 )
 def test_a_step_waits_for_the_gpu_once(tuned, calls, name, options):
     model, rows = load(tuned(name), ["trainer.accelerator=gpu"]), records(12, ["kind", "echo"])
     options = options | {"tokens_to_generate": 6, "min_tokens_to_generate": 3, "max_batch_size": 4}
-    for _ in range(2):  # the second finds its prefixes cached, and so has other sizes
+    for _ in range(3):  # later ones find their prefixes and drafts, and so have other sizes
         model.generate(rows, **options)
     calls.clear()
     with counted_waits() as waits:

@@ -13,6 +13,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.kernels.linear.quantized import QuantizedRows
+from megatron_ptune.kernels.linear.row_sums import RowTable
 from megatron_ptune.model.layers.tensor_parallel import ExpertLinear, FrozenLinear
 from megatron_ptune.training.check.memory import estimate_memory
 from tests.support.megatron import outputs, stage_of
@@ -41,7 +42,8 @@ def layer_linears(model):
 
 def kinds_with_fused_products(folder):
     linears = [x for x in stage_of(folder).modules() if isinstance(x, FrozenLinear)]
-    return {x.matrix.rows.kind for x in linears if isinstance(x.matrix.rows, QuantizedRows)}
+    held = [x.matrix.rows for x in linears if isinstance(x.matrix.rows, QuantizedRows | RowTable)]
+    return {"int8" if isinstance(rows, RowTable) else rows.kind for rows in held}
 
 
 def assert_stays_small(folder, bits):

@@ -48,7 +48,7 @@ def test_an_answer_is_the_librarys_whatever_else_is_running(server, library, opt
 
 def test_beams_give_the_librarys_answer_whole_or_streamed(server, library):
     (expected,) = library.generate(TEXTS[0], plain=True, num_beams=3, tokens_to_generate=9)
-    options = {"max_tokens": 9, "extra_body": {"num_beams": 3}}
+    options = {"max_tokens": 9, "extra": {"num_beams": 3}}
     assert server.complete("tiny-chat", TEXTS[0], **options).choices[0].text == expected.text
     chunks = server.complete("tiny-chat", TEXTS[0], stream=True, logprobs=2, **options)
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text

@@ -163,8 +163,8 @@ BREAKS_ON_A_LONG_ANSWER = """
 from megatron_ptune.cli import main
 from megatron_ptune.inference.engine.sequences import DecodeSequence
 
-accept = DecodeSequence.accept
-DecodeSequence.accept = lambda self, x: 1 / 0 if len(self.tokens) > 50 else accept(self, x)
+advance = DecodeSequence.advance
+DecodeSequence.advance = lambda self, x: 1 / 0 if len(self.tokens) > 50 else advance(self, x)
 main()
 """
 

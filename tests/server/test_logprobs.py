@@ -42,7 +42,8 @@ def job_that_draws(ids, request, tokenizer):
     if request.params.prompt_logprobs:
         sequence.accept_scores([ScoredToken(id_) for id_ in request.input.decoder_ids[1:]])
     for place, id_ in enumerate(ids):
-        job.put((0, output := sequence.accept(ScoredToken(id_, -place))))
+        (output,) = sequence.advance([ScoredToken(id_, -place)])
+        job.put((0, output))
         if output.is_last:
             return job, output.result
     raise AssertionError("the answer has no end")

@@ -92,11 +92,12 @@ def usual_server(archives):
 
 
 def test_schemathesis_finds_no_reply_that_breaks_the_spec(usual_server, run, tmp_path):
-    """It is given the models' names, or nearly every request would end in a 404."""
+    """It is given the models' names and asked for a prompt, or nearly all would be refused."""
     server = usual_server
     spec = server.http.get("/openapi.json").json()
     for name in ("CompletionBody", "ChatBody", "EmbeddingBody"):
         spec["components"]["schemas"][name]["properties"]["model"]["enum"] = sorted(server.models())
+    spec["components"]["schemas"]["CompletionBody"]["required"].append("prompt")
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     run(
         "schemathesis",

@@ -35,6 +35,7 @@ METHODS = {
     "deep-lora": DEEP_LORA,
     "lora-taught": LORA,
     "lora-passages": DEEP_LORA,
+    "deep-passages": DEEP,
     "taught": {},
     "deep-taught": DEEP,
     "chat": {},

@@ -17,5 +17,5 @@ def passage_rows(passages, questions, skip=0):
 def with_passages(config):
     data = config["model"]["data"]
     write_rows(Path(data["train_ds"][0]), passage_rows(3, 4))
-    write_rows(Path(data["validation_ds"][0]), passage_rows(2, 3, skip=3))
+    write_rows(Path(data["validation_ds"][0]), passage_rows(2, 3, skip=3)[:5])
     return config

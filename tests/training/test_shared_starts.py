@@ -45,6 +45,7 @@ def loss_and_gradients(config, micro_rows):
         ("gemma2", DEEP, {}, 13),
         ("phi3", DEEP, {}, 13),
         ("qwen3_5", DEEP_LORA, {}, 13),
+        ("qwen3_5", DEEP_LORA, {}, 4),
     ],
 )
 def test_loss_and_gradient_equal_the_unshared(tiny, tmp_path, name, changes, task, micro_rows):

@@ -109,8 +109,8 @@ class DecodeSequence(SequenceState):
 
     def follows_draft(self, drawn: Sequence[ScoredToken]) -> bool:
         """Whether this step's tokens are all the draft's, so that it has logits for another."""
-        is_right = self.draft[len(drawn) - 1 : len(drawn)] == [drawn[-1].id]
-        return is_right and drawn[-1].objection is None
+        is_right = self.draft[: len(drawn)] == [token.id for token in drawn]
+        return is_right and all(token.objection is None for token in drawn)
 
     def advance(self, drawn: Sequence[ScoredToken]) -> Iterator[StepOutput]:
         """Takes a step's tokens up to the answer's end, and yields an output for each."""

@@ -9,8 +9,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from megatron_ptune.kernels.linear.frozen import FrozenMatrix
-from megatron_ptune.kernels.linear.quantized import QuantizedRows
+from megatron_ptune.kernels.linear.quantized import QuantizedMatrix, QuantizedRows
 
 _MAX_TOKENS = 8  # more are faster by the expanded weight
 _ZERO = 128
@@ -18,34 +17,35 @@ _ZERO = 128
 _ROW_END = torch.tensor([1.0, -_ZERO], device="cpu").view(torch.uint8)
 
 
-class RowSumMatrix(FrozenMatrix):
-    """An int8 weight that is expanded only for a matmul of many tokens, by `routine`."""
+class RowTable:
+    """An int8 weight's transpose as an embedding bag's table, and its outputs' scales."""
 
-    def __init__(
-        self, rows: QuantizedRows, dtype: torch.dtype, routine: type[FrozenMatrix]
-    ) -> None:
+    def __init__(self, rows: QuantizedRows) -> None:
         unsigned = rows.codes.T.view(torch.uint8) ^ _ZERO
-        super().__init__(torch.cat([unsigned, _ROW_END.expand(len(unsigned), -1)], dim=1))
-        self.outputs, self._scales = len(rows.codes), rows.scales[:, 0]
-        self._dtype, self._routine = dtype, routine
+        self.table = torch.cat([unsigned, _ROW_END.expand(len(unsigned), -1)], dim=1)
+        self.scales = rows.scales[:, 0]
 
-    def backward(self, gradient: Tensor) -> Tensor:
-        return self._routine(self.dense()).backward(gradient)
+    @property
+    def codes(self) -> Tensor:
+        return self.table[:, : len(self.scales)].T
 
-    def dense(self) -> Tensor:
-        codes = self._weight[:, : self.outputs].to(self._dtype).sub_(_ZERO)
-        return codes.mul_(self._scales).T
+    def expanded(self, dtype: torch.dtype) -> Tensor:
+        return self.codes.T.to(dtype).sub_(_ZERO).mul_(self.scales).T
+
+
+class RowSumMatrix(QuantizedMatrix[RowTable]):
+    """An int8 weight that is expanded only for a matmul of many tokens."""
 
     def _matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         tokens, width = inputs.shape
         if not 0 < tokens <= _MAX_TOKENS:
-            return self._routine(self.dense())(inputs, bias)
+            return super()._matmul(inputs, weight, bias)
         rows, starts = _bags(tokens, width, torch.get_num_threads())
         sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default(
-            weight, rows, starts, per_sample_weights=inputs.detach().float().reshape(-1)
+            self.rows.table, rows, starts, per_sample_weights=inputs.detach().float().reshape(-1)
         )
-        products = sums.view(tokens, -1, self.outputs).sum(dim=1).mul_(self._scales)
-        return (products if bias is None else products.add_(bias)).to(self._dtype)
+        products = sums.view(tokens, -1, self.outputs).sum(dim=1).mul_(self.rows.scales)
+        return (products if bias is None else products.add_(bias)).to(self.dtype)
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from megatron_ptune.kernels.linear.quantized import (
     QuantizedMatrix,
     QuantizedRows,
 )
-from megatron_ptune.kernels.linear.row_sums import RowSumMatrix
+from megatron_ptune.kernels.linear.row_sums import RowSumMatrix, RowTable
 from megatron_ptune.kernels.linear.trial import ProductTrial
 from megatron_ptune.model.fallback import succeeds_on_all_ranks
 from megatron_ptune.model.families.family import TensorSource
@@ -67,7 +67,7 @@ def _dense_matrix(linear: FrozenLinear, held: Tensor | HeldRows, runtime: Runtim
     # Packing pays only for a weight that stays.
     routine = OneDnnMatrix if issubclass(runtime.matrix, OneDnnMatrix) else FrozenMatrix
     if isinstance(held, QuantizedRows) and held.kind == "int8" and held.codes.is_cpu:
-        return RowSumMatrix(held, dtype, routine)
+        return RowSumMatrix(RowTable(held), dtype, routine)
     return QuantizedMatrix(held, dtype, routine)
 
 

@@ -3,7 +3,7 @@ import torch
 
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.linear.quantized import QuantizedRows
-from megatron_ptune.kernels.linear.row_sums import RowSumMatrix
+from megatron_ptune.kernels.linear.row_sums import RowSumMatrix, RowTable
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
@@ -13,7 +13,10 @@ def test_both_passes_equal_the_expanded_weights(monkeypatch, tokens, threads):
     generator = torch.Generator().manual_seed(0)
     weight, bias = torch.randn(37, 13, generator=generator), torch.randn(37, generator=generator)
     rows = QuantizedRows.of("int8", [weight], weight.shape, slice(None), torch.device("cpu"))
-    matrix, expanded = RowSumMatrix(rows, torch.float32, FrozenMatrix), rows.expanded(torch.float32)
+    matrix, expanded = (
+        RowSumMatrix(RowTable(rows), torch.float32, FrozenMatrix),
+        rows.expanded(torch.float32),
+    )
     assert torch.equal(matrix.dense(), expanded)
     inputs = torch.randn(13, tokens, generator=generator).T.requires_grad_()
     products = matrix(inputs, bias)
