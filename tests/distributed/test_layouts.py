@@ -39,7 +39,7 @@ CASES = [
     *(Case(model, "lora", (2, 2, 1)) for model in ("llama2", "neox", "qwen3_5-moe", "bert")),
     Case("qwen3-6to2", "lora", (4, 1, 1), SEQUENCE_PARALLEL),
     Case("gpt2", "lora-taught", (2, 2, 1)),
-    Case("qwen3_5", "deep-passages", (1, 2, 2), {"micro_batch_size": 2}),
+    Case("qwen3_5", "lora-passages", (1, 2, 2), {"micro_batch_size": 2}),
     *(Case(model, "table", (2, 2, 1)) for model in ("llama2", "llama3", "mistral", "qwen3", "t5")),
     *(
         Case(model, "deep", layout, {"micro_batch_size": 2})

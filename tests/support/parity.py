@@ -35,7 +35,6 @@ METHODS = {
     "deep-lora": DEEP_LORA,
     "lora-taught": LORA,
     "lora-passages": DEEP_LORA,
-    "deep-passages": DEEP,
     "taught": {},
     "deep-taught": DEEP,
     "chat": {},

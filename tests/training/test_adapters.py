@@ -158,6 +158,14 @@ def test_a_resumed_run_keeps_its_whitening_and_its_rank(tiny, tmp_path):
     assert results(broken) == results(whole)
 
 
+def test_adams_moments_of_a_recurrent_state_resume_in_their_places(tiny, tmp_path):
+    whole, broken = (make_config(tmp_path / x, tiny("qwen3_5"), DEEP_LORA) for x in "ab")
+    train(whole)
+    train_until(broken, 2)
+    train(broken)
+    assert results(broken) == results(whole)
+
+
 def test_a_stored_adapter_goes_on_from_where_it_was_at_any_higher_rank(tiny, tuned, tmp_path):
     stored = tuned("lora-gpt2")
     again = STILL | {"model.restore_path": str(stored), "model.new_tasks": ["kind"]}

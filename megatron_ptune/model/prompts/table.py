@@ -213,7 +213,9 @@ class _TaskParameters(nn.Module):
                 unit = torch.where(unit > 0, unit, 1)
                 self.register_buffer(f"{name}_unit", unit)
                 values = values / unit
-            self.register_parameter(name, nn.Parameter(values.clone()))
+            # Fused AdamW takes a parameter to lie in memory as its restored moments do.
+            values = values.clone(memory_format=torch.contiguous_format)
+            self.register_parameter(name, nn.Parameter(values))
 
         self.to(device)
         self.bundles = self._alike(specs)
