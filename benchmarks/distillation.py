@@ -17,8 +17,8 @@ from urllib.request import urlopen
 import megatron_ptune
 from benchmarks.cartridge_peer import CartridgePeer
 from benchmarks.load import Server, ask_in_turn, serving
-from benchmarks.markdown import Json, is_recorded, read
-from benchmarks.recording import measured_commit, record
+from benchmarks.markdown import Json
+from benchmarks.recording import measured_commit, record, recorded_cases
 from benchmarks.score_cells import CHAT_MODEL
 from benchmarks.teacher_cases import FewShot, Passages, Row, without_labels
 from megatron_ptune.data.spool import with_spooled_rows
@@ -167,7 +167,7 @@ def main() -> None:
             )
         print(json.dumps(result), flush=True)
         if options.record:
-            earlier = read("distillation")["cases"] if is_recorded("distillation") else []
+            earlier = recorded_cases("distillation")
             cases = {case["name"]: case for case in (*earlier, result)}
             record("distillation", "make bench-distil DATA=FOLDER", list(cases.values()))
 

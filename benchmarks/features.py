@@ -22,8 +22,8 @@ import megatron_ptune
 from benchmarks import feature_peers
 from benchmarks.cases import GPT2, T5, print_row
 from benchmarks.load import ask_in_turn, serving
-from benchmarks.markdown import Json, is_recorded, read
-from benchmarks.recording import record
+from benchmarks.markdown import Json
+from benchmarks.recording import record, recorded_cases
 
 _BERT, _WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
 _LARGE = "HuggingFaceTB/SmolLM2-1.7B"
@@ -222,7 +222,7 @@ def main() -> None:
                 print_row(*case.values())
                 cases.append(case | {"part": name})
             if options.record:
-                earlier = read("features")["cases"] if is_recorded("features") else []
+                earlier = recorded_cases("features")
                 cases += [case for case in earlier if case["part"] != name]
                 cases.sort(key=lambda case: list(_PARTS).index(case["part"]))
                 record("features", "make bench-features DATA=FOLDER", cases)

@@ -34,6 +34,11 @@ def record(name: str, command: str, cases: Sequence[Mapping[str, Any]], gpu: str
     (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
+def recorded_cases(name: str) -> list[Json]:
+    """The cases in a results file, or none before its first run."""
+    return read(name)["cases"] if is_recorded(name) else []
+
+
 def record_speed_case(command: str, case: Json, gpu: str = "") -> None:
     """The file's other cases stay, each with its own commit, if its source line still fits them."""
     source, earlier = provenance(command, gpu), []

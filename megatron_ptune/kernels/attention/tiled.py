@@ -84,8 +84,8 @@ class TiledAttention(AttentionKernel):
     def _operands(
         self, tile: Tile, queries: Tensor, keys_values: Tensor, scale: float
     ) -> dense.Operands:
-        by_row = tile.keys.read(keys_values).float().view(tile.shape[0], -1, *keys_values.shape[1:])
-        keys, values = by_row.permute(2, 0, 3, 1, 4).unbind()
+        both = _gather(keys_values, tile.keys, tile)  # [segments, 2, tokens, heads, size]
+        keys, values = both.transpose(2, 3).unbind(1)
         mask = self._kept_masks[tile] if tile in self._kept_masks else tile.mask()
         queries = _gather(queries, tile.queries, tile)
         return dense.Operands(queries, keys, values, mask, tile.is_triangle, scale, self._softcap)
