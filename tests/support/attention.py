@@ -87,7 +87,8 @@ class Case:
 def cases(draw, longest=40, shapes=((2, 2, 8), (4, 2, 16), (3, 1, 20))):
     """Tasks with and without a prefix, whose rows have all their queries or a few, in any slots."""
     generator = np.random.default_rng(draw(st.integers(0, 2**32)))
-    slots = iter(generator.permutation(14 * longest))
+    in_order = draw(st.booleans())  # which gives the Triton kernel runs of keys
+    slots = iter(range(14 * longest) if in_order else generator.permutation(14 * longest))
     every_query = draw(st.booleans())
     rows = []
 

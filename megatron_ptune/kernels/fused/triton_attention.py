@@ -1,21 +1,21 @@
 """Variable-length attention that reads its keys in place, by index: launching its programs."""
 
+import math
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from megatron_ptune.kernels.attention.blocks import BlockConfig
+from megatron_ptune.kernels.attention.decode_lists import list_decode_work
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern, GpuKernel, Metadata
 from megatron_ptune.kernels.attention.kernel import AttentionOutput
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan
-from megatron_ptune.kernels.attention.work_lists import (
-    ITEM_SIZE,
-    BlockConfig,
-    list_decode_work,
-    list_work,
-)
+from megatron_ptune.kernels.attention.work_items import ITEM_SIZE
+from megatron_ptune.kernels.attention.work_lists import list_work
 from megatron_ptune.kernels.fused import attention_programs as programs
+from megatron_ptune.kernels.fused.attention_blocks import Shape
 from megatron_ptune.kernels.fused.attention_merge import merge_parts
 
 _SMALLEST_MATMUL = 16
@@ -83,8 +83,9 @@ class TritonAttention(GpuKernel):
         grid = len(self.tensors[items]) // ITEM_SIZE, pattern.key_heads
         if not grid[0]:
             return
-        block = getattr(BlockConfig.of(pattern), program.fn.__name__)
-        shape = programs.Shape(
+        role = "decode" if "parts" in self.tensors else program.fn.__name__
+        block = getattr(BlockConfig.of(pattern), role)
+        shape = Shape(
             heads=pattern.heads,
             key_heads=pattern.key_heads,
             group=pattern.group,
@@ -96,6 +97,8 @@ class TritonAttention(GpuKernel):
             max_distance=pattern.masking(self.bias).max_distance,
             block_queries=block.query_heads,
             block_keys=block.keys,
+            run_heads=math.gcd(block.query_heads, pattern.group),
+            has_runs=role != "decode",
             block_features=max(_SMALLEST_MATMUL, triton.next_power_of_2(pattern.head_size)),
         )
         lists = (self.tensors[name] for name in (items, "queries", "positions", "keys"))

@@ -1,14 +1,20 @@
 """How the Triton kernel's work is divided, at sizes that only a GPU could run."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_ptune.kernels.attention.blocks import Block, BlockConfig
+from megatron_ptune.kernels.attention.decode_lists import list_decode_work
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan, Segment
-from megatron_ptune.kernels.attention.work_lists import ITEM_SIZE, list_decode_work, list_work
+from megatron_ptune.kernels.attention.work_items import ITEM_SIZE, RUN_SIZE
+from megatron_ptune.kernels.attention.work_lists import list_work
+from tests.support.attention import cases
 
 MULTIPROCESSORS = 132
 
@@ -66,3 +72,43 @@ def test_only_a_windows_keys_are_divided_in_decoding():
     _, _, starts, ends, *_ = items.reshape(-1, ITEM_SIZE).T
     assert (ends - starts).sum() == 970 + 30 + 500
     assert (ends - starts).max() == 128
+
+
+@pytest.mark.parametrize("window", [None, 4096])
+@pytest.mark.parametrize("heads", [(32, 32), (32, 8), (28, 4)])
+def test_nearly_all_the_work_on_long_rows_is_in_runs(heads, window):
+    prefix, own = np.arange(3000), np.arange(9000)
+    rows = [Segment(prefix, prefix, prefix)]
+    rows += [Segment(x + own, 3000 + own, np.append(prefix, x + own)) for x in (3000, 12_000)]
+    plan, pattern = AttentionPlan(rows, torch.device("cpu")), llama(*heads, window)
+    arrays = list_work(plan, pattern, plan.num_queries, True).arrays
+    starts, ends, *_, sizes, _ = arrays["key_items"].reshape(-1, ITEM_SIZE).T
+    assert sizes.sum() > (0.6 if window else 0.95) * (ends - starts).sum()
+    sizes = arrays["own_items"].reshape(-1, ITEM_SIZE)[:, RUN_SIZE]
+    assert sizes.max() > 0.95 * (window or len(own))
+
+
+@given(cases(longest=90), st.sampled_from([Block(16, 16), Block(32, 16), Block(16, 32)]))
+def test_a_run_is_consecutive_and_has_nothing_to_mask(case, block):
+    plan = AttentionPlan(case.segments, torch.device("cpu"))
+    pattern = case.pattern(torch.float32)
+    with patch.object(BlockConfig, "of", lambda _: BlockConfig(*[block] * 4)):
+        arrays = list_work(plan, pattern, plan.num_queries, True).arrays
+
+    def assert_plain(indices, entries, keys):
+        assert (np.diff(indices) == 1).all()
+        offsets = keys - arrays["positions"][entries, None]
+        assert not pattern.causal or (offsets <= 0).all()
+        assert not pattern.window or (abs(offsets) < pattern.window).all()
+
+    for name in ("shared_items", "own_items", "key_items"):
+        for start, end, first, last, _, run, size, own in arrays[name].reshape(-1, ITEM_SIZE):
+            if size and name == "key_items":
+                assert start <= run <= end - size
+                entries = np.arange(run // pattern.group, (run + size) // pattern.group)
+                keys = np.arange(own, min(own + block.keys, last)) - first
+                assert_plain(arrays["queries"][entries], entries, keys)
+            elif size:
+                assert 0 <= run <= last - first - size
+                entries, keys = np.arange(start, end) // pattern.group, run + np.arange(size)
+                assert_plain(arrays["keys"][first + keys], entries, keys)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ptune.kernels.attention import work_lists
+from megatron_ptune.kernels.attention.blocks import Block, BlockConfig
 from megatron_ptune.kernels.attention.plan import AttentionPlan
-from megatron_ptune.kernels.attention.work_lists import Block, BlockConfig
 from tests.support.attention import cases, decode_cases, decode_plan
 from tests.support.devices import ON_REAL_GPU, TRITON_DEVICE, TRITON_DTYPES, runs_triton
 
@@ -17,7 +17,7 @@ pytestmark = runs_triton
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 EXAMPLES = 3 if ON_REAL_GPU else 15  # on a GPU, each is compiled anew
 PADDINGS = st.sampled_from([None, 0, 5])
-SMALL_BLOCKS = BlockConfig(Block(16, 16), Block(16, 32), Block(32, 16))
+SMALL_BLOCKS = BlockConfig(Block(16, 16), Block(16, 32), Block(32, 16), Block(16, 16))
 
 
 def assert_matches_dense_attention(case, dtype, padding):

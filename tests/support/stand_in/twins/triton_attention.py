@@ -5,7 +5,7 @@ import torch
 
 def _blocks(items, queries, positions, keys, q, kv, bias, shape, by_keys=False):
     """For each item: its rows, its keys, their scores and the scores' slopes."""
-    for start, end, first, last, global_keys, entry in items.view(-1, 6).tolist():
+    for start, end, first, last, global_keys, _, _, entry in items.view(-1, 8).tolist():
         if start == end:
             continue
         rows, key_heads = torch.arange(start, end), torch.arange(shape.key_heads)[:, None]
