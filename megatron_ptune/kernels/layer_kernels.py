@@ -12,6 +12,7 @@ from megatron_ptune.kernels.cross_entropy import LogitShard, cross_entropy
 from megatron_ptune.kernels.heads import HeadNorms, Rotation, split_heads
 from megatron_ptune.kernels.norm import NormWeights, add_norm
 from megatron_ptune.kernels.race import RaceTimes, race_times
+from megatron_ptune.kernels.recurrence.mixing import MixerWeights, States, mix_step
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class LayerKernels:
     activate: Callable[[Tensor, Activation, bool, torch.dtype], Tensor]
     cross_entropy: Callable[[Tensor, Tensor, LogitShard], tuple[Tensor, Tensor]]
     race_times: RaceTimes
+    mix_step: Callable[[Tensor, MixerWeights, States, Tensor, Tensor], Tensor]
 
 
-PLAIN = LayerKernels(add_norm, split_heads, activate, cross_entropy, race_times)
+PLAIN = LayerKernels(add_norm, split_heads, activate, cross_entropy, race_times, mix_step)

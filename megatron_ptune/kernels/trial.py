@@ -3,14 +3,23 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ptune.config.specs.architecture import AttentionSpec, LayerSpec, NormSpec
+from megatron_ptune.config.specs.architecture import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LayerSpec,
+    NormSpec,
+)
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.heads import HeadNorms, Rotation
 from megatron_ptune.kernels.layer_kernels import PLAIN, LayerKernels
 from megatron_ptune.kernels.norm import NormWeights
+from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights
+from megatron_ptune.kernels.recurrence.mixing import MixerWeights, States
+from megatron_ptune.kernels.transfer import to_device
 
 _TOLERANCE = 0.03  # bfloat16's rounding is a tenth of this, and a wrong kernel is far beyond it
 _TOKENS = 5
@@ -69,11 +78,32 @@ class KernelTrial:
         )
 
         if not isinstance(mixer, AttentionSpec):
+            self.recurrent_step(fused, mixer)
             return
         heads, key_heads = mixer.heads, mixer.key_heads
         projected = self._random(_TOKENS, heads + 2 * key_heads, mixer.head_size).to(dtype)
         options = key_heads, self._head_norms(mixer), self._rotation(mixer)
         compare("the rotation", lambda k, x: k.split_heads(x, *options), projected)
+
+    def recurrent_step(self, fused: LayerKernels, spec: DeltaNetSpec) -> None:
+        """Compares the outputs and the states, with one token that must leave its state alone."""
+        heads, (_, *channels) = spec.value_heads, spec.history_shape
+        decay = DecayWeights(self._random(heads) - 2, self._random(heads))
+        norm = self._norm(spec.output_norm, spec.value_size)
+        weights = MixerWeights(spec, self._random(spec.kernel_size, *channels), decay, norm)
+        width = spec.channels + heads * (spec.value_size + 2)
+        projected = self._random(3, width).to(self._dtype)
+        shapes = (heads, spec.key_size, spec.value_size), spec.history_shape
+        held = [self._random(4, *shape) for shape in shapes]
+        for states in held:
+            states[0].zero_()
+        slots = to_device(np.array([[3, 1, 2], [3, 0, 2]]), self._device)
+
+        def step(kernels: LayerKernels) -> list[Tensor]:
+            states = States(*(x.clone() for x in held))
+            return [kernels.mix_step(projected, weights, states, *slots), *states]
+
+        require_agreement("the recurrent step", step(fused), step(PLAIN))
 
     def loss(self, fused: LayerKernels, shard: LogitShard) -> None:
         # Spread so widely that the softmax weighs as much in the gradient as the label does.

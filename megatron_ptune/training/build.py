@@ -45,7 +45,9 @@ def build_train_step(
     table = _build_table(prompts, hyperparameters, initializer, stage)
 
     recorder = None
-    if uses_cuda_graphs(plan.kernels, stage, has_attachments=bool(prompts.external_widths)):
+    if uses_cuda_graphs(
+        plan.kernels, stage, trains=True, has_attachments=bool(prompts.external_widths)
+    ):
         recorder = GraphRecorder(stage)
     model = PromptedStage(stage, plan.external_encoder, plan.kernels.share_prefix, recorder)
     train_step = TrainStep(

@@ -179,11 +179,29 @@ def test_training_calls_the_library_once_for_each_level(tiny, tmp_path, calls):
 
 
 @needs_library
-def test_a_long_prefill_takes_chunks_and_decoding_goes_token_by_token(tuned, calls):
+def test_a_long_prefill_takes_chunks_and_a_short_one_goes_token_by_token(tuned, calls):
     model = on("gpu", tuned("qwen3_5"))
     calls.clear()
     model.generate(ROWS[2:3], tokens_to_generate=4, min_tokens_to_generate=4)
-    assert calls == {CHUNKS: RECURRENT_LAYERS, RECURRENT: 3 * RECURRENT_LAYERS}
+    assert calls == {CHUNKS: RECURRENT_LAYERS}
+    model.generate([ROWS[0] | {"taskname": "kind", "text": "a"}])
+    assert calls[RECURRENT]
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
+@pytest.mark.parametrize("options", [{"compute_logprob": True}, {"num_beams": 3}], ids=str)
+def test_decoding_replays_graphs_as_the_states_grow(tuned, caplog, monkeypatch, fused, options):
+    """A capture and its check repeat a step, which must advance each state only once."""
+    monkeypatch.setitem(sys.modules, "fla", None)
+    gpu = on("gpu", tuned("deep-qwen3_5"), f"model.fused_kernels={fused}")
+    cpu, passes = on("cpu", tuned("deep-qwen3_5")), []
+    gpu.predictor.model.stage.register_forward_hook(lambda *_: passes.append(1))
+    options = options | {"tokens_to_generate": 12, "min_tokens_to_generate": 12}
+    for rows in (ROWS[:1], ROWS[1:4], ROWS[:1]):
+        passes.clear()
+        assert_same_answers(gpu.generate(rows, **options), cpu.generate(rows, **options))
+        assert len(passes) <= 4
+    assert "is off, because" not in caplog.text
 
 
 @needs_library
@@ -285,7 +303,7 @@ def test_a_layers_launches_in_decoding(tuned):
     model = on("gpu", tuned("qwen3_5"), "trainer.precision=bf16")
     counts = launches_of_a_layer(model.predictor.model.stage)
     model.generate(ROWS[:4], tokens_to_generate=4, min_tokens_to_generate=4)
-    assert counts[-1] <= 34
+    assert counts[-1] == 4  # the norm, the two projections, and what lies between them
 
 
 @needs_stand_in

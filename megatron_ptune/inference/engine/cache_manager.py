@@ -93,8 +93,7 @@ class CacheManager:
         self._shares_prefixes, self._device = model.can_share_prefix, model.world.device
         self._longrope_threshold = model.stage.architecture.longrope_threshold
         self.cache = KVCache(size)
-        conv_history = model.stage.architecture.conv_history
-        self.states = None if conv_history is None else StateManager(max_states, conv_history)
+        self.states = StateManager(max_states) if model.stage.architecture.recurrences else None
         self.prefixes = PrefixCache(self.cache, self.states.drop if self.states else None)
         self.allocations: dict[CachedSequence, Allocation] = {}
         self.reused_tokens = 0
@@ -239,9 +238,13 @@ class CacheManager:
             if (states := self.allocations[sequence].states)
             for parent, slot in zip(sequence.parents, states.slots, strict=True)
         ]
-        runs = [self.states.decoding(moves, self._device)] if self.states and moves else []
+        if self.states:
+            self.states.fork(moves, self._device)
+        cache = self.states.cache if self.states else None
+        state_slots = np.array([slot for _, slot in moves], np.int64)
+        plans = self_plan, cross_plan
         return DecodeBatch(
-            self.cache, ids, slots, adapters, self_plan, cross_plan, self._longrope_threshold, runs
+            self.cache, ids, slots, adapters, *plans, self._longrope_threshold, cache, state_slots
         )
 
     def _admit(self, sequence: CachedSequence) -> Allocation | None:

@@ -200,7 +200,8 @@ class ModelRunner:
         return CacheManager(self._model, self._registry, size, self._max_states)
 
     def _forward(self, work: Work, received: Tensor | None) -> Tensor:
-        if self._graphs is None:
+        # A prefill's recurrences take other launches for each tree of tokens.
+        if self._graphs is None or (work.prefill and work.prefill.recurrent_runs):
             return self._model(work.microbatch(), received, work.prompts, work.adapters)
         prefill, drawn = work.prefill, work.drawn_rows
         prompts = {} if prefill is None else self._model.stacked(prefill, work.prompts)

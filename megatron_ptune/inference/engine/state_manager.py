@@ -7,10 +7,11 @@ values. So a *snapshot* is taken only where an input parts from an earlier one.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from megatron_ptune.inference.engine.prefix_cache import Prefix
-from megatron_ptune.model.batching.recurrent_run import RecurrentRun, RecurrentRunBuilder
+from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.model.batching.state_cache import StateCache
 
 _MAX_SNAPSHOTS = 64
@@ -33,8 +34,8 @@ class SequenceStates:
 class StateManager:
     """The allocator of recurrent states, for running sequences and for snapshots of prefixes."""
 
-    def __init__(self, size: int, conv_history: int) -> None:
-        self.cache, self._conv_history = StateCache(size), conv_history
+    def __init__(self, size: int) -> None:
+        self.cache = StateCache(size)
         self._max_snapshots = min(_MAX_SNAPSHOTS, size // 2)
         self._snapshots: dict[Prefix, int] = {}
         """The least recently used first."""
@@ -65,14 +66,10 @@ class StateManager:
             slot = self._snapshots[branch] = self.cache.allocate()
             states.kept[slot] = length
 
-    def decoding(self, moves: Sequence[tuple[int, int]], device: torch.device) -> RecurrentRun:
-        """Returns the run of tokens that each read one slot and write one."""
-        builder = RecurrentRunBuilder(self._conv_history, 0, self.cache, has_zero_state=False)
-        for token, (source, _) in enumerate(moves):
-            builder.add(range(token, token + 1), builder.resume(source))
-        for token, (_, target) in enumerate(moves):  # after all reads, which see the last step's
-            builder.keep(token, target)
-        return builder.finish(device)
+    def fork(self, moves: Sequence[tuple[int, int]], device: torch.device) -> None:
+        """Gives each branch its parent's state. A move is the parent's slot, and then its own."""
+        if changes := [(source, target) for source, target in moves if source != target]:
+            self.cache.copy(*to_device(np.array(changes).T.copy(), device))
 
     def drop(self, prefix: Prefix) -> None:
         if prefix in self._snapshots:

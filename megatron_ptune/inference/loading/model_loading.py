@@ -77,7 +77,7 @@ def load_prompted_stage(
 
 
 def _recorder(stage: Stage, request: KernelRequest) -> GraphRecorder | None:
-    is_wanted = uses_cuda_graphs(request, stage, has_attachments=False)
+    is_wanted = uses_cuda_graphs(request, stage, trains=False)
     if request.cuda_graphs and not stage.architecture.generates:
         logger.warning("At inference, model.cuda_graphs is only for backbones that write.")
     return GraphRecorder(stage) if is_wanted else None

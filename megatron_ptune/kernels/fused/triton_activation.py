@@ -54,7 +54,7 @@ def _forward(
     block: tl.constexpr,
 ) -> None:
     input_places, output_places, live = _places(gated, width, block)
-    y, _ = _value_and_slope(tl.load(inputs + input_places, live, 0.0).to(tl.float32), activation)
+    y, _ = value_and_slope(tl.load(inputs + input_places, live, 0.0).to(tl.float32), activation)
     if gated:
         y *= tl.load(inputs + input_places + width, live, 0.0).to(tl.float32)
     tl.store(outputs + output_places, y, live)
@@ -72,7 +72,7 @@ def _backward(
 ) -> None:
     input_places, output_places, live = _places(gated, width, block)
     x = tl.load(inputs + input_places, live, 0.0).to(tl.float32)
-    y, slope = _value_and_slope(x, activation)
+    y, slope = value_and_slope(x, activation)
     g = tl.load(gradient + output_places, live, 0.0).to(tl.float32)
     if gated:
         tl.store(input_gradient + input_places + width, g * y, live)
@@ -90,7 +90,7 @@ def _places(
 
 
 @triton.jit
-def _value_and_slope(x: tl.tensor, activation: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def value_and_slope(x: tl.tensor, activation: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each activation is x times a gate, whose own slope gives the product's."""
     if activation == "silu":
         gate = tl.sigmoid(x)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_ptune.kernels.recurrence.plan import ChunkPlan, RecurrencePlan
 
-_LENGTH_EPSILON = 1e-6
+LENGTH_EPSILON = 1e-6
 
 
 class DeltaInputs(NamedTuple):
@@ -42,27 +42,25 @@ class DecayWeights(NamedTuple):
 DeltaRule = Callable[[DeltaInputs, DecayWeights, Tensor, RecurrencePlan], tuple[Tensor, Tensor]]
 
 
-def convolve(inputs: Tensor, histories: Tensor, weights: Tensor, plan: RecurrencePlan) -> Tensor:
-    """A causal, depthwise convolution. `weights` is [kernel size, ...], `inputs` [tokens, ...]."""
-    table = torch.cat([inputs, histories])
-    outputs = inputs * weights[-1]
-    for earlier, weight in zip(plan.windows[:-1], weights[:-1], strict=True):
-        outputs = outputs.addcmul(table.index_select(0, earlier), weight)
-    return outputs
-
-
 def delta_rule(
     inputs: DeltaInputs, decay: DecayWeights, given: Tensor, plan: RecurrencePlan
 ) -> tuple[Tensor, Tensor]:
     """The outputs, and the plan's kept states. States are [count, heads, key size, value size]."""
+    return _in_chunks(by_value_head(inputs, decay), given, plan.in_chunks)
+
+
+def by_value_head(inputs: DeltaInputs, decay: DecayWeights) -> tuple[Tensor, ...]:
+    """The queries, keys, values, strengths and the decays' logarithms, as the rule has them.
+
+    Each is [tokens, value heads, size], and the last two have the size 1.
+    """
     both, values = inputs.queries_keys, inputs.values
-    both = both * (both.square().sum(dim=3, keepdim=True) + _LENGTH_EPSILON).rsqrt()
+    both = both * (both.square().sum(dim=3, keepdim=True) + LENGTH_EPSILON).rsqrt()
     queries, keys = both.repeat_interleave(values.shape[2], 1).unbind(2)
     queries = queries.shape[2] ** -0.5 * queries
     strengths = inputs.strengths.sigmoid()[:, :, None]
     log_decays = (-decay.log_rate.exp() * F.softplus(inputs.decays + decay.bias))[:, :, None]
-    heads = queries, keys, values.flatten(1, 2), strengths, log_decays
-    return _in_chunks(heads, given, plan.in_chunks)
+    return queries, keys, values.flatten(1, 2), strengths, log_decays
 
 
 class DeltaRules(NamedTuple):
@@ -77,7 +75,6 @@ class DeltaRules(NamedTuple):
 
 
 def _in_chunks(heads: Sequence[Tensor], given: Tensor, plan: ChunkPlan) -> tuple[Tensor, Tensor]:
-    """Each of `heads` is [tokens, value heads, size], and the last two have the size 1."""
     queries, keys, values, strengths, log_decays = (_by_chunk(x, plan) for x in heads)
     totals = log_decays.cumsum(dim=2)
     is_later = torch.ones(2 * totals.shape[2:3], dtype=torch.bool, device=totals.device).triu(1)

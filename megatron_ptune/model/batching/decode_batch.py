@@ -1,6 +1,5 @@
 """A step's decoding sequences, with a few new tokens each. They need no packing."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +15,8 @@ from megatron_ptune.model.batching.microbatch import (
     Queries,
     TokenRun,
 )
-from megatron_ptune.model.batching.recurrent_run import RecurrentRun
+from megatron_ptune.model.batching.recurrent_run import RecurrentStep
+from megatron_ptune.model.batching.state_cache import StateCache
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,10 @@ class DecodeBatch:
     adapters: Indices
     self_plan: DecodePlan
     cross_plan: DecodePlan | None
-    longrope_threshold: int | None = None
-    recurrent_runs: Sequence[RecurrentRun] = ()
+    longrope_threshold: int | None
+    states: StateCache | None
+    """If the backbone has recurrent layers."""
+    state_slots: Indices
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -41,26 +43,32 @@ class DecodeBatch:
         positions = self.self_plan.lengths - 1
         if self.longrope_threshold is not None:
             positions += LONG_ROW * (positions >= self.longrope_threshold)
-        return {
+        arrays = {
             "ids": self.ids,
             "positions": positions,
             "slots": self.slots,
             "adapters": self.adapters,
         }
+        if self.states is not None:
+            arrays |= dict.fromkeys(("state_sources", "state_targets"), self.state_slots)
+        return arrays
 
     def microbatch(self) -> Microbatch:
         arrays = np.stack(list(self.token_arrays.values()))
-        ids, positions, slots, adapters = to_device(arrays, self.self_plan.device)
+        ids, positions, slots, adapters, *state_slots = to_device(arrays, self.self_plan.device)
         queries = Queries(positions, adapters, self.self_plan, self.cross_plan)
-        batch = decode_microbatch(TokenRun(ids, queries), SlotMapping(self.cache, slots))
-        return replace(batch, recurrent_runs=self.recurrent_runs)
+        step = None if self.states is None else RecurrentStep(self.states, *state_slots)
+        return decode_microbatch(TokenRun(ids, queries), SlotMapping(self.cache, slots), step)
 
 
-def decode_microbatch(run: TokenRun, mapping: SlotMapping) -> Microbatch:
+def decode_microbatch(
+    run: TokenRun, mapping: SlotMapping, step: RecurrentStep | None
+) -> Microbatch:
     """The microbatch of a run of decoding tokens, each of which is an output."""
     everything = torch.arange(len(run.ids), device=run.ids.device)
     no_encoder = replace(mapping, slots=mapping.slots[:0])
-    return Microbatch(None, run, everything, run.queries, mapping, no_encoder)
+    steps = [] if step is None else [step]
+    return Microbatch(None, run, everything, run.queries, mapping, no_encoder, recurrent_runs=steps)
 
 
 def with_prefill(decode: Microbatch, prefill: Microbatch) -> Microbatch:

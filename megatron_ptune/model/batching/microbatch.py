@@ -9,7 +9,7 @@ from megatron_ptune.config.specs.external import Attachment
 from megatron_ptune.kernels.attention.gpu_kernel import StaticPlan
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan
 from megatron_ptune.model.batching.kv_cache import SlotMapping
-from megatron_ptune.model.batching.recurrent_run import RecurrentRun
+from megatron_ptune.model.batching.recurrent_run import AnyRecurrentRun
 
 LONG_ROW = 2**30
 """Added to the `positions` of a row that is longer than its architecture's `longrope_threshold`."""
@@ -65,5 +65,5 @@ class Microbatch:
     encoder_cache: SlotMapping | None = None
     attachments: Sequence[tuple[str, Attachment]] = ()
     """The rows' attachments, by task. Their embeddings follow the shallow prompts in the stack."""
-    recurrent_runs: Sequence[RecurrentRun] = ()
+    recurrent_runs: Sequence[AnyRecurrentRun] = ()
     """The runs for any recurrent layers, which divide the tokens of `decoder`, in order."""

@@ -18,34 +18,41 @@ ZERO_STATE = ~0
 class RecurrentRun:
     """The recurrences of a run of tokens, and the cache's slots that they read and write.
 
-    The plan is given any state of zeros, then the deep prompts', and then the resumed ones.
+    The plan is given a state of zeros, then the deep prompts', and then the resumed ones.
     """
 
     plan: RecurrencePlan
-    has_zero_state: bool
     prompts: int
     cache: StateCache | None
     resumed_slots: Tensor
     kept_slots: Tensor
 
+    @property
+    def num_tokens(self) -> int:
+        return self.plan.num_tokens
+
+
+@dataclass(frozen=True)
+class RecurrentStep:
+    """One decoding token of each sequence, with its slots of the cache as `mix_step` takes them."""
+
+    cache: StateCache
+    sources: Tensor
+    targets: Tensor
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.sources)
+
+
+AnyRecurrentRun = RecurrentRun | RecurrentStep
+
 
 class RecurrentRunBuilder:
-    """Builds a `RecurrentRun`. Origins are as in `Span`.
+    """Builds a `RecurrentRun`. Origins are as in `Span`."""
 
-    If every row is resumed, the cache's states can go to the rule as they are, with no copy to put
-    zeros before them.
-    """
-
-    def __init__(
-        self,
-        conv_history: int,
-        prompts: int,
-        cache: StateCache | None,
-        *,
-        has_zero_state: bool = True,
-    ) -> None:
+    def __init__(self, conv_history: int, prompts: int, cache: StateCache | None) -> None:
         self._conv_history, self._prompts, self._cache = conv_history, prompts, cache
-        self._has_zero_state = has_zero_state
         self._spans: list[Span] = []
         self._resumed: list[int] = []
         self._kept_tokens: dict[int, int] = {}
@@ -54,7 +61,7 @@ class RecurrentRunBuilder:
         """The origin for a slot of the cache, which this very run may be about to write."""
         if slot in self._kept_tokens:
             return self._kept_tokens[slot]
-        place = self._has_zero_state + self._prompts + len(self._resumed)
+        place = 1 + self._prompts + len(self._resumed)
         self._resumed.append(slot)
         return ~place
 
@@ -69,4 +76,4 @@ class RecurrentRunBuilder:
         kept = self._kept_tokens
         plan = RecurrencePlan(self._spans, list(kept.values()), self._conv_history, device)
         slots = (to_device(np.array(x, np.int64), device) for x in (self._resumed, list(kept)))
-        return RecurrentRun(plan, self._has_zero_state, self._prompts, self._cache, *slots)
+        return RecurrentRun(plan, self._prompts, self._cache, *slots)

@@ -1,18 +1,12 @@
 """Recurrent layers' states that outlive a step. Unlike keys, one stands for a whole prefix."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from megatron_ptune.kernels.recurrence.mixing import States
 
-class States(NamedTuple):
-    """One layer's recurrent states, for some sequences."""
-
-    matrices: Tensor
-    """[count, value heads, key size, value size]"""
-    histories: Tensor
-    """The convolution's last inputs: [count, kernel size - 1, key heads, channels of each]."""
+# Slot 0 is never given out. It has zeros, for a CUDA graph's padding.
+_RESERVED_SLOTS = 1
 
 
 class StateCache:
@@ -20,13 +14,14 @@ class StateCache:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._capacity = 0
+        self.capacity = 0
+        """The slots that have their memory, or get it when a layer is next used."""
         self._free: list[int] = []
         self._layers: dict[int, States] = {}
 
     @property
     def slots_in_use(self) -> int:
-        return self._capacity - len(self._free)
+        return self.capacity - len(self._free)
 
     @property
     def is_full(self) -> bool:
@@ -35,20 +30,31 @@ class StateCache:
     def allocate(self) -> int:
         assert not self.is_full
         if not self._free:
-            capacity = min(self.size, 1 + self._capacity * 3 // 2)
-            self._free, self._capacity = list(range(self._capacity, capacity)), capacity
+            capacity = min(self.size, 1 + self.capacity * 3 // 2)
+            self._free = [_RESERVED_SLOTS + slot for slot in range(self.capacity, capacity)]
+            self.capacity = capacity
         return self._free.pop()
 
     def free(self, slot: int) -> None:
         self._free.append(slot)
 
-    def write(self, layer: int, slots: Tensor, states: States) -> None:
-        held = self._layers.get(layer) or States(*(x[:0] for x in states))
-        if missing := self._capacity - len(held.matrices):
+    def layer(self, layer: int) -> States:
+        """Returns all the slots of a layer that has been written to."""
+        held = self._layers[layer]
+        if missing := self.capacity + _RESERVED_SLOTS - len(held.matrices):
             grown = (torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) for x in held)
             held = self._layers[layer] = States(*grown)
-        for target, values in zip(held, states, strict=True):
+        return held
+
+    def write(self, layer: int, slots: Tensor, states: States) -> None:
+        self._layers.setdefault(layer, States(*(x[:0] for x in states)))
+        for target, values in zip(self.layer(layer), states, strict=True):
             target.index_copy_(0, slots, values)
 
     def read(self, layer: int, slots: Tensor) -> States:
-        return States(*(x.index_select(0, slots) for x in self._layers[layer]))
+        return States(*(x.index_select(0, slots) for x in self.layer(layer)))
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """Gives slots the states that others have, in all layers."""
+        for layer in self._layers:
+            self.write(layer, targets, self.read(layer, sources))

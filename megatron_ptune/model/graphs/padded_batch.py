@@ -19,6 +19,8 @@ from megatron_ptune.kernels.transfer import IndexBuffer
 from megatron_ptune.model.batching.decode_batch import DecodeBatch, decode_microbatch, with_prefill
 from megatron_ptune.model.batching.kv_cache import KVCache, SlotMapping
 from megatron_ptune.model.batching.microbatch import AnyAttentionPlan, Microbatch, Queries, TokenRun
+from megatron_ptune.model.batching.recurrent_run import RecurrentStep
+from megatron_ptune.model.batching.state_cache import StateCache
 from megatron_ptune.model.graphs.buckets import Bucket
 from megatron_ptune.model.layers.attention import AttentionUse
 from megatron_ptune.model.stage import Stage
@@ -141,7 +143,13 @@ class StaticBatch:
     def fill(self, batch: PaddedBatch) -> None:
         self._buffer.fill(batch.arrays)
 
-    def microbatch(self, cache: KVCache | None = None) -> Microbatch:
+    def keep_states(self) -> None:
+        """Until the next `fill`, passes leave recurrent states alone, and so can be repeated."""
+        self.tensors["decode", "state_targets"].zero_()
+
+    def microbatch(
+        self, cache: KVCache | None = None, states: StateCache | None = None
+    ) -> Microbatch:
         """The batch last filled in. Call it within the graph, since it may join tensors."""
         packed = self._packed(cache) if self._bucket.decoder else None
         if not self._bucket.drawn:
@@ -149,7 +157,11 @@ class StaticBatch:
             return packed
         mapping = self._slot_mapping("decode", cache)
         assert mapping is not None
-        decode = decode_microbatch(self._run("decode"), mapping)
+        step = None
+        if states is not None:
+            slots = (self.tensors["decode", name] for name in ("state_sources", "state_targets"))
+            step = RecurrentStep(states, *slots)
+        decode = decode_microbatch(self._run("decode"), mapping, step)
         return decode if packed is None else with_prefill(decode, packed)
 
     def _packed(self, cache: KVCache | None) -> Microbatch:

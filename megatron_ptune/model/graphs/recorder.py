@@ -47,7 +47,9 @@ class GraphRecorder:
         return not self.has_failed
 
 
-def uses_cuda_graphs(request: KernelRequest, stage: Stage, *, has_attachments: bool) -> bool:
+def uses_cuda_graphs(
+    request: KernelRequest, stage: Stage, *, trains: bool, has_attachments: bool = False
+) -> bool:
     """Whether the stage runs through graphs. Asking for them where they cannot run is an error."""
     runtime = stage.runtime
     conflicts = {
@@ -55,7 +57,7 @@ def uses_cuda_graphs(request: KernelRequest, stage: Stage, *, has_attachments: b
         "with Transformer Engine": runtime.uses_te,
         "with speech": has_attachments,
         "with experts, except in bf16 on compute capability 9 or 10": _experts_wait(stage),
-        "with recurrent layers": bool(stage.architecture.recurrences),
+        "to train recurrent layers": trains and bool(stage.architecture.recurrences),
     }
     conflict = next((name for name, applies in conflicts.items() if applies), None)
     if request.cuda_graphs and conflict:

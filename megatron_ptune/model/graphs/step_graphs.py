@@ -13,7 +13,6 @@ from megatron_ptune.config.specs.prompt import EMBEDDINGS
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from megatron_ptune.model.adapter_bank import HeldAdapters
 from megatron_ptune.model.batching.decode_batch import DecodeBatch
-from megatron_ptune.model.batching.kv_cache import KVCache
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.graphs.buckets import Bucket, Buckets, DecodeSizes
 from megatron_ptune.model.graphs.cuda_graph import ForwardGraph, warm_up
@@ -40,7 +39,7 @@ class StepGraphs:
         self._prefilling = GraphPool[ForwardGraph](self._world.device, _MAX_GROWTH)
         self._logits: dict[int, Tensor] = {}
         """All graphs that draw so many tokens leave their logits in one place."""
-        self._memory: tuple[KVCache, int, Tensor] | None = None
+        self._memory: tuple[Hashable, Tensor] | None = None
         self._adapter_stack: Hashable = None
         self._prompt_lengths: dict[str, int] = {}
         self._checked: set[Hashable] = set()
@@ -72,11 +71,13 @@ class StepGraphs:
         if graph := pool.filled(padded, variant):
             return graph(*inputs)
         batch = pool.new_batch(padded, variant)
-        run = partial(self._run_stage, batch, padded.bucket, decode.cache, shapes, adapters)
+        run = partial(self._run_stage, batch, padded.bucket, decode, shapes, adapters)
         if self._recorder.has_failed:
             return run(*inputs)
 
-        # This pass is the step itself, so a capture costs the device no other.
+        # Without recurrent states this pass is the step itself, so a capture costs no other.
+        if decode.states is not None:
+            batch.keep_states()
         device = self._world.device
         results = [x.clone() for x in warm_up(partial(run, *inputs), device)]
         graph = self._recorder.record(partial(ForwardGraph, run, inputs, pool.neighbour(), device))
@@ -89,7 +90,10 @@ class StepGraphs:
         else:
             self._prefilling.keep_only(self._buckets)
             pool.add(padded, batch, graph, variant)
-        return results
+        if decode.states is None:
+            return results
+        batch.fill(padded)
+        return run(*inputs)
 
     def clear(self) -> None:
         """Drop the graphs, and their hold on the KV cache."""
@@ -99,16 +103,16 @@ class StepGraphs:
         self._memory = None
 
     def _follow_memory(self, decode: DecodeBatch, adapters: HeldAdapters) -> None:
-        """The KV cache, the slot table and the adapters move as they grow, which voids graphs."""
+        """The caches, the slot table and the adapters move as they grow, which voids graphs."""
         if adapters.stack not in (None, self._adapter_stack):
             if self._adapter_stack is not None:
                 self.clear()
             self._adapter_stack = adapters.stack
         cache, table = decode.cache, decode.self_plan.device_table
-        held = self._memory
-        if held is None or held[:2] != (cache, cache.capacity) or held[2] is not table:
+        caches = cache, cache.capacity, decode.states and decode.states.capacity
+        if self._memory is None or self._memory[0] != caches or self._memory[1] is not table:
             self.clear()
-            self._memory = cache, cache.capacity, table
+            self._memory = caches, table
 
     def _pad(self, decode: DecodeBatch, prefill: Microbatch | None, drawn: int) -> PaddedBatch:
         if prefill is None:
@@ -146,7 +150,7 @@ class StepGraphs:
         self,
         batch: StaticBatch,
         bucket: Bucket,
-        cache: KVCache,
+        decode: DecodeBatch,
         shapes: Mapping[str, torch.Size],
         adapters: HeldAdapters,
         *inputs: Tensor,
@@ -154,7 +158,7 @@ class StepGraphs:
         """`inputs` are the prompts, flattened, if there are any, and then what was received."""
         received = None if self._world.is_first_stage else inputs[-1]
         prompts = {**_unflattened(inputs, shapes), **adapters.factors}
-        states = self._stage(batch.microbatch(cache), received, prompts)
+        states = self._stage(batch.microbatch(decode.cache, decode.states), received, prompts)
         if not self._world.is_last_stage:
             return [states]
         if bucket.decoder:

@@ -4,18 +4,15 @@ from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.config.specs.architecture import DeltaNetSpec, LayerSpec
 from megatron_ptune.config.specs.prompt import state_names
 from megatron_ptune.config.specs.sharding import Share
-from megatron_ptune.kernels.activation import activate
 from megatron_ptune.kernels.joining import joined
-from megatron_ptune.kernels.norm import normalize
-from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights, DeltaInputs, convolve
-from megatron_ptune.model.batching.recurrent_run import RecurrentRun
-from megatron_ptune.model.batching.state_cache import States
+from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights
+from megatron_ptune.kernels.recurrence.mixing import MixerWeights, States, by_key_head, mix_run
+from megatron_ptune.model.batching.recurrent_run import AnyRecurrentRun, RecurrentRun, RecurrentStep
 from megatron_ptune.model.layers.attention import BatchAttention
 from megatron_ptune.model.layers.recompute import recomputed
 from megatron_ptune.model.layers.sublayer import ResidualStream, Sublayer
@@ -72,48 +69,33 @@ class DeltaNet(Sublayer):
     def forward(self, stream: ResidualStream, batch: BatchAttention) -> ResidualStream:
         hidden, inputs = self._branch_off(stream, batch.num_tokens)
         runs = batch.recurrent_runs
-        by_run = self.input(inputs, batch.adapters).split([run.plan.num_tokens for run in runs])
-        # The chunks' products are many times the size of their inputs, and cheap to make again.
-        mixed = joined(
-            [
-                recomputed(partial(self._mix, batch, run), x)
-                for run, x in zip(runs, by_run, strict=True)
-            ]
-        )
+        by_run = self.input(inputs, batch.adapters).split([run.num_tokens for run in runs])
+        mixed = joined([self._mix(batch, *pair) for pair in zip(runs, by_run, strict=True)])
         kept = batch.query_indices(self.number)
         if kept is not None:
             hidden, mixed = self._only(hidden, kept), mixed.index_select(0, kept)
         return self._rejoin(hidden, self.output(mixed, batch.adapters))
 
-    def _mix(self, batch: BatchAttention, run: RecurrentRun, projected: Tensor) -> Tensor:
-        spec, plan = self.spec, run.plan
-        sizes = [spec.channels, *(share.size for share in self.input.shares[3:])]
-        channels, gates, strengths, decays = projected.float().split(sizes, dim=1)
-        channels, given = self._by_key_head(channels), self._given_states(batch, run)
-        histories = given.histories.flatten(0, 1)
-        convolved = convolve(channels, histories, self._kernel, plan)
-        inputs = DeltaInputs(*self._heads(convolved), strengths, decays)
-        rule = self.runtime.delta_rules.current
-        outputs, matrices = rule(inputs, self.decay.weights, given.matrices, plan)
-        if len(matrices):
-            kept = States(matrices, torch.cat([channels, histories])[plan.kept_histories])
-            self._keep(batch, run, kept)
-        normed = normalize(outputs, self.output_norm.weights).flatten(1)
-        return (normed * F.silu(gates)).to(projected.dtype)
+    def _mix(self, batch: BatchAttention, run: AnyRecurrentRun, projected: Tensor) -> Tensor:
+        if isinstance(run, RecurrentStep):
+            held = run.cache.layer(self.number)
+            return self.runtime.kernels.mix_step(
+                projected, self._weights, held, run.sources, run.targets
+            )
+        # The chunks' products are many times the size of their inputs, and cheap to make again.
+        return recomputed(partial(self._mix_run, batch, run), projected)
 
-    def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor]:
-        """Each key head's query and key, and its values."""
-        spec = self.spec
-        active = activate(convolved, spec.activation, False, torch.float32)
-        both, values = active.split([2 * spec.key_size, active.shape[2] - 2 * spec.key_size], dim=2)
-        return both.unflatten(2, (2, -1)), values.unflatten(2, (-1, spec.value_size))
+    def _mix_run(self, batch: BatchAttention, run: RecurrentRun, projected: Tensor) -> Tensor:
+        given, rule = self._given_states(batch, run), self.runtime.delta_rules.current
+        outputs, kept = mix_run(projected, self._weights, given, run.plan, rule)
+        if kept is not None:
+            self._keep(batch, run, kept)
+        return outputs
 
     def _given_states(self, batch: BatchAttention, run: RecurrentRun) -> States:
         spec, device = self.spec, self.runtime.world.device
-        parts = []
-        if run.has_zero_state:
-            matrix = torch.zeros(1, spec.value_heads, spec.key_size, spec.value_size, device=device)
-            parts.append(States(matrix, torch.zeros(1, *spec.history_shape, device=device)))
+        matrix = torch.zeros(1, spec.value_heads, spec.key_size, spec.value_size, device=device)
+        parts = [States(matrix, torch.zeros(1, *spec.history_shape, device=device))]
         if run.prompts:
             names = state_names(self.number)
             matrices, histories = (batch.prompts[x].unflatten(0, (run.prompts, -1)) for x in names)
@@ -129,11 +111,7 @@ class DeltaNet(Sublayer):
             arrays = states.matrices.transpose(1, 2).flatten(0, 1), states.histories.flatten(0, 1)
             batch.captured.update(zip(state_names(self.number), arrays, strict=True))
 
-    def _by_key_head(self, channels: Tensor) -> Tensor:
-        """[n, channels] to [n, key heads, channels of each], which TP can divide."""
-        parts = channels.split([share.size for share in self.convolution.shares], dim=1)
-        return torch.cat([x.unflatten(1, (self.spec.key_heads, -1)) for x in parts], dim=2)
-
     @cached_property
-    def _kernel(self) -> Tensor:
-        return self._by_key_head(self.convolution.weight[:, 0].T)
+    def _weights(self) -> MixerWeights:
+        kernel = by_key_head(self.convolution.weight[:, 0].T, self.spec)
+        return MixerWeights(self.spec, kernel, self.decay.weights, self.output_norm.weights)

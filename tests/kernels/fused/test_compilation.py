@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_ptune.config.specs.architecture import DeltaNetSpec
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan, Segment
+from megatron_ptune.kernels.norm import NormWeights
+from megatron_ptune.kernels.recurrence.mixing import MixerWeights
 from megatron_ptune.kernels.trial import outcome
 from tests.support.devices import GPUS, INTERPRETS
 from tests.support.dry_runs import launches_replaced, step_on_meta_device
@@ -116,3 +119,17 @@ def test_decoding_and_sampling_compile_for_an_h100_once_for_all_sizes():
     binaries = compiled_for(H100, lambda: step(1))
     assert {binary.name for binary in binaries.values()} == {"attend", "_merge", "_draw"}
     assert compiled_for(H100, lambda: step(9)).keys() == binaries.keys()
+
+
+def test_the_recurrent_step_compiles_for_an_h100_once_for_all_sizes():
+    sizes = {"key_heads": 16, "value_heads": 32, "key_size": 128, "value_size": 128}
+    spec = DeltaNetSpec(**sizes, kernel_size=4, activation="silu", output_norm=None)
+    weight = torch.zeros(128)
+    weights = MixerWeights(spec, weight, (weight, weight), NormWeights(weight, None, 1e-6))
+
+    def step(count):
+        projected = torch.zeros(count, 12_352, dtype=torch.bfloat16)
+        slots = torch.zeros(2, count, dtype=torch.int64)
+        fused.FUSED.mix_step(projected, weights, (weight, weight), *slots)
+
+    assert len(compiled_for(H100, lambda: [step(count) for count in (1, 16, 33)])) == 1

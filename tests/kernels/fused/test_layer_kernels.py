@@ -5,11 +5,13 @@ from typing import get_args
 import pytest
 import torch
 
-from megatron_ptune.config.specs.architecture import Activation
+from megatron_ptune.config.specs.architecture import Activation, DeltaNetSpec
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.heads import HeadNorms, Rotation
 from megatron_ptune.kernels.layer_kernels import PLAIN
 from megatron_ptune.kernels.norm import NormWeights
+from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights
+from megatron_ptune.kernels.recurrence.mixing import MixerWeights, States
 from megatron_ptune.kernels.trial import outcome
 from megatron_ptune.parallel.group import Group
 from tests.support.devices import TRITON_DEVICE, TRITON_DTYPES, runs_triton
@@ -84,3 +86,29 @@ def test_cross_entropy(dtype, has_bias):
     labels = torch.tensor([5, 0, 4096, 8997, 4095], device=TRITON_DEVICE)[1:]
     found, expected = (k.cross_entropy(products.clone(), labels, shard) for k in (FUSED, PLAIN))
     assert_close(found, expected, dtype)
+
+
+@pytest.mark.parametrize("sizes", [(2, 4, 128, 128, 4), (3, 3, 5, 12, 3)], ids=str)
+def test_mix_step(dtype, sizes):
+    """Over several tokens, with padding, and with a token that leaves its state alone."""
+    names = "key_heads", "value_heads", "key_size", "value_size", "kernel_size"
+    spec = DeltaNetSpec(**dict(zip(names, sizes, strict=True)), activation="silu", output_norm=None)
+    heads, size = spec.value_heads, spec.value_size
+    # The first head decays slowly at a high rate.
+    decay = DecayWeights(random(heads), random(heads))
+    decay.log_rate[0], decay.bias[0] = 9, -13
+    kernel = random(spec.kernel_size, *spec.history_shape[1:])
+    weights = MixerWeights(spec, kernel, decay, NormWeights(random(size), None, 1e-2))
+    start = random(5, heads, spec.key_size, size), random(5, *spec.history_shape)
+    for states in start:
+        states[0] = 0
+    slots = torch.tensor([[4, 1, 3, 0, 0], [4, 1, 0, 0, 0]], device=TRITON_DEVICE)
+    steps = random(4, 5, spec.channels + heads * (size + 2)).to(dtype)
+
+    held = [States(*(x.clone() for x in start)) for _ in range(2)]
+    for projected in steps:
+        pairs = zip((FUSED, PLAIN), held, strict=True)
+        assert_close(*([k.mix_step(projected, weights, x, *slots)] for k, x in pairs), dtype)
+    assert_close(*held, torch.float32)
+    for found, before in zip(held[0], start, strict=True):
+        assert torch.equal(found[[0, 2, 3]], before[[0, 2, 3]])

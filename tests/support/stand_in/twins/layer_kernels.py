@@ -86,7 +86,22 @@ def _draw(seeds, times, *_):
         row.exponential_(generator=torch.Generator().manual_seed(seed))
 
 
+def _mix_step(projected, convolution, rates, biases, norm, *rest):
+    from megatron_ptune.config.specs.architecture import DeltaNetSpec
+    from megatron_ptune.kernels.norm import NormWeights
+    from megatron_ptune.kernels.recurrence import delta_rule, mixing
+
+    *held, sources, targets, outputs, shape = rest
+    same = {name: x for name, x in vars(shape).items() if name in DeltaNetSpec.__annotations__}
+    spec = DeltaNetSpec(**same, value_heads=len(rates), output_norm=None)
+    decay, norm = delta_rule.DecayWeights(rates, biases), NormWeights(norm, None, shape.epsilon)
+    assert ((targets == sources) | (targets == 0)).all(), "programs would race"
+    weights = mixing.MixerWeights(spec, convolution, decay, norm)
+    outputs.copy_(mixing.mix_step(projected, weights, held, sources, targets))
+
+
 KERNELS = {
+    "triton_mixing._step": _mix_step,
     "triton_race._draw": _draw,
     "triton_norm._forward": _norm_forward,
     "triton_norm._backward": _norm_backward,
