@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.config.specs.architecture import LayerSpec, MlpSpec
+from megatron_ptune.kernels.dispatch import Dispatch
 from megatron_ptune.model.layers.adapters import BatchAdapters
 from megatron_ptune.model.layers.sublayer import ResidualStream, Sublayer
 from megatron_ptune.model.layers.tensor_parallel import ColumnLinear, ExpertLinear, RowLinear
@@ -54,20 +55,14 @@ class Experts(Sublayer):
             self.shared = SharedExpert(self.spec, self.experts.shared_size, hidden_size, runtime)
 
     def forward(self, stream: ResidualStream, _: BatchAdapters | None) -> ResidualStream:
-        spec, per_token = self.spec, self.experts.per_token
+        spec = self.spec
         hidden, inputs = self._branch_off(stream)
         weights, chosen = self._route(inputs)
-        # An input for each token and each of its experts, sorted by expert.
-        experts, order = chosen.flatten().sort(stable=True)
-        numbers = torch.arange(self.experts.count, device=inputs.device)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        routed = inputs.repeat_interleave(per_token, dim=0).index_select(0, order)
-
-        inner = self.up.matrix(routed, ends)
+        dispatch = Dispatch(chosen, self.experts.count)
+        inner = self.up.matrix(dispatch.spread(inputs), dispatch.ends)
         inner = self.runtime.kernels.activate(inner, spec.activation, spec.gated, inputs.dtype)
-        inner = inner * weights.flatten().index_select(0, order)[:, None].to(inner.dtype)
-        outputs = self.down.matrix(inner, ends).index_select(0, order.argsort())
-        summed = outputs.unflatten(0, (len(inputs), per_token)).sum(dim=1)
+        inner = inner * weights.flatten().index_select(0, dispatch.order)[:, None].to(inner.dtype)
+        summed = dispatch.summed(self.down.matrix(inner, dispatch.ends))
         if self.shared is not None:
             summed = summed + self.shared(inputs)
         return self._rejoin(hidden, self.runtime.from_tp_region(summed))
