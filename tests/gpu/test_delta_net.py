@@ -204,6 +204,17 @@ def test_decoding_replays_graphs_as_the_states_grow(tuned, caplog, monkeypatch, 
     assert "is off, because" not in caplog.text
 
 
+def test_a_preallocated_cache_keeps_its_graphs_as_snapshots_gather(tuned):
+    model = on("gpu", tuned("qwen3_5"))
+    runner = model.predictor.runner
+    runner.preallocate(20_000, 8, 256)
+    capacity = runner.manager.states.cache.capacity
+    for row in ROWS:
+        model.generate([row], tokens_to_generate=3, min_tokens_to_generate=3)
+    assert 1 < runner.manager.states.cache.slots_in_use <= capacity
+    assert runner.manager.states.cache.capacity == capacity
+
+
 @needs_library
 @pytest.mark.parametrize("wanted", [None, False])
 def test_the_start_up_line_names_the_library_unless_it_is_turned_off(

@@ -28,6 +28,7 @@ DECODING = {
     "sequence-parallel": ("flan-t5", SP),
     "pp": ("gpt2", PP),
     "pp-encoder": ("deep-flan-t5", PP),
+    "pp-recurrent": ("deep-qwen3_5", PP),
 }
 ROWS = records(5, ["echo"]) + records(7, ["kind", "echo"])
 OPTIONS = {"max_batch_size": 3, "tokens_to_generate": 4, "compute_logprob": True}

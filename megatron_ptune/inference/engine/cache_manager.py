@@ -114,13 +114,15 @@ class CacheManager:
     def make_room(self, tokens: Collection[int], max_running: int) -> None:
         """Grow once for sequences that may come to that many tokens, rather than as they do.
 
-        Each growth moves the cache or the slot table, and so costs all CUDA graphs.
+        Each growth moves a cache or the slot table, and so costs all CUDA graphs.
         """
         if sum(tokens) > self.cache.capacity:
             self.cache.grow(min(self.cache.size, sum(tokens) * 3 // 2))
         sequences = min(max_running, 1 << (len(tokens) - 1).bit_length())
         lines_each = 1 + self._stage.architecture.has_encoder
         self._table.make_room(lines_each * sequences, max(tokens))
+        if self.states:
+            self.states.make_room(sequences)
 
     def reserve(self, sequence: CachedSequence, budget: int) -> int:
         """Reserve a sequence's next step. Returns its tokens, or 0 if the cache has no room."""

@@ -15,6 +15,7 @@ from megatron_ptune.kernels.transfer import to_device
 from megatron_ptune.model.batching.state_cache import StateCache
 
 _MAX_SNAPSHOTS = 64
+_SNAPSHOTS_EXPECTED = 4  # for each running sequence
 
 
 @dataclass
@@ -44,6 +45,10 @@ class StateManager:
     def max_branches(self) -> int:
         """The slots that no snapshot can take."""
         return self.cache.size - self._max_snapshots
+
+    def make_room(self, sequences: int) -> None:
+        """Grows once for that many running sequences, and the snapshots that they may leave."""
+        self.cache.grow(sequences + min(self._max_snapshots, _SNAPSHOTS_EXPECTED * sequences))
 
     def admit(self, prefix: Prefix, branches: int) -> tuple[SequenceStates, int] | None:
         """Returns a new sequence's states and the position to compute from; None if full."""

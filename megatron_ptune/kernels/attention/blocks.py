@@ -20,8 +20,8 @@ class Block(NamedTuple):
 class BlockConfig:
     """The blocks of the three programs.
 
-    They fit an L40's shared memory, and compile for an H100 without spilling registers. The first
-    two take the same items, and so have the same number of query heads.
+    They fit an L40's shared memory. The first two take the same items, and so have the same number
+    of query heads.
     """
 
     attend: Block

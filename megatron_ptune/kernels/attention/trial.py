@@ -16,10 +16,11 @@ from megatron_ptune.kernels.trial import outcome, require_agreement
 
 _DEEP_KEYS = 4
 _PADDING = 5
-_WINDOW = 70  # short, so that it hides some keys of these rows
 # On a GPU, enough blocks of keys to fill a loop's pipeline, and a prefix worth attending apart.
 _GPU_LENGTHS = 600, (330, 3, 5, 9)
 _INTERPRETER_LENGTHS = 70, (80, 3)
+# Short enough to hide some keys of those rows. A GPU's still leaves blocks that need no mask.
+_GPU_WINDOW, _INTERPRETER_WINDOW = 500, 70
 
 
 class AttentionTrial:
@@ -37,7 +38,8 @@ class AttentionTrial:
     def run(self, kernel: type[GpuKernel]) -> None:
         """Raises if the kernel is wrong on any plan that it supports, or cannot be compiled."""
         window = self._pattern.window
-        pattern = replace(self._pattern, window=window and min(window, _WINDOW))
+        widest = _INTERPRETER_WINDOW if self._device.type == "cpu" else _GPU_WINDOW
+        pattern = replace(self._pattern, window=window and min(window, widest))
         for global_keys in (0, _DEEP_KEYS) if window else (0,):
             segments = self._segments(global_keys)
             self._compare_training(kernel, pattern, AttentionPlan(segments, self._device))

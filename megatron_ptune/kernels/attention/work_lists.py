@@ -111,7 +111,7 @@ class _ListedSegments:
         def first_query_at(positions: Indices) -> Indices:
             return pattern.group * self._ranks.searchsorted(_FAR * numbers + positions)
 
-        # Until the items are cut, a run is all the query heads that see every key of the block.
+        # A run's query heads see all of the block. `RUN_SIZE` carries its end through the cut.
         items[:, RUN_SIZE] = first_query_at(firsts + window) if window else items[:, QUERY_END]
         if pattern.causal or window:
             reach = 0 if pattern.causal or not window else window - 1

@@ -12,7 +12,7 @@ from megatron_ptune.kernels.recurrence.delta_rule import LENGTH_EPSILON
 from megatron_ptune.kernels.recurrence.mixing import MixerWeights, States
 
 _LENGTH_EPSILON = tl.constexpr(LENGTH_EPSILON)
-_WARPS = 8  # a state of the published size then takes 64 registers of each thread
+_WARPS = 16  # with fewer, a state of the published size leaves a thread no register to spare
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,16 @@ class StateCache:
     def is_full(self) -> bool:
         return self.slots_in_use == self.size
 
+    def grow(self, wanted: int) -> None:
+        """Makes room for at least that many slots, as far as the size allows."""
+        capacity = max(self.capacity, min(self.size, wanted))
+        self._free += range(self.capacity + _RESERVED_SLOTS, capacity + _RESERVED_SLOTS)
+        self.capacity = capacity
+
     def allocate(self) -> int:
         assert not self.is_full
         if not self._free:
-            capacity = min(self.size, 1 + self.capacity * 3 // 2)
-            self._free = [_RESERVED_SLOTS + slot for slot in range(self.capacity, capacity)]
-            self.capacity = capacity
+            self.grow(1 + self.capacity * 3 // 2)
         return self._free.pop()
 
     def free(self, slot: int) -> None:

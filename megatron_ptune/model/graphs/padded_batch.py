@@ -143,7 +143,7 @@ class StaticBatch:
     def fill(self, batch: PaddedBatch) -> None:
         self._buffer.fill(batch.arrays)
 
-    def keep_states(self) -> None:
+    def freeze_states(self) -> None:
         """Until the next `fill`, passes leave recurrent states alone, and so can be repeated."""
         self.tensors["decode", "state_targets"].zero_()
 

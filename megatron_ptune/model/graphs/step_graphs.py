@@ -75,9 +75,10 @@ class StepGraphs:
         if self._recorder.has_failed:
             return run(*inputs)
 
-        # Without recurrent states this pass is the step itself, so a capture costs no other.
+        # This pass is the step itself, so a capture costs the device no other. But the check below
+        # would advance recurrent states a second time, so with those the step comes last.
         if decode.states is not None:
-            batch.keep_states()
+            batch.freeze_states()
         device = self._world.device
         results = [x.clone() for x in warm_up(partial(run, *inputs), device)]
         graph = self._recorder.record(partial(ForwardGraph, run, inputs, pool.neighbour(), device))

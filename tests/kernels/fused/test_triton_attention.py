@@ -37,7 +37,7 @@ def test_it_gives_dense_attention(dtype, case, padding):
 @given(cases(), PADDINGS)
 def test_rows_of_many_blocks_and_chunks(case, padding):
     with (
-        patch.object(work_lists, "_MIN_CHUNK", 64),
+        patch.multiple(work_lists, _MIN_CHUNK=64, SHORTEST_SHARED=8),
         patch.object(BlockConfig, "of", lambda _: SMALL_BLOCKS),
     ):
         assert_matches_dense_attention(case, torch.float32, padding)
