@@ -197,7 +197,11 @@ class TunedModel:
         given = [inputs] if is_one else listed_inputs(inputs)
         with api_lock():
             requests = requests_for(
-                given, router, self._plan.speech_tasks, may_be_too_long=not is_one
+                given,
+                router,
+                self._plan.speech_tasks,
+                self._plan.audio_shards,
+                may_be_too_long=not is_one,
             )
             predictor = self.predictor
             with self._together():
@@ -213,7 +217,7 @@ class TunedModel:
         is_one = is_single(inputs, router)
         given = [inputs] if is_one else listed_inputs(inputs)
         with api_lock():
-            requests = requests_for(given, router, self._plan.speech_tasks)
+            requests = requests_for(given, router, self._plan.speech_tasks, self._plan.audio_shards)
             vectors = [self._embedding_reader.embed(x) for x in requests if isinstance(x, Request)]
         return vectors[0] if is_one else vectors
 

@@ -14,7 +14,7 @@ from megatron_ptune.data.records import (
     TooLongError,
     attachment_types,
 )
-from megatron_ptune.data.speech import looks_like_attachment
+from megatron_ptune.data.speech import looks_like_attachment, loose_file_finder
 from megatron_ptune.inference.engine.requests import Request, RequestDigest
 from megatron_ptune.inference.predict.router import RequestRouter
 from megatron_ptune.utils.errors import counted
@@ -41,6 +41,7 @@ def requests_for(
     inputs: Iterable[Any],
     router: RequestRouter,
     speech_tasks: Collection[str],
+    audio_shards: Sequence[str],
     *,
     may_be_too_long: bool = False,
 ) -> list[Request | Generation]:
@@ -49,11 +50,11 @@ def requests_for(
     With `may_be_too_long`, an input that is too long gets an empty answer instead.
     """
     problems, too_long, requests = Problems(), Problems(), list[Request | Generation]()
-    records = []
+    records, find = [], loose_file_finder(audio_shards)
     for number, given in enumerate(inputs, 1):
         origin = f"input {number}"
         try:
-            record = Record(origin, _fields_of(given, router, speech_tasks))
+            record = Record(origin, _fields_of(given, router, speech_tasks), find_attachment=find)
             requests.append(router.request_for(record))
             records.append(record)
         except TooLongError as problem:

@@ -98,6 +98,20 @@ def test_an_archive_answers_speech_and_text_alone_as_in_a_batch(
         load(archive).predict(data, tmp_path / "c.txt")
 
 
+def test_generate_finds_a_recording_in_a_shard_unless_a_file_has_its_name(
+    loose, speech, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clip.wav").write_bytes(tone(300))
+    model = load(train(loose), [f"model.data.test_audio_path={speech}/*.tar"])
+    (tmp_path / "rows.jsonl").write_text('{"text": "12.wav", "text_type": "SPEECH"}')
+    model.predict("rows.jsonl", "answers.jsonl", compute_logprob=True)
+    expected = json.loads((tmp_path / "answers.jsonl").read_text())["logprobs"]
+    assert model.generate("12.wav", compute_logprob=True)[0].logprobs == pytest.approx(expected)
+    (tmp_path / "12.wav").write_bytes(tone(1234))
+    assert model.generate("12.wav", compute_logprob=True)[0].logprobs != pytest.approx(expected)
+
+
 def test_a_files_name_alone_is_speech_to_a_task_that_has_heard_some(loose, tmp_path):
     (path := tmp_path / "clip.wav").write_bytes(tone(300))
     model = load(train(loose))
