@@ -24,6 +24,7 @@ from benchmarks.teacher_cases import FewShot, Passages, Row, without_labels
 from megatron_ptune.data.spool import with_spooled_rows
 from megatron_ptune.formats.storage.archive import read_archive, write_archive
 from megatron_ptune.parallel.world import join_world
+from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.build import build_train_step
 from megatron_ptune.training.plan.job import read_job
 from megatron_ptune.training.plan.planner import open_job, plan_run
@@ -50,10 +51,10 @@ def few_shot(data: Path, scratch: Path, *, deep: bool) -> Json:
     return result
 
 
-def document(data: Path, scratch: Path) -> Json:
+def document(data: Path, scratch: Path, *, method: str) -> Json:
     case = Passages.of(data / "squad")
     started = time.process_time()
-    archive = megatron_ptune.train(case.config(scratch / "run"))
+    archive = megatron_ptune.train(case.config(scratch / "run"), method_overrides(method))
     seconds = time.process_time() - started
     stored = read_archive(archive)
     (task,) = stored.tasks.values()
@@ -150,7 +151,8 @@ def _round(server: Server, bodies: list[Json]) -> tuple[float, int]:
 CASES: dict[str, Callable[[Path, Path], Json]] = {
     "deep": partial(few_shot, deep=True),
     "shallow": partial(few_shot, deep=False),
-    "document": document,
+    "document": partial(document, method="prefix"),
+    "document-adapter": partial(document, method="lora"),
 }
 
 
