@@ -98,7 +98,7 @@ def choose_config(
     if teacher_file is not None and not backbone.architecture.generates:
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
     of_the_task = [x for x in overrides if x not in general]
-    model = default_method(general, of_the_task, resumed, has_teacher=teacher_file is not None)
+    model = default_method(general, of_the_task, resumed)
     has_prompt = load_settings(Config, {"model": model}, general).model.has_prompt
     answers: list[str] = []
     if data is None:

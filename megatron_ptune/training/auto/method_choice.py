@@ -22,13 +22,12 @@ _ABOUT_VIRTUAL_TOKENS = re.compile(
 
 
 def default_method(
-    general: Sequence[str], of_the_task: Sequence[str], resumed: Path | None, *, has_teacher: bool
+    general: Sequence[str], of_the_task: Sequence[str], resumed: Path | None
 ) -> dict[str, Any]:
     """Returns the keys of `model` that choose the method, which the overrides may still change.
 
-    A run that is `resumed` keeps its own. On rows with answers, no prompt comes within a point of
-    an adapter, or 1% of its loss. But a setting that is meant for a prompt would be wrong for an
-    adapter, and a prefix starts from a teacher's text.
+    A run that is `resumed` keeps its own. No prompt comes within a point of an adapter, or 1% of
+    its loss. But a setting that is meant for a prompt would be wrong for an adapter.
     """
     begun = {} if resumed is None else RunFolder(resumed).checkpoints.newest_config()
     if model := begun.get("model"):
@@ -42,9 +41,7 @@ def default_method(
         or any(map(_ABOUT_VIRTUAL_TOKENS.search, of_the_task))
     )
     names_an_adapter = given.lora is not None or given.optim.adapter_lr is not None
-    suits_a_prompt = (
-        has_teacher or given.restore_path or given.optim.changed("name", "lr", "momentum")
-    )
+    suits_a_prompt = given.restore_path or given.optim.changed("name", "lr", "momentum")
     if names_a_prompt or (suits_a_prompt and not names_an_adapter):
         return {"virtual_prompt_style": _STYLES["prefix"]}
     return adapter

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ptune import UserError, load, train
+from megatron_ptune.config.specs.prompt import is_lora
 from megatron_ptune.formats.storage.archive import read_archive
 from megatron_ptune.inference.teacher import document
 from megatron_ptune.inference.teacher.passages import split_passages
@@ -110,10 +111,13 @@ def test_one_command_distils(chat_model, copy_of, tmp_path, capsys, is_chat, fie
         rows = [x | {"messages": [{"role": "user", "content": x["text"]}]} for x in records(20)]
         rows = [{name: row.get(name, row["label"]) for name in fields} for row in rows]
         arguments += ["--data", write_rows(tmp_path / "rows.jsonl", rows)]
+    is_prefix = fields is not None and "label" in fields
+    arguments = ["--method", "prefix"] * is_prefix + arguments
     ptune("train", "--backbone", eager_to_stop(backbone), *arguments, "trainer.max_steps=2")
     assert "KL from the teacher" in capsys.readouterr().err
     (task,) = read_archive(tmp_path / "run").tasks.values()
-    assert task.spec.depth == "layers"
+    assert task.spec.depth == ("layers" if is_prefix else None)
+    assert any(map(is_lora, task.arrays)) != is_prefix
     assert task.settings().items() >= (expected | {"objective": "distillation"}).items()
     (result,) = load(tmp_path / "run").generate(rows[0] if fields else "Why?", tokens_to_generate=2)
     assert result.tokens
