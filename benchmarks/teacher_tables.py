@@ -10,8 +10,14 @@ def _case(name: str) -> Json:
 
 
 def document() -> str:
-    case = _case("document")
-    none, ours, whole = (case[key] for key in ("loss_no_context", "loss", "loss_whole_text"))
-    row = [case["rows"], case["virtual_tokens"], *(f"{x:.3f}" for x in (none, ours, whole))]
-    columns = ["Questions", "Virtual tokens", "No context", "Distilled", "Whole text", "Gap closed"]
-    return table(_NAME, columns, [[*row, f"{(none - ours) / (none - whole):.0%}"]])
+    rows = []
+    for method, name in (
+        ("Prefix of {virtual_tokens} tokens", "document"),
+        ("Adapter", "document-adapter"),
+    ):
+        case = _case(name)
+        none, ours, whole = (case[key] for key in ("loss_no_context", "loss", "loss_whole_text"))
+        row = [method.format(**case), *(f"{x:.3f}" for x in (none, ours, whole))]
+        rows.append([*row, f"{(none - ours) / (none - whole):.0%}", f"{case['gap_closed']:.0%}"])
+    columns = ["Method", "No context", "Distilled", "Whole text", "Gap closed"]
+    return table(_NAME, [*columns, "KL's gap closed"], rows)

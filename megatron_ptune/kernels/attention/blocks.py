@@ -27,21 +27,15 @@ class BlockConfig:
     attend: Block
     query_gradient: Block
     key_gradient: Block
-    decode: Block
 
     @classmethod
     def of(cls, pattern: AttentionPattern) -> Self:
         if pattern.dtype.itemsize > 2:
             size = 32 if pattern.head_size <= 64 else 16
-            return cls(*[Block(size, size, stages=2)] * 4)
+            return cls(*[Block(size, size, stages=2)] * 3)
         if pattern.head_size <= 64:
-            return cls(Block(64, 64), Block(64, 64), Block(32, 64), Block(64, 64))
+            return cls(Block(64, 64), Block(64, 64), Block(32, 64))
         if pattern.head_size <= 128:
             keys = 64 if pattern.bias_factor is None else 32
-            return cls(Block(64, keys), Block(64, 32), Block(32, 64), Block(64, keys))
-        return cls(
-            Block(64, 16, warps=8),
-            Block(64, 16, warps=8),
-            Block(16, 64, warps=8),
-            Block(64, 16, warps=8),
-        )
+            return cls(Block(64, keys), Block(64, 32), Block(32, 64))
+        return cls(Block(64, 16, warps=8), Block(64, 16, warps=8), Block(16, 64, warps=8))

@@ -29,7 +29,7 @@ def list_decode_work(plan: DecodePlan, pattern: AttentionPattern, num_queries: i
     - `items`: a block of query heads, with the keys of their piece.
     - `first_parts` and `part_counts`: each query's partial results. Padding has none.
     """
-    block, count = BlockConfig.of(pattern).decode, plan.num_queries
+    block, count = BlockConfig.of(pattern).attend, plan.num_queries
     # A segment for each sequence's own keys, and then one for each shared prefix.
     queries = np.concatenate([np.arange(count), *(x.queries for x in plan.shared)])
     counts = np.array([1] * count + [len(x.queries) for x in plan.shared], np.int64)

@@ -36,6 +36,7 @@ class Shape:
     run_heads: int
     """How many of each query's heads a block has, in a run of queries."""
     has_runs: bool
+    """Decoding's items have none."""
 
 
 @triton.jit

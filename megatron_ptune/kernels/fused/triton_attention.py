@@ -83,8 +83,7 @@ class TritonAttention(GpuKernel):
         grid = len(self.tensors[items]) // ITEM_SIZE, pattern.key_heads
         if not grid[0]:
             return
-        role = "decode" if "parts" in self.tensors else program.fn.__name__
-        block = getattr(BlockConfig.of(pattern), role)
+        block = getattr(BlockConfig.of(pattern), program.fn.__name__)
         shape = Shape(
             heads=pattern.heads,
             key_heads=pattern.key_heads,
@@ -98,7 +97,7 @@ class TritonAttention(GpuKernel):
             block_queries=block.query_heads,
             block_keys=block.keys,
             run_heads=math.gcd(block.query_heads, pattern.group),
-            has_runs=role != "decode",
+            has_runs="parts" not in self.tensors,
             block_features=max(_SMALLEST_MATMUL, triton.next_power_of_2(pattern.head_size)),
         )
         lists = (self.tensors[name] for name in (items, "queries", "positions", "keys"))

@@ -92,7 +92,7 @@ def test_nearly_all_the_work_on_long_rows_is_in_runs(heads, window):
 def test_a_run_is_consecutive_and_has_nothing_to_mask(case, block):
     plan = AttentionPlan(case.segments, torch.device("cpu"))
     pattern = case.pattern(torch.float32)
-    with patch.object(BlockConfig, "of", lambda _: BlockConfig(*[block] * 4)):
+    with patch.object(BlockConfig, "of", lambda _: BlockConfig(*[block] * 3)):
         arrays = list_work(plan, pattern, plan.num_queries, True).arrays
 
     def assert_plain(indices, entries, keys):

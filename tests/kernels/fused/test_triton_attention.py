@@ -17,7 +17,7 @@ pytestmark = runs_triton
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 EXAMPLES = 3 if ON_REAL_GPU else 15  # on a GPU, each is compiled anew
 PADDINGS = st.sampled_from([None, 0, 5])
-SMALL_BLOCKS = BlockConfig(Block(16, 16), Block(16, 32), Block(32, 16), Block(16, 16))
+SMALL_BLOCKS = BlockConfig(Block(16, 16), Block(16, 32), Block(32, 16))
 
 
 def assert_matches_dense_attention(case, dtype, padding):
