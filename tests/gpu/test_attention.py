@@ -10,13 +10,13 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.kernels.attention import varlen
 from megatron_ptune.kernels.attention.flash import TorchFlashAttention
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern
 from megatron_ptune.kernels.attention.kernel import Masking
 from megatron_ptune.kernels.attention.plan import AttentionPlan, Segment
 from megatron_ptune.kernels.attention.trial import AttentionTrial
-from megatron_ptune.kernels.trial import outcome, require_agreement
 from tests.support.attention import Case, cases, decode_plan
 from tests.support.devices import GPU, needs_gpu
 from tests.support.suites import nightly

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from megatron_ptune.kernels.trial import outcome, require_agreement
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.model.graphs.cuda_graph import Graph, warm_up
 from tests.support.devices import GPU, ON_GPU, needs_gpu
 from tests.support.processes import RUN_MODULE, run

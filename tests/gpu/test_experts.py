@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from megatron_ptune import UserError
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.kernels.linear.grouped import grouped_matmul_waits
-from megatron_ptune.kernels.trial import outcome, require_agreement
 from megatron_ptune.model.layers.feed_forward import Experts
 from megatron_ptune.model.layers.sublayer import ResidualStream
 from tests.support.beside_the_cpu import (

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from megatron_ptune import load, train
+from megatron_ptune.kernels.agreement import DisagreementError
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.layer_kernels import PLAIN
-from megatron_ptune.kernels.trial import DisagreementError, KernelTrial
+from megatron_ptune.kernels.trial import KernelTrial
 from megatron_ptune.model.backbone import open_backbone
 from megatron_ptune.parallel.group import Group
 from tests.support.devices import FUSED_SETTINGS, GPUS, TRITON_DEVICE, runs_triton

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern, GpuKernel
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan, Segment
 from megatron_ptune.kernels.attention.tiled import TiledAttention
 from megatron_ptune.kernels.transfer import to_device
-from megatron_ptune.kernels.trial import outcome, require_agreement
 
 _DEEP_KEYS = 4
 _PADDING = 5

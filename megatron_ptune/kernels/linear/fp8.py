@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
-from megatron_ptune.kernels.trial import outcome, require_agreement
 from megatron_ptune.utils.errors import UserError
 
 # Gradients need range more than they need precision.

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.linear.grouped import GroupedMatrix
-from megatron_ptune.kernels.trial import outcome, require_agreement
 
 # For each expert. Kernels change with the number of rows, and these reach every one.
 _ROW_COUNTS = 1, 3, 17, 33, 65, 193

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_ptune.config.specs.architecture import DeltaNetSpec
+from megatron_ptune.kernels.agreement import outcome, require_agreement
 from megatron_ptune.kernels.recurrence.delta_rule import (
     DecayWeights,
     DeltaInputs,
@@ -13,7 +14,6 @@ from megatron_ptune.kernels.recurrence.delta_rule import (
     delta_rule,
 )
 from megatron_ptune.kernels.recurrence.plan import RecurrencePlan, Span
-from megatron_ptune.kernels.trial import outcome, require_agreement
 
 # Levels of several chunks, of several branches, and of single tokens as in decoding.
 _TREE = (

@@ -7,8 +7,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from megatron_ptune.config.specs.execution import KernelRequest
+from megatron_ptune.kernels.agreement import require_agreement
 from megatron_ptune.kernels.linear.grouped import grouped_matmul_waits
-from megatron_ptune.kernels.trial import require_agreement
 from megatron_ptune.model.fallback import succeeds_on_all_ranks
 from megatron_ptune.model.stage import Stage
 from megatron_ptune.utils.errors import UserError

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from megatron_ptune.kernels.trial import outcome
+from megatron_ptune.kernels.agreement import outcome
 from megatron_ptune.model.batching.microbatch import Microbatch
 from megatron_ptune.model.graphs.buckets import Bucket, Buckets
 from megatron_ptune.model.graphs.cuda_graph import Graph, warm_up

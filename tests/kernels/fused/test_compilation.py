@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from megatron_ptune.config.specs.architecture import DeltaNetSpec
+from megatron_ptune.kernels.agreement import outcome
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan, Segment
 from megatron_ptune.kernels.norm import NormWeights
 from megatron_ptune.kernels.recurrence.mixing import MixerWeights
-from megatron_ptune.kernels.trial import outcome
 from tests.support.devices import GPUS, INTERPRETS
 from tests.support.dry_runs import launches_replaced, step_on_meta_device
 from tests.support.runs import DEEP, KIND_TASK, READING_TASKS, make_config

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from megatron_ptune.config.specs.architecture import Activation, DeltaNetSpec
+from megatron_ptune.kernels.agreement import outcome
 from megatron_ptune.kernels.cross_entropy import LogitShard
 from megatron_ptune.kernels.heads import HeadNorms, Rotation
 from megatron_ptune.kernels.layer_kernels import PLAIN
 from megatron_ptune.kernels.norm import NormWeights
 from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights
 from megatron_ptune.kernels.recurrence.mixing import MixerWeights, States
-from megatron_ptune.kernels.trial import outcome
 from megatron_ptune.parallel.group import Group
 from tests.support.devices import TRITON_DEVICE, TRITON_DTYPES, runs_triton
 

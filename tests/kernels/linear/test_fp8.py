@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from megatron_ptune import UserError
+from megatron_ptune.kernels.agreement import outcome
 from megatron_ptune.kernels.linear.fp8 import Fp8Matrix, check_fp8
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
-from megatron_ptune.kernels.trial import outcome
 from megatron_ptune.model.loading import matrices as matrix_factory
 from megatron_ptune.training.check.memory import estimate_memory
 from tests.support.devices import GPUS, ON_GPU, TRITON_DEVICE

@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ptune.config.specs.architecture import DeltaNetSpec, NormSpec
+from megatron_ptune.kernels.agreement import DisagreementError, outcome
 from megatron_ptune.kernels.recurrence.delta_rule import DecayWeights, DeltaInputs, delta_rule
 from megatron_ptune.kernels.recurrence.delta_trial import DeltaTrial
 from megatron_ptune.kernels.recurrence.linear_attention import LinearAttention, is_installed
 from megatron_ptune.kernels.recurrence.plan import RecurrencePlan, Span
-from megatron_ptune.kernels.trial import DisagreementError, outcome
 from tests.support.devices import GPUS, TRITON_DEVICE, runs_triton
 from tests.support.dry_runs import launches_replaced
 from tests.support.runs import relative_error
