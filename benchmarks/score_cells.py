@@ -80,7 +80,7 @@ CELLS = (
     Cell(CHAT_MODEL, CLINC, 100),
     *(Cell(x, PASSAGES, 100, precision="bf16") for x in (*_SMALL, CHAT_MODEL)),
     *(Cell(x, E2E, 300, seeds=3, precision="bf16") for x in _SMALL),
-    Cell(CHAT_MODEL, CLINC, 300, precision="bf16"),
+    Cell(CHAT_MODEL, CLINC, 300),
     Cell(CHAT_MODEL, SQUAD, 300, precision="bf16"),
 )
 
