@@ -45,6 +45,8 @@ from megatron_ptune.utils.errors import UserError
 
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 _MEMORY_SHARE_TO_PACK = 1 / 16
+# There packing is half of the time to load, gains a batch 5%, and costs one answer 20%.
+_WIDTH_THAT_AVX2_LEAVES_UNPACKED = 2048
 
 
 def choose_for_training(
@@ -70,7 +72,9 @@ def choose_for_training(
     return KernelChoice(precision, world.everyone.broadcast_object(fastest))
 
 
-def choose_for_inference(request: KernelRequest, device: torch.device) -> KernelChoice:
+def choose_for_inference(
+    request: KernelRequest, architecture: Architecture, device: torch.device
+) -> KernelChoice:
     """Returns the precision and the matmul routine for inference.
 
     Decoding's matmuls have few tokens, where packed weights win and need no second copy.
@@ -78,8 +82,12 @@ def choose_for_inference(request: KernelRequest, device: torch.device) -> Kernel
     precision = _precision(request, device)
     if request.matmul != "auto":
         return KernelChoice(precision, request.matmul)
-    can_pack = works(PackedMatrix, device, _DTYPES[precision])
-    return KernelChoice(precision, "onednn-packed" if can_pack else "torch")
+    if not works(PackedMatrix, device, _DTYPES[precision]):
+        return KernelChoice(precision, "torch")
+    is_wide = architecture.hidden_size >= _WIDTH_THAT_AVX2_LEAVES_UNPACKED
+    if is_wide and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return KernelChoice(precision, "onednn")
+    return KernelChoice(precision, "onednn-packed")
 
 
 def build_runtime(

@@ -61,9 +61,8 @@ def load_prompted_stage(
             with suppress(UserError):  # rows of text do without it
                 encoder.fetch_weights()
     world, architecture = join_world(placement), backbone.architecture
-    runtime = build_runtime(
-        request, choose_for_inference(request, world.device), architecture, world
-    )
+    choice = choose_for_inference(request, architecture, world.device)
+    runtime = build_runtime(request, choice, architecture, world)
     layers = placement.stages[world.pipeline.rank]
     stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
     stage.preload_dense_layers()

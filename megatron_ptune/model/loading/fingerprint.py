@@ -62,7 +62,12 @@ class Fingerprint:
 
 
 def _row_sums(rows: Tensor) -> Tensor:
-    bits = rows.float()[..., None].flatten(1).view(torch.int32)
-    if bits.is_cpu:  # NumPy widens them as it adds, with no copy
-        return torch.from_numpy(bits.numpy().view(np.uint32).sum(axis=1, dtype=np.int64))
-    return bits.long().bitwise_and_(2**32 - 1).sum(dim=1)
+    rows = rows[..., None].flatten(1)
+    if not rows.is_cpu:
+        return rows.float().view(torch.int32).long().bitwise_and_(2**32 - 1).sum(dim=1)
+    # NumPy widens the bits as it adds, with no copy. bf16's are the upper half of float32's.
+    if rows.dtype == torch.bfloat16:
+        bits, shift = rows.view(torch.uint16), 16
+    else:
+        bits, shift = rows.float().view(torch.uint32), 0
+    return torch.from_numpy(bits.numpy().sum(axis=1, dtype=np.int64) << shift)

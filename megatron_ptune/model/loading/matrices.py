@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ptune.kernels.layer_kernels import PLAIN
+from megatron_ptune.kernels.linear.blockwise import BlockwiseMatrix
 from megatron_ptune.kernels.linear.fp8 import Fp8Matrix
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix, OneDnnMatrix
 from megatron_ptune.kernels.linear.grouped import GroupedMatrix, QuantizedGroups, quantized_groups
 from megatron_ptune.kernels.linear.integer import IntegerMatrix, fastest_routine
+from megatron_ptune.kernels.linear.published import GroupedRows
 from megatron_ptune.kernels.linear.quantized import (
     HeldRows,
     Nf4Matrix,
@@ -68,6 +70,8 @@ def _dense_matrix(linear: FrozenLinear, held: Tensor | HeldRows, runtime: Runtim
     routine = OneDnnMatrix if issubclass(runtime.matrix, OneDnnMatrix) else FrozenMatrix
     if isinstance(held, QuantizedRows) and held.kind == "int8" and held.codes.is_cpu:
         return RowSumMatrix(RowTable(held), dtype, routine)
+    if isinstance(held, QuantizedRows | GroupedRows) and held.codes.is_cpu:
+        return BlockwiseMatrix(held, dtype, routine)
     return QuantizedMatrix(held, dtype, routine)
 
 
