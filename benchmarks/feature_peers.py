@@ -45,6 +45,48 @@ def encoder(backbone: str, converted: str) -> Peer:
     return lambda rows: list(map(answer, _sorted_batches(rows, "text")))
 
 
+def classifier_training(backbone: str) -> Peer:
+    """PEFT's LoRA on all linear layers: one pass over the rows, in batches of like lengths."""
+
+    def train(rows: Rows) -> None:
+        numbers = {label: number for number, label in enumerate({row["label"] for row in rows})}
+        model, tokenizer = _classifier(backbone, len(numbers))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        rows = sorted(rows, key=lambda row: len(row["text"]))
+        for start in range(0, len(rows), _BATCH):
+            texts = [row["text"] for row in rows[start : start + _BATCH]]
+            wanted = [numbers[row["label"]] for row in rows[start : start + _BATCH]]
+            batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+            with torch.enable_grad():
+                model(**batch, labels=torch.tensor(wanted)).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+
+    return train
+
+
+def onnx_export(backbone: str) -> Peer:
+    """PEFT's `merge_and_unload`, and then PyTorch's exporter."""
+
+    def write(rows: Rows) -> None:
+        model, tokenizer = _classifier(backbone, len({row["label"] for row in rows}))
+        batch = tokenizer([row["text"] for row in rows[:2]], padding=True, return_tensors="pt")
+        names = ["input_ids", "attention_mask"]
+        with tempfile.TemporaryDirectory() as folder:
+            torch.onnx.export(
+                model.merge_and_unload(),
+                tuple(batch[name] for name in names),
+                Path(folder, "model.onnx"),
+                input_names=names,
+                dynamic_axes={name: [0, 1] for name in names},
+                dynamo=False,  # the older exporter is the faster one
+            )
+
+    return write
+
+
 def speech(backbone: str, speech_encoder: str, shard: str) -> Peer:
     """transformers' Whisper encoder, whose frames go into T5."""
     import soundfile
@@ -129,6 +171,16 @@ def _decoder(backbone: str) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(backbone)
     tokenizer.pad_token = tokenizer.eos_token
     return AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32), tokenizer
+
+
+def _classifier(backbone: str, labels: int) -> tuple[Any, Any]:
+    import peft
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        backbone, num_labels=labels
+    )
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=16, target_modules="all-linear")
+    return peft.get_peft_model(model, config).eval(), AutoTokenizer.from_pretrained(backbone)
 
 
 def _merged(backbone: str, adapter: str) -> tuple[Any, Any]:

@@ -54,18 +54,24 @@ class Bench:
         path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
         return path
 
-    def adapter(self, backbone: str, task: Json, rows: Sequence[Json], *overrides: str) -> Path:
-        """Returns the archive of a few steps, since only time is measured."""
+    def config(self, backbone: str, task: Json, rows: Sequence[Json]) -> Path:
+        """Returns the file of an adapter's config, whose run has a new folder."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
         model: Json = {
             "language_model_path": backbone,
             "virtual_prompt_style": "no-prompts",
             "lora": {},
+            "task_templates": [{"taskname": "task", **task}],
+            "data": {"train_ds": str(self.file(rows))},
         }
-        model |= {"task_templates": [{"taskname": "task", **task}]}
-        config = {"model": model | {"data": {"train_ds": str(self.file(rows))}}}
-        folder = f"exp_manager.explicit_log_dir={tempfile.mkdtemp(dir=self.scratch)}"
-        settings = [folder, "exp_manager.report_rows=0", "trainer.max_steps=20", *overrides]
-        return megatron_ptune.train(config, settings)
+        run = {"explicit_log_dir": str(folder / "run"), "report_rows": 0}
+        (folder / "config.yaml").write_text(json.dumps({"model": model, "exp_manager": run}))
+        return folder / "config.yaml"
+
+    def adapter(self, backbone: str, task: Json, rows: Sequence[Json], *overrides: str) -> Path:
+        """Returns the archive of a few steps, since only time is measured."""
+        config = self.config(backbone, task, rows)
+        return megatron_ptune.train(config, ["trainer.max_steps=20", *overrides])
 
     def for_peft(self, archive: Path) -> str:
         _ptune("export", archive, "--format", "peft", "--output", archive.with_name("peft"))
@@ -129,6 +135,28 @@ def bert(bench: Bench) -> Iterator[Json]:
             texts = [{"text": row["text"], "query": row["text"]} for row in rows]
             ratios = bench.answering(archive, ["encoder", _BERT, converted], texts)
             yield {"feature": f"BERT, {objective}", "input": name, "peer": "CTranslate2"} | ratios
+
+
+def classifier(bench: Bench) -> Iterator[Json]:
+    task = {"objective": "classification", "prompt_template": "{text}"}
+    task |= _BERT_TASKS["classification"]
+    short = bench.rows("banking77/training.jsonl", 3200, text="text", label="label")
+    passages = bench.rows("squad/training.jsonl", 1000, text="context")
+    long = [row | {"label": str(n % 4)} for n, row in enumerate(passages) if len(row["text"]) < 900]
+    for name, rows in {"3,200 short rows": short, "320 passages": long[:320]}.items():
+        settings = ["model.global_batch_size=32", f"trainer.max_steps={len(rows) // 32}"]
+        settings += ["trainer.precision=32"]
+        ours = ["train", "--config", bench.config(_BERT, task, rows), *settings]
+        ratios = {"command": bench.command(ours, ["classifier_training", _BERT], rows)}
+        ratios["python"] = bench.ratio(
+            partial(megatron_ptune.train, bench.config(_BERT, task, rows), settings),
+            partial(feature_peers.classifier_training(_BERT), rows),
+        )
+        yield {"feature": "BERT, training", "input": name, "peer": "PEFT"} | ratios
+    archive = bench.adapter(_BERT, task, short)
+    ours = ["export", archive, "--format", "onnx", "--output", bench.scratch / "onnx"]
+    ratio = bench.command(ours, ["onnx_export", _BERT], short)
+    yield {"feature": "Export, ONNX", "input": "MiniLM", "peer": "PyTorch", "command": ratio}
 
 
 def speech(bench: Bench) -> Iterator[Json]:
@@ -206,7 +234,7 @@ def _module(name: str, *arguments: object) -> None:
 
 
 _ptune = partial(_module, "megatron_ptune")
-_PARTS = {part.__name__: part for part in (bert, speech, choices, archives, loading)}
+_PARTS = {part.__name__: part for part in (bert, classifier, speech, choices, archives, loading)}
 
 
 def main() -> None:
