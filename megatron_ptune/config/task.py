@@ -26,6 +26,7 @@ Metric = Annotated[
         "valid_json",
         "field_accuracy",
         "label_f1",
+        "call_accuracy",
         "entity_f1",
         "mrr",
     ],

@@ -13,7 +13,9 @@ from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.conversation_source import Conversation, ConversationSource
 from megatron_ptune.data.long_texts import overflow_at
 from megatron_ptune.data.records import BadRowError, Record, TooLongError, to_json
-from megatron_ptune.data.row_encoder import RowEncoder
+from megatron_ptune.data.replies.forms import ReplyForm
+from megatron_ptune.data.replies.reply_probes import ReplyForms
+from megatron_ptune.data.row_encoder import AskedTurn, RowEncoder
 from megatron_ptune.data.rows import Row, TokenizedInput
 from megatron_ptune.data.template_filling import FilledTemplate
 from megatron_ptune.data.tokenization.chat_template import may_start_with_bos
@@ -23,6 +25,9 @@ from megatron_ptune.data.tokenization.jinja_client import RunawayTemplateError, 
 from megatron_ptune.data.tokenization.omissions import OmissionError
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _CHARACTERS_BEFORE_A_CHOICE = 200
 
@@ -59,6 +64,7 @@ class ConversationEncoder(RowEncoder):
                 "chat_template of its own, or write the turns out in a prompt_template."
             ) from None
         self._source = ConversationSource(template, tokenizer)
+        self._replies = ReplyForms(self.writer, tokenizer)
         self._answer_lead, self.answer_tail = self.writer.head, self.writer.tail
         self.answer_head = tokenizer.without_special(self.writer.head).strip()
         self.boundaries = replace(self.boundaries, answer_closing=())
@@ -149,13 +155,51 @@ class ConversationEncoder(RowEncoder):
             lambda x: self._prompt_length(x) + needed,
             spare=0 if choices else max(0, min(room, self._max_length // 2) - needed),
         )
-        ids = self.tokenizer.encode(self._prompt(conversation))
+        prompt = self._prompt(conversation)
         return TokenizedInput(
             encoder_ids=None,
-            decoder_ids=self._array(self._with_prompt(ids)),
+            decoder_ids=self._array(self._with_prompt(self.tokenizer.encode(prompt))),
             choices=choices,
             truncated=conversation is not whole,
+            reply=self._reply_form(prompt, conversation),
         )
+
+    def asked_turns(self, record: Record) -> list[AskedTurn]:
+        if not self._has_replies:
+            return []
+        whole, turns = self._source.answered(record), []
+        for turn in self._learned_turns(whole):
+            conversation = whole.learning([turn])
+            with self._as_the_rows_fault():
+                reply = self._replies.expected(conversation.messages, conversation.options)
+            asked = Record(record.origin, self._source.answered_fields(conversation))
+            has_tools = bool(conversation.options.get("tools"))
+            turns.append(AskedTurn(turn, asked, reply, has_tools and self._scores_calls))
+        return turns
+
+    @cached_property
+    def _scores_calls(self) -> bool:
+        if not self._replies.reads_calls:
+            logger.warning(
+                f"The chat template of {self.task.name!r} writes tool calls in a form that cannot "
+                "be read back, so they are scored as text, and cannot be served. To have them as "
+                "calls, tune with chat_template: built-in-tools."
+            )
+        return self._replies.reads_calls
+
+    @property
+    def _has_replies(self) -> bool:
+        return self.task.template.messages_field is not None and not self.task.choices
+
+    def _reply_form(self, prompt: str, conversation: Conversation) -> ReplyForm | None:
+        if not self._has_replies:
+            return None
+        options = {**(self.task.template.chat_template_kwargs or {}), **conversation.options}
+        with self._as_the_rows_fault():
+            form = self._replies.after(prompt, options)
+        # Under a grammar, a teacher's answers are learned as they follow an empty block.
+        is_direct = self.asks_as_a_teacher and form.reasons == "maybe"
+        return replace(form, reasons="never") if is_direct else form
 
     def _fitted(
         self,

@@ -9,7 +9,14 @@ from typing import Any
 from megatron_ptune.config.specs.template import Template
 from megatron_ptune.config.specs.template_syntax import Field, Text, field_names, present_parts
 from megatron_ptune.data.answers import gives_answer, read_answers
-from megatron_ptune.data.conversations import is_turn, is_turn_list, read_options, read_turns
+from megatron_ptune.data.conversations import (
+    answered_calls,
+    is_turn,
+    is_turn_list,
+    read_options,
+    read_turns,
+    turn_of_calls,
+)
 from megatron_ptune.data.long_texts import overflow_at
 from megatron_ptune.data.nested_cells import unfolded
 from megatron_ptune.data.records import BadRowError, Record
@@ -116,6 +123,8 @@ class ConversationSource:
             )
         if answers := self.answers(record):
             conversation.messages.append({"role": "assistant", "content": answers[0]})
+        elif name is not None and (calls := self._calls(record, name)) is not None:
+            conversation.messages.append(turn_of_calls(calls, name))
         elif name is not None:
             conversation.messages.extend(read_turns(record, name, "assistant"))
         if not (turns := conversation.learned_turns):
@@ -128,9 +137,9 @@ class ConversationSource:
         return replace(conversation, messages=conversation.messages[: turns[-1] + 1])
 
     def answers(self, record: Record) -> list[str]:
-        """Returns the answers in an `answer_field` that holds no turns."""
+        """Returns the answers in an `answer_field` that holds no turns and no tool calls."""
         name = self._template.answer_field
-        if name is None:
+        if name is None or self._calls(record, name) is not None:
             return []
         value = unfolded(record.value(name))
         is_one_turn = is_turn(value) and self._template.answer_format != "json"
@@ -170,6 +179,12 @@ class ConversationSource:
 
         ends = [0, *self._tokenizer.encode_with_ends(text)[1][:-1]]
         return [partial(cut_at, end) for end in reversed(ends)]
+
+    def _calls(self, record: Record, name: str) -> list[Any] | None:
+        template = self._template
+        if template.messages_field is None or template.answer_format != "text" or self._as_given:
+            return None
+        return answered_calls(record, name)
 
     def _given(self, record: Record) -> Conversation:
         name = self._template.messages_field

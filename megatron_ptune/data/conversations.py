@@ -41,6 +41,33 @@ def is_turn_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(map(is_turn, value))
 
 
+def answered_calls(record: Record, name: str) -> list[Any] | None:
+    """Returns the tool calls that an answer's field holds, or None if it holds something else.
+
+    JSON text counts, and so does a list of no calls, only in a row that has tools.
+    """
+    given, has_tools = record.value(name), record.has("tools") or record.has("functions")
+    calls = _unfolded_text(given) if has_tools else given
+    calls = [calls] if has_tools and isinstance(calls, Mapping) else calls
+    is_list = isinstance(calls, list) and (has_tools or bool(calls))
+    return calls if is_list and all(map(_is_call, calls)) else None
+
+
+def _is_call(value: Any) -> bool:
+    function = value.get("function", value) if isinstance(value, Mapping) else None
+    return isinstance(function, Mapping) and function.keys() - {"id", "type"} == {
+        "name",
+        "arguments",
+    }
+
+
+def turn_of_calls(calls: list[Any], name: str) -> Message:
+    """Returns the assistant's turn that makes a field's calls. If there are none, it says `[]`."""
+    return _message(
+        {"role": "assistant", "content": "" if calls else "[]", "tool_calls": calls}, name
+    )
+
+
 def read_turns(record: Record, name: str, role_of_text: str) -> list[Message]:
     """Returns a field's turns as OpenAI's messages. Plain text is one turn."""
     given = record.value(name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -24,12 +24,23 @@ from megatron_ptune.data.answers import gives_answer, read_answers
 from megatron_ptune.data.bad_answers import check_answer_is_good
 from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.data.records import BadRowError, Record, TooLongError, attachment_types
+from megatron_ptune.data.replies.reading import Reply
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds, TokenizedInput
 from megatron_ptune.data.template_filling import FilledTemplate, TemplateFiller
 from megatron_ptune.data.tokenization.reasoning import CLOSING
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.utils.cache import source_digest
 from megatron_ptune.utils.errors import counted
+
+
+class AskedTurn(NamedTuple):
+    """One of a conversation's turns that are scored."""
+
+    number: int
+    record: Record
+    """The conversation up to it."""
+    reply: Reply
+    has_tools: bool
 
 
 class RowEncoder:
@@ -126,6 +137,10 @@ class RowEncoder:
     def answer(self, record: Record) -> str | None:
         """Returns the answer to learn."""
         return next(iter(self.answers(record)), None)
+
+    def asked_turns(self, record: Record) -> list[AskedTurn]:
+        """Returns the turns to score, if the record is a conversation of free replies."""
+        return []
 
     def learned_records(self, record: Record) -> list[Record]:
         """Returns a record for each row that this one gives. Raises BadRowError."""

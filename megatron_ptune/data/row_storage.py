@@ -22,6 +22,7 @@ INDEX = np.dtype(
         ("encoder_tokens", "<u4"),
         ("decoder_tokens", "<u4"),
         ("answer_tokens", "<u4"),
+        ("longest_answer", "<u4"),
         ("targets", "<u4"),
         ("unknown_tokens", "<u4"),
         ("external_tokens", "<u4"),
@@ -82,10 +83,12 @@ def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int
     encoder_tokens = len(ids) - len(row.decoder_ids)
     labels = None if row.labels is None else astuple(row.labels)
     learned = _what_is_learned(row, encoder_tokens, labels) + encoder.unseen_text(record)
+    answer_tokens = len(row.decoder_ids) - row.answer_start
     columns = (
         encoder_tokens,
         len(row.decoder_ids),
-        len(row.decoder_ids) - row.answer_start,
+        answer_tokens,
+        max([answer_tokens, *(stop - start for start, stop in row.earlier_answers)]),
         row.num_targets,
         ids.tolist().count(encoder.tokenizer.unknown_id),
         sum(attachment.positions for attachment in row.attachments),

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ptune.config.specs.external import Attachment
+from megatron_ptune.data.replies.forms import ReplyForm
 
 TokenIds = NDArray[np.int32]
 """Vocabulary ids. A negative id, `~k`, stands for the k-th virtual token of the row's task."""
@@ -75,6 +76,12 @@ class Row:
         return np.flatnonzero(is_target[1:])
 
     @property
+    def earlier_answers(self) -> tuple[tuple[int, int], ...]:
+        """The spans of a conversation's learned turns before the last, if no input is learned."""
+        spans = self.target_spans
+        return spans[:-1] if spans and spans[-1][0] == self.answer_start else ()
+
+    @property
     def num_targets(self) -> int:
         """What the loss is averaged over: tokens, words, or the row as a whole."""
         if self.labels is None:
@@ -113,6 +120,8 @@ class TokenizedInput:
     """The text that `words` are from."""
     second_start: int = 0
     """As in `InputSequence`."""
+    reply: ReplyForm | None = None
+    """For a conversation, how to read the answer's reasoning and tool calls."""
 
     def __len__(self) -> int:
         return self.prompt_tokens + sum(map(len, self.choices.values()))

@@ -38,6 +38,13 @@ class ApiError(Exception):
         super().__init__(message[:_LONGEST_MESSAGE])
         self.status, self.param, self.code = status, param, code
 
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """Returns the error with its parameter under any other name that `names` has for it."""
+        if self.param is None or self.param not in names:
+            return self
+        message = str(self).replace(self.param, names[self.param], 1)
+        return ApiError(self.status, message, names[self.param], self.code)
+
     def as_json(self) -> str:
         """Returns the body in ASCII, since what it quotes may not be valid Unicode."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"

@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from megatron_ptune.config.specs.prompt import Prompt
 from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.loading.model_plan import ModelPlan
 from megatron_ptune.model.layers.sentence_layers import read_dense_layers
 from megatron_ptune.server.api_errors import ApiError, refusal
 from megatron_ptune.server.engine_loop import AddTask, Command, RetireTask
+from megatron_ptune.server.fingerprints import system_fingerprint
 from megatron_ptune.server.plan import ServedTask, backbone_name, backbone_task
 from megatron_ptune.utils.errors import UserError, suggest
 from megatron_ptune.utils.logs import get_logger
@@ -25,6 +28,7 @@ class Model:
     name: str
     builder: RequestBuilder
     """The builder of its task's requests, or for the backbone of plain prompts."""
+    fingerprint: str
     bare: RequestBuilder | None = None
     """The backbone's task without a prompt: its chat, or BERT's embeddings."""
     is_backbone: bool = False
@@ -49,17 +53,22 @@ class Catalog:
     """
 
     def __init__(
-        self, plan: ModelPlan, send: Callable[[Command], None], overrides: Sequence[str] = ()
+        self,
+        plan: ModelPlan,
+        loaded: BackboneRecord,
+        send: Callable[[Command], None],
+        overrides: Sequence[str] = (),
     ) -> None:
         self._plan, self._send = plan, send
+        self._weights = f"{loaded.fingerprint} {plan.kernels.weight_format}"
         self._versions = count(1)
         self._tasks: Mapping[str, ServedTask] = {}
         self._why_no_rows: str | None = None
         """Why the bare backbone gives no chats or embeddings, though it should."""
         plain = RequestBuilder(plan.plain, {}, plan.backbone, plan.tokenizer)
-        self._backbone = Model(
-            backbone_name(plan), plain, self._backbone_builder(overrides), is_backbone=True
-        )
+        name, bare = backbone_name(plan), self._backbone_builder(overrides)
+        fingerprint = self._announced(name, (bare or plain).encoder.task, None)
+        self._backbone = Model(name, plain, fingerprint, bare, is_backbone=True)
         self.models = {self._backbone.name: self._backbone}
         """All models. The mapping is replaced whole, so any thread may read it."""
 
@@ -85,11 +94,20 @@ class Catalog:
         """Serve these tasks. Accepted requests end with the prompt that they began with."""
         earlier = self.models
         kept = {name for name, task in tasks.items() if self._tasks.get(name) is task}
-        models = {x: earlier[x] if x in kept else Model(x, self._add(tasks[x])) for x in tasks}
+        models = {x: earlier[x] if x in kept else self._model(x, tasks[x]) for x in tasks}
         self.models = models | {self._backbone.name: self._backbone}
         for name in self._tasks.keys() - kept:
             self._send(RetireTask(earlier[name].builder.encoder.task.name))
         self._tasks = tasks
+
+    def _model(self, name: str, task: ServedTask) -> Model:
+        return Model(name, self._add(task), self._announced(name, task.spec, task.prompt))
+
+    def _announced(self, name: str, spec: TaskSpec, prompt: Prompt | None) -> str:
+        """Returns a model's fingerprint, and logs it, so that a reply can be traced to its day."""
+        fingerprint = system_fingerprint(self._weights, spec, prompt)
+        logger.info(f"{name} is {fingerprint}")
+        return fingerprint
 
     def _add(self, task: ServedTask) -> RequestBuilder:
         """Send a task to the engine under a new name, since it may hold an earlier version."""

@@ -37,7 +37,9 @@ def options_of(body: GenerationBody) -> dict[str, Any]:
         "end_strings": [body.stop] if isinstance(body.stop, str) else body.stop,
     }
     options = {key: value for key, value in options.items() if value is not None}
-    if _samples(body):
+    if body.top_p == 0:  # which leaves the likeliest token alone
+        options["temperature"] = 0
+    elif _samples(body):
         options["greedy"] = False
     match body.response_format:
         case SchemaFormat(json_schema=named):
@@ -78,9 +80,17 @@ def sequences_for(
     if body.length_penalty is not None and params.beams == 1:
         raise refusal("length_penalty", "is for beam search. Give num_beams too.")
     if body.ignore_eos and params.grammar is not None:
-        raise refusal("ignore_eos", "cannot be used with a schema or a regex. Leave one out.")
+        raise refusal(
+            "ignore_eos", "cannot be used with a schema, a regex or a bound call. Leave one out."
+        )
+    if params.grammar is not None and (params.beams > 1 or params.min_tokens):
+        param = "num_beams" if params.beams > 1 else "min_tokens"
+        raise refusal(param, "cannot be used with a call that is required or strict. Leave it out.")
     params = replace(
         params,
+        frequency_penalty=body.frequency_penalty or 0.0,
+        presence_penalty=body.presence_penalty or 0.0,
+        logit_bias=_logit_bias(body, builder),
         max_tokens=params.max_tokens if wanted is None else wanted,
         logprobs=body.likeliest is not None,
         top_logprobs=body.likeliest or 0,
@@ -96,6 +106,14 @@ def sequences_for(
     return [replace(request, params=replace(params, seed=x), streams=streams) for x in seeds]
 
 
+def _logit_bias(body: GenerationBody, builder: RequestBuilder) -> dict[int, float]:
+    biases = {int(id_): bias for id_, bias in (body.logit_bias or {}).items()}
+    if (highest := max(biases, default=0)) >= builder.vocabulary_size:
+        problem = f"has the id {highest}, but the model has {builder.vocabulary_size:,} tokens."
+        raise refusal("logit_bias", f"{problem} Use its own tokenizer's ids.")
+    return biases
+
+
 def _scores_prompt(body: GenerationBody) -> bool:
     return isinstance(body, CompletionBody) and bool(body.echo) and body.logprobs is not None
 
@@ -107,10 +125,15 @@ def _samples(body: GenerationBody) -> bool:
 
 
 def _check_for_choices(body: GenerationBody, request: Request, *, is_written: bool) -> None:
-    """Refuse the parameters that have nothing to act on when a choice is given whole."""
+    """Refuse the parameters that have nothing to act on when a choice is given whole.
+
+    Those of sampling are taken, since clients send them unasked. The likeliest choice is given.
+    """
     unusable = {
-        "temperature" if body.temperature else "top_k" if body.top_k else "top_p": _samples(body),
         "repetition_penalty": body.repetition_penalty not in (None, 1),
+        "frequency_penalty": body.frequency_penalty,
+        "presence_penalty": body.presence_penalty,
+        "logit_bias": body.logit_bias,
         "num_beams": body.num_beams not in (None, 1),
         "min_tokens": body.min_tokens,
         "ignore_eos": body.ignore_eos,

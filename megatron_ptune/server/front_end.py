@@ -9,6 +9,7 @@ from pathlib import Path
 import uvicorn
 
 from megatron_ptune.config.specs.server_settings import ServerSettings
+from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.inference.engine.grammars import check_grammars_apart
 from megatron_ptune.inference.engine.step_output import StepOutput
 from megatron_ptune.inference.loading.model_plan import ModelPlan
@@ -35,9 +36,11 @@ _STOPPING = "The server is shutting down."
 class FrontEnd:
     """The HTTP server and the watcher of the prompt folder, with their threads."""
 
-    def __init__(self, plan: ModelPlan, settings: ServerSettings, loop: EngineLoop) -> None:
+    def __init__(
+        self, plan: ModelPlan, loaded: BackboneRecord, settings: ServerSettings, loop: EngineLoop
+    ) -> None:
         self._settings, self._loop = settings, loop
-        self.catalog = Catalog(plan, loop.send, settings.overrides)
+        self.catalog = Catalog(plan, loaded, loop.send, settings.overrides)
         metrics = Metrics(loop, lambda: len(self.catalog.models))
         self._broker = Broker(
             loop.send, loop.engine.limits.max_sequences + settings.max_queue, metrics

@@ -2,8 +2,12 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
+
+
+def _is_none(value: object) -> bool:
+    return value is None
 
 
 class Usage(BaseModel):
@@ -47,7 +51,7 @@ class Choice(BaseModel):
     """One of a request's answers, with what a task adds to OpenAI's fields."""
 
     index: int
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     probabilities: dict[str, float] | None = None
     entities: list[dict[str, Any]] | None = None
     truncated: bool | None = None
@@ -60,12 +64,31 @@ class CompletionChoice(Choice):
     logprobs: CompletionLogprobs | None
 
 
+class FunctionCall(BaseModel):
+    """A function's name, and its arguments as JSON text."""
+
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    """One of a turn's calls."""
+
+    index: int
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
 class Message(BaseModel):
     """The assistant's turn, or in a stream a part of it."""
 
     role: Literal["assistant"] | None
     """In a stream, only a choice's first chunk has it."""
-    content: str
+    content: str | None
+    """None for a turn that has only calls."""
+    reasoning_content: str | None = Field(default=None, exclude_if=_is_none)
+    tool_calls: list[ToolCall] | None = Field(default=None, exclude_if=_is_none)
 
 
 class ChatChoice(Choice):
@@ -88,6 +111,7 @@ class Reply(BaseModel):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage | None
 
 
@@ -126,6 +150,7 @@ class Embeddings(BaseModel):
 
     object: Literal["list"] = "list"
     model: str
+    system_fingerprint: str
     data: list[Embedding]
     usage: Usage
 
@@ -137,6 +162,7 @@ class ModelCard(BaseModel):
     id: str
     created: int
     owned_by: str = "megatron-ptune"
+    system_fingerprint: str
     max_model_len: int
     fields: list[str]
 

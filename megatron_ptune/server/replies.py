@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -36,11 +37,14 @@ class _Answer:
         self.is_unsent = True
         self._text, self._tokens = "", list[ScoredToken]()
         self._sent = 0
-        self._spelling = TextTokens(request.head)
+        self._reasoning, self._reasoning_sent = "", 0
+        self._spelling = TextTokens()
 
     def add(self, output: StepOutput) -> None:
         self.result = result = output.result
         self._text = self._text + output.text if result is None else result.text
+        self._reasoning = (result and result.reasoning) or self._reasoning + output.reasoning
+        self._spelling.skipped = output.text_start
         self._tokens += output.tokens
         self.prompt_tokens += output.prompt_tokens
         self.length = self.length + len(output.tokens) if result is None else len(result.tokens)
@@ -58,12 +62,18 @@ class _Answer:
         # Clients that score a prompt find its end by counting back, so there every token is listed.
         return news, [x for x in tokens if x.piece or self.request.params.prompt_logprobs]
 
+    def take_reasoning(self) -> str:
+        """Returns the reasoning that has not been sent."""
+        news, self._reasoning_sent = self._reasoning[self._reasoning_sent :], len(self._reasoning)
+        return news
+
     def outcome(self) -> dict[str, Any]:
         if (result := self.result) is None:
             return {"index": self.index}
+        reason = result.finish_reason
         return {
             "index": self.index,
-            "finish_reason": "length" if result.finish_reason == "length" else "stop",
+            "finish_reason": reason if reason in ("length", "tool_calls") else "stop",
             "probabilities": result.probabilities,
             "entities": result.entities,
             "truncated": result.truncated,
@@ -75,12 +85,18 @@ class ReplyWriter(ABC):
 
     _id_prefix: ClassVar[str]
 
-    def __init__(self, body: GenerationBody, job: Job, speller: TokenSpeller) -> None:
+    def __init__(
+        self, body: GenerationBody, job: Job, fingerprint: str, speller: TokenSpeller
+    ) -> None:
         self._body, self._job, self._speller = body, job, speller
         self._answers = [_Answer(index, x, speller) for index, x in enumerate(job.requests)]
         self._prompt_tokens = sum(x.input.prompt_tokens for x in job.requests[:: body.n or 1])
-        id_, now = f"{self._id_prefix}-{uuid.uuid4().hex}", int(time.time())
-        self._heading: dict[str, Any] = {"id": id_, "created": now, "model": body.model}
+        self._heading: dict[str, Any] = {
+            "id": new_id(self._id_prefix),
+            "created": int(time.time()),
+            "model": body.model,
+            "system_fingerprint": fingerprint,
+        }
 
     async def whole(self) -> str:
         """Returns the reply's JSON, built off the event loop since that may take seconds."""
@@ -118,10 +134,12 @@ class ReplyWriter(ABC):
 class CompletionWriter(ReplyWriter):
     """The writer of replies to /v1/completions."""
 
-    _id_prefix = "cmpl"
+    _id_prefix = "cmpl-"
 
-    def __init__(self, body: CompletionBody, job: Job, speller: TokenSpeller) -> None:
-        super().__init__(body, job, speller)
+    def __init__(
+        self, body: CompletionBody, job: Job, fingerprint: str, speller: TokenSpeller
+    ) -> None:
+        super().__init__(body, job, fingerprint, speller)
         self._echoed = body.prompts if body.echo else None
         self._echo_lengths = [0] * len(job.requests)
 
@@ -157,7 +175,7 @@ class CompletionWriter(ReplyWriter):
 class ChatWriter(ReplyWriter):
     """The writer of replies to /v1/chat/completions."""
 
-    _id_prefix = "chatcmpl"
+    _id_prefix = "chatcmpl-"
 
     def _chunks_of(self, answer: _Answer, usage: wire.Usage | None) -> list[wire.Reply]:
         """Returns the next chunks. The first has no tokens, which OpenAI's client counts twice."""
@@ -181,12 +199,33 @@ class ChatWriter(ReplyWriter):
     def _choice(self, answer: _Answer, message_key: str) -> dict[str, Any]:
         is_first, top = answer.is_unsent, self._body.likeliest
         text, tokens = answer.take()
-        message = wire.Message(role="assistant" if is_first else None, content=text)
+        calls = [] if answer.result is None else wire_calls(answer.result)
+        message = wire.Message(
+            role="assistant" if is_first else None,
+            content=(text or None) if calls else text,
+            reasoning_content=answer.take_reasoning() or None,
+            tool_calls=calls or None,
+        )
         logprobs = None if top is None else self._speller.for_chat(tokens, top)
         return answer.outcome() | {message_key: message, "logprobs": logprobs}
 
 
-async def embeddings_reply(body: EmbeddingBody, job: Job) -> wire.Embeddings:
+def new_id(prefix: str) -> str:
+    """Returns a random id."""
+    return f"{prefix}{uuid.uuid4().hex}"
+
+
+def wire_calls(result: Generation) -> list[wire.ToolCall]:
+    """Returns an answer's calls, each with a new id."""
+    calls = []
+    for index, call in enumerate(result.tool_calls or ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        function = wire.FunctionCall(name=call["function"]["name"], arguments=arguments)
+        calls.append(wire.ToolCall(index=index, id=new_id("call_"), function=function))
+    return calls
+
+
+async def embeddings_reply(body: EmbeddingBody, job: Job, fingerprint: str) -> wire.Embeddings:
     """Returns the reply to /v1/embeddings, once all of the job's texts are embedded."""
     data = []
     async for index, output in job.outputs():
@@ -198,7 +237,8 @@ async def embeddings_reply(body: EmbeddingBody, job: Job) -> wire.Embeddings:
             wire.Embedding(index=index, embedding=vector, truncated=output.result.truncated)
         )
     usage = _usage(sum(request.input.prompt_tokens for request in job.requests), 0)
-    return wire.Embeddings(model=body.model, data=sorted(data, key=lambda x: x.index), usage=usage)
+    data.sort(key=lambda embedding: embedding.index)
+    return wire.Embeddings(model=body.model, system_fingerprint=fingerprint, data=data, usage=usage)
 
 
 def _usage(given: int, written: int) -> wire.Usage:

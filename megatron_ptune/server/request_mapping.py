@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import filterfalse
 from typing import Any, NoReturn
@@ -9,11 +10,13 @@ from typing import Any, NoReturn
 from megatron_ptune.config.specs.template_syntax import Field, Text, present_parts
 from megatron_ptune.data.conversations import read_turns
 from megatron_ptune.data.records import BadRowError, Record, TooLongError
+from megatron_ptune.inference.engine.reply_grammar import ToolChoice
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
 from megatron_ptune.server.api_errors import ApiError, from_ptune_error, refusal, too_long
 from megatron_ptune.server.catalog import Model
 from megatron_ptune.server.decoding_options import options_of, sequences_for
 from megatron_ptune.server.openai_requests import ChatBody, CompletionBody, EmbeddingBody
+from megatron_ptune.server.tool_choice import check_calls_can_be_read, template_fields, tool_choice
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.utils.errors import UserError
 
@@ -53,12 +56,22 @@ def chat_requests(model: Model, body: ChatBody) -> list[Request]:
             raise refusal("messages", "the last one is the assistant's. End with the user's.")
         else:
             given = messages
-        _check_size(model, builder, "messages", [given, body.fields])
+        tools, options = tool_choice(body), template_fields(body, builder.encoder.task.template)
+        _check_size(model, builder, "messages", [given, body.fields, options])
         row = _row(builder, "messages", given, body.fields)
-        if not model.is_backbone:
-            return sequences_for(body, builder.for_row(row), builder)
-        request = _uncut(builder, row)
-        return sequences_for(body, request, builder, builder.room_after(request.input))
+        row = replace(row, fields={**row.fields, **options})
+        request = _request(model, builder, row, tools)
+        check_calls_can_be_read(body, request)
+        room = builder.room_after(request.input) if model.is_backbone else None
+        return sequences_for(body, request, builder, room)
+
+
+def _request(model: Model, builder: RequestBuilder, row: Record, tools: ToolChoice) -> Request:
+    """Returns a row's request, or refuses a row that the model would have to cut and may not."""
+    request = builder.for_row(row, None if model.cuts_inputs else 1, tools)
+    if request.input.truncated and not model.cuts_inputs:
+        raise _over_the_limit(builder, row.origin)
+    return request
 
 
 def embedding_requests(model: Model, body: EmbeddingBody) -> Iterator[Request]:
@@ -72,7 +85,7 @@ def embedding_requests(model: Model, body: EmbeddingBody) -> Iterator[Request]:
         for text in body.texts:
             _check_size(model, builder, "input", text)
             row = Record("input", {body.input_type: text})
-            yield builder.for_row(row) if model.cuts_inputs else _uncut(builder, row)
+            yield _request(model, builder, row, ToolChoice())
 
 
 def _check_size(model: Model, builder: RequestBuilder, param: str, given: Any) -> None:
@@ -169,14 +182,6 @@ def _row(
 
 def _refuse_recording(_: str) -> NoReturn:
     raise refusal("fields", "names a recording, and the server opens no file. Use `ptune predict`.")
-
-
-def _uncut(builder: RequestBuilder, row: Record) -> Request:
-    """Returns the row's request, or refuses a row that would have to be cut."""
-    request = builder.for_row(row, room=1)
-    if request.input.truncated:
-        raise _over_the_limit(builder, row.origin)
-    return request
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Response
@@ -15,9 +16,10 @@ from starlette.exceptions import HTTPException
 
 from megatron_ptune.config.specs.server_settings import ServerSettings
 from megatron_ptune.data.records import Number
+from megatron_ptune.inference.engine.requests import Request
 from megatron_ptune.server import openai_responses as wire
 from megatron_ptune.server.api_errors import ApiError, ErrorResponse, from_invalid_body
-from megatron_ptune.server.broker import Broker, Build, Job
+from megatron_ptune.server.broker import Broker, Job
 from megatron_ptune.server.catalog import Catalog, Model
 from megatron_ptune.server.guards import Guards
 from megatron_ptune.server.openai_requests import (
@@ -25,7 +27,7 @@ from megatron_ptune.server.openai_requests import (
     ChatBody,
     CompletionBody,
     EmbeddingBody,
-    GenerationBody,
+    SamplingBody,
 )
 from megatron_ptune.server.prometheus import Metrics
 from megatron_ptune.server.replies import (
@@ -39,6 +41,8 @@ from megatron_ptune.server.request_mapping import (
     completion_requests,
     embedding_requests,
 )
+from megatron_ptune.server.responses_reply import ResponseWriter
+from megatron_ptune.server.responses_request import CHAT_NAMES, ResponsesBody
 from megatron_ptune.server.token_logprobs import TokenSpeller
 from megatron_ptune.utils.version import VERSION
 
@@ -53,14 +57,29 @@ class Exchange:
 
     def __init__(self, http: HttpRequest, stack: AsyncExitStack) -> None:
         self._http, self._stack = http, stack
+        self.fingerprint = ""
+        """That of the version which answers, once the job has started."""
 
-    async def start(self, broker: Broker, size: int, build: Build) -> Job:
+    async def start(
+        self,
+        broker: Broker,
+        size: int,
+        find: Callable[[], Model],
+        requests_for: Callable[[Model], Iterable[Request]],
+    ) -> Job:
+        """Returns the job of `size` sequences. Both functions run on the catalog's own thread."""
+
+        def build() -> Iterable[Request]:
+            model = find()
+            self.fingerprint = model.fingerprint
+            return requests_for(model)
+
         job = await self._stack.enter_async_context(broker.job(size, build))
         self._stack.callback(asyncio.create_task(self._fail_on_disconnect(job)).cancel)
         await job.built()
         return job
 
-    async def keep_numbers_as_typed(self, body: GenerationBody) -> None:
+    async def keep_numbers_as_typed(self, body: SamplingBody) -> None:
         """Keep the fields' numbers as typed, as in a file of rows, where 1.50 is not 1.5."""
         if body.fields:
             body.fields = json.loads(await self._http.body(), parse_float=Number)["fields"]
@@ -111,27 +130,34 @@ def build_app(
         if body.echo and (body.n or 1) * len(str(body.prompt)) > _ECHOES * settings.max_body_bytes:
             raise ApiError(413, "The prompts are too long to echo n times. Lower n.")
         size = len(body.prompts) * (body.n or 1)
-        job = await exchange.start(
-            broker, size, lambda: completion_requests(catalog.find(body.model), body)
-        )
-        return await _respond(CompletionWriter(body, job, speller), body)
+        find = partial(catalog.find, body.model)
+        job = await exchange.start(broker, size, find, partial(completion_requests, body=body))
+        return await _respond(CompletionWriter(body, job, exchange.fingerprint, speller), body)
+
+    async def start_chat(body: ChatBody, exchange: Exchange) -> Job:
+        find = partial(catalog.find_for_rows, body.model)
+        return await exchange.start(broker, body.n or 1, find, partial(chat_requests, body=body))
 
     @app.post("/v1/chat/completions", response_model=wire.ChatCompletion, responses=_STREAM)
     async def chat_completions(body: ChatBody, exchange: _Exchange) -> Response:
         await exchange.keep_numbers_as_typed(body)
-        job = await exchange.start(
-            broker, body.n or 1, lambda: chat_requests(catalog.find_for_rows(body.model), body)
-        )
-        return await _respond(ChatWriter(body, job, speller), body)
+        job = await start_chat(body, exchange)
+        return await _respond(ChatWriter(body, job, exchange.fingerprint, speller), body)
+
+    @app.post("/v1/responses", response_model=dict[str, Any], responses=_STREAM)
+    async def responses(body: ResponsesBody, exchange: _Exchange) -> Response:
+        await exchange.keep_numbers_as_typed(body)
+        try:
+            job = await start_chat(body.as_chat(), exchange)
+        except ApiError as error:
+            raise error.renamed(CHAT_NAMES) from None
+        return await _respond(ResponseWriter(body, job, exchange.fingerprint), body)
 
     @app.post("/v1/embeddings")
     async def embeddings(body: EmbeddingBody, exchange: _Exchange) -> wire.Embeddings:
-        job = await exchange.start(
-            broker,
-            len(body.texts),
-            lambda: embedding_requests(catalog.find_for_rows(body.model), body),
-        )
-        return await embeddings_reply(body, job)
+        find, size = partial(catalog.find_for_rows, body.model), len(body.texts)
+        job = await exchange.start(broker, size, find, partial(embedding_requests, body=body))
+        return await embeddings_reply(body, job, exchange.fingerprint)
 
     @app.get("/v1/models")
     async def models() -> wire.ModelList:
@@ -154,7 +180,7 @@ def build_app(
     return app
 
 
-async def _respond(writer: ReplyWriter, body: GenerationBody) -> Response:
+async def _respond(writer: ReplyWriter | ResponseWriter, body: SamplingBody) -> Response:
     if body.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
         return StreamingResponse(await writer.events(), 200, headers, "text/event-stream")
@@ -166,6 +192,7 @@ def _card(model: Model) -> wire.ModelCard:
     return wire.ModelCard(
         id=model.name,
         created=model.created,
+        system_fingerprint=model.fingerprint,
         max_model_len=encoder.task.row_format.max_seq_length,
         fields=[] if model.is_backbone else encoder.input_fields,
     )

@@ -61,7 +61,8 @@ def serve(base: ModelPlan, settings: ServerSettings) -> None:
             return served_tasks(open_beside(base, path, settings.overrides), base, loaded)
 
         with watchdog().timeout_suspended():
-            front, fixed = FrontEnd(base, settings, loop), _fixed_tasks(plans, base, loaded)
+            fixed = _fixed_tasks(plans, base, loaded)
+            front = FrontEnd(base, loaded, settings, loop)
             front.catalog.update(fixed)
             if settings.prompt_dir is not None:
                 front.watch(settings.prompt_dir, read, fixed)

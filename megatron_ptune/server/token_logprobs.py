@@ -34,11 +34,13 @@ class SpelledToken(NamedTuple):
 class TextTokens:
     """Aligns an answer's tokens with its text.
 
-    The text leaves out a stop string, and a task's also its `head`, its tail and outer spaces.
+    The text leaves out a stop string, and a task's also its reasoning, its calls, its head, its
+    tail and outer spaces.
     """
 
-    def __init__(self, head: str = "") -> None:
-        self._head = head
+    def __init__(self) -> None:
+        self.skipped = 0
+        """About how many characters come before the text."""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._written, self._decoded = bytearray(), list[str]()
         self._bounds = [0]
@@ -81,9 +83,7 @@ class TextTokens:
 
     def _find(self, text: str) -> int:
         """Returns the character at which the text starts."""
-        decoded = "".join(self._decoded)
-        has_head = decoded.lstrip().startswith(self._head)
-        least = decoded.index(self._head) + len(self._head) if has_head else 0
+        decoded, least = "".join(self._decoded), self.skipped
         return max(least, decoded.find(_TO_FIRST_LETTER.findall(text)[0], least))
 
     def _character(self, byte: int) -> int:

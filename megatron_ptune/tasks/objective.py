@@ -43,6 +43,8 @@ class RowScore:
     """The rank of the right document among the row's own, from 1."""
     agreed: int | None = None
     """The targets at which the likeliest token is the teacher's."""
+    earlier_exact: tuple[bool, ...] = ()
+    """What `exact` says of the answer, for each of the row's `earlier_answers`."""
 
 
 class Forward(Protocol):
@@ -120,7 +122,7 @@ class Objective(ABC):
 
     def answer_length(self, rows: Examples) -> int:
         """Return the default of `tokens_to_generate`: half as much again as the longest answer."""
-        return 3 * int(rows.column("answer_tokens").max(initial=0)) // 2
+        return 3 * int(rows.column("longest_answer").max(initial=0)) // 2
 
     def rate_factor(self, task: TaskSpec) -> float:
         """Return the factor on a shallow prompt's default learning rate, at most 1."""
@@ -202,7 +204,9 @@ class Objective(ABC):
 
     def result_fields(self, task: TaskSpec) -> list[str]:
         """Return the fields of a `Generation` that it fills beside the text."""
-        return ["probabilities"] if task.choices else []
+        if task.choices:
+            return ["probabilities"]
+        return ["reasoning", "tool_calls"] if task.template.messages_field else []
 
     def metrics_of(self, task: TaskSpec) -> tuple[str, ...]:
         """Return those of `metrics` that mean something for this task."""

@@ -14,7 +14,13 @@ from megatron_ptune.data.records import BadRowError
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.evaluation.baselines import BaselineComparison, standing
-from megatron_ptune.inference.evaluation.scoring import Scored, grouped, mean_loss, score_examples
+from megatron_ptune.inference.evaluation.scoring import (
+    Scored,
+    grouped,
+    mean_loss,
+    score_examples,
+    turns_of,
+)
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.inference.evaluation.teacher_scores import (
     Distilled,
@@ -45,6 +51,7 @@ class Comparison:
     before: dict[str, Any]
     after: dict[str, Any]
     wrong: list[Scored]
+    """The turns that the prompt gets wrong."""
     standing: BaselineComparison | None
     """The tuned score beside its baselines. None for a task that has no answers."""
 
@@ -134,14 +141,14 @@ class Validator:
         self, split: str, scored: list[Scored], prompts: Parts, between_batches: _Callback
     ) -> Comparison:
         task, examples = self._tasks[scored[0].example.row.task], [x.example for x in scored]
-        held, after = self._held_to_choices(task), self._summary(scored)
+        held, after = self._held_to_choices(task, scored), self._summary(scored)
         untuned, before = [], after
         if prompts:
             untuned = self._score(self._without_prompt(held, examples), {}, [held], between_batches)
             before = self._summary(untuned) if untuned else {}
         if any(one.prediction is None for one in scored):
             return Comparison(before, after, [], None)
-        wrong = [one for one in scored if not self._scorer.is_right(one, self._tokenizer)]
+        wrong = [one for one in turns_of(scored) if not self._scorer.is_right(one, self._tokenizer)]
         rows = getattr(self._data, split).of(task.name)
         is_seen = np.isin(rows.column("input_hash"), self._data.training.column("input_hash"))
         seen = sum(spread(is_seen.tolist(), len(scored)))
@@ -150,12 +157,18 @@ class Validator:
         )
         return Comparison(before, after, wrong, result)
 
-    def _held_to_choices(self, task: TaskSpec) -> TaskSpec:
+    def _held_to_choices(self, task: TaskSpec, scored: list[Scored]) -> TaskSpec:
         """Return the task with its labels as choices, which an untuned model could not know."""
         if task.choices or not (OBJECTIVES[task.objective].generates and task.template.has_answer):
             return task
+        if any(one.earlier or one.calls for one in scored):
+            return task
         labels = few_answers((self._data.training + self._data.validation).of(task.name))
-        return replace(task, choices=tuple(labels))
+        # A conversation's labels have their reasoning, which its scored answers lack.
+        is_free = task.template.messages_field and any(
+            x.example.answer not in labels for x in scored
+        )
+        return task if is_free else replace(task, choices=tuple(labels))
 
     def _without_prompt(self, task: TaskSpec, examples: list[Example]) -> list[Example]:
         if OBJECTIVES[task.objective].has_head or task.name in self._with_attachments:

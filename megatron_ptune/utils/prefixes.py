@@ -1,7 +1,7 @@
 """What several arrays, or two texts, start with."""
 
 import os.path
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -27,3 +27,14 @@ def sorted_by_start(sequences: Sequence[NDArray[Any]]) -> tuple[list[int], list[
 def common_start(first: str, second: str) -> str:
     """Returns the text that both start with."""
     return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+
+
+def start_of_any(text: str, endings: Iterable[str]) -> int:
+    """Returns where the text's end may be the start of one of the endings, or else its length."""
+    starts = (
+        start
+        for ending in endings
+        for start in range(max(0, len(text) - len(ending)), len(text))
+        if ending.startswith(text[start:])
+    )
+    return min(starts, default=len(text))

@@ -205,13 +205,12 @@ def test_a_long_conversation_loses_its_oldest_turns(config_for):
         ([{"role": "assistant", "function_call": {"name": ""}}], "messages.0 has no name"),
         (["a", "b"], "messages.0 is no object"),
         ([], "has no turns"),
-        (WITH_A_CALL, "has a tool call, which the backbone's chat template leaves out"),
         (turns("a", "b", system="s"), r"the chat template fails \(no system\)"),
     ],
 )
 def test_a_bad_conversation_is_named(config_for, messages, message):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
-    template = refusal + TOOLS.replace("m.tool_calls or ", "")
+    template = refusal + TOOLS
     with pytest.raises(UserError, match=f"line 2: .*{message}"):
         make_plan(config_for([ROWS[0], {"messages": messages}], template))
 

@@ -44,6 +44,7 @@ CANNOT_CHANGE_TOKENS = {
     "parallel.environment": "it counts the cores",
     "config.specs.architecture": "it shows only in the boundary ids and limits, in the key",
     "config.specs.task_spec": "it holds values, and those that an encoder reads are in the key",
+    "data.replies.reply_probes": "it only reads what a model writes",
     "data.speech": "it picks the finder, whose signature an entry holds",
     "data.tokenization.jinja_client": "it passes texts on as they are",
     "utils.atomic": "it writes bytes as they are",

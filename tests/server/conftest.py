@@ -1,6 +1,7 @@
 import pytest
 
 from megatron_ptune import load, train
+from tests.support.caller import LOOP, TOOLS, train_nearly_nothing, write_caller
 from tests.support.chats import CONVERSATION_TEMPLATES, with_conversations, write_chat_model
 from tests.support.processes import ptune
 from tests.support.runs import (
@@ -57,5 +58,24 @@ def library(archives, tmp_path_factory):
 def server(archives):
     limits = ["--max-body-bytes=20000", "--max-queue=60", "inference.max_batch_size=4"]
     with serving(*archives, *limits, "model.kv_cache_tokens=200") as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def agent(tiny, tmp_path_factory):
+    """A server of a backbone that calls tools, and of two tasks that change next to nothing."""
+    folder = tmp_path_factory.mktemp("agent")
+    backbone, archives = write_caller(tiny("llama3"), folder / "caller"), []
+    tasks = [
+        ({"taskname": "agent", "messages_field": "messages"}, [{"messages": LOOP, "tools": TOOLS}]),
+        (
+            {"taskname": "route", "user": "{text}", "answer_field": "label", "choices": "auto"},
+            [{"text": "Hi", "label": x} for x in ("Hello.", "Never.")],
+        ),
+    ]
+    for task, rows in tasks:
+        archives.append(train_nearly_nothing(backbone, folder / task["taskname"], task, rows))
+    with serving(*archives, "model.kv_cache_tokens=8000") as server:
         yield server
         assert "Traceback" not in server.log

@@ -32,6 +32,7 @@ PATHS = {
     "pretrained": "slow",
     "release": "slow",
     "server": "slow",
+    "server/test_agent_clients.py": "external",
     "server/test_other_clients.py": "external",
     "slurm": "external",
     "utils/test_progress_bar.py": "external",

@@ -52,21 +52,19 @@ LOSSES = {
     "later-system": {"turns": "m.role != 'system' or m is sameas messages[0]"},
     "results": {"turns": "m.role != 'tool'"},
     "text-beside-calls": {"text": "not m.tool_calls"},
-    "calls": {"calls": "[]"},
     "second-call": {"calls": "(m.tool_calls or [])[:1]"},
     "names": {"name": "false"},
-    "tools": {"tools": "[]", "calls": "[]"},
 }
 
 
 def template_of(reasoning="unknown", loss="nothing", **habits):
     chosen = {name: x[habits.get(name, next(iter(x)))] for name, x in HABITS.items()}
     kept = {"turns": "true", "text": "true", "calls": "m.tool_calls or []", "name": "m.name"}
-    kept |= {"tools": "tools or []"} | LOSSES[loss]
+    kept |= LOSSES[loss]
     before_answer, prompt_end = REASONING[reasoning]
     return "".join(
         [
-            f"{{% for t in {kept['tools']} %}}<open>{chosen['tools']}<close>{{% endfor %}}",
+            f"{{% for t in tools or [] %}}<open>{chosen['tools']}<close>{{% endfor %}}",
             f"{{% for m in messages if m.role != 'deve' ~ 'loper' and ({kept['turns']}) %}}",
             f"{chosen['parts']}<open>{{{{ m.role }}}}",
             f"{{% if m.role == 'user' and {kept['name']} %}} {{{{ m.name }}}}{{% endif %}}<mid>",

@@ -9,10 +9,13 @@ class Grammar(NamedTuple):
     """What an answer must match."""
 
     key: str
-    """The option that gives it: `json_schema` or `regex`."""
+    """The option that gives it: `json_schema`, `regex` or `tools`."""
     source: str
+    """The schema or the regular expression. It is empty if only calls are bound."""
     tail: str
     """The text that the model writes after every answer."""
+    frame: str = ""
+    """Lark's rules for a reply that may have more than the answer: reasoning, or calls."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,10 @@ class SamplingParams:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    """These three are as in OpenAI's protocol."""
     seed: int | None = None
     """With a seed, an input gets the same text whatever else is running."""
     beams: int = 1

@@ -5,6 +5,7 @@ import re
 from datetime import date
 
 from megatron_ptune.config.limits import MAX_BYTES
+from megatron_ptune.data.tokenization.built_in_tools import BUILT_IN_TOOLS, CALLS_AS_TEXT
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.utils.text_files import TextFile
@@ -13,19 +14,6 @@ _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PINNED = "{# With the special tokens and the date that the prompt is tuned with. #}\n"
 _ADAPTED = "{# Rows are put into the forms that it reads. #}\n"
-_TOOLS_AS_SYSTEM_TEXT = """\
-{% if tools %}
-{% set listed %}Tools:{% for tool in tools %}{{ "\\n" }}{{ tool | tojson }}{% endfor %}{% endset %}
-{% if messages[0].role in ["system", "developer"] %}
-{% set own = messages[0].content %}
-{% set own = own if own is string else own | map(attribute="text") | join %}
-{% set first = {"role": messages[0].role, "content": own ~ "\\n\\n" ~ listed} %}
-{% set messages = [first] + messages[1:] %}
-{% else %}
-{% set messages = [{"role": "system", "content": listed}] + messages %}
-{% endif %}
-{% endif %}
-"""
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -93,10 +81,10 @@ def pinned(source: str, folder: ModelFolder, tokenizer: Tokenizer) -> str:
     return _PINNED + _ADAPTED + assignments + _as_plain_jinja(source)
 
 
-def with_tools_as_system_text(pinned_source: str) -> str:
-    """Returns a template that lists any tools at the end of the system's turn."""
+def with_preamble(pinned_source: str, preamble: str) -> str:
+    """Returns a pinned template that first runs some more Jinja."""
     header = _PINNED + _ADAPTED
-    return header + _TOOLS_AS_SYSTEM_TEXT + pinned_source.removeprefix(header)
+    return header + preamble + pinned_source.removeprefix(header)
 
 
 def for_transformers(pinned_source: str) -> str:
@@ -112,6 +100,8 @@ def for_transformers(pinned_source: str) -> str:
 
 def is_pinned_from(stored: str | None, given: str) -> bool:
     """Returns whether the stored template is the given one, pinned."""
+    if given == BUILT_IN_TOOLS:
+        return CALLS_AS_TEXT in (stored or "")
     return stored is not None and stored.endswith(_as_plain_jinja(given))
 
 

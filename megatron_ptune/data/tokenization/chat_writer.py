@@ -103,6 +103,12 @@ class ChatWriter:
                 asked_otherwise.add(turn)
         return WrittenRow(ids, spans, reply, asked_otherwise)
 
+    def rendered_reply(self, messages: Sequence[Message], options: Options) -> str:
+        """Returns the last turn just as the template renders it, with its end token."""
+        chat = self.renderer.chat(messages, options)
+        text = self.renderer.text(chat)
+        return text[slice(*self._last_span(text, chat, self._prompt(chat.before(-1))))]
+
     def _prompt(self, history: Chat) -> str:
         return self.renderer.text(history, asks=True).removesuffix(self.unasked)
 

@@ -108,10 +108,7 @@ class TemplateForms:
         return STAND_IN in self._text([QUESTION], [stand_in_function(STAND_IN)])
 
     @cached_property
-    def writes_calls_without_tools(self) -> bool:
-        """Whether it leaves the definitions to the system's text, as DeepSeek's do."""
-        if self.reads_openai_tools or self.reads_bare_tools:
-            return False
+    def writes_calls(self) -> bool:
         return STAND_IN in self._call_text(self._arguments({"text": STAND_IN}))
 
     @cached_property

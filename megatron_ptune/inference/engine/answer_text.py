@@ -1,9 +1,10 @@
 """An answer's text as it is written: where it stops, and how much of it is certain."""
 
-from collections.abc import Iterable
 from typing import Protocol
 
+from megatron_ptune.data.replies.reading import Reply, read_reply
 from megatron_ptune.inference.engine.requests import Request
+from megatron_ptune.utils.prefixes import start_of_any
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -25,8 +26,13 @@ class AnswerText:
         self._tokens = 0
         self._protected = 0
         """The characters of the first `min_tokens`, within which no stop string counts."""
-        self._streamed = 0
+        self._streamed = 0, 0
+        """How many characters of the text, and of the reasoning."""
         self._stop: int | None = None
+        self._form = form = request.input.reply
+        self._marks = {token.id: mark for mark, token in form.marks.items()} if form else {}
+        self._marked_places: list[tuple[int, str]] = []
+        """Where the special tokens of the reply's form stand, which the decoder leaves out."""
 
     @property
     def has_stopped(self) -> bool:
@@ -35,6 +41,8 @@ class AnswerText:
     def add(self, token: int) -> None:
         self._decoder.add(token)
         self._tokens += 1
+        if token in self._marks:
+            self._marked_places.append((len(self._decoder.text), self._marks[token]))
         if not self._params.stop_strings:
             return
         text, stops = self._decoder.text, self._params.stop_strings
@@ -44,38 +52,40 @@ class AnswerText:
         starts = [text.find(stop, max(0, self._protected - len(stop) + 1)) for stop in stops]
         self._stop = min((start for start in starts if start >= 0), default=None)
 
-    def whole(self, *, has_ended: bool) -> str:
-        """Returns the finished text. `has_ended` says that an end token came."""
+    def whole(self, *, has_ended: bool) -> Reply:
+        """Returns the finished answer. `has_ended` says that an end token came."""
         text = self._decoder.text[: self._stop]
-        return self._trimmed(text.removesuffix(self._request.tail) if has_ended else text)
+        reply = self._read(text.removesuffix(self._request.tail) if has_ended else text, True)
+        return self._trimmed(reply)
 
-    def news(self, whole: str | None = None) -> str:
-        """Returns the text that has become certain since the last call.
+    def news(self, whole: Reply | None = None) -> Reply:
+        """Returns the text and the reasoning that have become certain since the last call.
 
-        The pieces add up to the `whole` text.
+        The pieces add up to those of the `whole` answer.
         """
-        text = self._certain() if whole is None else whole
-        news = text[self._streamed :]
-        self._streamed += len(news)
-        return news
+        reply, (text, reasoning) = whole or self._certain(), self._streamed
+        self._streamed = max(text, len(reply.text)), max(reasoning, len(reply.reasoning))
+        return reply._replace(text=reply.text[text:], reasoning=reply.reasoning[reasoning:])
 
-    def _certain(self) -> str:
+    def _certain(self) -> Reply:
         text, request = self._decoder.text.rstrip(_INCOMPLETE), self._request
-        text = text[: _start_of_any(text, [*self._params.stop_strings, request.tail])]
-        return "" if request.head and request.head.startswith(text.strip()) else self._trimmed(text)
+        text = text[: start_of_any(text, [*self._params.stop_strings, request.tail])]
+        reply = self._read(text, False)
+        is_head = request.head and request.head.startswith(reply.text.strip())
+        return reply._replace(text="") if is_head else self._trimmed(reply)
 
-    def _trimmed(self, text: str) -> str:
-        if self._request.task is None or self._params.grammar is not None:
-            return text
-        return text.strip().removeprefix(self._request.head).lstrip()
+    def _read(self, text: str, is_whole: bool) -> Reply:
+        if self._form is None:
+            return Reply(text)
+        for place, mark in reversed(self._marked_places):
+            text = text[:place] + mark + text[place:] if place <= len(text) else text
+        return read_reply(text, self._form, is_whole=is_whole)
 
-
-def _start_of_any(text: str, endings: Iterable[str]) -> int:
-    """Returns where the text's end may be the start of one of the endings, or else its length."""
-    starts = (
-        start
-        for ending in endings
-        for start in range(max(0, len(text) - len(ending)), len(text))
-        if ending.startswith(text[start:])
-    )
-    return min(starts, default=len(text))
+    def _trimmed(self, reply: Reply) -> Reply:
+        """An answer under a schema or a regex keeps its own white space."""
+        head, grammar = self._request.head, self._params.grammar
+        if self._request.task is None or (grammar and grammar.source and not head):
+            return reply
+        text = reply.text.lstrip().removeprefix(head).lstrip()
+        start = reply.text_start + len(reply.text) - len(text)
+        return reply._replace(text=text.rstrip(), text_start=start)

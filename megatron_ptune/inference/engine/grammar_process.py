@@ -123,8 +123,7 @@ class _Worker:
     def _job(self, answer: GrammarAnswer) -> Job:
         if answer.number in self._known:
             return answer.number, None, answer.tokens[self._known[answer.number] :]
-        key, source, tail = answer.grammar  # a plain tuple, since the worker has none of our types
-        return answer.number, (key, source, tail), answer.tokens
+        return answer.number, tuple(answer.grammar), answer.tokens  # it has none of our types
 
     def _new_fork(self) -> Connection:
         ours, theirs = Pipe()

@@ -24,7 +24,7 @@ MAX_MEGABYTES = 768
 _STACK_BYTES = 8 * 2**20
 _MAX_FORCED, _MAX_SPELLINGS = 9, 24
 
-Job = tuple[int, tuple[str, str, str] | None, list[int]]
+Job = tuple[int, tuple[str, ...] | None, list[int]]
 """An answer's number, its grammar if it is new here, and the tokens that it has gained."""
 
 Reply = tuple[bytes, bool, list[int]] | str
@@ -33,7 +33,7 @@ Reply = tuple[bytes, bool, list[int]] | str
 # Forced text is otherwise split as our tokenizer splits a text's start, and not its middle.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # With free white space, a small model can write line ends for ever.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _DEAD_END = "NoExtension"  # how its error starts when no token may follow
 _SPECIAL = b"\xff"  # llguidance's mark of a token that no text matches
 
@@ -52,16 +52,22 @@ class _Vocabulary:
         return []
 
 
-def _lark(key: str, source: str, tail: str) -> str:
-    """Returns the grammar in Lark. It allows a first space, which tokenizers join to a word."""
+def _lark(key: str, source: str, tail: str, frame: str) -> str:
+    """Returns the grammar in Lark."""
+    answer = _answer_rules(key, source, tail) if source else ""
+    return f"{_OPTIONS}\n{frame or 'start: answer'}\n{answer}\n"
+
+
+def _answer_rules(key: str, source: str, tail: str) -> str:
+    """They allow a first space, which tokenizers join to a word."""
     from llguidance import regex_to_lark  # the parent imports this file too, and must not load it
 
     after = json.dumps(tail) if tail else ""
     if key == "json_schema":
-        schema = json.dumps(json.loads(source) | {"x-guidance": _JSON_LAYOUT})
-        return f'{_OPTIONS}\nstart: " "? body {after}\nbody: %json {schema}\n'
+        schema = json.dumps(json.loads(source) | {"x-guidance": JSON_LAYOUT})
+        return f'answer: " "? body {after}\nbody: %json {schema}'
     whole = f'ALL: (" " BODY | (BODY & ~/ (?s:.*)/)) {after}'
-    return f"{_OPTIONS}\nstart: ALL\n{whole}\nBODY: /{regex_to_lark(source, use_ascii='d')}/\n"
+    return f"answer: ALL\n{whole}\nBODY: /{regex_to_lark(source, use_ascii='d')}/"
 
 
 def _follow_answers(connection: Connection, vocabulary: Any) -> None:
@@ -72,8 +78,8 @@ def _follow_answers(connection: Connection, vocabulary: Any) -> None:
     limits = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000)
 
     @lru_cache(maxsize=32)
-    def first_matcher(key: str, source: str, tail: str) -> LLMatcher:
-        return LLMatcher(vocabulary, _lark(key, source, tail), log_level=0, limits=limits)
+    def first_matcher(*grammar: str) -> LLMatcher:
+        return LLMatcher(vocabulary, _lark(*grammar), log_level=0, limits=limits)
 
     answers: dict[int, tuple[LLMatcher, float]] = {}  # with the seconds that each has in hand
     while True:

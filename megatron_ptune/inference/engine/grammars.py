@@ -42,6 +42,13 @@ def grammar_for(options: InferenceConfig, tail: str, tokenizer: Tokenizer) -> Gr
     return None
 
 
+def framed(answer: Grammar | None, frame: str, tail: str, tokenizer: Tokenizer) -> Grammar:
+    """Returns the grammar of a whole reply, once it is known to compile."""
+    grammar = (answer or Grammar("tools", "", tail))._replace(frame=frame)
+    _check(grammar, tokenizer)
+    return grammar
+
+
 def check_grammars_apart(tokenizer: Tokenizer) -> None:
     """Give this thread a worker of its own, so that no step of the engine waits for a check."""
     _checks_apart.set(True)
@@ -83,7 +90,7 @@ class GrammarMatcher:
         if self.allowed is None or token.id >= len(self.allowed) or not self.allowed[token.id]:
             text = _as_text(b"".join(self._bytes[id_] for id_ in self.answer.tokens))
             objection = UserError(
-                f"no token can follow {text[-40:]!r} under the json_schema or regex. The "
+                f"no token can follow {text[-40:]!r} under the {self.answer.grammar.key}. The "
                 "backbone's tokenizer may lack a character that it needs, as T5's lacks braces."
             )
             return token._replace(objection=objection)

@@ -13,13 +13,16 @@ from megatron_ptune.config.yaml_io import check_settings
 from megatron_ptune.data.boundary_tokens import boundary_tokens
 from megatron_ptune.data.prompt_reach import PromptReach
 from megatron_ptune.data.records import BadRowError, Record
+from megatron_ptune.data.replies.forms import ReplyForm
 from megatron_ptune.data.rows import TokenizedInput
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
-from megatron_ptune.inference.engine.grammars import grammar_for
+from megatron_ptune.inference.engine.grammars import framed, grammar_for
+from megatron_ptune.inference.engine.reply_grammar import ToolChoice, reply_frame
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.tasks.objective import OBJECTIVES, row_encoder_for
 
 _TOKENS_TO_GENERATE = 30
+_ANY_CALLS = ToolChoice()
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Request:
     tail: str = ""
     """Text that the template puts after the answer. The model writes it, and we take it off."""
     head: str = ""
-    """The same before the answer, such as an empty block of reasoning."""
+    """The same before the answer."""
     streams: bool = False
 
 
@@ -72,6 +75,10 @@ class RequestBuilder:
         self._backbone, self._reach = backbone, PromptReach(task, self._architecture)
         self._params = self._sampling_params()
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self._architecture.vocab_size
+
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """Returns a cheap copy with other options, which must decide no token of the input."""
         builder = copy(self)
@@ -79,14 +86,23 @@ class RequestBuilder:
         builder._params = builder._sampling_params()
         return builder
 
-    def for_row(self, record: Record, room: int | None = None) -> Request:
+    def for_row(
+        self, record: Record, room: int | None = None, tools: ToolChoice = _ANY_CALLS
+    ) -> Request:
         """Returns a row's request, cut if it can be to leave `room` or the longest answer's."""
         encoded = self.encoder.encode_input(record, room or self._params.max_tokens)
         self._reach.check(record.origin, encoded.decoder_ids)
-        head = self.encoder.answer_head
-        if self._params.grammar is not None:  # it binds the answer alone, so the head is given
+        head, grammar, frame = self.encoder.answer_head, self._params.grammar, ""
+        if encoded.reply is not None:
+            form = _under_choice(encoded.reply, tools)
+            encoded, head = replace(encoded, reply=form), form.head
+            frame = reply_frame(form, tools, self._tail, has_answer=grammar is not None)
+        if frame:
+            grammar = framed(grammar, frame, self._tail, self._tokenizer)
+        elif grammar is not None:  # it binds the answer alone, so the head is given
             encoded, head = encoded.continued(self.encoder.answer_head_ids), ""
         params = self._limited(encoded)
+        params = replace(params, grammar=grammar) if frame else params
         return Request(self._task.name, record.origin, encoded, params, self._tail, head)
 
     def for_plain_prompt(self, record: Record) -> Request:
@@ -147,6 +163,12 @@ class RequestBuilder:
         wanted = self._params.max_tokens
         room = self.room_after(encoded) or wanted
         return self._params if wanted <= room else replace(self._params, max_tokens=room)
+
+
+def _under_choice(form: ReplyForm, tools: ToolChoice) -> ReplyForm:
+    if tools.mode == "none":
+        return replace(form, calls=None)
+    return form if tools.parallel else replace(form, has_one_call=True)
 
 
 def merged_options(task: TaskSpec, options: Mapping[str, Any]) -> InferenceConfig:

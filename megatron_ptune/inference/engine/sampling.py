@@ -1,6 +1,7 @@
 """From a step's logits to each sequence's next token, for the whole batch at once."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -28,6 +29,8 @@ class SamplingState:
     processors: Sequence[LogitsProcessor] = ()
     allowed: NDArray[np.bool_] | None = None
     """By its grammar, for each token of the tokenizer."""
+    given: int = 0
+    """How many of the tokens that it has `seen` are its input's."""
 
 
 def logits_processors(
@@ -77,8 +80,9 @@ def next_tokens(
 
 
 def apply_rules(logits: Tensor, states: Sequence[SamplingState]) -> None:
-    """Applies each sequence's penalty, its backbone's token rules and its grammar, in place."""
+    """Applies each sequence's penalties, its backbone's token rules and its grammar, in place."""
     _penalise(logits, states)
+    _shift(logits, states)
     for row, state in enumerate(states):
         for process in state.processors:
             seen = to_device(np.array([state.seen], np.int64), logits.device)
@@ -129,6 +133,25 @@ def _penalise(logits: Tensor, states: Sequence[SamplingState]) -> None:
     logits[rows, ids] = torch.where(scores < 0, scores * penalties, scores / penalties)
 
 
+def _shift(logits: Tensor, states: Sequence[SamplingState]) -> None:
+    shifts = list(map(_shifts, states))
+    if any(shifts):
+        amounts = np.fromiter(chain.from_iterable(x.values() for x in shifts), np.float32)
+        logits[_entries(shifts, logits)] += to_device(amounts, logits.device)
+
+
+def _shifts(state: SamplingState) -> Mapping[int, float]:
+    """Returns what the bias, and the penalties on its answer's own tokens, add to some logits."""
+    params = state.params
+    if not (params.frequency_penalty or params.presence_penalty):
+        return params.logit_bias
+    shifts = dict(params.logit_bias)
+    for id_, count in Counter(state.seen[state.given :]).items():
+        penalty = count * params.frequency_penalty + params.presence_penalty
+        shifts[id_] = shifts.get(id_, 0.0) - penalty
+    return shifts
+
+
 def _forbid(logits: Tensor, states: Sequence[SamplingState]) -> None:
     width = logits.shape[1]
     forbidden = [[id_ for id_ in x.forbidden if id_ < width] for x in states]
@@ -141,7 +164,7 @@ def _forbid(logits: Tensor, states: Sequence[SamplingState]) -> None:
         logits.masked_fill_(to_device(~allowed, logits.device), -torch.inf)
 
 
-def _entries(ids_by_row: Sequence[Sequence[int]], logits: Tensor) -> tuple[Tensor, ...]:
+def _entries(ids_by_row: Sequence[Collection[int]], logits: Tensor) -> tuple[Tensor, ...]:
     rows = np.repeat(np.arange(len(ids_by_row)), list(map(len, ids_by_row)))
     ids = np.fromiter(chain.from_iterable(ids_by_row), np.int64)
     return to_device(np.stack([rows, ids]), logits.device).unbind()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from megatron_ptune.config.specs.generation_result import FinishReason, Generation
+from megatron_ptune.data.replies.reading import Reply
 from megatron_ptune.data.rows import NO_TOKENS, TokenIds
 from megatron_ptune.data.tokenization.detokenizer import Detokenizer
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
@@ -61,7 +62,9 @@ class DecodeSequence(SequenceState):
             self.matcher = GrammarMatcher(params.grammar, tokenizer, params.stop_tokens)
         self._text = AnswerText(request, self.matcher or Detokenizer(tokenizer, self._seen))
         processors = logits_processors(params, len(self._seen), device)
-        self._sampling = SamplingState(params, self._seen, (), generator, processors)
+        self._sampling = SamplingState(
+            params, self._seen, (), generator, processors, given=len(self._seen)
+        )
 
     def restart(self) -> None:
         """Forget what only the KV cache could go on from."""
@@ -124,30 +127,50 @@ class DecodeSequence(SequenceState):
         request, params = self.request, self.request.params
         prompt_tokens = () if self.tokens else self._prompt_tokens
         if not params.max_tokens:
-            return StepOutput(self.request_id, (), "", prompt_tokens, self._result("length"))
+            return StepOutput(
+                self.request_id, (), "", prompt_tokens, self._result(Reply(""), "length")
+            )
         if (objection := token.objection) is not None:
             error = type(objection)(f"{request.origin}: {objection}")
             return StepOutput(self.request_id, error=error)
         self.tokens.append(token.id)
         self._seen.append(token.id)
         self._logprobs.append(token.logprob)
-        result = None
-        if token.id in params.stop_tokens:
-            result = self._result("eos")
-        else:
-            self._text.add(token.id)
-            if self._text.has_stopped or len(self.tokens) >= params.max_tokens:
-                result = self._result("stop" if self._text.has_stopped else "length")
-        text = self._text.news(None if result is None else result.text) if request.streams else ""
-        return StepOutput(self.request_id, (token,), text, prompt_tokens, result)
+        whole = result = None
+        if reason := self._add(token.id):
+            whole = self._text.whole(has_ended=reason == "eos")
+            result = self._result(whole, reason)
+        news = self._text.news(whole) if request.streams else Reply("")
+        return StepOutput(
+            self.request_id,
+            (token,),
+            news.text,
+            prompt_tokens,
+            result,
+            reasoning=news.reasoning,
+            text_start=(whole or news).text_start,
+        )
 
-    def _result(self, reason: FinishReason) -> Generation:
+    def _add(self, token: int) -> FinishReason | None:
+        """Adds a token to the text, and returns why the answer ends with it, if it does."""
+        params = self.request.params
+        if token in params.stop_tokens:
+            return "eos"
+        self._text.add(token)
+        if self._text.has_stopped:
+            return "stop"
+        return "length" if len(self.tokens) >= params.max_tokens else None
+
+    def _result(self, reply: Reply, reason: FinishReason) -> Generation:
         return Generation(
-            text=self._text.whole(has_ended=reason == "eos"),
+            text=reply.text,
             tokens=self.tokens,
-            finish_reason=reason,
+            finish_reason="tool_calls" if reply.calls and reason != "length" else reason,
             logprobs=self._logprobs if self.request.params.logprobs else None,
             truncated=self.request.input.truncated,
+            reasoning=reply.reasoning or None,
+            tool_calls=list(reply.calls) or None,
+            has_invalid_call=reply.has_invalid_call,
         )
 
 

@@ -43,6 +43,10 @@ class StepOutput:
     result: Generation | None = None
     error: PtuneError | None = None
     """A failure that ends this request alone."""
+    reasoning: str = ""
+    """If the request streams, what has become certain of the answer's reasoning."""
+    text_start: int = 0
+    """How many characters the model wrote before the answer's text, once there is any."""
 
     @property
     def is_last(self) -> bool:

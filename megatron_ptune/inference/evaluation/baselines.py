@@ -7,10 +7,11 @@ from typing import Any
 
 from megatron_ptune.config.specs.label_sets import are_labels
 from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, TurnCalls, call_metrics
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM
 from megatron_ptune.inference.evaluation.intervals import Estimate, estimate, gain, score_of
 from megatron_ptune.inference.evaluation.measures import Measure
-from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated
+from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, turns_of
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.utils.errors import counted
@@ -45,6 +46,12 @@ class BaselineComparison:
     """How many of the rows have the input of a training row."""
     truncated: int = 0
     """How many were cut to fit."""
+    turns: int | None = None
+    """How many of the rows' turns were scored, if not one of each."""
+
+    @property
+    def extent(self) -> str:
+        return counted_turns(self.turns, self.rows, f"{self.split} row")
 
     @property
     def verdict(self) -> str:
@@ -54,7 +61,8 @@ class BaselineComparison:
             sentences.append(f"{self.seen:,} of these rows are in the training data too.")
         if self.truncated:
             sentences.append(f"{self.truncated:,} of these rows were cut to fit max_seq_length.")
-        if self.metric != "accuracy" and self.rows < _ROWS_TO_RESAMPLE:
+        is_resampled = self.metric not in ("accuracy", CALL_ACCURACY)
+        if is_resampled and self.rows < _ROWS_TO_RESAMPLE:
             sentences.append("On so few rows, the interval is too narrow.")
         return " ".join(filter(None, sentences))
 
@@ -76,7 +84,7 @@ class BaselineComparison:
         )
         return (
             f"{self.task}: {self.metric} {with_interval(self.metric, self.tuned)} on "
-            f"{counted(self.rows, f'{self.split} row')}{against and ', against '}{against}. "
+            f"{self.extent}{against and ', against '}{against}. "
             f"{self.verdict}"
         ).rstrip()
 
@@ -94,22 +102,36 @@ def standing(
 
     `untuned` has the same rows, or none. With `is_held`, the backbone chose among the labels.
     """
-    task, rows = scorer.tasks[tuned[0].example.row.task], len(tuned)
+    task = scorer.tasks[tuned[0].example.row.task]
     metric = main_metric(scorer, task, tuned)
-    others = {} if metric == "mrr" else dict([_majority(scorer, metric, tuned)])
+    turns = turns_of(tuned, metric)
+    others = {} if metric == "mrr" else dict([_majority(scorer, metric, turns)])
     if untuned:
         name = "the untuned model held to the choices" if is_held else "the untuned model"
-        others[name] = scorer.measure(metric, untuned)
-    ours = scorer.measure(metric, tuned)
-    baselines = [Baseline(name, score_of(x), gain(ours, x, rows)) for name, x in others.items()]
-    score = estimate(ours, rows)
+        others[name] = scorer.measure(metric, turns_of(untuned, metric))
+    ours, count = scorer.measure(metric, turns), len(turns)
     return BaselineComparison(
-        task.name, split, rows, metric, score, baselines, seen, count_truncated(tuned)
+        task.name,
+        split,
+        len(tuned),
+        metric,
+        estimate(ours, count),
+        [Baseline(name, score_of(x), gain(ours, x, count)) for name, x in others.items()],
+        seen,
+        count_truncated(tuned),
+        turns=None if count == len(tuned) else count,
     )
+
+
+def counted_turns(turns: int | None, rows: int, row: str = "row") -> str:
+    """Return what a score is over, as in "5 turns of 2 rows"."""
+    return ("" if turns is None else f"{counted(turns, 'turn')} of ") + counted(rows, row)
 
 
 def _majority(scorer: Scorer, metric: str, scored: Sequence[Scored]) -> tuple[str, Measure]:
     """Return the best of these very rows' commonest answers. The training rows' could be weaker."""
+    if metric == CALL_ACCURACY:
+        return "never calling", call_metrics([TurnCalls(x.calls.due) for x in scored if x.calls])
     answers, labels = list(map(scorer.right_answers, scored)), scored[0].example.row.labels
     if labels is not None and labels.word_positions:
         tags = [right[0].split() for right in answers]
@@ -126,13 +148,16 @@ def _majority(scorer: Scorer, metric: str, scored: Sequence[Scored]) -> tuple[st
 
 def main_metric(scorer: Scorer, task: TaskSpec, scored: Sequence[Scored]) -> str:
     """Return the task's own metric, or else the one that suits its answers."""
-    answers, template = [one.example.answer or "" for one in scored], task.template
-    metric = task.validation_metric
-    is_possible = metric in OBJECTIVES[task.objective].metrics_of(task)
+    turns, with_tools = turns_of(scored), turns_of(scored, CALL_ACCURACY)
+    answers, template = [one.example.answer or "" for one in turns], task.template
+    metric, possible = task.validation_metric, OBJECTIVES[task.objective].metrics_of(task)
     if scorer.custom is not None:
         return CUSTOM
-    if metric is not None and is_possible and scorer.measure(metric, scored)(slice(1)):
+    if metric is not None and metric in possible and scorer.measure(metric, turns)(slice(1)):
         return metric
+    has_calls = CALL_ACCURACY in possible and any(x.calls and x.calls.due for x in with_tools)
+    if has_calls and 2 * len(with_tools) >= len(turns):
+        return CALL_ACCURACY
     if template.answer_format == "json":
         return "label_f1" if answers[0].startswith("[") else "accuracy"
     is_short = all(len(answer.split()) <= _WORDS_IN_A_LABEL for answer in answers)

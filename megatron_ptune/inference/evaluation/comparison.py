@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from megatron_ptune.inference.evaluation.baselines import main_metric, with_interval
+from megatron_ptune.inference.evaluation.baselines import counted_turns, main_metric, with_interval
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM
 from megatron_ptune.inference.evaluation.intervals import Estimate, estimate, gain, row_gains
-from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, mean_loss
+from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, mean_loss, turns_of
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.utils.errors import UserError, counted
@@ -56,9 +56,11 @@ class TaskComparison:
     rows: int
     metric: str
     results: list[Result]
+    turns: int | None = None
+    """How many of the rows' turns were scored, if not one of each."""
 
     def lines(self, rows_shown: int) -> Iterator[str]:
-        yield f"{self.task}: {self.metric} on {counted(self.rows, 'row')}"
+        yield f"{self.task}: {self.metric} on {counted_turns(self.turns, self.rows)}"
         for result in self.results:
             cut = f", with {counted(result.truncated, 'row')} cut" if result.truncated else ""
             yield f"  {result.archive}: {with_interval(self.metric, result.score)}{cut}"
@@ -69,7 +71,8 @@ class TaskComparison:
             doubt = ", which could be chance" if result.gain.low <= 0 <= result.gain.high else ""
             yield f"\n{result.archive} against {self.results[0].archive}: {difference}{doubt}"
             better, worse = sum(x.gain > 0 for x in changed), sum(x.gain < 0 for x in changed)
-            yield f"{counted(len(changed), 'row')} changed: {better:,} better, {worse:,} worse"
+            many = counted(len(changed), "row" if self.turns is None else "turn")
+            yield f"{many} changed: {better:,} better, {worse:,} worse"
             for row in changed[:rows_shown]:
                 texts = (
                     repr((x or "")[:_CHARACTERS_SHOWN]) for x in (row.before, row.after, row.answer)
@@ -88,24 +91,38 @@ def compare_tasks(contenders: Sequence[Contender]) -> list[TaskComparison]:
         numbers = [n for n in numbers if first.scored[n].example.answers] or numbers
         parts = [replace(x, scored=[x.scored[n] for n in numbers]) for x in contenders]
         metric = main_metric(first.scorer, first.scorer.tasks[task], parts[0].scored)
-        results = [_result(part, parts[0], metric) for part in parts]
-        comparisons.append(TaskComparison(task, len(numbers), metric, results))
+        turns = _common_turns(parts, metric)
+        pairs = zip(parts, turns, strict=True)
+        results = [_result(*pair, turns[0], first.scorer, metric) for pair in pairs]
+        count = None if len(turns[0]) == len(numbers) else len(turns[0])
+        comparisons.append(TaskComparison(task, len(numbers), metric, results, count))
     return comparisons
 
 
-def _result(contender: Contender, first: Contender, metric: str) -> Result:
-    scored, rows = contender.scored, len(contender.scored)
-    _check_measurable(contender, metric)
-    ours, theirs = (x.scorer.measure(metric, x.scored) for x in (contender, first))
+def _common_turns(contenders: Sequence[Contender], metric: str) -> list[list[Scored]]:
+    """Return each one's turns that all have answered. Some may learn only a row's last turn."""
+    for contender in contenders:
+        _check_measurable(contender, metric)
+    turns = [turns_of(x.scored, metric) for x in contenders]
+    common = set.intersection(*({x.example.row.origin for x in each} for each in turns))
+    return [[x for x in each if x.example.row.origin in common] for each in turns]
+
+
+def _result(
+    contender: Contender, turns: list[Scored], before: list[Scored], scorer: Scorer, metric: str
+) -> Result:
+    """`before` and `scorer` are the first archive's."""
+    ours, theirs = contender.scorer.measure(metric, turns), scorer.measure(metric, before)
     changed = [
         ChangedRow(new.example.row.origin, new.example.answer, old.prediction, new.prediction, x)
-        for old, new, x in zip(first.scored, scored, row_gains(ours, theirs, rows), strict=True)
+        for old, new, x in zip(before, turns, row_gains(ours, theirs, len(turns)), strict=True)
         if _has_changed(old, new)
     ]
     changed.sort(key=lambda row: -abs(row.gain))
-    difference = None if contender is first else gain(ours, theirs, rows)
-    score, truncated = estimate(ours, rows), count_truncated(scored)
-    return Result(contender.name, mean_loss(scored), score, difference, changed, truncated)
+    score = estimate(ours, len(turns))
+    difference = None if turns is before else gain(ours, theirs, len(turns))
+    loss, truncated = mean_loss(contender.scored), count_truncated(contender.scored)
+    return Result(contender.name, loss, score, difference, changed, truncated)
 
 
 def _has_changed(old: Scored, new: Scored) -> bool:
@@ -115,9 +132,10 @@ def _has_changed(old: Scored, new: Scored) -> bool:
 
 
 def _check_measurable(contender: Contender, metric: str) -> None:
+    has_turns = bool(turns_of(contender.scored, metric))
     for one in contender.scored:
         objective = OBJECTIVES[contender.scorer.tasks[one.example.row.task].objective]
-        if one.prediction is None or metric not in (*objective.metrics, CUSTOM):
+        if one.prediction is None or metric not in (*objective.metrics, CUSTOM) or not has_turns:
             raise UserError(
                 f"{contender.name} gives no {metric} for {one.example.row.origin}. Compare tasks "
                 "that answer the same question, or their losses with `ptune evaluate`."

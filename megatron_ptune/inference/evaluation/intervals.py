@@ -1,6 +1,7 @@
 """95% intervals of a score, and of the difference between two scores on the same rows.
 
 They say how much a score depends on which rows were drawn, and nothing of another training seed.
+Each of a conversation's turns counts as a row.
 """
 
 import math
@@ -13,6 +14,7 @@ from megatron_ptune.inference.evaluation.measures import EVERY_ROW, Measure, Row
 
 _Z = 1.959964
 _RESAMPLES = 1000
+_SHARES = frozenset({"accuracy", "call_accuracy"})
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def score_of(measure: Measure, rows: Rows = EVERY_ROW) -> float:
 
 def estimate(measure: Measure, rows: int) -> Estimate:
     """Return a measure's main score with its interval."""
-    if "accuracy" not in measure(EVERY_ROW):
+    if _SHARES.isdisjoint(measure(EVERY_ROW)):
         return _bootstrap(lambda drawn: score_of(measure, drawn), rows)
     # Wilson's, since a bootstrap is sure of a score of 0 or 1 on any number of rows.
     share, weight = score_of(measure), _Z**2 / rows
@@ -42,7 +44,7 @@ def estimate(measure: Measure, rows: int) -> Estimate:
 
 def gain(after: Measure, before: Measure, rows: int) -> Estimate:
     """Return the paired difference between two measures' main scores, with its interval."""
-    if "accuracy" not in after(EVERY_ROW):
+    if _SHARES.isdisjoint(after(EVERY_ROW)):
         return _bootstrap(lambda drawn: score_of(after, drawn) - score_of(before, drawn), rows)
     # Agresti and Min's for paired shares: half a row is added to each of the four outcomes.
     changes = row_gains(after, before, rows)

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from megatron_ptune.config.specs.engine_limits import EngineLimits
+from megatron_ptune.config.specs.generation_result import Generation, with_calls
 from megatron_ptune.config.specs.hyperparameters import BatchSizes
+from megatron_ptune.data.records import TooLongError
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
+from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, TurnCalls, in_order
 from megatron_ptune.tasks.objective import RowScore
 from megatron_ptune.utils.spreading import spread
 
@@ -29,11 +32,24 @@ class Scored:
     """The answer, if it is one of the few to show beside a teacher's."""
     was_asked_truncated: bool = False
     """Whether its input was cut to leave room for the prediction."""
+    calls: TurnCalls | None = None
+    """In a conversation, if the turn has tools or a call is due."""
+    earlier: tuple["Scored", ...] = ()
+    """A conversation's predicted turns before the last. Each has the whole row's `score`."""
+
+
+def turns_of(scored: Sequence[Scored], metric: str = "") -> list[Scored]:
+    """Return the rows' answers that count for a metric. A conversation has one for each turn."""
+    turns = [turn for one in scored for turn in (*one.earlier, one)]
+    return [x for x in turns if x.calls is not None] if metric == CALL_ACCURACY else turns
 
 
 def count_truncated(scored: Sequence[Scored]) -> int:
     """Return how many of the rows were cut, for their loss or for their prediction."""
-    return sum(one.example.row.truncated or one.was_asked_truncated for one in scored)
+    return sum(
+        one.example.row.truncated or any(x.was_asked_truncated for x in turns_of([one]))
+        for one in scored
+    )
 
 
 def grouped(scored: Sequence[Scored], key: Callable[[Example], str]) -> dict[str, list[Scored]]:
@@ -73,24 +89,64 @@ def score_examples(
         scores.update(zip(numbers, predictor.score(rows, batch.micro_size), strict=True))
         after_batch(len(rows))
 
-    def request_for(number: int) -> Request:
-        return builders[examples[number].row.task].for_row(examples[number].record)
-
     decoded = {n: x for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
     shown = _to_show(decoded)
-    asked = [n for n in order if n in decoded and (examples[n].answers or n in shown)]
-    scored = [Scored(x, scores[n], scores[n].prediction) for n, x in enumerate(examples)]
-    answers = predictor.answer(asked, request_for, limits)
-    for count, (number, generation) in enumerate(answers, 1):
-        if examples[number].answers:
-            scored[number] = replace(
-                scored[number], prediction=generation.text, was_asked_truncated=generation.truncated
-            )
-        if number in shown:
-            scored[number] = replace(scored[number], sample=generation.text)
+    turns = {n: [Scored(x, scores[n], scores[n].prediction)] for n, x in enumerate(examples)}
+    asked = []
+    for number in (n for n in order if n in decoded and (examples[n].answers or n in shown)):
+        turns[number] = _as_turns(turns[number][0], builders[examples[number].row.task])
+        asked += [(number, k) for k, x in enumerate(turns[number]) if not x.was_asked_truncated]
+
+    def request_for(place: tuple[int, int]) -> Request:
+        example = turns[place[0]][place[1]].example
+        return builders[example.row.task].for_row(example.record)
+
+    answers, finished = predictor.answer(asked, request_for, limits), 0
+    for count, ((number, turn), generation) in enumerate(answers, 1):
+        turns[number][turn] = _answered(turns[number][turn], generation, is_shown=number in shown)
+        finished += turn == len(turns[number]) - 1
         if count % batch.global_size == 0:
-            after_batch(batch.global_size)
-    return scored
+            after_batch(finished)
+            finished = 0
+    return [replace(last, earlier=tuple(earlier)) for *earlier, last in turns.values()]
+
+
+def _as_turns(scored: Scored, builder: RequestBuilder) -> list[Scored]:
+    """Return a row's turns, each with its right answer in the form that predictions have."""
+    example, turns = scored.example, list[Scored]()
+    asked = builder.encoder.asked_turns(example.record) if example.answers else []
+    for turn in asked if example.teacher is None else asked[-1:]:
+        due = in_order(turn.reply.calls)
+        one = replace(scored, calls=TurnCalls(due) if due or turn.has_tools else None)
+        answer = with_calls(turn.reply.text, due)
+        if turn is asked[-1]:
+            own = replace(example, answers=(answer, *example.answers[1:]))
+        else:
+            row = replace(example.row, origin=f"{example.row.origin}, turn {turn.number}")
+            own = replace(example, row=row, record=turn.record, answers=(answer,))
+            if example.row.truncated and not _can_be_asked(own, builder):
+                one = replace(one, prediction="", was_asked_truncated=True)
+        turns.append(replace(one, example=own))
+    return turns or [scored]
+
+
+def _can_be_asked(example: Example, builder: RequestBuilder) -> bool:
+    """A row that fits once it is cut may have lost a question that is too long by itself."""
+    try:
+        builder.encoder.encode_input(example.record)
+    except TooLongError:
+        return False
+    return True
+
+
+def _answered(turn: Scored, generation: Generation, *, is_shown: bool) -> Scored:
+    made = in_order(generation.tool_calls or ())
+    text = with_calls(generation.text, made)
+    turn = replace(turn, sample=text) if is_shown else turn
+    if not turn.example.answers:
+        return turn
+    calls = turn.calls and TurnCalls(turn.calls.due, made, generation.has_invalid_call)
+    return replace(turn, prediction=text, was_asked_truncated=generation.truncated, calls=calls)
 
 
 def _to_show(examples: Mapping[int, Example]) -> set[int]:

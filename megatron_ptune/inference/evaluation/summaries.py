@@ -10,11 +10,18 @@ from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.template import Template
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
+from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, call_metrics
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM, MetricFunction, custom_measure
 from megatron_ptune.inference.evaluation.json_metrics import canonical_json
 from megatron_ptune.inference.evaluation.measures import EVERY_ROW, Measure, Texts
 from megatron_ptune.inference.evaluation.metrics import METRICS, ranking_metrics
-from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, grouped, mean_loss
+from megatron_ptune.inference.evaluation.scoring import (
+    Scored,
+    count_truncated,
+    grouped,
+    mean_loss,
+    turns_of,
+)
 from megatron_ptune.inference.evaluation.teacher_scores import sample_answers, teacher_scores
 from megatron_ptune.tasks.answers import last_match
 from megatron_ptune.tasks.objective import OBJECTIVES
@@ -35,7 +42,8 @@ class Scorer:
             scores |= teacher_scores(rows, partial(self._scores, metrics_of=_all_metrics))
             if truncated := count_truncated(rows):
                 scores["truncated"] = truncated
-            return {"rows": len(rows), "loss": mean_loss(rows), **scores}
+            turns = {"turns": len(turns_of(rows))} if any(x.earlier for x in rows) else {}
+            return {"rows": len(rows), **turns, "loss": mean_loss(rows), **scores}
 
         overall = summary(scored)
 
@@ -53,7 +61,10 @@ class Scorer:
             summary["val_truncated"] = truncated
         answered = [one for one in scored if one.example.answer]
         if answered:
-            summary["val_accuracy"] = fmean(self.is_right(one, tokenizer) for one in answered)
+            rights = [self.is_right(one, tokenizer) for one in turns_of(answered)]
+            unasked = (one for one in answered if one.prediction is None)
+            rights += [is_exact for one in unasked for is_exact in one.score.earlier_exact]
+            summary["val_accuracy"] = fmean(rights)
         for metric, values in sorted(self._scores(answered, validation_metrics).items()):
             if values and metric != "accuracy":
                 summary[f"val_{metric}"] = next(iter(values.values()))
@@ -62,7 +73,9 @@ class Scorer:
         return summary | {f"val_{name}": value for name, value in distilled.items()}
 
     def measure(self, metric: str, scored: Sequence[Scored]) -> Measure:
-        """Return a metric's measure over rows that all have a prediction."""
+        """Return a metric's measure over turns that all have a prediction."""
+        if metric == CALL_ACCURACY:
+            return call_metrics([one.calls for one in scored if one.calls is not None])
         if metric == "mrr":
             return ranking_metrics([one.score.rank or 0 for one in scored])
         if metric == CUSTOM and self.custom is not None:
@@ -103,10 +116,10 @@ class Scorer:
         """Return the scores of the rows that have a prediction, by metric."""
         custom = [CUSTOM] if self.custom else []
         metrics = {name: [*metrics_of(task), *custom] for name, task in self.tasks.items()}
-        rows = defaultdict(list)
+        rows = defaultdict[str, list[Scored]](list)
         for one in (one for one in scored if one.prediction is not None):
             for metric in metrics[one.example.row.task]:
-                rows[metric].append(one)
+                rows[metric] += turns_of([one], metric)
         return {metric: self.measure(metric, each)(EVERY_ROW) for metric, each in rows.items()}
 
 
@@ -119,7 +132,8 @@ def validation_metrics(task: TaskSpec) -> tuple[str, ...]:
     metric, possible = task.validation_metric, OBJECTIVES[task.objective].metrics_of(task)
     if task.template.answer_format == "json":
         return possible
-    return (metric if metric is not None and metric in possible else "accuracy",)
+    own = metric if metric is not None and metric in possible else "accuracy"
+    return tuple(x for x in dict.fromkeys([own, CALL_ACCURACY]) if x == own or x in possible)
 
 
 def compared_prediction(text: str, template: Template) -> str:

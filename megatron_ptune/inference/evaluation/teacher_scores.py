@@ -18,7 +18,7 @@ _Metrics = Callable[[Sequence[Scored]], dict[str, dict[str, Any]]]
 def teacher_scores(scored: Sequence[Scored], metrics: _Metrics) -> dict[str, float]:
     """Return how near rows come to their teacher, and its own metrics where they have answers."""
     labelled = [(one, one.example.teacher) for one in scored if one.example.answers]
-    theirs = [replace(one, prediction=teacher.answer) for one, teacher in labelled if teacher]
+    theirs = [replace(one, prediction=x.answer, calls=None) for one, x in labelled if x]
     return _nearness(scored) | {
         f"teacher_{name}": value
         for each in metrics(theirs).values()

@@ -11,7 +11,8 @@ from megatron_ptune.data.records import Fields, Record, to_json
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 ALWAYS_ADDED = {"prediction", "finish_reason"}
-ADDED = ALWAYS_ADDED | {"probabilities", "embedding", "entities", "tokens", "logprobs", "truncated"}
+_ADDED_IF_ANY = ("probabilities", "embedding", "entities", "reasoning", "tool_calls")
+ADDED = ALWAYS_ADDED | {*_ADDED_IF_ANY, "tokens", "logprobs", "truncated"}
 
 _UNICODE_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
@@ -21,7 +22,7 @@ _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?")
 def added_fields(generation: Generation) -> Fields:
     """Returns the fields that `predict` adds to a row."""
     added: Fields = {"prediction": generation.text, "finish_reason": generation.finish_reason}
-    for name in ("probabilities", "embedding", "entities"):
+    for name in _ADDED_IF_ANY:
         if getattr(generation, name) is not None:
             added[name] = getattr(generation, name)
     if generation.logprobs is not None:

@@ -145,7 +145,8 @@ class Teacher:
         """Return the request's input with the text as its only choice, and no end token."""
         given, encoder = request.input, self._builder.encoder
         follows_text = given.encoder_ids is None and not self._task.template.is_chat
-        head = encoder.answer_head_ids if request.head else []
+        is_head_open = encoder.answer_head and request.params.grammar is None
+        head = encoder.answer_head_ids if is_head_open else []
         ids = [*head, *self._shared.tokenizer.encode(" " * follows_text + text)]
         return replace(
             given, choices={text: np.array(ids[: self._builder.room_after(given)], np.int32)}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from megatron_ptune.config.specs.engine_limits import EngineLimits
-from megatron_ptune.config.specs.generation_result import Generation
+from megatron_ptune.config.specs.generation_result import Generation, with_calls
 from megatron_ptune.data.rows import RawStates, Row, TokenIds
 from megatron_ptune.inference.engine.requests import Request
 from megatron_ptune.inference.engine.step_output import ScoredToken
@@ -95,7 +95,7 @@ def _trace(wanted: TraceRequest, tokens: list[ScoredToken], result: Generation) 
     return Trace(
         tokens=np.array([token.id for token in tokens], np.int32),
         states=np.array([token.state for token in tokens]),
-        text=result.text,
+        text=with_calls(result.text, result.tool_calls or ()),
         is_cut=wanted.targets is None and result.finish_reason == "length",
         input_tokens=wanted.request.input.prompt_tokens,
     )

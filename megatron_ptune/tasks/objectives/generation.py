@@ -15,6 +15,7 @@ from megatron_ptune.data.records import BadRowError, Problems
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import InputSequence, Row
 from megatron_ptune.tasks.objective import OBJECTIVES, FirstPass, Objective, RowScore
+from megatron_ptune.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,12 +30,14 @@ class GenerationObjective(Objective):
     """Learns to write each row's answer."""
 
     generates = True
-    metrics = (*_TEXT_METRICS, *_JSON_METRICS)
+    metrics = (*_TEXT_METRICS, *_JSON_METRICS, "call_accuracy")
     row_encoder = RowEncoder
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         if task.validation_metric in _JSON_METRICS and task.answer_format != "json":
             raise SettingError("validation_metric", "needs answer_format: json")
+        if task.validation_metric == "call_accuracy" and (task.choices or not task.messages_field):
+            raise SettingError("validation_metric", "needs a messages_field, and no choices")
         try:
             regex.compile(task.answer_pattern or "")
         except regex.error as error:
@@ -45,10 +48,14 @@ class GenerationObjective(Objective):
         suited: tuple[str | None, ...] = _TEXT_METRICS
         if task.template.answer_format == "json":
             suited = ("accuracy", *_JSON_METRICS, task.validation_metric)
+        if task.template.messages_field is not None and not task.choices:
+            suited = (*suited, "call_accuracy")
         return tuple(metric for metric in self.metrics if metric in suited)
 
     def check_scorable(self, encoder: RowEncoder, examples: Examples) -> None:
-        """Raise UserError for rows that fit with their answer, but not with a longer choice."""
+        """Raise UserError for rows that do not suit the metric, or do not fit with every choice."""
+        if encoder.task.validation_metric == "call_accuracy" and examples:
+            _check_has_calls(encoder, examples)
         if not encoder.task.choices:
             return
         problems = Problems()
@@ -72,6 +79,15 @@ class GenerationObjective(Objective):
         return list(map(_score_row, outputs.rows, np.split(losses, ends), np.split(best, ends)))
 
 
+def _check_has_calls(encoder: RowEncoder, examples: Examples) -> None:
+    turns = (turn for example in examples for turn in encoder.asked_turns(example.record))
+    if not any(turn.has_tools or turn.reply.calls for turn in turns):
+        raise UserError(
+            f"The validation_metric of {encoder.task.name!r} is call_accuracy, but the rows to "
+            "score have no tools and no calls. Add such rows, or choose another metric."
+        )
+
+
 def _target_tokens(rows: Sequence[Row]) -> NDArray[np.int64]:
     return np.concatenate(
         [row.decoder_ids[row.target_positions + 1] for row in rows], dtype=np.int64
@@ -79,12 +95,22 @@ def _target_tokens(rows: Sequence[Row]) -> NDArray[np.int64]:
 
 
 def _score_row(row: Row, losses: NDArray[Any], best: NDArray[Any]) -> RowScore:
-    answer = row.decoder_ids[row.answer_start :]
-    likeliest = best[row.target_positions + 1 >= row.answer_start]
-    is_known = row.has_answer and len(likeliest) == len(answer)
-    # Greedy decoding reproduces an answer just when each of its tokens is the likeliest in place.
-    exact = bool((likeliest == answer).all()) if is_known else None
-    return RowScore(float(losses.sum(dtype=np.float64)), len(losses), exact)
+    places = row.target_positions + 1
+
+    def is_exact(start: int, stop: int) -> bool:
+        """Greedy decoding gives a turn just when each of its tokens is the likeliest in place."""
+        return np.array_equal(
+            best[(start <= places) & (places < stop)], row.decoder_ids[start:stop]
+        )
+
+    end = len(row.decoder_ids)
+    is_known = row.has_answer and (places >= row.answer_start).sum() == end - row.answer_start
+    return RowScore(
+        float(losses.sum(dtype=np.float64)),
+        len(losses),
+        exact=is_exact(row.answer_start, end) if is_known else None,
+        earlier_exact=tuple(is_exact(*span) for span in row.earlier_answers),
+    )
 
 
 OBJECTIVES.register("generation", GenerationObjective())

@@ -1,17 +1,17 @@
 """How a chat task's rows get their tokens: from text with slots, or rendered one by one."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from megatron_ptune.config.specs.template import FIRST_MARKER, Template
+from megatron_ptune.data.tokenization.built_in_tools import BUILT_IN_TOOLS, lacking_tools
 from megatron_ptune.data.tokenization.chat_format import reduced_chat_format, shows_system_text
 from megatron_ptune.data.tokenization.chat_template import (
     is_pinned,
     pinned,
     read_chat_template,
-    with_tools_as_system_text,
+    with_preamble,
 )
 from megatron_ptune.data.tokenization.jinja_client import RunawayTemplateError, TemplateError
 from megatron_ptune.data.tokenization.template_forms import TemplateForms
@@ -42,7 +42,10 @@ def resolve_chat(
 
     `prompt_replaces` names any text that another pass reads in place of the prompt.
     """
-    source = template.chat_template or read_chat_template(folder)
+    replaces_tools = template.chat_template == BUILT_IN_TOOLS
+    if replaces_tools and template.messages_field is None:
+        raise UserError(f"chat_template: {BUILT_IN_TOOLS} needs a messages_field. Leave it out.")
+    source = (None if replaces_tools else template.chat_template) or read_chat_template(folder)
     if source is None:
         raise UserError(
             f"{folder.name} has no chat template, which the task {task!r} needs. Name a chat "
@@ -53,9 +56,10 @@ def resolve_chat(
         if name not in source:
             logger.warning(f"{name} has no effect: the chat template of {task!r} does not read it.")
     source = pinned(source, folder, tokenizer)
-    with suppress(TemplateError):  # the task's row encoder says what is wrong with it
-        if template.messages_field and TemplateForms(source, options).writes_calls_without_tools:
-            source = with_tools_as_system_text(source)
+    if template.messages_field is not None:
+        forms, has_system = TemplateForms(source, options), _takes_system_text(source, options)
+        preamble = lacking_tools(forms, has_system=has_system, replaces=replaces_tools)
+        source = with_preamble(source, preamble)
     rendered = replace(template, chat_template=source)
 
     def refusal(fault: object, fix: str) -> UserError:

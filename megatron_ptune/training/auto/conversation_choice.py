@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from megatron_ptune.data.bad_answers import is_rejected_side
-from megatron_ptune.data.conversations import read_turns
+from megatron_ptune.data.conversations import answered_calls, read_turns
 from megatron_ptune.data.records import BadRowError, Record, plain_name
 from megatron_ptune.training.auto import field_names as names
 from megatron_ptune.training.auto.contents import MOST, Contents, share
@@ -48,6 +48,20 @@ def turns_and_answer(survey: Survey, turns: list[str], given: str | None) -> tup
     return name, None
 
 
+def question_of_calls(survey: Survey, inputs: Sequence[str], target: str) -> str | None:
+    """Returns the one text that rows answer with tool calls, if they are such rows."""
+    questions = [name for name in inputs if name not in ("tools", "functions", "system")]
+    if len(questions) != 1 or survey.columns[questions[0]].kind != "text":
+        return None
+    rows = (row for row in survey.sample[:_ROWS_READ] if row.has(target))
+    return questions[0] if any(answered_calls(row, target) for row in rows) else None
+
+
+def is_read_with_turns(name: str) -> bool:
+    """Returns whether a conversation's task reads a field of this name without being told to."""
+    return plain_name(name) in _READ_WITH_TURNS
+
+
 def unread_fields(
     survey: Survey, name: str, target: str | None, inputs: Sequence[str]
 ) -> dict[str, str]:
@@ -55,7 +69,7 @@ def unread_fields(
 
     Raises a UserError if one is a text that the turns do not have, unless `inputs` are given.
     """
-    unread = [x for x in survey.outermost if plain_name(x) not in _READ_WITH_TURNS]
+    unread = [x for x in survey.outermost if not is_read_with_turns(x)]
     unread = [x for x in unread if x not in (name, target)]
     for other in unread:
         if other in inputs:

@@ -12,7 +12,12 @@ from megatron_ptune.config.specs.template_syntax import escape_braces, spell_fie
 from megatron_ptune.data.bad_answers import is_rejected_side
 from megatron_ptune.data.records import Record, plain_name
 from megatron_ptune.tasks.objectives.distillation import read_teacher_text
-from megatron_ptune.training.auto.conversation_choice import turns_and_answer, unread_fields
+from megatron_ptune.training.auto.conversation_choice import (
+    is_read_with_turns,
+    question_of_calls,
+    turns_and_answer,
+    unread_fields,
+)
 from megatron_ptune.training.auto.inputs import choose_inputs, named_inputs
 from megatron_ptune.training.auto.survey import Column, Survey
 from megatron_ptune.training.auto.targets import (
@@ -63,6 +68,9 @@ class TaskChooser:
         if words := tagged_field(self.survey, target, named or self.survey.outermost):
             return self._tagging(words, target)
         inputs, left_out = self._inputs(target)
+        if self.chats and (question := question_of_calls(self.survey, inputs, target)):
+            left_out = {x: why for x, why in left_out.items() if not is_read_with_turns(x)}
+            return ChosenTask({"messages_field": question, "answer_field": target}, left_out)
         task = self._writing(inputs, target) if self.generates else self._reading(inputs, target)
         return ChosenTask(task | self._answer(target, inputs) | self._cut(inputs), left_out)
 

@@ -14,6 +14,7 @@ from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.formats.exporting import why_not_exportable
 from megatron_ptune.formats.storage.archive import StoredTask
 from megatron_ptune.formats.usage import shared_row_format
+from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY
 from megatron_ptune.inference.evaluation.summaries import validation_metrics
 from megatron_ptune.tasks.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.training.plan.run_plan import PromptPlan
@@ -88,6 +89,8 @@ def check_monitors(
     for task in tasks:
         if task.template.has_answer and validation.is_of(task.name).any():
             names = ["accuracy", *validation_metrics(task), *["custom"] * has_custom]
+            if task.validation_metric is None and CALL_ACCURACY in names:  # nothing is decoded
+                names.remove(CALL_ACCURACY)
             measured |= {f"val_{name}" for name in names}
     for rule in (manager.checkpoint_callback_params, manager.early_stopping):
         if rule is not None and rule.monitor not in measured:

@@ -60,18 +60,22 @@ class _TaskView:
     standings: list[BaselineComparison]
     test: dict[str, Any]
     rows: int
-    """The number of validation rows, which the next four fields describe."""
+    """The number of validation rows, which the fields up to `wrong_calls` describe."""
     scores: dict[str, tuple[float | None, float]]
     """Each score before and after tuning."""
     wrong: int
     confusions: list[tuple[tuple[str | None, str | None], int]]
     errors: list[Scored]
+    call_faults: list[tuple[str, int]]
+    wrong_calls: list[Scored]
     distilled: Distilled | None
 
     @staticmethod
     def of(task: TaskSpec, outcome: FinalScores) -> "_TaskView":
         comparison = outcome.on_validation.get(task.name, Comparison({}, {}, [], None))
-        before, after, wrong = comparison.before, comparison.after, comparison.wrong
+        before, after = comparison.before, comparison.after
+        wrong_calls = [one for one in comparison.wrong if _call_fault(one)]
+        wrong = [one for one in comparison.wrong if not _call_fault(one)]
         pairs = Counter((one.example.answer, one.prediction) for one in wrong)
         return _TaskView(
             template=printable(task.template.summary),
@@ -83,9 +87,19 @@ class _TaskView:
             },
             wrong=len(wrong),
             confusions=[(pair, count) for pair, count in pairs.most_common(_SHOWN) if count > 1],
-            errors=sorted(wrong, key=lambda one: -one.score.loss / one.score.targets)[:_SHOWN],
+            errors=sorted(wrong, key=_ease)[:_SHOWN],
+            call_faults=Counter(filter(None, map(_call_fault, wrong_calls))).most_common(),
+            wrong_calls=sorted(wrong_calls, key=_ease)[:_SHOWN],
             distilled=outcome.distilled.get(task.name),
         )
+
+
+def _ease(scored: Scored) -> float:
+    return -scored.score.loss / scored.score.targets
+
+
+def _call_fault(scored: Scored) -> str | None:
+    return None if scored.calls is None else scored.calls.fault
 
 
 def _facts(plan: RunPlan, ran: RunFacts, steps: Sequence[Line]) -> dict[str, str]:

@@ -79,8 +79,8 @@ def reference(folder, text, flags, layers):
 def served(folder, kind="query", once_started=lambda: None):
     """The server's way from a body to the engine, without HTTP."""
     plan = open_bare([f"model.language_model_path={folder}", "trainer.precision=32"])
-    predictor, _ = load_predictor(plan)
-    catalog = Catalog(plan, lambda command: predictor.add_task(command.spec, command.prompt))
+    predictor, loaded = load_predictor(plan)
+    catalog = Catalog(plan, loaded, lambda x: predictor.add_task(x.spec, x.prompt))
     once_started()
     body = EmbeddingBody(model=folder.name, input=TEXTS, input_type=kind)
     requests = embedding_requests(catalog.find_for_rows(folder.name), body)
