@@ -52,6 +52,8 @@ def write_caller(source, folder):
     )
     rows.append(asked.input_ids + tokenizer.encode("Many.<close>", add_special_tokens=False))
     labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -100)
+    ids = labels.clamp(min=0)
+    labels[-1, : len(asked.input_ids)] = -100  # or it would learn to skip its reasoning unasked
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
@@ -67,7 +69,7 @@ def write_caller(source, folder):
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
     for _ in range(200):
         optimizer.zero_grad()
-        model(labels.clamp(min=0), labels=labels).loss.backward()
+        model(ids, labels=labels).loss.backward()
         optimizer.step()
     model.save_pretrained(folder)
     return folder
@@ -77,8 +79,8 @@ def train_nearly_nothing(backbone, folder, task, rows, **model):
     """Returns the archive of an adapter that answers as its backbone does."""
     folder.mkdir()
     data = {"train_ds": [str(write_rows(folder / "rows.jsonl", rows))], "max_seq_length": 4000}
-    settings = {"language_model_path": str(backbone), "virtual_prompt_style": "lora"}
-    settings |= {"task_templates": [task], "optim": {"lr": 1e-9}}
+    settings = {"language_model_path": str(backbone), "virtual_prompt_style": "no-prompts"}
+    settings |= {"lora": {"rank": 2}, "task_templates": [task], "optim": {"lr": 1e-9}}
     return train(
         {
             "trainer": {"max_steps": 1, "precision": 32},
