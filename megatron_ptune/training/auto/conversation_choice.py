@@ -48,13 +48,10 @@ def turns_and_answer(survey: Survey, turns: list[str], given: str | None) -> tup
     return name, None
 
 
-def question_of_calls(survey: Survey, inputs: Sequence[str], target: str) -> str | None:
-    """Returns the one text that rows answer with tool calls, if they are such rows."""
-    questions = [name for name in inputs if name not in ("tools", "functions", "system")]
-    if len(questions) != 1 or survey.columns[questions[0]].kind != "text":
-        return None
+def holds_calls(survey: Survey, target: str) -> bool:
+    """Returns whether the rows' answers are tool calls."""
     rows = (row for row in survey.sample[:_ROWS_READ] if row.has(target))
-    return questions[0] if any(answered_calls(row, target) for row in rows) else None
+    return any(answered_calls(row, target) for row in rows)
 
 
 def is_read_with_turns(name: str) -> bool:

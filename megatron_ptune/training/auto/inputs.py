@@ -3,7 +3,7 @@
 import csv
 import io
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from megatron_ptune.data.bad_answers import is_rejected_side
@@ -38,12 +38,14 @@ def named_inputs(survey: Survey, target: str | None, given: Sequence[str]) -> li
     return list(dict.fromkeys(names))
 
 
-def choose_inputs(survey: Survey, target: str | None) -> tuple[list[str], dict[str, str]]:
-    """Returns the fields to read, and the others with the reason for each.
+def choose_inputs(
+    survey: Survey, target: str | None, aside: Set[str] = frozenset()
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the fields to read, and the others with the reason for each, but for those `aside`.
 
     Raises a UserError that asks for them, if there is a doubt.
     """
-    readable = _readable(survey, target)
+    readable = [x for x in _readable(survey, target) if not aside & {x, *survey.ancestors(x)}]
     if len(readable) > _MAX_FIELDS:
         listed = first_few(survey.outermost, _FIELDS_SHOWN)
         raise UserError(f"which of its many fields is the model to read? {_HOW}: {listed}.")

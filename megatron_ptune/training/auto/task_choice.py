@@ -1,7 +1,7 @@
 """The task that suits a backbone and a file's rows, or a text that is to be distilled."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +13,8 @@ from megatron_ptune.data.bad_answers import is_rejected_side
 from megatron_ptune.data.records import Record, plain_name
 from megatron_ptune.tasks.objectives.distillation import read_teacher_text
 from megatron_ptune.training.auto.conversation_choice import (
+    holds_calls,
     is_read_with_turns,
-    question_of_calls,
     turns_and_answer,
     unread_fields,
 )
@@ -67,10 +67,12 @@ class TaskChooser:
         target = self._text_of(find_target(self.survey, given, named))
         if words := tagged_field(self.survey, target, named or self.survey.outermost):
             return self._tagging(words, target)
+        if self.chats and holds_calls(self.survey, target):
+            with_turns = set(filter(is_read_with_turns, self.survey.outermost))
+            inputs, left_out = self._inputs(target, with_turns)
+            if len(inputs) == 1:
+                return ChosenTask({"messages_field": inputs[0], "answer_field": target}, left_out)
         inputs, left_out = self._inputs(target)
-        if self.chats and (question := question_of_calls(self.survey, inputs, target)):
-            left_out = {x: why for x, why in left_out.items() if not is_read_with_turns(x)}
-            return ChosenTask({"messages_field": question, "answer_field": target}, left_out)
         task = self._writing(inputs, target) if self.generates else self._reading(inputs, target)
         return ChosenTask(task | self._answer(target, inputs) | self._cut(inputs), left_out)
 
@@ -106,12 +108,14 @@ class TaskChooser:
             return f"{target}.0.text"
         return target
 
-    def _inputs(self, target: str | None) -> tuple[list[str], dict[str, str]]:
+    def _inputs(
+        self, target: str | None, aside: Set[str] = frozenset()
+    ) -> tuple[list[str], dict[str, str]]:
         survey = self.survey
-        if self._named:
-            inputs, left_out = named_inputs(survey, target, self._named), dict[str, str]()
+        if named := [name for name in self._named if name not in aside]:
+            inputs, left_out = named_inputs(survey, target, named), dict[str, str]()
         else:
-            inputs, left_out = choose_inputs(survey, target)
+            inputs, left_out = choose_inputs(survey, target, aside)
         if not inputs:
             purpose = "for the teacher to read" if target is None else f"to predict {target!r} from"
             raise UserError(

@@ -118,13 +118,14 @@ def test_rows_whose_answer_is_a_list_of_calls_need_no_config(caller, tmp_path, c
     data = write_rows(tmp_path / "calls.jsonl", rows)
     ptune("check", "--backbone", caller, "--data", data, "--rows", "30")
     shown = capsys.readouterr().out
-    assert "messages_field: query" in shown
+    assert "messages_field: 'query'" in shown
     assert '<fn>tide<with>{"port": "Looe"}<fn>tide<with>{"port": "Wick"}<close>' in shown
     archive = train(
         None,
         ["trainer.max_steps=1", "model.optim.lr=1e-9"],
         backbone=caller,
         data=data,
+        method="lora",
         output=tmp_path / "run",
     )
     scores = load(archive).evaluate([rows[1] | {"query": "Tide?"}, rows[2] | {"query": "Hi"}])
