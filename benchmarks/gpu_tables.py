@@ -1,7 +1,7 @@
 """What `make gpu-check` found, for the docs. They have nothing of it until its files are stored."""
 
 from benchmarks import markdown
-from benchmarks.gpu.grid import BESIDE_PEFT, OURS, PEFT
+from benchmarks.gpu.grid import ATTENTION, BESIDE_PEFT, OURS, PEFT
 from benchmarks.gpu.outcome_log import OutcomeLog
 from benchmarks.gpu.report import measured_rows, speedup, timings_tables
 from benchmarks.markdown import is_recorded, read, source_line
@@ -13,7 +13,10 @@ def gpu_check() -> str:
     """Returns the timings' tables and the tests' outcome, as far as they are recorded."""
     parts = ["There are no figures for a GPU: see [what has run](scaling.md#what-has-run)."]
     if is_recorded(_TIMINGS):
-        parts = [timings_tables(read(_TIMINGS)), source_line(_TIMINGS)]
+        results = read(_TIMINGS)
+        # Users' steps are for the manual, and single kernels for the check's own report.
+        steps = [case for case in results["cases"] if case["kind"] != ATTENTION]
+        parts = [timings_tables(results | {"cases": steps}), source_line(_TIMINGS)]
     log = OutcomeLog(markdown.RESULTS / "gpu_tests.jsonl")
     if (source := log.source()) is not None:
         parts.append(f"`make gpu-tests` on {source['hardware']}: {log.summary()}.")

@@ -1,6 +1,8 @@
 """The tables of prediction and serving, and of what adapters cost."""
 
-from benchmarks.markdown import CASE_COLUMNS, Json, case_cells, ratio, read, table
+from collections import defaultdict
+
+from benchmarks.markdown import CASE_COLUMNS, Json, case_cells, ratio, read, span, table
 
 
 def _rate(case: Json, name: str) -> float:
@@ -38,10 +40,14 @@ def decoding() -> str:
 
 
 def features() -> str:
-    interfaces, rows = ("command", "python", "server"), []
+    interfaces, groups, rows = ("command", "python", "server"), defaultdict(list), []
     for case in read("features")["cases"]:
-        ratios = (f"{case[x]:.1f}×" if x in case else "" for x in interfaces)
-        rows.append([case["feature"], case["input"], case["peer"], *ratios])
+        is_berts = case["feature"].startswith("BERT") and case["peer"] == "CTranslate2"
+        feature = "BERT, each objective" if is_berts else case["feature"]
+        groups[feature, case["input"], case["peer"]].append(case)
+    for labels, cases in groups.items():
+        ratios = ([case[x] for case in cases if x in case] for x in interfaces)
+        rows.append([*labels, *(f"{span(x, '.1f')}×" if x else "" for x in ratios)])
     return table("features", ["Feature", "Input", "Peer", *map(str.capitalize, interfaces)], rows)
 
 
@@ -54,6 +60,14 @@ def serving() -> str:
         rows.append([case["backbone"], f"{alone:.2f}", *cells, same])
     columns = ["`predict`, rows/s", "Served, one task", f"Served, {cases[0]['tasks']:,} tasks"]
     return table("serving", ["Backbone", *columns, "Same text"], rows)
+
+
+def tool_calls() -> str:
+    text, *others = read("tool_calls")["cases"]
+    plain = text["rows_per_second"]
+    rates = [x["rows_per_second"] for x in others]
+    row = [f"{plain:.1f}", *(f"{x:.1f} ({ratio(x, plain, digits=1):.0%})" for x in rates)]
+    return table("tool_calls", ["As text, rows/s", "With `tools`", "Bound by `required`"], [row])
 
 
 def adapters() -> str:

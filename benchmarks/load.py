@@ -44,21 +44,28 @@ def serving(*arguments: object) -> Iterator[Server]:
             print(process.stderr.read(), end="", file=sys.stderr)
 
 
-async def ask_in_turn(
-    server: Server, bodies: Sequence[Body], clients: int, route: str = "completions"
-) -> list[str]:
-    """Each client sends the next body as soon as it has its answer."""
-    waiting, texts = enumerate(bodies), [""] * len(bodies)
+async def replies_in_turn(
+    server: Server, bodies: Sequence[Body], clients: int, route: str
+) -> list[Body]:
+    """Each client sends the next body as soon as it has its reply."""
+    waiting, replies = enumerate(bodies), [Body()] * len(bodies)
 
     async def client(session: aiohttp.ClientSession) -> None:
         for number, body in waiting:
             async with session.post(f"/v1/{route}", json=body, raise_for_status=True) as reply:
-                for choice in (await reply.json()).get("choices", ()):
-                    texts[number] = choice["text"]
+                replies[number] = await reply.json()
 
     async with aiohttp.ClientSession(server.url) as session:
         await asyncio.gather(*(client(session) for _ in range(clients)))
-    return texts
+    return replies
+
+
+async def ask_in_turn(
+    server: Server, bodies: Sequence[Body], clients: int, route: str = "completions"
+) -> list[str]:
+    """Returns the text of each reply, which is empty for an embedding."""
+    replies = await replies_in_turn(server, bodies, clients, route)
+    return [x["choices"][0]["text"] if "choices" in x else "" for x in replies]
 
 
 async def ask_at_rate(

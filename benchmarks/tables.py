@@ -9,7 +9,15 @@ from pathlib import Path
 
 from benchmarks.family_table import families
 from benchmarks.gpu_tables import gpu_check, gpu_headlines
-from benchmarks.inference_tables import adapters, decoding, features, overload, prediction, serving
+from benchmarks.inference_tables import (
+    adapters,
+    decoding,
+    features,
+    overload,
+    prediction,
+    serving,
+    tool_calls,
+)
 from benchmarks.long_row_tables import long_answers, shared_passages
 from benchmarks.markdown import (
     CASE_COLUMNS,
@@ -145,6 +153,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "shared-passages": shared_passages,
     "distilled-document": document,
     "families": families,
+    "tool-calls": tool_calls,
     "adapter-scores": adapter_scores,
     "prefix-scores": prefix_scores,
     "gpu-check": gpu_check,

@@ -9,7 +9,9 @@ from megatron_ptune.formats.converters.hf import safetensors_stream
 from megatron_ptune.inference.loading.model_plan import open_tuned
 from megatron_ptune.tasks.objective import row_encoder_for
 from tests.support import megatron, nemo
-from tests.support.chats import CONVERSATION_TEMPLATES, turns
+from tests.support.call_templates import UNREADABLE, template_of
+from tests.support.caller import LOOP, TOOLS
+from tests.support.chats import CONVERSATION_TEMPLATES, turns, write_chat_model
 from tests.support.engines import (
     NEW_TOKENS,
     by_ctranslate2,
@@ -22,6 +24,7 @@ from tests.support.models import (
     MODELS,
     VARIANTS,
     VOCAB_SIZE,
+    edit_config,
     edit_weights,
     hold_tables,
     load_reference,
@@ -155,6 +158,25 @@ def test_a_chat_gets_our_tokens(chat_model, tmp_path, template, kind):
         assert input_ids(folder, turns(TEXT, system="Be brief.\n")) == input_ids(folder, messages)
         with pytest.raises(Exception, match="reads one user message"):
             input_ids(folder, turns(TEXT, system="Be long."))
+
+
+@pytest.mark.parametrize(
+    ("calls", "key"), [(None, {}), (UNREADABLE, {"chat_template": "built-in-tools"})]
+)
+def test_built_in_tools_get_our_tokens(tiny, tmp_path, calls, key):
+    backbone = write_chat_model(tiny("llama3"), tmp_path / "backbone", template_of(calls))
+    edit_config(backbone, max_position_embeddings=4000)
+    task = {"taskname": "kind", "messages_field": "messages", "total_virtual_tokens": 2} | key
+    changes = ANY_ANSWER | {"model.data.validation_ds": [], "model.data.max_seq_length": 4000}
+    config = make_config(tmp_path, backbone, changes, [task])
+    write_rows(tmp_path / "train.jsonl", [{"messages": LOOP, "tools": TOOLS}] * 4)
+    folder = exported(archive := train(config), tmp_path / "hf")
+    ids = input_ids(folder, LOOP[:-1], tools=TOOLS)
+    assert ids == our_input(archive, folder, "kind", {"messages": LOOP[:-1], "tools": TOOLS})
+    text = transformers.AutoTokenizer.from_pretrained(folder).decode(ids)
+    assert '<tool_call>\n{"name": "tide", "arguments": {"port": "Looe"}}\n</tool_call>' in text
+    assert "<tool_response>\nsix\n</tool_response>" in text
+    assert text.count('"parameters"') == 1
 
 
 @pytest.mark.parametrize("name", [megatron.LLAMA, megatron.GPT, "gpt_tp2"])

@@ -9,6 +9,9 @@ from tests.support.caller import TOOLS
 from tests.support.chats import turns
 from tests.support.servers import KEY
 
+# On a question that it has not learned, the tiny model may reason without end.
+DIRECT = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+
 
 @pytest.fixture(autouse=True)
 def _on_loopback_alone(agent, monkeypatch, tmp_path):
@@ -73,7 +76,9 @@ def test_instructor_gets_its_model_at_the_first_try(agent):
     import instructor
 
     client = instructor.from_openai(agent.client)
-    port = client.create(model="caller", messages=turns("Hi"), response_model=Port, max_retries=0)
+    port = client.create(
+        model="caller", messages=turns("Hi"), response_model=Port, max_retries=0, **DIRECT
+    )
     assert isinstance(port, Port)
 
 
@@ -85,3 +90,14 @@ def test_dspy_asks_tasks_and_gets_a_typed_answer(agent):
 
     assert model("route")("Hi") == ["Hello."]
     assert model("agent")("Tide?") == ["No idea."]
+
+    class Harbour(dspy.Signature):
+        question: str = dspy.InputField()
+        port: Literal["Looe", "Wick"] = dspy.OutputField()
+
+    class Bound(dspy.LM):
+        supports_response_schema = True  # which it assumes only of the models that it lists
+
+    bound = Bound("openai/caller", api_base=f"{agent.url}/v1", cache=False, **DIRECT)
+    with dspy.context(lm=bound, adapter=dspy.JSONAdapter()):
+        assert dspy.Predict(Harbour)(question="Where?").port in ("Looe", "Wick")

@@ -46,6 +46,31 @@ def test_an_answer_is_the_librarys_whatever_else_is_running(server, library, opt
     assert server.metric("preemptions_total") > 0
 
 
+@pytest.mark.parametrize(("frequency", "presence"), [(0.7, 0), (0, 1.5), (-0.5, 2)])
+def test_penalties_and_biases_follow_openais_formula(server, backbone, frequency, presence):
+    tokenizer, model = AutoTokenizer.from_pretrained(backbone), load_reference(backbone)
+    given = tokenizer(TEXTS[0]).input_ids
+
+    def written(frequency, presence, bias):
+        answer = torch.tensor([], dtype=int)
+        for _ in range(30):
+            logits = model(torch.tensor([given + answer.tolist()])).logits[0, -1].detach()
+            counts = answer.bincount(minlength=len(logits))
+            logits -= frequency * counts + presence * (counts > 0)
+            for id_, amount in bias.items():
+                logits[id_] += amount
+            answer = torch.cat([answer, logits.argmax()[None]])
+        return answer.tolist()
+
+    bias = dict.fromkeys(tokenizer.added_tokens_decoder, -100)
+    bias |= {written(0, 0, bias)[0]: -100, given[-1]: 2.0}
+    expected = written(frequency, presence, bias)
+    assert expected != written(0, 0, bias)
+    options = {"frequency_penalty": frequency, "presence_penalty": presence, "logit_bias": bias}
+    (choice,) = server.complete("tiny-chat", TEXTS[0], max_tokens=30, **options).choices
+    assert choice.text == tokenizer.decode(expected)
+
+
 def test_beams_give_the_librarys_answer_whole_or_streamed(server, library):
     (expected,) = library.generate(TEXTS[0], plain=True, num_beams=3, tokens_to_generate=9)
     options = {"max_tokens": 9, "extra": {"num_beams": 3}}

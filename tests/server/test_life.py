@@ -84,11 +84,13 @@ def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_pat
     shutil.copytree(tiny("gpt2"), retrained)
     weights = load_file(retrained / "model.safetensors")
     save_file({k: 2 * x for k, x in weights.items()}, retrained / "model.safetensors")
-    seen, is_done = [], threading.Event()
+    seen, versions_seen, is_done = [], set(), threading.Event()
 
     def ask():
         while not is_done.is_set():
-            seen.append(server.complete("kind", "plum", max_tokens=40).choices[0].text)
+            reply = server.complete("kind", "plum", max_tokens=40)
+            seen.append(reply.choices[0].text)
+            versions_seen.add((reply.choices[0].text, reply.system_fingerprint))
 
     def keeps_answering(text):
         count = len(seen)
@@ -119,6 +121,7 @@ def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_pat
                 for client in clients:
                     client.result()
         assert set(seen) == set(answers)
+        assert len(versions_seen) == len({fingerprint for _, fingerprint in versions_seen}) == 2
         assert "has other weights" in server.log
         shutil.rmtree(folder / "renamed")
         (folder / "a.ptune").unlink()

@@ -82,7 +82,7 @@ def test_each_chunks_bytes_are_its_content(tokenizer):
         job, result = job_that_draws([*ids, tokenizer.special.eos], request, tokenizer)
         body = ChatBody(model="m", messages=[], logprobs=True, stream=is_streamed)
         whole, places = "", []
-        for choice in choices_of(ChatWriter(body, job, speller), is_streamed):
+        for choice in choices_of(ChatWriter(body, job, "fp", speller), is_streamed):
             content = choice["delta" if is_streamed else "message"]["content"]
             tokens = choice["logprobs"]["content"]
             assert b"".join(bytes(x["bytes"]) for x in tokens) == content.encode()
@@ -104,7 +104,7 @@ def test_an_echo_lists_every_token_at_its_offset(tokenizer, prompt, is_streamed)
     request = plain_request(ids, tokenizer, max_tokens=9, prompt_logprobs=True)
     job, _ = job_that_draws(answer, replace(request, streams=is_streamed), tokenizer)
     body = CompletionBody(model="m", prompt=prompt, echo=True, logprobs=0, stream=is_streamed)
-    choices = choices_of(CompletionWriter(body, job, TokenSpeller(tokenizer)), is_streamed)
+    choices = choices_of(CompletionWriter(body, job, "fp", TokenSpeller(tokenizer)), is_streamed)
     text = "".join(choice["text"] for choice in choices)
     tokens, offsets = (
         [x for c in choices for x in c["logprobs"][k]] for k in ("tokens", "text_offset")

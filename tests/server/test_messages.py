@@ -51,7 +51,7 @@ def test_a_task_takes_its_own_system_text_as_a_client_writes_it(chat_model, tmp_
 
     def prompt(system):
         body = ChatBody(model="kind", messages=turns("a", system=system), fields={"word": "fox"})
-        (request,) = chat_requests(Model("kind", builder), body)
+        (request,) = chat_requests(Model("kind", builder, "fp"), body)
         return request.input.decoder_ids.tolist()
 
     assert prompt("Say {a} of fox.") == prompt(" ") == prompt(None)

@@ -95,7 +95,7 @@ def test_schemathesis_finds_no_reply_that_breaks_the_spec(usual_server, run, tmp
     """It is given the models' names and asked for a prompt, or nearly all would be refused."""
     server = usual_server
     spec = server.http.get("/openapi.json").json()
-    for name in ("CompletionBody", "ChatBody", "EmbeddingBody"):
+    for name in ("CompletionBody", "ChatBody", "ResponsesBody", "EmbeddingBody"):
         spec["components"]["schemas"][name]["properties"]["model"]["enum"] = sorted(server.models())
     spec["components"]["schemas"]["CompletionBody"]["required"].append("prompt")
     (tmp_path / "spec.json").write_text(json.dumps(spec))
