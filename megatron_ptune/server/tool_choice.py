@@ -23,6 +23,8 @@ def tool_choice(body: ChatBody) -> ToolChoice:
     choice = ToolChoice(strict=strict, parallel=body.parallel_tool_calls is not False)
     if not names and given not in (None, "auto", "none"):
         raise refusal("tool_choice", "asks for a call, but there are no tools. Give some.")
+    if not names:  # a client that gives no tools reads only the content
+        return replace(choice, mode="none")
     if not isinstance(given, NamedTool):
         return replace(choice, mode=given or "auto")
     if (name := given.function.name) not in names:

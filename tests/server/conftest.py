@@ -63,10 +63,14 @@ def server(archives):
 
 
 @pytest.fixture(scope="session")
-def agent(tiny, tmp_path_factory):
+def caller_folder(tiny, tmp_path_factory):
+    return write_caller(tiny("llama3"), tmp_path_factory.mktemp("agent") / "caller")
+
+
+@pytest.fixture(scope="session")
+def agent(caller_folder):
     """A server of a backbone that calls tools, and of two tasks that change next to nothing."""
-    folder = tmp_path_factory.mktemp("agent")
-    backbone, archives = write_caller(tiny("llama3"), folder / "caller"), []
+    backbone, folder, archives = caller_folder, caller_folder.parent, []
     tasks = [
         ({"taskname": "agent", "messages_field": "messages"}, [{"messages": LOOP, "tools": TOOLS}]),
         (

@@ -5,6 +5,7 @@ import re
 
 import openai
 import pytest
+import transformers
 
 from tests.support.call_templates import tool
 from tests.support.caller import TOOLS
@@ -75,6 +76,14 @@ def test_a_bound_call_fits_its_schema_whatever_the_model_has_learned(agent, ques
     _, text, ports, reason = parts(choice)
     assert (text, reason) == (None, "tool_calls")
     assert {*ports} <= {"Looe", "Wick"}
+
+
+def test_a_request_without_tools_gets_a_call_as_text(agent, caller_folder):
+    opening = transformers.AutoTokenizer.from_pretrained(caller_folder).convert_tokens_to_ids(
+        "<fn>"
+    )
+    options = {"logit_bias": {opening: 100}, "max_tokens": 1}
+    assert parts(agent.chat("caller", turns("Tide?"), **options).choices[0])[1:3] == ("<fn>", [])
 
 
 def test_a_call_that_is_cut_off_is_text(agent):

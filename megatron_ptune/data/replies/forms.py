@@ -83,8 +83,8 @@ class ReplyForm:
     marks: Mapping[str, SpecialToken]
     reasoning: ReasoningForm
     calls: CallForm | None
-    has_unreadable_calls: bool = False
-    """Whether the template's calls have no form here. They stay text, with their special tokens."""
+    keeps_calls_as_text: bool = False
+    """Whether calls stay text, with their special tokens: they have no form, or none is wanted."""
     head: str = ""
     """Text that the model writes before every answer, after any reasoning."""
     reasons: Literal["never", "maybe", "already"] = "never"

@@ -27,7 +27,7 @@ def read_reply(marked: str, form: ReplyForm, *, is_whole: bool) -> Reply:
     Calls wait for the end, since one that turns out invalid is text.
     """
     reasoning, rest = _after_reasoning(marked, form, is_whole)
-    if form.has_unreadable_calls:
+    if form.keeps_calls_as_text:
         reply = Reply(form.spelled(rest))
     else:
         reply = _with_calls(rest, form) if is_whole else Reply(_unmarked(_before_calls(rest, form)))

@@ -53,7 +53,7 @@ class ReplyForms:
 
     @property
     def reads_calls(self) -> bool:
-        return not self._form.has_unreadable_calls
+        return not self._form.keeps_calls_as_text
 
     def expected(self, messages: Sequence[Message], options: Options) -> Reply:
         """Returns the last turn's text and calls, as they would be read if the model wrote them."""
@@ -84,7 +84,7 @@ class ReplyForms:
         return replace(
             form,
             calls=calls,
-            has_unreadable_calls=calls is None,
+            keeps_calls_as_text=calls is None,
             head=MARK.sub("", head).strip(),
             reasons="maybe" if is_known else "never",
         )

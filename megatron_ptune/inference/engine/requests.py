@@ -167,7 +167,7 @@ class RequestBuilder:
 
 def _under_choice(form: ReplyForm, tools: ToolChoice) -> ReplyForm:
     if tools.mode == "none":
-        return replace(form, calls=None)
+        return replace(form, calls=None, keeps_calls_as_text=True)
     return form if tools.parallel else replace(form, has_one_call=True)
 
 
