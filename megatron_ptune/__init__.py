@@ -7,10 +7,12 @@ from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserErr
 from megatron_ptune.utils.logs import get_logger, log_to_console
 
 if TYPE_CHECKING:
-    from megatron_ptune.api import TunedModel, load, prompt_embeds, train
+    from megatron_ptune.api import TunedModel, load, prompt_embeds, sweep, train
     from megatron_ptune.config.specs.generation_result import Generation
+    from megatron_ptune.training.callbacks import Callback
 
 __all__ = [
+    "Callback",
     "Generation",
     "PtuneError",
     "RunInterruptedError",
@@ -18,14 +20,17 @@ __all__ = [
     "UserError",
     "load",
     "prompt_embeds",
+    "sweep",
     "train",
 ]
 
 _HOMES = {
+    "Callback": "training.callbacks",
     "Generation": "config.specs.generation_result",
     "TunedModel": "api",
     "load": "api",
     "prompt_embeds": "api",
+    "sweep": "api",
     "train": "api",
 }
 

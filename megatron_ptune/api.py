@@ -1,4 +1,4 @@
-"""`train`, `load`, and the model that `load` returns. docs/python.md is their reference.
+"""`train`, `sweep`, `load`, and the model that `load` returns. docs/python.md is their reference.
 
 torch takes seconds to import, so it waits until the config and the data have been checked.
 """
@@ -6,6 +6,7 @@ torch takes seconds to import, so it waits until the config and the data have be
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,16 +18,21 @@ from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.yaml_io import ConfigSource, as_override, backbone_override
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.python_rows import listed_inputs
-from megatron_ptune.data.spool import spooled, with_spooled_rows
+from megatron_ptune.data.spool import spooled
 from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.inference.engine.requests import Request
-from megatron_ptune.inference.evaluation.custom_metric import MetricFunction
+from megatron_ptune.inference.evaluation.custom_metric import MetricFunction, sees_rows
 from megatron_ptune.inference.evaluation.scoring import Scored
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.inference.evaluation_job import EvaluationJob
 from megatron_ptune.inference.loading.files_in_use import files_of_model
 from megatron_ptune.inference.loading.model_plan import ModelPlan, open_bare, open_tuned
-from megatron_ptune.inference.predict.call_inputs import answer_inputs, is_single, requests_for
+from megatron_ptune.inference.predict.call_inputs import (
+    answer_inputs,
+    is_single,
+    repeated,
+    requests_for,
+)
 from megatron_ptune.inference.predict.files import PredictionJob
 from megatron_ptune.inference.predict.output_files import check_output
 from megatron_ptune.inference.predict.router import RequestRouter, check_task_is_known
@@ -35,12 +41,11 @@ from megatron_ptune.parallel.slurm import adopt_slurm_rank
 from megatron_ptune.parallel.turns import api_lock
 from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.tasks.checks.rows import warn_of_equal_choices
-from megatron_ptune.training.auto.config_writing import config_for_data
-from megatron_ptune.training.auto.method_choice import method_overrides
+from megatron_ptune.training.callbacks import Callback
+from megatron_ptune.training.given_job import job_for
 from megatron_ptune.training.launch import launch
-from megatron_ptune.training.plan.job import read_job
+from megatron_ptune.training.sweep.candidates import combinations, split_overrides
 from megatron_ptune.utils import call_arguments as check
-from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.plain_values import plain_copy
@@ -54,12 +59,14 @@ logger = get_logger(__name__)
 PathLike = str | os.PathLike[str]
 Data = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]] | Any
 """Files, or rows: an iterable of mappings, or a table."""
+Overrides = Sequence[str] | Mapping[str, Any]
+"""Texts such as `trainer.max_steps=300`, or values by such keys."""
 Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def train(
     config: ConfigSource | None = None,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     restart: bool = False,
     backbone: PathLike | None = None,
@@ -69,6 +76,9 @@ def train(
     method: str | None = None,
     output: PathLike | None = None,
     teacher_prompt_file: PathLike | None = None,
+    parent: PathLike | None = None,
+    metric: MetricFunction | None = None,
+    callbacks: Iterable[Callback] = (),
 ) -> Path:
     """Tune the prompts that a YAML file or a mapping describes, and return the archive's path.
 
@@ -76,51 +86,84 @@ def train(
     `target` and `inputs` name the fields to predict and to read, where the rows leave a doubt.
     `method` chooses what trains: `prompt`, `prefix`, `lora` or `prefix+lora`.
     With `teacher_prompt_file` the prompt is distilled from that text, and `data` is optional.
+    With `parent`, a run or an archive, its tasks go on being tuned with its settings.
 
-    `overrides` are `key=value` strings. A run that is already in the folder is resumed, or with
-    `restart` set aside. A mistake in the config or the data raises UserError; a signal or the time
-    limit raises RunInterruptedError, after a checkpoint is saved.
+    A run that is already in the folder is resumed, or with `restart` set aside. A mistake in the
+    config or the data raises UserError; a signal or the time limit raises RunInterruptedError,
+    after a checkpoint is saved.
     """
-    overrides = [*check.as_overrides(overrides), *_backbone_override(backbone)]
-    overrides = [*method_overrides(method), *overrides]
-    restart = check.as_switch("restart", restart)
-    if output is not None:
-        output = check.as_path("output", output)
-        overrides.append(as_override("exp_manager.explicit_log_dir", output))
-    teacher = teacher_prompt_file
-    if all(x is None for x in (data, target, inputs, method, teacher)):
-        config = check.as_config(with_spooled_rows(config, cache_folder()))
-    elif (
-        config is not None
-        or backbone is None
-        or output is None
-        or (data is None and teacher is None)
-    ):
-        raise UserError("Give train() a config, or else backbone, data and output.")
-    else:
-        adopt_slurm_rank()
-        teacher = None if teacher is None else check.as_path("teacher_prompt_file", teacher)
-        folder = Path(output).expanduser()
-        config = config_for_data(data, target, folder, overrides, teacher, inputs, restart=restart)
-        overrides = []
-    with api_lock():
-        adopt_slurm_rank()
-        job = read_job(config, overrides)
-    return launch(job, restart=restart)
+    restart, hooks = check.as_switch("restart", restart), _hooks(metric, callbacks)
+    job = job_for(
+        config,
+        _as_overrides(overrides),
+        restart=restart,
+        backbone=backbone,
+        data=data,
+        target=target,
+        inputs=inputs,
+        method=method,
+        output=output,
+        teacher_prompt_file=teacher_prompt_file,
+        parent=parent,
+    )
+    return launch(replace(job, **hooks), restart=restart)
+
+
+def sweep(
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    restart: bool = False,
+    metric: MetricFunction | None = None,
+    callbacks: Iterable[Callback] = (),
+    **sources: Any,
+) -> Path:
+    """Train with the best of some settings, and return the archive's path.
+
+    `vary` has each key's values, as does an override `KEY=A,B,C`. Without any, some learning rates
+    are tried. The other arguments are those of `train`.
+    """
+    restart, hooks = check.as_switch("restart", restart), _hooks(metric, callbacks)
+    fixed, varied = split_overrides(_as_overrides(overrides), vary)
+    # A rate is no reason to choose a prompt for it, as it is in one run.
+    firsts = [x for x in combinations(varied)[0] if not x.startswith("model.optim.lr=")]
+    job = job_for(config, [*fixed, *firsts], restart=restart, **sources)
+    return launch(replace(job, varied=varied, **hooks), restart=restart)
+
+
+def _hooks(metric: Any, callbacks: Any) -> dict[str, Any]:
+    given = list(callbacks) if check.is_iterable(callbacks) else [None]
+    if not all(isinstance(callback, Callback) for callback in given):
+        raise check.wrong_type("callbacks", callbacks, "a list of megatron_ptune.Callback")
+    return {"metric": _as_metric(metric), "callbacks": given}
+
+
+def _as_metric(metric: Any) -> MetricFunction | None:
+    if not (metric is None or callable(metric)):
+        raise check.wrong_type("metric", metric, "a function of a prediction and an answer")
+    checked: MetricFunction | None = metric
+    return checked
+
+
+def _as_overrides(overrides: Any) -> list[str]:
+    if isinstance(overrides, Mapping):
+        return [as_override(str(key), value) for key, value in plain_copy(overrides).items()]
+    return check.as_overrides(overrides)
 
 
 def load(
     archive: PathLike | None = None,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     backbone: PathLike | None = None,
 ) -> "TunedModel":
     """Load an archive, a finished run's folder or a checkpoint; with none, a bare `backbone`.
 
-    `overrides` are `key=value` strings, such as the layout. Under torchrun, every rank makes the
+    `overrides` are settings such as the layout. Under torchrun, every rank makes the
     same calls and gets the same results.
     """
-    overrides = [*check.as_overrides(overrides), *_backbone_override(backbone)]
+    overrides = [*_as_overrides(overrides), *_backbone_override(backbone)]
     path = None if archive is None else check.as_path("archive", archive)
     with api_lock():
         adopt_slurm_rank()
@@ -181,9 +224,10 @@ class TunedModel:
         *,
         task: str | None = None,
         plain: bool = False,
+        n: int = 1,
         **options: Any,
     ) -> list[Generation]:
-        """Returns one result for each input, in order.
+        """Returns `n` results for each input, in order.
 
         An input is a row of fields, or the text of a task's only field. With `plain`, or on a bare
         backbone, it is a whole prompt, or a row of `prompt` and (for T5) `decoder_prompt`.
@@ -203,6 +247,7 @@ class TunedModel:
                 self._plan.audio_shards,
                 may_be_too_long=not is_one,
             )
+            requests = repeated(requests, n)
             predictor = self.predictor
             with self._together():
                 return answer_inputs(predictor, requests, router.limits)
@@ -220,6 +265,16 @@ class TunedModel:
             requests = requests_for(given, router, self._plan.speech_tasks, self._plan.audio_shards)
             vectors = [self._embedding_reader.embed(x) for x in requests if isinstance(x, Request)]
         return vectors[0] if is_one else vectors
+
+    def tensors(self, task: str | None = None) -> dict[str, Any]:
+        """Returns copies of a task's trained arrays as tensors, by their names in an archive."""
+        import torch
+
+        task, prompts = check.as_task(task), self._plan.prompts
+        check_task_is_known(task, self._plan.tasks)
+        if task is None and len(self.tasks) != 1:
+            raise UserError(f"Name one of the tasks: {', '.join(self.tasks) or 'there is none'}.")
+        return {name: torch.tensor(x) for name, x in prompts.get(task or self.tasks[0], {}).items()}
 
     def predict(
         self,
@@ -257,20 +312,29 @@ class TunedModel:
     ) -> dict[str, Any]:
         """Returns `rows`, `loss` and every metric, and the same under `tasks` and `files`.
 
-        `metric(prediction, answer)` gives a number for a row. Their mean is reported as `custom`.
+        `metric(prediction, answer)` gives a number, whose mean is `custom`. It may take a `row`.
         """
-        if not (metric is None or callable(metric)):
-            raise check.wrong_type("metric", metric, "a function of a prediction and an answer")
-        scored = self.score_rows(data, task, options)
+        scored = self.score_rows(data, task, options, _as_metric(metric))
         return Scorer(self._plan.tasks.values(), metric).full_report(scored)
 
-    def score_rows(self, data: Data, task: str | None, options: Mapping[str, Any]) -> list[Scored]:
+    def score_rows(
+        self,
+        data: Data,
+        task: str | None,
+        options: Mapping[str, Any],
+        metric: MetricFunction | None,
+    ) -> list[Scored]:
         """Returns the scored rows that `evaluate` sums up, for the package's own use."""
         task = check.as_task(task)
         if self._plan.tasks:
             check_task_is_known(task, self._plan.tasks)
         with self._sources(data, task) as sources, api_lock():
-            job = EvaluationJob(self._plan, sources, lambda x: self._router(x, task, options))
+            job = EvaluationJob(
+                self._plan,
+                sources,
+                lambda x: self._router(x, task, options),
+                keep_fields=sees_rows(metric),
+            )
             predictor, backbone = self._loaded
             with self._together():
                 return job.score(predictor, backbone.fingerprint)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_ptune.cli.commands import Command, build_parser, commands_with_overrides
 
-_RUN_COMMANDS = ("train", "check")
+_RUN_COMMANDS = ("train", "sweep", "check")
 _FLAG = re.compile(r"--?[a-zA-Z]\S*")
 _ANY_OVERRIDE = re.compile(r"\+*[\w.\[\]]+=")
 _SECTION_OVERRIDE = re.compile(r"\+*(trainer|model|inference|exp_manager)\.[\w.\[\]]+=")
@@ -54,6 +54,13 @@ def _choose_config(command: Command, options: Namespace) -> None:
 
 
 def _check_training_source(command: Command, options: Namespace) -> None:
+    if options.parent is not None:
+        inherited = options.config, options.target, options.inputs, options.teacher_prompt_file
+        if any(x is not None for x in (*inherited, options.method)):
+            command.flags.error("--from has the parent's task and method. Change them by KEY=VALUE")
+        if command.name != "check" and options.output is None:
+            command.flags.error("--from needs --output, a folder for the new run")
+        return
     if options.config is not None:
         if any(x is not None for x in (options.data, options.target, options.inputs)):
             command.flags.error(
@@ -67,5 +74,5 @@ def _check_training_source(command: Command, options: Namespace) -> None:
     has_rows = options.backbone and (options.data or options.teacher_prompt_file)
     if command.name == "check" and not has_rows:
         command.flags.error("--config FILE is required, or else --backbone and --data")
-    if command.name == "train" and not (has_rows and options.output):
+    if command.name != "check" and not (has_rows and options.output):
         command.flags.error("--config FILE is required, or else --backbone, --data and --output")

@@ -75,6 +75,12 @@ def build_parser(commands: Mapping[str, Command]) -> argparse.ArgumentParser:
     download.add_argument("--revision", help="a branch, tag or commit")
     download.set_defaults(command="run_commands:download")
 
+    push = subparsers.add_parser("push", help="upload an archive and its model card to the hub")
+    push.add_argument("archive", metavar="ARCHIVE", help="an archive, or a finished run's folder")
+    push.add_argument("repository", metavar="REPO", help="OWNER/NAME, which is made if need be")
+    push.add_argument("--public", action="store_true", help="let everyone read it")
+    push.set_defaults(command="interop_commands:push")
+
     for name, command in commands.items():
         summary = command.summary
         subparser = subparsers.add_parser(
@@ -103,7 +109,9 @@ def _run_commands() -> tuple[Command, ...]:
     )
     summary = "show what a run would see, without loading weights"
     check = Command("check", summary, "run_commands:check")
-    for command in (train, check):
+    summary = "train with the best of each KEY=A,B,C, or of some learning rates"
+    sweep = Command("sweep", summary, "run_commands:sweep")
+    for command in (train, sweep, check):
         _add_config(command.flags, "a YAML config")
         add = command.flags.add_argument
         add("--data", action="append", metavar="FILE", help="rows, with no config; may be repeated")
@@ -117,10 +125,12 @@ def _run_commands() -> tuple[Command, ...]:
         )
         add("--method", help="with no config: prompt, prefix, lora or prefix+lora")
         add("--teacher-prompt", dest="teacher_prompt_file", metavar="FILE", help="a text to distil")
+        add("--from", dest="parent", metavar="RUN", help="a run or an archive to go on tuning")
         add("--output", metavar="RUN", help="the run's folder")
-    train.flags.add_argument("--restart", action="store_true", help="set an old run aside")
+    for command in (train, sweep):
+        command.flags.add_argument("--restart", action="store_true", help="set an old run aside")
     check.flags.add_argument("--rows", type=int, default=2, metavar="N", help="shown of each task")
-    return train, check
+    return train, sweep, check
 
 
 def _field_names(text: str) -> list[str]:

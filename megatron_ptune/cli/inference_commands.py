@@ -144,7 +144,7 @@ def compare(options: Namespace) -> None:
     def job(_: TunedModel) -> None:
         contenders = []
         for name, (plan, task) in zip(names, plans, strict=True):
-            scored = TunedModel(plan).score_rows(data, task, {})  # one backbone at a time
+            scored = TunedModel(plan).score_rows(data, task, {}, custom)  # one at a time
             contenders.append(Contender(name, Scorer(plan.tasks.values(), custom), scored))
         comparisons = compare_tasks(contenders)
         if options.json:

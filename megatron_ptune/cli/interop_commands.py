@@ -1,13 +1,15 @@
-"""`ptune import` and `ptune export`."""
+"""`ptune import`, `export` and `push`."""
 
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from megatron_ptune.cli.output import print_result
 from megatron_ptune.cli.overrides import overrides_in
 from megatron_ptune.config.specs.weight_format import WeightFormat
 from megatron_ptune.formats.exporting import export_prompts
 from megatron_ptune.formats.format import FORMATS, Export
+from megatron_ptune.formats.hub import push_archive
 from megatron_ptune.formats.importing import import_prompts
 from megatron_ptune.formats.storage.archive import write_archive
 from megatron_ptune.formats.storage.archive_editing import check_has_tasks
@@ -69,3 +71,8 @@ def export(options: Namespace) -> None:
         logger.warning(
             f"The prompts were tuned through {weight_format}. Load their backbone in that form too."
         )
+
+
+def push(options: Namespace) -> None:
+    """Run `ptune push`."""
+    print_result(push_archive(options.archive, options.repository, public=options.public))

@@ -1,8 +1,9 @@
-"""`ptune init`, `download`, `check` and `train`."""
+"""`ptune init`, `download`, `check`, `train` and `sweep`."""
 
 import shlex
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from megatron_ptune import api
 from megatron_ptune.cli.output import print_result
@@ -12,6 +13,7 @@ from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.yaml_io import as_override
 from megatron_ptune.model.loading.download import download_backbone
 from megatron_ptune.training.auto.config_writing import choose_config
+from megatron_ptune.training.auto.continuing import continuing_config
 from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.check.preview import preview
 from megatron_ptune.utils.logs import get_logger, printable
@@ -42,7 +44,10 @@ def check(options: Namespace) -> None:
     if config is None:
         rows, teacher = (options.data, options.target, options.inputs), options.teacher_prompt_file
         resumed = None if options.output is None else Path(options.output).expanduser()
-        chosen = choose_config(*rows, overrides, teacher, resumed=resumed)
+        if options.parent is None:
+            chosen = choose_config(*rows, overrides, teacher, resumed=resumed)
+        else:
+            chosen = continuing_config(options.parent, options.data, overrides, None)
         config, overrides, sections = as_literal(chosen.settings), [], [chosen.description]
     sections.append(preview(config, overrides, options.rows))
     print_result(printable("\n\n".join(sections)))
@@ -50,6 +55,14 @@ def check(options: Namespace) -> None:
 
 def train(options: Namespace) -> None:
     """Run `ptune train`."""
-    keys = ("backbone", "data", "target", "inputs", "method", "output", "teacher_prompt_file")
-    sources = {key: getattr(options, key) for key in keys}
-    api.train(options.config, options.overrides, restart=options.restart, **sources)
+    api.train(options.config, options.overrides, **_training_keywords(options))
+
+
+def sweep(options: Namespace) -> None:
+    """Run `ptune sweep`."""
+    api.sweep(options.config, options.overrides, **_training_keywords(options))
+
+
+def _training_keywords(options: Namespace) -> dict[str, Any]:
+    keys = ("restart", "backbone", "data", "target", "inputs", "method", "output", "parent")
+    return {key: getattr(options, key) for key in (*keys, "teacher_prompt_file")}

@@ -74,6 +74,8 @@ class DataConfig(DataAccessConfig):
     validation_audio_path: Names = ()
     train_weights: tuple[Positive, ...] = ()
     validation_share: Share = 0.0
+    keep_held_out: bool = False
+    parent_ds: Names = ()
     skip_bad_rows: bool = False
     shuffle: bool = True
     group_size: Size | None = None

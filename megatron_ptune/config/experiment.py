@@ -62,6 +62,15 @@ class WandbConfig(Section):
     offline: bool = False
 
 
+class MlflowConfig(Section):
+    """Where a run appears in MLflow."""
+
+    tracking_uri: Name | None = None
+    experiment_name: Name | None = None
+    run_name: Name | None = None
+    tags: dict[str, Name] = Field(default_factory=dict)
+
+
 class ExperimentConfig(Section):
     """A run's folder, checkpoints, early stopping, report and dashboards."""
 
@@ -77,6 +86,8 @@ class ExperimentConfig(Section):
     create_tensorboard_logger: bool = False
     create_wandb_logger: bool = False
     wandb_logger_kwargs: WandbConfig = WandbConfig()
+    create_mlflow_logger: bool = False
+    mlflow_logger_kwargs: MlflowConfig = MlflowConfig()
 
     @model_validator(mode="before")
     @classmethod

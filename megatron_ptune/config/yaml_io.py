@@ -106,7 +106,20 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 def as_override(key: str, value: Any) -> str:
     """Returns the `key=value` that sets a key to exactly this value."""
+    if _takes_plain_text(key) and isinstance(value, str):
+        return f"{key}={value}"
     return f"{key}={json.dumps(escaped(value, key), ensure_ascii=False)}"
+
+
+def listed_values(override: str) -> list[str]:
+    """Returns the texts of a `key=A,B,C`. A comma within quotes or brackets parts nothing."""
+    key, _, text = override.partition("=")
+    listed = f"[{text}]"
+    with suppress(yaml.YAMLError, RecursionError):
+        node = None if _takes_plain_text(key) else yaml.compose(listed, yaml.SafeLoader)
+        if isinstance(node, yaml.SequenceNode):
+            return [listed[x.start_mark.index : x.end_mark.index] for x in node.value]
+    return [text]
 
 
 def backbone_override(path: str | os.PathLike[str] | None) -> list[str]:
@@ -194,13 +207,17 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, separator, text = override.lstrip("+").partition("=")  # Hydra's mark of a new key
     if not (key and separator):
         raise UserError(f"{override!r} is not an override. Write it as trainer.max_steps=300.")
-    name = key.rpartition(".")[2]
-    if (is_template_key(name) or name == "answer_pattern") and text != "null":
+    if _takes_plain_text(key) and text != "null":
         return key, text
     try:
         return key, _load_yaml(text, f"the override of {key}")
     except yaml.YAMLError:
         raise UserError(f"{override!r}: the value is not valid YAML. Put it in quotes.") from None
+
+
+def _takes_plain_text(key: str) -> bool:
+    name = key.rpartition(".")[2]
+    return is_template_key(name) or name == "answer_pattern"
 
 
 def _shown(value: Any) -> str:

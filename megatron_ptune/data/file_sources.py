@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ptune.config.specs.external import AttachmentFinder
+from megatron_ptune.data.hub_datasets import HubDataset
 from megatron_ptune.data.readers.file_names import split_part
 from megatron_ptune.data.speech import attachment_finder
 from megatron_ptune.utils.errors import UserError
@@ -34,6 +35,8 @@ class FileSource:
         return attachment_finder(Path(path).parent, self.shards)
 
     def paths(self) -> list[str]:
+        if (hub := HubDataset.named(self.pattern)) is not None:
+            return hub.files()
         # A file may have brackets in its name.
         path = str(Path(self.pattern).expanduser()) if self.pattern[:1] == "~" else self.pattern
         if os.path.lexists(split_part(path)[0]) or not glob.has_magic(path):

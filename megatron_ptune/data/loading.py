@@ -26,6 +26,7 @@ def load_examples(
     cache: TokenCache,
     *,
     skip_bad_rows: bool = False,
+    keep_fields: bool = False,
 ) -> Examples:
     """Returns the files' rows, tokenised. Those of tasks not `wanted` are counted and left out."""
     files, problems, left_out = [], Problems(), Counter[str]()
@@ -35,7 +36,13 @@ def load_examples(
         in_use = {task: encoders[task] for task in tasks}
         for path in source.paths():
             preprocessor = Preprocessor(
-                in_use, known, source.task, source.finder(path), source.columns, source.encoding
+                in_use,
+                known,
+                source.task,
+                source.finder(path),
+                source.columns,
+                source.encoding,
+                keep_fields,
             )
             files.append(cache.open(path, preprocessor))
             path, summary = files[-1].path, files[-1].summary

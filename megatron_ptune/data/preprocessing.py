@@ -55,11 +55,15 @@ class Preprocessor:
     finder: AttachmentFinder
     columns: Sequence[str]
     encoding: str | None = None
+    keeps_fields: bool = False
+    """Whether each row is stored whole too, for a user's function to see."""
 
     @property
     def signature(self) -> str:
         signatures = [encoder.signature for encoder in self.encoders.values()]
-        return repr((signatures, self.file_task, tuple(self.columns), self.encoding))
+        return repr(
+            (signatures, self.file_task, tuple(self.columns), self.encoding, self.keeps_fields)
+        )
 
     @property
     def fields(self) -> list[str]:
@@ -75,8 +79,10 @@ class Preprocessor:
                 record = Record(place, fields, self.finder)
                 task = task_of(record, self.known_tasks, self.file_task, self.encoders)
                 if task in self.encoders:
-                    encoder = self.encoders[task]
-                    rows = [serialize_row(x, encoder) for x in encoder.learned_records(record)]
+                    encoder, whole = self.encoders[task], fields if self.keeps_fields else None
+                    rows = [
+                        serialize_row(x, encoder, whole) for x in encoder.learned_records(record)
+                    ]
                     for content, columns in rows:
                         index.append((len(chunk.content), len(content), numbers[task], *columns))
                         chunk.content += content

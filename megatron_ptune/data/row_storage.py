@@ -10,7 +10,7 @@ import numpy as np
 
 from megatron_ptune.config.specs.external import Attachment
 from megatron_ptune.data.answers import KnownAnswer
-from megatron_ptune.data.records import Record
+from megatron_ptune.data.records import Record, to_json
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import Labels, Row
 
@@ -62,6 +62,8 @@ class Example:
     answers: tuple[str, ...]
     """All right ones."""
     teacher: TeacherFacts | None = None
+    fields: Mapping[str, Any] | None = None
+    """The whole row as its file has it, if that was asked for."""
 
     @property
     def answer(self) -> str | None:
@@ -73,7 +75,9 @@ class Example:
         return replace(self.record, fields={**answer, **self.record.fields})
 
 
-def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int, ...]]:
+def serialize_row(
+    record: Record, encoder: RowEncoder, whole: Mapping[str, Any] | None = None
+) -> tuple[bytes, tuple[int, ...]]:
     """Returns a row's int32 tokens with the rest as JSON, and its index columns after `task`."""
     row, answers, inputs = encoder.encode(record), encoder.answers(record), encoder.inputs(record)
     ids = row.decoder_ids
@@ -100,6 +104,7 @@ def serialize_row(record: Record, encoder: RowEncoder) -> tuple[bytes, tuple[int
     )
     attachments = [astuple(attachment) for attachment in row.attachments]
     rest = [record.origin, row.target_spans, answers, inputs, attachments, labels]
+    rest += [] if whole is None else [to_json(whole)]
     return tokens + json.dumps(rest).encode(), columns
 
 
@@ -107,7 +112,7 @@ def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Exa
     """Returns the example that `serialize_row` stored."""
     encoder_tokens, decoder_tokens = int(entry["encoder_tokens"]), int(entry["decoder_tokens"])
     ids = np.frombuffer(content, "<i4", encoder_tokens + decoder_tokens).astype(np.int32)
-    place, spans, answers, inputs, attachments, labels = json.loads(content[ids.nbytes :])
+    place, spans, answers, inputs, attachments, labels, *whole = json.loads(content[ids.nbytes :])
     row = Row(
         task=task,
         origin=f"{file}, {place}",
@@ -121,7 +126,8 @@ def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Exa
         labels=None if labels is None else Labels(*map(tuple, labels)),
     )
     found = {attachment.name: attachment for attachment in row.attachments}
-    return Example(row, Record(row.origin, inputs, found.__getitem__), file, tuple(answers))
+    record = Record(row.origin, inputs, found.__getitem__)
+    return Example(row, record, file, tuple(answers), None, *map(json.loads, whole))
 
 
 def _what_is_learned(row: Row, encoder_tokens: int, labels: tuple[Any, ...] | None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from megatron_ptune.config.specs.hyperparameters import BatchSizes, micro_batch_size
+from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource
@@ -35,9 +35,11 @@ class EvaluationJob:
         plan: ModelPlan,
         sources: Sequence[FileSource],
         router_for: Callable[[Mapping[str, TaskSpec]], RequestRouter],
+        *,
+        keep_fields: bool = False,
     ) -> None:
         self._plan = plan
-        self._examples = examples = labelled_rows(plan, sources)
+        self._examples = examples = labelled_rows(plan, sources, keep_fields=keep_fields)
         tasks = {name: with_answer_length(x, examples.of(name)) for name, x in plan.tasks.items()}
         router = router_for(tasks)
         self._tasks, self._limits = tasks, router.limits
@@ -45,7 +47,7 @@ class EvaluationJob:
         _check_rows(plan, examples, self._builders)
         layout, mean_length = plan.placement.layout, mean_row_length(tasks.values(), examples)
         rows = router.limits.max_sequences * layout.data
-        self._batch = BatchSizes(rows, micro_batch_size(layout, rows, mean_length))
+        self._batch = BatchSizes.of(layout, rows, mean_length)
 
     def score(self, predictor: "Predictor", fingerprint: str | None) -> list[Scored]:
         """Returns each row's loss and prediction. All ranks call it together."""
@@ -79,7 +81,9 @@ class EvaluationJob:
         return self._examples.completed_by(targets.complete)
 
 
-def labelled_rows(plan: ModelPlan, sources: Sequence[FileSource]) -> Examples:
+def labelled_rows(
+    plan: ModelPlan, sources: Sequence[FileSource], *, keep_fields: bool = False
+) -> Examples:
     """Return the rows of these files, checked against the loaded tasks."""
     if not plan.tasks:
         raise UserError("A bare backbone has no task to evaluate. Load an archive.")
@@ -87,7 +91,9 @@ def labelled_rows(plan: ModelPlan, sources: Sequence[FileSource]) -> Examples:
         name: row_encoder_for(spec, plan.tokenizer, plan.backbone.architecture)
         for name, spec in plan.tasks.items()
     }
-    examples = load_examples(sources, encoders, plan.tasks, plan.token_cache)
+    examples = load_examples(
+        sources, encoders, plan.tasks, plan.token_cache, keep_fields=keep_fields
+    )
     examples = examples.without_earlier_turns()
     for name, task in plan.tasks.items():
         check_labelled_files(task, examples.of(name))

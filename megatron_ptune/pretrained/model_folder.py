@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.yaml_io import BACKBONE_KEY
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import UserError, first_few
 from megatron_ptune.utils.text_files import read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -71,7 +71,7 @@ class ModelFolder:
         if not missing:
             return f"{self.name}; its files are all local"
         if self.is_local:
-            raise self.error(f"has no {missing[0]}. Name a complete checkpoint")
+            return f"{self.name}; training needs {first_few(missing)}, which it lacks"
         fetched = ", ".join(missing)
         return f"{self.name}; its files are not all local: `ptune download` fetches {fetched}"
 
@@ -103,7 +103,8 @@ class ModelFolder:
 
     def _here(self, filename: str) -> Path | None:
         if self._local is not None:
-            return self.find(filename)
+            path = self.find(filename)
+            return path if path is not None and path.stat().st_size else None
         from huggingface_hub import try_to_load_from_cache  # slow to import
 
         cached = try_to_load_from_cache(self.name, filename, revision=self.revision)

@@ -14,7 +14,6 @@ from megatron_ptune.server.openai_requests import (
     SchemaFormat,
 )
 from megatron_ptune.tasks.objective import OBJECTIVES
-from megatron_ptune.utils.seeds import derive_seed
 
 
 def options_of(body: GenerationBody) -> dict[str, Any]:
@@ -98,12 +97,7 @@ def sequences_for(
     )
     if body.ignore_eos:
         params = replace(params, stop_tokens=frozenset(), stop_strings=builder.options.end_strings)
-    # The first is what `predict` gives for that seed.
-    seeds = [params.seed] * (body.n or 1)
-    if params.seed is not None:
-        seeds[1:] = [derive_seed(params.seed, number) for number in range(1, len(seeds))]
-    streams = bool(body.stream)
-    return [replace(request, params=replace(params, seed=x), streams=streams) for x in seeds]
+    return replace(request, params=params, streams=bool(body.stream)).samples(body.n or 1)
 
 
 def _logit_bias(body: GenerationBody, builder: RequestBuilder) -> dict[int, float]:

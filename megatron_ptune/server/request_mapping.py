@@ -34,7 +34,8 @@ def completion_requests(model: Model, body: CompletionBody) -> Iterator[Request]
             if model.is_backbone:
                 request = _plain_request(builder, prompt, body.fields)
             elif isinstance(prompt, str):
-                request = builder.for_row(_row(builder, "prompt", prompt, body.fields))
+                row = _row(builder, "prompt", prompt, body.fields)
+                request = builder.for_row(row, tools=ToolChoice("none"))  # a completion is all text
             else:
                 raise refusal("prompt", "token ids are for the bare backbone. Give a task text.")
             yield from sequences_for(
@@ -42,7 +43,7 @@ def completion_requests(model: Model, body: CompletionBody) -> Iterator[Request]
             )
 
 
-def chat_requests(model: Model, body: ChatBody) -> list[Request]:
+def chat_requests(model: Model, body: ChatBody, *, may_cut: bool = True) -> list[Request]:
     """Returns the engine's `n` requests for a body of /v1/chat/completions."""
     if model.for_rows is None:
         raise refusal("model", "the backbone has no chat template. Use /v1/completions.")
@@ -61,8 +62,11 @@ def chat_requests(model: Model, body: ChatBody) -> list[Request]:
         row = _row(builder, "messages", given, body.fields)
         row = replace(row, fields={**row.fields, **options})
         request = _request(model, builder, row, tools)
+        if request.input.truncated and not may_cut:
+            raise _over_the_limit(builder, row.origin)
         check_calls_can_be_read(body, request)
-        room = builder.room_after(request.input) if model.is_backbone else None
+        # A task's own length of answers says nothing of calls to a request's tools.
+        room = builder.room_after(request.input) if model.is_backbone or body.tools else None
         return sequences_for(body, request, builder, room)
 
 

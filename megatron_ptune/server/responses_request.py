@@ -119,7 +119,7 @@ class ResponsesBody(SamplingBody):
     chat_template_kwargs: dict[str, Any] | None = None
     stream_options: StreamOptions | None = None
     include: list[Literal["reasoning.encrypted_content"]] | None = None
-    truncation: Annotated[Any, Only("disabled")] = None
+    truncation: Literal["auto", "disabled"] | None = None
     background: Annotated[Any, Only(False)] = None
     previous_response_id: Annotated[Any, Only(problem=_NO_STATE)] = None
     conversation: Annotated[Any, Only(problem=_NO_STATE)] = None

@@ -134,9 +134,10 @@ def build_app(
         job = await exchange.start(broker, size, find, partial(completion_requests, body=body))
         return await _respond(CompletionWriter(body, job, exchange.fingerprint, speller), body)
 
-    async def start_chat(body: ChatBody, exchange: Exchange) -> Job:
+    async def start_chat(body: ChatBody, exchange: Exchange, *, may_cut: bool = True) -> Job:
         find = partial(catalog.find_for_rows, body.model)
-        return await exchange.start(broker, body.n or 1, find, partial(chat_requests, body=body))
+        build = partial(chat_requests, body=body, may_cut=may_cut)
+        return await exchange.start(broker, body.n or 1, find, build)
 
     @app.post("/v1/chat/completions", response_model=wire.ChatCompletion, responses=_STREAM)
     async def chat_completions(body: ChatBody, exchange: _Exchange) -> Response:
@@ -148,7 +149,7 @@ def build_app(
     async def responses(body: ResponsesBody, exchange: _Exchange) -> Response:
         await exchange.keep_numbers_as_typed(body)
         try:
-            job = await start_chat(body.as_chat(), exchange)
+            job = await start_chat(body.as_chat(), exchange, may_cut=body.truncation != "disabled")
         except ApiError as error:
             raise error.renamed(CHAT_NAMES) from None
         return await _respond(ResponseWriter(body, job, exchange.fingerprint), body)

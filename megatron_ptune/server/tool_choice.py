@@ -10,7 +10,7 @@ from megatron_ptune.server.api_errors import refusal
 from megatron_ptune.server.openai_requests import ChatBody, NamedTool
 from megatron_ptune.utils.errors import suggest
 
-_OWN_VARIABLES = ("messages", "add_generation_prompt", "tools")
+_OWN_VARIABLES = ("messages", "add_generation_prompt", "tools", "documents")
 
 
 def tool_choice(body: ChatBody) -> ToolChoice:

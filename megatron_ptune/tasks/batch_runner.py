@@ -27,13 +27,15 @@ from megatron_ptune.tasks.objective import OBJECTIVES, Objective, RowScore
 from megatron_ptune.tasks.outputs import Outputs
 
 _Result = TypeVar("_Result")
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
 class _Group:
-    """The rows of a microbatch that have one objective."""
+    """The rows of a microbatch that have one objective, and count towards one loss."""
 
     objective: Objective
+    loss_number: int
     indices: list[int]
     rows: list[Row]
     counts: list[list[int]]
@@ -57,6 +59,8 @@ class PackedBatch:
 
     rows: list[Row]
     microbatches: list[PackedRows]
+    divisors: dict[str, int]
+    """What each task's rows add to the divisor of the summed loss."""
 
 
 class BatchRunner:
@@ -72,8 +76,13 @@ class BatchRunner:
         tasks: Mapping[str, TaskSpec],
         micro_rows: int | None = None,
         held: HeldAdapters | None = None,
+        loss_numbers: Mapping[str, int] | None = None,
     ) -> None:
-        """The tasks' adapters are among their parts, unless they are `held` apart."""
+        """The tasks' adapters are among their parts, unless they are `held` apart.
+
+        `loss_numbers` says which of several losses each task counts towards, if not the one.
+        """
+        self._loss_numbers = loss_numbers or {}
         self.model, self._world, self._tasks = model, model.world, tasks
         self.micro_rows = micro_rows
         """None gives each replica one microbatch."""
@@ -83,47 +92,47 @@ class BatchRunner:
     def prepare(self, rows: Sequence[Row], micro_rows: int | None = None) -> PackedBatch:
         """Pack rows for `backward`, without waiting for the device or for another rank."""
         rows = self._for_training(rows)
-        return PackedBatch(rows, list(map(self._padded, self._divide(rows, micro_rows))))
+        microbatches = list(map(self._padded, self._divide(rows, micro_rows)))
+        return PackedBatch(rows, microbatches, self._divisors(rows))
 
     def prepare_copies(self, rows: Sequence[Row], count: int) -> PackedBatch:
         """Pack rows as one microbatch, which every replica is to run that many times."""
         rows = self._for_training(rows)
-        return PackedBatch(rows, [self._padded(self.pack(dict(enumerate(rows))))] * count)
+        microbatch = self._padded(self.pack(dict(enumerate(rows))))
+        return PackedBatch(rows, [microbatch] * count, self._divisors(rows))
 
     def backward(
         self, batch: PackedBatch | Sequence[Row], prompts: BundledParts, loss_scale: float = 1.0
     ) -> Tensor:
         """Add this replica's part of the scaled gradient to each bundle's `grad`.
 
-        The loss is the rows' sum, over their objectives' divisors. Returns this rank's part of it:
-        the parts of all ranks add up to the whole.
+        The gradient is that of all the rows' losses over all their divisors. Returns this rank's
+        part of that mean, by loss number: the parts of all ranks add up to the whole.
         """
         batch = batch if isinstance(batch, PackedBatch) else self.prepare(batch)
-        rows, microbatches = batch.rows, batch.microbatches
+        microbatches, divisor = batch.microbatches, sum(batch.divisors.values())
         prompts = self.model.with_bf16_adapters(prompts)
-        by_objective = self._by_objective(dict(enumerate(rows)))
-        divisor = sum(objective.divisor(x.values()) for objective, x in by_objective.items())
         first_passes = {
             objective: objective.first_pass(
                 members, partial(self._read_rows, microbatches, prompts, only=objective)
             )
-            for objective, members in by_objective.items()
+            for objective, members in _grouped(dict(enumerate(batch.rows)), self._objective).items()
         }
+        count = 1 + max(self._loss_numbers.values(), default=0)
+        parts = torch.zeros(count, device=self._world.device)
 
-        def finish(packed: PackedRows, states: Tensor) -> tuple[Tensor, Tensor]:
+        def finish(packed: PackedRows, states: Tensor) -> tuple[Tensor, None]:
             if packed.is_filler:
-                loss = (0 * states).sum(dtype=torch.float32)
-            else:
-                outputs = self.outputs(packed, states, prompts)
-                losses = [objective.loss(x, first_passes[objective]) for objective, x in outputs]
-                loss = sum(losses[1:], losses[0]) / divisor
-            return loss * loss_scale, loss.detach()
+                return (0 * states).sum(dtype=torch.float32), None
+            outputs = self.outputs(packed, states, prompts)
+            losses = [objective.loss(x, first_passes[objective]) for objective, x in outputs]
+            for group, loss in zip(packed.groups, losses, strict=True):
+                parts[group.loss_number].add_(loss.detach(), alpha=1 / divisor)
+            return sum(losses[1:], losses[0]) / divisor * loss_scale, None
 
         forward = partial(self._training_pass, prompts)
-        losses = run_pipeline(self._world, microbatches, forward, finish, backward=True)
-        if self._world.holds_results:
-            return torch.stack(losses).sum()
-        return torch.zeros((), device=self._world.device)
+        run_pipeline(self._world, microbatches, forward, finish, backward=True)
+        return parts if self._world.holds_results else torch.zeros_like(parts)
 
     def score(self, rows: Sequence[Row], prompts: Parts) -> list[RowScore]:
         """Return each row's score, in order, on every rank."""
@@ -137,10 +146,10 @@ class BatchRunner:
     def pack(self, rows: Mapping[int, Row]) -> PackedRows:
         """Return one microbatch of rows, which are given by their index in the global batch."""
         groups, sequences = [], list[InputSequence]()
-        for objective, members in self._by_objective(rows).items():
+        for (objective, number), members in _grouped(rows, self._group_of).items():
             by_row = [objective.sequences(row) for row in members.values()]
             counts = [[len(sequence.outputs) for sequence in each] for each in by_row]
-            groups.append(_Group(objective, list(members), list(members.values()), counts))
+            groups.append(_Group(objective, number, list(members), list(members.values()), counts))
             sequences += chain.from_iterable(by_row)
         microbatch = pack_sequences(
             sequences,
@@ -192,11 +201,13 @@ class BatchRunner:
     def _objective(self, row: Row) -> Objective:
         return OBJECTIVES[self._tasks[row.task].objective]
 
-    def _by_objective(self, rows: Mapping[int, Row]) -> dict[Objective, dict[int, Row]]:
-        groups: dict[Objective, dict[int, Row]] = defaultdict(dict)
-        for index, row in rows.items():
-            groups[self._objective(row)][index] = row
-        return groups
+    def _group_of(self, row: Row) -> tuple[Objective, int]:
+        return self._objective(row), self._loss_numbers.get(row.task, 0)
+
+    def _divisors(self, rows: Sequence[Row]) -> dict[str, int]:
+        by_task = _grouped(dict(enumerate(rows)), lambda row: row.task)
+        objectives = {task: OBJECTIVES[self._tasks[task].objective] for task in by_task}
+        return {task: objectives[task].divisor(x.values()) for task, x in by_task.items()}
 
     def _divide(self, rows: Sequence[Row], micro_rows: int | None = None) -> list[PackedRows]:
         micro_rows = micro_rows or self.micro_rows or len(rows)
@@ -257,3 +268,10 @@ class BatchRunner:
         states = self._graphs(forward, packed.padded, received, *read.tensors)
         is_last = self._world.is_last_stage
         return states[: len(packed.microbatch.output_indices)] if is_last else states
+
+
+def _grouped(rows: Mapping[int, Row], key: Callable[[Row], _Key]) -> dict[_Key, dict[int, Row]]:
+    groups: dict[_Key, dict[int, Row]] = defaultdict(dict)
+    for index, row in rows.items():
+        groups[key(row)][index] = row
+    return groups

@@ -65,6 +65,8 @@ class Objective(ABC):
     """Whether it needs a backbone that writes, or one like BERT that only reads."""
     has_head: ClassVar[bool] = False
     """Whether it trains a classifier over its `choices`, without which there is no answer."""
+    picks_one_choice: ClassVar[bool] = True
+    """Whether a row's answer is one of its `choices`, whose probabilities then add up to one."""
     learns_answers: ClassVar[bool] = True
     """Whether its targets are the rows' own answers. If not, a row needs no answer."""
     prompt_replaces: ClassVar[str | None] = None

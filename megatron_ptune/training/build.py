@@ -1,5 +1,7 @@
 """From a plan to a step that can run: the ranks load their weights and initialise the prompts."""
 
+from dataclasses import dataclass
+
 from megatron_ptune.config.specs.execution import KernelChoice
 from megatron_ptune.config.specs.hyperparameters import Hyperparameters
 from megatron_ptune.config.specs.prompt import EMBEDDINGS, ENCODER_INPUTS, PROJECTOR, Prompt
@@ -9,6 +11,7 @@ from megatron_ptune.formats.storage.matching import (
     record_backbone,
     speech_fingerprints,
 )
+from megatron_ptune.formats.storage.stored_schema import BackboneRecord
 from megatron_ptune.model.graphs.recorder import GraphRecorder, uses_cuda_graphs
 from megatron_ptune.model.kernel_selection import build_runtime, choose_for_training
 from megatron_ptune.model.loading.weight_loading import load_stage
@@ -25,39 +28,55 @@ from megatron_ptune.training.plan.run_plan import PromptPlan, RunPlan, RunRecord
 from megatron_ptune.training.train_step import TrainStep
 
 
-def build_train_step(
+@dataclass(frozen=True)
+class TrainingBackbone:
+    """This rank's loaded part of the backbone, on which any number of runs can train."""
+
+    model: PromptedStage
+    record: BackboneRecord
+    kernels: KernelChoice
+
+
+def build_train_step(plan: RunPlan, world: World) -> tuple[TrainStep, RunRecord]:
+    """Loads the backbone, and returns the plan's step and its record."""
+    return build_on(load_for_training(plan, world), plan)
+
+
+def load_for_training(
     plan: RunPlan, world: World, earlier: KernelChoice | None = None
-) -> tuple[TrainStep, RunRecord]:
-    """Returns the step, and the run's record. `earlier` is what it chose before it was stopped."""
-    backbone, architecture, prompts = plan.backbone, plan.backbone.architecture, plan.prompts
+) -> TrainingBackbone:
+    """Returns the plan's backbone. `earlier` is what its run chose before it was stopped."""
+    backbone, architecture = plan.backbone, plan.backbone.architecture
     kernels = choose_for_training(plan.kernels, architecture, world, earlier)
     runtime = build_runtime(plan.kernels, kernels, architecture, world, trains=True)
     layers = plan.placement.stages[world.pipeline.rank]
     stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
-    loaded = record_backbone(backbone, fingerprint)
-    if plan.restored_backbone is not None:
-        check_backbone(plan.restored_backbone, loaded, insist=plan.allow_other_backbone)
-        stored = [*plan.existing_tasks.values(), *prompts.stored_starts.values()]
-        plan.external_encoder.hold_to(speech_fingerprints(stored))
-
-    initializer = PromptInitializer(stage, plan.tokenizer, prompts.seed)
-    hyperparameters, scales = plan.hyperparameters.at(initializer.embedding_rms)
-    table = _build_table(prompts, hyperparameters, initializer, stage)
-
-    recorder = None
-    if uses_cuda_graphs(
-        plan.kernels, stage, trains=True, has_attachments=bool(prompts.external_widths)
-    ):
+    recorder, has_attachments = None, bool(plan.prompts.external_widths)
+    if uses_cuda_graphs(plan.kernels, stage, trains=True, has_attachments=has_attachments):
         recorder = GraphRecorder(stage)
     model = PromptedStage(stage, plan.external_encoder, plan.kernels.share_prefix, recorder)
+    return TrainingBackbone(model, record_backbone(backbone, fingerprint), kernels)
+
+
+def build_on(
+    loaded: TrainingBackbone, plan: RunPlan, runner: BatchRunner | None = None
+) -> tuple[TrainStep, RunRecord]:
+    """Returns the plan's step with fresh prompts, and its record. A `runner` keeps its graphs."""
+    prompts, stage = plan.prompts, loaded.model.stage
+    if plan.restored_backbone is not None:
+        check_backbone(plan.restored_backbone, loaded.record, insist=plan.allow_other_backbone)
+        stored = [*plan.existing_tasks.values(), *prompts.stored_starts.values()]
+        plan.external_encoder.hold_to(speech_fingerprints(stored))
+    initializer = PromptInitializer(stage, plan.tokenizer, prompts.seed)
+    hyperparameters, scales = plan.hyperparameters.at(initializer.embedding_rms)
     train_step = TrainStep(
-        table,
-        BatchRunner(model, prompts.tasks, plan.loop.batch.micro_size),
+        _build_table(prompts, hyperparameters, initializer, stage),
+        runner or BatchRunner(loaded.model, prompts.tasks, plan.loop.batch.micro_size),
         None if hyperparameters is None else hyperparameters.optimizer,
-        LossScale(plan.loss_scale) if kernels.precision == "16" else None,
+        LossScale(plan.loss_scale) if loaded.kernels.precision == "16" else None,
     )
     encoder = None if hyperparameters is None else hyperparameters.encoder
-    return train_step, plan.record_with(loaded, kernels, scales, encoder)
+    return train_step, plan.record_with(loaded.record, loaded.kernels, scales, encoder)
 
 
 def _build_table(

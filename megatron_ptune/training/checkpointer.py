@@ -19,6 +19,7 @@ from megatron_ptune.training.plan.run_plan import RunRecord
 from megatron_ptune.training.selection import best_steps, steps_to_keep
 from megatron_ptune.training.snapshot import check_finite, gather_shards, load_shards
 from megatron_ptune.training.train_step import TrainStep
+from megatron_ptune.utils.errors import DivergedError
 
 # A parameter, AdamW's two moments, and two finished prompts where the parameter is the prompt.
 _COPIES_IN_A_CHECKPOINT = 5
@@ -94,7 +95,7 @@ class Checkpointer:
 
     def _last_prompts(self) -> dict[str, Prompt]:
         prompts = self._train_step.table.finished()
-        return {task: check_finite(prompt) for task, prompt in prompts.items()}
+        return {task: check_finite(prompt, DivergedError) for task, prompt in prompts.items()}
 
 
 def _tuned(task: StoredTask, prompt: Prompt, step: int, progress: Progress) -> StoredTask:

@@ -1,18 +1,18 @@
 """A run's hold on its folder, from taking the lock to recording how the run ended."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
-from megatron_ptune.formats.storage.run_folder import RunFolder, Status
-from megatron_ptune.formats.storage.stored_schema import Progress
+from megatron_ptune.formats.storage.run_folder import FolderTakenError, RunFolder, Status
+from megatron_ptune.formats.storage.stored_schema import SweepRecord
 from megatron_ptune.parallel.failures import Failure
 from megatron_ptune.parallel.group import Group
 from megatron_ptune.parallel.reporting import reporter
-from megatron_ptune.training.checkpointer import Checkpointer
-from megatron_ptune.training.plan.run_plan import RunRecord
+from megatron_ptune.training.plan.job import Job
+from megatron_ptune.training.training_run import TrainingRun
 from megatron_ptune.utils.cache import new_entry
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
@@ -25,7 +25,7 @@ class FolderClaim:
 
     def __init__(self, folder: RunFolder, ranks: Group) -> None:
         self.folder, self._ranks, self._is_leader = folder, ranks, ranks.rank == 0
-        self._progress = Progress()
+        self._run: TrainingRun | None = None
         # Until the folder is known to be this run's, not even a failure is written there.
         self._is_ours = False
 
@@ -53,44 +53,68 @@ class FolderClaim:
         checkpoint, self._is_ours = self._ranks.broadcast_object((checkpoint, is_empty))
         return checkpoint
 
-    def take(
-        self,
-        progress: Progress,
-        record: RunRecord,
-        checkpointer: Checkpointer,
-        inputs: Iterable[Path],
-        copies: Mapping[Path, Path],
-        *,
-        resumes: bool,
-    ) -> None:
-        """Make the first change to the folder, once nothing can refuse the run any more."""
-        folder = self.folder
+    def find_sweep(self, *, restart: bool) -> SweepRecord | None:
+        """Returns the sweep to go on with, if any."""
+        folder, sweep, is_empty = self.folder, None, False
         if self._is_leader:
-            folder.check_room(checkpointer.bytes_needed())
-            folder.tidy()
+            sweep, is_empty = None if restart else folder.read_sweep(), not folder.holds_a_run
+            if sweep is None and not (is_empty or restart):
+                raise FolderTakenError(
+                    f"{folder.path} holds a run that is no sweep. Choose another folder, or add "
+                    "--restart to set it aside."
+                )
+        sweep, self._is_ours = self._ranks.broadcast_object((sweep, is_empty))
+        return sweep
+
+    def take(self, run: TrainingRun, job: Job, *, resumes: bool) -> None:
+        """Make the first change to the folder, once nothing can refuse the run any more."""
+        if self._is_leader:
+            self._clear(run.checkpointer.bytes_needed(), job, resumes=resumes)
             if resumes:
-                folder.checkpoints.set_damaged_aside()
-                folder.rewind_metrics(progress)
-            elif folder.holds_a_run:
-                logger.warning(f"The folder's earlier run is now in {folder.set_run_aside()}.")
-            self._is_ours = True
-            folder.record_origins(inputs)
-            _write_copies(copies)
-            folder.write_config(record.archive.provenance)
-            folder.write_status("running", "", progress.step)
+                self.folder.rewind(run.progress)
+            self.folder.write_config(run.record.archive.provenance)
+            self.folder.write_status("running", "", run.progress.step)
         self._ranks.wait_for_first()
-        self._progress, self._is_ours = progress, True
+        self._run, self._is_ours = run, True
+
+    def take_for_sweep(
+        self, sweep: SweepRecord, runs: Collection[TrainingRun], job: Job, *, resumes: bool
+    ) -> None:
+        """Do what `take` does, for the runs of a sweep's candidates."""
+        if self._is_leader:
+            self._clear(sum(x.checkpointer.bytes_needed() for x in runs), job, resumes=resumes)
+            self.folder.write_sweep(sweep)
+            self.folder.write_status("running", "", 0)
+            for run in runs:
+                run.folder.path.mkdir(parents=True, exist_ok=True)
+                run.folder.rewind(run.progress)
+        self._ranks.wait_for_first()
+        self._is_ours = True
+
+    def _clear(self, needed_bytes: int, job: Job, *, resumes: bool) -> None:
+        folder = self.folder
+        folder.check_room(needed_bytes)
+        folder.tidy()
+        if folder.holds_a_run and not resumes:
+            logger.warning(f"The folder's earlier run is now in {folder.set_run_aside()}.")
+        self._is_ours = True
+        folder.record_origins(job.inputs)
+        _write_copies(job.copies)
+
+    @property
+    def _step(self) -> int:
+        return 0 if self._run is None else self._run.progress.step
 
     def finish(self, reason: str) -> None:
         if self._is_leader:
-            self.folder.write_status("finished", reason, self._progress.step)
+            self.folder.write_status("finished", reason, self._step)
         self._ranks.wait_for_first()  # no rank returns before the archive is there
 
     def record_failure(self, cause: Failure) -> None:
         """Write the job's first cause. Every rank tries, since the leader may be the one to die."""
         if self._is_ours:
             status: Status = "interrupted" if cause.is_interruption else "failed"
-            self.folder.write_last_status(status, cause.message, self._progress.step)
+            self.folder.write_last_status(status, cause.message, self._step)
 
 
 def _write_copies(copies: Mapping[Path, Path]) -> None:

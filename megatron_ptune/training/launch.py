@@ -10,6 +10,7 @@ from megatron_ptune.parallel.turns import api_lock
 from megatron_ptune.training.plan.job import Job
 from megatron_ptune.training.plan.planner import open_job
 from megatron_ptune.training.stopping import StopRequests
+from megatron_ptune.training.sweep.candidates import listed_overrides
 from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError
 from megatron_ptune.utils.logs import is_first_rank
 
@@ -43,9 +44,16 @@ def launch(job: Job, *, restart: bool) -> Path:
 def _train_in_local_ranks(job: Job, ranks: int, restart: bool) -> None:
     from megatron_ptune.parallel.launcher import run_local_ranks
 
+    if job.metric is not None or job.callbacks:
+        raise UserError(
+            "A function or a callback cannot reach ranks that trainer.devices starts. Run your "
+            "script with torchrun."
+        )
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
         file.write(job.config_for_ranks)
         file.flush()
-        run_local_ranks(
-            ranks, ["train", "--config", file.name, *(["--restart"] if restart else [])]
-        )
+        arguments = ["--config", file.name, *(["--restart"] if restart else [])]
+        if job.varied is None:
+            run_local_ranks(ranks, ["train", *arguments])
+        else:
+            run_local_ranks(ranks, ["sweep", *arguments, *listed_overrides(job, file.name)])

@@ -1,34 +1,28 @@
 """A run on one rank, from start to end: plan, build, fit, and write the results."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
-from megatron_ptune.config.specs.execution import KernelChoice, Placement
-from megatron_ptune.formats.storage.checkpoint import Checkpoint
-from megatron_ptune.formats.storage.stored_schema import Progress
+from megatron_ptune.config.specs.execution import Placement
 from megatron_ptune.formats.storage.teacher_texts import without_texts
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.parallel.connection import connect
 from megatron_ptune.parallel.watchdog import Watch, watchdog
-from megatron_ptune.parallel.world import World, join_world
-from megatron_ptune.training.build import build_train_step
-from megatron_ptune.training.checkpointer import Checkpointer
+from megatron_ptune.training.callbacks import Callback
 from megatron_ptune.training.console_logger import show_scores, show_start
 from megatron_ptune.training.final_archive import write_final_archive
+from megatron_ptune.training.final_scores import FinalScorer
 from megatron_ptune.training.folder_claim import FolderClaim
 from megatron_ptune.training.loggers import open_loggers
 from megatron_ptune.training.plan.job import Job
-from megatron_ptune.training.plan.planner import plan_documents, plan_kernels, plan_run
-from megatron_ptune.training.plan.resume import check_run_resumes
-from megatron_ptune.training.plan.run_plan import RunPlan, RunRecord
+from megatron_ptune.training.rate_watch import WrongRateError
 from megatron_ptune.training.report import RunFacts, render_report
+from megatron_ptune.training.run_setup import RunSetup
 from megatron_ptune.training.snapshot import gather_shards
 from megatron_ptune.training.stopping import StopRequests
-from megatron_ptune.training.target_setup import prepare_targets
-from megatron_ptune.training.teacher_setup import write_questions
-from megatron_ptune.training.train_step import TrainStep
+from megatron_ptune.training.sweep.rounds import Sweep
 from megatron_ptune.training.trainer import Trainer
-from megatron_ptune.training.validator import Validator
-from megatron_ptune.training.whitening_setup import whiten_adapters
+from megatron_ptune.training.training_run import TrainingRun
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -37,100 +31,86 @@ logger = get_logger(__name__)
 def run_job(
     job: Job, backbone: Backbone, placement: Placement, stop: StopRequests, *, restart: bool
 ) -> None:
-    """Plan the job and train it, as one of its ranks."""
+    """Plan the job and train it, or its sweep's winner, as one of its ranks."""
     with watchdog().watching(placement.timeout_seconds) as watch:
         ranks = connect(placement)
-        claim = FolderClaim(job.folder, ranks)
+        claim, setup = FolderClaim(job.folder, ranks), RunSetup(backbone, placement, ranks)
         watch.on_failure = claim.record_failure
         with claim.held():
-            # Rows are tokenised before training takes a GPU, since tokenising forks.
-            with watchdog().timeout_suspended():
-                checkpoint = claim.find_checkpoint(restart=restart)
-            documents = plan_documents(job, backbone, checkpoint)
-            kernels = plan_kernels(job, checkpoint)
-            written_rows = write_questions(
-                documents, job, kernels, placement, ranks, resumes=checkpoint is not None
-            )
-            with watchdog().timeout_suspended():
-                plan = plan_run(job, backbone, placement, checkpoint, written_rows)
-                plan.backbone.fetch_weights()
-                if plan.prompts.external_widths:
-                    plan.external_encoder.fetch_weights()
-            ranks.require_same(plan.digests | {"the test data": plan.data.test.summary()})
-            closing = _run_plan(job, plan, checkpoint, claim, stop, watch)
-    logger.info(closing)
+            if job.varied is not None:
+                job, restart = Sweep(job, setup, claim, stop, watch).winner(restart=restart), False
+            run = _start(job, setup, claim, stop, watch, restart=restart)
+            trainer, reason = _fit(run, job.callbacks, stop, watch)
+            closing = _conclude(run, trainer)
+            claim.finish(reason)
+    logger.info("\n".join([f"{reason}; wrote {run.folder.archive} and report.html", *closing]))
 
 
-def _run_plan(
+def _start(
     job: Job,
-    plan: RunPlan,
-    checkpoint: Checkpoint | None,
+    setup: RunSetup,
     claim: FolderClaim,
     stop: StopRequests,
     watch: Watch,
-) -> str:
-    """Train, and return the closing lines: why the run is finished, and how each task stands."""
-    world, folder = join_world(plan.placement), claim.folder
-    train_step, record = _build(plan, world, checkpoint)
-    checkpointer = Checkpointer(folder, plan.output.checkpoints, record, train_step)
-    progress = Progress() if checkpoint is None else checkpointer.restore(checkpoint)
-    as_given = plan.data.training + plan.data.validation + plan.data.test
-    model = train_step.runner.model
-    data, targets = prepare_targets(plan, model, record.archive.backbone.fingerprint)
-    if checkpoint is None:  # a checkpoint has the whitening
-        whiten_adapters(train_step, plan.prompts.tasks, data.training)
-
+    *,
+    restart: bool,
+) -> TrainingRun:
+    with watchdog().timeout_suspended():
+        checkpoint = claim.find_checkpoint(restart=restart)
+    plan, folder = setup.plan(job, checkpoint), claim.folder
+    run = TrainingRun(plan, setup.load(plan, checkpoint), folder, checkpoint)
     stop.defer()
     watch.outlives_launcher = True
-    resumes = checkpoint is not None
-    claim.take(progress, record, checkpointer, job.inputs, job.copies, resumes=resumes)
-    if world.is_leader and any(targets.written_rows(as_given)):
-        folder.write_rows(folder.teacher_answers, targets.written_rows(as_given))
-    show_start(plan, record.kernels, train_step)
-    if resumes:
-        logger.info(f"resuming after step {progress.step}")
-    validator = Validator(plan, data, model)
-    with ExitStack() as stack:
-        loggers = []
-        if world.is_leader:
-            # A dashboard may be another's.
-            settings = without_texts(record.public_config)
-            loggers = stack.enter_context(open_loggers(plan, settings, folder, progress.step))
-        stack.enter_context(watch.ending_on_error())  # a dashboard may be slow to close
-        trainer = Trainer(
-            plan.loop,
-            data,
-            train_step,
-            progress=progress,
-            checkpointer=checkpointer,
-            validator=validator,
-            loggers=loggers,
-            stop=stop,
-        )
-        reason = trainer.fit()
-        tasks, shards = checkpointer.final_tasks(progress), gather_shards(train_step)
-        if shards is not None:
-            write_final_archive(folder, plan, record, tasks, shards)
+    claim.take(run, job, resumes=checkpoint is not None)
+    as_given = plan.data.training + plan.data.validation + plan.data.test
+    if run.world.is_leader and any(run.targets.written_rows(as_given)):
+        folder.write_rows(folder.teacher_answers, run.targets.written_rows(as_given))
+    show_start(plan, run.record.kernels, run.step)
+    if checkpoint is not None:
+        logger.info(f"resuming after step {run.progress.step}")
+    return run
 
-    prompts = {name: task.prompt for name, task in tasks.items() if task.arrays}
-    outcome = validator.conclude(prompts, trainer.stop_if_asked)
+
+def _fit(
+    run: TrainingRun, callbacks: Sequence[Callback], stop: StopRequests, watch: Watch
+) -> tuple[Trainer, str]:
+    """Train to the end, and return the last loop and why it has finished."""
+    while True:
+        with ExitStack() as stack:
+            loggers = []
+            if run.world.is_leader:
+                settings = without_texts(run.record.public_config)  # a dashboard may be another's
+                opened = open_loggers(run.plan, settings, run.folder, run.progress.step)
+                loggers = stack.enter_context(opened)
+            stack.enter_context(watch.ending_on_error())  # a dashboard may be slow to close
+            trainer = run.trainer(stop, loggers, callbacks)
+            try:
+                return trainer, trainer.fit()
+            except WrongRateError as call:
+                run.go_back(call)
+        if run.world.is_leader:
+            run.folder.write_config(run.record.archive.provenance)
+
+
+def _conclude(run: TrainingRun, trainer: Trainer) -> list[str]:
+    """Write the archive, the scores and the report, and return how each task stands."""
+    plan, folder = run.plan, run.folder
+    tasks, shards = run.checkpointer.final_tasks(run.progress), gather_shards(run.step)
+    scorer = FinalScorer(plan, run.data, run.validator, tasks, trainer.stop_if_asked)
+    tasks = scorer.calibrated()
+    if shards is not None:  # now, since a user's metric may yet fail
+        write_final_archive(folder, plan, run.record, tasks, shards)
+    outcome = scorer.scores()
     if outcome.test is not None:
         show_scores("test", outcome.test)
-    if world.is_leader:
-        facts = RunFacts(world.device.type, record.kernels.precision, train_step.peak_lr)
+    if run.world.is_leader:
+        facts = RunFacts(run.world.device.type, run.record.kernels.precision, run.step.peak_lr)
         folder.write_scores(outcome.test, [x.as_json() for x in outcome.standings])
-        folder.write_report(render_report(plan, facts, folder.read_metrics(), outcome))
-    claim.finish(reason)
-    # Validation rows have chosen the checkpoint, so test rows have the last word.
-    closing = {x.task: str(x) for x in outcome.standings if x.task in prompts}
-    lines = [*closing.values(), *(x.summary for x in outcome.distilled.values())]
-    return "\n".join([f"{reason}; wrote {folder.archive} and report.html", *lines])
-
-
-def _build(plan: RunPlan, world: World, resumed: Checkpoint | None) -> tuple[TrainStep, RunRecord]:
-    if resumed is None:
-        return build_train_step(plan, world)
-    earlier = KernelChoice(resumed.state.precision, resumed.state.matmul)
-    train_step, record = build_train_step(plan, world, earlier)
-    check_run_resumes(resumed, plan, record)
-    return train_step, record
+        lines, sweep = folder.read_metrics(), folder.read_sweep()
+        folder.write_report(render_report(plan, facts, lines, outcome, sweep))
+    closing = [x.summary for x in outcome.distilled.values()]
+    for comparison in (outcome.last_word(name) for name, task in tasks.items() if task.arrays):
+        if comparison is not None and comparison.standing is not None:
+            closing.append(str(comparison.standing))
+            closing += [comparison.regressions.summary] if comparison.regressions else []
+    return closing

@@ -19,7 +19,7 @@ def best_steps(
     for step, scores in validations.items():
         if task is not None:
             scores = scores["tasks"].get(task, {})
-        cost = _cost(scores, monitor if monitor.monitor in scores else MonitorConfig())
+        cost = cost_of(scores, monitor if monitor.monitor in scores else MonitorConfig())
         if cost is not None:
             ranked.append((cost, scores["val_loss"], step))
     return [step for _, _, step in sorted(ranked)]
@@ -43,7 +43,7 @@ def has_stalled(validations: Validations, rule: EarlyStoppingConfig) -> bool:
     """Whether `patience` validations in a row have failed to improve by more than `min_delta`."""
     best, waited = float("inf"), 0
     for _, scores in sorted(validations.items()):
-        cost = _cost(scores, rule)
+        cost = cost_of(scores, rule)
         if cost is not None and cost < best - rule.min_delta:
             best, waited = cost, 0
         else:
@@ -51,7 +51,7 @@ def has_stalled(validations: Validations, rule: EarlyStoppingConfig) -> bool:
     return waited >= rule.patience
 
 
-def _cost(scores: dict[str, Any], monitor: MonitorConfig) -> float | None:
+def cost_of(scores: dict[str, Any], monitor: MonitorConfig) -> float | None:
     """Returns a score of which less is better, or None if there is none or the loss overflowed."""
     value = scores.get(monitor.monitor)
     if value is None or scores["val_loss"] is None:

@@ -10,11 +10,11 @@ from megatron_ptune.training.train_step import TrainStep
 from megatron_ptune.utils.errors import PtuneError
 
 
-def check_finite(arrays: Arrays) -> Arrays:
+def check_finite(arrays: Arrays, error: type[PtuneError] = PtuneError) -> Arrays:
     """Returns the arrays if all are finite. Everything that a run stores passes through here."""
     for name, array in arrays.items():
         if not np.isfinite(array).all():
-            raise PtuneError(
+            raise error(
                 f"{name} has overflowed, and was not saved. Lower model.optim.lr, or set "
                 "trainer.gradient_clip_val."
             )

@@ -1,9 +1,10 @@
 """The loop: step, validate, save, until the run is done or asked to stop."""
 
+import copy
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +12,17 @@ import torch
 from megatron_ptune.data.rows import Row
 from megatron_ptune.formats.storage.stored_schema import Progress
 from megatron_ptune.training.batch_feed import BatchFeed
+from megatron_ptune.training.callbacks import Callback
 from megatron_ptune.training.checkpointer import Checkpointer
 from megatron_ptune.training.loggers import MetricsLogger
 from megatron_ptune.training.optim.lr_schedule import learning_rate
 from megatron_ptune.training.plan.run_plan import LoopSpec, RunData
+from megatron_ptune.training.rate_watch import RateWatch
 from megatron_ptune.training.selection import has_stalled
 from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.train_step import StepResult, TrainStep
 from megatron_ptune.training.validator import Validator
-from megatron_ptune.utils.errors import PtuneError, RunInterruptedError, UserError, counted
+from megatron_ptune.utils.errors import DivergedError, RunInterruptedError, UserError, counted
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.text_files import with_nulls
 
@@ -38,12 +41,15 @@ class Trainer:
         progress: Progress,
         checkpointer: Checkpointer,
         validator: Validator,
+        rate_watch: RateWatch,
         loggers: Sequence[MetricsLogger],
+        callbacks: Sequence[Callback],
         stop: StopRequests,
     ) -> None:
         self._spec, self._data, self._train_step = spec, data, train_step
         self._checkpointer, self._validator, self._loggers = checkpointer, validator, loggers
         self._world, self._progress, self._stop = train_step.world, progress, stop
+        self._rate_watch, self._callbacks = rate_watch, callbacks
         self._total_steps = spec.schedule.total_steps
         self._feed = BatchFeed(data, train_step.runner, spec.batch.micro_size)
         self._awaits_capture = train_step.runner.model.recorder is not None
@@ -51,27 +57,34 @@ class Trainer:
 
     def fit(self) -> str:
         """Returns why the run is finished, or else saves and raises RunInterruptedError."""
-        progress, may_stop = self._progress, True
-        while True:
-            if progress.step >= self._total_steps and progress.step not in progress.validations:
-                progress.validation_is_due = bool(self._data.validation)
-            if progress.validation_is_due:
-                self._validate()
-            if reason := self._reason_to_finish():
-                self._save()
-                return reason
+        may_stop = True
+        while (reason := self.catch_up()) is None:
             if may_stop:
                 self.stop_if_asked()
             if self._awaits_capture:
                 self._capture_largest()
-            may_stop = self._step().a_rank_wants_to_stop
+            may_stop = self.step().a_rank_wants_to_stop
+        return reason
+
+    def catch_up(self) -> str | None:
+        """Runs any validation that is due. If the run is finished, it saves and returns why."""
+        progress = self._progress
+        if progress.validation_is_due:
+            self._validate()
+        reason = self._reason_to_finish()
+        if reason is not None:
+            if self._data.validation and progress.step not in progress.validations:
+                progress.validation_is_due = True
+                self._validate()
+            self.save()
+        return reason
 
     def stop_if_asked(self) -> None:
         """Save and raise RunInterruptedError on all ranks, if any of them is asked to stop."""
         everyone, reason = self._world.everyone, self._stop.reason()
-        if not everyone.all_reduce_(torch.tensor(int(bool(reason)), device=self._world.device)):
+        if not self._on_any_rank(bool(reason)):
             return
-        self._save()
+        self.save()
         # This exchange also keeps the other ranks alive until the leader has saved.
         reason = next(filter(None, everyone.all_gather_object(reason)))
         raise RunInterruptedError(
@@ -95,83 +108,96 @@ class Trainer:
         self._train_step.measure(packed, progress.step + 1, lambda: False)
         self._awaits_capture = False
 
-    def _step(self) -> StepResult:
-        spec, progress, started = self._spec, self._progress, time.perf_counter()
+    @property
+    def rate(self) -> float:
+        """The learning rate of the next step."""
+        return learning_rate(self._spec.schedule, self._train_step.peak_lr, self._progress.step)
+
+    def step(self) -> StepResult:
+        """Takes the next step."""
+        progress, started = self._progress, time.perf_counter()
         rows, packed = self._feed.take(progress.consumed_samples)
-        lr = learning_rate(spec.schedule, self._train_step.peak_lr, progress.step)
 
         def pack_next() -> None:
             if progress.step + 1 < self._total_steps:
                 self._feed.pack_ahead(progress.consumed_samples + len(rows))
 
-        result = self._train_step.run(packed, progress.step + 1, lr, self._wants_to_stop, pack_next)
+        number = progress.step + 1
+        result = self._train_step.run(packed, number, self.rate, self.wants_to_stop, pack_next)
+        self.count_step(result, rows, time.perf_counter() - started)
+        return result
 
+    def count_step(self, result: StepResult, rows: Sequence[Row], seconds: float) -> None:
+        """Logs, judges and saves the step that has just been taken."""
+        spec, progress, lr = self._spec, self._progress, self.rate
         progress.step += 1
         progress.consumed_samples += len(rows)
         progress.validation_is_due = self._validates_after(len(rows))
         self._is_saved = False
-        self._log(_step_line(result, rows, lr, progress, time.perf_counter() - started))
+        line = self._log(_step_line(result, rows, lr, progress, seconds))
         self._count_skipped(result, rows)
+        if result.applied:
+            self._rate_watch.see_loss(result.loss)
+        if progress.step == self._rate_watch.check_step:
+            prompts = self._train_step.table.current_parts()
+            self._rate_watch.see_check(self._validator.losses_beside_untuned(prompts, lambda: None))
         is_due = spec.checkpoint_interval and progress.step % spec.checkpoint_interval == 0
         if is_due and not progress.validation_is_due:
-            self._save()
-        if progress.step == _early_check_step(self._total_steps):
-            self._warn_if_above_untuned()
-        return result
+            self.save()
+        self._call_back(lambda callback: callback.on_step(line))
 
-    def _warn_if_above_untuned(self) -> None:
-        prompts = self._train_step.table.current_parts()
-        losses = self._validator.losses_beside_untuned(prompts, lambda: None)
-        for task, (loss, untuned) in losses.items():
-            if loss > untuned:
-                logger.warning(
-                    f"After {self._progress.step} steps, the loss of {task!r} is {loss:.3f}: still "
-                    f"above the untuned model's {untuned:.3f} on the same rows. The learning rate "
-                    f"is the likeliest cause. Try {self._lower_rate()}, and --restart."
-                )
-
-    def _lower_rate(self) -> str:
-        """Returns the settings of a quarter of the rate."""
-        if (adapter_lr := self._train_step.adapter_lr) is not None:
-            return f"model.optim.adapter_lr={adapter_lr / 4:.2g}"
-        lower = self._train_step.peak_lr / 4
-        return f"model.optim.lr={lower:.2g} with model.optim.name={self._spec.optimizer}"
+    def _call_back(self, call: Callable[[Callback], object]) -> list[object]:
+        """Returns what each callback gives. An error in one loses no step of a single rank."""
+        try:
+            return list(map(call, self._callbacks))
+        except Exception:
+            if self._world.everyone.size == 1:
+                self.save()
+            raise
 
     def _validate(self) -> None:
         progress = self._progress
         scores = self._scores_or_checkpoint()
-        self._log(scores)
+        line = self._log(scores)
         progress.validations[progress.step] = with_nulls(scores)
         progress.validation_is_due = False
         self._is_saved = False
-        self._save()
+        self.save()
+        self._call_back(lambda callback: callback.on_validation(line))
 
     def _scores_or_checkpoint(self) -> dict[str, Any]:
         """A validation's scores. A mistake of the user's that shows in it loses no step."""
         if self._validator.calls_users_function:
-            self._save()  # first, since it may end the process, or fail on only some ranks
+            self.save()  # first, since it may end the process, or fail on only some ranks
         prompts = self._train_step.table.current_parts()
         try:
             return self._validator.validate(prompts, self.stop_if_asked)
         except UserError as error:
             if self._world.everyone.size == 1:  # several ranks can save only together
-                self._save()
+                self.save()
             if not self._is_saved:
                 raise
             advice = f"Step {self._progress.step} is saved, and the same command resumes from it."
             raise UserError(f"{error} {advice}") from error.__cause__
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """Writes a checkpoint, unless the last one has this very state."""
         if not self._is_saved:
             self._checkpointer.save(self._progress)
             self._is_saved = True
 
-    def _log(self, line: Mapping[str, Any]) -> None:
+    def _log(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        line = {"step": self._progress.step, **values}
         for metrics_logger in self._loggers:
-            metrics_logger.log({"step": self._progress.step, **line})
+            metrics_logger.log(line)
+        return copy.deepcopy(line) if self._callbacks else line  # which may change it
 
-    def _wants_to_stop(self) -> bool:
+    def wants_to_stop(self) -> bool:
         return self._stop.reason() is not None
+
+    def _on_any_rank(self, is_true: bool) -> bool:
+        flag = torch.tensor(int(is_true), device=self._world.device)
+        return bool(self._world.everyone.all_reduce_(flag))
 
     def _validates_after(self, rows: int) -> bool:
         progress, interval = self._progress, self._spec.validation_interval
@@ -190,6 +216,8 @@ class Trainer:
         if rule is not None and has_stalled(self._progress.validations, rule):
             waited = counted(rule.patience, "validation")
             return f"stopped early: {rule.monitor} has not improved in {waited}"
+        if self._callbacks and self._on_any_rank(any(self._call_back(lambda x: x.should_stop()))):
+            return f"stopped by a callback after step {self._progress.step}"
         return None
 
     def _count_skipped(self, result: StepResult, rows: Sequence[Row]) -> None:
@@ -210,17 +238,13 @@ class Trainer:
             key = "lr" if self._train_step.adapter_lr is None else "adapter_lr"
             fix = f"Check those rows, lower model.optim.{key}, or raise trainer.precision."
         if progress.skipped_steps == self._total_steps:
-            raise PtuneError(f"{fault} So was every other, and nothing was learned. {fix}")
+            raise DivergedError(f"{fault} So was every other, and nothing was learned. {fix}")
         if progress.skipped_in_a_row >= self._spec.max_skipped_steps:
-            raise PtuneError(
-                f"{fault} That makes {progress.skipped_in_a_row} steps in a row. {fix}"
-            )
+            fault += f" That makes {progress.skipped_in_a_row} steps in a row."
+            if progress.skipped_steps < progress.step:  # or else no rate has had any effect
+                self._rate_watch.cut_if_allowed(fault)
+            raise DivergedError(f"{fault} {fix}")
         logger.warning(fault)
-
-
-def _early_check_step(total_steps: int) -> int:
-    """Returns a step after the usual warm-up, and soon enough to save most of the run."""
-    return min(100, max(20, total_steps // 5))
 
 
 def _step_line(

@@ -16,6 +16,10 @@ class UserError(PtuneError):
     exit_status = 2
 
 
+class DivergedError(PtuneError):
+    """A run whose numbers are no longer finite. All of its ranks raise it together."""
+
+
 class RunInterruptedError(PtuneError):
     """A signal or the time limit stopped the run. The same command resumes it."""
 

@@ -4,10 +4,13 @@ import logging
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 # With the controls of writing direction, which could reorder the text around them.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_shown: ContextVar[set[str] | None] = ContextVar("shown", default=None)
 
 
 def is_first_rank() -> bool:
@@ -33,7 +36,21 @@ def get_logger(name: str) -> logging.Logger:
 
 def _printable_on_first_rank(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), None
+    if (shown := _shown.get()) is not None:
+        if record.msg in shown:
+            return False
+        shown.add(record.msg)
     return is_first_rank() or hasattr(record, "this_rank_alone")
+
+
+@contextmanager
+def each_message_once() -> Iterator[None]:
+    """Drops repeated records for a while, as when several runs are planned on the same rows."""
+    token = _shown.set(set())
+    try:
+        yield
+    finally:
+        _shown.reset(token)
 
 
 def log_to_console(logger: logging.Logger) -> None:

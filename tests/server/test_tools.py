@@ -17,6 +17,11 @@ FLAT = [{"type": "function", **TOOLS[0]["function"]}]
 NUMBER = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
 
 
+def with_properties(properties):
+    parameters = {"type": "object", "properties": properties}
+    return [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
+
+
 def parts(choice):
     message = choice.message
     ports = [json.loads(x.function.arguments)["port"] for x in message.tool_calls or ()]
@@ -86,6 +91,28 @@ def test_a_request_without_tools_gets_a_call_as_text(agent, caller_folder):
     assert parts(agent.chat("caller", turns("Tide?"), **options).choices[0])[1:3] == ("<fn>", [])
 
 
+def test_null_properties_are_none(agent):
+    reply = agent.chat("agent", turns("Tide?"), tools=with_properties(None), tool_choice=NAMED)
+    assert reply.choices[0].message.tool_calls[0].function.arguments == "{}"
+
+
+def test_a_completion_has_its_call_as_text(agent):
+    (choice,) = agent.complete("agent", "Tide?", {"fields": {"tools": TOOLS}}).choices
+    assert (choice.text, choice.finish_reason) == ('<fn>tide<with>{"port": "Looe"}', "stop")
+
+
+def test_a_tasks_usual_length_does_not_cut_its_calls(agent):
+    (choice,) = agent.chat("agent", turns("Both?"), tools=TOOLS).choices
+    assert parts(choice)[2:] == (["Looe", "Wick"], "tool_calls")
+
+
+def test_a_response_is_cut_unless_that_is_disabled(agent):
+    body = {"model": "agent", "input": turns("plum " * 3000, "ok", "Hi"), "max_output_tokens": 9}
+    assert agent.client.responses.create(**body, truncation="auto").truncated
+    with pytest.raises(openai.BadRequestError, match="longer than"):
+        agent.client.responses.create(**body, truncation="disabled")
+
+
 def test_a_call_that_is_cut_off_is_text(agent):
     (choice,) = agent.chat("agent", turns("Tide?"), tools=TOOLS, max_tokens=3).choices
     _, text, ports, reason = parts(choice)
@@ -107,6 +134,8 @@ def test_log_probabilities_are_those_of_the_answer_after_the_reasoning(agent):
         ("agent", {"tools": [tool("tide", ["a"], a={"type": "str"})], "tool_choice": NAMED}, "str"),
         ("agent", {"tools": TOOLS, "tool_choice": NAMED, "min_tokens": 2}, "min_tokens"),
         ("agent", {"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
+        ("agent", {"chat_template_kwargs": {"documents": 3}}, "cannot set 'documents'"),
+        ("agent", {"tools": with_properties([{}]), "tool_choice": NAMED}, "tools cannot be used"),
         ("agent", {"reasoning_effort": "low"}, "does not read it"),
         ("agent", {"logit_bias": {"99999": 1}}, "has the id 99999"),
         ("route", {"tools": TOOLS}, "no messages_field"),

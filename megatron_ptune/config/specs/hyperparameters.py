@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from megatron_ptune.config.optimizer import OptimizerName, ScheduleName
 from megatron_ptune.config.prompt_methods import EncoderType
@@ -52,6 +52,16 @@ class BatchSizes:
 
     global_size: int
     micro_size: int
+    most_in_a_microbatch: int
+    """What memory allows, which a larger batch could fill."""
+
+    @classmethod
+    def of(
+        cls, layout: Layout, rows: int, mean_length: float, micro_rows: int | None = None
+    ) -> Self:
+        """Returns the sizes with the given `micro_rows`, or else as many as fit a token budget."""
+        most = micro_rows or max(1, int(_TOKENS_PER_MICROBATCH / mean_length))
+        return cls(rows, micro_rows or micro_batch_size(layout, rows, most), most)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +112,11 @@ class Hyperparameters:
     init_scale: float
 
 
-def micro_batch_size(layout: Layout, global_rows: int, mean_length: float) -> int:
-    """Returns as many rows as fit a token budget, and leave enough microbatches for a pipeline."""
-    rows_in_budget = int(_TOKENS_PER_MICROBATCH / mean_length)
-    microbatches = layout.data * (2 * layout.pipeline if layout.pipeline > 1 else 1)
-    return max(1, min(rows_in_budget, math.ceil(global_rows / microbatches)))
+def micro_batch_size(layout: Layout, global_rows: int, most: int) -> int:
+    """Returns at most so many rows, which leave enough microbatches for a pipeline."""
+    return min(most, math.ceil(global_rows / rows_that_fill_a_pass(layout, 1)))
+
+
+def rows_that_fill_a_pass(layout: Layout, micro_rows: int) -> int:
+    """Returns the size of a batch that keeps all ranks busy with such microbatches."""
+    return micro_rows * layout.data * (2 * layout.pipeline if layout.pipeline > 1 else 1)

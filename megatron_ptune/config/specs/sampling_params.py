@@ -26,6 +26,7 @@ class SamplingParams:
     min_tokens: int = 0
     temperature: float = 0.0
     """Zero is greedy."""
+    choice_temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0

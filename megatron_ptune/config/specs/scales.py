@@ -31,6 +31,11 @@ class Scales:
     start_scale: Annotated[float | None, Key("model.prompt_tuning.start_scale")]
     output_scale: Annotated[float | None, Key("model.p_tuning.output_scale")]
 
+    def rates(self, factor: float = 1.0) -> dict[str, float]:
+        """Returns the learning rates that the run has, times a factor, by their fields' names."""
+        rates = {"lr": self.lr, "module_lr": self.module_lr, "adapter_lr": self.adapter_lr}
+        return {name: float(f"{factor * x:.4g}") for name, x in rates.items() if x is not None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleRules:

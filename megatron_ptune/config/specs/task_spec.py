@@ -60,6 +60,8 @@ class TaskSpec:
     has_adapter: Free[bool] = False
     choices: tuple[str, ...] = ()
     """The answers or classes that there are, if the answer is not free text."""
+    choice_temperature: Free[float] = 1.0
+    """What divides the logarithms of their probabilities, once they are calibrated."""
     main_fields: Free[tuple[str, ...] | None] = None
     """The inputs that some row of every file must have. None if no rows have shown which."""
     validation_metric: str | None = None

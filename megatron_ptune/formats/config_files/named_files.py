@@ -13,6 +13,7 @@ from megatron_ptune.utils.errors import UserError
 
 ROW_KEYS = (
     *SPLIT_NAMES,
+    "parent_ds",
     "train_manifest",
     "validation_manifest",
     "test_manifest",

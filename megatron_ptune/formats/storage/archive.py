@@ -54,6 +54,7 @@ from megatron_ptune.model.methods import (
 from megatron_ptune.model.methods.method import NewTask
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.hub import explained_hub_errors, hub_name
 from megatron_ptune.utils.permissions import EVERYONE, Readers
 
 ARCHIVE_NAME = "prompts.ptune"
@@ -111,7 +112,13 @@ class Archive:
 
 
 def archive_path(path: str | os.PathLike[str]) -> Path:
-    """Returns the archive's file, for a path that names it or a finished run's folder."""
+    """Returns the archive's file, for a path that names it, a finished run or `hf://REPO`."""
+    if (name := hub_name(path)) is not None:
+        from huggingface_hub import hf_hub_download  # slow to import
+
+        repository, _, revision = name.partition("@")
+        with explained_hub_errors(name):
+            return Path(hf_hub_download(repository, ARCHIVE_NAME, revision=revision or None))
     path = Path(path).expanduser()
     return path / ARCHIVE_NAME if path.is_dir() else path
 
@@ -222,6 +229,7 @@ def _task_record(
         template=TemplateRecord(**asdict(spec.template)),
         options=dict(spec.options),
         choices=spec.choices,
+        choice_temperature=spec.choice_temperature,
         main_fields=spec.main_fields,
         validation_metric=spec.validation_metric,
         tokens_to_generate=spec.tokens_to_generate,
@@ -249,6 +257,7 @@ def _task_spec(record: TaskRecord, arrays: Arrays) -> TaskSpec:
         depth=None if method is None else method.depth,
         has_adapter=any(map(is_lora, arrays)),
         choices=record.choices,
+        choice_temperature=record.choice_temperature,
         main_fields=record.main_fields,
         validation_metric=record.validation_metric,
         decoding=defaults.decoding,

@@ -98,6 +98,14 @@ class CheckpointStore:
     def steps(self) -> list[int]:
         return sorted({step for step, _ in self._folders()})
 
+    def latest_until(self, last_step: int) -> Checkpoint | None:
+        """Returns the newest whole checkpoint that is not past a step, if any."""
+        for step, folder in self._folders():
+            if step <= last_step:
+                with suppress(DamagedError):
+                    return read_checkpoint(folder)
+        return None
+
     def newest(self) -> Checkpoint | None:
         """Returns the newest whole checkpoint. It reports damaged ones, and changes no file."""
         for _, folder in self._folders():

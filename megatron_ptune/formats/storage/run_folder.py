@@ -16,8 +16,9 @@ from megatron_ptune.config.yaml_io import to_yaml
 from megatron_ptune.data.records import to_json
 from megatron_ptune.formats.storage.archive import ARCHIVE_NAME
 from megatron_ptune.formats.storage.checkpoint import CheckpointStore
+from megatron_ptune.formats.storage.manifest import explained_damage
 from megatron_ptune.formats.storage.origins import ORIGINS_NAME, Origins, read_origins
-from megatron_ptune.formats.storage.stored_schema import Progress
+from megatron_ptune.formats.storage.stored_schema import Progress, SweepRecord
 from megatron_ptune.formats.storage.teacher_texts import TEXT_FILES
 from megatron_ptune.utils.atomic import (
     atomic_write,
@@ -45,12 +46,14 @@ _QUESTIONS = f"questions-{'[0-9a-f]' * 8}.jsonl"
 _QUOTING_FILES = (
     "checkpoints/step_[0-9]*",
     "checkpoints/damaged_[0-9]*",
+    "candidates/[0-9]*",
     "config.yaml",
     f"data/{entry_pattern('rows')}",
     "origins.json",
     _QUESTIONS,
     "report.html",
     "standings.json",
+    "sweep.json",
     "teacher_answers.jsonl",
     "test.json",
     TEXT_FILES,
@@ -59,6 +62,7 @@ _OTHER_FILES = (
     ".lock",
     "checkpoints",
     "metrics.jsonl",
+    "mlflow_run_id",
     "previous",
     "status.json",
     "tensorboard",
@@ -81,6 +85,8 @@ class RunFolder:
         self.checkpoints = CheckpointStore(self.path / "checkpoints", readers)
         self.tensorboard, self.wandb = self.path / "tensorboard", self.path / "wandb"
         self.wandb_id = self.wandb / "run_id"
+        self.mlflow_id = self.path / "mlflow_run_id"
+        self._sweep, self._candidates = self.path / "sweep.json", self.path / "candidates"
         self.teacher_answers = self.path / "teacher_answers.jsonl"
         self._report = self.path / "report.html"
         self._config = self.path / "config.yaml"
@@ -92,7 +98,8 @@ class RunFolder:
 
     @property
     def holds_a_run(self) -> bool:
-        return any(map(os.path.exists, (self.archive, self.checkpoints.path, self._metrics)))
+        signs = self.archive, self.checkpoints.path, self._metrics, self._sweep
+        return any(map(os.path.exists, signs))
 
     def owns(self, path: Path) -> bool:
         """Whether a path within this folder is one that a run has here, or will have."""
@@ -110,6 +117,7 @@ class RunFolder:
         latest = RunFolder(earlier[-1]) if earlier else self
         if latest.holds_a_run and not latest.path.samefile(self.path):
             self.wandb_id.unlink(missing_ok=True)
+            self.mlflow_id.unlink(missing_ok=True)
         folders = dict.fromkeys([*(x for x in earlier if x not in here), *here])
         origins = Origins(folders=tuple(folders), inputs=tuple(dict.fromkeys(map(str, inputs))))
         self.write(self._origins, origins.as_file())
@@ -182,6 +190,9 @@ class RunFolder:
             self.archive,
             self.tensorboard,
             self.wandb,
+            self.mlflow_id,
+            self._sweep,
+            *([self._candidates] if self._sweep.exists() else []),
             self.teacher_answers,
             self._report,
             self._test,
@@ -199,6 +210,32 @@ class RunFolder:
                 path.rename(target / path.name)
         self.write(self._origins, origins.as_file())
         return target
+
+    def read_sweep(self) -> SweepRecord | None:
+        if not self._sweep.exists():
+            return None
+        with explained_damage(self._sweep):
+            return SweepRecord.model_validate_json(self._sweep.read_bytes())
+
+    def write_sweep(self, sweep: SweepRecord) -> None:
+        if self._candidates.exists() and not self._sweep.exists():
+            raise FolderTakenError(
+                f"The sweep would write into {self._candidates}, which it did not make. Choose a "
+                "folder of the run's own."
+            )
+        self.write(self._sweep, sweep.model_dump_json().encode())
+
+    def candidate(self, number: int) -> "RunFolder":
+        """Returns the folder in which one of a sweep's runs has its checkpoints and metrics."""
+        return RunFolder(self._candidates / str(number), self.readers)
+
+    def adopt(self, number: int) -> None:
+        """Take over a candidate's state, and delete the others'. A second call does no harm."""
+        winner = self.candidate(number)
+        with explained_write_errors(self.path):
+            for path in filter(Path.exists, (winner._metrics, winner.checkpoints.path)):
+                path.rename(self.path / path.name)
+            shutil.rmtree(self._candidates, ignore_errors=True)
 
     def write(self, path: Path, content: bytes) -> None:
         """Write a file that may quote the data."""
@@ -267,8 +304,9 @@ class RunFolder:
         with explained_write_errors(self._metrics), self._metrics.open("a") as file:
             os.fsync(file.fileno())
 
-    def rewind_metrics(self, progress: Progress) -> None:
-        """Drop the lines of work that no checkpoint holds, since it is about to be done again."""
+    def rewind(self, progress: Progress) -> None:
+        """Drop what is left of work beyond a checkpoint, since it is about to be done again."""
+        self.checkpoints.set_damaged_aside()
         trained = range(progress.step + 1)
         kept = (
             f"{json.dumps(line)}\n"
@@ -297,6 +335,7 @@ class RunFolder:
             self.teacher_answers: b'{"written_by": ',
             self._test: b'{\n "rows": ',
             self._standings: b'{\n "standings": ',
+            self._sweep: b'{"varied":',
         }
 
     def _check_files_are_ours(self) -> None:

@@ -6,7 +6,7 @@ here that an older file does not fit needs a new version, and a step in `migrati
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import BaseModel, ConfigDict, JsonValue, PositiveFloat
 
 
 class StoredRecord(BaseModel):
@@ -97,6 +97,8 @@ class TuningRecord(StoredRecord):
     """This and the next two are the task's own files, which tuning it further reads by default."""
     validation_ds: tuple[str, ...] = ()
     test_ds: tuple[str, ...] = ()
+    hold_outs: tuple[tuple[int, float, int], ...] = ()
+    """The seed, the share and the bound of each `HoldOut` that kept rows out of its training."""
     teacher_digest: str | None = None
     """The digest of its teacher's text, if that was left in a file beside the archive."""
     speech_fingerprint: str | None = None
@@ -122,6 +124,7 @@ class TaskRecord(StoredRecord):
     tokenizer: int | None = None
     """The number of its file in tokenizers/, if it is not the archive's."""
     main_fields: tuple[str, ...] | None = None
+    choice_temperature: PositiveFloat = 1.0
 
 
 class DefaultsRecord(StoredRecord):
@@ -164,6 +167,23 @@ class Contents(StoredRecord):
     encoders: list[EncoderRecord]
 
 
+class RateChanges(StoredRecord):
+    """How a run has corrected its own learning rate."""
+
+    cuts: int = 0
+    loss_before_cut: float | None = None
+    """The early check's loss, if that caused the last cut."""
+    is_settled: bool = False
+
+
+class LossWindow(StoredRecord):
+    """The training losses of the last few steps, and the lowest mean of any such window."""
+
+    total: float = 0.0
+    steps: int = 0
+    lowest_mean: float | None = None
+
+
 class Progress(StoredRecord):
     """How far a run has come. With the seed, `step` and `consumed_samples` are its random state."""
 
@@ -176,6 +196,8 @@ class Progress(StoredRecord):
     validation_is_due: bool = False
     validations: dict[int, dict[str, Any]] = {}
     """The scores so far, by step, as in metrics.jsonl: a loss that was not finite is None."""
+    loss_window: LossWindow = LossWindow()
+    rate_changes: RateChanges = RateChanges()
 
 
 class RunIdentity(StoredRecord):
@@ -206,3 +228,30 @@ class RunState(StoredRecord):
     matmul: Literal["torch", "onednn", "onednn-packed"]
     loss_scale: LossScaleRecord
     sharding: Sharding
+
+
+class CandidateRecord(StoredRecord):
+    """One of a sweep's runs."""
+
+    model_config = ConfigDict(frozen=False)
+
+    overrides: tuple[str, ...]
+    scores: list[tuple[int, float | None]] = []
+    """The step and the monitored score at the end of each of its rounds. None if it diverged."""
+    losses: list[tuple[int, float]] = []
+    """Its training losses, once it is out."""
+    is_out: bool = False
+
+
+class SweepRecord(StoredRecord):
+    """A run's sweep.json."""
+
+    varied: dict[str, tuple[str, ...]]
+    """The values that were given for each key. There are none in a sweep of the usual rates."""
+    monitor: str
+    candidates: list[CandidateRecord]
+
+    @property
+    def remaining(self) -> dict[int, CandidateRecord]:
+        """The candidates that are not out, by their numbers from 1."""
+        return {number: x for number, x in enumerate(self.candidates, 1) if not x.is_out}

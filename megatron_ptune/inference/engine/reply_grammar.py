@@ -29,6 +29,7 @@ _ID = "/[A-Za-z0-9_-]{1,40}/"
 _COLON, _COMMA = "/: ?/", "/, ?/"
 _DEFINITIONS = ("$defs", "definitions")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_VALUES_OF_TYPES = {"boolean": (True, False), "null": (None,)}
 _BARE_SLASH = re.compile(r"(?<!\\)((?:\\\\)*)/")
 
 
@@ -83,9 +84,9 @@ class _Rules:
         reasoning = ""
         if reasons == "already":
             reasoning = self.up_to(closing)
-        elif reasons == "maybe" and MARK.search(opening + closing):
+        elif reasons == "maybe" and (MARK.search(opening + closing) or not is_free):
             reasoning = f"{self.literal(opening)} {self.up_to(closing)}"
-        elif reasons == "maybe":
+        elif reasons == "maybe":  # one lexeme, or that of free text would outrun it
             reasoning = self.rule(f"{_quoted(opening)} {_ANY} {_quoted(closing)}", "[lazy]")
         if reasoning:
             gap = "" if is_free else f"({self.literal(gap)})?"
@@ -185,7 +186,7 @@ class _CallRules:
         """A parameter from the end of its key on."""
         rules, (before, after) = self._rules, form.around_text
         if listed := _listed(schema):
-            return " | ".join(rules.literal(_spelled(form, value)) for value in listed)
+            return " | ".join(rules.literal(x) for value in listed for x in _spellings(form, value))
         if not _is_text(schema):
             before, after = map(rules.literal, form.around_other)
             definitions = {key: root[key] for key in _DEFINITIONS if key in root}
@@ -199,8 +200,9 @@ class _CallRules:
 
 def _closed(schema: Schema) -> Schema:
     """Returns a schema that has no arguments but its listed ones, unless it says otherwise."""
+    schema = {key: x for key, x in schema.items() if x is not None or key in ("const", "default")}
     is_combined = any(key in schema for key in ("$ref", *_COMBINATIONS))
-    if is_combined or properties_of(schema).keys() - schema.get("properties", ()):
+    if is_combined or properties_of(schema) != properties_of({**schema, "required": []}):
         return {"type": "object", **schema}
     return {"type": "object", "additionalProperties": False, **schema}
 
@@ -226,13 +228,17 @@ def _is_text(schema: Schema) -> bool:
 
 
 def _listed(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(schema.get("enum") or ())
+    if "const" in schema:
+        return [schema["const"]]
+    return list(schema.get("enum") or _VALUES_OF_TYPES.get(str(schema.get("type")), ()))
 
 
-def _spelled(form: Parameters, value: Any) -> str:
+def _spellings(form: Parameters, value: Any) -> list[str]:
+    """Many templates leave a switch to Jinja, which spells it as Python does."""
     if isinstance(value, str):
-        return value.join(form.around_text)
-    return json.dumps(value, ensure_ascii=False).join(form.around_other)
+        return [value.join(form.around_text)]
+    in_python = [repr(value)] if isinstance(value, bool | None) else []
+    return [x.join(form.around_other) for x in (json.dumps(value, ensure_ascii=False), *in_python)]
 
 
 def _limits(schema: Schema) -> list[str]:

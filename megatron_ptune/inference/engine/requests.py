@@ -20,6 +20,7 @@ from megatron_ptune.inference.engine.grammars import framed, grammar_for
 from megatron_ptune.inference.engine.reply_grammar import ToolChoice, reply_frame
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.tasks.objective import OBJECTIVES, row_encoder_for
+from megatron_ptune.utils.seeds import derive_seed
 
 _TOKENS_TO_GENERATE = 30
 _ANY_CALLS = ToolChoice()
@@ -39,6 +40,12 @@ class Request:
     head: str = ""
     """The same before the answer."""
     streams: bool = False
+
+    def samples(self, count: int) -> list["Request"]:
+        """Returns itself, and then copies that each have a seed of their own if it has one."""
+        seed = self.params.seed
+        seeds = [None if seed is None else derive_seed(seed, n) for n in range(1, count)]
+        return [self, *(replace(self, params=replace(self.params, seed=x)) for x in seeds)]
 
 
 class RequestDigest:
@@ -138,6 +145,7 @@ class RequestBuilder:
             max_tokens=options.tokens_to_generate or max(usual, options.min_tokens_to_generate),
             min_tokens=options.min_tokens_to_generate,
             temperature=(options.temperature or 1.0) if options.samples else 0.0,
+            choice_temperature=task.choice_temperature,
             top_k=options.top_k,
             top_p=options.top_p,
             repetition_penalty=options.repetition_penalty,

@@ -208,7 +208,8 @@ class ScoreSequence(SequenceState):
             choice: list(islice(remaining, len(ids))) for choice, ids in self._in_token_order
         }
         totals = [sum(token.logprob for token in by_choice[choice]) for choice in choices]
-        shares = torch.tensor(totals, dtype=torch.float64).softmax(0).tolist()
+        logits = torch.tensor(totals, dtype=torch.float64) / self.request.params.choice_temperature
+        shares = logits.softmax(0).tolist()
         probabilities = dict(zip(choices, shares, strict=True))
         best = max(probabilities, key=probabilities.__getitem__)
         result = Generation(

@@ -69,10 +69,10 @@ class BaselineComparison:
     def _against_baselines(self) -> str:
         unbeaten = [x.name for x in self.baselines if x.gain.value <= 0]
         unclear = [x.name for x in self.baselines if x.gain.low <= 0]
-        if len(unbeaten) > 1:
+        if len(unbeaten) == len(self.baselines) == 2:
             return "Tuning beat neither."
         if unbeaten:
-            return f"Tuning did not beat {unbeaten[0]}."
+            return f"Tuning did not beat {' or '.join(unbeaten)}."
         return f"The gain over {' and '.join(unclear)} could be chance." if unclear else ""
 
     def as_json(self) -> dict[str, Any]:
@@ -94,13 +94,14 @@ def standing(
     split: str,
     tuned: Sequence[Scored],
     untuned: Sequence[Scored],
+    parent: Sequence[Scored],
     *,
     is_held: bool,
     seen: int,
 ) -> BaselineComparison:
-    """Return a task's tuned score beside the majority answer and the untuned backbone.
+    """Return a task's tuned score beside the majority answer, the untuned backbone and its parent.
 
-    `untuned` has the same rows, or none. With `is_held`, the backbone chose among the labels.
+    Those two have the same rows, or none. With `is_held`, the backbone chose among the labels.
     """
     task = scorer.tasks[tuned[0].example.row.task]
     metric = main_metric(scorer, task, tuned)
@@ -109,6 +110,8 @@ def standing(
     if untuned:
         name = "the untuned model held to the choices" if is_held else "the untuned model"
         others[name] = scorer.measure(metric, turns_of(untuned, metric))
+    if parent:
+        others["the parent"] = scorer.measure(metric, turns_of(parent, metric))
     ours, count = scorer.measure(metric, turns), len(turns)
     return BaselineComparison(
         task.name,

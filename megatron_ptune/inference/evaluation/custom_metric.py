@@ -1,17 +1,21 @@
 """A metric that is the user's own function. A config or a call names it, and never an archive."""
 
+import inspect
 import math
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from megatron_ptune.inference.evaluation.measures import Answers, Measure, Texts, best_match, means
+from megatron_ptune.data.row_storage import Example
+from megatron_ptune.inference.evaluation.measures import Measure, Texts, means
 from megatron_ptune.utils.errors import UserError
 
-MetricFunction = Callable[[str, str], float]
-"""A function of one row's prediction and answer. Higher is better."""
+MetricFunction = Callable[..., float]
+"""A function of a `prediction` and an `answer`, and optionally their `row`. Higher is better."""
 
 CUSTOM = "custom"
 
@@ -34,9 +38,22 @@ def load_metric(name: str, setting: str) -> MetricFunction:
     return loaded
 
 
-def custom_measure(function: MetricFunction, predictions: Texts, answers: Answers) -> Measure:
+def sees_rows(function: MetricFunction | None) -> bool:
+    """Return whether a function has a parameter named `row`."""
+    with suppress(TypeError, ValueError):  # a built-in one may have no signature
+        return function is not None and "row" in inspect.signature(function).parameters
+    return False
+
+
+def custom_measure(
+    function: MetricFunction, predictions: Texts, examples: Sequence[Example]
+) -> Measure:
     """Return the mean of the user's function, with each row's best answer."""
-    return means({CUSTOM: best_match(partial(_called, function), predictions, answers)})
+    scores, takes_row = [], sees_rows(function)
+    for prediction, example in zip(predictions, examples, strict=True):
+        bound = partial(function, row=deepcopy(example.fields)) if takes_row else function
+        scores.append(max(_called(bound, prediction, answer) for answer in example.answers))
+    return means({CUSTOM: scores})
 
 
 def _called(function: MetricFunction, prediction: str, answer: str) -> float:

@@ -34,6 +34,8 @@ class Scored:
     """Whether its input was cut to leave room for the prediction."""
     calls: TurnCalls | None = None
     """In a conversation, if the turn has tools or a call is due."""
+    probabilities: Mapping[str, float] | None = None
+    """Those of its task's choices."""
     earlier: tuple["Scored", ...] = ()
     """A conversation's predicted turns before the last. Each has the whole row's `score`."""
 
@@ -146,6 +148,7 @@ def _answered(turn: Scored, generation: Generation, *, is_shown: bool) -> Scored
     if not turn.example.answers:
         return turn
     calls = turn.calls and TurnCalls(turn.calls.due, made, generation.has_invalid_call)
+    turn = replace(turn, probabilities=generation.probabilities)
     return replace(turn, prediction=text, was_asked_truncated=generation.truncated, calls=calls)
 
 

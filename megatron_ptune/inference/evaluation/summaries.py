@@ -10,6 +10,7 @@ from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.template import Template
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
+from megatron_ptune.inference.evaluation.calibration import Calibration, calibration_of
 from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, call_metrics
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM, MetricFunction, custom_measure
 from megatron_ptune.inference.evaluation.json_metrics import canonical_json
@@ -42,6 +43,8 @@ class Scorer:
             scores |= teacher_scores(rows, partial(self._scores, metrics_of=_all_metrics))
             if truncated := count_truncated(rows):
                 scores["truncated"] = truncated
+            if (calibration := self.calibration(rows)) is not None:
+                scores["calibration"] = calibration.as_json()
             turns = {"turns": len(turns_of(rows))} if any(x.earlier for x in rows) else {}
             return {"rows": len(rows), **turns, "loss": mean_loss(rows), **scores}
 
@@ -72,6 +75,12 @@ class Scorer:
         distilled = teacher_scores(scored, partial(self._scores, metrics_of=validation_metrics))
         return summary | {f"val_{name}": value for name, value in distilled.items()}
 
+    def calibration(self, scored: Sequence[Scored]) -> Calibration | None:
+        """Return the rows' calibration, if they are all of one task that picks a choice."""
+        task, *others = {one.example.row.task for one in scored}
+        picks = OBJECTIVES[self.tasks[task].objective].picks_one_choice
+        return calibration_of(turns_of(scored)) if picks and not others else None
+
     def measure(self, metric: str, scored: Sequence[Scored]) -> Measure:
         """Return a metric's measure over turns that all have a prediction."""
         if metric == CALL_ACCURACY:
@@ -80,15 +89,14 @@ class Scorer:
             return ranking_metrics([one.score.rank or 0 for one in scored])
         if metric == CUSTOM and self.custom is not None:
             predictions = [one.prediction or "" for one in scored]
-            return custom_measure(self.custom, predictions, [x.example.answers for x in scored])
+            return custom_measure(self.custom, predictions, [x.example for x in scored])
         return METRICS[metric](*zip(*map(self._compared, scored), strict=True))
 
     def measure_guesses(self, metric: str, guesses: Texts, scored: Sequence[Scored]) -> Measure:
         """Return the measure if these were the predictions, in the form of `right_answers`."""
-        answers = list(map(self.right_answers, scored))
         if metric == CUSTOM and self.custom is not None:
-            return custom_measure(self.custom, guesses, answers)
-        return METRICS[metric](guesses, answers)
+            return custom_measure(self.custom, guesses, [x.example for x in scored])
+        return METRICS[metric](guesses, list(map(self.right_answers, scored)))
 
     def right_answers(self, scored: Scored) -> list[str]:
         """Return a row's answers as they are compared. The user's own metric gets them whole."""

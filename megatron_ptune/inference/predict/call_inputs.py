@@ -17,7 +17,8 @@ from megatron_ptune.data.records import (
 from megatron_ptune.data.speech import looks_like_attachment, loose_file_finder
 from megatron_ptune.inference.engine.requests import Request, RequestDigest
 from megatron_ptune.inference.predict.router import RequestRouter
-from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.call_arguments import wrong_type
+from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.plain_values import plain_copy
 from megatron_ptune.utils.progress_bar import RowProgress
@@ -71,6 +72,19 @@ def requests_for(
     if too_long.count:
         logger.warning(f"Too long, with an empty answer:\n{too_long}")
     return requests
+
+
+def repeated(requests: list[Request | Generation], n: Any) -> list[Request | Generation]:
+    """Returns each request `n` times."""
+    if type(count := plain_copy(n)) is not int or count < 1:
+        raise wrong_type("n", n, "a whole number from 1")
+    if count == 1:
+        return requests
+    if any(x.params.is_greedy or x.input.choices for x in requests if isinstance(x, Request)):
+        raise UserError("n would repeat one answer. Give a temperature, to a task without choices.")
+    return [
+        y for x in requests for y in (x.samples(count) if isinstance(x, Request) else [x] * count)
+    ]
 
 
 def answer_inputs(

@@ -82,6 +82,7 @@ class PromptTable(nn.Module):
             for number, task in enumerate(by_task)
             for name, spec in task.stored_specs.items()
         }
+        self._shares_encoder = encoder is not None
         self.encoder: nn.Module = nn.Identity()
         self._output_scale = 1.0
         if encoder is not None and world.is_first_stage:
@@ -102,6 +103,15 @@ class PromptTable(nn.Module):
     def rate_group(self, name: str) -> RateGroup:
         """Which learning rate a parameter has. An encoder's have the prompts'."""
         return self._stored_specs[name].rate_group if name in self._stored_specs else "prompt"
+
+    def independent_parameters(self) -> dict[tuple[str, ...], dict[str, nn.Parameter]]:
+        """The parameters, by the tasks whose rows train them. An encoder makes them all one."""
+        if self._shares_encoder:
+            return {tuple(self._tasks): dict(self.named_parameters())}
+        return {
+            (task,): dict(self.prompts[number].named_parameters(f"prompts.{number}"))
+            for number, task in enumerate(self._tasks)
+        }
 
     def complete_gradients(self) -> None:
         """Sums over TP the gradients of which each rank has a term, as a repeated head's are."""

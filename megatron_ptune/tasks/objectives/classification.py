@@ -93,7 +93,8 @@ class ClassificationObjective(PoolingObjective):
         return " ".join(task.choices[index] for index in logits.argmax(dim=1).tolist())
 
     def _probabilities(self, task: TaskSpec, logits: "Tensor") -> dict[str, float] | None:
-        return dict(zip(task.choices, logits[0].softmax(0).tolist(), strict=True))
+        shares = (logits[0] / task.choice_temperature).softmax(0)
+        return dict(zip(task.choices, shares.tolist(), strict=True))
 
     def _logits(self, outputs: "Outputs") -> list["Tensor"]:
         logits = []

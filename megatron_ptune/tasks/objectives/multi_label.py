@@ -44,6 +44,7 @@ class MultiLabelObjective(ClassificationObjective):
     """Learns any number of labels for each text, with a linear head."""
 
     metrics = ("label_f1", "accuracy")
+    picks_one_choice = False
     row_encoder = MultiLabelEncoder
     unused_keys = ("empty_answer",)
     answers_are_words = False

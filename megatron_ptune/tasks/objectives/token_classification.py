@@ -85,6 +85,7 @@ class TokenClassificationObjective(ClassificationObjective):
     """Learns a tag for each word, with a linear head on its first token."""
 
     metrics = ("entity_f1", "accuracy")
+    picks_one_choice = False
     row_encoder = TagEncoder
     unused_keys = ("truncate_field", "answer_format", "empty_answer")
     answers_are_words = False

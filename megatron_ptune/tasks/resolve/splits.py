@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from megatron_ptune.config.data_section import DataAccessConfig
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource, saved_splits
 from megatron_ptune.data.loading import load_examples
@@ -17,10 +17,10 @@ from megatron_ptune.data.readers.file_names import format_suffix
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import TokenCache
 from megatron_ptune.tasks.objective import OBJECTIVES
+from megatron_ptune.tasks.resolve.holding_out import hold_out, hold_out_as_before
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
-from megatron_ptune.utils.seeds import derive_seed
 
 logger = get_logger(__name__)
 
@@ -52,6 +52,7 @@ class Splits:
     """The training rows before `validation_share` took any."""
     blend: tuple[tuple[int, float], ...]
     """With `train_weights`, each source's count of training rows and its weight."""
+    hold_outs: Mapping[str, Sequence[HoldOut]]
 
 
 def token_cache_for(data: DataAccessConfig) -> TokenCache:
@@ -64,10 +65,14 @@ def load_splits(
     encoders: Mapping[str, RowEncoder],
     split_seed: int,
     written_rows: Mapping[str, str],
+    parents: Mapping[str, Sequence[HoldOut]],
+    *,
+    keep_fields: bool,
 ) -> Splits:
     """Return the new tasks' rows, with any `validation_share` held out.
 
     `written_rows` has a file of training rows for each task whose rows the backbone has written.
+    `parents` has the rules of each stored task. With `keep_fields`, examples have their whole rows.
     """
     cache, share = token_cache_for(model.data), model.data.validation_share
     if written_rows:
@@ -77,9 +82,10 @@ def load_splits(
         if not (share or None in validated or written_rows.keys() <= validated):
             share = _WRITTEN_ROWS_HELD_OUT
 
+    load = partial(load_sources, model, encoders=encoders, cache=cache, keep_fields=keep_fields)
     sources = split_sources(model, "train_ds", written_rows=written_rows)
     _check_weights(model.data.train_weights, sources)
-    given = load_sources(model, sources, encoders, cache)
+    given = load(sources)
     for task in model.new_templates:
         if model.trains and not given.is_of(task.taskname).any():
             key = OBJECTIVES[task.objective].written_rows_key
@@ -89,14 +95,23 @@ def load_splits(
                 "model.data.train_ds, or leave the task out of model.new_tasks."
                 + (advice if key else "")
             )
-    validation = load_sources(model, split_sources(model, "validation_ds"), encoders, cache)
-    test = load_sources(model, split_sources(model, "test_ds"), encoders, cache)
-    training = given
-    if share:
-        training, validation = _hold_out(model.new_tasks, share, split_seed, given, validation)
-    blend = _blend(model.data.train_weights, sources, training)
-    validation, test = validation.without_earlier_turns(), test.without_earlier_turns()
-    return Splits(training, validation, test, given, blend)
+    validation, test = (load(split_sources(model, split)) for split in ("validation_ds", "test_ds"))
+    if model.data.keep_held_out:
+        data, rules = model.data, {name: parents.get(name, ()) for name in model.new_tasks}
+        earlier = [FileSource(x, None, (), data.columns, data.encoding) for x in data.parent_ds]
+        held = hold_out_as_before(
+            rules, share, split_seed, given, (validation, test), load(earlier)
+        )
+        if untrained := [x for x in model.new_tasks if not held.training.is_of(x).any()]:
+            raise UserError(
+                f"Every row of {untrained[0]!r} is one that its parent held out. Add rows, or set "
+                "model.data.keep_held_out=false."
+            )
+    else:
+        held = hold_out(model.new_tasks, share, split_seed, given, validation)
+    blend = _blend(model.data.train_weights, sources, held.training)
+    validation, test = held.validation.without_earlier_turns(), test.without_earlier_turns()
+    return Splits(held.training, validation, test, given, blend, held.rules)
 
 
 def tasks_to_write_rows_for(model: ModelConfig) -> list[str]:
@@ -118,10 +133,14 @@ def load_sources(
     sources: Sequence[FileSource],
     encoders: Mapping[str, RowEncoder],
     cache: TokenCache | None = None,
+    *,
+    keep_fields: bool = False,
 ) -> Examples:
     """Return the new tasks' rows in these files, through `cache` or else the config's own."""
     cache, skip = cache or token_cache_for(model.data), model.data.skip_bad_rows
-    return load_examples(sources, encoders, model.new_tasks, cache, skip_bad_rows=skip)
+    return load_examples(
+        sources, encoders, model.new_tasks, cache, skip_bad_rows=skip, keep_fields=keep_fields
+    )
 
 
 def split_sources(
@@ -135,7 +154,7 @@ def split_sources(
     data, prefix = model.data, split.removesuffix("_ds")
     shared = getattr(data, split) or getattr(data, f"{prefix}_manifest")
     if not shared and data.dataset_root is not None:
-        shared = _files_in_root(Path(data.dataset_root).expanduser(), split)
+        shared = files_in_root(Path(data.dataset_root).expanduser(), split)
     shards = getattr(data, f"{prefix}_audio_path")
     sources = [FileSource(path, None, shards, data.columns, data.encoding) for path in shared]
     for task in () if shared_only else model.new_templates:
@@ -147,7 +166,8 @@ def split_sources(
     return sources
 
 
-def _files_in_root(root: Path, split: Split) -> list[str]:
+def files_in_root(root: Path, split: Split) -> list[str]:
+    """Return the files of one split in a `dataset_root`."""
     if saved := saved_splits(root):
         return [str(root / name) for name in SPLIT_NAMES[split] if name in saved][:1]
     try:
@@ -181,33 +201,6 @@ def _check_weights(weights: Sequence[float], sources: list[FileSource]) -> None:
             f"model.data.train_weights has {counted(len(weights), 'value')}. Give one for each "
             f"entry of train_ds, in this order: {', '.join(source.pattern for source in sources)}."
         )
-
-
-def _hold_out(
-    new_tasks: Sequence[str], share: float, seed: int, training: Examples, validation: Examples
-) -> tuple[Examples, Examples]:
-    """Split off validation rows for each task that has none. Equal inputs stay together."""
-    tasks = [task for task in new_tasks if not validation.is_of(task).any()]
-    if not tasks:
-        logger.warning("model.data.validation_share has no effect: every task has validation rows.")
-    # An odd multiplier reorders the hashes without merging any.
-    multiplier = np.uint64(derive_seed(seed, "validation") | 1)
-    # The rows of a conversation's earlier turns follow its own row, and go where that goes.
-    is_own = ~training.column("is_earlier_turn").astype(bool)
-    keys = training.column("input_hash")[is_own][is_own.cumsum() - 1] * multiplier
-    is_held = np.zeros(len(training), bool)
-    for task in tasks:
-        is_of_task = training.is_of(task)
-        distinct = np.unique(keys[is_of_task])
-        if len(distinct) < 2:
-            raise UserError(
-                f"model.data.validation_share: the task {task!r} has too few different training "
-                "rows to share. Add rows, or leave the setting out."
-            )
-        count = round(share * len(distinct))
-        count = min(max(1, count), len(distinct) - 1)
-        is_held |= is_of_task & (keys < distinct[count])
-    return training.where(~is_held), validation + training.where(is_held)
 
 
 def _blend(

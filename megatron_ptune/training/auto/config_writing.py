@@ -14,6 +14,7 @@ from megatron_ptune.config.schema import Config
 from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.yaml_io import load_settings
 from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.hub_datasets import HubDataset
 from megatron_ptune.data.loading import read_records
 from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX, shown_name
 from megatron_ptune.data.records import Problems, Record, plain_name
@@ -53,19 +54,8 @@ class ChosenConfig:
     description: str
 
 
-def config_for_data(
-    data: Any,
-    target: Any,
-    output: Path,
-    overrides: Sequence[str],
-    teacher_file: str | None = None,
-    inputs: Any = None,
-    *,
-    restart: bool = False,
-) -> Settings:
-    """Choose a config, say what was chosen, and leave it in the run's folder, `output`."""
-    resumed = None if restart else output
-    chosen = choose_config(data, target, inputs, overrides, teacher_file, output, resumed)
+def leave_config(chosen: ChosenConfig, output: Path) -> Settings:
+    """Say what was chosen, leave it in the run's folder, and return it as a config."""
     if is_first_rank():
         path = shlex.quote(str(leave_task_config(_HEADER, chosen.settings, output)))
         advice = f"To change it, edit and run: ptune train --config {path} --restart"
@@ -115,7 +105,9 @@ def choose_config(
         _drop_unanswered_test(given, files, chosen.settings, needs_answers=teacher_file is None)
         answer_field = chosen.settings.get("answer_field", "")
         answers = [str(x.value(answer_field)) for x in chooser.survey.sample if x.has(answer_field)]
-        model["data"] = files | _hold_out(given, rows, "validation_ds" in files)
+        model["data"] = files | default_hold_out(
+            given, rows, has_validation="validation_ds" in files
+        )
     task = chosen.settings
     if teacher_file is None and "prompt_template" in task and not has_prompt:
         task = task | {"prompt_template": task["prompt_template"].removeprefix(FIRST_MARKER)}
@@ -126,7 +118,7 @@ def choose_config(
             model["inference"] = {"end_strings": ["\n"]}  # a base model would go on and on
     settings = {
         "name": task["taskname"],
-        "trainer": _length(given, rows),
+        "trainer": default_length(given, rows),
         "model": model | {"task_templates": [task]},
     }
     config = load_settings(Config, as_literal(settings), overrides)
@@ -145,10 +137,21 @@ def _input_names(inputs: Any) -> list[str] | None:
     return names
 
 
+def survey_files(given: Config, paths: Sequence[str]) -> Survey:
+    """Returns the survey of some files' rows."""
+    return survey_rows((shown_name(path), _records(given, [path])) for path in paths)
+
+
+def task_names(survey: Survey) -> list[str]:
+    """Returns the tasks that the rows name."""
+    named = [column for key, column in survey.columns.items() if plain_name(key) == "taskname"]
+    return sorted(named[0].values) if named else []
+
+
 def _chooser(
     given: Config, backbone: Backbone, paths: list[str], data: Any, inputs: list[str] | None
 ) -> TaskChooser:
-    survey = survey_rows((shown_name(path), _records(given, [path])) for path in paths)
+    survey = survey_files(given, paths)
     records, generates = partial(_records, given, paths), backbone.architecture.generates
     features, chats = [features_of(data, path) for path in paths], _chats(given, backbone)
     return TaskChooser(survey, records, features, generates, chats, inputs)
@@ -170,8 +173,7 @@ def _records(given: Config, paths: Sequence[str]) -> Iterator[Record]:
 
 def _task_name(survey: Survey, file: str) -> str:
     """Returns a name that follows from the data alone, as it decides which rows are held out."""
-    named = [column for key, column in survey.columns.items() if plain_name(key) == "taskname"]
-    names = sorted(named[0].values) if named else []
+    names = task_names(survey)
     if len(names) > 1:
         raise UserError(
             f"{shown_name(file)}: has rows of several tasks ({first_few(names)}). Give one task's "
@@ -181,6 +183,8 @@ def _task_name(survey: Survey, file: str) -> str:
         return names[0]
     if file.endswith(SPOOL_SUFFIX):
         return "rows"
+    if (hub := HubDataset.named(file)) is not None:
+        return hub.repository.rpartition("/")[2]
     stem = Path(file).name.partition(".")[0]
     return (Path(file).parent.name if stem.startswith("train") else stem) or "rows"
 
@@ -208,7 +212,7 @@ def _with_whole_paths(config: Config, backbone: Backbone) -> Config:
     return config.with_values(paths)
 
 
-def _length(given: Config, rows: int | None) -> Settings:
+def default_length(given: Config, rows: int | None) -> Settings:
     """Returns the trainer's settings. A small file gets more epochs, to have enough steps."""
     if rows is None:  # they are yet to be written, and the usual epochs will do
         return {}
@@ -220,7 +224,8 @@ def _length(given: Config, rows: int | None) -> Settings:
     return {"max_steps": interval * _VALIDATIONS, "val_check_interval": interval}
 
 
-def _hold_out(given: Config, rows: int, has_validation: bool) -> dict[Any, Any]:
+def default_hold_out(given: Config, rows: int, *, has_validation: bool) -> dict[Any, Any]:
+    """Returns the share of the rows to hold out, unless there are validation rows."""
     if has_validation or given.model.data.validation_ds:
         return {}
     held = min(_MAX_HELD_OUT, max(_MIN_HELD_OUT, _USUAL_SHARE * rows))

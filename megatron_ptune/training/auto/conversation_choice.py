@@ -49,8 +49,9 @@ def turns_and_answer(survey: Survey, turns: list[str], given: str | None) -> tup
 
 
 def holds_calls(survey: Survey, target: str) -> bool:
-    """Returns whether the rows' answers are tool calls."""
+    """Returns whether the rows' answers are calls of their tools. Without tools, they are JSON."""
     rows = (row for row in survey.sample[:_ROWS_READ] if row.has(target))
+    rows = (row for row in rows if row.has("tools") or row.has("functions"))
     return any(answered_calls(row, target) for row in rows)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ptune.data.file_sources import FileSource, saved_splits
+from megatron_ptune.data.hub_datasets import HubDataset
 from megatron_ptune.data.readers import RARER_SUFFIXES, SUFFIXES
 from megatron_ptune.data.readers.arrow_tables import read_features
 from megatron_ptune.data.readers.file_names import format_suffix, split_part
@@ -13,6 +14,7 @@ from megatron_ptune.data.spool import spooled
 from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split
 from megatron_ptune.utils.call_arguments import as_paths
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.hub import hub_name
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -29,7 +31,7 @@ def files_by_split(data: Any, spool: Path) -> dict[Split, list[str]]:
         found = [x for x in unused if x in names] or [x for x in unused if _first_word(x) in names]
         if len(found) == 1:
             paths = as_paths("data", spooled(_first_word(found[0]), parts[found[0]], spool))
-            files[split] = [str(Path(path).expanduser().absolute()) for path in paths]
+            files[split] = list(map(lasting_path, paths))
             unused.remove(found[0])
     if not files.get("train_ds"):
         fix = f"Give one of its splits: {', '.join(unused)}" if unused else "Give some"
@@ -39,6 +41,12 @@ def files_by_split(data: Any, spool: Path) -> dict[Split, list[str]]:
             f"Not used: {', '.join(unused)}. Name one in model.data.validation_ds or test_ds."
         )
     return files
+
+
+def lasting_path(path: str) -> str:
+    """Returns a path that holds from any directory."""
+    name = hub_name(path)
+    return str(Path(path).expanduser().absolute()) if name is None else f"hf://{name}"
 
 
 def features_of(data: Any, file: str) -> Mapping[str, Any]:
@@ -86,6 +94,8 @@ def _words_of_a_file(path: str) -> list[str]:
 
 def _parts_of_a_folder(given: str) -> dict[str, list[str]]:
     """Returns a folder's files by how their names start, as in train-00000-of-00002.parquet."""
+    if (hub := HubDataset.named(given)) is not None:
+        return {} if hub.split else {name: [f"{given}#{name}"] for name in hub.splits()}
     if not (folder := Path(given).expanduser()).is_dir():
         return {}
     parts = {name: [str(folder / name)] for name in saved_splits(folder)}

@@ -26,7 +26,7 @@ from megatron_ptune.training.auto.targets import (
     named_targets,
     tagged_field,
 )
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import UserError, first_few
 
 _SEVERAL_ANSWERS = ("answers", "answers.text", "references", "targets", "outputs")
 _MOSTLY_FILLED = 0.9
@@ -72,6 +72,10 @@ class TaskChooser:
             inputs, left_out = self._inputs(target, with_turns)
             if len(inputs) == 1:
                 return ChosenTask({"messages_field": inputs[0], "answer_field": target}, left_out)
+            raise UserError(
+                f"{target!r} holds tool calls, and a conversation has one question. Join "
+                f"{first_few(inputs)} in one field, or name one with --inputs (in Python, inputs=)."
+            )
         inputs, left_out = self._inputs(target)
         task = self._writing(inputs, target) if self.generates else self._reading(inputs, target)
         return ChosenTask(task | self._answer(target, inputs) | self._cut(inputs), left_out)

@@ -33,7 +33,8 @@ class Adafactor(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for settings in self.param_groups:
             for parameter in settings["params"]:
-                if parameter.numel():  # a linear probe's prompt is empty
+                # A linear probe's prompt is empty.
+                if parameter.numel() and parameter.grad is not None:
                     self._update(parameter, settings["lr"], settings["weight_decay"])
 
     def _update(self, parameter: nn.Parameter, lr: float, weight_decay: float) -> None:

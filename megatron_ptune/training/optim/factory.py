@@ -57,9 +57,10 @@ def _count_for_each_parameter(optimizer: torch.optim.Optimizer, *_: object) -> N
     """Apex counts steps in a group, and a checkpoint beside each parameter."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            optimizer.state[parameter]["step"] = torch.tensor(float(group["step"]))
+            if parameter.grad is not None:
+                optimizer.state[parameter]["step"] = torch.tensor(float(group["step"]))
 
 
 def _count_for_each_group(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
-        group["step"] = int(optimizer.state[group["params"][0]].get("step", 0))
+        group["step"] = max(int(optimizer.state[x].get("step", 0)) for x in group["params"])

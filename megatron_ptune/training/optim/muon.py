@@ -29,7 +29,8 @@ class Muon(torch.optim.Optimizer):
         for settings in self.param_groups:
             by_shape = defaultdict(list)  # all of a deep prompt's layers in one matmul
             for parameter in settings["params"]:
-                by_shape[parameter.shape].append(parameter)
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
             for parameters in by_shape.values():
                 updates = self._updates(parameters, settings["momentum"])
                 torch._foreach_mul_(parameters, 1 - settings["lr"] * settings["weight_decay"])
@@ -41,7 +42,7 @@ class Muon(torch.optim.Optimizer):
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
         held = [self.state[parameter]["momentum"] for parameter in parameters]
         gradients, means = torch.stack([x.grad for x in parameters]), torch.stack(held)
-        # A task with no row in the batch rests, or fading momentum would move it at full speed.
+        # A head without a gradient rests, or fading momentum would move it at full speed.
         is_active = (gradients != 0).any(dim=(1, -1), keepdim=True)
         means = torch.where(is_active, means.lerp(gradients, 1 - momentum), means)
         torch._foreach_copy_(held, means.unbind())

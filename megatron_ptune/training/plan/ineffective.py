@@ -103,12 +103,16 @@ def _of_the_experiment(manager: ExperimentConfig) -> Iterator[str]:
         yield from unread("with explicit_log_dir", "exp_dir")
     if not manager.create_wandb_logger:
         yield from unread("without create_wandb_logger", "wandb_logger_kwargs")
+    if not manager.create_mlflow_logger:
+        yield from unread("without create_mlflow_logger", "mlflow_logger_kwargs")
     if manager.early_stopping is None:
         yield from unread("while early stopping is off", "early_stopping_callback_params")
 
 
 def _of_the_data(model: ModelConfig) -> Iterator[str]:
     unread = partial(_unread, "model.data", model.data)
+    if not model.data.keep_held_out:
+        yield from unread("without keep_held_out", "parent_ds")
     for split in ("train", "validation", "test"):
         if getattr(model.data, f"{split}_ds"):
             yield from unread(f"beside {split}_ds", f"{split}_manifest")

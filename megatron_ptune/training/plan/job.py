@@ -1,7 +1,7 @@
 """A training job: what can be checked without the backbone, the data or the ranks."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ from megatron_ptune.formats.config_files.reading import completed, read_as_given
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.run_folder import RunFolder
 from megatron_ptune.formats.storage.teacher_texts import text_sources
+from megatron_ptune.inference.evaluation.custom_metric import MetricFunction
 from megatron_ptune.tasks.objective import private_keys
 from megatron_ptune.tasks.resolve.splits import token_cache_for
 from megatron_ptune.tasks.resolve.templates import complete_task_lists
+from megatron_ptune.training.callbacks import Callback
 from megatron_ptune.training.plan.restore import existing_tasks, read_restored, restored_model
 from megatron_ptune.utils.cache import entry_pattern
 from megatron_ptune.utils.permissions import OWNER, Readers, readers_of
@@ -41,6 +43,18 @@ class Job:
     """Those who can read all of its rows and its teachers' texts."""
     copies: Mapping[Path, Path]
     """For each file of rows from Python, the run's own copy, so that it needs no cache."""
+    source: ConfigSource
+    overrides: Sequence[str]
+    varied: Mapping[str, Sequence[str]] | None = None
+    """In a sweep, each key's values as overrides spell them. Without a key, it varies the rate."""
+    metric: MetricFunction | None = None
+    """A function from Python, in place of `model.metric_function`."""
+    callbacks: Sequence[Callback] = ()
+
+    def with_overrides(self, overrides: Sequence[str]) -> "Job":
+        """Returns the job of one of a sweep's candidates."""
+        job = read_job(self.source, [*self.overrides, *overrides])
+        return replace(job, metric=self.metric, callbacks=self.callbacks)
 
     @property
     def folder(self) -> RunFolder:
@@ -92,6 +106,8 @@ def read_job(source: ConfigSource, overrides: Sequence[str] = ()) -> Job:
         inputs=inputs,
         readers=readers,
         copies=_own_copies(inputs, folder),
+        source=source,
+        overrides=overrides,
     )
 
 

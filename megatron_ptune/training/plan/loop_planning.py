@@ -11,7 +11,6 @@ from megatron_ptune.config.specs.hyperparameters import (
     BatchSizes,
     LossScaleSpec,
     ScheduleSpec,
-    micro_batch_size,
 )
 from megatron_ptune.config.specs.layout import Layout
 from megatron_ptune.data.examples import Examples
@@ -33,16 +32,11 @@ def batch_sizes(
     model: ModelConfig, layout: Layout, mean_length: float
 ) -> tuple[BatchSizes, BatchSizes]:
     """Returns the batch sizes of training, and those of validation."""
-
-    def sizes(global_rows: int, micro_rows: int | None) -> BatchSizes:
-        return BatchSizes(
-            global_rows, micro_rows or micro_batch_size(layout, global_rows, mean_length)
-        )
-
     validation_rows = model.validation_global_batch_size or model.global_batch_size
+    validation_micro_rows = model.validation_micro_batch_size or model.micro_batch_size
     return (
-        sizes(model.global_batch_size, model.micro_batch_size),
-        sizes(validation_rows, model.validation_micro_batch_size or model.micro_batch_size),
+        BatchSizes.of(layout, model.global_batch_size, mean_length, model.micro_batch_size),
+        BatchSizes.of(layout, validation_rows, mean_length, validation_micro_rows),
     )
 
 
@@ -139,6 +133,7 @@ def output_spec(config: Config) -> OutputSpec:
         report_rows=manager.report_rows,
         tensorboard=manager.create_tensorboard_logger,
         wandb=manager.wandb_logger_kwargs if manager.create_wandb_logger else None,
+        mlflow=manager.mlflow_logger_kwargs if manager.create_mlflow_logger else None,
         nemo_path=Path(nemo_path).expanduser() if nemo_path and config.model.trains else None,
         archives_teacher_prompt=manager.archive_teacher_prompt,
     )

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.specs.execution import KernelRequest, Placement
+from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.tokenization.loading import load_tokenizer
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
@@ -13,7 +15,7 @@ from megatron_ptune.formats.converters.nemo import check_not_interpolated
 from megatron_ptune.formats.storage.archive import Archive
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.inference.engine.grammars import grammar_for
-from megatron_ptune.inference.evaluation.custom_metric import load_metric
+from megatron_ptune.inference.evaluation.custom_metric import load_metric, sees_rows
 from megatron_ptune.inference.loading.weight_choice import notice_other_format, with_tuned_format
 from megatron_ptune.inference.teacher.document import Document
 from megatron_ptune.model.backbone import Backbone, open_backbone
@@ -96,7 +98,14 @@ def plan_run(
     tokenizer = _tokenizer(model, backbone, restored, resumed)
     tasks = _known_tasks(job, open_settings, backbone, tokenizer)
     encoders = {name: row_encoder_for(x, tokenizer, architecture) for name, x in tasks.items()}
-    splits = load_splits(model, encoders, split_seed, written_rows or {})
+    custom = job.metric
+    if custom is None and model.metric_function:
+        custom = load_metric(model.metric_function, "model.metric_function")
+    stored = {} if restored is None else restored.tasks
+    parents = {name: list(starmap(HoldOut, x.tuning.hold_outs)) for name, x in stored.items()}
+    splits = load_splits(
+        model, encoders, split_seed, written_rows or {}, parents, keep_fields=sees_rows(custom)
+    )
     training, scored = splits.training, splits.validation + splits.test
     if not (model.trains or scored):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
@@ -124,13 +133,13 @@ def plan_run(
     batch, validation_batch = batch_sizes(model, layout, mean_length)
     validation = without_ragged_batch(model, splits.validation, validation_batch.global_size)
     check_metrics(prompts.tasks.values(), resumes=resumed is not None)
-    custom = model.metric_function
     check_monitors(config.exp_manager, prompts.tasks.values(), validation, has_custom=bool(custom))
     data = RunData(
         training=training,
         validation=validation,
         test=splits.test,
         split_seed=split_seed,
+        hold_outs=splits.hold_outs,
         sampler=plan_sampler(config, open_settings, architecture, splits),
     )
     loop = loop_spec(config, open_settings, batch, data.sampler, hyperparameters.optimizer)
@@ -155,7 +164,7 @@ def plan_run(
         loop=loop,
         loss_scale=loss_scale_spec(model),
         validation_batch=validation_batch,
-        metric_function=load_metric(custom, "model.metric_function") if custom else None,
+        metric_function=custom,
         output=output,
         record=plan_record(
             job,

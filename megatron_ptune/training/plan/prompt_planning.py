@@ -52,10 +52,13 @@ def plan_prompts(
     tasks, inits, stored_starts = {}, {}, {}
     for template in model.new_templates:
         name = template.taskname
-        is_auto = template.choices == "auto"
-        task = with_choices(known_tasks[name], splits.with_held_out.of(name), auto=is_auto)
+        parent = None if restored is None else restored.tasks.get(name)
+        before = None if parent is None else open_settings.earlier_tasks.get(name, parent.spec)
+        known, length = (before.choices, before.tokens_to_generate or 0) if before else ((), 0)
+        rows, is_auto = splits.with_held_out.of(name), template.choices == "auto"
+        task = with_choices(known_tasks[name], rows, auto=is_auto, known=known)
         task = _with_main_fields(task, splits)
-        tasks[name] = with_answer_length(task, with_answers.of(name))
+        tasks[name] = with_answer_length(task, with_answers.of(name), length)
         if restored is not None and template.init_from_task is not None:
             stored_starts[name] = stored = restored.tasks[template.init_from_task]
             check_fits(template.init_from_task, stored.prompt, architecture)

@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 
 def check_dashboards(manager: ExperimentConfig) -> None:
     """Raise UserError if a dashboard is asked for whose package is not installed."""
-    for package in ("tensorboard", "wandb"):
+    for package in ("tensorboard", "wandb", "mlflow"):
         if getattr(manager, f"create_{package}_logger") and find_spec(package) is None:
             raise UserError(
                 f"exp_manager.create_{package}_logger needs the `{package}` extra: pip install "

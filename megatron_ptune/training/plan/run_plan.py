@@ -4,18 +4,24 @@ A run's identity is derived from these specs. A field is part of it unless it is
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic_core import to_jsonable_python
 
-from megatron_ptune.config.experiment import CheckpointConfig, EarlyStoppingConfig, WandbConfig
+from megatron_ptune.config.experiment import (
+    CheckpointConfig,
+    EarlyStoppingConfig,
+    MlflowConfig,
+    WandbConfig,
+)
 from megatron_ptune.config.optimizer import OptimizerName
 from megatron_ptune.config.prompt_methods import EncoderType, LoraConfig
 from megatron_ptune.config.specs.execution import KernelChoice, KernelRequest, Placement
 from megatron_ptune.config.specs.external import ExternalEncoder
+from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.config.specs.hyperparameters import (
     BatchSizes,
     EncoderSpec,
@@ -46,6 +52,7 @@ class RunData:
     validation: Free[Examples]
     test: Free[Examples]
     split_seed: Annotated[int, Key("model.split_seed")]
+    hold_outs: Free[Mapping[str, Sequence[HoldOut]]]
     sampler: Sampler
 
     def batch(self, consumed_samples: int) -> list[Row]:
@@ -116,6 +123,7 @@ class OutputSpec:
     report_rows: Free[int]
     tensorboard: Free[bool]
     wandb: Free[WandbConfig | None]
+    mlflow: Free[MlflowConfig | None]
     nemo_path: Free[Path | None]
     archives_teacher_prompt: Free[bool]
 
@@ -142,6 +150,7 @@ class RunRecord:
     """The resolved config for the final archive and dashboards, which quotes no row's answer."""
     identity: RunIdentity
     kernels: KernelChoice
+    scales: Scales
     encoder: EncoderSpec | None
 
 
@@ -202,6 +211,7 @@ class RunPlan:
             public_config=overlaid(config, self.record.public_starts),
             identity=RunIdentity(settings=settings, chosen=self.chosen, digests=self.digests),
             kernels=kernels,
+            scales=scales,
             encoder=encoder,
         )
 

@@ -11,13 +11,15 @@ from jinja2 import Environment, StrictUndefined
 
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.conversations import is_turn_list
+from megatron_ptune.formats.storage.stored_schema import SweepRecord
 from megatron_ptune.inference.evaluation.baselines import BaselineComparison, shown, with_interval
+from megatron_ptune.inference.evaluation.calibration import Calibration
 from megatron_ptune.inference.evaluation.intervals import Estimate
 from megatron_ptune.inference.evaluation.scoring import Scored
 from megatron_ptune.inference.evaluation.teacher_scores import BASELINE_NAMES, Distilled
+from megatron_ptune.training.final_scores import Comparison, FinalScores
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.training.report.charts import line_chart
-from megatron_ptune.training.validator import Comparison, FinalScores
 from megatron_ptune.utils.logs import printable
 from megatron_ptune.utils.nested import flattened
 
@@ -38,7 +40,11 @@ class RunFacts:
 
 
 def render_report(
-    plan: RunPlan, ran: RunFacts, lines: Sequence[Line], outcome: FinalScores
+    plan: RunPlan,
+    ran: RunFacts,
+    lines: Sequence[Line],
+    outcome: FinalScores,
+    sweep: SweepRecord | None,
 ) -> bytes:
     """Returns the report's HTML. `lines` are those of metrics.jsonl."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -46,9 +52,12 @@ def render_report(
     template = environment.from_string((files(__name__) / "page.html").read_text("utf-8"))
     steps = [line for line in lines if "train_loss" in line]
     page = template.render(
+        shown=_SHOWN,
         name=plan.output.name,
         facts=_facts(plan, ran, steps),
         charts=_charts(steps, [line for line in lines if "val_rows" in line]),
+        sweep=sweep,
+        sweep_chart=sweep and _sweep_chart(sweep, steps),
         tasks={name: _TaskView.of(task, outcome) for name, task in plan.prompts.tasks.items()},
     )
     return page.encode(errors="backslashreplace")
@@ -69,6 +78,8 @@ class _TaskView:
     call_faults: list[tuple[str, int]]
     wrong_calls: list[Scored]
     distilled: Distilled | None
+    last_word: Comparison | None
+    coverage_chart: str | None
 
     @staticmethod
     def of(task: TaskSpec, outcome: FinalScores) -> "_TaskView":
@@ -77,10 +88,13 @@ class _TaskView:
         wrong_calls = [one for one in comparison.wrong if _call_fault(one)]
         wrong = [one for one in comparison.wrong if not _call_fault(one)]
         pairs = Counter((one.example.answer, one.prediction) for one in wrong)
+        last_word = outcome.last_word(task.name)
+        calibration = None if last_word is None else last_word.calibration
+        test = (outcome.test or {}).get("tasks", {}).get(task.name, {})
         return _TaskView(
             template=printable(task.template.summary),
             standings=[x for x in outcome.standings if x.task == task.name and task.is_tuned],
-            test=flattened((outcome.test or {}).get("tasks", {}).get(task.name, {})),
+            test=flattened({key: x for key, x in test.items() if key != "calibration"}),
             rows=after.get("val_rows", 0),
             scores={
                 _title(key): (before.get(key), x) for key, x in after.items() if _is_a_score(key)
@@ -91,6 +105,8 @@ class _TaskView:
             call_faults=Counter(filter(None, map(_call_fault, wrong_calls))).most_common(),
             wrong_calls=sorted(wrong_calls, key=_ease)[:_SHOWN],
             distilled=outcome.distilled.get(task.name),
+            last_word=last_word,
+            coverage_chart=None if calibration is None else _coverage_chart(calibration),
         )
 
 
@@ -134,6 +150,17 @@ def _charts(steps: Sequence[Line], validations: Sequence[Line]) -> dict[str, str
         if _is_a_score(key):
             curves.setdefault(_title(key), {})["validation"] = points(validations, key)
     return {title: line_chart(named, steps[-1]["step"]) for title, named in curves.items()}
+
+
+def _sweep_chart(sweep: SweepRecord, steps: Sequence[Line]) -> str:
+    winner = [(x["step"], x["train_loss"]) for x in steps if x["train_loss"] is not None]
+    curves = {str(n): x.losses if x.is_out else winner for n, x in enumerate(sweep.candidates, 1)}
+    return line_chart(curves, max((x[-1][0] for x in curves.values() if x), default=1))
+
+
+def _coverage_chart(calibration: Calibration) -> str:
+    points = [(100 * x.coverage, 100 * x.precision) for x in calibration.cutoffs]
+    return line_chart({"accuracy": points}, 100)
 
 
 def _is_a_score(key: str) -> bool:

@@ -143,6 +143,29 @@ def test_a_schema_binds_only_the_answer(templates, reasoning):
     assert (reply.reasoning, reply.text) == ("No JSON here.", "42")
 
 
+@pytest.mark.parametrize("choice", [REQUIRED, STRICT])
+def test_a_call_may_start_as_reasoning_does(templates, choice):
+    builder = templates.builder(
+        template_of(CALLS["json-in-tags"].replace("call>", "tool>"), "optional")
+    )
+    request = builder.for_row(templates.question(TOOLS), tools=choice)
+    for thought in ({}, {"reasoning_content": "Hm."}):
+        assert allows(
+            templates, request, templates.learned(builder, calling(TIDE, **thought), TOOLS)
+        )
+
+
+@pytest.mark.parametrize("value", [True, False, None])
+@pytest.mark.parametrize("form", ["xml", "xml-in-tokens"])
+def test_a_switch_may_be_spelt_as_its_template_does(templates, form, value):
+    tools = [tool("set", ["on"], on={"type": ["boolean", "null"]})]
+    builder = templates.builder(template_of(CALLS[form]))
+    request = builder.for_row(templates.question(tools), tools=REQUIRED)
+    assert allows(
+        templates, request, templates.learned(builder, calling(call("set", on=value)), tools)
+    )
+
+
 def test_a_schema_that_cannot_be_compiled_is_refused(templates):
     builder, tools = templates.builder(template_of(None)), [tool("f", ["a"], a={"type": "str"})]
     with pytest.raises(UserError, match=r"tools cannot be used: .*str"):

@@ -132,6 +132,15 @@ def test_rows_whose_answer_is_a_list_of_calls_need_no_config(caller, tmp_path, c
     assert scores["call_accuracy"] == 1
 
 
+def test_calls_without_tools_are_json_and_with_two_inputs_are_asked_about(caller, tmp_path, capsys):
+    rows = [{"query": f"Tide at {n}?", "answer": [LOOE["function"]][: n % 2]} for n in range(20)]
+    ptune("check", "--backbone", caller, "--data", write_rows(tmp_path / "bare.jsonl", rows))
+    assert "answer_format: 'json'" in capsys.readouterr().out
+    rows = [row | {"tools": TOOLS, "context": f"The sea at {n}."} for n, row in enumerate(rows)]
+    with pytest.raises(UserError, match="a conversation has one question"):
+        train(backbone=caller, data=rows, output=tmp_path / "run")
+
+
 def test_call_accuracy_is_refused_where_it_would_measure_nothing(caller, tmp_path):
     rows, task = [{"messages": turns("a", "b")}], TASK | {"validation_metric": "call_accuracy"}
     data = {"validation_ds": [str(write_rows(tmp_path / "held-out.jsonl", rows))]}

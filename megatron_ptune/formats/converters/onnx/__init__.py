@@ -83,7 +83,7 @@ def _graph_files(graph: "EncoderGraph", export: Export) -> dict[str, Content]:
 
     spec, backbone = export.tasks[0].spec, export.backbone
     if spec.objective != "retrieval":
-        return graph.head_files(spec.objective)
+        return graph.head_files(spec.objective, spec.choice_temperature)
     options, hidden_size = spec.options, backbone.architecture.hidden_size
     dense = read_dense_layers(backbone.folder, hidden_size) if options["dense"] else []
     modes, normalizes = pooling_modes(options["pooling"]), options["normalize"] is not False

@@ -78,12 +78,12 @@ class EncoderGraph:
         vectors = self._unit(vectors) if normalizes else vectors
         return op.files({"embedding": (vectors, ["batch", width])})
 
-    def head_files(self, objective: str) -> dict[str, Content]:
+    def head_files(self, objective: str, temperature: float) -> dict[str, Content]:
         op, states = self._op, self._states()
         if objective != "token-classification":
             states = self._pooled(states, "mean")
         weight, bias = self._prompt[HEAD_WEIGHT], self._prompt[HEAD_BIAS]
-        logits = op("Add", op("MatMul", states, weight.T), bias)
+        logits = op("Add", op("MatMul", states, weight.T / temperature), bias / temperature)
         squash = "Sigmoid" if objective == "multi-label-classification" else "Softmax"
         by_token = ["length"] if objective == "token-classification" else []
         shape: list[str | int] = ["batch", *by_token, len(bias)]
