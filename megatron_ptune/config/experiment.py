@@ -68,7 +68,6 @@ class MlflowConfig(Section):
     tracking_uri: Name | None = None
     experiment_name: Name | None = None
     run_name: Name | None = None
-    tags: dict[str, Name] = Field(default_factory=dict)
 
 
 class ExperimentConfig(Section):

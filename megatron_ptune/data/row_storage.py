@@ -49,6 +49,9 @@ class TeacherFacts:
     cache_bytes_saved: int
     baselines: Mapping[str, tuple[float, int, int]]
     """For each: its summed KL divergence, its tokens that agree, and its targets."""
+    bare_answer: str | None
+    """What the backbone writes without the text. None if the teacher's answer is no test: it is
+    cut off, empty or a quotation."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -129,7 +129,7 @@ def _describe(scores: Mapping[str, Any]) -> str:
 
 
 def _number(key: str, value: float) -> str:
-    if key == "truncated" or key.endswith("_saved"):
+    if key in ("truncated", "changed_answers") or key.endswith("_saved"):
         return f"{value:,.0f}"
-    is_share = key in ("accuracy", "teacher_accuracy", "gap_closed") or key.startswith("agreement")
+    is_share = key in ("accuracy", "teacher_accuracy", "gap_closed") or "agreement" in key
     return f"{value:.1%}" if is_share else f"{value:.4f}"

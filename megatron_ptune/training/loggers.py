@@ -134,7 +134,7 @@ def _mlflow_logger(
             name = options.experiment_name or os.environ.get("MLFLOW_EXPERIMENT_NAME", "ptune")
             known = client.get_experiment_by_name(name)
             experiment = known.experiment_id if known else client.create_experiment(name)
-            run = client.create_run(experiment, None, options.tags, options.run_name or run_name)
+            run = client.create_run(experiment, run_name=options.run_name or run_name)
             params = [Param(key, str(value)) for key, value in flattened(settings).items()]
             client.log_batch(run.info.run_id, params=params)
             write_atomically(folder.mlflow_id, run.info.run_id.encode())

@@ -61,7 +61,9 @@ class Validator:
     def validate(self, prompts: Parts, between_batches: _Callback) -> dict[str, Any]:
         """Return `val_loss`, `val_rows` and `val_<metric>`, overall and under `tasks`."""
         decoded = [x for x in self.tasks.values() if self.scorer.custom or _needs_decoding(x)]
-        scored = self.score(self._data.validation, prompts, decoded, between_batches)
+        scored = self.score(
+            self._data.validation, prompts, decoded, between_batches, beside_teacher=False
+        )
         by_task = grouped(scored, lambda example: example.row.task)
         return self.summary(scored) | {"tasks": {t: self.summary(x) for t, x in by_task.items()}}
 
@@ -116,6 +118,8 @@ class Validator:
         prompts: Parts,
         decoded: Iterable[TaskSpec],
         between_batches: _Callback,
+        *,
+        beside_teacher: bool = True,
     ) -> list[Scored]:
         """Return the rows' losses, and the predictions of the `decoded` tasks, as given there."""
         if not examples:
@@ -138,7 +142,13 @@ class Validator:
         predictor.fit_cache()  # training may have taken more memory since the last time
         limits = EngineLimits.of(tasks[0].decoding)
         scored = score_examples(
-            predictor, examples, builders, limits, self._batch, lambda _: between_batches()
+            predictor,
+            examples,
+            builders,
+            limits,
+            self._batch,
+            lambda _: between_batches(),
+            beside_teacher=beside_teacher,
         )
         # The next steps need the memory of the cache, and of these copies of the prompts.
         predictor.free_cache()

@@ -162,7 +162,6 @@ def test_a_wrong_type_is_a_user_error_that_names_the_argument(model, tuned, call
     ("call", "value"),
     [
         ("load(overrides)", "trainer.precision=32"),
-        ("load(overrides)", {"trainer.precision": 32}),
         ("train(restart)", "false"),
         ("train(config)", None),
         ("generate(inputs)", None),

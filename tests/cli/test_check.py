@@ -4,6 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import PTUNE, exit_status, ptune, run
 from tests.support.runs import KIND_TASK, make_config, records, write_config, write_rows
 
@@ -65,8 +67,26 @@ def test_a_missing_shard_is_named(tiny, tmp_path, capsys):
         '{"weight_map": {"a": "one", "b": "two"}}'
     )
     path = write_config(tmp_path, make_config(tmp_path, backbone))
-    assert exit_status("check", "--config", path) == 2
-    assert "has no two" in capsys.readouterr().err
+    ptune("check", "--config", path)
+    assert "training needs two, which it lacks" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("files", [[], ["model.safetensors"]], ids=["none", "empty"])
+def test_a_config_json_alone_gives_the_same_plan(tiny, tmp_path, capsys, files):
+    backbone = tmp_path / "model"
+    backbone.mkdir()
+    shutil.copy(tiny("gpt2") / "config.json", backbone)
+    for name in files:
+        (backbone / name).touch()
+    path = write_config(tmp_path, make_config(tmp_path, tiny("gpt2")))
+    ptune("check", "--config", path)
+    whole = capsys.readouterr().out
+    ptune("check", "--config", path, "--backbone", backbone, f"model.tokenizer={tiny('gpt2')}")
+    plan, _, last = capsys.readouterr().out.partition("Backbone: ")
+    assert (
+        plan.partition("Run: ")[2] == whole.partition("Backbone: ")[0].partition("Run: ")[2] != ""
+    )
+    assert "training needs model.safetensors" in last
 
 
 def test_an_ascii_terminal_gets_escapes_and_no_crash(tiny, tmp_path):

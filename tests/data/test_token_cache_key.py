@@ -39,6 +39,8 @@ CANNOT_CHANGE_TOKENS = {
     "data.boundary_tokens": "the ids that it gives are in the key",
     "data.examples": "it only reads entries",
     "data.file_sources": "it names files, whose content is in the key",
+    "data.hub_datasets": "it names files, whose content is in the key",
+    "utils.hub": "it tells the hub's names from paths",
     "data.loading": "it only opens entries, and reports on them",
     "tasks.objective": "it picks the encoder, whose code is in the key",
     "parallel.environment": "it counts the cores",

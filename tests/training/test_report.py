@@ -50,7 +50,7 @@ def test_the_report_has_the_curves_the_scores_and_the_errors(tiny, tmp_path):
         assert [label, predicted, "2"] in page.rows
         assert page.rows.count([f"text: {MARKUP}", label, predicted]) == 2
     curves = [attributes["points"].split() for tag, attributes in page.tags if tag == "polyline"]
-    assert list(map(len, curves)) == [3, 1, 1]
+    assert list(map(len, curves)) == [3, 1, 1, 1]  # the last is of coverage
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link"}
 
 

@@ -13,12 +13,9 @@ from megatron_ptune.data.row_storage import Example
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
 from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, TurnCalls, in_order
 from megatron_ptune.tasks.objective import RowScore
-from megatron_ptune.utils.spreading import spread
 
 if TYPE_CHECKING:
     from megatron_ptune.inference.predict.predictor import Predictor
-
-_SAMPLES = 6
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Scored:
     score: RowScore
     prediction: str | None
     sample: str | None = None
-    """The answer, if it is one of the few to show beside a teacher's."""
+    """The answer, if it was written to stand beside a teacher's."""
     was_asked_truncated: bool = False
     """Whether its input was cut to leave room for the prediction."""
     calls: TurnCalls | None = None
@@ -74,11 +71,13 @@ def score_examples(
     limits: EngineLimits,
     batch: BatchSizes,
     after_batch: Callable[[int], None],
+    *,
+    beside_teacher: bool = True,
 ) -> list[Scored]:
     """Return each example with its loss, and its prediction if `builders` has its task.
 
     `after_batch` is told how many rows that batch had; each row is counted once for its loss and
-    once for its prediction.
+    once for its prediction. With `beside_teacher`, a distilled row is answered even if it has no label.
     """
     examples = list(examples)
     order = list(range(len(examples)))
@@ -92,7 +91,7 @@ def score_examples(
         after_batch(len(rows))
 
     decoded = {n: x for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
-    shown = _to_show(decoded)
+    shown = {n for n, x in decoded.items() if x.teacher is not None and beside_teacher}
     turns = {n: [Scored(x, scores[n], scores[n].prediction)] for n, x in enumerate(examples)}
     asked = []
     for number in (n for n in order if n in decoded and (examples[n].answers or n in shown)):
@@ -150,12 +149,3 @@ def _answered(turn: Scored, generation: Generation, *, is_shown: bool) -> Scored
     calls = turn.calls and TurnCalls(turn.calls.due, made, generation.has_invalid_call)
     turn = replace(turn, probabilities=generation.probabilities)
     return replace(turn, prediction=text, was_asked_truncated=generation.truncated, calls=calls)
-
-
-def _to_show(examples: Mapping[int, Example]) -> set[int]:
-    """Return the numbers of a few rows, from all over each task's, to show beside a teacher's."""
-    by_task = defaultdict(list)
-    for number, example in examples.items():
-        if example.teacher is not None:
-            by_task[example.row.task].append(number)
-    return {number for numbers in by_task.values() for number in spread(numbers, _SAMPLES)}

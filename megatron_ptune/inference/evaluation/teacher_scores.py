@@ -8,9 +8,14 @@ from typing import Any
 from megatron_ptune.data.question_rows import QUOTATION, TEACHER_PROMPT
 from megatron_ptune.data.row_storage import CUT_TEXT, NO_PROMPT
 from megatron_ptune.inference.evaluation.scoring import Scored, grouped
+from megatron_ptune.inference.evaluation.words import squad_words
 from megatron_ptune.utils.errors import counted
+from megatron_ptune.utils.spreading import spread
 
 BASELINE_NAMES = {NO_PROMPT: "no prompt", CUT_TEXT: "the text cut to the same length"}
+
+_SAMPLES = 6
+_LEAST_F1 = 2 / 3
 
 _Metrics = Callable[[Sequence[Scored]], dict[str, dict[str, Any]]]
 
@@ -41,7 +46,8 @@ def _nearness(scored: Sequence[Scored]) -> dict[str, float]:
     taught = [(one.score, one.example.teacher) for one in scored if one.example.teacher]
     if not taught:
         return {}
-    scores = _means([(score.loss, score.agreed or 0, score.targets) for score, _ in taught])
+    scores = _answer_agreement(scored)
+    scores |= _means([(score.loss, score.agreed or 0, score.targets) for score, _ in taught])
     for name in BASELINE_NAMES:
         baseline = _means([x.baselines[name] for _, x in taught if name in x.baselines])
         scores |= {f"{key}_{name}": value for key, value in baseline.items()}
@@ -52,20 +58,46 @@ def _nearness(scored: Sequence[Scored]) -> dict[str, float]:
     return scores
 
 
+def _answer_agreement(scored: Sequence[Scored]) -> dict[str, float]:
+    """Return how often the prompt's own answer is the teacher's, where the text changes that."""
+    agreements = []
+    for one in scored:
+        facts, question = one.example.teacher, " ".join(map(str, _inputs(one).values()))
+        if facts is None or facts.bare_answer is None or one.sample is None:
+            continue
+        if not answers_agree(facts.bare_answer, facts.answer, question):
+            agreements.append(answers_agree(one.sample, facts.answer, question))
+    if not agreements:
+        return {}
+    return {"answer_agreement": fmean(agreements), "changed_answers": len(agreements)}
+
+
+def answers_agree(answer: str, teachers: str, question: str) -> bool:
+    """Return whether two answers have the same numbers, and mostly the same other words.
+
+    Words that repeat the question do not count, unless the teacher's answer has no others.
+    """
+    ours, theirs, asked = (set(squad_words(x, teachers)) for x in (answer, teachers, question))
+    if theirs - asked:
+        ours, theirs = ours - asked, theirs - asked
+    if any(character.isdigit() for word in ours ^ theirs for character in word):
+        return False
+    return 2 * len(ours & theirs) >= _LEAST_F1 * (len(ours) + len(theirs))
+
+
+def _inputs(scored: Scored) -> dict[str, Any]:
+    fields = scored.example.record.fields
+    return {key: x for key, x in fields.items() if key not in (TEACHER_PROMPT, QUOTATION)}
+
+
 def sample_answers(scored: Sequence[Scored]) -> list[dict[str, Any]]:
-    """Return the sampled rows' inputs, each with the teacher's answer and the prompt's."""
+    """Return a few inputs of each task, each with the teacher's answer and the prompt's."""
+    by_task = grouped([x for x in scored if x.sample is not None], lambda x: x.row.task)
     return [
-        {
-            "input": {
-                k: x
-                for k, x in one.example.record.fields.items()
-                if k not in (TEACHER_PROMPT, QUOTATION)
-            },
-            "teacher": one.example.teacher.answer,
-            "prompt": one.sample,
-        }
-        for one in scored
-        if one.example.teacher and one.sample is not None
+        {"input": _inputs(one), "teacher": one.example.teacher.answer, "prompt": one.sample}
+        for rows in by_task.values()
+        for one in spread(rows, _SAMPLES)
+        if one.example.teacher
     ]
 
 
@@ -96,6 +128,16 @@ class Distilled:
         return f"Distillation did not beat {' or '.join(unbeaten)}." if unbeaten else ""
 
     @property
+    def lead(self) -> str:
+        if "answer_agreement" not in self.scores:
+            return "The text changes no finished answer, so none shows what was learned."
+        changed = counted(int(self.scores["changed_answers"]), f"{self.split} row")
+        return (
+            f"Its own answer agrees with the teacher's on {self.scores['answer_agreement']:.0%} of "
+            f"the {changed} where the text changes the answer."
+        )
+
+    @property
     def savings(self) -> str:
         tokens, size = self.scores["tokens_saved"], self.scores["cache_bytes_saved"] / 1e6
         return f"Each request saves {tokens:,.0f} tokens and {size:,.1f} MB of KV cache."
@@ -107,7 +149,8 @@ class Distilled:
             f"{x:.3f} ({share:.1%}) for {title}" for title, x, share in baselines
         )
         return (
-            f"{self.task}: KL from the teacher {kl:.3f} (agreement {agreement:.1%}) on "
+            f"{self.task}: {self.lead} KL from the teacher "
+            f"{kl:.3f} (agreement {agreement:.1%}) on "
             f"{counted(self.rows, f'{self.split} row')}, against {against}. {self.savings} "
             f"{self.verdict}"
         ).rstrip()

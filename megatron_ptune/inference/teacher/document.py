@@ -34,6 +34,8 @@ _PASSAGE_TOKENS = 256
 _MIN_QUESTIONS, _MAX_QUESTIONS = 200, 20_000
 _QUESTIONS_PER_QUOTE, _CUE_WORDS, _QUOTED_WORDS = 3, 5, 24
 _QUESTION_TOKENS, _MIN_WORDS = 40, 3
+_STEM = re.compile(r"\b\w{4,5}")  # shorter words are mostly of no subject, and endings vary
+_LEAST_SHARE_IN_PASSAGE = 0.5
 _SAMPLING = InferenceConfig(temperature=0.8, top_p=0.95, end_strings=("?", "\n"))
 
 
@@ -59,6 +61,15 @@ class _Seed(NamedTuple):
     """How much of the passage is in view. A model asks about what it has read last."""
     kind: str
     opening: str
+
+
+def is_usable(question: str, opening: str, passage: str) -> bool:
+    """Returns whether a question is finished, and takes enough of its subject from the passage."""
+    if not question.endswith("?") or len(question.split()) < _MIN_WORDS:
+        return False
+    stems = _STEM.findall(question.removeprefix(opening).casefold())
+    found = sum(stem in passage.casefold() for stem in stems)
+    return found > 0 and found >= _LEAST_SHARE_IN_PASSAGE * len(stems)
 
 
 @dataclass(frozen=True)
@@ -99,14 +110,14 @@ class Document:
         return questions + self._quotes()
 
     def write_rows(self, predictor: "Predictor") -> list[dict[str, Any]]:
-        """Return the finished and distinct questions as rows. Every rank asks together."""
+        """Return the distinct and usable questions as rows. Every rank asks together."""
         seeds, rows = self._seeds(), dict[str, dict[str, Any]]()
         answers = predictor.answer(seeds, self._request, EngineLimits.of(self.task.decoding))
         with RowProgress(len(seeds)) as progress:
             for seed, answer in answers:
                 text = self.tokenizer.decode([*self.tokenizer.encode(seed.opening), *answer.tokens])
                 question = re.split(r"(?<=\?)|\n", text.strip())[0].strip()
-                if answer.finish_reason != "length" and len(question.split()) >= _MIN_WORDS:
+                if is_usable(question, seed.opening, seed.passage):
                     rows.setdefault(question, self._row(seed.kind, question, seed.passage))
                 progress.advance(1)
         if len(rows) < 2:

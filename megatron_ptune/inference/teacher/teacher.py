@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_ptune.config.inference import CONSTRAINTS, SAME_ANSWERS
 from megatron_ptune.config.specs.engine_limits import EngineLimits
+from megatron_ptune.config.specs.generation_result import with_calls
 from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.config.specs.sampling_params import SamplingParams
 from megatron_ptune.config.specs.task_spec import TaskSpec
@@ -93,11 +94,28 @@ class Teacher:
         """Get the teacher's own answers and the baselines' scores, for rows that are traced."""
         for block in _blocks(examples):
             self._trace_block([replace(example, answers=()) for example in block])
+        bare_answers = self._bare_answers(examples)
         for start in range(0, len(examples), batch.global_size):
             members = list(examples[start : start + batch.global_size])
             baselines = self._score_baselines(members, batch.micro_size)
             for example, scores in zip(members, baselines, strict=True):
-                self._facts[_key(example)] = self._facts_of(example, scores)
+                key = _key(example)
+                self._facts[key] = self._facts_of(example, scores, bare_answers.get(key))
+
+    def _bare_answers(self, examples: Sequence[Example]) -> dict[str, str]:
+        """Return what the backbone writes without the text, where the teacher's is a whole answer."""
+        shared, requests = self._shared, {}
+        task = replace(self._task.untuned(), decoding=self._builder.options)
+        builder = RequestBuilder(task, {}, shared.backbone, shared.tokenizer)
+        for example in examples:
+            own = self._traces[_key(replace(example, answers=()))]
+            if own.text.strip() and not (own.is_cut or example.record.has(QUOTATION)):
+                with suppress(BadRowError):  # without any prompt, a row may be empty
+                    requests[_key(example)] = builder.for_row(example.record)
+        answers = self._predictor.answer(
+            requests, requests.__getitem__, EngineLimits.of(task.decoding)
+        )
+        return {key: with_calls(x.text, x.tool_calls or ()) for key, x in answers}
 
     def _written_answer(self, example: Example) -> StoredTrace | None:
         trace = None if example.answers else self._traces.get(_key(example))
@@ -179,7 +197,7 @@ class Teacher:
         return self._taught(encoder.encode(record), _key(example), limit)
 
     def _facts_of(
-        self, example: Example, baselines: dict[str, tuple[float, int, int]]
+        self, example: Example, baselines: dict[str, tuple[float, int, int]], bare: str | None
     ) -> TeacherFacts:
         own, row = self._traces[_key(replace(example, answers=()))], example.row
         saved = (
@@ -193,7 +211,7 @@ class Teacher:
         layers = sum(layer >= architecture.encoder_layers for layer in architecture.attentions)
         numbers = 2 * layers * architecture.key_heads * architecture.head_size
         token_bytes = numbers * self._shared.model.stage.runtime.dtype.itemsize
-        return TeacherFacts(own.text, saved, saved * token_bytes, baselines)
+        return TeacherFacts(own.text, saved, saved * token_bytes, baselines, bare)
 
     @cached_property
     def _predictor(self) -> Predictor:

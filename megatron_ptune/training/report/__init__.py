@@ -25,7 +25,7 @@ from megatron_ptune.utils.nested import flattened
 
 _SHOWN = 10
 _CHARACTERS_SHOWN = 400
-_NOT_SCORES = ("step", "tasks", "val_rows", "val_rouge")
+_NOT_SCORES = ("step", "tasks", "val_rows", "val_rouge", "val_changed_answers")
 
 Line = Mapping[str, Any]
 

@@ -61,8 +61,10 @@ def test_loss_and_gradient_equal_transformers_given_the_frames(
         start = row.answer_start if row.encoder_ids is None else 1
         losses.append(F.cross_entropy(logits[start - 1 :], text[start:], reduction="none"))
     expected = torch.cat(losses).mean()
-    expected.backward()
     rows = plan.data.training.rows
+    torch.cat(
+        [x for x, row in zip(losses, rows, strict=True) if row.task == "kind"]
+    ).mean().backward()
     loss, *_ = train_step.measure(rows, 1, lambda: False)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (

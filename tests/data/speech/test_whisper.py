@@ -7,7 +7,7 @@ import transformers
 from megatron_ptune import UserError, train
 from megatron_ptune.data.speech import whisper
 from megatron_ptune.data.speech.audio import Recordings, read_samples
-from megatron_ptune.training import run
+from megatron_ptune.training import run_setup
 from tests.support.runs import (
     relative_error,
 )
@@ -45,12 +45,12 @@ def test_the_encoder_runs_once_for_a_file_and_again_when_it_changes(loose, tmp_p
 def test_its_weights_are_fetched_before_the_ranks_can_wait_for_them(loose, tmp_path):
     (tmp_path / "clip.wav").write_bytes(tone(411))
     events = []
-    fetch, join = whisper.WhisperEncoder.fetch_weights, run.join_world
+    fetch, join = whisper.WhisperEncoder.fetch_weights, run_setup.join_world
     with (
         patch.object(
             whisper.WhisperEncoder, "fetch_weights", lambda x: events.append("fetch") or fetch(x)
         ),
-        patch.object(run, "join_world", lambda x: events.append("join") or join(x)),
+        patch.object(run_setup, "join_world", lambda x: events.append("join") or join(x)),
     ):
         train(loose)
     assert events == ["fetch", "join"]

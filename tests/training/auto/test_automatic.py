@@ -11,7 +11,7 @@ import yaml
 from megatron_ptune import UserError, load, train
 from megatron_ptune.config.specs.template_syntax import field_names, parse_template
 from megatron_ptune.config.yaml_io import as_override, backbone_override
-from megatron_ptune.training.auto.config_writing import config_for_data
+from megatron_ptune.training.auto.config_writing import choose_config, leave_config
 from megatron_ptune.training.auto.given_data import files_by_split
 from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.processes import ptune
@@ -34,7 +34,7 @@ def chosen(tiny, chat_model, tmp_path):
             as_override("exp_manager.explicit_log_dir", str(run)),
         ]
         data = [row(n) for n in range(12)] if callable(row) else row
-        config = config_for_data(data, target, run, overrides, inputs=inputs)
+        config = leave_config(choose_config(data, target, inputs, overrides, None, run, run), run)
         make_plan(config)
         return {k: x for k, x in config["model"]["task_templates"][0].items() if k != "taskname"}
 
