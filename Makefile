@@ -16,7 +16,7 @@ INSTALL_EXTRAS := $(addprefix install-,bench dev lint test test-external test-gp
 .PHONY: install $(INSTALL_EXTRAS) demo lint soak
 .PHONY: test test-slow test-distributed test-external test-stand-in test-nightly test-newest
 .PHONY: gpu-check gpu-tests gpu-timings gpu-wheels
-.PHONY: bench bench-predict bench-serve bench-tools bench-data bench-quality tables
+.PHONY: bench bench-predict bench-serve bench-sweep bench-tools bench-data bench-quality tables
 .PHONY: bench-adapters bench-decode bench-distil bench-features bench-long-rows bench-quantization
 
 install: $(VENV)/installed-serve
@@ -109,6 +109,9 @@ bench-serve: install-bench
 
 bench-tools: install-bench
 	$(BIN)/python -m benchmarks.tool_calls $(ARGS)
+
+bench-sweep: install-bench
+	$(BIN)/python -m benchmarks.sweep --data $(DATA) $(ARGS)
 
 bench-data: install-bench
 	$(BIN)/python -m benchmarks.data --data $(DATA)/clinc-domain $(ARGS)

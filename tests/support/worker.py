@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
-from megatron_ptune import RunInterruptedError, load, train
+from megatron_ptune import RunInterruptedError, load, sweep, train
 from megatron_ptune.inference.engine import drawing
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.devices import counted_waits
@@ -79,6 +79,8 @@ def do(job):
         record_waits(job, record)
     elif record := job.pop("record_steps", None):
         record_steps(job, record)
+    elif varied := job.pop("sweep", None):
+        sweep(job, varied)
     elif job.pop("samples_otherwise", False):
         call_sampling_otherwise(job)
     elif "method" in job:

@@ -1,11 +1,11 @@
-"""The metrics in TensorBoard's and Weights & Biases' files."""
+"""The metrics in the files of TensorBoard, Weights & Biases and MLflow."""
 
 import json
 import struct
 
 import pytest
 
-from megatron_ptune import UserError, train
+from megatron_ptune import UserError, sweep, train
 from megatron_ptune.training.plan import run_checks
 from tests.support.runs import make_config, make_plan, read_metrics, run_folder
 
@@ -58,6 +58,26 @@ def test_weights_and_biases_offline(tiny, tmp_path, monkeypatch):
     wandb.teardown()
     (file,) = (run_folder(config) / "wandb").glob("offline-run-*/*.wandb")
     losses = [(x["step"], x["train_loss"]) for x in wandb_history(file) if "train_loss" in x]
+    assert losses == list(enumerate(read_metrics(config, "train_loss"), 1))
+
+
+@pytest.mark.external
+def test_mlflow_has_a_sweeps_winner_whole_and_goes_on_after_a_resume(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    from mlflow import MlflowClient
+
+    options = {"tracking_uri": (tmp_path / "store").as_uri(), "experiment_name": "e"}
+    manager = {"create_mlflow_logger": True, "mlflow_logger_kwargs": options}
+    config = make_config(tmp_path, tiny("gpt2"), {"exp_manager": manager})
+    sweep(config, ["model.seed=1,2"])
+    train(run_folder(config) / "config.yaml", ["trainer.max_steps=5"])
+    client = MlflowClient(options["tracking_uri"])
+    (run,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
+    assert (run.info.status, run.data.params["model.global_batch_size"]) == ("FINISHED", "4")
+    losses = sorted(
+        (x.step, x.value) for x in client.get_metric_history(run.info.run_id, "train_loss")
+    )
     assert losses == list(enumerate(read_metrics(config, "train_loss"), 1))
 
 

@@ -31,7 +31,8 @@ _KEYS = {
 def lasting_settings(provenance: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a run's settings, as far as they are not the defaults."""
     stored, settings = flattened(provenance), dict[str, Any]()
-    defaults = flattened(Config.model_validate({"model": {}}).model_dump(mode="json"))
+    bare = Config.model_validate({"model": {"language_model_path": "any"}})
+    defaults = flattened(bare.model_dump(mode="json"))
     for path, names in _KEYS.items():
         if stored.get(f"{path}.monitor") == "val_custom":  # whose function is not taken along
             continue

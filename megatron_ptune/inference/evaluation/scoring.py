@@ -77,7 +77,7 @@ def score_examples(
     """Return each example with its loss, and its prediction if `builders` has its task.
 
     `after_batch` is told how many rows that batch had; each row is counted once for its loss and
-    once for its prediction. With `beside_teacher`, a distilled row is answered even if it has no label.
+    once for its prediction. With `beside_teacher`, a distilled row needs no label for one.
     """
     examples = list(examples)
     order = list(range(len(examples)))

@@ -103,7 +103,7 @@ class Teacher:
                 self._facts[key] = self._facts_of(example, scores, bare_answers.get(key))
 
     def _bare_answers(self, examples: Sequence[Example]) -> dict[str, str]:
-        """Return what the backbone writes without the text, where the teacher's is a whole answer."""
+        """Return what the backbone writes without the text, beside each whole answer."""
         shared, requests = self._shared, {}
         task = replace(self._task.untuned(), decoding=self._builder.options)
         builder = RequestBuilder(task, {}, shared.backbone, shared.tokenizer)

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from megatron_ptune import UserError, load, train
 from megatron_ptune.config.specs.prompt import is_lora
 from megatron_ptune.formats.storage.archive import read_archive
+from megatron_ptune.inference.evaluation.teacher_scores import answers_agree
 from megatron_ptune.inference.teacher import document
+from megatron_ptune.inference.teacher.document import is_usable
 from megatron_ptune.inference.teacher.passages import split_passages
 from tests.support.chats import CONVERSATION_TEMPLATES
 from tests.support.processes import ptune
@@ -121,3 +123,31 @@ def test_one_command_distils(chat_model, copy_of, tmp_path, capsys, is_chat, fie
     assert task.settings().items() >= (expected | {"objective": "distillation"}).items()
     (result,) = load(tmp_path / "run").generate(rows[0] if fields else "Why?", tokens_to_generate=2)
     assert result.tokens
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("When did the harbour open?", True),
+        ("When were harbours opened to ships?", True),
+        ("When did the harbour open", False),
+        ("When did Napoleon invade Russia?", False),
+        ("When was it?", False),
+    ],
+)
+def test_a_question_must_be_finished_and_about_its_passage(question, expected):
+    assert is_usable(question, "When", "The harbour at Looe opened in 1850.") == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("In 1850, by royal charter.", True),
+        ("The harbour opened in 1850 by charter.", True),
+        ("The harbour opened in 1900, by royal charter.", False),
+        ("The harbour opened.", False),
+    ],
+)
+def test_answers_agree_by_what_they_add_to_the_question(answer, expected):
+    teachers = "The harbour opened in 1850, by royal charter."
+    assert answers_agree(answer, teachers, "When was the harbour opened?") == expected

@@ -1,0 +1,145 @@
+"""`ptune train --from`: what it inherits, holds out and reports."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.formats.storage.archive import read_archive
+from tests.support.processes import exit_status, ptune
+from tests.support.runs import (
+    DEEP_LORA,
+    ECHO_TASK,
+    KIND_TASK,
+    make_config,
+    make_plan,
+    records,
+    write_rows,
+)
+
+ROWS = [{"text": f"{x['text']} {n}", "label": x["label"]} for n, x in enumerate(records(90))]
+OLD = [row for row in ROWS[:60] if row["label"] != "animal"]
+NEW = [row for row in ROWS if row not in OLD]
+SHORT = {"trainer.max_steps": 4, "trainer.precision": 32}
+
+
+def texts(run, split):
+    data = make_plan(str(run / "config.yaml")).data
+    return {example.record.fields["text"] for example in getattr(data, split)}
+
+
+def parent_of(backbone, folder, rows=OLD, **settings):
+    data = write_rows(folder / "tickets.jsonl", rows)
+    overrides = SHORT | {
+        "model.global_batch_size": 6,
+        "model.lora.rank": 3,
+        "model.optim.adapter_lr": 0.02,
+    }
+    train(None, overrides | settings, backbone=backbone, data=data, output=folder / "v1")
+    return folder / "v1"
+
+
+@pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "bert"])
+def test_a_label_is_added_in_one_command(tiny, tmp_path, caplog, backbone):
+    parent, child = parent_of(tiny(backbone), tmp_path), tmp_path / "v2"
+    more = write_rows(tmp_path / "more.jsonl", NEW)
+    ptune(
+        "train",
+        "--from",
+        parent,
+        "--data",
+        more,
+        "--output",
+        child,
+        *(f"{k}={x}" for k, x in SHORT.items()),
+    )
+    before, after = (read_archive(x).tasks["tickets"].spec for x in (parent, child))
+    assert after.choices == (*before.choices, "animal")
+    assert after.template == before.template
+    model = yaml.safe_load((child / "config.yaml").read_text())["model"]
+    assert (model["global_batch_size"], model["lora"]["rank"], model["optim"]["lr"]) == (6, 3, 0.02)
+    assert texts(parent, "validation") < texts(child, "validation")
+
+    scored = [row for row in ROWS if row["text"] in texts(child, "validation")]
+    answers = [load(x).generate([row["text"] for row in scored]) for x in (parent, child)]
+    old, new = (
+        [x.text == row["label"] for x, row in zip(each, scored, strict=True)] for each in answers
+    )
+    (standing,) = json.loads((child / "standings.json").read_text())["standings"]
+    theirs = standing["baselines"][-1]
+    assert (theirs["name"], theirs["score"]) == ("the parent", pytest.approx(sum(old) / len(old)))
+    assert theirs["gain"]["value"] == pytest.approx((sum(new) - sum(old)) / len(old))
+    worse = sum(x > y for x, y in zip(old, new, strict=True))
+    assert f"better and {worse} worse" in caplog.text
+    assert "What got worse" in (child / "report.html").read_text()
+
+
+def test_what_a_parent_held_out_is_never_trained_on_though_only_its_archive_is_left(tiny, tmp_path):
+    parent = parent_of(tiny("gpt2"), tmp_path)
+    held, trained = texts(parent, "validation"), texts(parent, "training")
+    shutil.move(parent / "prompts.ptune", tmp_path / "theirs.ptune")
+    shutil.rmtree(parent)
+    (tmp_path / "tickets.jsonl").unlink()
+    train(None, SHORT, parent=tmp_path / "theirs.ptune", data=ROWS[::-1], output=tmp_path / "v2")
+    assert held <= texts(tmp_path / "v2", "validation")
+    assert trained <= texts(tmp_path / "v2", "training")
+    train(None, SHORT | {"model.split_seed": 5}, parent=tmp_path / "v2", output=tmp_path / "v3")
+    assert not texts(tmp_path / "v2", "validation") & texts(tmp_path / "v3", "training")
+
+
+def test_a_parents_validation_file_and_relative_paths_are_followed(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    config = make_config(tmp_path, tiny("gpt2"), DEEP_LORA, [KIND_TASK | {"choices": "auto"}])
+    config["model"]["data"] = {"train_ds": ["train.jsonl"], "validation_ds": ["valid.jsonl"]}
+    monkeypatch.chdir(tmp_path)
+    parent = train(config).parent
+    monkeypatch.chdir(Path.home().parent)
+    rows = [
+        *records(5, skip=11),
+        *({"taskname": "kind"} | row for row in ROWS if row["label"] == "tool"),
+    ]
+    archive = train(None, SHORT, parent=parent, data=rows, output=tmp_path / "v2")
+    assert (
+        read_archive(archive).tasks["kind"].tuning.method
+        == read_archive(parent).tasks["kind"].tuning.method
+    )
+    in_the_file = {row["text"] for row in records(5, skip=11)}
+    assert in_the_file < texts(archive.parent, "validation")
+    assert not in_the_file & texts(archive.parent, "training")
+
+
+def test_a_label_without_rows_stays_and_is_pointed_out(tiny, tmp_path, caplog):
+    parent = parent_of(tiny("gpt2"), tmp_path)
+    rows = [row for row in NEW if row["label"] == "animal"]
+    archive = train(None, SHORT, parent=parent, data=rows, output=tmp_path / "v2")
+    assert len(read_archive(archive).tasks["tickets"].spec.choices) == 3
+    assert "has 'fruit', 'tool', which it may forget" in caplog.text
+
+
+def test_of_several_tasks_those_with_rows_go_on(tiny, tmp_path):
+    parent = train(make_config(tmp_path, tiny("gpt2"), tasks=[KIND_TASK, ECHO_TASK]))
+    with pytest.raises(UserError, match="has several tasks"):
+        train(None, SHORT, parent=parent, data=ROWS, output=tmp_path / "v2")
+    rows = [{"taskname": "kind"} | row for row in ROWS]
+    before, after = (
+        load(parent),
+        load(train(None, SHORT, parent=parent, data=rows, output=tmp_path / "v2")),
+    )
+    is_same = {
+        x: before.tensors(x)["embeddings"].equal(after.tensors(x)["embeddings"])
+        for x in before.tasks
+    }
+    assert is_same == {"kind": False, "echo": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], "needs --output"), (["--output=x", "--method=lora"], "the parent's task and method")],
+)
+def test_flags_that_do_not_go_with_it_are_refused(capsys, flags, message):
+    assert exit_status("train", "--from=v1", *flags) == 2
+    assert message in capsys.readouterr().err
