@@ -37,6 +37,20 @@ _OPENING = "<!-- table:"
 _BLOCK = re.compile(r"<!-- table: (\S+) -->\n(?:(?!<!-- table:).)*?<!-- /table -->", re.DOTALL)
 
 
+def sweep() -> str:
+    rows = []
+    for case in read("sweep")["cases"]:
+        alone, swept = case["run"], case["sweep"]
+        cost = (
+            f"{swept['seconds']:.0f} ({ratio(swept['seconds'], alone['seconds'], digits=0):.1f}×)"
+        )
+        scores = (f"{x['accuracy']:.1%}" for x in (alone, swept))
+        rows.append([case["backbone"], f"{alone['seconds']:.0f}", cost, *scores])
+    return table(
+        "sweep", ["Backbone", "One run, s", "Sweep, s", "Run's accuracy", "Winner's"], rows
+    )
+
+
 def data() -> str:
     rows = []
     for case in read("data")["cases"]:
@@ -153,6 +167,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "shared-passages": shared_passages,
     "distilled-document": document,
     "families": families,
+    "sweep": sweep,
     "tool-calls": tool_calls,
     "adapter-scores": adapter_scores,
     "prefix-scores": prefix_scores,

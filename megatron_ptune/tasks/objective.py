@@ -39,6 +39,8 @@ class RowScore:
     """Whether greedy decoding would give the answer's very tokens, if all are targets."""
     prediction: str | None = None
     """The predicted answer, where it takes no decoding."""
+    probabilities: Mapping[str, float] | None = None
+    """Those of the classes, beside such a prediction."""
     rank: int | None = None
     """The rank of the right document among the row's own, from 1."""
     agreed: int | None = None

@@ -12,7 +12,8 @@ def manual():
 
 
 def test_the_manual_is_within_its_word_limit():
-    assert len(manual().split()) <= MAX_WORDS
+    words = [x for x in manual().split() if re.search(r"\w", x)]  # a table's bars are none
+    assert len(words) <= MAX_WORDS
 
 
 def test_the_tables_are_up_to_date():

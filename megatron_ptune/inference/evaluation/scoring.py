@@ -92,7 +92,10 @@ def score_examples(
 
     decoded = {n: x for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
     shown = {n for n, x in decoded.items() if x.teacher is not None and beside_teacher}
-    turns = {n: [Scored(x, scores[n], scores[n].prediction)] for n, x in enumerate(examples)}
+    turns = {
+        n: [Scored(x, scores[n], scores[n].prediction, probabilities=scores[n].probabilities)]
+        for n, x in enumerate(examples)
+    }
     asked = []
     for number in (n for n in order if n in decoded and (examples[n].answers or n in shown)):
         turns[number] = _as_turns(turns[number][0], builders[examples[number].row.task])

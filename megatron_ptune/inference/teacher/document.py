@@ -22,6 +22,7 @@ from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.tasks.distillation.teacher_inputs import TeacherInputs
 from megatron_ptune.utils.cache import cache_key
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.prefixes import common_length
 from megatron_ptune.utils.progress_bar import RowProgress
 from megatron_ptune.utils.seeds import derive_seed
@@ -30,12 +31,15 @@ from megatron_ptune.utils.spreading import spread
 if TYPE_CHECKING:
     from megatron_ptune.inference.predict.predictor import Predictor
 
+logger = get_logger(__name__)
+
 _PASSAGE_TOKENS = 256
 _MIN_QUESTIONS, _MAX_QUESTIONS = 200, 20_000
 _QUESTIONS_PER_QUOTE, _CUE_WORDS, _QUOTED_WORDS = 3, 5, 24
 _QUESTION_TOKENS, _MIN_WORDS = 40, 3
 _STEM = re.compile(r"\b\w{4,5}")  # shorter words are mostly of no subject, and endings vary
 _LEAST_SHARE_IN_PASSAGE = 0.5
+_FEW_USABLE = 0.25
 _SAMPLING = InferenceConfig(temperature=0.8, top_p=0.95, end_strings=("?", "\n"))
 
 
@@ -120,12 +124,14 @@ class Document:
                 if is_usable(question, seed.opening, seed.passage):
                     rows.setdefault(question, self._row(seed.kind, question, seed.passage))
                 progress.advance(1)
-        if len(rows) < 2:
-            raise UserError(
-                f"{self.backbone.folder.name} wrote no usable questions for {self.task.name!r}. "
-                "Take a larger backbone, or give the task rows."
-            )
-        return [*rows.values(), *self._quotes()]
+        quotes, name = self._quotes(), self.backbone.folder.name
+        outcome = f"Of {name}'s {len(seeds):,} questions for {self.task.name!r}, {len(rows):,} are"
+        outcome += " finished, distinct and about the text. Take a larger backbone, or give rows."
+        if len(rows) + len(quotes) < 2:
+            raise UserError(outcome)
+        if len(rows) < _FEW_USABLE * len(seeds):
+            logger.warning(outcome)
+        return [*rows.values(), *quotes]
 
     def _quotes(self) -> list[dict[str, Any]]:
         """Return requests to go on from a few words, which reach facts that no question does."""

@@ -70,8 +70,9 @@ class ClassificationObjective(PoolingObjective):
         by_row = self._logits(outputs)
         losses, scores = self._losses(outputs, by_row), []
         for row, logits, loss in zip(outputs.rows, by_row, losses, strict=True):
-            prediction = self._prediction(outputs.tasks[row.task], logits)
-            scores.append(RowScore(loss.item(), row.num_targets, prediction=prediction))
+            task = outputs.tasks[row.task]
+            text, shares = self._prediction(task, logits), self._probabilities(task, logits)
+            scores.append(RowScore(loss.item(), row.num_targets, None, text, shares))
         return scores
 
     def predict(self, outputs: "Outputs") -> list[Generation]:

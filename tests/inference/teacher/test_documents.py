@@ -49,6 +49,7 @@ def test_passages_end_with_paragraphs(tokenizer):
 
 
 def test_a_document_beyond_the_context_gets_questions_once(copy_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(document, "is_usable", lambda *_: True)  # which random weights' are not
     config = document_config(tmp_path, eager_to_stop(copy_of("llama3")), 3 * TEXT)
     archive = train(config)
     (path,) = archive.parent.glob("questions-*.jsonl")
