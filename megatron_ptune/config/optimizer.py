@@ -37,6 +37,7 @@ class OptimizerConfig(Section):
     lr: PositiveFactor | None = None
     module_lr: PositiveFactor | None = None
     adapter_lr: PositiveFactor | None = None
+    per_task: bool | None = None
     weight_decay: Factor = 0.0
     betas: tuple[Share, Share] = (0.7, 0.9)
     momentum: Share | None = None

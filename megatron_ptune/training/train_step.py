@@ -45,10 +45,7 @@ class StepResult:
 
 
 class TrainStep:
-    """Updates the prompts from one global batch. Without a `spec` the table is empty.
-
-    Each task has the gradient of the mean over its own rows, and is clipped by its own norm.
-    """
+    """Updates the prompts from one global batch. Without a `spec` the table is empty."""
 
     def __init__(
         self,
@@ -63,7 +60,11 @@ class TrainStep:
         groups = {x.rate_group for specs in table.specs.values() for x in specs.values()}
         self.adapter_lr = spec.adapter_lr if spec is not None and "adapter" in groups else None
         """The adapters' peak rate, if there are any."""
-        self._independent = table.independent_parameters()
+        self._per_task = spec is not None and spec.per_task
+        self._independent = {tuple(table.specs): dict(table.named_parameters())}
+        """The parameters that are clipped together, by the tasks whose rows train them."""
+        if self._per_task:
+            self._independent = table.parameters_by_task()
         self.optimizer = None
         """The optimiser, or None on a stage that has nothing to train."""
         if spec is not None and list(table.parameters()):
@@ -115,7 +116,9 @@ class TrainStep:
         self.table.zero_grad()
         if prompts.tensors:
             gradients = self._reduced_gradients(leaves)
-            torch._foreach_div_(gradients, [weights.get(x.task, 1.0) for x in leaves.bundles])
+            total = sum(weights.values())
+            own = weights if self._per_task else {}
+            torch._foreach_div_(gradients, [own.get(x.task, total) for x in leaves.bundles])
             torch.autograd.backward(prompts.tensors, gradients)
             self.table.complete_gradients()
 

@@ -115,6 +115,7 @@ def test_a_new_run_with_the_same_settings_has_the_same_losses_and_prompts(name, 
     skip_if_unsupported(case)
     config = json.loads(from_here(json.dumps(case["resolved"])))
     config["model"]["data"].setdefault("tokenization_version", 1)  # the first had no other
+    config["model"]["optim"]["per_task"] = False  # nor had either of them
     if name == "mlp-fused-adam":  # it still resumes, but as the changelog says it cannot start
         with pytest.raises(UserError, match="cannot affect the answers of 1 row"):
             train(config, output=folder)

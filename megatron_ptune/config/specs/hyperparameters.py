@@ -92,6 +92,8 @@ class OptimizerSpec:
     momentum: float
     clip_norm: float
     """Zero turns clipping off."""
+    per_task: bool
+    """Whether each task has the gradient of its own mean loss, and is clipped by itself."""
 
 
 @dataclass(frozen=True, kw_only=True)

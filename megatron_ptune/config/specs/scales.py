@@ -88,6 +88,7 @@ class HyperparameterPlan:
     betas: Annotated[tuple[float, float], Key("model.optim.betas")]
     momentum: Annotated[float | None, Key("model.optim.momentum")]
     """Muon's momentum. It always has one."""
+    per_task: Annotated[bool, Key("model.optim.per_task")]
     encoder: Free[EncoderSpec | None]
     """The `PromptPlan`'s encoder, which is still to get its `output_scale` from the scales."""
     scales_start: Free[bool]
@@ -111,6 +112,7 @@ class HyperparameterPlan:
             betas=self.betas,
             momentum=self.momentum or 0.0,
             clip_norm=scales.clip_norm or 0.0,
+            per_task=self.per_task,
         )
         encoder = self.encoder and replace(self.encoder, output_scale=scales.output_scale or 1.0)
         init_scale = (scales.start_scale or 1.0) if self.scales_start else 1.0

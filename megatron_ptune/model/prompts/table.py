@@ -82,7 +82,6 @@ class PromptTable(nn.Module):
             for number, task in enumerate(by_task)
             for name, spec in task.stored_specs.items()
         }
-        self._shares_encoder = encoder is not None
         self.encoder: nn.Module = nn.Identity()
         self._output_scale = 1.0
         if encoder is not None and world.is_first_stage:
@@ -104,10 +103,8 @@ class PromptTable(nn.Module):
         """Which learning rate a parameter has. An encoder's have the prompts'."""
         return self._stored_specs[name].rate_group if name in self._stored_specs else "prompt"
 
-    def independent_parameters(self) -> dict[tuple[str, ...], dict[str, nn.Parameter]]:
-        """The parameters, by the tasks whose rows train them. An encoder makes them all one."""
-        if self._shares_encoder:
-            return {tuple(self._tasks): dict(self.named_parameters())}
+    def parameters_by_task(self) -> dict[tuple[str, ...], dict[str, nn.Parameter]]:
+        """Each task's own parameters, which leaves out any encoder's."""
         return {
             (task,): dict(self.prompts[number].named_parameters(f"prompts.{number}"))
             for number, task in enumerate(self._tasks)

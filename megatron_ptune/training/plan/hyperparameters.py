@@ -78,6 +78,7 @@ def plan_hyperparameters(
         weight_decay=optim.weight_decay,
         betas=optim.betas,
         momentum=momentum,
+        per_task=open_settings.per_task(),
         encoder=prompts.encoder,
         scales_start=model.virtual_prompt_style == "prompt-tuning",
         scales=scales,

@@ -15,6 +15,7 @@ from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.formats.storage.manifest import newer_release_error
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.restore import decoding_over
+from megatron_ptune.utils.errors import UserError
 
 
 class OpenSettings:
@@ -68,6 +69,15 @@ class OpenSettings:
         if self.resumed is not None:
             usual = self._before.get("model.data.group_size") or 1
         return self._model.data.group_size or usual
+
+    def per_task(self) -> bool:
+        """Returns whether tasks are scaled and clipped one by one."""
+        model, usual = self._model, not self._model.has_prompt_encoder
+        if model.optim.per_task and model.has_prompt_encoder:
+            raise UserError("model.optim.per_task: the tasks share an encoder. Leave it out.")
+        if self.resumed is not None:
+            usual = bool(self._before.get("model.optim.per_task"))
+        return usual if model.optim.per_task is None else model.optim.per_task
 
     def revision(self) -> str | None:
         """Returns the backbone's revision on the hub."""

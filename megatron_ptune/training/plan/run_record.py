@@ -53,6 +53,7 @@ def plan_record(
         "model.validation_micro_batch_size": validation_batch.micro_size,
         "model.optim.name": hyperparameters.optimizer,
         "model.optim.momentum": hyperparameters.momentum,
+        "model.optim.per_task": hyperparameters.per_task,
         "model.optim.sched.warmup_steps": loop.schedule.warmup_steps,
         "trainer.max_epochs": data.sampler.max_epochs,
     }
