@@ -128,7 +128,7 @@ def sweep(
     fixed, varied = split_overrides(_as_overrides(overrides), vary)
     # A rate is no reason to choose a prompt for it, as it is in one run.
     firsts = [x for x in combinations(varied)[0] if not x.startswith("model.optim.lr=")]
-    job = job_for(config, [*fixed, *firsts], restart=restart, **sources)
+    job = job_for(config, [*fixed, *firsts], restart=restart, varied=varied, **sources)
     return launch(replace(job, varied=varied, **hooks), restart=restart)
 
 

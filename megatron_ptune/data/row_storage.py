@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -101,7 +101,7 @@ def serialize_row(
         sum(attachment.positions for attachment in row.attachments),
         row.truncated,
         row.is_earlier_turn,
-        _hash("\0".join([row.task, *encoder.identity(inputs, row)]).encode()),
+        input_hash(row.task, encoder.identity(inputs, row)),
         _hash("".join(answers[:1]).encode()),
         _hash(learned.encode() + tokens),
     )
@@ -109,6 +109,11 @@ def serialize_row(
     rest = [record.origin, row.target_spans, answers, inputs, attachments, labels]
     rest += [] if whole is None else [to_json(whole)]
     return tokens + json.dumps(rest).encode(), columns
+
+
+def input_hash(task: str, identity: Sequence[str]) -> int:
+    """Returns the hash that is the same for all rows which ask a task the same."""
+    return _hash("\0".join([task, *identity]).encode())
 
 
 def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Example:

@@ -62,7 +62,7 @@ class Checkpointer:
             sharding=shards.sharding,
         )
         tasks = {
-            name: _tuned(task, prompts.get(name, {}), progress.step, progress)
+            name: self._tuned(task, prompts.get(name, {}), progress.step, progress)
             for name, task in record.archive.tasks.items()
         }
         archive, store = replace(record.archive, tasks=tasks), self._folder.checkpoints
@@ -78,7 +78,7 @@ class Checkpointer:
             if self._rule.save_best_model and name in self._best_prompts:
                 prompt = self._best_prompts[name]
                 step = best_steps(progress.validations, self._rule, name)[0]
-            tasks[name] = _tuned(task, prompt, step, progress)
+            tasks[name] = self._tuned(task, prompt, step, progress)
         return tasks
 
     def bytes_needed(self) -> int:
@@ -97,9 +97,9 @@ class Checkpointer:
         prompts = self._train_step.table.finished()
         return {task: check_finite(prompt, DivergedError) for task, prompt in prompts.items()}
 
-
-def _tuned(task: StoredTask, prompt: Prompt, step: int, progress: Progress) -> StoredTask:
-    scores = progress.validations.get(step, {}).get("tasks", {}).get(task.spec.name, {})
-    values = task.tuning.model_dump() | {"step": step, "validation": scores}
-    tuning = TuningRecord.model_validate(values)
-    return replace(task, tuning=tuning, arrays=dict(prompt))
+    def _tuned(self, task: StoredTask, prompt: Prompt, step: int, progress: Progress) -> StoredTask:
+        scores = progress.validations.get(step, {}).get("tasks", {}).get(task.spec.name, {})
+        values = task.tuning.model_dump() | {"step": step, "validation": scores}
+        values["has_default_rates"] = self._record.has_open_rates and not progress.rate_changes.cuts
+        tuning = TuningRecord.model_validate(values)
+        return replace(task, tuning=tuning, arrays=dict(prompt))

@@ -1,9 +1,10 @@
 """From the arguments of `train` to its job."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.yaml_io import as_override, backbone_override
 from megatron_ptune.data.spool import with_spooled_rows
 from megatron_ptune.parallel.slurm import adopt_slurm_rank
@@ -15,6 +16,15 @@ from megatron_ptune.training.plan.job import Job, read_job
 from megatron_ptune.utils import call_arguments as check
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+_CHOSEN_FROM = {
+    "model.global_batch_size": "trainer.max_steps",
+    "trainer.max_steps": "trainer.val_check_interval",
+    "trainer.max_epochs": "trainer.val_check_interval",
+}
 
 
 def job_for(
@@ -22,6 +32,7 @@ def job_for(
     overrides: Sequence[str],
     *,
     restart: bool,
+    varied: Collection[str] | None = None,
     backbone: Any = None,
     data: Any = None,
     target: Any = None,
@@ -31,7 +42,10 @@ def job_for(
     teacher_prompt_file: Any = None,
     parent: Any = None,
 ) -> Job:
-    """Returns the job of a config, of a parent run, or of a backbone and some rows."""
+    """Returns the job of a config, of a parent run, or of a backbone and some rows.
+
+    `varied` has the keys of a sweep, which leaves no task.yaml since no candidate has won yet.
+    """
     backbone, output, teacher, parent = (
         None if value is None else check.as_path(name, value)
         for name, value in [
@@ -61,6 +75,20 @@ def job_for(
             chosen = choose_config(data, target, inputs, overrides, teacher, folder, resumed)
         else:
             chosen = continuing_config(parent, data, overrides, folder)
-        config, overrides = leave_config(chosen, folder), []
+        if varied is None:
+            config = leave_config(chosen, folder)
+        else:
+            _check_length_is_given(varied, overrides)
+            logger.info(chosen.description)
+            config = as_literal(chosen.settings)
+        overrides = []
     with api_lock():
         return read_job(config, overrides)
+
+
+def _check_length_is_given(varied: Collection[str], overrides: Sequence[str]) -> None:
+    """One config is chosen for all candidates, so nothing that it follows from may vary."""
+    keys = {override.partition("=")[0] for override in overrides}
+    for key, chosen in _CHOSEN_FROM.items():
+        if key in varied and chosen not in keys:
+            raise UserError(f"Without a config, {chosen} follows from {key}. Give it too.")

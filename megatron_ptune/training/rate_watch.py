@@ -33,6 +33,7 @@ class RateWatch:
 
     def __init__(self, plan: RunPlan, record: RunRecord, progress: Progress) -> None:
         self._plan, self._scales, self._progress = plan, record.scales, progress
+        self._is_open = record.has_open_rates
         self._window = max(_WINDOW_STEPS, math.ceil(_WINDOW_ROWS / plan.loop.batch.global_size))
 
     @property
@@ -91,9 +92,8 @@ class RateWatch:
     @property
     def _may_cut(self) -> bool:
         plan, changes = self._plan, self._progress.rate_changes
-        are_open = all(f"model.optim.{name}" in plan.chosen for name in self._scales.rates())
         has_floor = plan.loop.schedule.min_lr > 0
-        return are_open and not (has_floor or changes.is_settled) and changes.cuts < _MAX_CUTS
+        return self._is_open and not (has_floor or changes.is_settled) and changes.cuts < _MAX_CUTS
 
     def _advise(self, cause: str) -> None:
         if self._progress.rate_changes.is_settled:

@@ -32,7 +32,9 @@ class RunSetup:
             plan.backbone.fetch_weights()
             if plan.prompts.external_widths:
                 plan.external_encoder.fetch_weights()
-        self.ranks.require_same(plan.digests | {"the test data": plan.data.test.summary()})
+        others = {"the test data": plan.data.test.summary()}
+        others["the metric"] = "the usual" if plan.metric_function is None else "a function"
+        self.ranks.require_same(plan.digests | others)
         return plan
 
     def load(self, plan: RunPlan, resumed: Checkpoint | None) -> TrainingBackbone:

@@ -50,6 +50,7 @@ class Trainer:
         self._checkpointer, self._validator, self._loggers = checkpointer, validator, loggers
         self._world, self._progress, self._stop = train_step.world, progress, stop
         self._rate_watch, self._callbacks = rate_watch, callbacks
+        self._has_callbacks = any(self._world.everyone.all_gather_object(bool(callbacks)))
         self._total_steps = spec.schedule.total_steps
         self._feed = BatchFeed(data, train_step.runner, spec.batch.micro_size)
         self._awaits_capture = train_step.runner.model.recorder is not None
@@ -216,7 +217,9 @@ class Trainer:
         if rule is not None and has_stalled(self._progress.validations, rule):
             waited = counted(rule.patience, "validation")
             return f"stopped early: {rule.monitor} has not improved in {waited}"
-        if self._callbacks and self._on_any_rank(any(self._call_back(lambda x: x.should_stop()))):
+        if self._has_callbacks and self._on_any_rank(
+            any(self._call_back(lambda x: x.should_stop()))
+        ):
             return f"stopped by a callback after step {self._progress.step}"
         return None
 

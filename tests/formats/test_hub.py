@@ -49,15 +49,21 @@ def test_a_pushed_archive_is_private_has_no_rows_and_loads_by_name(tiny, tmp_pat
         "hf://me/kinds",
     ):
         assert part in card
-    for private in ("secret.jsonl", "train.jsonl", *(row["text"] for row in records(16))):
+    for private in (str(tmp_path), str(tiny("gpt2").parent), *(row["text"] for row in records(16))):
         assert not any(private.encode() in content for content in files.values())
 
     (expected,) = load(archive).generate("plum")
-    answer = json.loads(hub.ptune("generate", name, "plum", "--json"))
+    answer = json.loads(hub.ptune("generate", name, "plum", "--json", "--backbone", tiny("gpt2")))
     assert answer["probabilities"] == pytest.approx(expected.probabilities, rel=1e-4)
     assert "kind" in hub.ptune("prompts", "list", "hf://me/kinds")
     assert "Task kind" in hub.ptune(
-        "check", "--from", "hf://me/kinds", "--data", tmp_path / "train.jsonl"
+        "check",
+        "--from",
+        "hf://me/kinds",
+        "--backbone",
+        tiny("gpt2"),
+        "--data",
+        tmp_path / "train.jsonl",
     )
     assert "hf://me/none" in hub.ptune("prompts", "list", "hf://me/none", status=2)
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
-from megatron_ptune import RunInterruptedError, load, sweep, train
+from megatron_ptune import Callback, RunInterruptedError, load, sweep, train
 from megatron_ptune.inference.engine import drawing
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.devices import counted_waits
@@ -64,6 +64,11 @@ def call_sampling_otherwise(job):
         call_and_record(**job)
 
 
+class _Stopping(Callback):
+    def should_stop(self):
+        return True
+
+
 def do(job):
     if (source := job.pop("copy_run", None)) and os.environ["RANK"] == "0":
         # The other ranks may still be writing that run's status.
@@ -81,6 +86,9 @@ def do(job):
         record_steps(job, record)
     elif varied := job.pop("sweep", None):
         sweep(job, varied)
+    elif job.pop("last_rank_stops", False):
+        is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+        train(job, callbacks=[_Stopping()] * is_last)
     elif job.pop("samples_otherwise", False):
         call_sampling_otherwise(job)
     elif "method" in job:

@@ -98,7 +98,17 @@ def test_the_output_is_an_ordinary_run_with_a_chart_of_the_rates_around_the_defa
     assert rates == [0.003 * x for x in (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)]
     chart = (output / "report.html").read_text().partition("The sweep")[2].partition("</svg>")[0]
     assert chart.count("<polyline") == 6
-    assert not (output / "candidates").exists()
+    assert not any((output / name).exists() for name in ("candidates", "task.yaml"))
+    with pytest.raises(UserError, match=r"max_steps follows from model\.global_batch_size"):
+        sweep(
+            None,
+            ["model.global_batch_size=2,4"],
+            backbone=tiny("gpt2"),
+            data=data,
+            target="label",
+            inputs=["text"],
+            output=output,
+        )
     assert load(output).tasks == ["kind"]
     ptune("train", "--config", output / "config.yaml", "trainer.max_steps=9")
     assert json.loads((output / "status.json").read_text())["step"] == 9

@@ -6,7 +6,11 @@ from typing import NamedTuple
 class HoldOut(NamedTuple):
     """It tells of any later row whether it was held out, and holds nothing of a row's own."""
 
+    task: str
+    """The name that the task had, which is part of a row's key."""
     seed: int
     share: float
-    below: int
-    """A row is held out if the key that the seed makes of its input is lower."""
+    below: int | None = None
+    """A row is held out if its key is lower. None where an earlier release did not store that."""
+    trained_files: tuple[str, ...] = ()
+    """Files that had been trained on before the rule was made, and so make no validation rows."""

@@ -47,20 +47,23 @@ def push_archive(path: str, repository: str, *, public: bool) -> str:
             CommitOperationAdd("README.md", card.encode(errors="backslashreplace")),
         ]
         commit = hub.create_commit(repository, operations, commit_message="Upload tuned tasks")
-    if Path(archive.backbone.name).is_absolute():
-        logger.warning("The backbone is a folder of yours, so others will need --backbone.")
+    if archive.backbone.name.startswith("./"):
+        logger.warning("The backbone is a folder of yours, so loading needs --backbone.")
     return f"hf://{repository}@{commit.oid}"
 
 
 def _shareable(archive: Archive) -> Archive:
-    """Returns it without teachers' texts, the names of data files, or settings that quote rows."""
+    """Returns it without teachers' texts, local paths, or settings that quote rows."""
     settings = lasting_settings(archive.provenance)
     settings["model"] = settings.get("model", {}) | {"task_templates": []}
-    tasks = {
-        name: replace(task, tuning=task.tuning.model_copy(update=dict.fromkeys(SPLIT_NAMES, ())))
-        for name, task in archive.tasks.items()
-    }
-    return split_off_texts(replace(archive, tasks=tasks, provenance=settings))[0]
+    tasks, backbone = {}, archive.backbone
+    for name, task in archive.tasks.items():
+        rules = tuple(x._replace(trained_files=()) for x in task.tuning.hold_outs)
+        unnamed = {"hold_outs": rules, **dict.fromkeys(map(str, SPLIT_NAMES), ())}
+        tasks[name] = replace(task, tuning=task.tuning.model_copy(update=unnamed))
+    if Path(backbone.name).is_absolute():
+        backbone = backbone.model_copy(update={"name": f"./{Path(backbone.name).name}"})
+    return split_off_texts(replace(archive, backbone=backbone, tasks=tasks, provenance=settings))[0]
 
 
 def _test_scores(path: Path, archive: Archive) -> dict[str, dict[str, Any]]:
@@ -83,11 +86,10 @@ def _model_card(archive: Archive, repository: str, test: dict[str, dict[str, Any
     environment = Environment(undefined=StrictUndefined, trim_blocks=True)
     environment.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
     card = environment.from_string((files(__name__) / "card.md.jinja").read_text("utf-8"))
-    backbone = Path(archive.backbone.name)
     return card.render(
         repository=repository,
-        backbone=backbone.name if backbone.is_absolute() else archive.backbone.name,
-        is_on_the_hub=not backbone.is_absolute(),
+        backbone=archive.backbone.name.removeprefix("./"),
+        is_on_the_hub=not archive.backbone.name.startswith("./"),
         tasks=archive.tasks,
         scores=scores,
     )

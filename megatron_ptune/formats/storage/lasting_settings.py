@@ -24,13 +24,14 @@ _KEYS = {
     "model.p_tuning": "encoder_type encoder_hidden num_layers dropout",
     "model.optim": "name lr module_lr adapter_lr betas momentum weight_decay",
     "model.optim.sched": "name min_lr",
-    "model.data": "columns validation_share shuffle skip_bad_rows allow_unknown_answers",
+    "model.data": "columns encoding validation_share shuffle skip_bad_rows allow_unknown_answers",
 }
 
 
 def lasting_settings(provenance: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a run's settings, as far as they are not the defaults."""
     stored, settings = flattened(provenance), dict[str, Any]()
+    stored.setdefault("model.split_seed", stored.get("model.seed"))  # as in format version 2
     bare = Config.model_validate({"model": {"language_model_path": "any"}})
     defaults = flattened(bare.model_dump(mode="json"))
     for path, names in _KEYS.items():

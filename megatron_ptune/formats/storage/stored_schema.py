@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue, PositiveFloat
 
+from megatron_ptune.config.specs.hold_out import HoldOut
+
 
 class StoredRecord(BaseModel):
     """The base of all records, which are frozen and refuse keys that they do not know."""
@@ -97,8 +99,9 @@ class TuningRecord(StoredRecord):
     """This and the next two are the task's own files, which tuning it further reads by default."""
     validation_ds: tuple[str, ...] = ()
     test_ds: tuple[str, ...] = ()
-    hold_outs: tuple[tuple[int, float, int], ...] = ()
-    """The seed, the share and the bound of each `HoldOut` that kept rows out of its training."""
+    hold_outs: tuple[HoldOut, ...] = ()
+    """The rules that kept rows out of its training."""
+    has_default_rates: bool = False
     teacher_digest: str | None = None
     """The digest of its teacher's text, if that was left in a file beside the archive."""
     speech_fingerprint: str | None = None

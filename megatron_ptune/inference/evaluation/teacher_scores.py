@@ -1,5 +1,6 @@
 """How near a distilled prompt comes to its teacher, beside no prompt and the text cut short."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -16,6 +17,7 @@ BASELINE_NAMES = {NO_PROMPT: "no prompt", CUT_TEXT: "the text cut to the same le
 
 _SAMPLES = 6
 _LEAST_F1 = 2 / 3
+_NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
 
 _Metrics = Callable[[Sequence[Scored]], dict[str, dict[str, Any]]]
 
@@ -75,13 +77,18 @@ def _answer_agreement(scored: Sequence[Scored]) -> dict[str, float]:
 def answers_agree(answer: str, teachers: str, question: str) -> bool:
     """Return whether two answers have the same numbers, and mostly the same other words.
 
-    Words that repeat the question do not count, unless the teacher's answer has no others.
+    What repeats the question does not count, unless it offers a choice or is the whole answer.
     """
+    our_numbers, their_numbers, given = (
+        set(_NUMBER.findall(x)) for x in (answer, teachers, question)
+    )
+    if our_numbers - their_numbers or their_numbers - our_numbers - given:
+        return False
     ours, theirs, asked = (set(squad_words(x, teachers)) for x in (answer, teachers, question))
+    if "or" in asked and (ours - theirs) & asked and (theirs - ours) & asked:
+        return False
     if theirs - asked:
         ours, theirs = ours - asked, theirs - asked
-    if any(character.isdigit() for word in ours ^ theirs for character in word):
-        return False
     return 2 * len(ours & theirs) >= _LEAST_F1 * (len(ours) + len(theirs))
 
 

@@ -17,7 +17,7 @@ from megatron_ptune.data.readers.file_names import format_suffix
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.token_cache import TokenCache
 from megatron_ptune.tasks.objective import OBJECTIVES
-from megatron_ptune.tasks.resolve.holding_out import hold_out, hold_out_as_before
+from megatron_ptune.tasks.resolve.holding_out import ParentsHoldOuts, hold_out
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
@@ -98,10 +98,9 @@ def load_splits(
     validation, test = (load(split_sources(model, split)) for split in ("validation_ds", "test_ds"))
     if model.data.keep_held_out:
         data, rules = model.data, {name: parents.get(name, ()) for name in model.new_tasks}
-        earlier = [FileSource(x, None, (), data.columns, data.encoding) for x in data.parent_ds]
-        held = hold_out_as_before(
-            rules, share, split_seed, given, (validation, test), load(earlier)
-        )
+        source = partial(FileSource, columns=data.columns, encoding=data.encoding)
+        before = ParentsHoldOuts(rules, encoders, data.parent_ds, lambda x: load([*map(source, x)]))
+        held = before.hold_out(share, split_seed, given, validation, test)
         if untrained := [x for x in model.new_tasks if not held.training.is_of(x).any()]:
             raise UserError(
                 f"Every row of {untrained[0]!r} is one that its parent held out. Add rows, or set "

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
 
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.specs.execution import KernelRequest, Placement
-from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.tokenization.loading import load_tokenizer
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
@@ -45,7 +43,7 @@ from megatron_ptune.training.plan.loop_planning import (
 )
 from megatron_ptune.training.plan.open_settings import OpenSettings
 from megatron_ptune.training.plan.prompt_planning import plan_prompts
-from megatron_ptune.training.plan.restore import tasks_taken_over
+from megatron_ptune.training.plan.restore import stored_hold_outs, tasks_taken_over
 from megatron_ptune.training.plan.resume import check_plan_resumes, digest_inputs
 from megatron_ptune.training.plan.run_checks import (
     check_metrics,
@@ -101,8 +99,7 @@ def plan_run(
     custom = job.metric
     if custom is None and model.metric_function:
         custom = load_metric(model.metric_function, "model.metric_function")
-    stored = {} if restored is None else restored.tasks
-    parents = {name: list(starmap(HoldOut, x.tuning.hold_outs)) for name, x in stored.items()}
+    parents = {} if restored is None else stored_hold_outs(restored)
     splits = load_splits(
         model, encoders, split_seed, written_rows or {}, parents, keep_fields=sees_rows(custom)
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_ptune.config.inference import CONSTRAINTS, InferenceConfig
 from megatron_ptune.config.schema import Config, ModelConfig
+from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.config.specs.hyperparameters import EncoderSpec
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.task import TaskConfig, is_template_key
@@ -13,6 +14,7 @@ from megatron_ptune.config.yaml_io import backbone_override, check_settings
 from megatron_ptune.data.tokenization.chat_template import is_pinned_from
 from megatron_ptune.formats.importing import read_any_archive
 from megatron_ptune.formats.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder, StoredTask
+from megatron_ptune.formats.storage.lasting_settings import lasting_settings
 from megatron_ptune.formats.storage.matching import check_tokenizer_is_stored, speech_fingerprints
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.tasks.objective import OBJECTIVES
@@ -92,6 +94,20 @@ def tasks_taken_over(model: ModelConfig, archive: Archive) -> list[StoredTask]:
     """Returns the stored tasks that the run keeps, or starts a prompt from."""
     names = {*model.existing_tasks, *(task.init_from_task for task in model.new_templates)}
     return [task for name, task in archive.tasks.items() if name in names]
+
+
+def stored_hold_outs(archive: Archive) -> dict[str, tuple[HoldOut, ...]]:
+    """Returns each task's rules. An earlier release's follow from the settings of its run."""
+    model = lasting_settings(archive.provenance).get("model", {})
+    share = model.get("data", {}).get("validation_share")
+    seed = model.get("split_seed", ModelConfig.model_fields["split_seed"].default)
+    is_validated = archive.provenance.get("model", {}).get("data", {}).get("validation_ds")
+    rules = {}
+    for name, task in archive.tasks.items():
+        rules[name], first_name = task.tuning.hold_outs, task.spec.template.former_name or name
+        if share and not (rules[name] or is_validated or task.tuning.validation_ds):
+            rules[name] = (HoldOut(first_name, seed, share),)
+    return rules
 
 
 def decoding_over(stored: InferenceConfig, given: InferenceConfig) -> InferenceConfig:

@@ -153,6 +153,11 @@ class RunRecord:
     scales: Scales
     encoder: EncoderSpec | None
 
+    @property
+    def has_open_rates(self) -> bool:
+        """Whether the user has left all its learning rates to the run."""
+        return all(f"model.optim.{name}" in self.identity.chosen for name in self.scales.rates())
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:

@@ -69,6 +69,8 @@ def test_a_document_beyond_the_context_gets_questions_once(copy_of, tmp_path, mo
 
     with pytest.raises(UserError, match="give each row the part that it needs"):
         load(archive).evaluate([{"text": "Why?"}])
+    child = train(None, ["trainer.max_steps=1"], parent=archive.parent, output=tmp_path / "child")
+    assert (child.parent / path.name).read_text() == path.read_text()
     assert read_metrics(config, "val_tokens_saved")[0] > len(TEXT) / 4
     assert path.name not in (archive.parent / "config.yaml").read_text()  # or an edit would miss it
     expected = results(config)
@@ -152,3 +154,17 @@ def test_a_question_must_be_finished_and_about_its_passage(question, expected):
 def test_answers_agree_by_what_they_add_to_the_question(answer, expected):
     teachers = "The harbour opened in 1850, by royal charter."
     assert answers_agree(answer, teachers, "When was the harbour opened?") == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "teachers", "question"),
+    [
+        ("15 mg", "1.5 mg", "What is the dose?"),
+        ("5 degrees", "-5 degrees", "How cold?"),
+        ("It is red.", "It is blue.", "Is the lid red or blue?"),
+        ("It costs 10 euros", "It costs 20 euros", "Does it cost 10 or 20 euros?"),
+    ],
+)
+def test_a_point_a_sign_or_the_other_option_makes_another_answer(answer, teachers, question):
+    assert not answers_agree(answer, teachers, question)
+    assert answers_agree(teachers, teachers, question)

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
 
 from megatron_ptune import UserError, load, train
-from megatron_ptune.formats.storage.archive import read_archive
+from megatron_ptune.formats.storage.archive import read_archive, write_archive
+from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.processes import exit_status, ptune
 from tests.support.runs import (
     DEEP_LORA,
@@ -29,6 +31,10 @@ SHORT = {"trainer.max_steps": 4, "trainer.precision": 32}
 def texts(run, split):
     data = make_plan(str(run / "config.yaml")).data
     return {example.record.fields["text"] for example in getattr(data, split)}
+
+
+def origins(run, split):
+    return {row.origin for row in getattr(make_plan(str(run / "config.yaml")).data, split).rows}
 
 
 def parent_of(backbone, folder, rows=OLD, **settings):
@@ -118,6 +124,78 @@ def test_a_label_without_rows_stays_and_is_pointed_out(tiny, tmp_path, caplog):
     archive = train(None, SHORT, parent=parent, data=rows, output=tmp_path / "v2")
     assert len(read_archive(archive).tasks["tickets"].spec.choices) == 3
     assert "has 'fruit', 'tool', which it may forget" in caplog.text
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_renamed_task_keeps_its_held_out_rows(chat_model, tmp_path, is_chat):
+    rows = (
+        [{"messages": turns(x["text"], x["label"], "Sure?", "Yes")} for x in OLD]
+        if is_chat
+        else OLD
+    )
+    parent = parent_of(chat_model(CONVERSATION_TEMPLATES["tools"]), tmp_path, rows)
+    ptune("prompts", "rename", parent, "tickets", "route", "--output", tmp_path / "route.ptune")
+    train(None, SHORT, parent=tmp_path / "route.ptune", output=tmp_path / "v2")
+    assert origins(tmp_path / "v2", "validation") == origins(parent, "validation")
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"model.split_seed": 5}, {"model.data.validation_share": 0.05}]
+)
+def test_an_earlier_releases_parent_has_its_share_held_out_again(tiny, tmp_path, changes):
+    parent = parent_of(tiny("gpt2"), tmp_path, **{"model.seed": 7, "model.split_seed": 7})
+    archive = read_archive(parent)
+    del archive.provenance["model"]["split_seed"]
+    task = archive.tasks["tickets"]
+    archive.tasks["tickets"] = replace(
+        task, tuning=task.tuning.model_copy(update={"hold_outs": ()})
+    )
+    write_archive(tmp_path / "old.ptune", archive)
+    data = {"train": ROWS, "validation": OLD[:2]}
+    train(None, SHORT | changes, parent=tmp_path / "old.ptune", data=data, output=tmp_path / "v2")
+    assert not texts(parent, "validation") & texts(tmp_path / "v2", "training")
+
+
+def test_no_generation_validates_on_what_an_earlier_one_trained_on(tiny, tmp_path):
+    held = write_rows(tmp_path / "held.jsonl", NEW[:4])
+    first = parent_of(tiny("gpt2"), tmp_path, **{"model.data.validation_ds": [held]})
+    train(None, SHORT, parent=first, data=ROWS, output=tmp_path / "v2")
+    train(None, SHORT, parent=tmp_path / "v2", output=tmp_path / "v3")
+    assert texts(tmp_path / "v3", "validation") == texts(tmp_path / "v2", "validation")
+    assert not texts(tmp_path / "v3", "validation") & texts(first, "training")
+
+
+def test_a_task_goes_on_with_its_own_files_and_no_others(tiny, tmp_path, caplog):
+    files = {
+        x: write_rows(tmp_path / f"{x}.jsonl", rows) for x, rows in {"a": OLD, "b": NEW}.items()
+    }
+    tasks = [KIND_TASK | {"taskname": name, "train_ds": [file]} for name, file in files.items()]
+    no_files = {"model.data.train_ds": [], "model.data.validation_ds": []}
+    both = train(make_config(tmp_path / "both", tiny("gpt2"), no_files, tasks))
+    train(None, SHORT | {"model.new_tasks": ["b"]}, parent=both, output=tmp_path / "v2")
+    assert texts(tmp_path / "v2", "training") <= {row["text"] for row in NEW}
+
+    other = train(make_config(tmp_path / "other", tiny("gpt2")))
+    ptune("prompts", "merge", other, both, "--output", tmp_path / "all.ptune")
+    train(
+        None,
+        SHORT | {"model.new_tasks": ["b"]},
+        parent=tmp_path / "all.ptune",
+        output=tmp_path / "v3",
+    )
+    assert origins(tmp_path / "v3", "training") == origins(tmp_path / "v2", "training")
+
+
+def test_default_rates_stay_the_runs_own_and_an_encoding_is_kept(tiny, tmp_path):
+    data = tmp_path / "rows.csv"
+    data.write_text(
+        "text,label\n" + "".join(f"{x['text']} 日本語,{x['label']}\n" for x in OLD), "shift_jis"
+    )
+    given = SHORT | {"model.data.encoding": "shift_jis"}
+    parent = train(None, given, backbone=tiny("gpt2"), data=data, output=tmp_path / "v1").parent
+    child = train(None, SHORT, parent=parent, output=tmp_path / "v2")
+    assert texts(child.parent, "training") == texts(parent, "training")
+    assert read_archive(child).tasks["rows"].tuning.has_default_rates
 
 
 def test_of_several_tasks_those_with_rows_go_on(tiny, tmp_path):
