@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 
 import megatron_ptune
-from benchmarks.cases import T5, gpu_name
+from benchmarks.cases import gpu_name
 from benchmarks.markdown import Json
 from benchmarks.recording import record
 
-_BACKBONES = ("distilbert/distilgpt2", T5)
 _RATES = [0.0002, 0.0004, 0.0008, 0.0015, 0.003, 0.006, 0.012, 0.024]
 _STEPS = 200
 
@@ -33,13 +32,16 @@ def timed(tune: Callable[..., Path], backbone: str, data: Path) -> Json:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="it holds clinc-domain")
+    parser.add_argument(
+        "--backbones", nargs="+", default=["sentence-transformers/all-MiniLM-L6-v2"]
+    )
     parser.add_argument("--record", action="store_true", help="write benchmarks/results/")
     options, results = parser.parse_args(), []
     data, sweep = (
         options.data / "clinc-domain",
         partial(megatron_ptune.sweep, vary={"model.optim.lr": _RATES}),
     )
-    for backbone in _BACKBONES:
+    for backbone in options.backbones:
         swept, alone = (timed(x, backbone, data) for x in (sweep, megatron_ptune.train))
         results.append({"backbone": Path(backbone).name, "run": alone, "sweep": swept})
         print(json.dumps(results[-1]), flush=True)

@@ -36,6 +36,7 @@ from megatron_ptune.parallel.signals import StopNow, handling_stop_signals
 from megatron_ptune.parallel.watchdog import watchdog
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.hub import hub_name
 from megatron_ptune.utils.logs import get_logger, is_first_rank, printable
 from megatron_ptune.utils.text_files import with_nulls
 
@@ -49,7 +50,7 @@ def generate(options: Namespace) -> None:
         raise UserError("Give an ARCHIVE, or --backbone for plain prompts.")
     if archive is None:
         plan = open_bare(overrides)
-    elif options.backbone is None or archive.endswith(".ptune") or os.path.lexists(archive):
+    elif options.backbone is None or _names_an_archive(archive):
         plan = open_tuned(archive, overrides)
     else:  # a bare backbone needs no archive, so the first word is an input
         plan, inputs = open_bare(overrides), [archive, *inputs]
@@ -191,6 +192,10 @@ def run_on_ranks(plan: ModelPlan, options: Namespace, job: Callable[[TunedModel]
             run_local_ranks(layout.world_size, options.arguments)
         else:
             job(TunedModel(plan))
+
+
+def _names_an_archive(word: str) -> bool:
+    return word.endswith(".ptune") or hub_name(word) is not None or os.path.lexists(word)
 
 
 def _typed_batches(model: TunedModel, timeout_seconds: float) -> Iterator[list[str]]:

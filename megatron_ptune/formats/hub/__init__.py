@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
 from megatron_ptune.formats.storage.archive import (
     ARCHIVE_NAME,
     Archive,
@@ -16,7 +17,6 @@ from megatron_ptune.formats.storage.archive import (
     read_archive,
     write_archive,
 )
-from megatron_ptune.formats.storage.lasting_settings import lasting_settings
 from megatron_ptune.formats.storage.teacher_texts import split_off_texts
 from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.utils.errors import UserError

@@ -9,11 +9,12 @@ from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.yaml_io import BACKBONE_KEY, load_settings
 from megatron_ptune.data.readers.file_names import shown_name
+from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
 from megatron_ptune.formats.config_files.named_files import matching_files
 from megatron_ptune.formats.importing import read_any_archive
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
-from megatron_ptune.formats.storage.lasting_settings import lasting_settings
 from megatron_ptune.formats.storage.origins import read_origins
+from megatron_ptune.model.methods.lora import Lora
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split, files_in_root
 from megatron_ptune.training.auto.config_writing import (
@@ -68,7 +69,9 @@ def continuing_config(
         survey = survey_files(given, sources) if sources else None
     if survey is None and not all(OBJECTIVES[x.spec.objective].written_rows_key for x in tasks):
         raise UserError(f"The training files of {parent} are not here. Give rows with --data.")
-    if survey is not None and not (given.model.data.validation_share or "validation_ds" in files):
+    if rules := tasks[0].tuning.hold_outs:  # an edited archive has these, but less of its config
+        model["split_seed"], rows["validation_share"] = rules[-1].seed, rules[-1].share
+    elif survey is not None and not (given.model.data.validation_share or "validation_ds" in files):
         rows |= default_hold_out(given, survey.rows, has_validation=False)
 
     if all(task.tuning.has_default_rates for task in tasks):  # which the new run may then correct
@@ -86,7 +89,7 @@ def continuing_config(
 
 
 def _tasks_of_the_run(archive: Archive) -> list[str]:
-    """Returns the tasks that the run which wrote the archive has tuned, under their present names."""
+    """Returns the tasks that the archive's own run has tuned, under their present names."""
     tuned = archive.provenance.get("model", {}).get("new_tasks", ())
     return [
         name for name, x in archive.tasks.items() if {name, x.spec.template.former_name} & {*tuned}
@@ -108,7 +111,9 @@ def _tasks_with_rows(archive: Archive, named: Sequence[str]) -> list[StoredTask]
 def _method(task: StoredTask, model: Mapping[str, Any]) -> Settings:
     """Returns the task's own method, since a merged archive has the settings of only one run."""
     style = "p-tuning" if task.encoder is not None else _STYLES[task.spec.depth]
-    lora = model.get("lora", {}) if task.spec.has_adapter else None
+    lora, adapter = None, Lora.stored(task.arrays)
+    if adapter is not None:
+        lora = model.get("lora", {}) | {"rank": max(rank for _, rank in adapter.ranks)}
     return {"virtual_prompt_style": style, "lora": lora}
 
 
@@ -126,7 +131,8 @@ class _EarlierFiles:
         self._inputs = list(map(Path, read_origins(archive_path(parent).parent).inputs))
         self._found: dict[str, list[str]] = {}
         # An archive has the config of one run, but may have tasks of others.
-        if unknown := [x.spec.name for x in tasks if x.spec.name not in _tasks_of_the_run(archive)]:
+        known = _tasks_of_the_run(archive) if self._data else []
+        if unknown := [x.spec.name for x in tasks if x.spec.name not in known]:
             self._data = {} if len(unknown) == len(tasks) else self._data
             logger.warning(
                 f"{parent} does not name the files that {first_few(unknown)} shared with its run. "

@@ -12,9 +12,9 @@ from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.task import TaskConfig, is_template_key
 from megatron_ptune.config.yaml_io import backbone_override, check_settings
 from megatron_ptune.data.tokenization.chat_template import is_pinned_from
+from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
 from megatron_ptune.formats.importing import read_any_archive
 from megatron_ptune.formats.storage.archive import ARCHIVE_NAME, Archive, StoredEncoder, StoredTask
-from megatron_ptune.formats.storage.lasting_settings import lasting_settings
 from megatron_ptune.formats.storage.matching import check_tokenizer_is_stored, speech_fingerprints
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.tasks.objective import OBJECTIVES

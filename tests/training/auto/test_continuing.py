@@ -135,7 +135,13 @@ def test_a_renamed_task_keeps_its_held_out_rows(chat_model, tmp_path, is_chat):
     )
     parent = parent_of(chat_model(CONVERSATION_TEMPLATES["tools"]), tmp_path, rows)
     ptune("prompts", "rename", parent, "tickets", "route", "--output", tmp_path / "route.ptune")
-    train(None, SHORT, parent=tmp_path / "route.ptune", output=tmp_path / "v2")
+    train(
+        None,
+        SHORT,
+        parent=tmp_path / "route.ptune",
+        data=tmp_path / "tickets.jsonl",
+        output=tmp_path / "v2",
+    )
     assert origins(tmp_path / "v2", "validation") == origins(parent, "validation")
 
 
@@ -189,7 +195,7 @@ def test_a_task_goes_on_with_its_own_files_and_no_others(tiny, tmp_path, caplog)
 def test_default_rates_stay_the_runs_own_and_an_encoding_is_kept(tiny, tmp_path):
     data = tmp_path / "rows.csv"
     data.write_text(
-        "text,label\n" + "".join(f"{x['text']} 日本語,{x['label']}\n" for x in OLD), "shift_jis"
+        "text,label\n" + "".join(f'"{x["text"]} 日本語",{x["label"]}\n' for x in OLD), "shift_jis"
     )
     given = SHORT | {"model.data.encoding": "shift_jis"}
     parent = train(None, given, backbone=tiny("gpt2"), data=data, output=tmp_path / "v1").parent
