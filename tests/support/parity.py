@@ -8,7 +8,7 @@ import pytest
 
 from megatron_ptune import load
 from megatron_ptune.formats.storage.archive import read_archive
-from tests.support.runs import DEEP, DEEP_LORA, LORA, TPMLP, read_metrics, run_folder
+from tests.support.runs import DEEP, DEEP_LORA, LORA, TPMLP, numbers_in, read_metrics, run_folder
 
 TOLERANCE = 1e-4
 LAYOUT_KEYS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "data_parallel_size")
@@ -117,4 +117,5 @@ def read_result(record):
 
 def assert_same_scores(report, expected):
     for task in ("kind", "echo"):
-        assert report["tasks"][task] == pytest.approx(expected["tasks"][task], rel=TOLERANCE)
+        ours, theirs = (numbers_in(x["tasks"][task]) for x in (report, expected))
+        assert ours == pytest.approx(theirs, rel=TOLERANCE)

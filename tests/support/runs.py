@@ -13,6 +13,7 @@ from megatron_ptune.parallel.world import join_world
 from megatron_ptune.training.build import build_train_step
 from megatron_ptune.training.plan.job import read_job
 from megatron_ptune.training.plan.planner import open_job, plan_run
+from megatron_ptune.utils.nested import flattened
 from tests.support.tokenizers import FRAMES, WORDS
 
 KIND_TASK = {
@@ -141,6 +142,11 @@ def results(config):
     lines = [line | {"step_seconds": None, "skipped_rows": None} for line in read_metrics(config)]
     tasks = read_archive(run_folder(config)).tasks
     return lines, {name: encode_arrays(task.arrays) for name, task in tasks.items()}
+
+
+def numbers_in(scores):
+    """Nested scores in the form that `pytest.approx` takes."""
+    return {key: x for key, x in flattened(scores).items() if x is not None}
 
 
 def read_status(config):

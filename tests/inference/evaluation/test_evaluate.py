@@ -4,13 +4,13 @@ import pytest
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.formats.storage.archive import read_archive
-from megatron_ptune.utils.nested import flattened
 from tests.support.runs import (
     ECHO_TASK,
     KEEP,
     KIND_TASK,
     TPMLP,
     make_config,
+    numbers_in,
     read_metrics,
     records,
     run_folder,
@@ -53,8 +53,8 @@ def test_a_reloaded_archive_or_checkpoint_scores_as_the_live_model_did(tiny, tmp
         load(archive).evaluate(data),
     )
     for task in ("kind", "echo"):
-        expected = flattened(tested["tasks"][task])
-        assert flattened(reloaded["tasks"][task]) == pytest.approx(expected, rel=1e-5)
+        ours, expected = (numbers_in(x["tasks"][task]) for x in (reloaded, tested))
+        assert ours == pytest.approx(expected, rel=1e-5)
 
     live = read_metrics(config, "tasks")[1]
     saved = load(run_folder(config) / "checkpoints" / "step_2").evaluate(data)["tasks"]
