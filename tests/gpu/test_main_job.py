@@ -10,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.devices import needs_gpu
+from megatron_ptune.parallel.environment import cpu_has_bf16
+from tests.support.devices import ON_STAND_IN, needs_gpu
 from tests.support.models import write_model
 from tests.support.processes import PTUNE, ROOT, run
 from tests.support.runs import read_metrics, records, write_rows
 
 DATA = ROOT.parent / "shared/data/clinc-domain"
-IS_REAL_JOB = DATA.is_dir() and os.environ.get("HF_HUB_OFFLINE") != "1"
+# On a CPU without bf16, the stand-in takes half a minute for a step of the published backbone.
+IS_FAST_ENOUGH = not ON_STAND_IN or cpu_has_bf16()
+IS_REAL_JOB = DATA.is_dir() and os.environ.get("HF_HUB_OFFLINE") != "1" and IS_FAST_ENOUGH
 pytestmark = [
     needs_gpu,
     pytest.mark.together,
