@@ -136,7 +136,6 @@ def test_gpu_tables_have_only_what_is_measured(checkout):
         "| Qwen2.5-7B | 4,096 × 2 | bf16 | 400.0 | 20,380 | 18,000 | 30.0 |",
         "| Qwen2.5-7B | 128 × 1 | bf16 | 8.00 | 125 | 62% | 60% |  |",
         "| Qwen2.5-7B | 128 × 1 | int8 | 5.00 | 200 | 40% |  | 1.60× |",
-        "| 64 | 3,000 × 4 | 0 | 1.00 | 2.00 | 3.00 | 6.00 | 0.50× |",
         "`make gpu-tests` on 1 H100: 1 passed, 1 cut off.",
     ]:
         assert expected in text
@@ -144,6 +143,7 @@ def test_gpu_tables_have_only_what_is_measured(checkout):
     for remark in [
         "- Not measured: beside PEFT, 1B, ours (250 × 16): `wrong`",
         "- Notice: Plain path.",
+        "| 64 | 3,000 × 4 | 0 | 1.00 | 2.00 | 3.00 | 6.00 | 0.50× |",
         "- Not installed: fla-core",
     ]:
         assert remark in timings_report(results.content)

@@ -137,7 +137,7 @@ from megatron_ptune.server import connections
 
 connections._PATIENCE_SECONDS = 1
 for_row = RequestBuilder.for_row
-RequestBuilder.for_row = lambda *x: time.sleep(0.5) or for_row(*x)
+RequestBuilder.for_row = lambda *x, **y: time.sleep(0.5) or for_row(*x, **y)
 main()
 """
 
