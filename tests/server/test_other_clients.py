@@ -87,7 +87,8 @@ def test_guidellm_gets_the_lengths_that_it_asks_for(server, backbone, run, tmp_p
 
 @pytest.fixture
 def usual_server(archives):
-    with serving(*archives) as server:
+    # schemathesis does not take a 413 for a refusal of its longest lists.
+    with serving(*archives, "--max-body-bytes=20000000") as server:
         yield server
 
 
