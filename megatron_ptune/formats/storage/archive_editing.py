@@ -181,14 +181,20 @@ def _without_stale_traces(archive: Archive) -> Archive:
     return replace(archive, provenance=_general_provenance(archive))
 
 
+def tasks_of_the_run(archive: Archive) -> list[str]:
+    """Returns the tasks that the archive's own run has tuned, under their present names."""
+    tuned = _model(archive).get("new_tasks", ())
+    return [
+        name
+        for name, task in archive.tasks.items()
+        if {name, task.spec.template.former_name}.intersection(tuned)
+    ]
+
+
 def _general_provenance(archive: Archive) -> dict[str, Any]:
     """Returns how the archive's run tuned; or nothing, if none of that run's tasks is left."""
     model = _model(archive)
-    tuned = [
-        name
-        for name, task in archive.tasks.items()
-        if {name, task.spec.template.former_name}.intersection(model.get("new_tasks", ()))
-    ]
+    tuned = tasks_of_the_run(archive)
     if not tuned:
         return {}
     general = {key: model[key] for key in _GENERAL_KEYS if key in model}

@@ -72,7 +72,8 @@ def is_usable(question: str, opening: str, passage: str) -> bool:
     if not question.endswith("?") or len(question.split()) < _MIN_WORDS:
         return False
     stems = _STEM.findall(question.removeprefix(opening).casefold())
-    found = sum(stem in passage.casefold() for stem in stems)
+    folded = passage.casefold()
+    found = sum(stem in folded for stem in stems)
     return found > 0 and found >= _LEAST_SHARE_IN_PASSAGE * len(stems)
 
 

@@ -13,6 +13,7 @@ from megatron_ptune.formats.config_files.lasting_settings import lasting_setting
 from megatron_ptune.formats.config_files.named_files import matching_files
 from megatron_ptune.formats.importing import read_any_archive
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
+from megatron_ptune.formats.storage.archive_editing import tasks_of_the_run
 from megatron_ptune.formats.storage.origins import read_origins
 from megatron_ptune.model.methods.lora import Lora
 from megatron_ptune.tasks.objective import OBJECTIVES
@@ -49,7 +50,7 @@ def continuing_config(
         {} if data is None else files_by_split(data, output / "data" if output else cache_folder())
     )
     survey = survey_files(given, files["train_ds"]) if files else None
-    named = _tasks_of_the_run(archive) if survey is None else task_names(survey)
+    named = tasks_of_the_run(archive) if survey is None else task_names(survey)
     tasks = _tasks_with_rows(archive, given.model.new_tasks or named)
 
     earlier = _EarlierFiles(parent, archive, tasks)
@@ -88,14 +89,6 @@ def continuing_config(
     return ChosenConfig(written, f"continuing {first_few(model['new_tasks'])} of {parent}, on {on}")
 
 
-def _tasks_of_the_run(archive: Archive) -> list[str]:
-    """Returns the tasks that the archive's own run has tuned, under their present names."""
-    tuned = archive.provenance.get("model", {}).get("new_tasks", ())
-    return [
-        name for name, x in archive.tasks.items() if {name, x.spec.template.former_name} & {*tuned}
-    ]
-
-
 def _tasks_with_rows(archive: Archive, named: Sequence[str]) -> list[StoredTask]:
     if not named and len(archive.tasks) > 1:
         raise UserError(
@@ -103,8 +96,9 @@ def _tasks_with_rows(archive: Archive, named: Sequence[str]) -> list[StoredTask]
             "none. Give them a taskname, or add 'model.new_tasks=[NAME]'."
         )
     by_name = {x.spec.template.former_name: x for x in archive.tasks.values()} | archive.tasks
-    for name in (x for x in named if x not in by_name):
-        raise UserError(f"The parent has no task {name!r}. {suggest(name, archive.tasks)}")
+    for name in named:
+        if name not in by_name:
+            raise UserError(f"The parent has no task {name!r}. {suggest(name, archive.tasks)}")
     return [by_name[name] for name in named] or list(archive.tasks.values())
 
 
@@ -131,7 +125,7 @@ class _EarlierFiles:
         self._inputs = list(map(Path, read_origins(archive_path(parent).parent).inputs))
         self._found: dict[str, list[str]] = {}
         # An archive has the config of one run, but may have tasks of others.
-        known = _tasks_of_the_run(archive) if self._data else []
+        known = tasks_of_the_run(archive) if self._data else []
         if unknown := [x.spec.name for x in tasks if x.spec.name not in known]:
             self._data = {} if len(unknown) == len(tasks) else self._data
             logger.warning(
