@@ -72,7 +72,7 @@ class ParentsHoldOuts:
         rows = given + earlier.where(~np.isin(_inputs(earlier), _inputs(given)))
         rules, is_held, is_fair = {}, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
         for task, stored in self._rules.items():
-            rules[task] = own = list(filter(None, (self._bounded(x, task, given) for x in stored)))
+            rules[task] = own = list(filter(None, (self._bounded(x, task) for x in stored)))
             has_share = any((x.seed, x.share) == (seed, share) for x in own)
             has_rows = any(self._under(x, rows, task).any() for x in own)
             if share and not (has_share and has_rows):
@@ -85,16 +85,16 @@ class ParentsHoldOuts:
                 is_fair |= is_under & ~np.isin(_inputs(rows), _inputs(trained))
         return HeldOut(given.where(~is_held[: len(given)]), validation + rows.where(is_fair), rules)
 
-    def _bounded(self, rule: HoldOut, task: str, given: Examples) -> HoldOut | None:
+    def _bounded(self, rule: HoldOut, task: str) -> HoldOut | None:
         """Returns a rule with its bound, which an earlier release's parent has to have again."""
         if rule.below is not None:
             return rule
         if not (rows := self._earlier.of(task)):
-            logger.warning(
-                f"The parent of {task!r} does not say which rows it held out, so without its files "
-                "some may be trained on. Name them in model.data.parent_ds."
+            raise UserError(
+                f"Only its training files tell which rows the parent of {task!r} held out. Name "
+                "them in model.data.parent_ds, or set model.data.keep_held_out=false."
             )
-        below = _bound(self._keys(rule, rows or given.of(task), task), rule.share)
+        below = _bound(self._keys(rule, rows, task), rule.share)
         return None if below is None else rule._replace(below=below)
 
     def _under(self, rule: HoldOut, rows: Examples, task: str) -> NDArray[np.bool_]:

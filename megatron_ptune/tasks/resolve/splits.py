@@ -53,6 +53,8 @@ class Splits:
     blend: tuple[tuple[int, float], ...]
     """With `train_weights`, each source's count of training rows and its weight."""
     hold_outs: Mapping[str, Sequence[HoldOut]]
+    scored_files: Mapping[str, Sequence[str]]
+    """The splits in whose files each task has rows to score."""
 
 
 def token_cache_for(data: DataAccessConfig) -> TokenCache:
@@ -96,6 +98,11 @@ def load_splits(
                 + (advice if key else "")
             )
     validation, test = (load(split_sources(model, split)) for split in ("validation_ds", "test_ds"))
+    of_files = {"validation_ds": validation, "test_ds": test}
+    scored_files = {
+        task: [split for split, rows in of_files.items() if rows.is_of(task).any()]
+        for task in model.new_tasks
+    }
     if model.data.keep_held_out:
         data, rules = model.data, {name: parents.get(name, ()) for name in model.new_tasks}
         source = partial(FileSource, columns=data.columns, encoding=data.encoding)
@@ -110,7 +117,7 @@ def load_splits(
         held = hold_out(model.new_tasks, share, split_seed, given, validation)
     blend = _blend(model.data.train_weights, sources, held.training)
     validation, test = held.validation.without_earlier_turns(), test.without_earlier_turns()
-    return Splits(held.training, validation, test, given, blend, held.rules)
+    return Splits(held.training, validation, test, given, blend, held.rules, scored_files)
 
 
 def tasks_to_write_rows_for(model: ModelConfig) -> list[str]:

@@ -1,7 +1,6 @@
 """The config of `--from`: a stored task with its method and settings, on new rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,12 @@ from megatron_ptune.config.schema import Config
 from megatron_ptune.config.yaml_io import BACKBONE_KEY, load_settings
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
-from megatron_ptune.formats.config_files.named_files import matching_files
 from megatron_ptune.formats.importing import read_any_archive
-from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
+from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.archive_editing import tasks_of_the_run
-from megatron_ptune.formats.storage.origins import read_origins
 from megatron_ptune.model.methods.lora import Lora
 from megatron_ptune.tasks.objective import OBJECTIVES
-from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split, files_in_root
+from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.training.auto.config_writing import (
     ChosenConfig,
     default_hold_out,
@@ -25,6 +22,7 @@ from megatron_ptune.training.auto.config_writing import (
     survey_files,
     task_names,
 )
+from megatron_ptune.training.auto.earlier_files import EarlierFiles
 from megatron_ptune.training.auto.given_data import files_by_split, lasting_path
 from megatron_ptune.training.auto.task_choice import Settings
 from megatron_ptune.utils.cache import cache_folder
@@ -50,16 +48,23 @@ def continuing_config(
         {} if data is None else files_by_split(data, output / "data" if output else cache_folder())
     )
     survey = survey_files(given, files["train_ds"]) if files else None
-    named = tasks_of_the_run(archive) if survey is None else task_names(survey)
-    tasks = _tasks_with_rows(archive, given.model.new_tasks or named)
+    in_rows = tasks_of_the_run(archive) if survey is None else task_names(survey)
+    tasks = _tasks_with_rows(archive, given.model.new_tasks or in_rows)
 
-    earlier = _EarlierFiles(parent, archive, tasks)
+    earlier = EarlierFiles(parent, archive, tasks)
     # A task with a private text is left to the archive, which keeps it from task.yaml.
     listed = [x for x in tasks if not OBJECTIVES[x.spec.objective].private_options]
     own_splits = [x for x in SPLIT_NAMES if x != "train_ds" or survey is None]
     templates = [_template(x) | earlier.own(x, own_splits) for x in listed]
     rows: dict[str, Any] = {"keep_held_out": True, "parent_ds": earlier.trained_on()}
     rows["train_ds"] = sources = files.get("train_ds") or earlier.shared("train_ds")
+    asked = given.model.data
+    is_careful = asked.keep_held_out or "keep_held_out" not in asked.model_fields_set
+    if is_careful and survey is not None:
+        named = {"validation_ds": asked.validation_ds, "test_ds": asked.test_ds}
+        named["train_ds"] = asked.parent_ds
+        again = [x for x, names in named.items() if names or (x in files and x != "train_ds")]
+        earlier.check_held_out_is_known(again)
     for split in ("validation_ds", "test_ds"):
         rows[split] = list(dict.fromkeys([*earlier.shared(split), *files.get(split, ())]))
     if survey is None:
@@ -75,6 +80,13 @@ def continuing_config(
     elif survey is not None and not (given.model.data.validation_share or "validation_ds" in files):
         rows |= default_hold_out(given, survey.rows, has_validation=False)
 
+    if is_careful and not (asked.parent_ds or earlier.has_all_training_rows):
+        logger.warning(
+            f"The training files of {parent} are not here, so any row may have been trained on, "
+            "and no more are held out. To validate on others, give a validation file with --data."
+        )
+        rows["validation_share"] = model.setdefault("data", {})["validation_share"] = 0.0
+
     if all(task.tuning.has_default_rates for task in tasks):  # which the new run may then correct
         model["optim"] = {k: x for k, x in model.get("optim", {}).items() if not k.endswith("lr")}
     model |= _method(tasks[0], model) | {"task_templates": templates}
@@ -83,6 +95,7 @@ def continuing_config(
     length = default_length(given, None if survey is None else survey.rows)
     settings |= {"name": tasks[0].spec.name, "trainer": settings.get("trainer", {}) | length}
     config = load_settings(Config, as_literal(settings), overrides)
+    config = config.with_values({"model.new_tasks": tuple(model["new_tasks"])})  # no former name
     folder = {"exp_manager.explicit_log_dir": lasting_path(config.run_folder)}
     written = config.with_values(folder).model_dump(mode="json", exclude_unset=True)
     on = first_few(list(map(shown_name, sources))) or "questions about its text"
@@ -115,48 +128,3 @@ def _template(task: StoredTask) -> Settings:
     """Returns its settings, with those that follow from its rows left open to new ones."""
     opened = {"choices": "auto" if task.spec.choices else None, "tokens_to_generate": None}
     return {key: x for key, x in (task.spec.settings() | opened).items() if x is not None}
-
-
-class _EarlierFiles:
-    """The files that some of a parent's tasks were tuned on, as far as they can be found."""
-
-    def __init__(self, parent: str, archive: Archive, tasks: Sequence[StoredTask]) -> None:
-        self._tasks, self._data = tasks, archive.provenance.get("model", {}).get("data", {})
-        self._inputs = list(map(Path, read_origins(archive_path(parent).parent).inputs))
-        self._found: dict[str, list[str]] = {}
-        # An archive has the config of one run, but may have tasks of others.
-        known = tasks_of_the_run(archive) if self._data else []
-        if unknown := [x.spec.name for x in tasks if x.spec.name not in known]:
-            self._data = {} if len(unknown) == len(tasks) else self._data
-            logger.warning(
-                f"{parent} does not name the files that {first_few(unknown)} shared with its run. "
-                "Give any validation or test file with --data, or its rows may be trained on."
-            )
-
-    def shared(self, split: Split) -> list[str]:
-        names, root = self._data.get(split) or [], self._data.get("dataset_root")
-        with suppress(UserError):  # it may be on another's machine
-            names = files_in_root(Path(root).expanduser(), split) if root and not names else names
-        return self._there(names)
-
-    def own(self, task: StoredTask, splits: Iterable[Split]) -> dict[str, list[str]]:
-        found = {str(split): self._there(getattr(task.tuning, split)) for split in splits}
-        return {split: names for split, names in found.items() if names}
-
-    def trained_on(self) -> list[str]:
-        """Returns the training files whose rows show their task, and those of earlier parents."""
-        own = self._tasks[0].tuning.train_ds if len(self._tasks) == 1 else ()
-        others = self._there([*own, *self._data.get("parent_ds", ())])
-        return list(dict.fromkeys([*self.shared("train_ds"), *others]))
-
-    def _there(self, names: Sequence[str]) -> list[str]:
-        for name in (x for x in names if x not in self._found):
-            # A relative name is of the directory that the parent was run in.
-            places = [
-                str(x) for x in self._inputs if not Path(name).is_absolute() and x.match(name)
-            ]
-            there = [x for x in places or [name] if any(map(Path.exists, matching_files([x])))]
-            if not there:
-                logger.warning(f"{shown_name(name)} is not here, so its rows are left out.")
-            self._found[name] = list(map(lasting_path, there))
-        return [path for name in names for path in self._found[name]]

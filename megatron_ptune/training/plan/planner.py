@@ -99,7 +99,7 @@ def plan_run(
     custom = job.metric
     if custom is None and model.metric_function:
         custom = load_metric(model.metric_function, "model.metric_function")
-    parents = {} if restored is None else stored_hold_outs(restored)
+    parents = stored_hold_outs(restored) if restored and model.data.keep_held_out else {}
     splits = load_splits(
         model, encoders, split_seed, written_rows or {}, parents, keep_fields=sees_rows(custom)
     )
@@ -137,6 +137,7 @@ def plan_run(
         test=splits.test,
         split_seed=split_seed,
         hold_outs=splits.hold_outs,
+        scored_files=splits.scored_files,
         sampler=plan_sampler(config, open_settings, architecture, splits),
     )
     loop = loop_spec(config, open_settings, batch, data.sampler, hyperparameters.optimizer)

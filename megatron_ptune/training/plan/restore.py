@@ -152,6 +152,8 @@ def _task_lists(model: ModelConfig, archive: Archive) -> dict[str, Any]:
             f"There is no new task: the archive has {', '.join(archive.tasks)} already. Add a "
             "template, or name a task in model.new_tasks to go on tuning it."
         )
+    for name in (x for x in new_tasks if x not in given):
+        _check_stored(name, archive, "model.new_tasks")
     others = tuple(name for name in archive.tasks if name not in new_tasks)
     existing = model.existing_tasks or others
     for name in existing:

@@ -53,6 +53,7 @@ class RunData:
     test: Free[Examples]
     split_seed: Annotated[int, Key("model.split_seed")]
     hold_outs: Free[Mapping[str, Sequence[HoldOut]]]
+    scored_files: Free[Mapping[str, Sequence[str]]]
     sampler: Sampler
 
     def batch(self, consumed_samples: int) -> list[Row]:

@@ -65,6 +65,7 @@ def plan_record(
     for task in model.new_templates:
         inputs = _with_copies(task.model_dump(include={"init_from_task", *SPLIT_NAMES}), job.copies)
         inputs["hold_outs"] = data.hold_outs.get(task.taskname, ())
+        inputs["scored_files"] = data.scored_files.get(task.taskname, ())
         tuning = TuningRecord(method=prompts.method, step=0, **asdict(weights), **inputs)
         tasks[task.taskname] = StoredTask(prompts.tasks[task.taskname], tuning)
     config = overlaid(job.config.model_dump(mode="json"), to_jsonable_python(values))

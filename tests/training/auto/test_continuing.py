@@ -154,12 +154,43 @@ def test_an_earlier_releases_parent_has_its_share_held_out_again(tiny, tmp_path,
     del archive.provenance["model"]["split_seed"]
     task = archive.tasks["tickets"]
     archive.tasks["tickets"] = replace(
-        task, tuning=task.tuning.model_copy(update={"hold_outs": ()})
+        task, tuning=task.tuning.model_copy(update={"hold_outs": (), "scored_files": None})
     )
     write_archive(tmp_path / "old.ptune", archive)
     data = {"train": ROWS, "validation": OLD[:2]}
     train(None, SHORT | changes, parent=tmp_path / "old.ptune", data=data, output=tmp_path / "v2")
-    assert not texts(parent, "validation") & texts(tmp_path / "v2", "training")
+    held = texts(parent, "validation")
+    assert not held & texts(tmp_path / "v2", "training")
+
+    moved = (tmp_path / "tickets.jsonl").rename(tmp_path / "moved.jsonl")
+    again = {"parent": tmp_path / "old.ptune", "data": ROWS, "output": tmp_path / "v3"}
+    with pytest.raises(UserError, match="Name its train_ds files"):
+        train(None, SHORT | changes, **again)
+    train(None, SHORT | changes | {"model.data.parent_ds": [str(moved)]}, **again)
+    assert not held & texts(tmp_path / "v3", "training")
+
+
+@pytest.mark.parametrize("split", ["validation_ds", "test_ds"])
+@pytest.mark.parametrize("loss", ["rename", "merge", "move"])
+def test_a_scored_file_that_cannot_be_found_is_asked_for(tiny, tmp_path, split, loss):
+    held = Path(write_rows(tmp_path / "held.jsonl", NEW[:4]))
+    first = parent_of(tiny("gpt2"), tmp_path, **{f"model.data.{split}": [str(held)]})
+    trained, parent = texts(first, "training"), tmp_path / "edited.ptune"
+    if loss == "rename":
+        ptune("prompts", "rename", first, "tickets", "route", "--output", parent)
+    elif loss == "merge":
+        other = train(make_config(tmp_path / "other", tiny("gpt2")))
+        ptune("prompts", "merge", other, first, "--output", parent)
+    else:
+        parent, held = first, held.rename(tmp_path / "moved.jsonl")
+    given = SHORT | {"model.new_tasks": ["tickets"]}
+    again = {"parent": parent, "data": ROWS, "output": tmp_path / "v2"}
+    with pytest.raises(UserError, match=f"Name its {split} files in model.data.{split}"):
+        train(None, given, **again)
+    train(None, given | {f"model.data.{split}": [str(held)]}, **again)
+    assert not {row["text"] for row in NEW[:4]} & texts(tmp_path / "v2", "training")
+    assert not trained & texts(tmp_path / "v2", "validation")
+    train(None, given | {"model.data.keep_held_out": False}, **again | {"output": tmp_path / "v3"})
 
 
 def test_no_generation_validates_on_what_an_earlier_one_trained_on(tiny, tmp_path):
