@@ -39,17 +39,16 @@ def continuing_config(
 ) -> ChosenConfig:
     """Returns the config that goes on tuning a run's or an archive's tasks, with `overrides`."""
     archive = read_any_archive(parent, [x for x in overrides if x.startswith(BACKBONE_KEY)])
-    settings = lasting_settings(archive.provenance)
-    model = settings.setdefault("model", {})
-    model["restore_path"] = lasting_path(parent)
-    general = [x for x in overrides if not x.lstrip("+").startswith("model.task_templates")]
-    given = load_settings(Config, as_literal(settings), general)
+    settings, given = _inherited(parent, archive.provenance, overrides)
     files = (
         {} if data is None else files_by_split(data, output / "data" if output else cache_folder())
     )
     survey = survey_files(given, files["train_ds"]) if files else None
     in_rows = tasks_of_the_run(archive) if survey is None else task_names(survey)
     tasks = _tasks_with_rows(archive, given.model.new_tasks or in_rows)
+    if not any(task.spec.name in tasks_of_the_run(archive) for task in tasks):  # it was merged in
+        settings, given = _inherited(parent, {}, overrides)
+    model = settings["model"]
 
     earlier = EarlierFiles(parent, archive, tasks)
     # A task with a private text is left to the archive, which keeps it from task.yaml.
@@ -100,6 +99,16 @@ def continuing_config(
     written = config.with_values(folder).model_dump(mode="json", exclude_unset=True)
     on = first_few(list(map(shown_name, sources))) or "questions about its text"
     return ChosenConfig(written, f"continuing {first_few(model['new_tasks'])} of {parent}, on {on}")
+
+
+def _inherited(
+    parent: str, provenance: Mapping[str, Any], overrides: Sequence[str]
+) -> tuple[Settings, Config]:
+    """Returns the settings of the parent's run, and their config with the general overrides."""
+    settings = lasting_settings(provenance)
+    settings.setdefault("model", {})["restore_path"] = lasting_path(parent)
+    general = [x for x in overrides if not x.lstrip("+").startswith("model.task_templates")]
+    return settings, load_settings(Config, as_literal(settings), general)
 
 
 def _tasks_with_rows(archive: Archive, named: Sequence[str]) -> list[StoredTask]:
