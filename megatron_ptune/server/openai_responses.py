@@ -65,18 +65,18 @@ class CompletionChoice(Choice):
 
 
 class FunctionCall(BaseModel):
-    """A function's name, and its arguments as JSON text."""
+    """A function's name, and its arguments as JSON text. Later chunks have only more of those."""
 
-    name: str
+    name: str | None = Field(default=None, exclude_if=_is_none)
     arguments: str
 
 
 class ToolCall(BaseModel):
-    """One of a turn's calls."""
+    """One of a turn's calls. In a stream, only its first chunk has the id and the type."""
 
     index: int
-    id: str
-    type: Literal["function"] = "function"
+    id: str | None = Field(default=None, exclude_if=_is_none)
+    type: Literal["function"] | None = Field(default=None, exclude_if=_is_none)
     function: FunctionCall
 
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import base64
-import json
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar
@@ -17,6 +15,7 @@ from megatron_ptune.inference.engine.step_output import ScoredToken, StepOutput
 from megatron_ptune.server import openai_responses as wire
 from megatron_ptune.server.api_errors import ApiError
 from megatron_ptune.server.broker import Job
+from megatron_ptune.server.call_deltas import CallDeltas, new_id
 from megatron_ptune.server.openai_requests import (
     CompletionBody,
     EmbeddingBody,
@@ -39,10 +38,17 @@ class _Answer:
         self._sent = 0
         self._reasoning, self._reasoning_sent = "", 0
         self._spelling = TextTokens()
+        self._call_deltas = CallDeltas()
+        self.calls: list[wire.ToolCall] = []
+        """What its latest output adds to its calls."""
 
     def add(self, output: StepOutput) -> None:
         self.result = result = output.result
-        self._text = self._text + output.text if result is None else result.text
+        self.calls = self._call_deltas.take(output)
+        if result is None or self._call_deltas.is_cut_off:
+            self._text += output.text
+        else:
+            self._text = result.text
         self._reasoning = (result and result.reasoning) or self._reasoning + output.reasoning
         self._spelling.skipped = output.text_start
         self._tokens += output.tokens
@@ -199,7 +205,7 @@ class ChatWriter(ReplyWriter):
     def _choice(self, answer: _Answer, message_key: str) -> dict[str, Any]:
         is_first, top = answer.is_unsent, self._body.likeliest
         text, tokens = answer.take()
-        calls = [] if answer.result is None else wire_calls(answer.result)
+        calls = answer.calls
         message = wire.Message(
             role="assistant" if is_first else None,
             content=(text or None) if calls else text,
@@ -208,21 +214,6 @@ class ChatWriter(ReplyWriter):
         )
         logprobs = None if top is None else self._speller.for_chat(tokens, top)
         return answer.outcome() | {message_key: message, "logprobs": logprobs}
-
-
-def new_id(prefix: str) -> str:
-    """Returns a random id."""
-    return f"{prefix}{uuid.uuid4().hex}"
-
-
-def wire_calls(result: Generation) -> list[wire.ToolCall]:
-    """Returns an answer's calls, each with a new id."""
-    calls = []
-    for index, call in enumerate(result.tool_calls or ()):
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        function = wire.FunctionCall(name=call["function"]["name"], arguments=arguments)
-        calls.append(wire.ToolCall(index=index, id=new_id("call_"), function=function))
-    return calls
 
 
 async def embeddings_reply(body: EmbeddingBody, job: Job, fingerprint: str) -> wire.Embeddings:

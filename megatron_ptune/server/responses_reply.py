@@ -10,7 +10,8 @@ from megatron_ptune.config.specs.generation_result import Generation
 from megatron_ptune.inference.engine.step_output import StepOutput
 from megatron_ptune.server.api_errors import ApiError
 from megatron_ptune.server.broker import Job
-from megatron_ptune.server.replies import new_id, wire_calls
+from megatron_ptune.server.call_deltas import CallDeltas, new_id
+from megatron_ptune.server.openai_responses import ToolCall
 from megatron_ptune.server.responses_request import ResponsesBody
 
 Json = dict[str, Any]
@@ -24,7 +25,7 @@ class ResponseWriter:
     """Builds a response's items from its one answer, and the events that tell of each change."""
 
     def __init__(self, body: ResponsesBody, job: Job, fingerprint: str) -> None:
-        self._job, self._items = job, list[Json]()
+        self._job, self._items, self._calls = job, list[Json](), CallDeltas()
         given = body.model_dump(by_alias=True, exclude_none=True)
         self._response: Json = {
             "id": new_id("resp_"),
@@ -63,17 +64,21 @@ class ResponseWriter:
                 yield event
 
     def _changes(self, output: StepOutput) -> Iterator[Json]:
-        result = output.result
+        result, calls = output.result, self._calls.take(output)
         reasoning, text = output.reasoning, output.text
-        if result is not None:
+        if result is not None and not self._calls.is_cut_off:
             reasoning = (result.reasoning or "")[self._written("reasoning") :]
             text = result.text[self._written("message") :]
+        for call in (x for x in calls if x.id is None):  # which goes on from an earlier output
+            yield from self._add_call(call)
         if reasoning:
             yield from self._add_text("reasoning", reasoning)
         if text or (result and not (result.tool_calls or result.text)):
             yield from self._add_text("message", text)
+        for call in (x for x in calls if x.id is not None):
+            yield from self._add_call(call)
         if result is not None:
-            yield from self._end(result)
+            yield from self._end(result, output)
 
     def _written(self, kind: str) -> int:
         return sum(len(x["content"][0]["text"]) for x in self._items if x["type"] == kind)
@@ -81,7 +86,7 @@ class ResponseWriter:
     def _add_text(self, kind: str, text: str) -> Iterator[Json]:
         prefix, part_type = _TEXT_ITEMS[kind]
         if not self._items or self._items[-1]["type"] != kind:
-            yield from self._close_text("completed")
+            yield from self._close("completed")
             item: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield self._open({"id": new_id(f"{prefix}_"), "type": kind, "content": [], **item})
             part: Json = {"type": part_type, "text": ""}
@@ -92,33 +97,27 @@ class ResponseWriter:
         self._items[-1]["content"][0]["text"] += text
         yield self._of_item(f"{part_type}.delta", content_index=0, delta=text, logprobs=[])
 
-    def _close_text(self, status: str) -> Iterator[Json]:
-        if self._items:
-            (part,) = self._items[-1]["content"]
-            done = f"{part['type']}.done"
-            yield self._of_item(done, content_index=0, text=part["text"], logprobs=[])
-            yield self._of_item("content_part.done", content_index=0, part=part)
-            yield self._close(status)
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        if call.id is not None:
+            yield from self._close("completed")
+            item = {"type": "function_call", "call_id": call.id, "name": call.function.name}
+            yield self._open({"id": new_id("fc_"), **item, "arguments": ""})
+        self._items[-1]["arguments"] += call.function.arguments
+        yield self._of_item("function_call_arguments.delta", delta=call.function.arguments)
 
-    def _end(self, result: Generation) -> Iterator[Json]:
+    def _end(self, result: Generation, output: StepOutput) -> Iterator[Json]:
         is_cut = result.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
-        yield from self._close_text(status)
-        for call in wire_calls(result):
-            name, arguments = call.function.name, call.function.arguments
-            item = {"type": "function_call", "call_id": call.id, "name": name, "arguments": ""}
-            yield self._open({"id": new_id("fc_"), **item})
-            self._items[-1]["arguments"] = arguments
-            yield self._of_item("function_call_arguments.delta", delta=arguments)
-            yield self._of_item("function_call_arguments.done", name=name, arguments=arguments)
-            yield self._close("completed")
+        yield from self._close(status)
         given, written = self._job.requests[0].input.prompt_tokens, len(result.tokens)
         self._response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
                 "input_tokens": given,
+                "input_tokens_details": {"cached_tokens": output.reused_tokens},
                 "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": output.reasoning_tokens},
                 "total_tokens": given + written,
             },
             "probabilities": result.probabilities,
@@ -131,9 +130,21 @@ class ResponseWriter:
         self._items.append(item | {"status": "in_progress"})
         return self._of_item("output_item.added", item=self._items[-1])
 
-    def _close(self, status: str) -> Json:
-        self._items[-1]["status"] = status
-        return self._of_item("output_item.done", item=self._items[-1])
+    def _close(self, status: str) -> Iterator[Json]:
+        """Ends the latest item, if there is one."""
+        if not self._items:
+            return
+        item = self._items[-1]
+        if item["type"] == "function_call":
+            fields = {key: item[key] for key in ("name", "arguments")}
+            yield self._of_item("function_call_arguments.done", **fields)
+        else:
+            (part,) = item["content"]
+            done = f"{part['type']}.done"
+            yield self._of_item(done, content_index=0, text=part["text"], logprobs=[])
+            yield self._of_item("content_part.done", content_index=0, part=part)
+        item["status"] = status
+        yield self._of_item("output_item.done", item=item)
 
     def _of_item(self, event: str, **fields: Any) -> Json:
         """Returns an event of the latest item."""

@@ -37,6 +37,8 @@ def parts(choice):
         ("Hi", {}, (None, "Hello.", [], "stop")),
         ("Both?", {}, (None, "Wait.", ["Looe", "Wick"], "tool_calls")),
         ("Both?", {"parallel_tool_calls": False}, (None, "Wait.", ["Looe"], "tool_calls")),
+        ("Both?", {"tools": STRICT}, (None, "Wait.", ["Looe", "Wick"], "tool_calls")),
+        ("Tide?", {"tool_choice": NAMED}, (None, None, ["Looe"], "tool_calls")),
         ("Tide?", {"tool_choice": "none"}, (None, "No idea.", [], "stop")),
         ("Moon?", {}, (None, "<fn>moon<with>{}", [], "stop")),
         ("Port?", {}, (None, None, ["Rye"], "tool_calls")),
@@ -56,6 +58,23 @@ def test_a_reply_has_the_same_parts_whole_and_streamed(agent, model, question, o
     for chunk in agent.client.chat.completions.create(**body, stream=True):
         state.handle_chunk(chunk)
     assert parts(state.current_completion_snapshot.choices[0]) == expected
+
+
+@pytest.mark.parametrize(("limit", "reason"), [(80, "tool_calls"), (12, "length")])
+def test_a_bound_call_is_streamed_as_it_is_written(agent, limit, reason):
+    options = {"tools": TOOLS, "tool_choice": NAMED, "max_tokens": limit, "stream": True}
+    choices = [x.choices[0] for x in agent.chat("caller", turns("Tide?"), **options)]
+    first, *others = (call for x in choices for call in x.delta.tool_calls or ())
+    assert (first.function.name, first.type, choices[-1].finish_reason) == (
+        "tide",
+        "function",
+        reason,
+    )
+    assert {(x.id, x.function.name, x.index) for x in others} == {(None, None, 0)}
+    arguments = "".join(x.function.arguments for x in (first, *others))
+    assert '{"port": "Looe"}'.startswith(arguments)
+    assert arguments.endswith("}") == (reason == "tool_calls")
+    assert not any(x.delta.content for x in choices)
 
 
 def test_a_call_is_answered_and_its_result_is_read(agent):
@@ -185,7 +204,12 @@ def test_responses_have_calls_results_and_reasoning_as_items(agent, streams):
     assert respond(agent, streams, input=[*turns("Tide?"), call, result]).output_text == "At six."
     both = respond(agent, streams, input="Both?").output
     assert [x.type for x in both] == ["message", "function_call", "function_call"]
-    reasoning, message = respond(agent, streams, input="Sum?").output
+    (bound,) = respond(agent, streams, input="Tide?", tool_choice="required").output
+    assert (bound.arguments, bound.status) == (call.arguments, "completed")
+    response = respond(agent, streams, input="Sum?")
+    (reasoning, message), usage = response.output, response.usage
+    assert 0 < usage.input_tokens_details.cached_tokens < usage.input_tokens
+    assert 1 < usage.output_tokens - usage.output_tokens_details.reasoning_tokens < 6
     assert (reasoning.content[0].text, message.content[0].text) == ("Six sevens.", "42")
 
 

@@ -153,4 +153,12 @@ class Templates:
         pieces.append(text.news(whole))
         assert "".join(x.text for x in pieces) == whole.text
         assert "".join(x.reasoning for x in pieces) == whole.reasoning
+        self.streamed = streamed = [[] for _ in whole.calls]
+        for piece in pieces:
+            for number, (name, arguments) in enumerate(piece.call_texts):
+                assert name == whole.calls[number]["function"]["name"]
+                streamed[number] += filter(None, [arguments])
+        assert [json.loads("".join(x)) for x in streamed] == [
+            x["function"]["arguments"] for x in whole.calls
+        ]
         return whole

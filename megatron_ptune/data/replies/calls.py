@@ -4,9 +4,11 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ptune.data.replies.forms import (
     ID,
@@ -34,6 +36,18 @@ _JSON_TYPES = {
 }
 
 
+class CallText(NamedTuple):
+    """A function's name, and as much of its arguments' JSON as there is so far."""
+
+    name: str
+    arguments: str
+
+    @classmethod
+    def of(cls, call: Message) -> "CallText":
+        function = call["function"]
+        return cls(function["name"], _dumped(function["arguments"]))
+
+
 class _NoCallError(Exception):
     """The text is not what the form has in this place."""
 
@@ -57,6 +71,20 @@ def read_calls(text: str, start: int, form: ReplyForm) -> tuple[list[Message], i
     return closed
 
 
+def begun_calls(text: str, start: int, form: ReplyForm, *, is_whole: bool) -> list[CallText]:
+    """Returns the calls from `start` on, the last perhaps unfinished. A grammar must bind them."""
+    assert form.calls is not None
+    reader, calls = _CallReader(text, start, form.calls, form), []
+    with suppress(_NoCallError):
+        lead: str | None = form.calls.opening
+        while lead is not None:
+            reader.take(_loosely(lead))
+            calls.append(copy(reader).begun_call(is_whole=is_whole))
+            reader.call()
+            lead = form.calls.between
+    return calls
+
+
 class _CallReader:
     def __init__(self, text: str, place: int, calls: CallForm, form: ReplyForm) -> None:
         self._text, self._place = text, place
@@ -75,7 +103,7 @@ class _CallReader:
         name, form = self.take(_header(self._form.header)).groupdict().get("name"), self._form
         arguments: Any
         if isinstance(form.arguments, Parameters):
-            arguments = self._parameters(form.arguments, self._functions.get(name or "", {}))
+            arguments = dict(self._parameters(form.arguments, name))
         elif isinstance(form.arguments, Envelope):
             name, arguments = _opened(self._json_object(), form.arguments)
         else:
@@ -85,6 +113,32 @@ class _CallReader:
             raise _NoCallError
         return as_openais({"name": name, "arguments": arguments})
 
+    def begun_call(self, *, is_whole: bool) -> CallText:
+        name, form = self.take(_header(self._form.header)).groupdict().get("name"), self._form
+        if isinstance(form.arguments, Parameters):
+            return CallText(name or "", self._begun_parameters(form.arguments, name, is_whole))
+        if isinstance(form.arguments, Envelope):
+            key, other = (_loosely(f'"{x}":') for x in form.arguments[:2])
+            name = json.loads(self.take(rf'\s*\{{{key}\s*("(?:[^"\\]|\\.)*")\s*,{other}')[1])
+        start = self.take(r"\s*(?=\{)").end()
+        try:
+            self._json_object()
+        except _NoCallError:
+            return CallText(name or "", self._text[start:])
+        return CallText(name or "", self._text[start : self._place])
+
+    def _begun_parameters(self, form: Parameters, name: str | None, is_whole: bool) -> str:
+        """Returns the JSON of the finished ones. Before the first, the name may yet go on."""
+        members, is_closed = [], False
+        with suppress(_NoCallError):
+            for key, value in self._parameters(form, name):
+                members.append(f"{_dumped(key)}: {_dumped(value)}")
+            ends = (x for x in (self._form.closing, self._form.between) if x is not None)
+            is_closed = any(self.peek(_loosely(x)) for x in ends if x.strip() or is_whole)
+        if not (members or is_closed):
+            raise _NoCallError
+        return "{" + ", ".join(members) + "}" * is_closed
+
     def _json_object(self) -> dict[str, Any]:
         self.take(r"\s*(?=\{)")
         try:
@@ -93,19 +147,19 @@ class _CallReader:
             raise _NoCallError from None
         return dict(value)
 
-    def _parameters(self, form: Parameters, schema: Schema) -> dict[str, Any]:
-        arguments, properties = dict[str, Any](), properties_of(schema)
+    def _parameters(self, form: Parameters, name: str | None) -> Iterator[tuple[str, Any]]:
+        schema, lead = self._functions.get(name or "", {}), ""
+        properties = properties_of(schema)
         text, other = _before_value(form.around_text[0]), _before_value(form.around_other[0])
         start = f"{_loosely(form.before_key)}(?P<key>{_KEY})(?:(?P<text>{text})|{other})"
-        while found := self.peek(_loosely(form.separator if arguments else "") + start):
-            self._place, key = found.end(), found["key"].strip()
+        while found := self.peek(lead + start):
+            self._place, key, lead = found.end(), found["key"].strip(), _loosely(form.separator)
             is_text = found["text"] is not None
             value = self._up_to((form.around_text if is_text else form.around_other)[1])
             if text == other:
-                arguments[key] = _typed(value, alternatives(properties.get(key, {}), schema))
+                yield key, _typed(value, alternatives(properties.get(key, {}), schema))
             else:
-                arguments[key] = value if is_text else _literal(value)
-        return arguments
+                yield key, value if is_text else _literal(value)
 
     def _up_to(self, literal: str) -> str:
         """A text keeps its own white space, so only the form's is taken off."""
@@ -176,6 +230,10 @@ def _literal(text: str) -> Any:
             if _is_json(value) and type(value) in (str, *_JSON_TYPES):
                 return value
     raise _NoCallError
+
+
+def _dumped(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_json(value: Any) -> bool:

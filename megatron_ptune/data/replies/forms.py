@@ -91,6 +91,8 @@ class ReplyForm:
     """What the template expects after this prompt, which may have opened the reasoning already."""
     functions: Mapping[str, Schema] = field(default_factory=dict)
     """The schema of each tool's arguments. If there is none, a call may have any name."""
+    binds_calls: bool = False
+    """Whether a grammar makes each call valid, so that one can be streamed before its end."""
     has_one_call: bool = False
     """Whether any calls after the first are dropped."""
 

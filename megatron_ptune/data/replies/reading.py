@@ -1,11 +1,13 @@
 """Parting a reply into its reasoning, its text and its tool calls, whole or as it is written."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from megatron_ptune.data.replies.calls import read_calls
-from megatron_ptune.data.replies.forms import MARK, ReplyForm
+from megatron_ptune.data.replies.calls import CallText, begun_calls, read_calls
+from megatron_ptune.data.replies.forms import MARK, Parameters, ReplyForm
 from megatron_ptune.data.tokenization.template_forms import Message
 from megatron_ptune.utils.prefixes import start_of_any
+
+_Call = TypeVar("_Call")
 
 
 class Reply(NamedTuple):
@@ -18,19 +20,23 @@ class Reply(NamedTuple):
     """Whether the text has something that opens as a call does."""
     text_start: int = 0
     """How many characters the model wrote before the text."""
+    call_texts: tuple[CallText, ...] = ()
+    """What can be streamed of its calls. That includes a bound one which is cut off."""
 
 
 def read_reply(marked: str, form: ReplyForm, *, is_whole: bool) -> Reply:
     """Returns the parts of a marked reply.
 
     Of one that is not whole, it returns the reasoning and the text that the rest cannot change.
-    Calls wait for the end, since one that turns out invalid is text.
+    A call that no grammar binds waits for its end, since an invalid one is text.
     """
     reasoning, rest = _after_reasoning(marked, form, is_whole)
     if form.keeps_calls_as_text:
         reply = Reply(form.spelled(rest))
     else:
         reply = _with_calls(rest, form) if is_whole else Reply(_unmarked(_before_calls(rest, form)))
+    if form.calls is not None and not form.keeps_calls_as_text:
+        reply = reply._replace(call_texts=_kept(_call_texts(rest, form, reply, is_whole), form))
     skipped = len(_unmarked(marked[: len(marked) - len(rest)]))
     return reply._replace(reasoning=_unmarked(reasoning).strip(), text_start=skipped)
 
@@ -76,7 +82,20 @@ def _with_calls(text: str, form: ReplyForm) -> Reply:
     return Reply(_unmarked(before) + left, "", _kept(calls, form), trigger in rest)
 
 
-def _kept(calls: list[Message], form: ReplyForm) -> tuple[Message, ...]:
+def _call_texts(text: str, form: ReplyForm, reply: Reply, is_whole: bool) -> list[CallText]:
+    assert form.calls is not None
+    trigger = form.calls.trigger
+    if form.binds_calls and trigger in text:
+        return begun_calls(text, text.index(trigger), form, is_whole=is_whole)
+    calls = list(reply.calls)
+    has_clear_end = form.calls.closing.strip() or not isinstance(form.calls.arguments, Parameters)
+    # Without a trigger, any later text would make the call a part of it.
+    if not is_whole and trigger and trigger in text and has_clear_end:
+        calls, _ = read_calls(text, text.index(trigger), form)
+    return list(map(CallText.of, calls))
+
+
+def _kept(calls: list[_Call], form: ReplyForm) -> tuple[_Call, ...]:
     return tuple(calls[:1] if form.has_one_call else calls)
 
 

@@ -1,5 +1,6 @@
 """An answer's text as it is written: where it stops, and how much of it is certain."""
 
+from itertools import chain, repeat
 from typing import Protocol
 
 from megatron_ptune.data.replies.reading import Reply, read_reply
@@ -7,6 +8,7 @@ from megatron_ptune.inference.engine.requests import Request
 from megatron_ptune.utils.prefixes import start_of_any
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_TAG = 128
 
 
 class TextDecoder(Protocol):
@@ -28,7 +30,10 @@ class AnswerText:
         """The characters of the first `min_tokens`, within which no stop string counts."""
         self._streamed = 0, 0
         """How many characters of the text, and of the reasoning."""
+        self._streamed_calls: list[int] = []
+        """How many characters of each call's arguments."""
         self._stop: int | None = None
+        self._reasoning_end: int | None = None
         self._form = form = request.input.reply
         self._marks = {token.id: mark for mark, token in form.marks.items()} if form else {}
         self._marked_places: list[tuple[int, str]] = []
@@ -38,9 +43,17 @@ class AnswerText:
     def has_stopped(self) -> bool:
         return self._stop is not None
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many tokens it has up to the end of its reasoning, if it has any."""
+        return self._reasoning_end or self._tokens
+
     def add(self, token: int) -> None:
         self._decoder.add(token)
         self._tokens += 1
+        if self._form is not None and self._reasoning_end is None:
+            latest = self._decoder.text[-_LONGEST_TAG:] + self._marks.get(token, "")
+            self._reasoning_end = self._tokens if self._form.reasoning.closing in latest else None
         if token in self._marks:
             self._marked_places.append((len(self._decoder.text), self._marks[token]))
         if not self._params.stop_strings:
@@ -59,13 +72,20 @@ class AnswerText:
         return self._trimmed(reply)
 
     def news(self, whole: Reply | None = None) -> Reply:
-        """Returns the text and the reasoning that have become certain since the last call.
+        """Returns the text, reasoning and calls that have become certain since the last call.
 
-        The pieces add up to those of the `whole` answer.
+        The pieces add up to those of the `whole` answer, but a cut-off call is not text too.
         """
         reply, (text, reasoning) = whole or self._certain(), self._streamed
+        if whole is not None and len(whole.call_texts) > len(whole.calls):
+            reply = reply._replace(text=self._certain().text)
         self._streamed = max(text, len(reply.text)), max(reasoning, len(reply.reasoning))
-        return reply._replace(text=reply.text[text:], reasoning=reply.reasoning[reasoning:])
+        sent = chain(self._streamed_calls, repeat(0))
+        calls = tuple(x._replace(arguments=x.arguments[next(sent) :]) for x in reply.call_texts)
+        self._streamed_calls = [len(x.arguments) for x in reply.call_texts]
+        return reply._replace(
+            text=reply.text[text:], reasoning=reply.reasoning[reasoning:], call_texts=calls
+        )
 
     def _certain(self) -> Reply:
         text, request = self._decoder.text.rstrip(_INCOMPLETE), self._request

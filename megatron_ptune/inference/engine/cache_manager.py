@@ -279,6 +279,8 @@ class CacheManager:
         )
         self.allocations[sequence] = allocation
         self.reused_tokens += start
+        if sequence.reused_tokens is None:
+            sequence.reused_tokens = start
         return allocation
 
     def _slots_for_beams(self, joining: CachedSequence) -> int:

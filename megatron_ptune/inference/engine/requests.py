@@ -102,6 +102,11 @@ class RequestBuilder:
         head, grammar, frame = self.encoder.answer_head, self._params.grammar, ""
         if encoded.reply is not None:
             form = _under_choice(encoded.reply, tools)
+            # An answer's JSON could open as a call does, and a stop string could break one off.
+            is_sure = (
+                tools.mode == "required" or grammar is None
+            ) and not self._params.stop_strings
+            form = replace(form, binds_calls=tools.binds and is_sure)
             encoded, head = replace(encoded, reply=form), form.head
             frame = reply_frame(form, tools, self._tail, has_answer=grammar is not None)
         if frame:

@@ -30,6 +30,8 @@ class SequenceState:
 
     def __init__(self, request_id: Hashable, request: Request) -> None:
         self.request_id, self.request = request_id, request
+        self.reused_tokens: int | None = None
+        """How many tokens it found in the cache when it first ran."""
 
 
 class DecodeSequence(SequenceState):
@@ -149,6 +151,9 @@ class DecodeSequence(SequenceState):
             result,
             reasoning=news.reasoning,
             text_start=(whole or news).text_start,
+            calls=news.call_texts,
+            reused_tokens=self.reused_tokens or 0,
+            reasoning_tokens=self._text.reasoning_tokens if whole and whole.reasoning else 0,
         )
 
     def _add(self, token: int) -> FinishReason | None:
@@ -220,4 +225,7 @@ class ScoreSequence(SequenceState):
             probabilities=probabilities,
             truncated=self.request.input.truncated,
         )
-        return StepOutput(self.request_id, by_choice[best], best, result=result)
+        reused = self.reused_tokens or 0
+        return StepOutput(
+            self.request_id, by_choice[best], best, result=result, reused_tokens=reused
+        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megatron_ptune.config.specs.generation_result import Generation
+from megatron_ptune.data.replies.calls import CallText
 from megatron_ptune.data.rows import RawStates
 from megatron_ptune.utils.errors import PtuneError
 
@@ -47,6 +48,12 @@ class StepOutput:
     """If the request streams, what has become certain of the answer's reasoning."""
     text_start: int = 0
     """How many characters the model wrote before the answer's text, once there is any."""
+    calls: Sequence[CallText] = ()
+    """If the request streams, each call so far, with only what is new of its arguments."""
+    reused_tokens: int = 0
+    """How many of the input's tokens were found in the cache."""
+    reasoning_tokens: int = 0
+    """With the result, how many of its tokens are reasoning."""
 
     @property
     def is_last(self) -> bool:

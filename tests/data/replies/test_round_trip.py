@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from megatron_ptune.inference.engine.reply_grammar import ToolChoice
 from tests.support.call_templates import (
     CALLS,
     ONE_CALL_ALONE,
@@ -42,11 +43,13 @@ def read(templates, form, turn, change=lambda text: text):
     return templates.read(builder.for_row(templates.question(TOOLS)), tokens)
 
 
+@pytest.mark.parametrize("is_bound", [False, True])
 @pytest.mark.parametrize(("seed", "form"), list(enumerate(CALLS)))
-def test_a_turn_is_read_as_it_was_written(templates, seed, form):
+def test_a_turn_is_read_as_it_was_written(templates, seed, form, is_bound):
     random, reasoning = Random(seed), list(REASONING)[seed % len(REASONING)]
     builder = templates.builder(template_of(CALLS[form], reasoning))
-    request = builder.for_row(templates.question(TOOLS))
+    choice = ToolChoice(strict=frozenset(["tide"] * is_bound))
+    request = builder.for_row(templates.question(TOOLS), tools=choice)
 
     def draw_call():
         keys = random.sample(list(VALUES), random.randint(0, 4))
@@ -63,6 +66,9 @@ def test_a_turn_is_read_as_it_was_written(templates, seed, form):
         reply = templates.read(request, templates.learned(builder, turn, TOOLS))
         assert (reply.reasoning, reply.text, list(reply.calls)) == (thought, text, calls)
         assert not reply.has_invalid_call
+        for one, pieces in zip(calls, templates.streamed, strict=True):
+            if len(one["function"]["arguments"]) > 1:
+                assert (len(pieces) > 1) == is_bound
 
 
 @pytest.mark.parametrize("form", CALLS)
