@@ -77,6 +77,7 @@ def train(
     output: PathLike | None = None,
     teacher_prompt_file: PathLike | None = None,
     parent: PathLike | None = None,
+    reward: str | None = None,
     metric: MetricFunction | None = None,
     callbacks: Iterable[Callback] = (),
 ) -> Path:
@@ -87,6 +88,7 @@ def train(
     `method` chooses what trains: `prompt`, `prefix`, `lora` or `prefix+lora`.
     With `teacher_prompt_file` the prompt is distilled from that text, and `data` is optional.
     With `parent`, a run or an archive, its tasks go on being tuned with its settings.
+    With `reward`, a FILE.py:NAME or a metric, the task learns from the rewards of its own answers.
 
     A run that is already in the folder is resumed, or with `restart` set aside. A mistake in the
     config or the data raises UserError; a signal or the time limit raises RunInterruptedError,
@@ -105,6 +107,7 @@ def train(
         output=output,
         teacher_prompt_file=teacher_prompt_file,
         parent=parent,
+        reward=reward,
     )
     return launch(replace(job, **hooks), restart=restart)
 

@@ -68,6 +68,8 @@ def _check_training_source(command: Command, options: Namespace) -> None:
             )
         if options.method is not None:
             command.flags.error("with --config, set model.virtual_prompt_style and model.lora")
+        if options.reward is not None:
+            command.flags.error("with --config, set the task's objective and reward_function")
         if options.teacher_prompt_file:
             command.flags.error("with --config, name the text in its task's teacher_prompt_file")
         return

@@ -125,6 +125,7 @@ def _run_commands() -> tuple[Command, ...]:
         )
         add("--method", help="with no config: prompt, prefix, lora or prefix+lora")
         add("--teacher-prompt", dest="teacher_prompt_file", metavar="FILE", help="a text to distil")
+        add("--reward", metavar="FILE.py:NAME", help="a function or a metric to learn from")
         add("--from", dest="parent", metavar="RUN", help="a run or an archive to go on tuning")
         add("--output", metavar="RUN", help="the run's folder")
     for command in (train, sweep):

@@ -21,7 +21,7 @@ from megatron_ptune.data.records import BadRowError
 from megatron_ptune.formats.config_files.nemo_predict import PredictConfig
 from megatron_ptune.formats.storage.overwriting import FilesInUse, refuse_if_in_use
 from megatron_ptune.inference.evaluation.comparison import Contender, compare_tasks
-from megatron_ptune.inference.evaluation.custom_metric import MetricFunction, load_metric
+from megatron_ptune.inference.evaluation.custom_metric import MetricFunction
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.inference.loading.model_plan import (
     ModelPlan,
@@ -39,6 +39,7 @@ from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.hub import hub_name
 from megatron_ptune.utils.logs import get_logger, is_first_rank, printable
 from megatron_ptune.utils.text_files import with_nulls
+from megatron_ptune.utils.user_functions import load_function
 
 logger = get_logger(__name__)
 
@@ -159,7 +160,7 @@ def compare(options: Namespace) -> None:
 
 def _metric_in(options: Namespace) -> MetricFunction | None:
     """Returns the function that `--metric` names, if it is given."""
-    return None if options.metric is None else load_metric(options.metric, "--metric")
+    return None if options.metric is None else load_function(options.metric, "--metric")
 
 
 def _overrides_of(config: PredictConfig, backbone: str | None) -> list[str]:

@@ -45,9 +45,13 @@ def check(options: Namespace) -> None:
         rows, teacher = (options.data, options.target, options.inputs), options.teacher_prompt_file
         resumed = None if options.output is None else Path(options.output).expanduser()
         if options.parent is None:
-            chosen = choose_config(*rows, overrides, teacher, resumed=resumed)
+            chosen = choose_config(
+                *rows, overrides, teacher, resumed=resumed, reward=options.reward
+            )
         else:
-            chosen = continuing_config(options.parent, options.data, overrides, None)
+            chosen = continuing_config(
+                options.parent, options.data, overrides, None, options.reward
+            )
         config, overrides, sections = as_literal(chosen.settings), [], [chosen.description]
     sections.append(preview(config, overrides, options.rows))
     print_result(printable("\n\n".join(sections)))
@@ -65,4 +69,4 @@ def sweep(options: Namespace) -> None:
 
 def _training_keywords(options: Namespace) -> dict[str, Any]:
     keys = ("restart", "backbone", "data", "target", "inputs", "method", "output", "parent")
-    return {key: getattr(options, key) for key in (*keys, "teacher_prompt_file")}
+    return {key: getattr(options, key) for key in (*keys, "teacher_prompt_file", "reward")}

@@ -76,6 +76,7 @@ class DataConfig(DataAccessConfig):
     validation_share: Share = 0.0
     keep_held_out: bool = False
     parent_ds: Names = ()
+    held_out_ds: Names = ()
     skip_bad_rows: bool = False
     shuffle: bool = True
     group_size: Size | None = None

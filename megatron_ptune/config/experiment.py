@@ -23,6 +23,10 @@ class MonitorConfig(Section):
         "val_label_f1",
         "val_entity_f1",
         "val_mrr",
+        "val_pair_accuracy",
+        "val_reward_accuracy",
+        "val_margin",
+        "val_reward",
         "val_custom",
     ] = "val_loss"
     mode: Literal["min", "max"] = "min"

@@ -23,6 +23,7 @@ class TaskOverrides(Section):
     truncate_field: Name | None = None
     main_fields: Names | None = None
     visible_beyond_window: bool = False
+    reward_function: Name | None = None
 
     @field_validator("choices", mode="before")
     @classmethod

@@ -11,6 +11,8 @@ _NO = ("false", "bad", "rejected", "undesirable", "thumbs_down", "thumbs-down", 
 _NO_OR_ZERO = (*_NO, "no", "0", "0.0", "-1", "-1.0")
 _YES = ("true", "yes", "1", "1.0")
 
+_GOOD = (*_YES, "good", "chosen", "desirable", "thumbs_up", "thumbs-up", "like")
+
 _VERDICTS = ("ktotag", "desirable", "isdesirable", "isgood", "ischosen")
 """The marks that judge an answer of any name. The others judge only a reply."""
 
@@ -40,6 +42,12 @@ def mark_fields(names: Iterable[str], answer_field: str | None) -> list[str]:
     return [name for name in names if _bad_values(name, answer_field)]
 
 
+def verdict_in(value: Any) -> bool | None:
+    """Returns whether a mark says that an answer is good, or None if it is no such mark."""
+    spelt = _spelt(value)
+    return spelt in _GOOD if spelt in (*_GOOD, *_NO_OR_ZERO) else None
+
+
 def is_rejected_side(name: str, names: Iterable[str]) -> bool:
     """Returns whether a field is the worse answer of a preference pair, among a row's fields."""
     if "rejected" not in plain_name(name):
@@ -66,9 +74,9 @@ def check_answer_is_good(record: Record, template: Template, read: Collection[st
         is_text = plain_name(name) in map(plain_name, read) or is_rejected_side(name, [learned])
         if not (is_text or _is_the_answers_class(record, name, learned)):
             raise BadRowError(
-                f"its answer is marked as bad ({name}: {_spelt(value)}). Remove such rows, or "
-                "train on the others with model.data.skip_bad_rows=true. If the field means "
-                "something else, rename it."
+                f"its answer is marked as bad ({name}: {_spelt(value)}). Remove such rows, "
+                "train on the others with model.data.skip_bad_rows=true, or learn from both kinds "
+                "with objective: preference. If the field means something else, rename it."
             )
 
 

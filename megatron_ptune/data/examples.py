@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from megatron_ptune.data.row_storage import Example, deserialize_row
+from megatron_ptune.data.row_storage import NO_ANSWER, Example, deserialize_row
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.token_cache import TokenizedFile
 
@@ -112,7 +112,7 @@ class Examples(Sequence[Example]):
     def mean_length(self) -> float:
         return float(self.lengths().mean())
 
-    def awaits_teacher(self) -> NDArray[np.bool_]:
+    def awaits_answer(self) -> NDArray[np.bool_]:
         """Whether each row has no answer yet."""
         return self.column("targets") == 0
 
@@ -121,7 +121,7 @@ class Examples(Sequence[Example]):
 
     def distinct_answers(self) -> tuple["Examples", Numbers]:
         """Returns the first row with each answer, and its count: the most frequent first."""
-        answered = self.where(~self.awaits_teacher()).without_earlier_turns()
+        answered = self.where(self.column("answer_hash") != NO_ANSWER).without_earlier_turns()
         _, firsts, counts = np.unique(answered.column("answer_hash"), True, return_counts=True)
         order = np.lexsort((firsts, -counts))
         return answered.where(firsts[order]), counts[order]

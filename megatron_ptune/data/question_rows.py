@@ -1,6 +1,7 @@
-"""Rows of a task with a teacher. One without an answer ends where the teacher will go on."""
+"""Rows that need no answer. One without any ends where a teacher, or the task, will go on."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from megatron_ptune.data.conversation_rows import ConversationEncoder
 from megatron_ptune.data.records import BadRowError, Record
@@ -13,32 +14,31 @@ TEACHER_PROMPT = "teacher_prompt"
 QUOTATION = "teacher_quotes"
 """A row's field with text that the teacher is made to answer with. It is no label."""
 
+REWARD_FUNCTION = "reward_function"
+
 ANSWER_TOKENS = 128
-"""The most that a teacher writes, unless the task or its given answers say otherwise."""
+"""The most that is written for such a row, unless the task or its given answers say otherwise."""
 
 
 class QuestionEncoder(RowEncoder):
-    """The encoder of a distilled task's rows, which need no answer."""
+    """The encoder of rows whose answer is optional."""
 
-    ignored_options = (TEACHER_PROMPT, "questions")
+    ignored_options: ClassVar[tuple[str, ...]] = (
+        REWARD_FUNCTION,
+        "reward_timeout",
+        "answers_per_row",
+    )
 
     @property
     def signature(self) -> str:
         return f"{super().signature} {self.task.tokens_to_generate}"
-
-    def inputs(self, record: Record) -> dict[str, Any]:
-        return super().inputs(record) | _for_the_teacher(record)
-
-    def unseen_text(self, record: Record) -> str:
-        return "\0".join(_for_the_teacher(record).values())
 
     def answers(self, record: Record) -> list[str]:
         return super().answers(record) if self.is_answered(record) else []
 
     def encode(self, record: Record) -> Row:
         row = super().encode(record) if self.is_answered(record) else self._question(record)
-        if row.attachments:
-            raise BadRowError("has speech, which a teacher cannot hear. Give it as text.")
+        refuse_speech(row, self.task.objective)
         return row
 
     def _question(self, record: Record) -> Row:
@@ -55,12 +55,58 @@ class QuestionEncoder(RowEncoder):
 
 
 class ChatQuestionEncoder(QuestionEncoder, ConversationEncoder):
-    """The encoder of a distilled task's conversations, which need no last answer."""
-
-    asks_as_a_teacher = True
+    """The encoder of conversations whose last answer is optional."""
 
     def learned_records(self, record: Record) -> list[Record]:
         return super().learned_records(record) if self.is_answered(record) else [record]
+
+
+class TaughtEncoder(QuestionEncoder):
+    """The encoder of a distilled task's rows, which may have fields for the teacher."""
+
+    ignored_options = (TEACHER_PROMPT, "questions")
+
+    def inputs(self, record: Record) -> dict[str, Any]:
+        return super().inputs(record) | _for_the_teacher(record)
+
+    def unseen_text(self, record: Record) -> str:
+        return "\0".join(_for_the_teacher(record).values())
+
+
+class ChatTaughtEncoder(TaughtEncoder, ChatQuestionEncoder):
+    """The encoder of a distilled task's conversations."""
+
+    asks_as_a_teacher = True
+
+
+class _InputEncoder(QuestionEncoder):
+    def is_answered(self, record: Record) -> bool:
+        return False
+
+    def learned_records(self, record: Record) -> list[Record]:
+        return [record]
+
+
+class _ChatInputEncoder(_InputEncoder, ChatQuestionEncoder):
+    def inputs(self, record: Record) -> dict[str, Any]:
+        if (name := self.task.template.messages_field) is None:
+            return super().inputs(record)
+        return self._source.question(record).as_fields(name)
+
+
+def input_encoder(encoder: RowEncoder) -> RowEncoder:
+    """Returns an encoder of the task's inputs alone, for rows whose answers are of any kind."""
+    task = encoder.task
+    if task.template.messages_field is not None:
+        task = replace(task, template=replace(task.template, answer_field=None))
+    kind = _ChatInputEncoder if isinstance(encoder, ConversationEncoder) else _InputEncoder
+    return kind(task, encoder.tokenizer, encoder.architecture)
+
+
+def refuse_speech(row: Row, objective: str) -> None:
+    """Raises BadRowError for speech, which the untuned backbone cannot hear."""
+    if row.attachments:
+        raise BadRowError(f"has speech, which is not for {objective}. Give it as text.")
 
 
 def _for_the_teacher(record: Record) -> dict[str, str]:

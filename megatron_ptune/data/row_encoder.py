@@ -53,7 +53,7 @@ class RowEncoder:
 
     def __init__(self, task: TaskSpec, tokenizer: Tokenizer, architecture: Architecture) -> None:
         template = task.template
-        self.task, self.tokenizer = task, tokenizer
+        self.task, self.tokenizer, self.architecture = task, tokenizer, architecture
         self._has_encoder, self._vocab_size = architecture.has_encoder, architecture.vocab_size
         self._max_length = task.row_format.max_seq_length
         self._split_at_markers = task.row_format.split_at_markers

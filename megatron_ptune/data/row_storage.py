@@ -12,7 +12,7 @@ from megatron_ptune.config.specs.external import Attachment
 from megatron_ptune.data.answers import KnownAnswer
 from megatron_ptune.data.records import Record, to_json
 from megatron_ptune.data.row_encoder import RowEncoder
-from megatron_ptune.data.rows import Labels, Row
+from megatron_ptune.data.rows import Continuation, Labels, Row
 
 INDEX = np.dtype(
     [
@@ -23,6 +23,7 @@ INDEX = np.dtype(
         ("decoder_tokens", "<u4"),
         ("answer_tokens", "<u4"),
         ("longest_answer", "<u4"),
+        ("other_answer_tokens", "<u4"),
         ("targets", "<u4"),
         ("unknown_tokens", "<u4"),
         ("external_tokens", "<u4"),
@@ -91,11 +92,15 @@ def serialize_row(
     labels = None if row.labels is None else astuple(row.labels)
     learned = _what_is_learned(row, encoder_tokens, labels) + encoder.unseen_text(record)
     answer_tokens = len(row.decoder_ids) - row.answer_start
+    others = [len(x.ids) for x in row.continuations[1:]]
+    continuations = [(x.ids.tolist(), x.reward) for x in row.continuations]
+    learned += repr(continuations) if continuations else ""
     columns = (
         encoder_tokens,
         len(row.decoder_ids),
         answer_tokens,
         max([answer_tokens, *(stop - start for start, stop in row.earlier_answers)]),
+        sum(others),
         row.num_targets,
         ids.tolist().count(encoder.tokenizer.unknown_id),
         sum(attachment.positions for attachment in row.attachments),
@@ -106,7 +111,7 @@ def serialize_row(
         _hash(learned.encode() + tokens),
     )
     attachments = [astuple(attachment) for attachment in row.attachments]
-    rest = [record.origin, row.target_spans, answers, inputs, attachments, labels]
+    rest = [record.origin, row.target_spans, answers, inputs, attachments, labels, continuations]
     rest += [] if whole is None else [to_json(whole)]
     return tokens + json.dumps(rest).encode(), columns
 
@@ -120,7 +125,8 @@ def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Exa
     """Returns the example that `serialize_row` stored."""
     encoder_tokens, decoder_tokens = int(entry["encoder_tokens"]), int(entry["decoder_tokens"])
     ids = np.frombuffer(content, "<i4", encoder_tokens + decoder_tokens).astype(np.int32)
-    place, spans, answers, inputs, attachments, labels, *whole = json.loads(content[ids.nbytes :])
+    rest = json.loads(content[ids.nbytes :])
+    place, spans, answers, inputs, attachments, labels, continuations, *whole = rest
     row = Row(
         task=task,
         origin=f"{file}, {place}",
@@ -132,6 +138,7 @@ def deserialize_row(content: bytes, entry: np.void, task: str, file: str) -> Exa
         is_earlier_turn=bool(entry["is_earlier_turn"]),
         attachments=tuple(Attachment(*values) for values in attachments),
         labels=None if labels is None else Labels(*map(tuple, labels)),
+        continuations=tuple(Continuation(np.array(x, np.int32), y) for x, y in continuations),
     )
     found = {attachment.name: attachment for attachment in row.attachments}
     record = Record(row.origin, inputs, found.__getitem__)
@@ -152,3 +159,7 @@ def _what_is_learned(row: Row, encoder_tokens: int, labels: tuple[Any, ...] | No
 
 def _hash(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+NO_ANSWER = _hash(b"")
+"""The `answer_hash` of a row that has no right answer."""

@@ -1,7 +1,7 @@
 """Tokenised rows: with their answer, to learn from or score, and without it, to ask."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,18 @@ class Labels:
     """If any text is a pair with two token types, each text's `second_start`."""
 
 
+class Continuation(NamedTuple):
+    """One of the judged answers that follow a row's input."""
+
+    ids: TokenIds
+    reward: float
+    """In a preference, 1 for a good answer and 0 for a bad one."""
+    draws: int = 1
+    """How many of a group's sampled answers have these very tokens."""
+    reference: float = 0.0
+    """Its log-probability at the run's start."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Row:
     """A tokenised row with its answer, to learn from or to score."""
@@ -57,11 +69,22 @@ class Row:
     labels: Labels | None = None
     teacher_states: RawStates | None = None
     """In distillation, the teacher's final state at each target."""
+    continuations: tuple[Continuation, ...] = ()
+    """Answers that are learned from in place of its own, each from `answer_start` on."""
+    mismatched: Continuation | None = None
+    """Another row's answer, by which KTO estimates how far the task has moved."""
 
     def __len__(self) -> int:
-        return len(self.decoder_ids[:-1]) + (
-            0 if self.encoder_ids is None else len(self.encoder_ids)
-        )
+        text = len(self.decoder_ids[:-1])
+        if self.continuations:
+            text = self.answer_start + sum(len(x.ids) - 1 for x in self.continuations)
+        return text + (0 if self.encoder_ids is None else len(self.encoder_ids))
+
+    def answered_with(self, ids: TokenIds) -> Self:
+        """Returns the ordinary row that has this answer after its input."""
+        text = np.append(self.decoder_ids[: self.answer_start], ids)
+        spans = ((self.answer_start, len(text)),)
+        return replace(self, decoder_ids=text, target_spans=spans, continuations=())
 
     @property
     def has_answer(self) -> bool:
@@ -101,6 +124,8 @@ class InputSequence:
     attachments: tuple[Attachment, ...] = ()
     second_start: int = 0
     """The position from which `decoder_ids` has the second token type; 0 if it never has."""
+    shares_encoder: bool = False
+    """Whether the sequence before it has the same `encoder_ids`, which are then computed once."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

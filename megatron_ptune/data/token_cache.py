@@ -66,6 +66,7 @@ TOKENIZING_MODULES = (
     "data.readers.json_rows",
     "data.readers.workbook",
     "data.long_texts",
+    "data.question_rows",
     "data.records",
     "data.row_storage",
     "data.rows",

@@ -12,6 +12,7 @@ from megatron_ptune.data.loading import load_examples
 from megatron_ptune.data.main_fields import check_labelled_files
 from megatron_ptune.inference.engine.requests import RequestBuilder
 from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, score_examples
+from megatron_ptune.inference.feedback.rewards import Rewards, reads_rows
 from megatron_ptune.inference.loading.model_plan import ModelPlan
 from megatron_ptune.inference.predict.router import RequestRouter
 from megatron_ptune.tasks.checks.rows import check_spelling
@@ -39,7 +40,9 @@ class EvaluationJob:
         keep_fields: bool = False,
     ) -> None:
         self._plan = plan
+        keep_fields |= reads_rows(plan.tasks.values())
         self._examples = examples = labelled_rows(plan, sources, keep_fields=keep_fields)
+        self._rewards = Rewards(plan.tasks.values())
         tasks = {name: with_answer_length(x, examples.of(name)) for name, x in plan.tasks.items()}
         router = router_for(tasks)
         self._tasks, self._limits = tasks, router.limits
@@ -55,7 +58,13 @@ class EvaluationJob:
         examples = self._with_targets(predictor, fingerprint)
         with RowProgress(len(examples), passes=2) as progress:
             scored = score_examples(
-                predictor, examples, self._builders, self._limits, self._batch, progress.advance
+                predictor,
+                examples,
+                self._builders,
+                self._limits,
+                self._batch,
+                progress.advance,
+                self._rewards,
             )
         if cut := count_truncated(scored):
             rows_cut = f"{cut:,} of {counted(len(scored), 'row')}"

@@ -1,7 +1,7 @@
 """The interface for targets that take a pass of the backbone, with another prompt or none."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
+from megatron_ptune.formats.storage.archive import StoredTask
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 
@@ -23,6 +24,8 @@ class LoadedBackbone:
     tokenizer: Tokenizer
     cache_folder: Path
     kv_cache_tokens: int | None
+    parents: Mapping[str, StoredTask] = field(default_factory=dict)
+    """The stored task that each of a run's tasks starts from, if any."""
 
 
 class TargetWriter(Protocol):

@@ -7,11 +7,15 @@ from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.row_storage import Example
+from megatron_ptune.inference.feedback.reference import Reference
 from megatron_ptune.inference.target_writer import LoadedBackbone, TargetWriter
 from megatron_ptune.inference.teacher.teacher import Teacher
 
 # They run the engine, which lies above the objectives, so an objective cannot name its own.
-_WRITERS: dict[str, Callable[[TaskSpec, LoadedBackbone], TargetWriter]] = {"distillation": Teacher}
+_WRITERS: dict[str, Callable[[TaskSpec, LoadedBackbone], TargetWriter]] = {
+    "distillation": Teacher,
+    "preference": Reference,
+}
 
 
 class Targets:

@@ -58,6 +58,7 @@ class PackedBatch:
     """A global batch that is ready for training: its rows, and this replica's microbatches."""
 
     rows: list[Row]
+    """Those that need a pass."""
     microbatches: list[PackedRows]
     divisors: dict[str, int]
     """What each task's rows add to the divisor of the summed loss."""
@@ -92,8 +93,9 @@ class BatchRunner:
     def prepare(self, rows: Sequence[Row], micro_rows: int | None = None) -> PackedBatch:
         """Pack rows for `backward`, without waiting for the device or for another rank."""
         rows = self._for_training(rows)
-        microbatches = list(map(self._padded, self._divide(rows, micro_rows)))
-        return PackedBatch(rows, microbatches, self._divisors(rows))
+        run = [row for row in rows if self._objective(row).has_gradient(row)]
+        microbatches = list(map(self._padded, self._divide(run, micro_rows))) if run else []
+        return PackedBatch(run, microbatches, self._divisors(rows))
 
     def prepare_copies(self, rows: Sequence[Row], count: int) -> PackedBatch:
         """Pack rows as one microbatch, which every replica is to run that many times."""
@@ -114,7 +116,7 @@ class BatchRunner:
         prompts = self.model.with_bf16_adapters(prompts)
         first_passes = {
             objective: objective.first_pass(
-                members, partial(self._read_rows, microbatches, prompts, only=objective)
+                members, partial(self._first_pass, microbatches, prompts, objective)
             )
             for objective, members in _grouped(dict(enumerate(batch.rows)), self._objective).items()
         }
@@ -131,7 +133,8 @@ class BatchRunner:
             return sum(losses[1:], losses[0]) / divisor * loss_scale, None
 
         forward = partial(self._training_pass, prompts)
-        run_pipeline(self._world, microbatches, forward, finish, backward=True)
+        if microbatches:
+            run_pipeline(self._world, microbatches, forward, finish, backward=True)
         return parts if self._world.holds_results else torch.zeros_like(parts)
 
     def score(self, rows: Sequence[Row], prompts: Parts) -> list[RowScore]:
@@ -142,6 +145,12 @@ class BatchRunner:
 
         scores = self._read_rows(self._divide(rows), prompts, read)
         return [scores[index] for index in range(len(rows))]
+
+    def step_scores(self, rows: Sequence[Row]) -> dict[str, float]:
+        """Return what the objectives say of a step's rows."""
+        groups = _grouped(dict(enumerate(rows)), self._objective).items()
+        scores = (objective.step_scores(list(members.values())) for objective, members in groups)
+        return {name: value for of_one in scores for name, value in of_one.items()}
 
     def pack(self, rows: Mapping[int, Row]) -> PackedRows:
         """Return one microbatch of rows, which are given by their index in the global batch."""
@@ -220,6 +229,17 @@ class BatchRunner:
             else:
                 microbatches.append(replace(self.pack({0: min(rows, key=len)}), is_filler=True))
         return microbatches
+
+    def _first_pass(
+        self,
+        microbatches: list[PackedRows],
+        prompts: Parts,
+        objective: Objective,
+        read: Callable[[Outputs], Sequence[_Result]],
+        rows: Sequence[Row] | None = None,
+    ) -> dict[int, _Result]:
+        microbatches = microbatches if rows is None else self._divide(rows)
+        return self._read_rows(microbatches, prompts, read, objective)
 
     def _read_rows(
         self,

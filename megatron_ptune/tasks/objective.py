@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megatron_ptune.config.prompt_methods import InitMethod
 from megatron_ptune.config.section import Section
@@ -47,13 +50,19 @@ class RowScore:
     """The targets at which the likeliest token is the teacher's."""
     earlier_exact: tuple[bool, ...] = ()
     """What `exact` says of the answer, for each of the row's `earlier_answers`."""
+    logprobs: tuple[float, ...] = ()
+    """The log-probability of each of the row's continuations."""
+    reward: float | None = None
+    """That of the task's own answer, if rewards are what it learns from."""
 
 
 class Forward(Protocol):
     """A pass over the global batch that an objective may ask for."""
 
-    def __call__(self, read: Callable[["Outputs"], Sequence[Any]]) -> dict[int, Any]:
-        """Run the batch without gradients. `read` gives a value for each of the outputs' rows."""
+    def __call__(
+        self, read: Callable[["Outputs"], Sequence[Any]], rows: Sequence[Row] | None = None
+    ) -> dict[int, Any]:
+        """Run the batch, or other `rows`, without gradients. `read` gives each row's value."""
 
 
 class Objective(ABC):
@@ -71,6 +80,10 @@ class Objective(ABC):
     """Whether a row's answer is one of its `choices`, whose probabilities then add up to one."""
     learns_answers: ClassVar[bool] = True
     """Whether its targets are the rows' own answers. If not, a row needs no answer."""
+    learns_from_feedback: ClassVar[bool] = False
+    """Whether it learns from judged answers, and is compared with its run's start."""
+    samples_answers: ClassVar[bool] = False
+    """Whether the task writes those answers itself, for a function to judge."""
     prompt_replaces: ClassVar[str | None] = None
     """Any text that another pass reads at the prompt's one marker, as messages name it."""
 
@@ -82,6 +95,10 @@ class Objective(ABC):
     """The keys outside its tasks that it reads, and that may have no effect without it."""
     private_options: ClassVar[tuple[str, ...]] = ()
     """Those that hold a user's own long text, which messages and dashboards leave out."""
+    free_options: ClassVar[tuple[str, ...]] = ()
+    """Those that may change when a run is resumed."""
+    code_options: ClassVar[tuple[str, ...]] = ()
+    """Those that name a user's function. An archive has only the function's own name."""
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         """Return the task with this objective's defaults. Raises SettingError for a bad key."""
@@ -113,6 +130,8 @@ class Objective(ABC):
     """Whether the method `auto` should start a prompt from the words of the answers."""
     takes_large_vectors: ClassVar[bool] = True
     """Whether a shallow prompt may start at many times the size of embeddings."""
+    rate_share: ClassVar[float] = 1.0
+    """The factor on every default learning rate."""
 
     def prompt_length(self, task: TaskConfig, tokenizer: Tokenizer, row_format: RowFormat) -> int:
         """Return the number of virtual tokens for a task whose settings give none."""
@@ -153,9 +172,13 @@ class Objective(ABC):
     def check_scorable(self, encoder: RowEncoder, examples: Examples) -> None:
         """Raise UserError for validation or test rows that could not be scored."""
 
+    def added_targets(self, task: TaskSpec, rows: Examples) -> NDArray[np.int64]:
+        """Return how many more targets each row may have in a pass than it has now."""
+        return np.zeros(len(rows), np.int64)
+
     def added_tokens(self, task: TaskSpec, rows: Examples) -> int:
         """Return how many more tokens a pass over the rows computes than they have now."""
-        return 0
+        return int(self.added_targets(task, rows).sum())
 
     def target_settings(self, task: TaskSpec) -> dict[str, Any]:
         """Return the settings that decide its targets, though no digest of the rows shows them."""
@@ -178,6 +201,14 @@ class Objective(ABC):
     def training_row(self, task: TaskSpec, row: Row) -> Row:
         """Return the part of a row that training uses."""
         return row
+
+    def has_gradient(self, row: Row) -> bool:
+        """Return whether a row needs a pass. One that does not still adds to the divisor."""
+        return True
+
+    def step_scores(self, rows: Sequence[Row]) -> dict[str, float]:
+        """Return what the log says of a step's rows, beside the loss."""
+        return {}
 
     @abstractmethod
     def sequences(self, row: Row) -> list[InputSequence]:
@@ -216,6 +247,10 @@ class Objective(ABC):
         """Return those of `metrics` that mean something for this task."""
         return self.metrics
 
+    def own_scores(self, task: TaskSpec) -> tuple[str, ...]:
+        """Return those that every validation has besides, and that a run may monitor."""
+        return ()
+
     def why_unmeasured(self, task: TaskSpec) -> str | None:
         """Return a notice if the task's `validation_metric` is not among `metrics_of`."""
         return None
@@ -236,6 +271,15 @@ def option_keys() -> list[str]:
 def private_keys() -> list[str]:
     """Return the private options of all objectives."""
     return [key for objective in OBJECTIVES.values() for key in objective.private_options]
+
+
+def without_code(task: TaskSpec) -> TaskSpec:
+    """Return the task with `:NAME` for each function that it names, which nothing can run."""
+    options = dict(task.options)
+    for key in OBJECTIVES[task.objective].code_options:
+        _, colon, name = (options[key] or "").rpartition(":")
+        options[key] = colon + name or None
+    return replace(task, options=options)
 
 
 _kept_tokenizer = lru_cache(maxsize=8)(Tokenizer)

@@ -1,9 +1,12 @@
 """The trainer's batches. Each is packed while the device still computes the one before."""
 
 from megatron_ptune.data.rows import Row
+from megatron_ptune.formats.storage.stored_schema import Progress
 from megatron_ptune.parallel.microbatches import heaviest_microbatch
-from megatron_ptune.tasks.batch_runner import BatchRunner, PackedBatch
+from megatron_ptune.tasks.batch_runner import PackedBatch
 from megatron_ptune.training.plan.run_plan import RunData
+from megatron_ptune.training.rollouts import Rollouts
+from megatron_ptune.training.train_step import TrainStep
 
 _ROWS_WALKED = 100_000
 
@@ -11,21 +14,29 @@ _ROWS_WALKED = 100_000
 class BatchFeed:
     """The source of packed batches."""
 
-    def __init__(self, data: RunData, runner: BatchRunner, micro_rows: int) -> None:
-        self._data, self._runner, self._micro_rows = data, runner, micro_rows
-        self._world = runner.model.world
+    def __init__(
+        self, data: RunData, step: TrainStep, micro_rows: int, rollouts: Rollouts | None
+    ) -> None:
+        self._data, self._micro_rows, self._rollouts = data, micro_rows, rollouts
+        self._runner, self._table, self._world = step.runner, step.table, step.world
         self._ahead: dict[int, tuple[list[Row], PackedBatch]] = {}
         """The latest batch that was packed, by the samples consumed before it."""
 
-    def take(self, consumed_samples: int) -> tuple[list[Row], PackedBatch]:
-        """The rows of the step that starts here, and their packed form."""
-        if consumed_samples not in self._ahead:
-            self.pack_ahead(consumed_samples)
-        return self._ahead[consumed_samples]
+    def rows(self, progress: Progress) -> list[Row]:
+        """The next step's rows, with any answers that are sampled for them."""
+        if self._rollouts is None:
+            return self._data.batch(progress.consumed_samples)
+        examples = self._data.examples(progress.consumed_samples)
+        return self._rollouts.rows(examples, self._table.current_parts(), progress.step)
+
+    def packed(self, progress: Progress) -> tuple[list[Row], PackedBatch] | None:
+        """The next step's rows and their packed form, if they were packed ahead."""
+        return self._ahead.get(progress.consumed_samples)
 
     def pack_ahead(self, consumed_samples: int) -> None:
-        rows = self._data.batch(consumed_samples)
-        self._ahead = {consumed_samples: (rows, self._runner.prepare(rows))}
+        if self._rollouts is None:  # or its answers wait for this step's update
+            rows = self._data.batch(consumed_samples)
+            self._ahead = {consumed_samples: (rows, self._runner.prepare(rows))}
 
     def heaviest_rows(self, consumed_samples: int, steps: int) -> list[Row]:
         """Returns the rows of the microbatch with the most tokens in the coming steps."""

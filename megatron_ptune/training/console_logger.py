@@ -17,6 +17,7 @@ from megatron_ptune.utils.progress_bar import ProgressBar
 logger = get_logger(__name__)
 
 _STEPS_AVERAGED = 20
+_ACCURACIES = ("accuracy", "teacher_accuracy", "pair_accuracy", "reward_accuracy")
 
 
 class ConsoleLogger(ProgressBar):
@@ -34,9 +35,10 @@ class ConsoleLogger(ProgressBar):
             return
         self._recent.append((line["tokens"], line["step_seconds"]))
         tokens, seconds = (sum(column) for column in zip(*self._recent, strict=True))
+        name = "reward" if "train_reward" in line else "loss"
         self.show(
             step,
-            f"loss {line['train_loss']:.4f}  {tokens / seconds:,.0f} tokens/s",
+            f"{name} {line[f'train_{name}']:.4f}  {tokens / seconds:,.0f} tokens/s",
             seconds / len(self._recent),
             deserves_a_line=step % self._steps_per_line == 0,
         )
@@ -131,5 +133,5 @@ def _describe(scores: Mapping[str, Any]) -> str:
 def _number(key: str, value: float) -> str:
     if key in ("truncated", "changed_answers") or key.endswith("_saved"):
         return f"{value:,.0f}"
-    is_share = key in ("accuracy", "teacher_accuracy", "gap_closed") or "agreement" in key
+    is_share = key in (*_ACCURACIES, "gap_closed") or "agreement" in key
     return f"{value:.1%}" if is_share else f"{value:.4f}"

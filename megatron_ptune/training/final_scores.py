@@ -10,7 +10,11 @@ from megatron_ptune.config.specs.prompt import HEAD_BIAS
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.formats.storage.archive import StoredTask
-from megatron_ptune.inference.evaluation.baselines import BaselineComparison, standing
+from megatron_ptune.inference.evaluation.baselines import (
+    BaselineComparison,
+    standing,
+    standing_to_start,
+)
 from megatron_ptune.inference.evaluation.calibration import (
     Calibration,
     fitted_temperature,
@@ -19,6 +23,7 @@ from megatron_ptune.inference.evaluation.calibration import (
 from megatron_ptune.inference.evaluation.regressions import Regressions, regressions
 from megatron_ptune.inference.evaluation.scoring import Scored, grouped, turns_of
 from megatron_ptune.inference.evaluation.teacher_scores import Distilled, distilled_by_task
+from megatron_ptune.inference.feedback.start import Start
 from megatron_ptune.tasks.answers import few_answers
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.run_plan import RunData, RunPlan
@@ -26,6 +31,7 @@ from megatron_ptune.training.validator import Validator
 from megatron_ptune.utils.spreading import spread
 
 _MOST_ROWS = 2000
+_SAMPLES = 8
 _NEVER_CHOSEN = -1e4
 
 
@@ -41,6 +47,18 @@ class Comparison:
     """The tuned score beside its baselines. None for a task that has no answers."""
     calibration: Calibration | None = None
     regressions: Regressions | None = None
+    samples: Sequence[tuple[Scored, Scored]] = ()
+    """For a task that has learned from feedback, a few of its start's answers and its own."""
+
+    @property
+    def movement(self) -> str:
+        """A sentence on how such a task's answers have moved since its start."""
+        moves = [
+            f"{name.replace('_', ' ')} {self.before[key]:.1f} to {self.after[key]:.1f}"
+            for name in ("margin", "chosen_logprob", "rejected_logprob", "answer_tokens")
+            if (key := f"val_{name}") in self.after
+        ]
+        return f"Since the start: {', '.join(moves)}."
 
 
 @dataclass(frozen=True)
@@ -123,6 +141,8 @@ class FinalScorer:
 
     def _compare(self, split: str, scored: list[Scored]) -> Comparison:
         task, examples = self._tasks[scored[0].example.row.task], [x.example for x in scored]
+        if OBJECTIVES[task.objective].learns_from_feedback:
+            return self._compare_with_start(split, task, scored)
         validator, scorer = self._validator, self._scorer
         held, after = self._held_to_choices(task, scored), validator.summary(scored)
         untuned, before = [], after
@@ -133,9 +153,7 @@ class FinalScorer:
         if any(one.prediction is None for one in scored):
             return Comparison(before, after, [], None)
         wrong = [one for one in turns_of(scored) if not scorer.is_right(one, self._plan.tokenizer)]
-        rows = getattr(self._data, split).of(task.name)
-        is_seen = np.isin(rows.column("input_hash"), self._data.training.column("input_hash"))
-        seen = sum(spread(is_seen.tolist(), len(scored)))
+        seen = self._seen(split, task, len(scored))
         parent = self._by_the_parent(task, examples)
         if len(turns_of(parent)) != len(turns_of(scored)):  # it has learned other turns
             parent = []
@@ -144,6 +162,29 @@ class FinalScorer:
         )
         changes = regressions(scorer, result.metric, scored, parent) if parent else None
         return Comparison(before, after, wrong, result, scorer.calibration(scored), changes)
+
+    def _compare_with_start(self, split: str, task: TaskSpec, scored: list[Scored]) -> Comparison:
+        validator = self._validator
+        start = Start.of(task, self._plan.prompts.stored_starts.get(task.name))
+        examples = [replace(x.example, row=start.row(x.example.row)) for x in scored]
+        parts = {task.name: validator.parts_of(start.prompt)} if start.prompt else {}
+        earlier = validator.score(examples, parts, [start.task], self._between_batches)
+        seen = self._seen(split, task, len(scored))
+        labelled = (x for x in scored if task.choices and x.prediction is not None)
+        return Comparison(
+            validator.summary(earlier),
+            validator.summary(scored),
+            [x for x in labelled if not self._scorer.is_right(x, self._plan.tokenizer)],
+            standing_to_start(split, scored, earlier, start.title, seen=seen),
+            self._scorer.calibration(scored),
+            samples=spread(list(zip(earlier, scored, strict=True)), _SAMPLES),
+        )
+
+    def _seen(self, split: str, task: TaskSpec, scored: int) -> int:
+        """Returns how many of a split's scored rows have the input of a training row."""
+        rows = getattr(self._data, split).of(task.name)
+        is_seen = np.isin(rows.column("input_hash"), self._data.training.column("input_hash"))
+        return int(sum(spread(is_seen.tolist(), scored)))
 
     def _by_the_parent(self, task: TaskSpec, examples: list[Example]) -> list[Scored]:
         """Returns the rows as answered by the stored task that this one continues, if any."""

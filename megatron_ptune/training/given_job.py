@@ -41,6 +41,7 @@ def job_for(
     output: Any = None,
     teacher_prompt_file: Any = None,
     parent: Any = None,
+    reward: Any = None,
 ) -> Job:
     """Returns the job of a config, of a parent run, or of a backbone and some rows.
 
@@ -55,12 +56,14 @@ def job_for(
             ("parent", parent),
         ]
     )
+    if not isinstance(reward, str | None):
+        raise check.wrong_type("reward", reward, "FILE.py:NAME, or a metric's name")
     overrides = [*method_overrides(method), *overrides, *backbone_override(backbone)]
     if output is not None:
         overrides.append(as_override("exp_manager.explicit_log_dir", output))
     chooses = any(x is not None for x in (target, inputs, method, teacher))
     adopt_slurm_rank()
-    if parent is None and data is None and not chooses:
+    if parent is None and data is None and reward is None and not chooses:
         config = check.as_config(with_spooled_rows(config, cache_folder()))
     else:
         has_rows = backbone is not None and not (data is None and teacher is None)
@@ -72,9 +75,11 @@ def job_for(
         folder = Path(output).expanduser()
         if parent is None:
             resumed = None if restart else folder
-            chosen = choose_config(data, target, inputs, overrides, teacher, folder, resumed)
+            chosen = choose_config(
+                data, target, inputs, overrides, teacher, folder, resumed, reward
+            )
         else:
-            chosen = continuing_config(parent, data, overrides, folder)
+            chosen = continuing_config(parent, data, overrides, folder, reward)
         if varied is None:
             config = leave_config(chosen, folder)
         else:

@@ -43,6 +43,8 @@ class RateWatch:
 
     def see_loss(self, loss: float) -> None:
         """Takes a step's loss, and acts if its window's mean is far above an earlier one's."""
+        if self._plan.rewards:  # that loss stays near zero, however the answers are
+            return
         progress, window = self._progress, self._progress.loss_window
         total, steps, lowest = window.total + loss, window.steps + 1, window.lowest_mean
         if steps < self._window:

@@ -112,5 +112,6 @@ def _conclude(run: TrainingRun, trainer: Trainer) -> list[str]:
     for comparison in (outcome.last_word(name) for name, task in tasks.items() if task.arrays):
         if comparison is not None and comparison.standing is not None:
             closing.append(str(comparison.standing))
+            closing += [comparison.movement] if comparison.samples else []
             closing += [comparison.regressions.summary] if comparison.regressions else []
     return closing

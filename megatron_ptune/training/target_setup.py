@@ -22,6 +22,7 @@ def prepare_targets(
         plan.tokenizer,
         plan.cache_folder,
         plan.kernels.kv_cache_tokens,
+        plan.prompts.stored_starts,
     )
     targets, data = Targets(plan.prompts.tasks.values(), loaded), plan.data
     if not targets:

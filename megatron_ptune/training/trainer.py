@@ -4,13 +4,15 @@ import copy
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from megatron_ptune.data.rows import Row
 from megatron_ptune.formats.storage.stored_schema import Progress
+from megatron_ptune.inference.feedback.rewards import RewardFailedError
 from megatron_ptune.training.batch_feed import BatchFeed
 from megatron_ptune.training.callbacks import Callback
 from megatron_ptune.training.checkpointer import Checkpointer
@@ -18,6 +20,7 @@ from megatron_ptune.training.loggers import MetricsLogger
 from megatron_ptune.training.optim.lr_schedule import learning_rate
 from megatron_ptune.training.plan.run_plan import LoopSpec, RunData
 from megatron_ptune.training.rate_watch import RateWatch
+from megatron_ptune.training.rollouts import Rollouts
 from megatron_ptune.training.selection import has_stalled
 from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.train_step import StepResult, TrainStep
@@ -42,6 +45,7 @@ class Trainer:
         checkpointer: Checkpointer,
         validator: Validator,
         rate_watch: RateWatch,
+        rollouts: Rollouts | None,
         loggers: Sequence[MetricsLogger],
         callbacks: Sequence[Callback],
         stop: StopRequests,
@@ -52,8 +56,9 @@ class Trainer:
         self._rate_watch, self._callbacks = rate_watch, callbacks
         self._has_callbacks = any(self._world.everyone.all_gather_object(bool(callbacks)))
         self._total_steps = spec.schedule.total_steps
-        self._feed = BatchFeed(data, train_step.runner, spec.batch.micro_size)
-        self._awaits_capture = train_step.runner.model.recorder is not None
+        self._feed = BatchFeed(data, train_step, spec.batch.micro_size, rollouts)
+        # Answers that are yet to be sampled have no size.
+        self._awaits_capture = train_step.runner.model.recorder is not None and rollouts is None
         self._is_saved = True
 
     def fit(self) -> str:
@@ -114,10 +119,18 @@ class Trainer:
         """The learning rate of the next step."""
         return learning_rate(self._spec.schedule, self._train_step.peak_lr, self._progress.step)
 
+    def next_rows(self) -> list[Row]:
+        """Returns the next step's rows."""
+        with self._losing_no_step():
+            return self._feed.rows(self._progress)
+
     def step(self) -> StepResult:
         """Takes the next step."""
         progress, started = self._progress, time.perf_counter()
-        rows, packed = self._feed.take(progress.consumed_samples)
+        if (ahead := self._feed.packed(progress)) is None:
+            rows = self.next_rows()
+            ahead = rows, self._train_step.runner.prepare(rows)
+        rows, packed = ahead
 
         def pack_next() -> None:
             if progress.step + 1 < self._total_steps:
@@ -135,7 +148,8 @@ class Trainer:
         progress.consumed_samples += len(rows)
         progress.validation_is_due = self._validates_after(len(rows))
         self._is_saved = False
-        line = self._log(_step_line(result, rows, lr, progress, seconds))
+        scores = self._train_step.runner.step_scores(rows)
+        line = self._log(_step_line(result, rows, lr, progress, seconds) | scores)
         self._count_skipped(result, rows)
         if result.applied:
             self._rate_watch.see_loss(result.loss)
@@ -171,11 +185,19 @@ class Trainer:
         if self._validator.calls_users_function:
             self.save()  # first, since it may end the process, or fail on only some ranks
         prompts = self._train_step.table.current_parts()
-        try:
+        with self._losing_no_step():
             return self._validator.validate(prompts, self.stop_if_asked)
+
+    @contextmanager
+    def _losing_no_step(self) -> Iterator[None]:
+        try:
+            yield
         except UserError as error:
-            if self._world.everyone.size == 1:  # several ranks can save only together
+            # Several ranks can save only together.
+            if self._world.everyone.size == 1 or isinstance(error, RewardFailedError):
+                self._is_saved &= self._progress.step > 0
                 self.save()
+                self._world.everyone.wait_for_first()
             if not self._is_saved:
                 raise
             advice = f"Step {self._progress.step} is saved, and the same command resumes from it."

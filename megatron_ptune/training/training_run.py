@@ -14,6 +14,7 @@ from megatron_ptune.training.loggers import MetricsLogger
 from megatron_ptune.training.plan.resume import check_run_resumes
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.training.rate_watch import RateWatch, WrongRateError
+from megatron_ptune.training.rollouts import Rollouts
 from megatron_ptune.training.stopping import StopRequests
 from megatron_ptune.training.target_setup import prepare_targets
 from megatron_ptune.training.trainer import Trainer
@@ -50,6 +51,7 @@ class TrainingRun:
             checkpointer=self.checkpointer,
             validator=self.validator,
             rate_watch=RateWatch(self.plan, self.record, self.progress),
+            rollouts=Rollouts(self.plan, self.validator.live) if self.plan.rewards else None,
             loggers=loggers,
             callbacks=callbacks,
             stop=stop,

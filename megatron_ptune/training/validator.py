@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -23,10 +22,10 @@ from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.inference.evaluation.teacher_scores import (
     losses_beside_no_prompt,
 )
-from megatron_ptune.inference.predict.predictor import Predictor
 from megatron_ptune.model.prompts.parts import Parts, local_parts
 from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 from megatron_ptune.tasks.objective import OBJECTIVES, row_encoder_for
+from megatron_ptune.training.live_predictor import LivePredictor, as_prompted
 from megatron_ptune.training.plan.run_plan import RunData, RunPlan
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.spreading import spread
@@ -49,7 +48,7 @@ class Validator:
     def __init__(self, plan: RunPlan, data: RunData, model: PromptedStage) -> None:
         self._model, self._backbone, self._tokenizer = model, plan.backbone, plan.tokenizer
         self._data, self._batch = data, plan.validation_batch
-        self._cache_tokens = plan.kernels.kv_cache_tokens
+        self.live, self._rewards = LivePredictor(plan, model), plan.rewards
         self._with_attachments = plan.prompts.external_widths.keys()
         self.tasks = {name: _seeded(x, plan.prompts.seed) for name, x in plan.prompts.tasks.items()}
         self.scorer = Scorer(self.tasks.values(), plan.metric_function)
@@ -80,6 +79,8 @@ class Validator:
         """Return each task's loss on a few rows with its prompt and without, where it has both."""
         losses: dict[str, tuple[float, float]] = {}
         for name, task in self.tasks.items():
+            if OBJECTIVES[task.objective].learns_from_feedback:  # a few rows show too little
+                continue
             if OBJECTIVES[task.objective].baselines:  # only validation rows have them
                 sample = spread(self._data.validation.of(name), _ROWS_CHECKED)
                 losses |= losses_beside_no_prompt(self.score(sample, prompts, [], between_batches))
@@ -124,42 +125,23 @@ class Validator:
         """Return the rows' losses, and the predictions of the `decoded` tasks, as given there."""
         if not examples:
             return []
-        decoded = list(decoded)
-
-        def as_prompted(task: TaskSpec) -> TaskSpec:
-            return task if task.name in prompts else task.untuned()
-
+        decoded = [*(x for x in self.tasks.values() if x.name in self._rewards), *decoded]
         builders = {
-            x.name: RequestBuilder(as_prompted(x), {}, self._backbone, self._tokenizer)
+            x.name: RequestBuilder(as_prompted(x, prompts), {}, self._backbone, self._tokenizer)
             for x in decoded
         }
-        predictor, tasks = (
-            self._predictor,
-            list((self.tasks | {x.name: x for x in decoded}).values()),
-        )
-        for task in tasks:
-            predictor.update_task(as_prompted(task), prompts.get(task.name))
-        predictor.fit_cache()  # training may have taken more memory since the last time
-        limits = EngineLimits.of(tasks[0].decoding)
-        scored = score_examples(
-            predictor,
-            examples,
-            builders,
-            limits,
-            self._batch,
-            lambda _: between_batches(),
-            beside_teacher=beside_teacher,
-        )
-        # The next steps need the memory of the cache, and of these copies of the prompts.
-        predictor.free_cache()
-        for task in tasks:
-            predictor.update_task(task.untuned(), None)
-        return scored
-
-    @cached_property
-    def _predictor(self) -> Predictor:
-        untuned = [task.untuned() for task in self.tasks.values()]
-        return Predictor(self._model, self._tokenizer, untuned, {}, self._cache_tokens)
+        tasks = list((self.tasks | {x.name: x for x in decoded}).values())
+        with self.live.with_prompts(tasks, prompts) as predictor:
+            return score_examples(
+                predictor,
+                examples,
+                builders,
+                EngineLimits.of(tasks[0].decoding),
+                self._batch,
+                lambda _: between_batches(),
+                self._rewards,
+                beside_teacher=beside_teacher,
+            )
 
     def parts_of(self, prompt: Prompt) -> Mapping[str, Tensor]:
         """Return this rank's parts of a whole prompt."""

@@ -25,6 +25,7 @@ ENTRY_PATHS = {
     "nemo": "nemo-{0}{1}",
     "tokenizers": "{0}{1}.tokenizer",
     "teacher": "teacher/{0}/{1}.safetensors",
+    "reference": "reference/{0}/{1}.logprobs",
     "rows": "rows-{0}{1}",
     "outputs": "outputs/{0}/{1}.written",
 }

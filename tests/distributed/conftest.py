@@ -8,6 +8,8 @@ import pytest
 from megatron_ptune import train
 from tests.support.chats import with_conversations
 from tests.support.devices import GPUS, NCCL_RANKS, accelerator_for, on_device
+from tests.support.feedback import TASKS as FEEDBACK_TASKS
+from tests.support.feedback import feedback_config
 from tests.support.models import READERS
 from tests.support.nemo import FIXTURES
 from tests.support.passages import with_passages
@@ -63,6 +65,10 @@ def case_config(tiny, speech, tmp_path_factory):
             folder = root / accelerator / str(case)
             own_cache = {"model.data.index_mapping_dir": str(folder / "cache")}
             return taught_config(folder, backbone, changes | own_cache)
+        if (kind := case.method.rpartition("-")[2]) in FEEDBACK_TASKS:
+            folder = root / accelerator / str(case)
+            own_cache = {"model.data.index_mapping_dir": str(folder / "cache")}
+            return feedback_config(folder, backbone, kind, changes | own_cache)
         config = make_config(root / accelerator / str(case), backbone, changes, tasks)
         if case.method.endswith("passages"):
             return with_passages(make_config(root / accelerator / str(case), backbone, changes))

@@ -33,9 +33,19 @@ ADAPTER_CASES = [
     Case("qwen3_5", "lora", (2, 1, 1)),
     Case("llama3", "lora-passages", (2, 1, 2), {"sequence_parallel": True}),
 ]
+FEEDBACK_CASES = [
+    Case("flan-t5", "lora-pairs", (2, 2, 1), {"sequence_parallel": True}),
+    Case("llama3", "deep-marks", (1, 2, 2), {"micro_batch_size": 2}),
+    Case("llama3", "lora-reward", (2, 1, 2)),
+    Case("flan-t5", "lora-reward", (1, 2, 2), {"micro_batch_size": 1}),
+]
 CASES = [
     *PAIRWISE_CASES,
     *ADAPTER_CASES,
+    *FEEDBACK_CASES,
+    Case("qwen3_5", "lora-pairs", (1, 1, 2)),
+    Case("qwen3_5", "lora-reward", (2, 2, 1)),
+    Case("flan-t5", "deep-marks", (2, 1, 1)),
     *(Case(model, "lora", (2, 2, 1)) for model in ("llama2", "neox", "qwen3_5-moe", "bert")),
     Case("qwen3-6to2", "lora", (4, 1, 1), SEQUENCE_PARALLEL),
     Case("gpt2", "lora-taught", (2, 2, 1)),
@@ -91,6 +101,7 @@ CASES = [
 ON_EVERY_CHANGE = [
     *(case for case in PAIRWISE_CASES if case.ranks > 1),
     *ADAPTER_CASES,
+    *FEEDBACK_CASES,
     Case("llama3", "table", (2, 2, 1)),
     Case("mistral", "deep", (1, 2, 1), {"micro_batch_size": 2}),
     Case("flan-t5", "deep", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
@@ -115,6 +126,7 @@ def is_resumed(case):
         (2, "deep-taught"),
         (3, "speech"),
         (4, "lora-passages"),
+        (4, "lora-reward"),
     ) or case.model == "bert"
 
 

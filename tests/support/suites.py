@@ -35,6 +35,7 @@ PATHS = {
     "server/test_agent_clients.py": "external",
     "server/test_other_clients.py": "external",
     "slurm": "external",
+    "tasks/objectives/test_beside_trl.py": "slow",
     "utils/test_progress_bar.py": "external",
 }
 # What a machine may lack although a make target has installed its packages.

@@ -60,7 +60,7 @@ class BatchSizes:
         cls, layout: Layout, rows: int, mean_length: float, micro_rows: int | None = None
     ) -> Self:
         """Returns the sizes with the given `micro_rows`, or else as many as fit a token budget."""
-        most = micro_rows or max(1, int(_TOKENS_PER_MICROBATCH / mean_length))
+        most = micro_rows or rows_in_a_microbatch(mean_length)
         return cls(rows, micro_rows or micro_batch_size(layout, rows, most), most)
 
 
@@ -112,6 +112,11 @@ class Hyperparameters:
     optimizer: OptimizerSpec
     encoder: EncoderSpec | None
     init_scale: float
+
+
+def rows_in_a_microbatch(mean_length: float) -> int:
+    """Returns how many rows of that length fit a microbatch's budget of tokens."""
+    return max(1, int(_TOKENS_PER_MICROBATCH / mean_length))
 
 
 def micro_batch_size(layout: Layout, global_rows: int, most: int) -> int:

@@ -22,6 +22,7 @@ _READ_KEYS = (
     "dataset_root",
     "teacher_prompt_file",
     "metric_function",
+    "reward_function",
     "language_model_path",
 )
 
@@ -84,7 +85,7 @@ class _Move:
         path = _whole(name)
         for earlier in filter(path.is_relative_to, self._earlier):
             moved = str(self._folder / path.relative_to(earlier))
-            file = moved.rpartition(":")[0] if key == "metric_function" else moved
+            file = moved.rpartition(":")[0] if key.endswith("_function") else moved
             if key in _WRITTEN_KEYS or _is_there(file):
                 return moved
         return name

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ptune.data.file_sources import FileSource
+from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.readers.file_names import split_part
 from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.user_functions import function_file
 
 ROW_KEYS = (
     *SPLIT_NAMES,
     "parent_ds",
+    "held_out_ds",
     "train_manifest",
     "validation_manifest",
     "test_manifest",
@@ -40,10 +43,10 @@ def quoted_files(model: Mapping[str, Any]) -> list[Path]:
     return [*matching_files(patterns), *texts]
 
 
-def metric_files(model: Mapping[str, Any]) -> list[Path]:
-    """Returns the file of `model.metric_function`, if it names one."""
-    place = (model.get("metric_function") or "").rpartition(":")[0]
-    return whole_paths([place]) if place.endswith(".py") else []
+def function_files(model: Mapping[str, Any]) -> list[Path]:
+    """Returns the files of the metric's function and the rewards'."""
+    rewards = (task.get(REWARD_FUNCTION) for task in model.get("task_templates") or ())
+    return whole_paths(map(function_file, [model.get("metric_function"), *rewards]))
 
 
 def matching_files(patterns: Iterable[str]) -> Iterator[Path]:

@@ -52,7 +52,7 @@ from megatron_ptune.model.methods import (
     stored_methods,
 )
 from megatron_ptune.model.methods.method import NewTask
-from megatron_ptune.tasks.objective import OBJECTIVES
+from megatron_ptune.tasks.objective import OBJECTIVES, without_code
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.hub import explained_hub_errors, hub_name
 from megatron_ptune.utils.permissions import EVERYONE, Readers
@@ -227,7 +227,7 @@ def _task_record(
         name=spec.name,
         objective=spec.objective,
         template=TemplateRecord(**asdict(spec.template)),
-        options=dict(spec.options),
+        options=dict(without_code(spec).options),
         choices=spec.choices,
         choice_temperature=spec.choice_temperature,
         main_fields=spec.main_fields,
@@ -248,7 +248,7 @@ def _task_spec(record: TaskRecord, arrays: Arrays) -> TaskSpec:
     _require_known("the array", arrays, (ENCODER_INPUTS, *filter(is_trained_array, arrays)))
     method = prompt_method(arrays)
     defaults = _defaults(record)
-    return TaskSpec(
+    spec = TaskSpec(
         name=record.name,
         objective=record.objective,
         template=Template(**record.template.model_dump()),
@@ -264,6 +264,7 @@ def _task_spec(record: TaskRecord, arrays: Arrays) -> TaskSpec:
         tokens_to_generate=record.tokens_to_generate,
         decoder_seq_length=defaults.decoder_seq_length,
     )
+    return without_code(spec)  # also if another program has written the archive
 
 
 def _require_known(kind: str, names: Iterable[str | None], known: Collection[str | None]) -> None:

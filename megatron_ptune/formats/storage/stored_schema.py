@@ -101,7 +101,7 @@ class TuningRecord(StoredRecord):
     test_ds: tuple[str, ...] = ()
     hold_outs: tuple[HoldOut, ...] = ()
     """The rules that kept rows out of its training."""
-    scored_files: tuple[Literal["validation_ds", "test_ds"], ...] | None = None
+    scored_files: tuple[Literal["validation_ds", "test_ds", "held_out_ds"], ...] | None = None
     """The splits whose rows came from files, and not from a rule. None in earlier releases."""
     has_default_rates: bool = False
     teacher_digest: str | None = None

@@ -1,6 +1,6 @@
 """Which slots of the KV cache each running sequence has."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from megatron_ptune.model.prompts.prompted_stage import PromptedStage
 CachedSequence = DecodeSequence | ScoreSequence
 
 
-@dataclass
+@dataclass(eq=False)
 class Allocation:
     """The slots and the progress of one running sequence."""
 
@@ -54,6 +54,8 @@ class Allocation:
     lines: list[int] = field(default_factory=list)
     """Each branch's line of the slot table."""
     encoder_line: int | None = None
+    runs_encoder: bool = False
+    """Whether its prefill fills `encoder_keys`, which another sequence's may have done."""
 
     @property
     def is_prefilled(self) -> bool:
@@ -63,7 +65,8 @@ class Allocation:
     def step_tokens(self) -> int:
         if self.decoding:
             return self.decoding
-        others = len(self.encoder_keys) + self.choice_work if self.is_prefilled else 0
+        encoded = len(self.encoder_keys) * self.runs_encoder
+        others = encoded + self.choice_work if self.is_prefilled else 0
         return self.scheduled - self.chunk_start + others
 
 
@@ -98,6 +101,8 @@ class CacheManager:
         self.allocations: dict[CachedSequence, Allocation] = {}
         self.reused_tokens = 0
         self._table = SlotTable(self._device)
+        self._sources: dict[Hashable, list[Allocation]] = {}
+        """The running sequences that have one input to the encoder, and share its slots."""
 
     @property
     def slots_held(self) -> int:
@@ -172,9 +177,12 @@ class CacheManager:
             return
         own_keys = allocation.keys[len(allocation.prefix.all_slots()) :]
         decoded = np.array(allocation.decoded, np.int64)
-        self.cache.free(
-            np.concatenate([own_keys, allocation.encoder_keys, allocation.choices, decoded])
-        )
+        self.cache.free(np.concatenate([own_keys, allocation.choices, decoded]))
+        if (source := _source_key(sequence)) is not None:
+            self._sources[source].remove(allocation)
+            if not self._sources[source]:
+                del self._sources[source]
+                self.cache.free(allocation.encoder_keys)
         self.prefixes.release(allocation.prefix)
         for line in (*allocation.lines, allocation.encoder_line):
             if line is not None:
@@ -259,7 +267,10 @@ class CacheManager:
         reusable = self._shareable(ids[: sequence.reusable_tokens], is_longrope=is_longrope)
         prefix = self.prefixes.acquire(task, reusable)
         cached = prefix.all_slots()
-        counts = len(ids) - len(cached), self._source_tokens(sequence), sequence.choice_tokens
+        source_key = _source_key(sequence)
+        sharing = self._sources.get(source_key, [])
+        source_tokens = 0 if sharing else self._source_tokens(sequence)
+        counts = len(ids) - len(cached), source_tokens, sequence.choice_tokens
         # With a slot to spare for each running sequence, or this one would be pre-empted at once.
         spare = len(self.allocations) + self._slots_for_beams(sequence)
         fits = self.slots_held + sum(counts) + spare <= self.cache.size
@@ -271,13 +282,16 @@ class CacheManager:
             return None
         states, start = admitted
         keys, source, choices = map(self._allocate, counts)
-        keys = np.append(cached, keys)
+        keys, source = np.append(cached, keys), sharing[0].encoder_keys if sharing else source
         work = len(choices) + CHUNK * len(sequence.request.input.choices) * (states is not None)
         global_keys = 0 if task is None else self._registry.tasks[task].global_keys
         allocation = Allocation(
             prefix, ids, keys, source, choices, start, is_longrope, states, work, global_keys
         )
         self.allocations[sequence] = allocation
+        if source_key is not None:
+            allocation.runs_encoder = not sharing
+            self._sources.setdefault(source_key, []).append(allocation)
         self.reused_tokens += start
         if sequence.reused_tokens is None:
             sequence.reused_tokens = start
@@ -345,3 +359,11 @@ class CacheManager:
         while cache.slots_in_use + count > cache.capacity and self.prefixes.evictable_slots:
             self.prefixes.evict_oldest()
         return cache.allocate(count)
+
+
+def _source_key(sequence: CachedSequence) -> Hashable:
+    """Returns what is equal for sequences whose encoder computes the same, or None without one."""
+    task, given = sequence.request.task, sequence.request.input
+    if given.encoder_ids is None:
+        return None
+    return task, given.encoder_ids.tobytes(), *(x.digest for x in given.attachments)

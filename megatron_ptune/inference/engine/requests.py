@@ -75,7 +75,7 @@ class RequestBuilder:
         self.options = merged_options(task, options)
         if self.options.add_BOS is not None:
             task = replace(task, row_format=replace(task.row_format, add_bos=self.options.add_BOS))
-        self._task, self._tokenizer, self._architecture = task, tokenizer, backbone.architecture
+        self.task, self._tokenizer, self._architecture = task, tokenizer, backbone.architecture
         self.encoder = row_encoder_for(task, tokenizer, self._architecture)
         tokenizer = self.encoder.tokenizer
         self._tail = tokenizer.decode(tokenizer.encode(self.encoder.answer_tail))
@@ -89,7 +89,7 @@ class RequestBuilder:
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """Returns a cheap copy with other options, which must decide no token of the input."""
         builder = copy(self)
-        builder.options = merged_options(replace(self._task, decoding=self.options), options)
+        builder.options = merged_options(replace(self.task, decoding=self.options), options)
         builder._params = builder._sampling_params()
         return builder
 
@@ -115,7 +115,7 @@ class RequestBuilder:
             encoded, head = encoded.continued(self.encoder.answer_head_ids), ""
         params = self._limited(encoded)
         params = replace(params, grammar=grammar) if frame else params
-        return Request(self._task.name, record.origin, encoded, params, self._tail, head)
+        return Request(self.task.name, record.origin, encoded, params, self._tail, head)
 
     def for_plain_prompt(self, record: Record) -> Request:
         """Returns the request of a whole prompt. It is its own template, so special tokens work."""
@@ -136,7 +136,7 @@ class RequestBuilder:
         return Request(None, origin, encoded, self._limited(encoded))
 
     def _sampling_params(self) -> SamplingParams:
-        task, options, backbone = self._task, self.options, self._backbone
+        task, options, backbone = self.task, self.options, self._backbone
         usual = task.tokens_to_generate or task.decoder_seq_length or _TOKENS_TO_GENERATE
         stop_strings = options.end_strings
         boundaries = boundary_tokens(task.row_format, self._tokenizer, self._architecture)
@@ -169,8 +169,8 @@ class RequestBuilder:
     def room_after(self, encoded: TokenizedInput) -> int | None:
         """Returns how many tokens the answer may have, or None if T5's decoder has no limit."""
         if encoded.encoder_ids is not None:
-            return self._task.decoder_seq_length
-        return max(1, self._task.row_format.max_seq_length - len(encoded.decoder_ids))
+            return self.task.decoder_seq_length
+        return max(1, self.task.row_format.max_seq_length - len(encoded.decoder_ids))
 
     def _limited(self, encoded: TokenizedInput) -> SamplingParams:
         wanted = self._params.max_tokens

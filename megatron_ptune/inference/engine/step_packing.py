@@ -124,10 +124,13 @@ class StepPacker:
 
 def _add_chunk(packer: Packer, sequence: CachedSequence, allocation: Allocation) -> PackedSequence:
     task, given = sequence.request.task, sequence.request.input
-    encoder_slots = None if given.encoder_ids is None else allocation.encoder_keys
-    ids, begun = packer.begin(
-        task, given.encoder_ids, allocation.ids, given.attachments, encoder_slots
-    )
+    source, attachments, slots = given.encoder_ids, given.attachments, allocation.encoder_keys
+    if source is not None and not allocation.runs_encoder:
+        ids, begun = packer.begin(task, None, allocation.ids)
+        begun = replace(begun, encoder_keys=slots)
+    else:
+        own_slots = None if source is None else slots
+        ids, begun = packer.begin(task, source, allocation.ids, attachments, own_slots)
     chunk = slice(allocation.chunk_start, allocation.scheduled)
     cached = PackedSequence.cached(allocation.keys[: chunk.start])
     earlier = replace(

@@ -9,8 +9,9 @@ from megatron_ptune.config.specs.label_sets import are_labels
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, TurnCalls, call_metrics
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM
+from megatron_ptune.inference.evaluation.feedback_scores import feedback_measure
 from megatron_ptune.inference.evaluation.intervals import Estimate, estimate, gain, score_of
-from megatron_ptune.inference.evaluation.measures import Measure
+from megatron_ptune.inference.evaluation.measures import EVERY_ROW, Measure
 from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, turns_of
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.tasks.objective import OBJECTIVES
@@ -123,6 +124,23 @@ def standing(
         seen,
         count_truncated(tuned),
         turns=None if count == len(tuned) else count,
+    )
+
+
+def standing_to_start(
+    split: str, tuned: Sequence[Scored], start: Sequence[Scored], title: str, *, seen: int
+) -> BaselineComparison:
+    """Return the score of a task that has learned from feedback, beside that of its start."""
+    ours, theirs, count = feedback_measure(tuned), feedback_measure(start), len(tuned)
+    return BaselineComparison(
+        tuned[0].example.row.task,
+        split,
+        count,
+        next(iter(ours(EVERY_ROW))),
+        estimate(ours, count),
+        [Baseline(title, score_of(theirs), gain(ours, theirs, count))],
+        seen,
+        count_truncated(tuned),
     )
 
 

@@ -2,13 +2,10 @@
 
 import inspect
 import math
-import runpy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
-from pkgutil import resolve_name
 
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.inference.evaluation.measures import Measure, Texts, means
@@ -18,24 +15,6 @@ MetricFunction = Callable[..., float]
 """A function of a `prediction` and an `answer`, and optionally their `row`. Higher is better."""
 
 CUSTOM = "custom"
-
-
-def load_metric(name: str, setting: str) -> MetricFunction:
-    """Return the function that `name` gives as FILE.py:FUNCTION or MODULE:FUNCTION."""
-    place, _, attribute = name.rpartition(":")
-    if not (place and attribute):
-        raise UserError(f"{setting} is {name!r}. Write it as FILE.py:FUNCTION or MODULE:FUNCTION.")
-    try:
-        if place.endswith(".py"):
-            function = runpy.run_path(str(Path(place).expanduser())).get(attribute)
-        else:
-            function = resolve_name(name)
-    except (Exception, SystemExit) as error:  # it is the user's code
-        raise UserError(f"{setting}: {name} cannot be loaded ({error!r}). Mend it.") from error
-    if not callable(function):
-        raise UserError(f"{setting}: {place} has no function {attribute}. Check the name.")
-    loaded: MetricFunction = function
-    return loaded
 
 
 def sees_rows(function: MetricFunction | None) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from megatron_ptune.config.specs.engine_limits import EngineLimits
 from megatron_ptune.config.specs.generation_result import Generation, with_calls
@@ -12,10 +12,13 @@ from megatron_ptune.data.records import TooLongError
 from megatron_ptune.data.row_storage import Example
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
 from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, TurnCalls, in_order
-from megatron_ptune.tasks.objective import RowScore
+from megatron_ptune.tasks.objective import OBJECTIVES, RowScore
 
 if TYPE_CHECKING:
     from megatron_ptune.inference.predict.predictor import Predictor
+    from megatron_ptune.parallel.group import Group
+
+_UNSCORED = RowScore(0.0, 1)
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Scored:
     score: RowScore
     prediction: str | None
     sample: str | None = None
-    """The answer, if it was written to stand beside a teacher's."""
+    """The answer, if it was written to be judged, or to stand beside a teacher's."""
+    sample_tokens: int | None = None
     was_asked_truncated: bool = False
     """Whether its input was cut to leave room for the prediction."""
     calls: TurnCalls | None = None
@@ -35,6 +39,14 @@ class Scored:
     """Those of its task's choices."""
     earlier: tuple["Scored", ...] = ()
     """A conversation's predicted turns before the last. Each has the whole row's `score`."""
+
+
+class Judge(Protocol):
+    """What gives some tasks' answers their rewards."""
+
+    def __contains__(self, task: str) -> bool: ...
+
+    def of(self, answers: Sequence[Scored], ranks: "Group") -> list[float]: ...
 
 
 def turns_of(scored: Sequence[Scored], metric: str = "") -> list[Scored]:
@@ -71,33 +83,38 @@ def score_examples(
     limits: EngineLimits,
     batch: BatchSizes,
     after_batch: Callable[[int], None],
+    rewards: Judge,
     *,
     beside_teacher: bool = True,
 ) -> list[Scored]:
     """Return each example with its loss, and its prediction if `builders` has its task.
 
     `after_batch` is told how many rows that batch had; each row is counted once for its loss and
-    once for its prediction. With `beside_teacher`, a distilled row needs no label for one.
+    once for its prediction. With `beside_teacher`, a distilled row needs no label for one. A row
+    that has one of the `rewards` needs a builder, and its loss is its prediction's reward, negated.
     """
     examples = list(examples)
     order = list(range(len(examples)))
     if predictor.model.can_share_prefix:  # rows that start alike then meet in a batch
         order.sort(key=lambda n: (examples[n].row.task, examples[n].row.decoder_ids.tobytes()))
-    scores: dict[int, RowScore] = {}
-    for start in range(0, len(examples), batch.global_size):
-        numbers = order[start : start + batch.global_size]
+    scores = {n: _UNSCORED for n in order if examples[n].row.task in rewards}
+    rewarded, with_loss = list(scores), [n for n in order if n not in scores]
+    for start in range(0, len(with_loss), batch.global_size):
+        numbers = with_loss[start : start + batch.global_size]
         rows = [examples[number].row for number in numbers]
         scores.update(zip(numbers, predictor.score(rows, batch.micro_size), strict=True))
         after_batch(len(rows))
 
-    decoded = {n: x for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
-    shown = {n for n, x in decoded.items() if x.teacher is not None and beside_teacher}
+    judged = {k for k, x in builders.items() if OBJECTIVES[x.task.objective].learns_from_feedback}
+    shown = {n for n, x in enumerate(examples) if x.row.task in judged}
+    decoded = {n for n, x in enumerate(examples) if x.row.has_answer and x.row.task in builders}
+    shown |= {n for n in decoded if examples[n].teacher is not None and beside_teacher}
     turns = {
         n: [Scored(x, scores[n], scores[n].prediction, probabilities=scores[n].probabilities)]
         for n, x in enumerate(examples)
     }
     asked = []
-    for number in (n for n in order if n in decoded and (examples[n].answers or n in shown)):
+    for number in (n for n in order if n in shown or (n in decoded and examples[n].answers)):
         turns[number] = _as_turns(turns[number][0], builders[examples[number].row.task])
         asked += [(number, k) for k, x in enumerate(turns[number]) if not x.was_asked_truncated]
 
@@ -112,7 +129,20 @@ def score_examples(
         if count % batch.global_size == 0:
             after_batch(finished)
             finished = 0
-    return [replace(last, earlier=tuple(earlier)) for *earlier, last in turns.values()]
+    scored = [replace(last, earlier=tuple(earlier)) for *earlier, last in turns.values()]
+    if rewarded:
+        values = rewards.of([scored[n] for n in rewarded], predictor.world.everyone)
+        for number, reward in zip(rewarded, values, strict=True):
+            scored[number] = replace(scored[number], score=RowScore(-reward, 1, reward=reward))
+    return scored
+
+
+def as_answers(
+    example: Example, builder: RequestBuilder, generations: Sequence[Generation]
+) -> list[Scored]:
+    """Return some answers to a row's last turn, in the form that a reward is given."""
+    turn = _as_turns(Scored(example, _UNSCORED, None), builder)[-1]
+    return [_answered(turn, generation, is_shown=True) for generation in generations]
 
 
 def _as_turns(scored: Scored, builder: RequestBuilder) -> list[Scored]:
@@ -146,7 +176,7 @@ def _can_be_asked(example: Example, builder: RequestBuilder) -> bool:
 def _answered(turn: Scored, generation: Generation, *, is_shown: bool) -> Scored:
     made = in_order(generation.tool_calls or ())
     text = with_calls(generation.text, made)
-    turn = replace(turn, sample=text) if is_shown else turn
+    turn = replace(turn, sample=text, sample_tokens=len(generation.tokens)) if is_shown else turn
     if not turn.example.answers:
         return turn
     calls = turn.calls and TurnCalls(turn.calls.due, made, generation.has_invalid_call)

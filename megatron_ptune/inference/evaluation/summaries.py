@@ -13,6 +13,7 @@ from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.inference.evaluation.calibration import Calibration, calibration_of
 from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, call_metrics
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM, MetricFunction, custom_measure
+from megatron_ptune.inference.evaluation.feedback_scores import feedback_scores
 from megatron_ptune.inference.evaluation.json_metrics import canonical_json
 from megatron_ptune.inference.evaluation.measures import EVERY_ROW, Measure, Texts
 from megatron_ptune.inference.evaluation.metrics import METRICS, ranking_metrics
@@ -39,7 +40,8 @@ class Scorer:
 
         def summary(rows: Sequence[Scored]) -> dict[str, Any]:
             values = self._scores(rows, _all_metrics)
-            scores = {name: x for each in values.values() for name, x in each.items()}
+            scores: dict[str, Any] = feedback_scores(rows)
+            scores |= {name: x for each in values.values() for name, x in each.items()}
             scores |= teacher_scores(rows, partial(self._scores, metrics_of=_all_metrics))
             if truncated := count_truncated(rows):
                 scores["truncated"] = truncated
@@ -62,7 +64,10 @@ class Scorer:
         summary = {"val_loss": mean_loss(scored), "val_rows": len(scored)}
         if truncated := count_truncated(scored):
             summary["val_truncated"] = truncated
-        answered = [one for one in scored if one.example.answer]
+        summary |= {f"val_{name}": value for name, value in feedback_scores(scored).items()}
+        # A preference's pass does not show whether decoding would give the chosen answer.
+        measured = (x for x in scored if x.prediction is not None or not x.score.logprobs)
+        answered = [one for one in measured if one.example.answer]
         if answered:
             rights = [self.is_right(one, tokenizer) for one in turns_of(answered)]
             unasked = (one for one in answered if one.prediction is None)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_ptune.formats.config_files.named_files import (
+    function_files,
     matching_files,
-    metric_files,
     quoted_files,
     whole_paths,
 )
@@ -32,7 +32,7 @@ def files_behind(archive: Archive, path: Path) -> FilesInUse:
     run_inputs = quoted_files({"task_templates": own_files})
     with suppress(AttributeError, TypeError):  # provenance is never validated
         model = archive.provenance.get("model", {})
-        run_inputs += quoted_files(model) + metric_files(model)
+        run_inputs += quoted_files(model) + function_files(model)
     real = path.expanduser().resolve()
     # A run's folder itself, or that of its archive or of its checkpoint.
     for folder in (real, *real.parents[:2]):

@@ -20,6 +20,7 @@ from megatron_ptune.config.load_schema import (
 from megatron_ptune.config.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.config.specs.template_syntax import field_names
 from megatron_ptune.config.yaml_io import check_settings, load_settings
+from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.formats.config_files.nemo_training import adapt_nemo_settings
 from megatron_ptune.formats.storage.archive import Archive
@@ -113,6 +114,9 @@ def _overridden(task: TaskSpec, overrides: Sequence[str], place: str) -> TaskSpe
     given = load_settings(TaskOverrides, {}, overrides, place)
     for key in (override.partition("=")[0] for override in overrides):
         value, is_of_template = getattr(given, key), key in _TEMPLATE_KEYS
+        if key == REWARD_FUNCTION:
+            task = _with_reward(task, value, place)
+            continue
         if (task.objective, key) == ("retrieval", "main_fields"):
             value = value or ()  # its default, since a file may hold only documents
         if value == getattr(task.template if is_of_template else task, key):
@@ -124,6 +128,15 @@ def _overridden(task: TaskSpec, overrides: Sequence[str], place: str) -> TaskSpe
         else:
             task = replace(task, **{key: value})
     return task
+
+
+def _with_reward(task: TaskSpec, name: str | None, place: str) -> TaskSpec:
+    objective = OBJECTIVES[task.objective]
+    if REWARD_FUNCTION not in task.options:
+        raise UserError(f"{place}.{REWARD_FUNCTION}: is not for the objective {task.objective}.")
+    if name and name not in objective.metrics and not name.rpartition(":")[0]:
+        raise UserError(f"{place}.{REWARD_FUNCTION}: should be FILE.py:NAME, or a metric.")
+    return replace(task, options={**task.options, REWARD_FUNCTION: name})
 
 
 def _problem_with(task: TaskSpec, key: str, value: Any) -> str | None:

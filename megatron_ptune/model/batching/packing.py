@@ -219,7 +219,11 @@ def pack_sequences(
     With `keeps_states`, recurrent layers give their state at each sequence's end.
     """
     packer = Packer(device, prompts, conv_history=conv_history)
-    begun = [packer.begin(x.task, x.encoder_ids, x.decoder_ids, x.attachments) for x in sequences]
+    begun: list[tuple[TokenIds, PackedSequence]] = []
+    for x in sequences:
+        source = None if x.shares_encoder else x.encoder_ids
+        ids, start = packer.begin(x.task, source, x.decoder_ids, x.attachments)
+        begun.append((ids, begun[-1][1] if x.shares_encoder else start))
     if longrope_threshold is not None:
         begun = [(ids, replace(x, is_longrope=len(ids) > longrope_threshold)) for ids, x in begun]
 

@@ -29,6 +29,12 @@ def check_task_names(model: ModelConfig) -> None:
 def check_trainable(model: ModelConfig, task: TaskConfig) -> None:
     """Raise UserError unless the run's method can train the task, or score it untuned."""
     objective = OBJECTIVES[task.objective]
+    for key in objective.code_options:
+        if (name := task.options[key] or "").startswith(":"):
+            raise UserError(
+                f"An archive runs no code, so name the {key} of {task.taskname!r} again, as "
+                f"FILE.py{name}. With --from, --reward does so."
+            )
     if not model.has_prompt:
         if objective.has_head and model.lora is None:
             raise UserError(

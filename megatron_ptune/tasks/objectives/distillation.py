@@ -3,8 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,21 +13,19 @@ from megatron_ptune.config.section import Name, Section, SettingError, Size
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.task_spec import RowFormat, TaskSpec
 from megatron_ptune.config.specs.template import FIRST_MARKER
-from megatron_ptune.config.specs.template_syntax import Text, field_names, spell_field
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.question_rows import (
-    ANSWER_TOKENS,
     TEACHER_PROMPT,
-    ChatQuestionEncoder,
-    QuestionEncoder,
+    ChatTaughtEncoder,
+    TaughtEncoder,
 )
 from megatron_ptune.data.row_storage import CUT_TEXT, NO_PROMPT
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tasks.distillation.teacher_inputs import TeacherInputs
 from megatron_ptune.tasks.objective import OBJECTIVES, FirstPass, RowScore
-from megatron_ptune.tasks.objectives.generation import GenerationObjective
+from megatron_ptune.tasks.objectives.generation import GenerationObjective, as_generation
 from megatron_ptune.utils.errors import counted
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.prefixes import common_length
@@ -62,8 +58,8 @@ class DistillationObjective(GenerationObjective):
     """Teaches a prompt to give the distributions that the backbone gives after a long text."""
 
     options = DistillationOptions
-    row_encoder = QuestionEncoder
-    conversation_encoder = ChatQuestionEncoder
+    row_encoder = TaughtEncoder
+    conversation_encoder = ChatTaughtEncoder
     learns_answers = False
     prompt_replaces = "the teacher's text"
     run_keys = ("exp_manager.archive_teacher_prompt", "model.split_seed")
@@ -101,20 +97,7 @@ class DistillationObjective(GenerationObjective):
 
     def for_export(self, task: TaskSpec) -> TaskSpec:
         """Return the task as an ordinary one that generates, without its teacher's text."""
-        template, decoding = task.template, task.decoding
-        if not template.has_answer:
-            taken = field_names(template.parts)
-            name = next(x for n in count() if (x := "answer" + "_" * n) not in taken)
-            text = template.prompt_template and template.prompt_template.rstrip(" ") + spell_field(
-                name
-            )
-            template = replace(template, answer_field=name, prompt_template=text)
-        elif isinstance(tail := template.parts[-1], Text) and not template.is_chat:
-            # Like its teacher, it may never write an end token after the template's last text.
-            decoding = decoding.with_values({"end_strings": (*decoding.end_strings, tail.text)})
-        return replace(
-            task, objective="generation", options={}, template=template, decoding=decoding
-        )
+        return as_generation(task)
 
     def prompt_length(self, task: TaskConfig, tokenizer: Tokenizer, row_format: RowFormat) -> int:
         tokens = len(tokenizer.encode(task.options[TEACHER_PROMPT]))
@@ -137,10 +120,6 @@ class DistillationObjective(GenerationObjective):
         ]
         return (*probes[0][: common_length(probes)].tolist(), *ids)
 
-    def answer_length(self, rows: Examples) -> int:
-        usual = super().answer_length(rows)
-        return max(usual, ANSWER_TOKENS) if rows.awaits_teacher().any() else usual
-
     def rate_factor(self, task: TaskSpec) -> float:
         """Lower the rate for a long prompt, whose start from the text large steps would spoil."""
         return math.sqrt(_SHORT_PROMPT / max(_SHORT_PROMPT, task.template.virtual_tokens))
@@ -156,13 +135,16 @@ class DistillationObjective(GenerationObjective):
         _warn_if_run_together(task, inputs.text)
         name = task.template.answer_field
         is_written = rows[0].record.has(TEACHER_PROMPT)  # a document's questions never have one
-        if name is not None and rows.awaits_teacher().all() and not is_written:
+        if name is not None and rows.awaits_answer().all() and not is_written:
             logger.warning(f"No row of {task.name!r} has {name!r}, so the teacher writes them all.")
+
+    def added_targets(self, task: TaskSpec, rows: Examples) -> NDArray[np.int64]:
+        return rows.awaits_answer().astype(np.int64) * (task.tokens_to_generate or 0)
 
     def added_tokens(self, task: TaskSpec, rows: Examples) -> int:
         """Count the answers that the teacher is to write, less a deep prompt's positions."""
-        answers = int(rows.awaits_teacher().sum()) * (task.tokens_to_generate or 0)
-        return answers - len(rows) * task.template.virtual_tokens * (task.depth == "layers")
+        deep = task.template.virtual_tokens * (task.depth == "layers")
+        return super().added_tokens(task, rows) - len(rows) * deep
 
     def target_settings(self, task: TaskSpec) -> dict[str, Any]:
         decoding = task.decoding.model_dump(mode="json", exclude=SAME_ANSWERS)
@@ -177,7 +159,7 @@ class DistillationObjective(GenerationObjective):
         inputs = TeacherInputs(task, tokenizer, architecture)
         heading = f"\nThe teacher's text has {inputs.own_tokens:,} tokens. It reads:"
         shown: list[str | Row] = [heading, inputs.encode(rows[0])]
-        if unanswered := int(rows.awaits_teacher().sum()):
+        if unanswered := int(rows.awaits_answer().sum()):
             limit = task.tokens_to_generate
             shown.append(f"It writes {counted(unanswered, 'answer')}, of at most {limit} tokens.")
         return shown

@@ -1,6 +1,8 @@
 """Writing a row's answer: the cross-entropy of its target tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,8 +11,10 @@ from numpy.typing import NDArray
 
 from megatron_ptune.config.section import SettingError
 from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.config.specs.template_syntax import Text, field_names, spell_field
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.question_rows import ANSWER_TOKENS
 from megatron_ptune.data.records import BadRowError, Problems
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import InputSequence, Row
@@ -52,6 +56,10 @@ class GenerationObjective(Objective):
             suited = (*suited, "call_accuracy")
         return tuple(metric for metric in self.metrics if metric in suited)
 
+    def answer_length(self, rows: Examples) -> int:
+        usual, has_questions = super().answer_length(rows), rows.awaits_answer().any()
+        return max(usual, ANSWER_TOKENS) if has_questions else usual
+
     def check_scorable(self, encoder: RowEncoder, examples: Examples) -> None:
         """Raise UserError for rows that do not suit the metric, or do not fit with every choice."""
         if encoder.task.validation_metric == "call_accuracy" and examples:
@@ -77,6 +85,22 @@ class GenerationObjective(Objective):
         losses, best = outputs.score_tokens(_target_tokens(outputs.rows))
         ends = np.cumsum([row.num_targets for row in outputs.rows])[:-1]
         return list(map(_score_row, outputs.rows, np.split(losses, ends), np.split(best, ends)))
+
+
+def as_generation(task: TaskSpec) -> TaskSpec:
+    """Return a task of a kindred objective as an ordinary one, which has a field for its answer."""
+    template, decoding = task.template, task.decoding
+    if not template.has_answer:
+        taken = field_names(template.parts)
+        name = next(x for n in count() if (x := "answer" + "_" * n) not in taken)
+        text = template.prompt_template and template.prompt_template.rstrip(" ") + spell_field(name)
+        template = replace(template, answer_field=name, prompt_template=text)
+    elif not (OBJECTIVES[task.objective].learns_answers or template.is_chat) and isinstance(
+        tail := template.parts[-1], Text
+    ):
+        # It may never write an end token after the template's last text.
+        decoding = decoding.with_values({"end_strings": (*decoding.end_strings, tail.text)})
+    return replace(task, objective="generation", options={}, template=template, decoding=decoding)
 
 
 def _check_has_calls(encoder: RowEncoder, examples: Examples) -> None:

@@ -12,6 +12,7 @@ from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource, saved_splits
 from megatron_ptune.data.loading import load_examples
+from megatron_ptune.data.question_rows import input_encoder
 from megatron_ptune.data.readers import RARER_SUFFIXES, SUFFIXES
 from megatron_ptune.data.readers.file_names import format_suffix
 from megatron_ptune.data.row_encoder import RowEncoder
@@ -98,16 +99,20 @@ def load_splits(
                 + (advice if key else "")
             )
     validation, test = (load(split_sources(model, split)) for split in ("validation_ds", "test_ds"))
-    of_files = {"validation_ds": validation, "test_ds": test}
+    data = model.data
+    source = partial(FileSource, columns=data.columns, encoding=data.encoding)
+    held_files = map(source, data.held_out_ds if data.keep_held_out else ())
+    questions = {name: input_encoder(x) for name, x in encoders.items()} if data.held_out_ds else {}
+    unscored = load([*held_files], encoders=questions, keep_fields=False)
+    of_files = {"validation_ds": validation, "test_ds": test, "held_out_ds": unscored}
     scored_files = {
         task: [split for split, rows in of_files.items() if rows.is_of(task).any()]
         for task in model.new_tasks
     }
     if model.data.keep_held_out:
-        data, rules = model.data, {name: parents.get(name, ()) for name in model.new_tasks}
-        source = partial(FileSource, columns=data.columns, encoding=data.encoding)
+        rules = {name: parents.get(name, ()) for name in model.new_tasks}
         before = ParentsHoldOuts(rules, encoders, data.parent_ds, lambda x: load([*map(source, x)]))
-        held = before.hold_out(share, split_seed, given, validation, test)
+        held = before.hold_out(share, split_seed, given, validation, test + unscored)
         if untrained := [x for x in model.new_tasks if not held.training.is_of(x).any()]:
             raise UserError(
                 f"Every row of {untrained[0]!r} is one that its parent held out. Add rows, or set "

@@ -11,11 +11,13 @@ from typing import Any
 
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.section import Section
 from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.yaml_io import load_settings
 from megatron_ptune.data.file_sources import FileSource
 from megatron_ptune.data.hub_datasets import HubDataset
 from megatron_ptune.data.loading import read_records
+from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX, shown_name
 from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.data.tokenization.chat_template import read_chat_template
@@ -36,6 +38,7 @@ from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.call_arguments import is_iterable, wrong_type
 from megatron_ptune.utils.errors import UserError, counted, first_few
 from megatron_ptune.utils.logs import get_logger, is_first_rank
+from megatron_ptune.utils.user_functions import function_file
 
 logger = get_logger(__name__)
 
@@ -71,6 +74,7 @@ def choose_config(
     teacher_file: str | None,
     output: Path | None = None,
     resumed: Path | None = None,
+    reward: str | None = None,
 ) -> ChosenConfig:
     """Returns the config for some rows, with `overrides` applied. They name the backbone.
 
@@ -87,6 +91,8 @@ def choose_config(
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
     if teacher_file is not None and not backbone.architecture.generates:
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
+    if teacher_file is not None and reward is not None:
+        raise UserError("A task learns from a teacher or from a reward. Leave one of them out.")
     of_the_task = [x for x in overrides if x not in general]
     model = default_method(general, of_the_task, resumed)
     has_prompt = load_settings(Config, {"model": model}, general).model.has_prompt
@@ -98,7 +104,10 @@ def choose_config(
         chooser = _chooser(given, backbone, files["train_ds"], data, inputs)
         rows, name = chooser.survey.rows, _task_name(chooser.survey, files["train_ds"][0])
         try:
-            chosen = chooser.choose(target) if teacher_file is None else chooser.for_teacher(target)
+            if teacher_file is not None:
+                chosen = chooser.for_teacher(target)
+            else:
+                chosen = chooser.for_reward(target, reward) if reward else chooser.choose(target)
         except UserError as error:
             raise UserError(f"{first_few(chooser.survey.files)}: {error}") from None
         chosen = replace(chosen, settings={"taskname": name, **chosen.settings})
@@ -207,9 +216,21 @@ def _with_whole_paths(config: Config, backbone: Backbone) -> Config:
         "model.language_model_path": backbone.folder.lasting_name,
         "exp_manager.explicit_log_dir": str(Path(config.run_folder).expanduser().absolute()),
     }
-    if ".py:" in (metric := config.model.metric_function or ""):
-        paths["model.metric_function"] = str(Path(metric).expanduser().absolute())
-    return config.with_values(paths)
+    return with_whole_function_paths(config.with_values(paths))
+
+
+def with_whole_function_paths(config: Config) -> Config:
+    """Returns the config with its functions' files named so that any directory finds them."""
+
+    def whole(section: Section, key: str) -> Any:
+        name = getattr(section, key, None)
+        if not (isinstance(name, str) and function_file(name)):
+            return section
+        return section.with_values({key: str(Path(name).expanduser().absolute())})
+
+    tasks = tuple(whole(task, REWARD_FUNCTION) for task in config.model.task_templates)
+    model = whole(config.model, "metric_function").with_values({"task_templates": tasks})
+    return config.with_values({"model": model})
 
 
 def default_length(given: Config, rows: int | None) -> Settings:

@@ -1,12 +1,18 @@
 """The config of `--from`: a stored task with its method and settings, on new rows."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.config.specs.template_syntax import spell_field
 from megatron_ptune.config.yaml_io import BACKBONE_KEY, load_settings
+from megatron_ptune.data.bad_answers import verdict_in
+from megatron_ptune.data.preference_rows import LABEL_FIELD, PROMPT, REJECTED_FIELD
+from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
 from megatron_ptune.formats.importing import read_any_archive
@@ -14,16 +20,19 @@ from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.archive_editing import tasks_of_the_run
 from megatron_ptune.model.methods.lora import Lora
 from megatron_ptune.tasks.objective import OBJECTIVES
-from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
+from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split
 from megatron_ptune.training.auto.config_writing import (
     ChosenConfig,
     default_hold_out,
     default_length,
     survey_files,
     task_names,
+    with_whole_function_paths,
 )
 from megatron_ptune.training.auto.earlier_files import EarlierFiles
 from megatron_ptune.training.auto.given_data import files_by_split, lasting_path
+from megatron_ptune.training.auto.preference_choice import conversation_field, find_preferences
+from megatron_ptune.training.auto.survey import Survey
 from megatron_ptune.training.auto.task_choice import Settings
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, first_few, suggest
@@ -31,13 +40,18 @@ from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
+_OBJECTIVE_KEY = re.compile(r"\+*model\.task_templates\W\d+\W+objective=")
+_SCORED: tuple[Split, ...] = ("validation_ds", "test_ds")
 _STYLES = {None: "no-prompts", "input": "prompt-tuning", "layers": "deep-prompt-tuning"}
 
 
 def continuing_config(
-    parent: str, data: Any, overrides: Sequence[str], output: Path | None
+    parent: str, data: Any, overrides: Sequence[str], output: Path | None, reward: str | None = None
 ) -> ChosenConfig:
-    """Returns the config that goes on tuning a run's or an archive's tasks, with `overrides`."""
+    """Returns the config that goes on tuning a run's or an archive's tasks, with `overrides`.
+
+    With a `reward`, or with rows that hold preferences, the tasks then learn from those.
+    """
     archive = read_any_archive(parent, [x for x in overrides if x.startswith(BACKBONE_KEY)])
     settings, given = _inherited(parent, archive.provenance, overrides)
     files = (
@@ -48,29 +62,30 @@ def continuing_config(
     tasks = _tasks_with_rows(archive, given.model.new_tasks or in_rows)
     if not any(task.spec.name in tasks_of_the_run(archive) for task in tasks):  # it was merged in
         settings, given = _inherited(parent, {}, overrides)
-    model = settings["model"]
+    model, earlier = settings["model"], EarlierFiles(parent, archive, tasks)
+    is_careful = given.model.data.keep_held_out or not _is_given(given, "keep_held_out")
+    if is_careful and files:
+        earlier.check_held_out_is_known(_named_again(given, files))
 
-    earlier = EarlierFiles(parent, archive, tasks)
+    templates = {x.spec.name: _template(x.spec, _feedback(x.spec, survey, reward)) for x in tasks}
+    changes_objective = any(map(_OBJECTIVE_KEY.match, overrides)) or any(
+        templates[task.spec.name]["objective"] != task.spec.objective for task in tasks
+    )
     # A task with a private text is left to the archive, which keeps it from task.yaml.
-    listed = [x for x in tasks if not OBJECTIVES[x.spec.objective].private_options]
-    own_splits = [x for x in SPLIT_NAMES if x != "train_ds" or survey is None]
-    templates = [_template(x) | earlier.own(x, own_splits) for x in listed]
-    rows: dict[str, Any] = {"keep_held_out": True, "parent_ds": earlier.trained_on()}
-    rows["train_ds"] = sources = files.get("train_ds") or earlier.shared("train_ds")
-    asked = given.model.data
-    is_careful = asked.keep_held_out or "keep_held_out" not in asked.model_fields_set
-    if is_careful and survey is not None:
-        named = {"validation_ds": asked.validation_ds, "test_ds": asked.test_ds}
-        named["train_ds"] = asked.parent_ds
-        again = [x for x, names in named.items() if names or (x in files and x != "train_ds")]
-        earlier.check_held_out_is_known(again)
-    for split in ("validation_ds", "test_ds"):
-        rows[split] = list(dict.fromkeys([*earlier.shared(split), *files.get(split, ())]))
+    templates = {
+        k: x for k, x in templates.items() if not OBJECTIVES[x["objective"]].private_options
+    }
+    if changes_objective and files:
+        rows = _rows_of_another_kind(earlier, files)
+    else:
+        rows = _rows_of_the_same_kind(earlier, files)
+        own_splits = [x for x in SPLIT_NAMES if x != "train_ds" or not files]
+        for task in (x for x in tasks if x.spec.name in templates):
+            templates[task.spec.name] |= earlier.own(task, own_splits)
+    sources = rows["train_ds"]
     if survey is None:
-        sources = [
-            *sources,
-            *(x for task in tasks for x in earlier.own(task, ["train_ds"]).get("train_ds", ())),
-        ]
+        own = (x for task in tasks for x in earlier.own(task, ["train_ds"]).get("train_ds", ()))
+        sources = [*sources, *own]
         survey = survey_files(given, sources) if sources else None
     if survey is None and not all(OBJECTIVES[x.spec.objective].written_rows_key for x in tasks):
         raise UserError(f"The training files of {parent} are not here. Give rows with --data.")
@@ -78,27 +93,77 @@ def continuing_config(
         model["split_seed"], rows["validation_share"] = rules[-1].seed, rules[-1].share
     elif survey is not None and not (given.model.data.validation_share or "validation_ds" in files):
         rows |= default_hold_out(given, survey.rows, has_validation=False)
-
-    if is_careful and not (asked.parent_ds or earlier.has_all_training_rows):
+    model["data"] = model.get("data", {}) | {key: x for key, x in rows.items() if x}
+    if is_careful and not (given.model.data.parent_ds or earlier.has_all_training_rows):
         logger.warning(
             f"The training files of {parent} are not here, so any row may have been trained on, "
             "and no more are held out. To validate on others, give a validation file with --data."
         )
-        rows["validation_share"] = model.setdefault("data", {})["validation_share"] = 0.0
+        model["data"]["validation_share"] = 0.0
 
-    if all(task.tuning.has_default_rates for task in tasks):  # which the new run may then correct
+    if changes_objective:
+        settings.pop("exp_manager", None)  # whose monitor may not be measured any more
+    if changes_objective or all(task.tuning.has_default_rates for task in tasks):
         model["optim"] = {k: x for k, x in model.get("optim", {}).items() if not k.endswith("lr")}
-    model |= _method(tasks[0], model) | {"task_templates": templates}
-    model["data"] = model.get("data", {}) | {key: x for key, x in rows.items() if x}
-    model["new_tasks"] = [task.spec.name for task in tasks]
+    model |= _method(tasks[0], model) | {"task_templates": list(templates.values())}
+    model["new_tasks"] = names = [task.spec.name for task in tasks]
     length = default_length(given, None if survey is None else survey.rows)
-    settings |= {"name": tasks[0].spec.name, "trainer": settings.get("trainer", {}) | length}
-    config = load_settings(Config, as_literal(settings), overrides)
-    config = config.with_values({"model.new_tasks": tuple(model["new_tasks"])})  # no former name
-    folder = {"exp_manager.explicit_log_dir": lasting_path(config.run_folder)}
-    written = config.with_values(folder).model_dump(mode="json", exclude_unset=True)
+    settings |= {"name": names[0], "trainer": settings.get("trainer", {}) | length}
+    config = with_whole_function_paths(load_settings(Config, as_literal(settings), overrides))
+    folder = lasting_path(config.run_folder)
+    # An override may have a task's former name.
+    values = {"model.new_tasks": tuple(names), "exp_manager.explicit_log_dir": folder}
+    written = config.with_values(values).model_dump(mode="json", exclude_unset=True)
     on = first_few(list(map(shown_name, sources))) or "questions about its text"
-    return ChosenConfig(written, f"continuing {first_few(model['new_tasks'])} of {parent}, on {on}")
+    how = (
+        f", with the objective {config.model.task_templates[0].objective}"
+        if changes_objective
+        else ""
+    )
+    return ChosenConfig(written, f"continuing {first_few(names)} of {parent}, on {on}{how}")
+
+
+def _rows_of_the_same_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
+    rows: Settings = {"keep_held_out": True, "parent_ds": earlier.trained_on()}
+    rows["held_out_ds"] = earlier.shared("held_out_ds")
+    rows["train_ds"] = files.get("train_ds") or earlier.shared("train_ds")
+    for split in _SCORED:
+        rows[split] = list(dict.fromkeys([*earlier.shared(split), *files.get(split, ())]))
+    return rows
+
+
+def _rows_of_another_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
+    """The parent's rows lack what the new objective needs, so only their inputs are read."""
+    rows: Settings = {str(split): names for split, names in files.items()}
+    return rows | {"keep_held_out": True, "held_out_ds": earlier.scored_on()}
+
+
+def _is_given(config: Config, key: str) -> bool:
+    return key in config.model.data.model_fields_set
+
+
+def _named_again(given: Config, files: Mapping[Split, list[str]]) -> list[str]:
+    """Returns the kinds of a parent's files in whose place the user has named some."""
+    data = given.model.data
+    named = [key for key in (*_SCORED, "held_out_ds") if getattr(data, key) or key in files]
+    return named + ["train_ds"] * bool(data.parent_ds)
+
+
+def _feedback(task: TaskSpec, survey: Survey | None, reward: str | None) -> Settings:
+    """Returns the keys by which a task learns from a reward, or from its rows' preferences."""
+    if reward is not None:
+        return {"objective": "reward", REWARD_FUNCTION: reward}
+    keys = survey and OBJECTIVES[task.objective].generates and find_preferences(survey)
+    if not (survey and keys):
+        return {}
+    learns_labels = task.choices and all(verdict_in(x) is not None for x in task.choices)
+    if learns_labels and task.template.answer_field == keys.get(LABEL_FIELD):
+        return {}
+    if task.template.messages_field is not None:
+        field = conversation_field(survey, keys)
+        is_in_rows = field in survey.columns and field != PROMPT
+        return {"answer_field": None} | keys | ({"messages_field": field} if is_in_rows else {})
+    return keys
 
 
 def _inherited(
@@ -133,7 +198,18 @@ def _method(task: StoredTask, model: Mapping[str, Any]) -> Settings:
     return {"virtual_prompt_style": style, "lora": lora}
 
 
-def _template(task: StoredTask) -> Settings:
+def _template(task: TaskSpec, feedback: Settings) -> Settings:
     """Returns its settings, with those that follow from its rows left open to new ones."""
-    opened = {"choices": "auto" if task.spec.choices else None, "tokens_to_generate": None}
-    return {key: x for key, x in (task.spec.settings() | opened).items() if x is not None}
+    if feedback and feedback["objective"] != task.objective:
+        task = OBJECTIVES[task.objective].for_export(task)
+    settings = task.settings() | {"tokens_to_generate": None}
+    if task.choices and ":" not in (feedback.get(REWARD_FUNCTION) or ""):
+        settings["choices"] = "auto"
+    if feedback:
+        settings |= dict.fromkeys((REJECTED_FIELD, LABEL_FIELD, "assistant_turns")) | feedback
+        settings["answer_only_loss"] = True
+    old, new = task.template.answer_field, settings["answer_field"]
+    if task.template.prompt_template and old and new and new != old:
+        before, _, after = task.template.prompt_template.rpartition(spell_field(old))
+        settings["prompt_template"] = before + spell_field(new) + after
+    return {key: x for key, x in settings.items() if x is not None}

@@ -24,7 +24,7 @@ def turns_and_answer(survey: Survey, turns: list[str], given: str | None) -> tup
     reply = target or next((x for x in ("completion", "chosen") if x in columns), None)
     if reply is not None and _roles(first_row, reply, "assistant")[0] == "assistant":
         asking = [name for name in turns if name != reply] or list({"prompt"} & columns.keys())
-        if len(asking) == 1 and _are_unanswered(survey, asking[0]):
+        if len(asking) == 1 and are_unanswered(survey, asking[0]):
             return asking[0], reply
     if target is not None and columns[target].kind == "turns":
         return target, None
@@ -36,7 +36,7 @@ def turns_and_answer(survey: Survey, turns: list[str], given: str | None) -> tup
     name = "messages" if "messages" in turns else turns[0]
     if target is not None:
         return name, target
-    if _are_unanswered(survey, name):
+    if are_unanswered(survey, name):
         return name, find_target(survey, None, [name])
     for label in survey.outermost:
         if names.words_of(label) == {"label"} and not Contents(label, survey).marks(None):
@@ -99,7 +99,8 @@ def _is_another_text(survey: Survey, name: str, read: Sequence[str]) -> bool:
     return share(repeated) < MOST
 
 
-def _are_unanswered(survey: Survey, name: str) -> bool:
+def are_unanswered(survey: Survey, name: str) -> bool:
+    """Returns whether no conversation of a field ends with the assistant's turn."""
     return all(_roles(row, name, "user")[-1] != "assistant" for row in survey.sample[:_ROWS_READ])
 
 

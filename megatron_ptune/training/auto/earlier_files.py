@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.named_files import matching_files
@@ -15,6 +16,8 @@ from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
+
+Kind = Split | Literal["held_out_ds"]
 
 
 class EarlierFiles:
@@ -29,7 +32,7 @@ class EarlierFiles:
         if not any(task.spec.name in self._of_the_run for task in tasks):
             self._data = {}
 
-    def shared(self, split: Split) -> list[str]:
+    def shared(self, split: Kind) -> list[str]:
         return self._there(self._shared_names(split))
 
     def own(self, task: StoredTask, splits: Iterable[Split]) -> dict[str, list[str]]:
@@ -41,6 +44,12 @@ class EarlierFiles:
         own = self._tasks[0].tuning.train_ds if len(self._tasks) == 1 else ()
         others = self._there([*own, *self._data.get("parent_ds", ())])
         return list(dict.fromkeys([*self.shared("train_ds"), *others]))
+
+    def scored_on(self) -> list[str]:
+        """Returns the files that the tasks, or earlier parents, were validated or tested on."""
+        kinds: list[Kind] = ["validation_ds", "test_ds", "held_out_ds"]
+        names = [x for task in self._tasks for kind in kinds for x in self._names(task, kind)]
+        return list(dict.fromkeys(self._there(names)))
 
     @property
     def has_all_training_rows(self) -> bool:
@@ -65,28 +74,29 @@ class EarlierFiles:
                         "model.data.keep_held_out=false."
                     )
 
-    def _splits_that_tell(self, task: StoredTask) -> list[Split]:
+    def _splits_that_tell(self, task: StoredTask) -> list[Kind]:
         if task.tuning.scored_files is not None:
             return list(task.tuning.scored_files)
         # An earlier release stored neither that, nor the bound of a held-out share.
-        scored: list[Split] = ["validation_ds", "test_ds"]
+        scored: list[Kind] = ["validation_ds", "test_ds"]
         splits = [split for split in scored if self._names(task, split)]
         if task.tuning.validation and "validation_ds" not in splits:
             splits.append("train_ds" if self._data.get("validation_share") else "validation_ds")
         return splits
 
-    def _has_all(self, task: StoredTask, split: Split) -> bool:
+    def _has_all(self, task: StoredTask, split: Kind) -> bool:
         names = self._names(task, split)
         return bool(names) and all(self._there([name]) for name in names)
 
-    def _names(self, task: StoredTask, split: Split) -> list[str]:
+    def _names(self, task: StoredTask, split: Kind) -> list[str]:
         shared = self._shared_names(split) if task.spec.name in self._of_the_run else []
-        return [*shared, *getattr(task.tuning, split)]
+        return [*shared, *getattr(task.tuning, split, ())]
 
-    def _shared_names(self, split: Split) -> list[str]:
+    def _shared_names(self, split: Kind) -> list[str]:
         names, root = self._data.get(split) or [], self._data.get("dataset_root")
-        with suppress(UserError):  # it may be on another's machine
-            names = files_in_root(Path(root).expanduser(), split) if root and not names else names
+        if root and not names and split != "held_out_ds":
+            with suppress(UserError):  # it may be on another's machine
+                names = files_in_root(Path(root).expanduser(), split)
         return names
 
     def _there(self, names: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.specs.template_syntax import escape_braces, spell_field
 from megatron_ptune.data.bad_answers import is_rejected_side
+from megatron_ptune.data.preference_rows import PROMPT, REJECTED_FIELD
+from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.records import Record, plain_name
 from megatron_ptune.tasks.objectives.distillation import read_teacher_text
 from megatron_ptune.training.auto.conversation_choice import (
@@ -19,6 +21,11 @@ from megatron_ptune.training.auto.conversation_choice import (
     unread_fields,
 )
 from megatron_ptune.training.auto.inputs import choose_inputs, named_inputs
+from megatron_ptune.training.auto.preference_choice import (
+    conversation_field,
+    find_preferences,
+    judging_fields,
+)
 from megatron_ptune.training.auto.survey import Column, Survey
 from megatron_ptune.training.auto.targets import (
     find_target,
@@ -58,6 +65,39 @@ class TaskChooser:
     given_inputs: list[str] | None
 
     def choose(self, given: str | None) -> ChosenTask:
+        """Returns the task that learns the rows' preferences, or else their answers."""
+        keys = find_preferences(self.survey) if given is None and self.generates else None
+        return self._preference(keys) if keys else self._supervised(given)
+
+    def for_reward(self, given: str | None, reward: str) -> ChosenTask:
+        """Returns the task for a reward. As in TRL, a row's `prompt` is all that is read."""
+        keys = {"objective": "reward", REWARD_FUNCTION: reward}
+        if ":" not in reward:
+            chosen = self._supervised(given)
+            return replace(chosen, settings=chosen.settings | keys)
+        has_prompt = PROMPT in self.survey.columns and not self.given_inputs
+        chooser = replace(self, given_inputs=[PROMPT]) if has_prompt else self
+        is_asked = given is None and chooser.given_inputs
+        chosen = chooser._unanswered() if is_asked else chooser.for_teacher(given)
+        settings = {key: x for key, x in chosen.settings.items() if key != "choices"}
+        return replace(chosen, settings=settings | keys)
+
+    def for_teacher(self, given: str | None) -> ChosenTask:
+        """Returns the task for a teacher, who writes the answers if the rows have none."""
+        turns = self._turns
+        has_target = len(self.survey.outermost) > 1 and named_targets(self.survey, self._named)
+        if given is not None or has_target or len(turns) > 1 or (turns and not self.chats):
+            return self._supervised(given)
+        return self._unanswered()
+
+    def _unanswered(self) -> ChosenTask:
+        if turns := self._turns:
+            left_out = unread_fields(self.survey, turns[0], None, self._named)
+            return ChosenTask({"messages_field": turns[0]}, left_out)
+        inputs, left_out = self._inputs(None)
+        return ChosenTask(self._asking(inputs, "Answer:") | self._cut(inputs), left_out)
+
+    def _supervised(self, given: str | None) -> ChosenTask:
         columns, named = self.survey.columns, self._named
         if self._turns:
             return self._conversation(given)
@@ -80,17 +120,29 @@ class TaskChooser:
         task = self._writing(inputs, target) if self.generates else self._reading(inputs, target)
         return ChosenTask(task | self._answer(target, inputs) | self._cut(inputs), left_out)
 
-    def for_teacher(self, given: str | None) -> ChosenTask:
-        """Returns the task for a teacher, who writes the answers if the rows have none."""
-        turns = self._turns
-        has_target = len(self.survey.outermost) > 1 and named_targets(self.survey, self._named)
-        if given is not None or has_target or len(turns) > 1 or (turns and not self.chats):
-            return self.choose(given)
-        if turns:
-            left_out = unread_fields(self.survey, turns[0], None, self._named)
-            return ChosenTask({"messages_field": turns[0]}, left_out)
-        inputs, left_out = self._inputs(None)
-        return ChosenTask(self._asking(inputs, "Answer:") | self._cut(inputs), left_out)
+    def _preference(self, keys: Settings) -> ChosenTask:
+        survey, answer = self.survey, keys.get("answer_field")
+        judging = judging_fields(survey, keys)
+        if (name := conversation_field(survey, keys)) is not None:
+            self._check_chats()
+            read = name if name in survey.columns else answer or name
+            unread = unread_fields(survey, read, answer, self._named)
+            left_out = {x: why for x, why in unread.items() if x not in judging}
+            return ChosenTask(keys | {"messages_field": name}, left_out)
+        assert answer is not None
+        if REJECTED_FIELD in keys and {*survey.outermost} <= {answer, *judging}:
+            template = f"{FIRST_MARKER}{spell_field(PROMPT)} {spell_field(answer)}"
+            # No row has that field, since both texts start with the input.
+            return ChosenTask(keys | {"prompt_template": template, "main_fields": []})
+        inputs, left_out = self._inputs(answer, judging)
+        task = self._writing(inputs, answer, title="Answer") | self._cut(inputs)
+        return ChosenTask(keys | task, left_out)
+
+    def _check_chats(self) -> None:
+        if not self.chats:
+            raise UserError(
+                "has conversations, but the backbone has no chat template. Name a chat model."
+            )
 
     @cached_property
     def _named(self) -> list[str]:
@@ -121,7 +173,7 @@ class TaskChooser:
         else:
             inputs, left_out = choose_inputs(survey, target, aside)
         if not inputs:
-            purpose = "for the teacher to read" if target is None else f"to predict {target!r} from"
+            purpose = "to read" if target is None else f"to predict {target!r} from"
             raise UserError(
                 f"has no field of text {purpose}. Each row should be an object or a line of a "
                 "table, with a field for its input."
@@ -149,10 +201,7 @@ class TaskChooser:
         return {"answer_field": target} | ({"label_map": names} if names else {})
 
     def _conversation(self, given: str | None) -> ChosenTask:
-        if not self.chats:
-            raise UserError(
-                "has conversations, but the backbone has no chat template. Name a chat model."
-            )
+        self._check_chats()
         name, target = turns_and_answer(self.survey, self._turns, given)
         task = {"messages_field": name} | ({} if target is None else self._answer(target, [name]))
         return ChosenTask(task, unread_fields(self.survey, name, target, self._named))
@@ -176,9 +225,9 @@ class TaskChooser:
             return {"user": text}
         return {"prompt_template": f"{FIRST_MARKER}{text}\n{answer}"}
 
-    def _writing(self, inputs: list[str], target: str) -> Settings:
+    def _writing(self, inputs: list[str], target: str, title: str | None = None) -> Settings:
         column = self.survey.columns[target]
-        task = self._asking(inputs, f"{_title(target)}: {spell_field(target)}")
+        task = self._asking(inputs, f"{title or _title(target)}: {spell_field(target)}")
         first = self.survey.columns.get(f"{target}.0")
         # A list of calls or of other objects is one answer, all of which is to be given.
         lists_texts = column.kind == "list" and (first is None or first.kind == "text")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, TokenIds
+from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.utils.prefixes import common_length
 
@@ -64,7 +65,8 @@ def _packed_sizes(plan: RunPlan, examples: Examples) -> tuple[NDArray[np.int64],
         rows = examples.where(is_member).rows[:_ROWS_COMPARED]
         if not rows:
             continue
-        sizes[is_member & examples.awaits_teacher(), 1:] += task.tokens_to_generate or 0
+        added = OBJECTIVES[task.objective].added_targets(task, examples.where(is_member))
+        sizes[is_member, 1:] += added[:, None]
         deep_encoder = deep_decoder = 0
         if task.depth == "layers":
             deep_encoder, deep_decoder = (

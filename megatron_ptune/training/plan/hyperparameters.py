@@ -148,7 +148,8 @@ def _scale_rules(
     is_muon, is_shallow = optimizer == "muon", model.virtual_prompt_style == "prompt-tuning"
     power = 0 if model.has_prompt_encoder or model.is_deep or not model.has_prompt else 1
     factors = (OBJECTIVES[x.objective].rate_factor(x) for x in prompts.tasks.values())
-    factor = min(factors) if is_shallow else 1.0
+    share = min(OBJECTIVES[x.objective].rate_share for x in prompts.tasks.values())
+    factor = share * (min(factors) if is_shallow else 1.0)
     module_lr = _module_lr(prompts)
     if module_lr is None and model.optim.module_lr is not None:
         logger.warning("model.optim.module_lr has no effect without a head or speech.")
@@ -161,7 +162,7 @@ def _scale_rules(
         lr_on_small_start=Rule(_MUON_RATE_ON_SMALL_STORED * factor, power),
         small_start_above=_smallest_start(prompts) / _SMALL_SCALE if is_muon else math.inf,
         module_lr=module_lr,
-        adapter_lr=Rule(_adapter_rate(architecture)) if _has_both(model) else None,
+        adapter_lr=Rule(_adapter_rate(architecture) * share) if _has_both(model) else None,
         clip_norm=clip_norm,
         output_scale=Rule(1.0, 1) if model.has_prompt_encoder else None,
         large_start=_LARGE_INIT_SCALE if is_shallow and is_muon else None,

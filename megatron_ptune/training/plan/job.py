@@ -10,7 +10,7 @@ from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.config.yaml_io import ConfigSource, origin_of, to_yaml
 from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX
 from megatron_ptune.data.speech import open_encoder
-from megatron_ptune.formats.config_files.named_files import metric_files, quoted_files
+from megatron_ptune.formats.config_files.named_files import function_files, quoted_files
 from megatron_ptune.formats.config_files.reading import completed, read_as_given
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.run_folder import RunFolder
@@ -97,7 +97,7 @@ def read_job(source: ConfigSource, overrides: Sequence[str] = ()) -> Job:
     readers = readers_of(quoted, folder)
     if any(task.options.get(x) for task in given.model.task_templates for x in private_keys()):
         readers &= OWNER if file is None else readers_of([file], folder)
-    inputs = (*quoted, *metric_files(settings), *([] if file is None else [file]))
+    inputs = (*quoted, *function_files(settings), *([] if file is None else [file]))
     return Job(
         config=config,
         restored=restored,

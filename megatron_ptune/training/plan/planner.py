@@ -13,7 +13,8 @@ from megatron_ptune.formats.converters.nemo import check_not_interpolated
 from megatron_ptune.formats.storage.archive import Archive
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.inference.engine.grammars import grammar_for
-from megatron_ptune.inference.evaluation.custom_metric import load_metric, sees_rows
+from megatron_ptune.inference.evaluation.custom_metric import sees_rows
+from megatron_ptune.inference.feedback.rewards import Rewards, reads_rows
 from megatron_ptune.inference.loading.weight_choice import notice_other_format, with_tuned_format
 from megatron_ptune.inference.teacher.document import Document
 from megatron_ptune.model.backbone import Backbone, open_backbone
@@ -56,6 +57,7 @@ from megatron_ptune.training.plan.run_plan import RunData, RunPlan
 from megatron_ptune.training.plan.run_record import plan_record
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
+from megatron_ptune.utils.user_functions import load_function
 
 logger = get_logger(__name__)
 
@@ -98,10 +100,11 @@ def plan_run(
     encoders = {name: row_encoder_for(x, tokenizer, architecture) for name, x in tasks.items()}
     custom = job.metric
     if custom is None and model.metric_function:
-        custom = load_metric(model.metric_function, "model.metric_function")
+        custom = load_function(model.metric_function, "model.metric_function")
     parents = stored_hold_outs(restored) if restored and model.data.keep_held_out else {}
+    keep_fields = sees_rows(custom) or reads_rows(tasks[name] for name in model.new_tasks)
     splits = load_splits(
-        model, encoders, split_seed, written_rows or {}, parents, keep_fields=sees_rows(custom)
+        model, encoders, split_seed, written_rows or {}, parents, keep_fields=keep_fields
     )
     training, scored = splits.training, splits.validation + splits.test
     if not (model.trains or scored):
@@ -163,6 +166,7 @@ def plan_run(
         loss_scale=loss_scale_spec(model),
         validation_batch=validation_batch,
         metric_function=custom,
+        rewards=Rewards(prompts.tasks.values()),
         output=output,
         record=plan_record(
             job,

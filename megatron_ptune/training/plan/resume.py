@@ -80,7 +80,8 @@ def _task_settings(tasks: Iterable[StoredTask]) -> dict[str, Any]:
     for task in tasks:
         section = repr(task.spec.name)
         settings |= fixed_settings(task.spec, section)
-        settings |= {f"{section}.{key}": value for key, value in task.spec.options.items()}
+        free = OBJECTIVES[task.spec.objective].free_options
+        settings |= {f"{section}.{k}": x for k, x in task.spec.options.items() if k not in free}
         settings[f"{section}.init_from_task"] = task.tuning.init_from_task
     return settings
 

@@ -87,6 +87,8 @@ def check_monitors(
         raise UserError("Early stopping needs validation rows. Set model.data.validation_ds.")
     measured = {"val_loss"}
     for task in tasks:
+        if validation.is_of(task.name).any():
+            measured |= {f"val_{x}" for x in OBJECTIVES[task.objective].own_scores(task)}
         if task.template.has_answer and validation.is_of(task.name).any():
             names = ["accuracy", *validation_metrics(task), *["custom"] * has_custom]
             if task.validation_metric is None and CALL_ACCURACY in names:  # nothing is decoded

@@ -33,12 +33,14 @@ from megatron_ptune.config.specs.marks import Free, Key, fixed_settings
 from megatron_ptune.config.specs.scales import HyperparameterPlan, Scales
 from megatron_ptune.config.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.row_storage import Example
 from megatron_ptune.data.rows import Row
 from megatron_ptune.data.sampler import Sampler
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.formats.storage.archive import Archive, StoredEncoder, StoredTask
 from megatron_ptune.formats.storage.stored_schema import BackboneRecord, RunIdentity
 from megatron_ptune.inference.evaluation.custom_metric import MetricFunction
+from megatron_ptune.inference.feedback.rewards import Rewards
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.model.methods.method import ArraySpecs
 from megatron_ptune.utils.nested import overlaid
@@ -56,8 +58,12 @@ class RunData:
     scored_files: Free[Mapping[str, Sequence[str]]]
     sampler: Sampler
 
+    def examples(self, consumed_samples: int) -> list[Example]:
+        """Returns those of the step that starts here."""
+        return [self.training[number] for number in self.sampler.batch(consumed_samples)]
+
     def batch(self, consumed_samples: int) -> list[Row]:
-        return [self.training[number].row for number in self.sampler.batch(consumed_samples)]
+        return [example.row for example in self.examples(consumed_samples)]
 
     def coming_batches(
         self, consumed_samples: int, steps: int, max_rows: float = math.inf
@@ -185,6 +191,7 @@ class RunPlan:
     loss_scale: Free[LossScaleSpec]
     validation_batch: Free[BatchSizes]
     metric_function: Free[MetricFunction | None]
+    rewards: Free[Rewards]
     output: OutputSpec
     record: Free[RecordPlan]
     digests: Free[dict[str, str]]

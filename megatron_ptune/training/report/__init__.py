@@ -146,6 +146,9 @@ def _charts(steps: Sequence[Line], validations: Sequence[Line]) -> dict[str, str
     if not steps:
         return {}
     curves = {"loss": {"training": points(steps, "train_loss")}}
+    for name in ("reward", "answer_tokens"):
+        if sampled := points(steps, f"train_{name}"):
+            curves[_title(name)] = {"training": sampled}
     for key in dict.fromkeys(key for line in validations for key in line):
         if _is_a_score(key):
             curves.setdefault(_title(key), {})["validation"] = points(validations, key)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.formats.storage.run_folder import FolderTakenError, RunFolder
 from megatron_ptune.formats.storage.stored_schema import CandidateRecord, SweepRecord
+from megatron_ptune.inference.feedback.rewards import RewardFailedError
 from megatron_ptune.parallel.watchdog import Watch
 from megatron_ptune.training.build import build_on
 from megatron_ptune.training.folder_claim import FolderClaim
@@ -158,7 +159,7 @@ class Sweep:
                 for candidate in candidates:
                     candidate.save()
                 costs = {candidate: candidate.score() for candidate in candidates}
-            except RunInterruptedError:
+            except (RunInterruptedError, RewardFailedError):
                 for candidate in candidates:
                     candidate.save()
                 self._setup.ranks.wait_for_first()
@@ -203,7 +204,7 @@ def _train_to(share: float, candidates: Sequence[_Candidate]) -> None:
 def _step(candidates: Sequence[_Candidate]) -> bool:
     """Takes a step of each, and returns whether a rank wants to stop."""
     runs, started = [candidate.run for candidate in candidates], time.perf_counter()
-    batches = [run.data.batch(run.progress.consumed_samples) for run in runs]
+    batches = [candidate.trainer.next_rows() for candidate in candidates]
     results = measure_together(runs, batches, candidates[0].trainer.wants_to_stop())
     seconds = (time.perf_counter() - started) / len(runs)
     for candidate, rows, result in zip(candidates, batches, results, strict=True):

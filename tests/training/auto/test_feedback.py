@@ -1,0 +1,119 @@
+"""Preferences in TRL's and LLaMA-Factory's shapes, and rewards, without a config."""
+
+import pytest
+
+from megatron_ptune import UserError, load, train
+from megatron_ptune.config.interpolation import as_literal
+from megatron_ptune.training.auto.config_writing import choose_config
+from tests.support.chats import CONVERSATION_TEMPLATES, turns
+from tests.support.feedback import write_checker
+from tests.support.runs import make_plan, records, write_rows
+
+
+def reply(text):
+    return {"role": "assistant", "content": text}
+
+
+def said(speaker, text):
+    return {"from": speaker, "value": text}
+
+
+PAIRS = {
+    "texts": lambda q, a, b: {"prompt": q, "chosen": a, "rejected": b},
+    "turns": lambda q, a, b: {"prompt": turns(q), "chosen": [reply(a)], "rejected": [reply(b)]},
+    "whole turns": lambda q, a, b: {"chosen": turns(q, a), "rejected": turns(q, b)},
+    "whole texts": lambda q, a, b: {"chosen": f"{q} {a}", "rejected": f"{q} {b}"},
+    "ultrafeedback": lambda q, a, b: (
+        {"prompt": q, "chosen": turns(q, a), "rejected": turns(q, b), "messages": turns(q, a)}
+        | {"score_chosen": len(a), "score_rejected": len(b) - 9}
+    ),
+    "alpaca": lambda q, a, b: {"instruction": q, "input": "", "chosen": a, "rejected": b},
+    "sharegpt": lambda q, a, b: (
+        {"conversations": [said("human", q)], "chosen": said("gpt", a), "rejected": said("gpt", b)}
+    ),
+}
+MARKS = {
+    "texts": lambda q, a, mark: {"prompt": q, "completion": a, "label": mark},
+    "turns": lambda q, a, mark: {"prompt": turns(q), "completion": [reply(a)], "label": mark},
+    "alpaca": lambda q, a, mark: {"instruction": q, "output": a, "kto_tag": mark},
+    "sharegpt": lambda q, a, mark: (
+        {"conversations": [said("human", q), said("gpt", a)], "kto_tag": mark}
+    ),
+    "messages": lambda q, a, mark: {"messages": turns("Hi", "Yes?", q, a), "label": mark},
+}
+TEXTS = [
+    (f"{x['text']} {n}?", f"It is {x['word']} {n}.", f"No {n}.") for n, x in enumerate(records(20))
+]
+
+
+@pytest.fixture
+def backbone(chat_model):
+    return chat_model(CONVERSATION_TEMPLATES["tools"])
+
+
+def planned(backbone, folder, rows, target=None, reward=None):
+    data, overrides = (
+        write_rows(folder / "rows.jsonl", rows),
+        [f"model.language_model_path={backbone}"],
+    )
+    chosen = choose_config(data, target, None, overrides, None, folder / "run", reward=reward)
+    return make_plan(as_literal(chosen.settings))
+
+
+def assert_rows(plan, expected):
+    """Each row has its question once, and then these answers with their rewards."""
+    for row in (plan.data.training + plan.data.validation).rows:
+        question, answers = expected[int(row.origin.rpartition(" ")[2]) - 1]
+        start = plan.tokenizer.decode(row.decoder_ids[: row.answer_start].tolist())
+        assert (start.count(question), "It is" in start) == (1, False)
+        found = [
+            (plan.tokenizer.decode(x.ids.tolist()).strip(), x.reward) for x in row.continuations
+        ]
+        assert found == answers
+
+
+@pytest.mark.parametrize("shape", PAIRS)
+def test_pairs_are_read_in_every_shape(backbone, tmp_path, shape):
+    plan = planned(backbone, tmp_path, [PAIRS[shape](*texts) for texts in TEXTS])
+    assert_rows(plan, [(q, [(a, 1), (b, 0)]) for q, a, b in TEXTS])
+
+
+@pytest.mark.parametrize("shape", MARKS)
+def test_marked_answers_are_read_in_every_shape(backbone, tmp_path, shape):
+    marked = [(q, a, True) if n % 2 else (q, b, False) for n, (q, a, b) in enumerate(TEXTS)]
+    plan = planned(backbone, tmp_path, [MARKS[shape](*x) for x in marked])
+    assert_rows(plan, [(q, [(answer, mark)]) for q, answer, mark in marked])
+
+
+@pytest.mark.parametrize("shape", ["whole turns", "sharegpt", "whole texts"])
+def test_the_tuned_task_answers_and_scores_such_rows(backbone, tmp_path, shape):
+    rows = [PAIRS[shape](*texts) for texts in TEXTS]
+    archive = train(
+        None, ["trainer.max_steps=2"], backbone=backbone, data=rows, output=tmp_path / "run"
+    )
+    model = load(archive)
+    (asked,), (whole,) = model.generate([TEXTS[0][0]]), model.generate(rows[:1])
+    assert asked.tokens == whole.tokens
+    assert 0 <= model.evaluate(rows)["pair_accuracy"] <= 1
+
+
+def test_a_target_asks_for_supervised_tuning(backbone, tmp_path):
+    plan = planned(backbone, tmp_path, [PAIRS["texts"](*texts) for texts in TEXTS], "chosen")
+    assert plan.prompts.tasks["rows"].objective == "generation"
+
+
+def test_conversations_that_part_early_are_refused(backbone, tmp_path):
+    rows = [
+        {"chosen": turns(q, a, "More", a), "rejected": turns(q, b, "More", a)} for q, a, b in TEXTS
+    ]
+    with pytest.raises(UserError, match="line 1: its conversations differ before their last turn"):
+        planned(backbone, tmp_path, rows)
+
+
+@pytest.mark.parametrize("as_prompt", [str, turns])
+def test_a_functions_other_fields_are_not_read(backbone, tmp_path, as_prompt):
+    rows = [{"prompt": as_prompt(q), "solution": a} for q, a, _ in TEXTS]
+    plan = planned(backbone, tmp_path, rows, reward=write_checker(tmp_path))
+    example = plan.data.training[0]
+    assert "It is" not in plan.tokenizer.decode(example.row.decoder_ids.tolist())
+    assert example.fields in rows
