@@ -18,6 +18,7 @@ INSTALL_EXTRAS := $(addprefix install-,bench dev lint test test-external test-gp
 .PHONY: gpu-check gpu-tests gpu-timings gpu-wheels
 .PHONY: bench bench-predict bench-serve bench-sweep bench-tools bench-data bench-quality tables
 .PHONY: bench-adapters bench-decode bench-distil bench-features bench-long-rows bench-quantization
+.PHONY: bench-feedback-scores bench-feedback-speed
 
 install: $(VENV)/installed-serve
 
@@ -112,6 +113,12 @@ bench-tools: install-bench
 
 bench-sweep: install-bench
 	$(BIN)/python -m benchmarks.sweep --data $(DATA) $(ARGS)
+
+bench-feedback-speed: install-bench
+	$(BIN)/python -m benchmarks.feedback_speed --data $(DATA) $(ARGS)
+
+bench-feedback-scores: install-bench
+	$(BIN)/python -m benchmarks.feedback_scores --data $(DATA) $(ARGS)
 
 bench-data: install-bench
 	$(BIN)/python -m benchmarks.data --data $(DATA)/clinc-domain $(ARGS)

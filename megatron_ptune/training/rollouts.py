@@ -1,23 +1,20 @@
 """A step's groups of answers: sampled from the tasks as they are now, and given their rewards."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-import numpy as np
-
 from megatron_ptune.config.inference import InferenceConfig
 from megatron_ptune.config.specs.engine_limits import EngineLimits
-from megatron_ptune.config.specs.generation_result import Generation
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.row_storage import Example
-from megatron_ptune.data.rows import Continuation, Row
+from megatron_ptune.data.rows import Row
 from megatron_ptune.inference.engine.requests import Request, RequestBuilder
 from megatron_ptune.inference.evaluation.scoring import as_answers
 from megatron_ptune.inference.predict.predictor import Predictor, answer_in_order
 from megatron_ptune.model.prompts.parts import Parts
 from megatron_ptune.tasks.objectives.reward import SAMPLING_BOUNDS
+from megatron_ptune.training.groups import Group
 from megatron_ptune.training.live_predictor import LivePredictor
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.utils.logs import get_logger
@@ -27,8 +24,6 @@ logger = get_logger(__name__)
 
 _IDLE_STEPS = 5
 _MAX_SEQUENCES = 256  # each has a row of logits
-
-_Group = list[Generation]
 
 
 class Rollouts:
@@ -58,25 +53,21 @@ class Rollouts:
             return rows
         with self._live.with_prompts(self._tasks, prompts) as predictor:
             groups = dict(zip(requests, self._sample(predictor, [*requests.values()]), strict=True))
-        distinct = {n: list({tuple(x.tokens): x for x in groups[n]}.values()) for n in groups}
         answers = [
             answer
-            for n, generations in distinct.items()
-            for answer in as_answers(examples[n], self._builders[rows[n].task], generations)
+            for n, group in groups.items()
+            for answer in as_answers(examples[n], self._builders[rows[n].task], group.answers)
         ]
         rewards = iter(self._rewards.of(answers, self._live.model.world.everyone))
-        for number, request in requests.items():
-            draws, given = Counter(tuple(x.tokens) for x in groups[number]), request.input
+        for number, group in groups.items():
+            given = requests[number].input
             rows[number] = Row(
                 task=rows[number].task,
                 origin=rows[number].origin,
                 encoder_ids=given.encoder_ids,
                 decoder_ids=given.decoder_ids,
                 answer_start=len(given.decoder_ids),
-                continuations=tuple(
-                    Continuation(np.array(ids, np.int32), next(rewards), count)
-                    for ids, count in draws.items()
-                ),
+                continuations=group.continuations(list(islice(rewards, len(group.answers)))),
             )
         self._warn_if_idle([rows[number] for number in requests])
         return rows
@@ -95,7 +86,7 @@ class Rollouts:
         request = self._builders[example.row.task].for_row(example.record)
         return replace(request, params=replace(request.params, seed=seed))
 
-    def _sample(self, predictor: Predictor, requests: list[Request]) -> list[_Group]:
+    def _sample(self, predictor: Predictor, requests: list[Request]) -> list[Group]:
         """Returns each request's group. One replica samples it, and reads its input once."""
         replicas = predictor.world.data
         own = requests[replicas.rank :: replicas.size]
@@ -106,9 +97,9 @@ class Rollouts:
         groups = []
         for request, size in zip(own, sizes, strict=True):
             if request.input.choices:
-                groups.append(_drawn_choices(request, next(answers), size))
+                groups.append(Group.of_choices(request, next(answers), size))
             else:
-                groups.append(list(islice(answers, size)))
+                groups.append(Group.of_samples(list(islice(answers, size))))
         by_replica = replicas.all_gather_object(groups)
         return [by_replica[n % replicas.size][n // replicas.size] for n in range(len(requests))]
 
@@ -117,13 +108,3 @@ def _sampling(task: TaskSpec) -> TaskSpec:
     """Returns the task as it samples from its own distribution, which the gradient is of."""
     bounds = task.decoding.model_dump(include=SAMPLING_BOUNDS)
     return replace(task, decoding=InferenceConfig(greedy=False, **bounds))
-
-
-def _drawn_choices(request: Request, scored: Generation, size: int) -> _Group:
-    """Returns a group from one pass over all the choices."""
-    probabilities = scored.probabilities or {}
-    choices, ends = list(probabilities), np.cumsum(list(probabilities.values()))
-    # NumPy keeps a bit generator's raw stream stable across versions.
-    points = np.random.PCG64(request.params.seed).random_raw(size) / 2**64
-    drawn = (choices[place] for place in ends[:-1].searchsorted(points, side="right"))
-    return [replace(scored, text=x, tokens=request.input.choices[x].tolist()) for x in drawn]
