@@ -130,8 +130,6 @@ class Objective(ABC):
     """Whether the method `auto` should start a prompt from the words of the answers."""
     takes_large_vectors: ClassVar[bool] = True
     """Whether a shallow prompt may start at many times the size of embeddings."""
-    rate_share: ClassVar[float] = 1.0
-    """The factor on every default learning rate."""
 
     def prompt_length(self, task: TaskConfig, tokenizer: Tokenizer, row_format: RowFormat) -> int:
         """Return the number of virtual tokens for a task whose settings give none."""
@@ -146,6 +144,10 @@ class Objective(ABC):
     def answer_length(self, rows: Examples) -> int:
         """Return the default of `tokens_to_generate`: half as much again as the longest answer."""
         return 3 * int(rows.column("longest_answer").max(initial=0)) // 2
+
+    def rate_share(self, task: TaskSpec) -> float:
+        """Return the factor on every default learning rate."""
+        return 1.0
 
     def rate_factor(self, task: TaskSpec) -> float:
         """Return the factor on a shallow prompt's default learning rate, at most 1."""

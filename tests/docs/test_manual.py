@@ -12,8 +12,7 @@ def manual():
 
 
 def test_the_manual_is_within_its_word_limit():
-    words = [x for x in manual().split() if re.search(r"\w", x)]  # a table's bars are none
-    assert len(words) <= MAX_WORDS
+    assert len(manual().split()) <= MAX_WORDS
 
 
 def test_the_tables_are_up_to_date():

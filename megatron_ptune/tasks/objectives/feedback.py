@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from megatron_ptune.tasks.outputs import Outputs
 
+_RATE_SHARE = 0.25
+
 
 class FeedbackObjective(GenerationObjective):
     """Makes some of an input's continuations likelier, and others less so."""
@@ -36,6 +38,10 @@ class FeedbackObjective(GenerationObjective):
 
     def for_export(self, task: TaskSpec) -> TaskSpec:
         return as_generation(task)
+
+    def rate_share(self, task: TaskSpec) -> float:
+        """Nothing in the loss keeps free text fluent or varied, which large steps soon spoil."""
+        return 1.0 if task.choices else _RATE_SHARE
 
     def sequences(self, row: Row) -> list[InputSequence]:
         start, sequences = row.decoder_ids[: row.answer_start], list[InputSequence]()

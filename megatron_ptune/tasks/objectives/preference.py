@@ -60,7 +60,6 @@ class PreferenceObjective(FeedbackObjective):
     options = PreferenceOptions
     row_encoder = PreferenceEncoder
     conversation_encoder = ChatPreferenceEncoder
-    rate_share = 0.25
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         rejected, label = task.options[REJECTED_FIELD], task.options[LABEL_FIELD]

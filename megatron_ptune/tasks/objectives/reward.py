@@ -61,7 +61,6 @@ class RewardObjective(FeedbackObjective):
     conversation_encoder = ChatQuestionEncoder
     learns_answers = False
     samples_answers = True
-    rate_share = 0.25
 
     def complete(self, task: TaskConfig) -> TaskConfig:
         name = task.options[REWARD_FUNCTION]

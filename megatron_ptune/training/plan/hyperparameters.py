@@ -148,7 +148,7 @@ def _scale_rules(
     is_muon, is_shallow = optimizer == "muon", model.virtual_prompt_style == "prompt-tuning"
     power = 0 if model.has_prompt_encoder or model.is_deep or not model.has_prompt else 1
     factors = (OBJECTIVES[x.objective].rate_factor(x) for x in prompts.tasks.values())
-    share = min(OBJECTIVES[x.objective].rate_share for x in prompts.tasks.values())
+    share = min(OBJECTIVES[x.objective].rate_share(x) for x in prompts.tasks.values())
     factor = share * (min(factors) if is_shallow else 1.0)
     module_lr = _module_lr(prompts)
     if module_lr is None and model.optim.module_lr is not None:

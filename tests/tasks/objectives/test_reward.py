@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from megatron_ptune import UserError, load, sweep, train
+from megatron_ptune import Generation, UserError, load, sweep, train
 from megatron_ptune.formats.storage import archive as archives
 from megatron_ptune.model.stage import Stage
+from megatron_ptune.training.groups import Group
 from megatron_ptune.training.live_predictor import LivePredictor
 from megatron_ptune.training.rollouts import Rollouts
 from tests.support.feedback import CHECKER, feedback_config, write_checker
@@ -62,11 +63,18 @@ def test_the_reward_rises_with_no_answers(tiny, tmp_path, caplog, name, method):
         tmp_path, "def vowels(text, row):\n    return text.count('e')", "vowels"
     )
     config = feedback_config(
-        tmp_path, tiny(name), "reward", method | changes, reward_function=checker, **QUESTIONS
+        tmp_path,
+        tiny(name),
+        "reward",
+        method | changes,
+        **QUESTIONS,
+        reward_function=checker,
+        answers_per_row=64,
+        tokens_to_generate=2,
     )
     archive = train(config)
     rewards = read_metrics(config, "train_reward")
-    assert sum(rewards[-5:]) > sum(rewards[:5])
+    assert sum(rewards[-5:]) > 1.5 * sum(rewards[:5])
     texts = [x.text for x in load(archive).generate(records(5, skip=11))]
     (standing,) = json.loads(archive.with_name("standings.json").read_text())["standings"]
     assert standing["tuned"]["value"] == pytest.approx(sum(x.count("e") for x in texts) / 5)
@@ -87,6 +95,13 @@ def test_choices_are_drawn_by_their_probabilities_and_judged_by_a_metric(tiny, t
         shares = Counter({text: x.draws / 1000 for text, x in by_text.items()})
         assert {x: shares[x] for x in WORDS} == pytest.approx(expected.probabilities, abs=0.06)
         assert all(x.reward == (text == example.answer) for text, x in by_text.items())
+
+
+def test_a_right_choice_that_is_never_drawn_joins_its_group():
+    answers = [Generation(text, [id_], "choice") for id_, text in enumerate("abc")]
+    group = Group(answers, draws=[6, 2, 0])
+    assert [(x.reward, x.draws) for x in group.continuations([0, 0, 1])] == [(0, 5), (0, 2), (1, 1)]
+    assert [(x.reward, x.draws) for x in group.continuations([0, 1, 1])] == [(0, 6), (1, 2)]
 
 
 def test_answers_are_sampled_under_the_grammar_and_anew_in_each_step(tiny, tmp_path):
