@@ -199,7 +199,7 @@ def _interop_commands() -> tuple[Command, ...]:
     import_.add_positional("path", "a .nemo file, or a PEFT adapter's folder")
     import_.flags.add_argument("--task", metavar="NAME", help="a name for the task")
 
-    summary = "write prompts for PEFT, NeMo or TensorRT-LLM"
+    summary = "write tasks for other tools, such as PEFT or vLLM"
     export = Command("export", summary, "interop_commands:export")
     export.add_positional("archive", _TUNED)
     format_names = [module.name for module in iter_modules(converters.__path__)]

@@ -77,6 +77,7 @@ class DataConfig(DataAccessConfig):
     keep_held_out: bool = False
     parent_ds: Names = ()
     held_out_ds: Names = ()
+    seen_ds: Names = ()
     skip_bad_rows: bool = False
     shuffle: bool = True
     group_size: Size | None = None

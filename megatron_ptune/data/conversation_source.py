@@ -24,6 +24,9 @@ from megatron_ptune.data.tokenization.chat_template import takes_rows_as_given
 from megatron_ptune.data.tokenization.template_forms import GIVEN, Message
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 
+PROMPT = "prompt"
+"""TRL's name for a row's input, which may stand for any `messages_field`."""
+
 _INSTRUCTIONS = ("system", "developer")
 
 
@@ -190,7 +193,8 @@ class ConversationSource:
         name = self._template.messages_field
         if name is None:
             return Conversation(self._written(record, {}), {})
-        messages = read_turns(record, name, "user")
+        is_renamed = record.has(PROMPT) and not record.has(name)
+        messages = read_turns(record, PROMPT if is_renamed else name, "user")
         messages[:0] = self._instructions(record, messages[0])
         return Conversation(messages, read_options(record, as_given=self._as_given))
 
@@ -207,7 +211,7 @@ class ConversationSource:
         return [{"role": "system", "content": own}] if own else []
 
     def _answer_field(self, record: Record) -> str | None:
-        is_a_pair = self._template.messages_field == "prompt" and record.has("completion")
+        is_a_pair = self._template.messages_field == PROMPT and record.has("completion")
         return self._template.answer_field or ("completion" if is_a_pair else None)
 
     def _written(self, record: Record, texts: dict[str, str]) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_ptune.data.bad_answers import verdict_in
 from megatron_ptune.data.conversation_rows import ConversationEncoder
+from megatron_ptune.data.conversation_source import PROMPT
 from megatron_ptune.data.conversations import is_turn_list, read_turns
 from megatron_ptune.data.nested_cells import unfolded
 from megatron_ptune.data.question_rows import refuse_speech
@@ -19,9 +20,6 @@ from megatron_ptune.data.tokenization.template_forms import Message
 from megatron_ptune.utils.prefixes import common_start
 
 REJECTED_FIELD, LABEL_FIELD = "rejected_field", "label_field"
-
-PROMPT = "prompt"
-"""TRL's name for the input. A pair that lacks it has the input at the start of both texts."""
 
 
 class PreferenceEncoder(RowEncoder):
@@ -54,9 +52,8 @@ class PreferenceEncoder(RowEncoder):
             try:
                 rows.append(super().encode(side))
             except BadRowError as problem:
-                if name == self.task.template.answer_field:
-                    raise
-                raise type(problem)(f"with {name!r} as its answer, {problem}") from None
+                message = str(problem).replace(repr(self.task.template.answer_field), repr(name))
+                raise type(problem)(message) from None
         answers = (row.decoder_ids[row.answer_start :] for row in rows)
         continuations = tuple(map(Continuation, answers, self._rewards(record)))
         # The longer answer may have cut the input further.
@@ -111,8 +108,6 @@ class PreferenceEncoder(RowEncoder):
                 return {turns_key: start}, [turns[-1:] for turns in conversations]
             if any(len(turns) > 1 for turns in conversations):
                 raise BadRowError("has an answer of several turns. Move all but one to the input.")
-        if not record.has(turns_key) and record.has(PROMPT):
-            return {turns_key: record.value(PROMPT)}, answers
         return {}, answers
 
 
@@ -136,8 +131,12 @@ def _common_turns(conversations: list[list[Message]]) -> list[Message]:
 
 
 def _texts_apart(chosen: str, rejected: str) -> tuple[dict[str, Any], list[Any]]:
-    """Parts two texts after the last whole word that they start with."""
-    *words, _ = f"{common_start(chosen, rejected)}.".rsplit(maxsplit=1)
-    if not words:
-        raise BadRowError(f"has no field {PROMPT!r}, and its answers have no start in common.")
-    return {PROMPT: words[0]}, [text[len(words[0]) :] for text in (chosen, rejected)]
+    """Parts two texts after their common start, and between words if the script has spaces."""
+    common = common_start(chosen, rejected)
+    *words, _ = f"{common}.".rsplit(maxsplit=1)
+    start = words[0] if words else common.strip() * (not common.isascii())
+    if not start:
+        raise BadRowError(
+            f"has no field {PROMPT!r}, and its answers do not start with the same word."
+        )
+    return {PROMPT: start}, [text.partition(start)[2] for text in (chosen, rejected)]

@@ -1,5 +1,7 @@
 """The trainer's batches. Each is packed while the device still computes the one before."""
 
+import math
+
 from megatron_ptune.data.rows import Row
 from megatron_ptune.formats.storage.stored_schema import Progress
 from megatron_ptune.parallel.microbatches import heaviest_microbatch
@@ -9,6 +11,7 @@ from megatron_ptune.training.rollouts import Rollouts
 from megatron_ptune.training.train_step import TrainStep
 
 _ROWS_WALKED = 100_000
+_CPU_TOKENS = 256  # so many keep a CPU busy, and further groups would share next to nothing
 
 
 class BatchFeed:
@@ -29,14 +32,20 @@ class BatchFeed:
         examples = self._data.examples(progress.consumed_samples)
         return self._rollouts.rows(examples, self._table.current_parts(), progress.step)
 
-    def packed(self, progress: Progress) -> tuple[list[Row], PackedBatch] | None:
+    def packed_ahead(self, progress: Progress) -> tuple[list[Row], PackedBatch] | None:
         """The next step's rows and their packed form, if they were packed ahead."""
         return self._ahead.get(progress.consumed_samples)
+
+    def pack(self, rows: list[Row]) -> PackedBatch:
+        micro_rows = self._micro_rows
+        if self._rollouts is not None and self._world.device.type == "cpu":
+            micro_rows = min(micro_rows, math.ceil(_CPU_TOKENS * len(rows) / sum(map(len, rows))))
+        return self._runner.prepare(rows, micro_rows)
 
     def pack_ahead(self, consumed_samples: int) -> None:
         if self._rollouts is None:  # or its answers wait for this step's update
             rows = self._data.batch(consumed_samples)
-            self._ahead = {consumed_samples: (rows, self._runner.prepare(rows))}
+            self._ahead = {consumed_samples: (rows, self.pack(rows))}
 
     def heaviest_rows(self, consumed_samples: int, steps: int) -> list[Row]:
         """Returns the rows of the microbatch with the most tokens in the coming steps."""

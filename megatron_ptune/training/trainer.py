@@ -127,9 +127,9 @@ class Trainer:
     def step(self) -> StepResult:
         """Takes the next step."""
         progress, started = self._progress, time.perf_counter()
-        if (ahead := self._feed.packed(progress)) is None:
+        if (ahead := self._feed.packed_ahead(progress)) is None:
             rows = self.next_rows()
-            ahead = rows, self._train_step.runner.prepare(rows)
+            ahead = rows, self._feed.pack(rows)
         rows, packed = ahead
 
         def pack_next() -> None:

@@ -86,7 +86,9 @@ def _call_texts(text: str, form: ReplyForm, reply: Reply, is_whole: bool) -> lis
     assert form.calls is not None
     trigger = form.calls.trigger
     if form.binds_calls and trigger in text:
-        return begun_calls(text, text.index(trigger), form, is_whole=is_whole)
+        return begun_calls(
+            text.rstrip("\N{REPLACEMENT CHARACTER}"), text.index(trigger), form, is_whole=is_whole
+        )
     calls = list(reply.calls)
     has_clear_end = form.calls.closing.strip() or not isinstance(form.calls.arguments, Parameters)
     # Without a trigger, any later text would make the call a part of it.

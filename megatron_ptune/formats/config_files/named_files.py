@@ -17,6 +17,7 @@ ROW_KEYS = (
     *SPLIT_NAMES,
     "parent_ds",
     "held_out_ds",
+    "seen_ds",
     "train_manifest",
     "validation_manifest",
     "test_manifest",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from megatron_ptune.inference.evaluation.baselines import counted_turns, main_metric, with_interval
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM
+from megatron_ptune.inference.evaluation.feedback_scores import feedback_metric
 from megatron_ptune.inference.evaluation.intervals import Estimate, estimate, gain, row_gains
 from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, mean_loss, turns_of
 from megatron_ptune.inference.evaluation.summaries import Scorer
@@ -87,10 +88,19 @@ def compare_tasks(contenders: Sequence[Contender]) -> list[TaskComparison]:
     first, comparisons = contenders[0], []
     for task in dict.fromkeys(one.example.row.task for one in first.scored):
         numbers = [n for n, one in enumerate(first.scored) if one.example.row.task == task]
-        # A distilled task's rows need no answers, and only those that have one can be compared.
-        numbers = [n for n in numbers if first.scored[n].example.answers] or numbers
+        is_custom = first.scorer.custom is not None
+        metric = (
+            None
+            if is_custom
+            else feedback_metric([x.scored[n] for x in contenders for n in numbers])
+        )
+        if metric is None:  # some rows may have no answers, and only the others can be compared
+            numbers = [n for n in numbers if first.scored[n].example.answers] or numbers
         parts = [replace(x, scored=[x.scored[n] for n in numbers]) for x in contenders]
-        metric = main_metric(first.scorer, first.scorer.tasks[task], parts[0].scored)
+        if metric is None:
+            metric = main_metric(first.scorer, first.scorer.tasks[task], parts[0].scored)
+            for part in parts:
+                _check_measurable(part, metric)
         turns = _common_turns(parts, metric)
         pairs = zip(parts, turns, strict=True)
         results = [_result(*pair, turns[0], first.scorer, metric) for pair in pairs]
@@ -101,8 +111,6 @@ def compare_tasks(contenders: Sequence[Contender]) -> list[TaskComparison]:
 
 def _common_turns(contenders: Sequence[Contender], metric: str) -> list[list[Scored]]:
     """Return each one's turns that all have answered. Some may learn only a row's last turn."""
-    for contender in contenders:
-        _check_measurable(contender, metric)
     turns = [turns_of(x.scored, metric) for x in contenders]
     common = set.intersection(*({x.example.row.origin for x in each} for each in turns))
     return [[x for x in each if x.example.row.origin in common] for each in turns]
@@ -114,7 +122,7 @@ def _result(
     """`before` and `scorer` are the first archive's."""
     ours, theirs = contender.scorer.measure(metric, turns), scorer.measure(metric, before)
     changed = [
-        ChangedRow(new.example.row.origin, new.example.answer, old.prediction, new.prediction, x)
+        ChangedRow(new.example.row.origin, new.example.answer, _written(old), _written(new), x)
         for old, new, x in zip(before, turns, row_gains(ours, theirs, len(turns)), strict=True)
         if _has_changed(old, new)
     ]
@@ -128,7 +136,11 @@ def _result(
 def _has_changed(old: Scored, new: Scored) -> bool:
     """Return whether the prediction changed, other than in how it spells the right label."""
     are_right = all(one.prediction in one.example.answers for one in (old, new))
-    return old.prediction != new.prediction and not are_right
+    return _written(old) != _written(new) and not are_right
+
+
+def _written(scored: Scored) -> str | None:
+    return scored.sample if scored.prediction is None else scored.prediction
 
 
 def _check_measurable(contender: Contender, metric: str) -> None:

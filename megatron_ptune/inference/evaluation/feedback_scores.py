@@ -8,7 +8,16 @@ import numpy as np
 from megatron_ptune.inference.evaluation.measures import EVERY_ROW, Measure, means
 from megatron_ptune.inference.evaluation.scoring import Scored
 
+FEEDBACK_METRICS = {(True, 0): "reward", (False, 1): "reward_accuracy", (False, 2): "pair_accuracy"}
+"""By whether a row has a reward, and how many judged answers."""
+
 _TIE = 1e-3  # in nats: the start's own log-ratios are zero but for rounding
+
+
+def feedback_metric(scored: Sequence[Scored]) -> str | None:
+    """Return the main score of `feedback_measure`, if all the rows have the same one."""
+    kinds = {(one.score.reward is not None, len(one.score.logprobs)) for one in scored}
+    return FEEDBACK_METRICS.get(kinds.pop()) if len(kinds) == 1 else None
 
 
 def feedback_measure(scored: Sequence[Scored]) -> Measure:

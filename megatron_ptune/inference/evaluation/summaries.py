@@ -13,7 +13,11 @@ from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.inference.evaluation.calibration import Calibration, calibration_of
 from megatron_ptune.inference.evaluation.call_metrics import CALL_ACCURACY, call_metrics
 from megatron_ptune.inference.evaluation.custom_metric import CUSTOM, MetricFunction, custom_measure
-from megatron_ptune.inference.evaluation.feedback_scores import feedback_scores
+from megatron_ptune.inference.evaluation.feedback_scores import (
+    FEEDBACK_METRICS,
+    feedback_measure,
+    feedback_scores,
+)
 from megatron_ptune.inference.evaluation.json_metrics import canonical_json
 from megatron_ptune.inference.evaluation.measures import EVERY_ROW, Measure, Texts
 from megatron_ptune.inference.evaluation.metrics import METRICS, ranking_metrics
@@ -90,6 +94,8 @@ class Scorer:
         """Return a metric's measure over turns that all have a prediction."""
         if metric == CALL_ACCURACY:
             return call_metrics([one.calls for one in scored if one.calls is not None])
+        if metric in FEEDBACK_METRICS.values():
+            return feedback_measure(scored)
         if metric == "mrr":
             return ranking_metrics([one.score.rank or 0 for one in scored])
         if metric == CUSTOM and self.custom is not None:

@@ -35,6 +35,7 @@ from megatron_ptune.tasks.objectives.feedback import (
     continuation_logprobs,
     continuation_tokens,
 )
+from megatron_ptune.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,6 +76,19 @@ class PreferenceObjective(FeedbackObjective):
         if rejected and (keys := PreferenceOptions(**task.options).changed(*_WEIGHTS)):
             raise SettingError(keys[0], f"needs a {LABEL_FIELD}. Leave it out")
         return super().complete(task)
+
+    def check_rows(
+        self, task: TaskSpec, rows: Examples, tokenizer: Tokenizer, architecture: Architecture
+    ) -> None:
+        pairs = (row.continuations for row in rows.rows)
+        if (
+            rows
+            and task.options[REJECTED_FIELD]
+            and all(np.array_equal(x.ids, y.ids) for x, y in pairs)
+        ):
+            raise UserError(
+                f"Every pair of {task.name!r} has the same answer twice. Check their fields."
+            )
 
     def added_targets(self, task: TaskSpec, rows: Examples) -> NDArray[np.int64]:
         return rows.column("other_answer_tokens").astype(np.int64)

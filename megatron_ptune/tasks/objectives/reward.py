@@ -85,11 +85,7 @@ class RewardObjective(FeedbackObjective):
         if not unanswered or names_a_function(name):
             return
         fix = f"the reward {name} compares with one. Add it, or give a {REWARD_FUNCTION}"
-        if name.startswith(":"):
-            fix = (
-                "an archive runs no code. Name the reward again, with "
-                f"model.task_templates.0.{REWARD_FUNCTION}=FILE.py{name}"
-            )
+        fix = _name_again(name) if name.startswith(":") else fix
         raise UserError(f"{unanswered[0].row.origin} has no answer, and {fix}.")
 
     def added_targets(self, task: TaskSpec, rows: Examples) -> NDArray[np.int64]:
@@ -147,6 +143,11 @@ class RewardObjective(FeedbackObjective):
     def divisor(self, rows: Iterable[Row]) -> int:
         return sum(x.draws * len(x.ids) for row in rows for x in row.continuations)
 
+    def why_unmeasured(self, task: TaskSpec) -> str | None:
+        if (name := reward_name(task)).startswith(":"):
+            return f"{task.name!r} is scored on its rows' answers alone, since {_name_again(name)}."
+        return None
+
     def own_scores(self, task: TaskSpec) -> tuple[str, ...]:
         return ("reward",)
 
@@ -161,6 +162,11 @@ def reward_name(task: TaskSpec) -> str:
 def names_a_function(reward: str) -> bool:
     """Return whether a reward is a user's function with its place, which an archive lacks."""
     return bool(reward.rpartition(":")[0])
+
+
+def _name_again(stored: str) -> str:
+    setting = f"model.task_templates.0.{REWARD_FUNCTION}=FILE.py{stored}"
+    return f"an archive runs no code. Name the reward again, with {setting}"
 
 
 def _summed_advantages(row: Row) -> NDArray[np.float64]:

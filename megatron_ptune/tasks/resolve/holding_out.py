@@ -1,6 +1,6 @@
 """Keeping rows out of training: a share of them, and those that a parent run was scored on."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,12 +51,16 @@ class ParentsHoldOuts:
         self,
         rules: Mapping[str, Sequence[HoldOut]],
         encoders: Mapping[str, RowEncoder],
+        earlier: Examples,
         files: Sequence[str],
-        load: Callable[[Iterable[str]], Examples],
+        load: Callable[[Sequence[str]], Examples],
     ) -> None:
-        """`files` are those that the parent and its own parents were trained on."""
+        """`files` are those that the parent and its own parents were trained on.
+
+        `earlier` has those of their rows that can still be scored, and `load` gives any's inputs.
+        """
         self._rules, self._encoders, self._files, self._load = rules, encoders, files, load
-        self._earlier = load(files)
+        self._earlier = earlier
 
     def hold_out(
         self, share: float, seed: int, given: Examples, validation: Examples, test: Examples
@@ -67,7 +71,7 @@ class ParentsHoldOuts:
                 f"Not trained on, being validation or test rows: {counted(count, 'row')}."
             )
         given, earlier = given.where(~is_scored), self._earlier
-        new = given.where(~np.isin(_inputs(given), _inputs(earlier)))
+        new = given.where(~np.isin(_inputs(given), _inputs(self._load(self._files))))
         # A new answer to an old input wins.
         rows = given + earlier.where(~np.isin(_inputs(earlier), _inputs(given)))
         rules, is_held, is_fair = {}, np.zeros(len(rows), bool), np.zeros(len(rows), bool)
@@ -80,9 +84,14 @@ class ParentsHoldOuts:
                 own += [rule._replace(trained_files=tuple(self._files))] if rule else []
             for rule in own:
                 is_under = self._under(rule, rows, task)
-                trained = self._load(x for x in self._files if x in rule.trained_files)
+                trained = self._load([x for x in self._files if x in rule.trained_files])
                 is_held |= is_under
                 is_fair |= is_under & ~np.isin(_inputs(rows), _inputs(trained))
+            if share and not ((is_fair & rows.is_of(task)).any() or validation.is_of(task).any()):
+                logger.warning(
+                    f"{task!r} has no validation rows, since its parent was trained "
+                    "on these inputs. To have scores, give a validation file with new ones."
+                )
         return HeldOut(given.where(~is_held[: len(given)]), validation + rows.where(is_fair), rules)
 
     def _bounded(self, rule: HoldOut, task: str) -> HoldOut | None:

@@ -101,9 +101,8 @@ def load_splits(
     validation, test = (load(split_sources(model, split)) for split in ("validation_ds", "test_ds"))
     data = model.data
     source = partial(FileSource, columns=data.columns, encoding=data.encoding)
-    held_files = map(source, data.held_out_ds if data.keep_held_out else ())
-    questions = {name: input_encoder(x) for name, x in encoders.items()} if data.held_out_ds else {}
-    unscored = load([*held_files], encoders=questions, keep_fields=False)
+    inputs_of = partial(_load_inputs, model, encoders, cache)
+    unscored = inputs_of(data.held_out_ds if data.keep_held_out else ())
     of_files = {"validation_ds": validation, "test_ds": test, "held_out_ds": unscored}
     scored_files = {
         task: [split for split, rows in of_files.items() if rows.is_of(task).any()]
@@ -111,7 +110,13 @@ def load_splits(
     }
     if model.data.keep_held_out:
         rules = {name: parents.get(name, ()) for name in model.new_tasks}
-        before = ParentsHoldOuts(rules, encoders, data.parent_ds, lambda x: load([*map(source, x)]))
+        earlier, files = load([*map(source, data.parent_ds)]), [*data.parent_ds, *data.seen_ds]
+
+        def trained_in(paths: Sequence[str]) -> Examples:
+            own = load([source(x) for x in paths if x in data.parent_ds])
+            return own + inputs_of([x for x in paths if x in data.seen_ds])
+
+        before = ParentsHoldOuts(rules, encoders, earlier, files, trained_in)
         held = before.hold_out(share, split_seed, given, validation, test + unscored)
         if untrained := [x for x in model.new_tasks if not held.training.is_of(x).any()]:
             raise UserError(
@@ -123,6 +128,30 @@ def load_splits(
     blend = _blend(model.data.train_weights, sources, held.training)
     validation, test = held.validation.without_earlier_turns(), test.without_earlier_turns()
     return Splits(held.training, validation, test, given, blend, held.rules, scored_files)
+
+
+def _load_inputs(
+    model: ModelConfig, encoders: Mapping[str, RowEncoder], cache: TokenCache, paths: Sequence[str]
+) -> Examples:
+    """Return the files' inputs, as those of each new task that can read them.
+
+    A file may have been one task's own, and so need not say which.
+    """
+    data, examples = model.data, Examples([])
+    for path in paths:
+        source, errors = FileSource(path, columns=data.columns, encoding=data.encoding), []
+        for name in model.new_tasks:
+            encoder = encoders[name]
+            if OBJECTIVES[encoder.task.objective].generates:
+                encoder = input_encoder(encoder)
+            readers, skip = {**encoders, name: encoder}, data.skip_bad_rows
+            try:
+                examples += load_examples([source], readers, [name], cache, skip_bad_rows=skip)
+            except UserError as error:
+                errors.append(error)
+        if len(errors) == len(model.new_tasks):
+            raise errors[0]
+    return examples
 
 
 def tasks_to_write_rows_for(model: ModelConfig) -> list[str]:

@@ -23,6 +23,7 @@ from megatron_ptune.data.records import Problems, Record, plain_name
 from megatron_ptune.data.tokenization.chat_template import read_chat_template
 from megatron_ptune.data.tokenization.loading import tokenizer_folder
 from megatron_ptune.model.backbone import Backbone, open_backbone
+from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.tasks.resolve.splits import Split
 from megatron_ptune.training.auto.given_data import features_of, files_by_split
 from megatron_ptune.training.auto.method_choice import default_method
@@ -93,6 +94,7 @@ def choose_config(
         raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
     if teacher_file is not None and reward is not None:
         raise UserError("A task learns from a teacher or from a reward. Leave one of them out.")
+    check_reward(reward)
     of_the_task = [x for x in overrides if x not in general]
     model = default_method(general, of_the_task, resumed)
     has_prompt = load_settings(Config, {"model": model}, general).model.has_prompt
@@ -133,6 +135,16 @@ def choose_config(
     config = load_settings(Config, as_literal(settings), overrides)
     written = _with_whole_paths(config, backbone).model_dump(mode="json", exclude_unset=True)
     return ChosenConfig(written, "\n".join(_description(config, rows, chosen.left_out)))
+
+
+def check_reward(reward: str | None) -> None:
+    """Raises UserError unless a reward, if one is given, is a function's name or a metric's."""
+    metrics = OBJECTIVES["reward"].metrics
+    if reward is not None and reward not in metrics and ":" not in reward:
+        raise UserError(
+            f"--reward (in Python, reward=) is {reward!r}. Give FILE.py:NAME, or one of: "
+            f"{', '.join(metrics)}."
+        )
 
 
 def _input_names(inputs: Any) -> list[str] | None:

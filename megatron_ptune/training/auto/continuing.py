@@ -7,12 +7,7 @@ from typing import Any
 
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
-from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.config.specs.template_syntax import spell_field
 from megatron_ptune.config.yaml_io import BACKBONE_KEY, load_settings
-from megatron_ptune.data.bad_answers import verdict_in
-from megatron_ptune.data.preference_rows import LABEL_FIELD, PROMPT, REJECTED_FIELD
-from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
 from megatron_ptune.formats.importing import read_any_archive
@@ -23,6 +18,7 @@ from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split
 from megatron_ptune.training.auto.config_writing import (
     ChosenConfig,
+    check_reward,
     default_hold_out,
     default_length,
     survey_files,
@@ -31,8 +27,7 @@ from megatron_ptune.training.auto.config_writing import (
 )
 from megatron_ptune.training.auto.earlier_files import EarlierFiles
 from megatron_ptune.training.auto.given_data import files_by_split, lasting_path
-from megatron_ptune.training.auto.preference_choice import conversation_field, find_preferences
-from megatron_ptune.training.auto.survey import Survey
+from megatron_ptune.training.auto.next_template import is_another_kind, next_template
 from megatron_ptune.training.auto.task_choice import Settings
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.errors import UserError, first_few, suggest
@@ -40,7 +35,7 @@ from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-_OBJECTIVE_KEY = re.compile(r"\+*model\.task_templates\W\d+\W+objective=")
+_TRAINING_KEY = re.compile(r"[^=]*\b(train_ds|train_manifest|dataset_root|model\.data)=")
 _SCORED: tuple[Split, ...] = ("validation_ds", "test_ds")
 _STYLES = {None: "no-prompts", "input": "prompt-tuning", "layers": "deep-prompt-tuning"}
 
@@ -52,6 +47,7 @@ def continuing_config(
 
     With a `reward`, or with rows that hold preferences, the tasks then learn from those.
     """
+    check_reward(reward)
     archive = read_any_archive(parent, [x for x in overrides if x.startswith(BACKBONE_KEY)])
     settings, given = _inherited(parent, archive.provenance, overrides)
     files = (
@@ -64,25 +60,26 @@ def continuing_config(
         settings, given = _inherited(parent, {}, overrides)
     model, earlier = settings["model"], EarlierFiles(parent, archive, tasks)
     is_careful = given.model.data.keep_held_out or not _is_given(given, "keep_held_out")
-    if is_careful and files:
-        earlier.check_held_out_is_known(_named_again(given, files))
+    has_new_rows = bool(files) or any(map(_TRAINING_KEY.match, overrides))
+    if is_careful and has_new_rows:
+        earlier.check_held_out_is_known(given.model.data)
 
-    templates = {x.spec.name: _template(x.spec, _feedback(x.spec, survey, reward)) for x in tasks}
-    changes_objective = any(map(_OBJECTIVE_KEY.match, overrides)) or any(
-        templates[task.spec.name]["objective"] != task.spec.objective for task in tasks
-    )
+    templates = {x.spec.name: next_template(x.spec, survey, reward, overrides) for x in tasks}
+    changes_objective = any(is_another_kind(x.spec, templates[x.spec.name]) for x in tasks)
     # A task with a private text is left to the archive, which keeps it from task.yaml.
     templates = {
         k: x for k, x in templates.items() if not OBJECTIVES[x["objective"]].private_options
     }
-    if changes_objective and files:
-        rows = _rows_of_another_kind(earlier, files)
+    if changes_objective and has_new_rows:
+        # The parent's rows lack what the new objective needs, so only their inputs are read.
+        rows: Settings = {str(split): names for split, names in files.items()}
+        rows["seen_ds"] = [*earlier.trained_on(), *earlier.shared("seen_ds")]
     else:
         rows = _rows_of_the_same_kind(earlier, files)
         own_splits = [x for x in SPLIT_NAMES if x != "train_ds" or not files]
         for task in (x for x in tasks if x.spec.name in templates):
             templates[task.spec.name] |= earlier.own(task, own_splits)
-    sources = rows["train_ds"]
+    rows["keep_held_out"], sources = True, rows.get("train_ds", [])
     if survey is None:
         own = (x for task in tasks for x in earlier.own(task, ["train_ds"]).get("train_ds", ()))
         sources = [*sources, *own]
@@ -113,6 +110,8 @@ def continuing_config(
     folder = lasting_path(config.run_folder)
     # An override may have a task's former name.
     values = {"model.new_tasks": tuple(names), "exp_manager.explicit_log_dir": folder}
+    if is_careful and (held := _held_out_files(config, earlier)):
+        values["model.data.held_out_ds"] = held
     written = config.with_values(values).model_dump(mode="json", exclude_unset=True)
     on = first_few(list(map(shown_name, sources))) or "questions about its text"
     how = (
@@ -124,46 +123,23 @@ def continuing_config(
 
 
 def _rows_of_the_same_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
-    rows: Settings = {"keep_held_out": True, "parent_ds": earlier.trained_on()}
-    rows["held_out_ds"] = earlier.shared("held_out_ds")
+    rows: Settings = {"parent_ds": earlier.trained_on(), "seen_ds": earlier.shared("seen_ds")}
     rows["train_ds"] = files.get("train_ds") or earlier.shared("train_ds")
     for split in _SCORED:
         rows[split] = list(dict.fromkeys([*earlier.shared(split), *files.get(split, ())]))
     return rows
 
 
-def _rows_of_another_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
-    """The parent's rows lack what the new objective needs, so only their inputs are read."""
-    rows: Settings = {str(split): names for split, names in files.items()}
-    return rows | {"keep_held_out": True, "held_out_ds": earlier.scored_on()}
+def _held_out_files(config: Config, earlier: EarlierFiles) -> tuple[str, ...]:
+    """Returns the files that a parent was scored on, and that the new run does not score."""
+    sections = config.model.data, *config.model.task_templates
+    scored = {name for section in sections for key in _SCORED for name in getattr(section, key)}
+    named = map(lasting_path, config.model.data.held_out_ds)
+    return tuple(dict.fromkeys([*named, *(x for x in earlier.scored_on() if x not in scored)]))
 
 
 def _is_given(config: Config, key: str) -> bool:
     return key in config.model.data.model_fields_set
-
-
-def _named_again(given: Config, files: Mapping[Split, list[str]]) -> list[str]:
-    """Returns the kinds of a parent's files in whose place the user has named some."""
-    data = given.model.data
-    named = [key for key in (*_SCORED, "held_out_ds") if getattr(data, key) or key in files]
-    return named + ["train_ds"] * bool(data.parent_ds)
-
-
-def _feedback(task: TaskSpec, survey: Survey | None, reward: str | None) -> Settings:
-    """Returns the keys by which a task learns from a reward, or from its rows' preferences."""
-    if reward is not None:
-        return {"objective": "reward", REWARD_FUNCTION: reward}
-    keys = survey and OBJECTIVES[task.objective].generates and find_preferences(survey)
-    if not (survey and keys):
-        return {}
-    learns_labels = task.choices and all(verdict_in(x) is not None for x in task.choices)
-    if learns_labels and task.template.answer_field == keys.get(LABEL_FIELD):
-        return {}
-    if task.template.messages_field is not None:
-        field = conversation_field(survey, keys)
-        is_in_rows = field in survey.columns and field != PROMPT
-        return {"answer_field": None} | keys | ({"messages_field": field} if is_in_rows else {})
-    return keys
 
 
 def _inherited(
@@ -196,20 +172,3 @@ def _method(task: StoredTask, model: Mapping[str, Any]) -> Settings:
     if adapter is not None:
         lora = model.get("lora", {}) | {"rank": max(rank for _, rank in adapter.ranks)}
     return {"virtual_prompt_style": style, "lora": lora}
-
-
-def _template(task: TaskSpec, feedback: Settings) -> Settings:
-    """Returns its settings, with those that follow from its rows left open to new ones."""
-    if feedback and feedback["objective"] != task.objective:
-        task = OBJECTIVES[task.objective].for_export(task)
-    settings = task.settings() | {"tokens_to_generate": None}
-    if task.choices and ":" not in (feedback.get(REWARD_FUNCTION) or ""):
-        settings["choices"] = "auto"
-    if feedback:
-        settings |= dict.fromkeys((REJECTED_FIELD, LABEL_FIELD, "assistant_turns")) | feedback
-        settings["answer_only_loss"] = True
-    old, new = task.template.answer_field, settings["answer_field"]
-    if task.template.prompt_template and old and new and new != old:
-        before, _, after = task.template.prompt_template.rpartition(spell_field(old))
-        settings["prompt_template"] = before + spell_field(new) + after
-    return {key: x for key, x in settings.items() if x is not None}

@@ -1,23 +1,24 @@
 """The files that a parent was tuned and scored on, and what cannot be known without them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from megatron_ptune.config.data_section import DataConfig
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.named_files import matching_files
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
 from megatron_ptune.formats.storage.archive_editing import tasks_of_the_run
 from megatron_ptune.formats.storage.origins import read_origins
-from megatron_ptune.tasks.resolve.splits import Split, files_in_root
+from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split, files_in_root
 from megatron_ptune.training.auto.given_data import lasting_path
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-Kind = Split | Literal["held_out_ds"]
+Kind = Split | Literal["held_out_ds", "seen_ds"]
 
 
 class EarlierFiles:
@@ -54,19 +55,17 @@ class EarlierFiles:
     @property
     def has_all_training_rows(self) -> bool:
         """Whether any row can be told to be new. An imported prompt has no steps of ours."""
-        earlier = map(self._there, ([name] for name in self._data.get("parent_ds", ())))
+        names = [*self._data.get("parent_ds", ()), *self._data.get("seen_ds", ())]
+        earlier = (self._there([name]) for name in names)
         trained = (task for task in self._tasks if task.tuning.step)
         return all(earlier) and all(self._has_all(task, "train_ds") for task in trained)
 
-    def check_held_out_is_known(self, given: Collection[str]) -> None:
-        """Raises UserError if rows that a task was scored on can be told by no file and no rule.
-
-        `given` are the splits whose files the user has named again.
-        """
+    def check_held_out_is_known(self, given: DataConfig) -> None:
+        """Raises UserError if no file and no rule tells the rows that a task was scored on."""
         for task in self._tasks:
             for split in self._splits_that_tell(task):
-                if split not in given and not self._has_all(task, split):
-                    key = "parent_ds" if split == "train_ds" else split
+                key = "parent_ds" if split == "train_ds" else "held_out_ds"
+                if not (getattr(given, key) or self._has_all(task, split)):
                     raise UserError(
                         f"The files that tell which rows {task.spec.name!r} held out are not here, "
                         f"so those rows could be trained on. Name its {split} files in "
@@ -94,9 +93,9 @@ class EarlierFiles:
 
     def _shared_names(self, split: Kind) -> list[str]:
         names, root = self._data.get(split) or [], self._data.get("dataset_root")
-        if root and not names and split != "held_out_ds":
+        for own in (x for x in SPLIT_NAMES if x == split and root and not names):
             with suppress(UserError):  # it may be on another's machine
-                names = files_in_root(Path(root).expanduser(), split)
+                names = files_in_root(Path(root).expanduser(), own)
         return names
 
     def _there(self, names: Sequence[str]) -> list[str]:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from megatron_ptune.data.bad_answers import verdict_in
+from megatron_ptune.data.conversation_source import PROMPT
 from megatron_ptune.data.conversations import is_turn
 from megatron_ptune.data.nested_cells import unfolded
-from megatron_ptune.data.preference_rows import LABEL_FIELD, PROMPT, REJECTED_FIELD
+from megatron_ptune.data.preference_rows import LABEL_FIELD, REJECTED_FIELD
 from megatron_ptune.data.records import plain_name
 from megatron_ptune.training.auto.conversation_choice import are_unanswered
 from megatron_ptune.training.auto.field_names import words_of
@@ -13,7 +14,7 @@ from megatron_ptune.training.auto.survey import Survey
 
 _BETTER, _WORSE = {"chosen", "accepted", "preferred"}, {"rejected"}
 _ANSWER_WORDS = {"response", "answer", "completion", "output", "reply", "text", "message"}
-_REPLIES = ("completion", "output", "response")
+_REPLIES = ("completion", "output", "response", "reply", "answer")
 
 
 def find_preferences(survey: Survey) -> dict[str, Any] | None:
@@ -46,7 +47,7 @@ def _pairs(survey: Survey) -> dict[str, str] | None:
         [x for x in survey.outermost if words_of(x) & side and words_of(x) <= side | _ANSWER_WORDS]
         for side in (_BETTER, _WORSE)
     )
-    if len(better) == len(worse) == 1 and not _are_switches(survey, worse[0]):
+    if len(better) == len(worse) == 1 and not _are_outcomes(survey, worse[0]):
         return {"answer_field": better[0], REJECTED_FIELD: worse[0]}
     return None
 
@@ -70,8 +71,13 @@ def _marks(survey: Survey) -> dict[str, str] | None:
     return None
 
 
-def _are_switches(survey: Survey, name: str) -> bool:
-    return {value.lower() for value in survey.columns[name].values} <= {"true", "false", "0", "1"}
+def _are_outcomes(survey: Survey, name: str) -> bool:
+    """Returns whether a column says if, or counts how often, something was rejected.
+
+    Beside TRL's `prompt`, a number or a yes may well be an answer.
+    """
+    are_counts = all(value.isdigit() for value in survey.columns[name].values)
+    return PROMPT not in survey.columns and (are_counts or _are_verdicts(survey, name))
 
 
 def _are_verdicts(survey: Survey, name: str) -> bool:

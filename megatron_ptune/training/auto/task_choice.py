@@ -10,7 +10,8 @@ from typing import Any
 from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.specs.template_syntax import escape_braces, spell_field
 from megatron_ptune.data.bad_answers import is_rejected_side
-from megatron_ptune.data.preference_rows import PROMPT, REJECTED_FIELD
+from megatron_ptune.data.conversation_source import PROMPT
+from megatron_ptune.data.preference_rows import REJECTED_FIELD
 from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.records import Record, plain_name
 from megatron_ptune.tasks.objectives.distillation import read_teacher_text
@@ -20,6 +21,7 @@ from megatron_ptune.training.auto.conversation_choice import (
     turns_and_answer,
     unread_fields,
 )
+from megatron_ptune.training.auto.field_names import TEXTS, is_called
 from megatron_ptune.training.auto.inputs import choose_inputs, named_inputs
 from megatron_ptune.training.auto.preference_choice import (
     conversation_field,
@@ -70,17 +72,38 @@ class TaskChooser:
         return self._preference(keys) if keys else self._supervised(given)
 
     def for_reward(self, given: str | None, reward: str) -> ChosenTask:
-        """Returns the task for a reward. As in TRL, a row's `prompt` is all that is read."""
-        keys = {"objective": "reward", REWARD_FUNCTION: reward}
-        if ":" not in reward:
+        """Returns the task for a reward: a metric needs answers, and a function does not."""
+        if ":" not in reward or given is not None:
             chosen = self._supervised(given)
-            return replace(chosen, settings=chosen.settings | keys)
-        has_prompt = PROMPT in self.survey.columns and not self.given_inputs
-        chooser = replace(self, given_inputs=[PROMPT]) if has_prompt else self
-        is_asked = given is None and chooser.given_inputs
-        chosen = chooser._unanswered() if is_asked else chooser.for_teacher(given)
-        settings = {key: x for key, x in chosen.settings.items() if key != "choices"}
-        return replace(chosen, settings=settings | keys)
+        else:
+            inputs = self._named or self._inputs_beside_a_checker()
+            chosen = replace(self, given_inputs=inputs)._unanswered()
+            if self.chats and len(inputs) == 1 and {"system", "tools"} & {*self.survey.outermost}:
+                chosen = ChosenTask({"messages_field": inputs[0]})
+            is_chat = "messages_field" in chosen.settings
+            read = {
+                "taskname",
+                *inputs,
+                *filter(is_read_with_turns, self.survey.outermost * is_chat),
+            }
+            unread = (name for name in self.survey.outermost if name not in read)
+            chosen = replace(chosen, left_out=dict.fromkeys(unread, "only the reward may see"))
+        settings = chosen.settings | {"objective": "reward", REWARD_FUNCTION: reward}
+        if ":" in reward:  # it may ask for more than a label
+            settings.pop("choices", None)
+        return replace(chosen, settings=settings)
+
+    def _inputs_beside_a_checker(self) -> list[str]:
+        """Returns only fields that are named as inputs, since any other may hold the solution."""
+        fields = [name for name in self.survey.outermost if plain_name(name) != "taskname"]
+        if len(fields) == 1 or PROMPT in fields:
+            return [PROMPT] if PROMPT in fields else fields
+        if inputs := self._turns[:1] or [x for x in fields if is_called(x, TEXTS)]:
+            return inputs
+        raise UserError(
+            "which fields is the model to read? Name them with --inputs (in Python, inputs=), "
+            f"leaving out those that only the reward may see: {first_few(fields, 20)}."
+        )
 
     def for_teacher(self, given: str | None) -> ChosenTask:
         """Returns the task for a teacher, who writes the answers if the rows have none."""

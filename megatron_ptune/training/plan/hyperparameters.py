@@ -18,7 +18,7 @@ from megatron_ptune.config.specs.scales import HyperparameterPlan, Rule, ScaleRu
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.open_settings import OpenSettings
 from megatron_ptune.training.plan.run_plan import PromptPlan
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import UserError, first_few
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -148,7 +148,15 @@ def _scale_rules(
     is_muon, is_shallow = optimizer == "muon", model.virtual_prompt_style == "prompt-tuning"
     power = 0 if model.has_prompt_encoder or model.is_deep or not model.has_prompt else 1
     factors = (OBJECTIVES[x.objective].rate_factor(x) for x in prompts.tasks.values())
-    share = min(OBJECTIVES[x.objective].rate_share(x) for x in prompts.tasks.values())
+    shares = {name: OBJECTIVES[x.objective].rate_share(x) for name, x in prompts.tasks.items()}
+    share = min(shares.values())
+    if (slowed := [x for x in shares if shares[x] > share]) and not model.optim.changed(
+        "lr", "adapter_lr"
+    ):
+        logger.warning(
+            f"A run has one rate, so {first_few(slowed)} will learn at the lower one that feedback "
+            "needs. Tune it in a run of its own, and merge the archives."
+        )
     factor = share * (min(factors) if is_shallow else 1.0)
     module_lr = _module_lr(prompts)
     if module_lr is None and model.optim.module_lr is not None:

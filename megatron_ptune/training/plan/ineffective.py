@@ -112,7 +112,7 @@ def _of_the_experiment(manager: ExperimentConfig) -> Iterator[str]:
 def _of_the_data(model: ModelConfig) -> Iterator[str]:
     unread = partial(_unread, "model.data", model.data)
     if not model.data.keep_held_out:
-        yield from unread("without keep_held_out", "parent_ds", "held_out_ds")
+        yield from unread("without keep_held_out", "parent_ds", "held_out_ds", "seen_ds")
     for split in ("train", "validation", "test"):
         if getattr(model.data, f"{split}_ds"):
             yield from unread(f"beside {split}_ds", f"{split}_manifest")

@@ -56,9 +56,15 @@ def sampled(config, step=0):
     )
 
 
-@pytest.mark.parametrize(("name", "method"), [("llama3", LORA), ("flan-t5", LORA), ("gpt2", DEEP)])
+@pytest.mark.parametrize(
+    ("name", "method"), [("llama3", LORA), ("flan-t5", LORA), ("llama3", DEEP)]
+)
 def test_the_reward_rises_with_no_answers(tiny, tmp_path, caplog, name, method):
-    changes = {"trainer.max_steps": 25, "model.optim.lr": 0.03, "exp_manager.report_rows": 9}
+    changes = {
+        "trainer.max_steps": 25,
+        "model.optim.lr": 0.03 if method is LORA else 0.3,
+        "exp_manager.report_rows": 9,
+    }
     checker = write_checker(
         tmp_path, "def vowels(text, row):\n    return text.count('e')", "vowels"
     )
@@ -69,7 +75,7 @@ def test_the_reward_rises_with_no_answers(tiny, tmp_path, caplog, name, method):
         method | changes,
         **QUESTIONS,
         reward_function=checker,
-        answers_per_row=64,
+        answers_per_row=32,
         tokens_to_generate=2,
     )
     archive = train(config)

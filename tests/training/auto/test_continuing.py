@@ -185,12 +185,57 @@ def test_a_scored_file_that_cannot_be_found_is_asked_for(tiny, tmp_path, split, 
         parent, held = first, held.rename(tmp_path / "moved.jsonl")
     given = SHORT | {"model.new_tasks": ["tickets"]}
     again = {"parent": parent, "data": ROWS, "output": tmp_path / "v2"}
-    with pytest.raises(UserError, match=f"Name its {split} files in model.data.{split}"):
-        train(None, given, **again)
-    train(None, given | {f"model.data.{split}": [str(held)]}, **again)
+    with pytest.raises(UserError, match=f"Name its {split} files in model.data.held_out_ds"):
+        train(
+            None,
+            given,
+            **again | {"data": {"train": ROWS, "validation": OLD[:2], "test": OLD[2:4]}},
+        )
+    with pytest.raises(UserError, match="could be trained on"):
+        train(None, given | {"model.data.train_ds": ["any.jsonl"]}, **again | {"data": None})
+    train(None, given | {"model.data.held_out_ds": [str(held)]}, **again)
     assert not {row["text"] for row in NEW[:4]} & texts(tmp_path / "v2", "training")
     assert not trained & texts(tmp_path / "v2", "validation")
     train(None, given | {"model.data.keep_held_out": False}, **again | {"output": tmp_path / "v3"})
+
+
+@pytest.mark.parametrize("backbone", ["gpt2", "bert"])
+def test_a_validation_file_that_is_replaced_stays_held_out(tiny, tmp_path, backbone):
+    held, other = (write_rows(tmp_path / f"{n}.jsonl", OLD[n : n + 4]) for n in (0, 4))
+    first = parent_of(tiny(backbone), tmp_path, OLD[8:], **{"model.data.validation_ds": [held]})
+    replaced = SHORT | {"model.data.validation_ds": [other]}
+    train(None, replaced, parent=first, data=OLD, output=tmp_path / "v2")
+    assert not {row["text"] for row in OLD[:8]} & texts(tmp_path / "v2", "training")
+
+
+def test_no_objective_validates_on_inputs_that_an_earlier_one_trained_on(tiny, tmp_path, caplog):
+    held = write_rows(tmp_path / "held.jsonl", NEW[:4])
+    first = parent_of(tiny("gpt2"), tmp_path, **{"model.data.validation_ds": [held]})
+    pairs = [{"text": x["text"], "chosen": x["label"], "rejected": "none"} for x in ROWS]
+    marks = [
+        {"text": x["text"], "output": x["label"], "kto_tag": n % 2} for n, x in enumerate(ROWS)
+    ]
+    train(None, SHORT, parent=first, data=pairs, output=tmp_path / "v2")
+    train(None, SHORT, parent=tmp_path / "v2", data=marks, output=tmp_path / "v3")
+    for run in (tmp_path / "v2", tmp_path / "v3"):
+        assert texts(run, "validation")
+        assert not texts(run, "validation") & texts(first, "training")
+        assert not texts(run, "training") & texts(first, "validation")
+    train(None, SHORT, parent=first, data=OLD, reward="accuracy", output=tmp_path / "v4")
+    assert "has no validation rows, since its parent was trained on these inputs" in caplog.text
+    supervised = SHORT | {"model.task_templates.0.objective": "generation"}
+    archive = train(None, supervised, parent=tmp_path / "v2", data=pairs, output=tmp_path / "v5")
+    assert read_archive(archive).tasks["tickets"].spec.objective == "generation"
+
+
+def test_tasks_with_files_of_their_own_change_their_objective(tiny, tmp_path):
+    held = write_rows(tmp_path / "held.jsonl", [{"text": "a plum", "word": "plum"}])
+    tasks = [KIND_TASK, ECHO_TASK | {"validation_ds": [held]}]
+    parent = train(make_config(tmp_path, tiny("gpt2"), tasks=tasks))
+    rows = [*records(30, ("kind", "echo")), {"taskname": "echo", "text": "a plum", "word": "plum"}]
+    short = SHORT | {"trainer.max_steps": 1, "model.inference.tokens_to_generate": 2}
+    train(None, short, parent=parent, data=rows, reward="token_f1", output=tmp_path / "v2")
+    assert "a plum" not in texts(tmp_path / "v2", "training")
 
 
 def test_no_generation_validates_on_what_an_earlier_one_trained_on(tiny, tmp_path):

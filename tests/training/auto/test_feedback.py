@@ -1,12 +1,18 @@
 """Preferences in TRL's and LLaMA-Factory's shapes, and rewards, without a config."""
 
+import shutil
+
 import pytest
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.config.interpolation import as_literal
+from megatron_ptune.data.records import Record
 from megatron_ptune.training.auto.config_writing import choose_config
+from megatron_ptune.training.auto.preference_choice import find_preferences
+from megatron_ptune.training.auto.survey import survey_rows
 from tests.support.chats import CONVERSATION_TEMPLATES, turns
 from tests.support.feedback import write_checker
+from tests.support.processes import ptune
 from tests.support.runs import make_plan, records, write_rows
 
 
@@ -110,10 +116,53 @@ def test_conversations_that_part_early_are_refused(backbone, tmp_path):
         planned(backbone, tmp_path, rows)
 
 
-@pytest.mark.parametrize("as_prompt", [str, turns])
-def test_a_functions_other_fields_are_not_read(backbone, tmp_path, as_prompt):
-    rows = [{"prompt": as_prompt(q), "solution": a} for q, a, _ in TEXTS]
+@pytest.mark.parametrize(
+    "asked",
+    [
+        lambda q: {"prompt": q},
+        lambda q: {"prompt": turns(q)},
+        lambda q: {"question": q},
+        lambda q: {"prompt": q, "system": "Be brief."},
+    ],
+)
+def test_a_functions_other_fields_are_not_read(backbone, tmp_path, asked):
+    rows = [asked(q) | {"solution": a} for q, a, _ in TEXTS]
     plan = planned(backbone, tmp_path, rows, reward=write_checker(tmp_path))
     example = plan.data.training[0]
-    assert "It is" not in plan.tokenizer.decode(example.row.decoder_ids.tolist())
+    read = plan.tokenizer.decode(example.row.decoder_ids.tolist())
+    assert ("It is" in read, "Be brief." in read) == (False, "system" in rows[0])
     assert example.fields in rows
+
+
+@pytest.mark.parametrize(
+    ("row", "reward", "message"),
+    [
+        ({"riddle": "a", "gold": "b"}, "any.py:f", "Name them with --inputs"),
+        ({"prompt": "a"}, "any.py", "Give FILE.py:NAME"),
+        ({"prompt": "a"}, "", "Give FILE.py:NAME"),
+        ({"prompt": "a", "chosen": "b", "rejected": "b"}, None, "the same answer twice"),
+    ],
+)
+def test_a_doubt_or_a_slip_is_named(backbone, tmp_path, row, reward, message):
+    rows = [{key: f"{x} {n}" for key, x in row.items()} for n in range(20)]
+    with pytest.raises(UserError, match=message):
+        planned(backbone, tmp_path, rows, reward=reward)
+
+
+def test_columns_of_outcomes_are_no_pairs():
+    rows = [{"text": f"case {n}", "accepted": "yes", "rejected": "no"} for n in range(9)]
+    assert find_preferences(survey_rows([("a", (Record("", row) for row in rows))])) is None
+
+
+def test_a_chat_goes_on_with_prompts_alone_and_is_compared_by_the_reward(
+    backbone, tmp_path, capsys
+):
+    short = ["trainer.max_steps=1", "model.inference.tokens_to_generate=3"]
+    chats = [{"messages": turns(q, a)} for q, a, _ in TEXTS]
+    parent = train(None, short, backbone=backbone, data=chats, output=tmp_path / "v1")
+    rows = write_rows(tmp_path / "asked.jsonl", [{"prompt": q, "word": a} for q, a, _ in TEXTS])
+    reward = write_checker(tmp_path)
+    child = train(None, short, parent=parent, data=rows, reward=reward, output=tmp_path / "v2")
+    named = f"model.task_templates.0.reward_function={reward}"
+    ptune("compare", child, shutil.copy(child, tmp_path / "copy.ptune"), rows, named)
+    assert "reward on 20 rows" in capsys.readouterr().out
