@@ -36,6 +36,8 @@ PATHS = {
     "server/test_other_clients.py": "external",
     "slurm": "external",
     "tasks/objectives/test_beside_trl.py": "slow",
+    "tasks/objectives/test_preference.py": "slow",
+    "tasks/objectives/test_reward.py": "slow",
     "utils/test_progress_bar.py": "external",
 }
 # What a machine may lack although a make target has installed its packages.

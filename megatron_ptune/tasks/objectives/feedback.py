@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from megatron_ptune.tasks.outputs import Outputs
 
-_RATE_SHARE = 0.25
+CAUTIOUS_RATE_SHARE = 0.25
 
 
 class FeedbackObjective(GenerationObjective):
@@ -41,7 +41,7 @@ class FeedbackObjective(GenerationObjective):
 
     def rate_share(self, task: TaskSpec) -> float:
         """Nothing in the loss keeps free text fluent or varied, which large steps soon spoil."""
-        return 1.0 if task.choices else _RATE_SHARE
+        return 1.0 if task.choices else CAUTIOUS_RATE_SHARE
 
     def sequences(self, row: Row) -> list[InputSequence]:
         start, sequences = row.decoder_ids[: row.answer_start], list[InputSequence]()

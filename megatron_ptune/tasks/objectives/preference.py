@@ -31,6 +31,7 @@ from megatron_ptune.data.rows import Row
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.tasks.objective import OBJECTIVES, FirstPass, Forward, RowScore
 from megatron_ptune.tasks.objectives.feedback import (
+    CAUTIOUS_RATE_SHARE,
     FeedbackObjective,
     continuation_logprobs,
     continuation_tokens,
@@ -76,6 +77,10 @@ class PreferenceObjective(FeedbackObjective):
         if rejected and (keys := PreferenceOptions(**task.options).changed(*_WEIGHTS)):
             raise SettingError(keys[0], f"needs a {LABEL_FIELD}. Leave it out")
         return super().complete(task)
+
+    def rate_share(self, task: TaskSpec) -> float:
+        """KTO's loss is flat for an answer that a large step has moved the wrong way."""
+        return CAUTIOUS_RATE_SHARE if task.options[LABEL_FIELD] else super().rate_share(task)
 
     def check_rows(
         self, task: TaskSpec, rows: Examples, tokenizer: Tokenizer, architecture: Architecture

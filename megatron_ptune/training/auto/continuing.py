@@ -71,9 +71,7 @@ def continuing_config(
         k: x for k, x in templates.items() if not OBJECTIVES[x["objective"]].private_options
     }
     if changes_objective and has_new_rows:
-        # The parent's rows lack what the new objective needs, so only their inputs are read.
-        rows: Settings = {str(split): names for split, names in files.items()}
-        rows["seen_ds"] = [*earlier.trained_on(), *earlier.shared("seen_ds")]
+        rows = _rows_of_another_kind(earlier, files)
     else:
         rows = _rows_of_the_same_kind(earlier, files)
         own_splits = [x for x in SPLIT_NAMES if x != "train_ds" or not files]
@@ -106,20 +104,31 @@ def continuing_config(
     model["new_tasks"] = names = [task.spec.name for task in tasks]
     length = default_length(given, None if survey is None else survey.rows)
     settings |= {"name": names[0], "trainer": settings.get("trainer", {}) | length}
-    config = with_whole_function_paths(load_settings(Config, as_literal(settings), overrides))
-    folder = lasting_path(config.run_folder)
-    # An override may have a task's former name.
-    values = {"model.new_tasks": tuple(names), "exp_manager.explicit_log_dir": folder}
-    if is_careful and (held := _held_out_files(config, earlier)):
-        values["model.data.held_out_ds"] = held
-    written = config.with_values(values).model_dump(mode="json", exclude_unset=True)
+    written = _written(settings, overrides, earlier if is_careful else None)
     on = first_few(list(map(shown_name, sources))) or "questions about its text"
-    how = (
-        f", with the objective {config.model.task_templates[0].objective}"
-        if changes_objective
-        else ""
-    )
+    objective = written["model"]["task_templates"][0]["objective"] if changes_objective else None
+    how = f", with the objective {objective}" if objective else ""
     return ChosenConfig(written, f"continuing {first_few(names)} of {parent}, on {on}{how}")
+
+
+def _written(
+    settings: Settings, overrides: Sequence[str], earlier: EarlierFiles | None
+) -> Settings:
+    """Returns the settings under `overrides`, holding out what any `earlier` files scored."""
+    config = with_whole_function_paths(load_settings(Config, as_literal(settings), overrides))
+    values = {
+        "model.new_tasks": tuple(settings["model"]["new_tasks"]),  # not an override's former name
+        "exp_manager.explicit_log_dir": lasting_path(config.run_folder),
+    }
+    if earlier is not None and (held := _held_out_files(config, earlier)):
+        values["model.data.held_out_ds"] = held
+    return config.with_values(values).model_dump(mode="json", exclude_unset=True)
+
+
+def _rows_of_another_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
+    """The parent's rows lack what a new objective needs, so only their inputs are read."""
+    rows: Settings = {str(split): names for split, names in files.items()}
+    return rows | {"seen_ds": [*earlier.trained_on(), *earlier.shared("seen_ds")]}
 
 
 def _rows_of_the_same_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
