@@ -124,7 +124,7 @@ def main() -> None:
     for objective in ("dpo", "grpo"):
         for name in ("e2e", "squad"):
             results.append({"objective": objective, "data": name, "batch": _ROWS})
-            for side in _SIDES if objective == "grpo" else _SIDES[:2]:
+            for side in _SIDES:
                 output = subprocess.check_output([*command, "--side", side, objective, name])
                 results[-1][side] = json.loads(output.splitlines()[-1])
             print(json.dumps(results[-1]), flush=True)

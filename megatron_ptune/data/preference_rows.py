@@ -25,7 +25,7 @@ REJECTED_FIELD, LABEL_FIELD = "rejected_field", "label_field"
 class PreferenceEncoder(RowEncoder):
     """The encoder of a preference task's rows."""
 
-    ignored_options = ("beta", "desirable_weight", "undesirable_weight")
+    ignored_options = ("beta", "desirable_weight", "undesirable_weight", "sft_weight")
 
     @property
     def fields(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Learning from preferences: DPO for pairs of answers, and KTO for single marked ones.
 
-Both losses are TRL's. They act on log-ratios: an answer's log-probability less that at the start.
+DPO and KTO are TRL's. They act on log-ratios: an answer's log-probability less that at the start.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ptune.config.section import Name, Positive, Section, SettingError
+from megatron_ptune.config.section import Name, NonNegative, Positive, Section, SettingError
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.template import Template
@@ -54,6 +54,7 @@ class PreferenceOptions(Section):
     beta: Positive = 0.1
     desirable_weight: Positive = 1.0
     undesirable_weight: Positive = 1.0
+    sft_weight: NonNegative | None = None
 
 
 class PreferenceObjective(FeedbackObjective):
@@ -79,8 +80,8 @@ class PreferenceObjective(FeedbackObjective):
         return super().complete(task)
 
     def rate_share(self, task: TaskSpec) -> float:
-        """KTO's loss is flat for an answer that a large step has moved the wrong way."""
-        return CAUTIOUS_RATE_SHARE if task.options[LABEL_FIELD] else super().rate_share(task)
+        """Without the supervised term, a large step can move an answer beyond recall."""
+        return super().rate_share(task) if _sft_weight(task) else CAUTIOUS_RATE_SHARE
 
     def check_rows(
         self, task: TaskSpec, rows: Examples, tokenizer: Tokenizer, architecture: Architecture
@@ -143,6 +144,12 @@ class PreferenceObjective(FeedbackObjective):
         )
 
 
+def _sft_weight(task: TaskSpec) -> float:
+    """A good choice has to beat all the others, and a row sets it against one at most."""
+    given: float | None = task.options["sft_weight"]
+    return float(bool(task.choices)) if given is None else given
+
+
 def _logprobs(outputs: "Outputs") -> list[tuple[float, ...]]:
     """Return the log-probabilities of each row's continuations, without gradients."""
     losses, _ = outputs.score_tokens(continuation_tokens(outputs))
@@ -155,7 +162,7 @@ def _losses(outputs: "Outputs", logprobs: "Tensor", divergences: FirstPass) -> "
     """Return each row's loss, from its continuations' log-probabilities."""
     from torch.nn.functional import logsigmoid  # planning runs without torch
 
-    rows, options = outputs.rows, [outputs.tasks[row.task].options for row in outputs.rows]
+    rows, tasks = outputs.rows, [outputs.tasks[row.task] for row in outputs.rows]
 
     def column(values: Sequence[float]) -> "Tensor":
         return outputs.to_device(np.array(values, np.float32))
@@ -168,10 +175,15 @@ def _losses(outputs: "Outputs", logprobs: "Tensor", divergences: FirstPass) -> "
     kl = column([divergences.get(index, 0.0) for index in outputs.indices])
     # An answer is held against its rival, or without one against the task's KL divergence.
     leads = ratios[firsts] - ratios[lasts].where(is_pair, kl)
-    pairs = list(zip(options, are_good, strict=True))
+    pairs = [(task.options, is_good) for task, is_good in zip(tasks, are_good, strict=True)]
     leads = leads * column([x["beta"] if is_good else -x["beta"] for x, is_good in pairs])
     weights = column([x[_WEIGHTS[is_good]] for x, is_good in pairs])
-    return (-logsigmoid(leads)).where(is_pair, weights * (-leads).sigmoid())
+    losses = (-logsigmoid(leads)).where(is_pair, weights * (-leads).sigmoid())
+    sft_weights = [
+        is_good * _sft_weight(task) / len(row.continuations[0].ids)
+        for row, task, is_good in zip(rows, tasks, are_good, strict=True)
+    ]
+    return losses - column(sft_weights) * logprobs[firsts]
 
 
 OBJECTIVES.register("preference", PreferenceObjective())

@@ -75,18 +75,24 @@ def input_ids(row):
     return row.decoder_ids[: row.answer_start].tolist()
 
 
-def test_dpo(tiny, tmp_path):
-    both = Beside(tiny("llama3"), tmp_path, "pairs", beta=0.3)
+@pytest.mark.parametrize("sft_weight", [0, 0.6])
+def test_dpo(tiny, tmp_path, sft_weight):
+    both = Beside(tiny("llama3"), tmp_path, "pairs", beta=0.3, sft_weight=sft_weight)
     data = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
-    config = trl.DPOConfig(beta=0.3, **both.arguments)
+    losses = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]}
+    config = trl.DPOConfig(beta=0.3, **(losses if sft_weight else {}), **both.arguments)
     trainer = trl.DPOTrainer(
         both.peer, args=config, train_dataset=data, processing_class=both.tokenizer
     )
-    rows, batch = both.rows(3), []
+    rows, pairs = both.rows(3), []
     for row in rows:
         chosen, rejected = (x.ids.tolist() for x in row.continuations)
-        batch.append({"prompt_ids": input_ids(row), "chosen_ids": chosen, "rejected_ids": rejected})
-    both.assert_equal(rows, lambda: trainer.compute_loss(both.peer, trainer.data_collator(batch)))
+        pairs.append({"prompt_ids": input_ids(row), "chosen_ids": chosen, "rejected_ids": rejected})
+    # TRL's supervised term is a mean over a pass's tokens, and ours over a row's.
+    passes = list(map(trainer.data_collator, [[x] for x in pairs] if sft_weight else [pairs]))
+    both.assert_equal(
+        rows, lambda: sum(trainer.compute_loss(both.peer, x) for x in passes) / len(passes)
+    )
 
 
 def test_kto(tiny, tmp_path):

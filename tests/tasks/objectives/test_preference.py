@@ -26,6 +26,7 @@ from tests.support.runs import (
     run_folder,
     write_rows,
 )
+from tests.support.tokenizers import WORDS
 from tests.support.worker import train_until
 
 LONG = {"trainer.max_steps": 40, "model.optim.lr": 0.02, "exp_manager.report_rows": 50}
@@ -118,6 +119,37 @@ def test_a_continued_task_is_its_own_reference(tiny, tmp_path, caplog, method):
     for run in (child, grandchild):
         training = make_plan(str(run.with_name("config.yaml"))).data.training
         assert not held & {example.record.fields["text"] for example in training}
+
+
+@pytest.mark.parametrize(
+    ("keys", "share"),
+    [({}, 0.25), ({"choices": [*WORDS]}, 1), ({"choices": [*WORDS], "sft_weight": 0}, 0.25)],
+)
+def test_the_usual_rate_needs_choices_and_the_supervised_term(tiny, tmp_path, keys, share):
+    changes = LORA | {"model.optim.lr": None, "trainer.max_steps": 1}
+    usual = make_config(tmp_path / "a", tiny("gpt2"), changes)
+    ours = feedback_config(tmp_path / "b", tiny("gpt2"), "marks", changes, **keys)
+    for config in (usual, ours):
+        train(config)
+    assert read_metrics(ours, "lr") == pytest.approx(
+        [share * x for x in read_metrics(usual, "lr")], rel=0.05
+    )
+
+
+def test_only_good_answers_have_a_supervised_term(tiny, tmp_path):
+    losses = {}
+    for weight in (0, 2):
+        config = feedback_config(
+            tmp_path / str(weight), tiny("gpt2"), "marks", LORA, sft_weight=weight
+        )
+        plan, step = make_train_step(config)
+        rows = list(plan.data.training.rows)[:4]
+        losses[weight] = step.runner.backward(rows, step.table(step=1).as_leaves()).item()
+    good = [(x, x.continuations[0].ids) for x in rows if x.continuations[0].reward]
+    model = load_reference(tiny("gpt2"))
+    expected = -2 * sum(logprob(model, row, ids) / len(ids) for row, ids in good) / len(rows)
+    assert 0 < len(good) < len(rows)
+    assert losses[2] - losses[0] == pytest.approx(expected, rel=1e-4)
 
 
 def test_both_answers_follow_the_same_cut_input(tiny, tmp_path):
