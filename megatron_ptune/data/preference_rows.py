@@ -97,7 +97,8 @@ class PreferenceEncoder(RowEncoder):
         """Returns any input that the answers' fields hold, and the answers without it."""
         answers, turns_key = list(map(record.value, names)), self.task.template.messages_field
         if turns_key is None:
-            is_implicit = self.input_fields == [PROMPT] and not record.has(PROMPT)
+            # A blank one is read as in any other row, even if the answers start alike.
+            is_implicit = self.input_fields == [PROMPT] and PROMPT not in record.fields
             if is_implicit and len(names) == 2:
                 return _texts_apart(*map(record.text, names))
             return {}, answers
@@ -137,6 +138,6 @@ def _texts_apart(chosen: str, rejected: str) -> tuple[dict[str, Any], list[Any]]
     start = words[0] if words else common.strip() * (not common.isascii())
     if not start:
         raise BadRowError(
-            f"has no field {PROMPT!r}, and its answers do not start with the same word."
+            f"has no field {PROMPT!r}, and its answers do not start with the same word. Add it."
         )
     return {PROMPT: start}, [text.partition(start)[2] for text in (chosen, rejected)]

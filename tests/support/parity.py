@@ -37,7 +37,8 @@ METHODS = {
     "lora-passages": DEEP_LORA,
     "lora-pairs": LORA,
     "deep-marks": DEEP,
-    "lora-reward": DEEP_LORA,
+    # A group's answers must differ in length, or its loss is zero and only rounding is compared.
+    "lora-reward": DEEP_LORA | {"model.inference.regex": "[a-m]|[n-z]{2,12}"},
     "taught": {},
     "deep-taught": DEEP,
     "chat": {},

@@ -84,6 +84,15 @@ def test_pairs_are_read_in_every_shape(backbone, tmp_path, shape):
     assert_rows(plan, [(q, [(a, 1), (b, 0)]) for q, a, b in TEXTS])
 
 
+def test_a_blank_prompt_is_not_taken_from_the_answers(backbone, tmp_path):
+    rows = [PAIRS["texts"](*texts) for texts in [*TEXTS, ("", "I can.", "I cannot.")]]
+    plan = planned(backbone, tmp_path, rows)
+    (row,) = (x for x in (plan.data.training + plan.data.validation).rows if "21" in x.origin[-2:])
+    assert plan.tokenizer.decode(row.continuations[0].ids.tolist()).strip() == "I can."
+    with pytest.raises(UserError, match=r"line 21: .*'prompt'"):
+        planned(backbone, tmp_path, [*rows[:-1], rows[-1] | {"prompt": None}])
+
+
 @pytest.mark.parametrize("shape", MARKS)
 def test_marked_answers_are_read_in_every_shape(backbone, tmp_path, shape):
     marked = [(q, a, True) if n % 2 else (q, b, False) for n, (q, a, b) in enumerate(TEXTS)]
@@ -91,6 +100,7 @@ def test_marked_answers_are_read_in_every_shape(backbone, tmp_path, shape):
     assert_rows(plan, [(q, [(answer, mark)]) for q, answer, mark in marked])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["whole turns", "sharegpt", "whole texts"])
 def test_the_tuned_task_answers_and_scores_such_rows(backbone, tmp_path, shape):
     rows = [PAIRS[shape](*texts) for texts in TEXTS]
