@@ -4,6 +4,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from megatron_ptune.data.conversation_rows import ConversationEncoder
+from megatron_ptune.data.conversation_source import PROMPT
+from megatron_ptune.data.conversations import is_turn_list
+from megatron_ptune.data.nested_cells import unfolded
 from megatron_ptune.data.records import BadRowError, Record
 from megatron_ptune.data.row_encoder import RowEncoder
 from megatron_ptune.data.rows import Row
@@ -88,6 +91,15 @@ class _InputEncoder(QuestionEncoder):
 
 
 class _ChatInputEncoder(_InputEncoder, ChatQuestionEncoder):
+    def learned_records(self, record: Record) -> list[Record]:
+        """An earlier run may have found the turns in another field, such as `chosen`."""
+        name = self.task.template.messages_field
+        if name is None or record.has(name) or record.has(PROMPT):
+            return [record]
+        found = (x for x in map(unfolded, record.fields.values()) if is_turn_list(x))
+        turns = max(found, key=len, default=None)
+        return [record if turns is None else replace(record, fields={**record.fields, name: turns})]
+
     def inputs(self, record: Record) -> dict[str, Any]:
         if (name := self.task.template.messages_field) is None:
             return super().inputs(record)

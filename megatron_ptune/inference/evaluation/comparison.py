@@ -10,6 +10,7 @@ from megatron_ptune.inference.evaluation.intervals import Estimate, estimate, ga
 from megatron_ptune.inference.evaluation.scoring import Scored, count_truncated, mean_loss, turns_of
 from megatron_ptune.inference.evaluation.summaries import Scorer
 from megatron_ptune.tasks.objective import OBJECTIVES
+from megatron_ptune.tasks.objectives.reward import reward_name
 from megatron_ptune.utils.errors import UserError, counted
 
 _CHARACTERS_SHOWN = 60
@@ -89,11 +90,7 @@ def compare_tasks(contenders: Sequence[Contender]) -> list[TaskComparison]:
     for task in dict.fromkeys(one.example.row.task for one in first.scored):
         numbers = [n for n, one in enumerate(first.scored) if one.example.row.task == task]
         is_custom = first.scorer.custom is not None
-        metric = (
-            None
-            if is_custom
-            else feedback_metric([x.scored[n] for x in contenders for n in numbers])
-        )
+        metric = None if is_custom else _shared_feedback_metric(contenders, numbers)
         if metric is None:  # some rows may have no answers, and only the others can be compared
             numbers = [n for n in numbers if first.scored[n].example.answers] or numbers
         parts = [replace(x, scored=[x.scored[n] for n in numbers]) for x in contenders]
@@ -107,6 +104,13 @@ def compare_tasks(contenders: Sequence[Contender]) -> list[TaskComparison]:
         count = None if len(turns[0]) == len(numbers) else len(turns[0])
         comparisons.append(TaskComparison(task, len(numbers), metric, results, count))
     return comparisons
+
+
+def _shared_feedback_metric(contenders: Sequence[Contender], numbers: list[int]) -> str | None:
+    """Return the score of feedback that means the same for all, on these rows of one task."""
+    metric = feedback_metric([x.scored[n] for x in contenders for n in numbers])
+    tasks = (x.scorer.tasks[x.scored[numbers[0]].example.row.task] for x in contenders)
+    return None if metric == "reward" and len({*map(reward_name, tasks)}) > 1 else metric
 
 
 def _common_turns(contenders: Sequence[Contender], metric: str) -> list[list[Scored]]:

@@ -150,7 +150,10 @@ def _load_inputs(
             except UserError as error:
                 errors.append(error)
         if len(errors) == len(model.new_tasks):
-            raise errors[0]
+            raise UserError(
+                f"{errors[0]}\nThis file is an earlier run's. Give its inputs in this task's "
+                "fields, in model.data.held_out_ds if they were scored, or else seen_ds."
+            )
     return examples
 
 

@@ -77,12 +77,14 @@ def continuing_config(
         own_splits = [x for x in SPLIT_NAMES if x != "train_ds" or not files]
         for task in (x for x in tasks if x.spec.name in templates):
             templates[task.spec.name] |= earlier.own(task, own_splits)
-    rows["keep_held_out"], sources = True, rows.get("train_ds", [])
+    rows["keep_held_out"] = True
+    sources = given.model.data.train_ds or rows.get("train_ds", [])
     if survey is None:
         own = (x for task in tasks for x in earlier.own(task, ["train_ds"]).get("train_ds", ()))
         sources = [*sources, *own]
         survey = survey_files(given, sources) if sources else None
-    if survey is None and not all(OBJECTIVES[x.spec.objective].written_rows_key for x in tasks):
+    writes_rows = all(OBJECTIVES[x.spec.objective].written_rows_key for x in tasks)
+    if survey is None and not (has_new_rows or writes_rows):
         raise UserError(f"The training files of {parent} are not here. Give rows with --data.")
     if rules := tasks[0].tuning.hold_outs:  # an edited archive has these, but less of its config
         model["split_seed"], rows["validation_share"] = rules[-1].seed, rules[-1].share
@@ -128,11 +130,11 @@ def _written(
 def _rows_of_another_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
     """The parent's rows lack what a new objective needs, so only their inputs are read."""
     rows: Settings = {str(split): names for split, names in files.items()}
-    return rows | {"seen_ds": [*earlier.trained_on(), *earlier.shared("seen_ds")]}
+    return rows | {"seen_ds": [*earlier.trained_on(), *earlier.seen()]}
 
 
 def _rows_of_the_same_kind(earlier: EarlierFiles, files: Mapping[Split, list[str]]) -> Settings:
-    rows: Settings = {"parent_ds": earlier.trained_on(), "seen_ds": earlier.shared("seen_ds")}
+    rows: Settings = {"parent_ds": earlier.trained_on(), "seen_ds": earlier.seen()}
     rows["train_ds"] = files.get("train_ds") or earlier.shared("train_ds")
     for split in _SCORED:
         rows[split] = list(dict.fromkeys([*earlier.shared(split), *files.get(split, ())]))

@@ -46,6 +46,12 @@ class EarlierFiles:
         others = self._there([*own, *self._data.get("parent_ds", ())])
         return list(dict.fromkeys([*self.shared("train_ds"), *others]))
 
+    def seen(self) -> list[str]:
+        """Returns the other files that were trained on, of which only the inputs can be read."""
+        own = self._there([name for task in self._tasks for name in task.tuning.train_ds])
+        others = dict.fromkeys([*self.shared("seen_ds"), *own])
+        return [name for name in others if name not in self.trained_on()]
+
     def scored_on(self) -> list[str]:
         """Returns the files that the tasks, or earlier parents, were validated or tested on."""
         kinds: list[Kind] = ["validation_ds", "test_ds", "held_out_ds"]

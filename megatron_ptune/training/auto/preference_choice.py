@@ -47,9 +47,13 @@ def _pairs(survey: Survey) -> dict[str, str] | None:
         [x for x in survey.outermost if words_of(x) & side and words_of(x) <= side | _ANSWER_WORDS]
         for side in (_BETTER, _WORSE)
     )
-    if len(better) == len(worse) == 1 and not _are_outcomes(survey, worse[0]):
-        return {"answer_field": better[0], REJECTED_FIELD: worse[0]}
-    return None
+    if len(better) != 1 or len(worse) != 1:
+        return None
+    # Under TRL's names, a number or a yes may well be an answer.
+    has_trls_names = PROMPT in survey.columns or "chosen" in words_of(better[0])
+    if not has_trls_names and _are_outcomes(survey, worse[0]):
+        return None
+    return {"answer_field": better[0], REJECTED_FIELD: worse[0]}
 
 
 def _marks(survey: Survey) -> dict[str, str] | None:
@@ -72,12 +76,9 @@ def _marks(survey: Survey) -> dict[str, str] | None:
 
 
 def _are_outcomes(survey: Survey, name: str) -> bool:
-    """Returns whether a column says if, or counts how often, something was rejected.
-
-    Beside TRL's `prompt`, a number or a yes may well be an answer.
-    """
+    """Returns whether a column says if, or counts how often, something was rejected."""
     are_counts = all(value.isdigit() for value in survey.columns[name].values)
-    return PROMPT not in survey.columns and (are_counts or _are_verdicts(survey, name))
+    return are_counts or _are_verdicts(survey, name)
 
 
 def _are_verdicts(survey: Survey, name: str) -> bool:

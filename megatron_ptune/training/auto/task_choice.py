@@ -21,7 +21,7 @@ from megatron_ptune.training.auto.conversation_choice import (
     turns_and_answer,
     unread_fields,
 )
-from megatron_ptune.training.auto.field_names import TEXTS, is_called
+from megatron_ptune.training.auto.field_names import TEXTS, words_of
 from megatron_ptune.training.auto.inputs import choose_inputs, named_inputs
 from megatron_ptune.training.auto.preference_choice import (
     conversation_field,
@@ -94,11 +94,12 @@ class TaskChooser:
         return replace(chosen, settings=settings)
 
     def _inputs_beside_a_checker(self) -> list[str]:
-        """Returns only fields that are named as inputs, since any other may hold the solution."""
+        """Returns the one field that is named as an input. Any other may hold the solution."""
         fields = [name for name in self.survey.outermost if plain_name(name) != "taskname"]
         if len(fields) == 1 or PROMPT in fields:
             return [PROMPT] if PROMPT in fields else fields
-        if inputs := self._turns[:1] or [x for x in fields if is_called(x, TEXTS)]:
+        inputs = self._turns[:1] or [x for x in fields if words_of(x) and words_of(x) <= TEXTS]
+        if len(inputs) == 1:
             return inputs
         raise UserError(
             "which fields is the model to read? Name them with --inputs (in Python, inputs=), "

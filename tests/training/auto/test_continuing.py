@@ -241,6 +241,23 @@ def test_tasks_with_files_of_their_own_change_their_objective(tiny, tmp_path):
     assert "a plum" not in texts(tmp_path / "v2", "training")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reward", [None, "token_f1"])
+def test_no_task_validates_on_the_rows_of_its_own_training_file(tiny, tmp_path, reward):
+    tasks = [
+        KIND_TASK | {"taskname": x, "train_ds": [write_rows(tmp_path / f"{x}.jsonl", OLD)]}
+        for x in "ab"
+    ]
+    held = write_rows(tmp_path / "held.jsonl", [{"taskname": x} | NEW[0] for x in "ab"])
+    files = {"model.data.train_ds": [], "model.data.validation_ds": [held]}
+    parent = train(make_config(tmp_path / "v1", tiny("gpt2"), files, tasks))
+    rows = [{"taskname": x} | row for x in "ab" for row in ROWS]
+    short = SHORT | {"trainer.max_steps": 1}
+    train(None, short, parent=parent, data=rows, reward=reward, output=tmp_path / "v2")
+    assert texts(tmp_path / "v2", "validation")
+    assert not texts(tmp_path / "v2", "validation") & {row["text"] for row in OLD}
+
+
 def test_no_generation_validates_on_what_an_earlier_one_trained_on(tiny, tmp_path):
     held = write_rows(tmp_path / "held.jsonl", NEW[:4])
     first = parent_of(tiny("gpt2"), tmp_path, **{"model.data.validation_ds": [held]})

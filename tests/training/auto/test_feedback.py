@@ -132,6 +132,7 @@ def test_conversations_that_part_early_are_refused(backbone, tmp_path):
         lambda q: {"prompt": q},
         lambda q: {"prompt": turns(q)},
         lambda q: {"question": q},
+        lambda q: {"question": q, "correct_option": "It is A.", "ground_truth_text": "It is."},
         lambda q: {"prompt": q, "system": "Be brief."},
     ],
 )
@@ -148,6 +149,7 @@ def test_a_functions_other_fields_are_not_read(backbone, tmp_path, asked):
     ("row", "reward", "message"),
     [
         ({"riddle": "a", "gold": "b"}, "any.py:f", "Name them with --inputs"),
+        ({"question": "a", "query": "b"}, "any.py:f", "Name them with --inputs"),
         ({"prompt": "a"}, "any.py", "Give FILE.py:NAME"),
         ({"prompt": "a"}, "", "Give FILE.py:NAME"),
         ({"prompt": "a", "chosen": "b", "rejected": "b"}, None, "the same answer twice"),
@@ -162,6 +164,52 @@ def test_a_doubt_or_a_slip_is_named(backbone, tmp_path, row, reward, message):
 def test_columns_of_outcomes_are_no_pairs():
     rows = [{"text": f"case {n}", "accepted": "yes", "rejected": "no"} for n in range(9)]
     assert find_preferences(survey_rows([("a", (Record("", row) for row in rows))])) is None
+
+
+@pytest.mark.parametrize("answers", [("yes", "no"), ("4", "5")])
+def test_chosen_and_rejected_are_pairs_however_short(answers):
+    pair = dict(zip(("chosen", "rejected"), answers, strict=True))
+    rows = (Record("", {"question": f"case {n}"} | pair) for n in range(9))
+    assert find_preferences(survey_rows([("a", rows)]))["rejected_field"] == "rejected"
+
+
+@pytest.mark.slow
+def test_runs_in_other_shapes_never_validate_on_what_was_trained_on(backbone, tmp_path):
+    def questions(run, split):
+        plan = make_plan(str(run.with_name("config.yaml")))
+        texts = [
+            plan.tokenizer.decode(x.decoder_ids.tolist()) for x in getattr(plan.data, split).rows
+        ]
+        return {q for q, _, _ in TEXTS if any(q in text for text in texts)}
+
+    short = ["trainer.max_steps=1", "model.inference.tokens_to_generate=2"]
+    chats = [{"messages": turns(q, a)} for q, a, _ in TEXTS[:10]]
+    runs = [train(None, short, backbone=backbone, data=chats, output=tmp_path / "v1")]
+    for shape, count in (("sharegpt", 13), ("whole turns", 16)):
+        rows = [PAIRS[shape](*texts) for texts in TEXTS[:count]]
+        runs.append(train(None, short, parent=runs[-1], data=rows, output=tmp_path / shape))
+    asked = write_rows(tmp_path / "asked.jsonl", [{"prompt": q, "word": a} for q, a, _ in TEXTS])
+    short.append(f"model.data.train_ds=[{asked}]")
+    reward = write_checker(tmp_path)
+    last = train(None, short, parent=runs[-1], reward=reward, output=tmp_path / "v4")
+    assert questions(last, "validation")
+    for run in runs:
+        assert not questions(last, "validation") & questions(run, "training")
+        assert not questions(last, "training") & questions(run, "validation")
+
+
+@pytest.mark.slow
+def test_tasks_with_different_rewards_are_compared_by_one_metric(backbone, tmp_path, capsys):
+    settings = ["trainer.max_steps=1", "model.optim.lr=1e-12", "model.inference.regex=It is"]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": q, "label": a} for q, a, _ in TEXTS])
+    archives = [
+        train(None, settings, backbone=backbone, data=rows, reward=x, output=tmp_path / x)
+        for x in ("accuracy", "token_f1")
+    ]
+    ptune("compare", *archives, rows)
+    printed = capsys.readouterr().out
+    assert "reward on 20 rows" not in printed
+    assert "could be chance" in printed
 
 
 def test_a_chat_goes_on_with_prompts_alone_and_is_compared_by_the_reward(
