@@ -19,14 +19,15 @@ from benchmarks.markdown import Json
 from benchmarks.recording import record
 from benchmarks.score_cells import CHAT_MODEL
 
-_STEPS, _WARM_UP = 4, 1
-_ROWS, _ANSWERS, _ANSWER_TOKENS, _RANK = 4, 8, 32, 16
+_STEPS, _WARM_UP = 3, 1
+_BATCHES = {"e2e": 4, "squad": 2}
+_ANSWERS, _ANSWER_TOKENS, _RANK = 8, 32, 16
 _RATE = 1e-6  # so that both sides keep sampling from one distribution
 _SIDES = ("ours", "trl", "trl-checkpointing")
 
 
 def rows_of(data: Path, name: str) -> list[cases.Row]:
-    rows = cases.read_rows(data / name, "validation")[: _STEPS * _ROWS]
+    rows = cases.read_rows(data / name, "validation")[: _STEPS * _BATCHES[name]]
     if name == "squad":
         rows = [{"mr": f"{x['context']}\n{x['question']}", "text": x["answer"]} for x in rows]
     return cases.judged_descriptions(rows)
@@ -41,7 +42,7 @@ def our_seconds(objective: str, rows: list[cases.Row], scratch: str) -> list[flo
     import megatron_ptune
 
     settings: dict[str, Any] = {"trainer.max_steps": _STEPS, "trainer.precision": 32}
-    settings |= {"model.global_batch_size": _ROWS, "model.optim.adapter_lr": _RATE}
+    settings |= {"model.global_batch_size": len(rows) // _STEPS, "model.optim.adapter_lr": _RATE}
     settings |= {"model.data.shuffle": False, "model.data.validation_share": 0}
     reward = None
     if objective == "grpo":
@@ -86,7 +87,7 @@ def trl_seconds(objective: str, rows: list[cases.Row], scratch: str, *, lean: bo
         r=_RANK, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     # A pass for each row needs the least memory and padding, and is as fast on a CPU.
-    settings |= {"gradient_accumulation_steps": _ROWS, "pad_to_multiple_of": None}
+    settings |= {"gradient_accumulation_steps": len(rows) // _STEPS, "pad_to_multiple_of": None}
     if objective == "dpo":
         settings |= {"precompute_ref_log_probs": True, "train_sampling_strategy": "sequential"}
         pairs = trl.DPOConfig(per_device_train_batch_size=1, **settings)
@@ -122,8 +123,8 @@ def main() -> None:
         return
     command = [sys.executable, "-m", "benchmarks.feedback_speed", "--data", str(options.data)]
     for objective in ("dpo", "grpo"):
-        for name in ("e2e", "squad"):
-            results.append({"objective": objective, "data": name, "batch": _ROWS})
+        for name, batch in _BATCHES.items():
+            results.append({"objective": objective, "data": name, "batch": batch})
             for side in _SIDES:
                 output = subprocess.check_output([*command, "--side", side, objective, name])
                 results[-1][side] = json.loads(output.splitlines()[-1])
