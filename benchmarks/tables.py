@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.family_table import families
+from benchmarks.feedback_tables import feedback_scores, feedback_speed
 from benchmarks.gpu_tables import gpu_check, gpu_headlines
 from benchmarks.inference_tables import (
     adapters,
@@ -163,6 +164,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "data": data,
     "decoding": decoding,
     "features": features,
+    "feedback-scores": feedback_scores,
+    "feedback-speed": feedback_speed,
     "long-answers": long_answers,
     "shared-passages": shared_passages,
     "distilled-document": document,
