@@ -15,14 +15,15 @@ from megatron_ptune.inference.teacher.traces import Trace
 from megatron_ptune.pretrained.nemo.nemo_file import NemoArchive
 from megatron_ptune.pretrained.opening import open_pretrained
 from megatron_ptune.pretrained.tokenizers import conversion
-from megatron_ptune.utils.cache import entry_path, file_lock, new_entry
+from megatron_ptune.utils.cache import entry_path, file_lock, new_entry, read_entry, write_entry
 from tests.support.nemo import FIXTURES
 from tests.support.processes import exit_status
 from tests.support.runs import contents, make_config, make_plan, results
 from tests.support.speech import tone
 
 PATTERNS = {"tokens": "*.tokens", "speech": "speech/*/*.npy", "nemo": "nemo-*"}
-PATTERNS |= {"tokenizers": "*.tokenizer", "teacher": "teacher/*/*.safetensors", "rows": "rows-*"}
+PATTERNS |= {"tokenizers": "*.tokenizer", "teacher": "teacher/*/*.safetensors"}
+PATTERNS |= {"reference": "reference/*/*.logprobs", "rows": "rows-*"}
 MEMBERS = {"nemo": "/model_weights.ckpt", "rows": "/*"}
 KEY = "0123456789abcdef" * 2
 
@@ -44,12 +45,14 @@ def use(folder, tiny, speech, tmp_path, monkeypatch):
     encoder = open_encoder(str(speech / "whisper"), folder)
     traces = entry_path(folder, "teacher", KEY)
     trace = Trace(np.zeros(1, np.int32), np.zeros((1, 4), np.uint8), "a", False, 1)
+    logprobs = entry_path(folder, "reference", KEY)
     users = {
         "tokens": lambda: make_plan(config),
         "speech": lambda: encoder.embed(recording, "cpu"),
         "nemo": lambda: NemoArchive(str(FIXTURES / "gpt_tp1.nemo")).shards(),
         "tokenizers": lambda: open_pretrained(str(tiny("gpt2"))).tokenizer(TokenizerConfig()),
         "teacher": lambda: find_traces(traces) or store_traces(traces, [trace]),
+        "reference": lambda: read_entry(logprobs) or write_entry(logprobs, bytes(8)),
         "rows": lambda: spooled("train_ds", [{"text": "a"}], folder),
     }
     return lambda kind: users[kind]()
@@ -87,17 +90,19 @@ def test_it_shows_the_folder_and_each_kinds_size(entries, folder, capsys):
         f"  nemo: 1 entry, {unpacked / 1e6:.1f} MB",
         "  tokenizers: 1 entry, 0.0 MB",
         "  teacher: 1 entry, 0.0 MB",
+        "  reference: 1 entry, 0.0 MB",
         "  rows: 1 entry, 0.0 MB",
     ]
     assert kept(entries) == list(PATTERNS)
 
 
 def test_pruning_deletes_what_has_not_been_used_for_so_long(entries, folder, capsys):
-    for kind, days in zip(PATTERNS, (31, 29, 1, 10, 15, 5), strict=True):
+    for kind, days in zip(PATTERNS, (31, 29, 1, 10, 15, 17, 5), strict=True):
         age([entries[kind]], days)
     for options, left in [
-        ([], ["speech", "nemo", "tokenizers", "teacher", "rows"]),
-        (["--older-than", "20"], ["nemo", "tokenizers", "teacher", "rows"]),
+        ([], ["speech", "nemo", "tokenizers", "teacher", "reference", "rows"]),
+        (["--older-than", "20"], ["nemo", "tokenizers", "teacher", "reference", "rows"]),
+        (["--older-than", "16"], ["nemo", "tokenizers", "teacher", "rows"]),
         (["--older-than", "12"], ["nemo", "tokenizers", "rows"]),
         (["--older-than", "7"], ["nemo", "rows"]),
         (["--older-than", "1.5"], ["nemo"]),

@@ -241,7 +241,8 @@ def write_every_kind_of_file(folder):
 def test_all_the_code_that_runs_to_tokenise_is_in_the_key(tiny, chat_model, tmp_path):
     chat = CHAT_TASK | {"chat_format": "{before_system}Q: {user.strip} A: {answer}"}
     cases = [("gpt2", KIND_TASK, "rows.*"), ("t5", KIND_TASK, "rows.*")]
-    cases += [("gpt2", chat, "train.jsonl")]
+    pairs = KIND_TASK | {"objective": "preference", "rejected_field": "word"}
+    cases += [("gpt2", task, "train.jsonl") for task in (chat, pairs)]
     cases += [("bert", task, "train.jsonl") for task in READING_TASKS]
     write_every_kind_of_file(tmp_path)
     write_rows(tmp_path / "chats.jsonl", [{"text": turns("a", "b", "c", "d", system="s")}])

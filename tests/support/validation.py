@@ -7,7 +7,7 @@ import pytest
 
 from megatron_ptune import load
 from megatron_ptune.inference.predict.predictor import Predictor
-from megatron_ptune.training import validator
+from megatron_ptune.training import live_predictor
 from megatron_ptune.training.train_step import TrainStep
 from tests.support.runs import KIND_TASK, read_metrics
 
@@ -48,7 +48,7 @@ def watch_validation(patch):
         seen.steps_after_a_cache += bool(seen.caches)
         return run(*arguments)
 
-    patch.setattr(validator, "Predictor", Watched)
+    patch.setattr(live_predictor, "Predictor", Watched)
     patch.setattr(TrainStep, "run", checked)
     return seen
 

@@ -120,7 +120,7 @@ def test_an_archive_predicts_and_evaluates_all_three(tiny, tmp_path):
     ("backbone", "task", "row", "message"),
     [
         ("bert", KIND_TASK, {}, "must be classification, .*, retrieval or token-classification"),
-        ("gpt2", CLASSES, {}, "must be distillation or generation"),
+        ("gpt2", CLASSES, {}, "must be distillation, generation, preference or reward"),
         (
             "bert",
             CLASSES,

@@ -184,7 +184,7 @@ def test_squad_has_several_right_answers(chosen):
         (
             lambda n: {"rejected": turns(f"{n}", "b"), "chosen": turns(f"{n}", "a")},
             "chat",
-            {"messages_field": "chosen", "answer_field": None},
+            {"objective": "preference", "answer_field": "chosen", "rejected_field": "rejected"},
         ),
         (
             lambda n: {"prompt": turns(f"{n}"), "chosen": turns("", "a")[1:], "rejected": "b"},

@@ -49,6 +49,7 @@ def parent_of(backbone, folder, rows=OLD, **settings):
 
 
 @pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "bert"])
+@pytest.mark.slow
 def test_a_label_is_added_in_one_command(tiny, tmp_path, caplog, backbone):
     parent, child = parent_of(tiny(backbone), tmp_path), tmp_path / "v2"
     more = write_rows(tmp_path / "more.jsonl", NEW)

@@ -47,7 +47,7 @@ def test_a_run_without_speech_never_looks_for_the_speech_encoder(tiny, tmp_path)
     ("name", "task", "suited"),
     [
         ("bert", KIND_TASK, "classification, .*, retrieval or token-classification"),
-        ("gpt2", READING_TASKS[0], "distillation or generation"),
+        ("gpt2", READING_TASKS[0], "distillation, generation, preference or reward"),
     ],
 )
 def test_the_objectives_that_suit_the_backbone_are_listed(tiny, tmp_path, name, task, suited):
