@@ -56,15 +56,11 @@ def test_a_pushed_archive_is_private_has_no_rows_and_loads_by_name(tiny, tmp_pat
     answer = json.loads(hub.ptune("generate", name, "plum", "--json", "--backbone", tiny("gpt2")))
     assert answer["probabilities"] == pytest.approx(expected.probabilities, rel=1e-4)
     assert "kind" in hub.ptune("prompts", "list", "hf://me/kinds")
-    assert "Task kind" in hub.ptune(
-        "check",
-        "--from",
-        "hf://me/kinds",
-        "--backbone",
-        tiny("gpt2"),
-        "--data",
-        tmp_path / "train.jsonl",
-    )
+    check = ["check", "--from", "hf://me/kinds", "--backbone", tiny("gpt2")]
+    check += ["--data", tmp_path / "train.jsonl"]
+    assert "model.data.held_out_ds" in hub.ptune(*check, status=2)  # a pushed archive names no file
+    scored = f"model.data.held_out_ds=[{tmp_path}/valid.jsonl,{tmp_path}/secret.jsonl]"
+    assert "Task kind" in hub.ptune(*check, scored)
     assert "hf://me/none" in hub.ptune("prompts", "list", "hf://me/none", status=2)
 
 
