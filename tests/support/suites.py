@@ -38,6 +38,8 @@ PATHS = {
     "tasks/objectives/test_beside_trl.py": "slow",
     "tasks/objectives/test_preference.py": "slow",
     "tasks/objectives/test_reward.py": "slow",
+    "training/auto/test_continuing.py": "slow",
+    "training/auto/test_feedback.py": "slow",
     "utils/test_progress_bar.py": "external",
 }
 # What a machine may lack although a make target has installed its packages.

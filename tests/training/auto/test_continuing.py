@@ -49,7 +49,6 @@ def parent_of(backbone, folder, rows=OLD, **settings):
 
 
 @pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "bert"])
-@pytest.mark.slow
 def test_a_label_is_added_in_one_command(tiny, tmp_path, caplog, backbone):
     parent, child = parent_of(tiny(backbone), tmp_path), tmp_path / "v2"
     more = write_rows(tmp_path / "more.jsonl", NEW)
@@ -171,7 +170,6 @@ def test_an_earlier_releases_parent_has_its_share_held_out_again(tiny, tmp_path,
     assert not held & texts(tmp_path / "v3", "training")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("split", ["validation_ds", "test_ds"])
 @pytest.mark.parametrize("loss", ["rename", "merge", "move"])
 def test_a_scored_file_that_cannot_be_found_is_asked_for(tiny, tmp_path, split, loss):
@@ -210,7 +208,6 @@ def test_a_validation_file_that_is_replaced_stays_held_out(tiny, tmp_path, backb
     assert not {row["text"] for row in OLD[:8]} & texts(tmp_path / "v2", "training")
 
 
-@pytest.mark.slow
 def test_no_objective_validates_on_inputs_that_an_earlier_one_trained_on(tiny, tmp_path, caplog):
     held = write_rows(tmp_path / "held.jsonl", NEW[:4])
     first = parent_of(tiny("gpt2"), tmp_path, **{"model.data.validation_ds": [held]})
@@ -231,7 +228,6 @@ def test_no_objective_validates_on_inputs_that_an_earlier_one_trained_on(tiny, t
     assert read_archive(archive).tasks["tickets"].spec.objective == "generation"
 
 
-@pytest.mark.slow
 def test_tasks_with_files_of_their_own_change_their_objective(tiny, tmp_path):
     held = write_rows(tmp_path / "held.jsonl", [{"text": "a plum", "word": "plum"}])
     tasks = [KIND_TASK, ECHO_TASK | {"validation_ds": [held]}]
@@ -242,7 +238,6 @@ def test_tasks_with_files_of_their_own_change_their_objective(tiny, tmp_path):
     assert "a plum" not in texts(tmp_path / "v2", "training")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reward", [None, "token_f1"])
 def test_no_task_validates_on_the_rows_of_its_own_training_file(tiny, tmp_path, reward):
     tasks = [

@@ -100,7 +100,6 @@ def test_marked_answers_are_read_in_every_shape(backbone, tmp_path, shape):
     assert_rows(plan, [(q, [(answer, mark)]) for q, answer, mark in marked])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["whole turns", "sharegpt", "whole texts"])
 def test_the_tuned_task_answers_and_scores_such_rows(backbone, tmp_path, shape):
     rows = [PAIRS[shape](*texts) for texts in TEXTS]
@@ -173,7 +172,6 @@ def test_chosen_and_rejected_are_pairs_however_short(answers):
     assert find_preferences(survey_rows([("a", rows)]))["rejected_field"] == "rejected"
 
 
-@pytest.mark.slow
 def test_runs_in_other_shapes_never_validate_on_what_was_trained_on(backbone, tmp_path):
     def questions(run, split):
         plan = make_plan(str(run.with_name("config.yaml")))
@@ -198,7 +196,6 @@ def test_runs_in_other_shapes_never_validate_on_what_was_trained_on(backbone, tm
         assert not questions(last, "training") & questions(run, "validation")
 
 
-@pytest.mark.slow
 def test_tasks_with_different_rewards_are_compared_by_one_metric(backbone, tmp_path, capsys):
     settings = ["trainer.max_steps=1", "model.optim.lr=1e-12", "model.inference.regex=It is"]
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": q, "label": a} for q, a, _ in TEXTS])
