@@ -4,7 +4,10 @@ import atexit
 import os
 import secrets
 import sys
+import time
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -25,6 +28,7 @@ NO_TIMEOUT = timedelta(days=365)
 """The timeout of exchanges over gloo, where the watchdog decides how long is too long."""
 
 _BACKSTOP = timedelta(minutes=1)
+_POLL_SECONDS = 0.005
 
 _everyone: list[Group] = []
 
@@ -100,9 +104,22 @@ def _disconnect(timeout_seconds: float, *, owns_groups: bool) -> None:
         # The heartbeat's thread would abort the process, if it woke while Python shuts down.
         Failure.of_timeout(timeout_seconds).show()
         exit_at_once(1)
+    # Gloo's threads free an exchange's tensors after it has ended, which would abort it too.
+    deadline = time.monotonic() + timeout_seconds
+    while _is_gloo_busy() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
     is_orderly = heartbeat is None or heartbeat.deserted_from != 0
     if not (owns_groups and dist.is_initialized()):
         return
     # NCCL's shutdown waits for the other ranks, who may be stuck or gone.
     if dist.get_backend() != "nccl" or (is_orderly and not watchdog().last_call_failed):
         dist.destroy_process_group()
+
+
+def _is_gloo_busy() -> bool:
+    """Whether Linux lists one of gloo's workers as running. PyTorch has no call that joins them."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # the thread has ended
+            if b"(pt_gloo_runloop) R" in (thread / "stat").read_bytes():
+                return True
+    return False

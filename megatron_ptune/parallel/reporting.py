@@ -1,5 +1,6 @@
 """One message for a failure, however many ranks meet it or suffer from it."""
 
+import atexit
 import os
 import socket
 import time
@@ -39,6 +40,8 @@ class Reporter:
         self._store: TCPStore | None = None
         self._probe: socket.socket | None = None
         self._launcher_is_gone = False
+        self._is_closed = False
+        atexit.register(self._close)
 
     def name_attempt(self, name: str) -> None:
         """Name this attempt, as all ranks have agreed and as no earlier one was named."""
@@ -80,6 +83,13 @@ class Reporter:
             ranks = launched_ranks() or 1
             self._wait_until(lambda board: board.count_leavers() >= ranks, _LINGER_SECONDS)
 
+    def _close(self) -> None:
+        """Wait for the store's last answer, which would abort Python if it came in its shutdown."""
+        self._is_closed = True
+        if self._background is not None:
+            with suppress(TimeoutError):
+                self._background.call(lambda: None, _ANSWER_SECONDS)
+
     def _wait_until(self, condition: Callable[[FailureBoard], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._ask(condition) is False and time.monotonic() < deadline:
@@ -93,7 +103,8 @@ class Reporter:
 
         with suppress(OSError, RuntimeError):
             return self._background.call(
-                lambda: request(self._connected(TCPStore)), _ANSWER_SECONDS
+                lambda: None if self._is_closed else request(self._connected(TCPStore)),
+                _ANSWER_SECONDS,
             )
         return None
 
