@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Content = bytes | Iterable[bytes | memoryview]
 """A file's content: whole, or a piece at a time."""
 
+READS_IDS = "the backbone's layers look up token ids, which its prompt lacks. Use ptune, or a LoRA"
 INPUTS_ONLY = "it takes input vectors, and a deep prompt is keys and values. Use prompt-tuning"
 
 

@@ -1,10 +1,9 @@
 """Turning off, on all ranks alike, a faster routine whose check fails on one of them."""
 
-import os
 from collections.abc import Callable
 
 from megatron_ptune.parallel.group import Group
-from megatron_ptune.utils.errors import PtuneError
+from megatron_ptune.utils.errors import PtuneError, in_one_line
 from megatron_ptune.utils.logs import THIS_RANK_ALONE, get_logger
 
 logger = get_logger(__name__)
@@ -27,7 +26,7 @@ def succeeds_on_all_ranks(
     except CaptureError:
         raise
     except Exception as error:  # a compiler, a driver or a device may raise anything
-        failure = _in_one_line(error)
+        failure = in_one_line(error)
     failure = next(filter(None, ranks.all_gather_object(failure)), None)
     if failure is not None and ranks.rank == 0:
         logger.warning(
@@ -36,11 +35,3 @@ def succeeds_on_all_ranks(
             extra=THIS_RANK_ALONE,
         )
     return failure is None
-
-
-def _in_one_line(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    # Triton's own text starts with a place in the kernel's source.
-    message = getattr(error, "error_message", None) or str(error)
-    return f"{type(error).__name__}: {message.strip().partition(os.linesep)[0]}"

@@ -101,6 +101,8 @@ def build_runtime(
     """Checks the request, tries the kernels, and returns the runtime. All ranks call it."""
     dtype = _DTYPES[choice.precision]
     _check_weight_format(request, architecture, world.device, dtype)
+    if architecture.generic:
+        _check_generic(request)
     return Runtime(
         world=world,
         dtype=dtype,
@@ -158,7 +160,8 @@ def _choose_layer_kernels(
 
     def try_layers() -> None:
         trial = KernelTrial(world.device, dtype)
-        for spec in dict.fromkeys(architecture.per_rank(world.tensor.size).layers):
+        own_layers = () if architecture.generic else architecture.per_rank(world.tensor.size).layers
+        for spec in dict.fromkeys(own_layers):
             trial.layer(fused_module().FUSED, spec, architecture.hidden_size)
         # Alone, since a rank that has failed would leave the others in a collective.
         width = math.ceil(architecture.vocab_size / world.tensor.size)
@@ -238,6 +241,17 @@ def _check_weight_format(
         )
     if weights.fp8:
         check_fp8(device, dtype)
+
+
+def _check_generic(request: KernelRequest) -> None:
+    of_own_layers = {
+        "sequence_parallel": request.sequence_parallel,
+        "transformer_engine": request.transformer_engine,
+        "activations_checkpoint_granularity=selective": request.recompute.granularity
+        == "selective",
+    }
+    for key in filter(of_own_layers.get, of_own_layers):
+        raise UserError(f"model.{key} is not implemented for transformers' layers. Leave it out.")
 
 
 def _precision(request: KernelRequest, device: torch.device) -> Precision:

@@ -5,16 +5,17 @@ one module for them or several, and an adapter has the same, so that it is PEFT'
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from megatron_ptune.config.prompt_methods import LoraTargets
 from megatron_ptune.config.specs.architecture import Architecture, AttentionSpec, LayerSpec
+from megatron_ptune.config.specs.generic import GenericSpec
 from megatron_ptune.config.specs.prompt import lora_names
 from megatron_ptune.model.families import weight_map
-from megatron_ptune.model.families.family import TensorSource
+from megatron_ptune.model.families.family import TensorSource, WeightMap
 
 
 class Part(NamedTuple):
@@ -37,6 +38,9 @@ class Projection:
     """The path in its layer of the linear that has it."""
     inputs: int
     parts: tuple[Part, ...]
+    path: str
+    """The path of its linear in a stage."""
+    is_in_mlp: bool
 
     @property
     def outputs(self) -> int:
@@ -47,29 +51,39 @@ class Projection:
         """The names of an adapter's A and B for it."""
         return lora_names(self.name)
 
-    @property
-    def path(self) -> str:
-        """The path of its linear in a stage."""
-        return f"layers.{self.layer}.{self.linear}"
-
     def is_among(self, targets: LoraTargets) -> bool:
-        return targets in ("all", "mlp" if self.linear.startswith("mlp.") else "attention")
+        return targets in ("all", "mlp" if self.is_in_mlp else "attention")
 
 
 @lru_cache(maxsize=8)
 def projections(architecture: Architecture) -> tuple[Projection, ...]:
     """Returns a backbone's projections, in order. Experts and their routers have none."""
     weights, found = weight_map(architecture), []
+    if architecture.generic is not None:
+        return tuple(_of_generic(architecture.layers, architecture.generic, weights))
     for layer, spec in enumerate(architecture.layers):
         for linear, inputs, outputs in _linears(spec, architecture.hidden_size):
             by_module: dict[str, dict[str, Part]] = defaultdict(dict)
-            sources = weights[f"layers.{layer}.{linear}.weight"]
+            path, is_in_mlp = f"layers.{layer}.{linear}", linear.startswith("mlp.")
+            sources = weights[f"{path}.weight"]
             for place, (name, source) in enumerate(zip(outputs, sources, strict=True)):
                 by_module[source.keys[0]][name] = Part(place, outputs[name], source)
             for parts in by_module.values():
-                name = "_".join([str(layer), *parts])
-                found.append(Projection(name, layer, linear, inputs, tuple(parts.values())))
+                name, own = "_".join([str(layer), *parts]), tuple(parts.values())
+                found.append(Projection(name, layer, linear, inputs, own, path, is_in_mlp))
     return tuple(found)
+
+
+def _of_generic(
+    layers: Sequence[LayerSpec], generic: GenericSpec, weights: WeightMap
+) -> Iterator[Projection]:
+    for layer, spec in enumerate(layers):
+        for linear in (x for x in spec.linears if x.sublayer is not None):
+            path = f"model.{generic.layers}.{layer}.{linear.path}.linear"
+            name = f"{layer}_{linear.path.replace('.', '_').lower()}"
+            parts = (Part(0, linear.outputs, *weights[f"{path}.weight"]),)
+            is_in_mlp = linear.sublayer == "mlp"
+            yield Projection(name, layer, linear.path, linear.inputs, parts, path, is_in_mlp)
 
 
 def _linears(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, int, dict[str, int]]]:

@@ -54,18 +54,14 @@ class Stage(nn.Module):
         first_decoder = architecture.encoder_layers
         self._encoder_layers = range(layers.start, min(layers.stop, first_decoder))
         self.decoder_layers = range(max(layers.start, first_decoder), layers.stop)
-        self.cached_layers = [n for n in self.decoder_layers if n in architecture.attentions]
+        self.cached_layers = [n for n in self.decoder_layers if n in architecture.key_owners]
         """The layers that have keys and values in the KV cache."""
         self.starts_decoder = first_decoder in layers
         self._is_last = layers.stop == architecture.num_layers
         starts_encoder = 0 in self._encoder_layers
         ends_encoder = first_decoder - 1 in layers
 
-        self.layers = nn.ModuleDict()
-        for number in layers:
-            spec = architecture.layers[number]
-            self.layers[str(number)] = Layer(spec, number, architecture.hidden_size, runtime)
-
+        self.layers = self._make_layers()
         self.embedding = VocabularyTable(architecture, runtime) if 0 in layers else None
         embeds_answer = architecture.has_encoder and self.starts_decoder
         self.decoder_embedding = VocabularyTable(architecture, runtime) if embeds_answer else None
@@ -152,9 +148,7 @@ class Stage(nn.Module):
         `prompts` are this rank's parts, stacked. `captured` receives each layer's keys and values.
         """
         encoded, hidden = self._split_received(batch, received)
-        adapters = None
-        if any(map(is_lora, prompts)):
-            adapters = BatchAdapters(self.adapter_sites, prompts, batch)
+        adapters = self._adapters(batch, prompts)
         if batch.encoder is not None and self._encoder_layers:
             if encoded is None:
                 virtual, positions = prompts.get(EMBEDDINGS), self.encoder_positions
@@ -181,6 +175,10 @@ class Stage(nn.Module):
         if self._is_last:
             return self._outputs(hidden, len(batch.output_indices))
         return hidden if encoded is None else torch.cat([encoded, hidden])
+
+    def _adapters(self, batch: Microbatch, prompts: Mapping[str, Tensor]) -> BatchAdapters | None:
+        has_adapters = any(map(is_lora, prompts))
+        return BatchAdapters(self.adapter_sites, prompts, batch) if has_adapters else None
 
     def _split_received(
         self, batch: Microbatch, received: Tensor | None
@@ -230,6 +228,11 @@ class Stage(nn.Module):
         if self.head is None:
             return self.runtime.gather_sp(hidden)[:count]
         return self.runtime.to_tp_region(hidden * self.architecture.head_scale, count)
+
+    def _make_layers(self) -> nn.ModuleDict:
+        specs, width = self.architecture.layers, self.architecture.hidden_size
+        layers = {str(n): Layer(specs[n], n, width, self.runtime) for n in self.layer_numbers}
+        return nn.ModuleDict(layers)
 
     def _make_final_norm(self) -> Norm | None:
         spec = self.architecture.final_norm

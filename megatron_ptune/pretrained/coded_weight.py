@@ -1,10 +1,14 @@
 """A weight of a published quantised checkpoint as it is stored: codes, and scales for groups."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+
+from megatron_ptune.utils.errors import UserError
 
 _ROWS_AT_ONCE = 100
 
@@ -52,3 +56,21 @@ class CodedWeight:
                 target -= self.zeros[rows][:, self.groups]
             target *= self.scales[rows][:, self.groups]
         return values
+
+
+def unpacked(words: Tensor, bits: int) -> Tensor:
+    """Returns each row's codes of 4 or 8 bits, in uint8. A word has its first in its lowest."""
+    octets = words.flatten().view(torch.uint8).view(len(words), -1)
+    return torch.stack([octets & 15, octets >> 4], dim=2).flatten(1) if bits == 4 else octets
+
+
+@contextmanager
+def explained_faults(checkpoint: str, key: str) -> Iterator[None]:
+    """Turns a failure to decode a weight into a message."""
+    try:
+        yield
+    except (KeyError, ValueError, RuntimeError, IndexError) as error:
+        raise UserError(
+            f"{checkpoint}: {key} does not fit its quantization_config ({error!r:.200}). "
+            "Fetch the checkpoint again."
+        ) from None

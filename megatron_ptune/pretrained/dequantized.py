@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_ptune.pretrained.bitsandbytes_import import bitsandbytes
-from megatron_ptune.pretrained.coded_weight import CodedWeight
+from megatron_ptune.pretrained.coded_weight import CodedWeight, explained_faults, unpacked
+from megatron_ptune.pretrained.packed_weights import IntegerWeights, Mxfp4Weights
 from megatron_ptune.pretrained.protocol import Region, Weights
 from megatron_ptune.pretrained.quantization_config import weight_schemes
 from megatron_ptune.utils.errors import UserError
@@ -22,8 +22,17 @@ _SIDE_TENSORS = (
 _WORD_BITS = 32
 
 
+def dequantized(stored: Weights, settings: dict[str, Any], *, transposes: bool) -> Weights:
+    """Returns a quantised checkpoint's weights, to be read as float32 or in their own codes."""
+    if settings["quant_method"] in ("gptq", "awq"):
+        return IntegerWeights(stored, settings, transposes=transposes)
+    if settings["quant_method"] == "mxfp4":
+        return Mxfp4Weights(stored)
+    return DequantizedWeights(stored, settings, transposes=transposes)
+
+
 class DequantizedWeights:
-    """A quantised checkpoint's weights, read as float32 or in their own codes."""
+    """The weights of bitsandbytes, compressed-tensors and FP8 checkpoints."""
 
     def __init__(self, stored: Weights, settings: dict[str, Any], *, transposes: bool) -> None:
         """bitsandbytes has every weight as [outputs, inputs], which GPT-2's own files have not."""
@@ -58,7 +67,7 @@ class DequantizedWeights:
 
     def coded(self, key: str) -> CodedWeight | None:
         """Returns a weight's codes, if it is quantised and is stored as [outputs, inputs]."""
-        with self._explained_faults(key):
+        with explained_faults(self.name, key):
             if key in self._states:
                 return self._four_bit_codes(key)
             return self._scaled(key) if self._is_quantized(key) and not self._transposes else None
@@ -70,20 +79,10 @@ class DequantizedWeights:
     def _expanded(self, key: str) -> Tensor:
         if self._last is None or self._last[0] != key:
             self._last = None
-            with self._explained_faults(key):
+            with explained_faults(self.name, key):
                 values = self._four_bit(key) if key in self._states else self._scaled(key).values()
             self._last = key, values
         return self._last[1]
-
-    @contextmanager
-    def _explained_faults(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except (KeyError, ValueError, RuntimeError, IndexError) as error:
-            raise UserError(
-                f"{self.name}: {key} does not fit its quantization_config ({error!r:.200}). "
-                "Fetch the checkpoint again."
-            ) from None
 
     def _whole(self, key: str) -> Tensor:
         return self._stored.read(key, tuple(slice(None) for _ in self._stored.shape(key)))
@@ -132,9 +131,9 @@ class DequantizedWeights:
         if codes.dtype == torch.int32:
             rows, columns = self._whole(f"{key}_shape").tolist()
             bits = 4 if codes.shape[1] == math.ceil(4 * columns / _WORD_BITS) else 8
-            codes = _unpacked(codes, bits)[:, :columns]
+            codes = _signed(codes, bits)[:, :columns]
             if zeros is not None and zeros.dtype == torch.int32:
-                zeros = _unpacked(zeros.T, bits)[:, :rows].T
+                zeros = _signed(zeros.T, bits)[:, :rows].T
             if bits == 4:
                 codes, table = (codes + 8).view(torch.uint8), torch.arange(-8.0, 8.0)
         scales, groups = self._by_group(scales, codes.shape, key)
@@ -160,8 +159,6 @@ class DequantizedWeights:
         return scales[places[0]], places[1]
 
 
-def _unpacked(words: Tensor, bits: int) -> Tensor:
-    """Each word has its first value in its lowest bits, offset so that none is negative."""
-    octets = words.flatten().view(torch.uint8).view(len(words), -1)
-    values = torch.stack([octets & 15, octets >> 4], dim=2).flatten(1) if bits == 4 else octets
-    return (values - 2 ** (bits - 1)).view(torch.int8)  # it wraps around
+def _signed(words: Tensor, bits: int) -> Tensor:
+    """Returns the values of packed codes, which are offset so that none is negative."""
+    return (unpacked(words, bits) - 2 ** (bits - 1)).view(torch.int8)  # it wraps around

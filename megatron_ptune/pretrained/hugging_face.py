@@ -11,8 +11,9 @@ from megatron_ptune.config.specs.vocabulary import TokenizerSpec
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.pretrained.protocol import Pretrained, Weights, eos_tokens
 from megatron_ptune.pretrained.quantization_config import quantization_of
+from megatron_ptune.pretrained.renamed_weights import RenamedWeights
 from megatron_ptune.pretrained.stacked_experts import StackedExperts
-from megatron_ptune.pretrained.text_model import TextWeights, text_config
+from megatron_ptune.pretrained.text_model import text_config, text_weights
 from megatron_ptune.pretrained.tokenizers.files import read_tokenizer
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.text_files import read_json_object
@@ -94,19 +95,26 @@ class HuggingFaceModel(Pretrained):
         return self._decoding_settings(_TOKEN_RULES)
 
     def weights(self, architecture: Architecture) -> Weights:
-        from megatron_ptune.pretrained.dequantized import DequantizedWeights  # these need torch
+        files, experts, generic = self.text_weights(), architecture.experts, architecture.generic
+        if generic is not None:
+            from megatron_ptune.pretrained.transformers_model import stored_keys  # it needs torch
+
+            files = RenamedWeights(files, stored_keys(generic.settings, files))
+        if experts is None:
+            return files
+        return StackedExperts(files, experts.count, generic and generic.experts)
+
+    def text_weights(self) -> Weights:
+        """Returns its text model's tensors, named and stacked as they were published."""
+        from megatron_ptune.pretrained.dequantized import dequantized  # these need torch
         from megatron_ptune.pretrained.weight_files import WeightFiles
 
         files: Weights = WeightFiles(self.folder)
         if self._quantization is not None:
-            transposes = self.model_type == "gpt2"
-            files = DequantizedWeights(files, self._quantization, transposes=transposes)
+            files = dequantized(files, self._quantization, transposes=self.model_type == "gpt2")
         # transformers keeps a multimodal model's names when it saves the text model alone.
         is_nested = any(key.startswith("model.language_model.") for key in files)
-        if self._text_config or is_nested:
-            files = TextWeights(files)
-        experts = architecture.experts
-        return files if experts is None else StackedExperts(files, experts.count)
+        return text_weights(files) if self._text_config or is_nested else files
 
     def _decoding_settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
         settings = self.folder.settings(_GENERATION) or self.config

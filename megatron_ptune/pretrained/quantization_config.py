@@ -8,6 +8,8 @@ _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantiz
 _STRATEGIES = ("tensor", "channel", "group", "block")
 _SCALE_BYTES = 4
 _BITSANDBYTES_BLOCK = 64
+_MXFP4_BLOCK = 32
+_PACKINGS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
 
 
 def quantization_of(config: dict[str, Any], folder: ModelFolder) -> dict[str, Any] | None:
@@ -22,8 +24,10 @@ def quantization_of(config: dict[str, Any], folder: ModelFolder) -> dict[str, An
     method = settings.get("quant_method")
     if method == "compressed-tensors":
         problem = _problem_of_compressed_tensors(settings)
+    elif method in ("gptq", "awq"):
+        problem = _problem_of_integers(settings)
     else:
-        problem = None if method == "fp8" else f"quant_method: {method!r}"
+        problem = None if method in ("fp8", "mxfp4") else f"quant_method: {method!r}"
         problem = "load_in_8bit" if settings.get("load_in_8bit") else problem
     if problem is not None:
         raise folder.error(
@@ -39,6 +43,13 @@ def weight_schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [group["weights"] for group in groups if group.get("weights")]
 
 
+def packing_of(settings: dict[str, Any]) -> str:
+    """Returns the name of the way in which a GPTQ or AWQ checkpoint packs its codes."""
+    named = (settings.get(key) for key in ("checkpoint_format", "format", "version"))
+    default = _PACKINGS[settings["quant_method"]][0]
+    return next((x.lower() for x in named if isinstance(x, str)), default)
+
+
 def published_bytes(config: dict[str, Any]) -> float | None:
     """Returns the bytes of a published quantised weight, with its scales; None for others."""
     settings = config.get("quantization_config")
@@ -46,6 +57,11 @@ def published_bytes(config: dict[str, Any]) -> float | None:
         return None
     if settings.get("load_in_4bit"):
         return 0.5 + _SCALE_BYTES / _BITSANDBYTES_BLOCK
+    if settings["quant_method"] == "mxfp4":
+        return 0.5 + _SCALE_BYTES / _MXFP4_BLOCK
+    if settings["quant_method"] in _PACKINGS:
+        group = settings.get("group_size") or 0
+        return settings.get("bits", 4) / 8 + (2 * _SCALE_BYTES / group if group > 0 else 0)
     fp8 = {"num_bits": 8, "block_structure": settings.get("weight_block_size")}
     sizes = []
     for scheme in weight_schemes(settings) or [fp8]:
@@ -53,6 +69,17 @@ def published_bytes(config: dict[str, Any]) -> float | None:
         per_group = _SCALE_BYTES * (1 if scheme.get("symmetric", True) else 2)
         sizes.append(scheme["num_bits"] / 8 + (per_group / group if group > 0 else 0))
     return max(sizes)
+
+
+def _problem_of_integers(settings: dict[str, Any]) -> str | None:
+    method, packing = settings["quant_method"], packing_of(settings)
+    if packing not in _PACKINGS[method]:
+        return f"the format {packing!r}"
+    if settings.get("bits", 4) not in ((4, 8) if method == "gptq" else (4,)):
+        return f"bits: {settings['bits']!r}"
+    if type(settings.get("group_size", 0)) is not int:
+        return f"group_size: {settings['group_size']!r}"
+    return next((key for key in ("rotation", "adapter") if settings.get(key)), None)
 
 
 def _problem_of_compressed_tensors(settings: dict[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from megatron_ptune.config.specs.generic import ExpertsForm
 from megatron_ptune.pretrained.protocol import Region, Weights, coded_weight
 from megatron_ptune.utils.errors import UserError
 
@@ -11,8 +12,7 @@ if TYPE_CHECKING:
 
     from megatron_ptune.pretrained.coded_weight import CodedWeight
 
-# The projections that an expert has in each tensor, one after another.
-_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_USUAL_FORM = ExpertsForm((), "gate_up_proj", ("gate_proj", "up_proj"), is_transposed=False)
 
 
 class _Place(NamedTuple):
@@ -25,17 +25,20 @@ class _Place(NamedTuple):
 class StackedExperts:
     """Weights in which each expert has its own tensors, read from a layer's stacked ones."""
 
-    def __init__(self, stored: Weights, experts: int) -> None:
+    def __init__(self, stored: Weights, experts: int, form: ExpertsForm | None) -> None:
         self.name, self._stored, self._experts = stored.name, stored, experts
+        form = form or _USUAL_FORM
+        projections = {form.first: form.parts, "down_proj": ("down_proj",)}
+        self._is_transposed = form.is_transposed
         self._keys: dict[str, _Place | None] = {}
         for key in stored:
             block, _, name = key.rpartition(".")
-            if not (block.endswith(".experts") and name in _PROJECTIONS):
+            if not (block.endswith(".experts") and name in projections):
                 self._keys[key] = None
                 continue
             for expert in range(experts):
-                for part, projection in enumerate(_PROJECTIONS[name]):
-                    place = _Place(key, expert, part, len(_PROJECTIONS[name]))
+                for part, projection in enumerate(projections[name]):
+                    place = _Place(key, expert, part, len(projections[name]))
                     self._keys[f"{block}.{expert}.{projection}.weight"] = place
 
     def __contains__(self, key: str) -> bool:
@@ -50,6 +53,8 @@ class StackedExperts:
         if place is None:
             return self._stored.shape(key)
         shape = self._stored.shape(place.key)
+        if self._is_transposed:
+            shape = *shape[:1], *shape[:0:-1]
         if len(shape) != 3 or shape[0] != self._experts or shape[1] % place.parts:
             raise UserError(
                 f"{self.name}: {place.key} has the shape {list(shape)}, but its config calls for "
@@ -66,5 +71,8 @@ class StackedExperts:
             return self._stored.read(key, region)
         height = self.shape(key)[0]
         rows = range(place.part * height, (place.part + 1) * height)[region[0]]
-        stacked = slice(place.expert, place.expert + 1), slice(rows.start, rows.stop), *region[1:]
-        return self._stored.read(place.key, stacked)[0]
+        own = slice(rows.start, rows.stop), region[1] if len(region) > 1 else slice(None)
+        expert = slice(place.expert, place.expert + 1)
+        if self._is_transposed:
+            return self._stored.read(place.key, (expert, *own[::-1]))[0].T
+        return self._stored.read(place.key, (expert, *own))[0]

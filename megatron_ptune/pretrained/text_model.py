@@ -1,19 +1,15 @@
 """The text model inside a multimodal checkpoint, shown as a checkpoint of its own."""
 
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from megatron_ptune.pretrained.protocol import Region, Weights, coded_weight
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from megatron_ptune.pretrained.coded_weight import CodedWeight
+from megatron_ptune.pretrained.protocol import Weights
+from megatron_ptune.pretrained.renamed_weights import RenamedWeights
 
 # Those that give text to their text model unchanged, with that one's type by default.
 TEXT_TYPES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "llava": "llama",
     "llava_next": "llama",
     "mistral3": "mistral",
@@ -44,33 +40,16 @@ def text_config(config: dict[str, Any]) -> dict[str, Any] | None:
         return None
     inner = {"model_type": TEXT_TYPES[kind]} | inner
     inner = _USUAL_SIZES.get(str(inner["model_type"]), {}) | inner
-    if config.get("tie_word_embeddings", kind in ("gemma3", "mistral3")):
+    if config.get("tie_word_embeddings", kind in ("gemma3", "gemma4", "mistral3")):
         inner["tie_word_embeddings"] = True
     return inner | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
 
 
-class TextWeights:
-    """A multimodal checkpoint's weights, under the names that its text model has alone."""
-
-    def __init__(self, whole: Weights) -> None:
-        self.name, self._whole = whole.name, whole
-        self._keys = {}
-        for key in whole:
-            if found := _TEXT_KEY.fullmatch(key):
-                name = found[1] or found[2]
-                self._keys[name if name.startswith("lm_head.") else f"model.{name}"] = key
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._keys and self._keys[key] in self._whole
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        return self._whole.shape(self._keys[key])
-
-    def coded(self, key: str) -> "CodedWeight | None":
-        return coded_weight(self._whole, self._keys[key])
-
-    def read(self, key: str, region: Region) -> "Tensor":
-        return self._whole.read(self._keys[key], region)
+def text_weights(whole: Weights) -> Weights:
+    """Returns a multimodal checkpoint's weights, under the names that its text model has alone."""
+    keys = {}
+    for key in whole:
+        if found := _TEXT_KEY.fullmatch(key):
+            name = found[1] or found[2]
+            keys[name if name.startswith("lm_head.") else f"model.{name}"] = key
+    return RenamedWeights(whole, keys)

@@ -43,3 +43,13 @@ def first_few(names: Sequence[str], shown: int = 3) -> str:
     """Returns the first names, and how many more there are."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
+
+
+def in_one_line(error: BaseException) -> str:
+    """Returns the kind of an error's first cause, and the start of its message."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # Triton's own text starts with a place in the kernel's source.
+    message = getattr(error, "error_message", None) or str(error)
+    first_line = message.strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from megatron_ptune.config.specs.generic import GenericSpec, LinearSpec
 from megatron_ptune.config.specs.sharding import HeadSplit
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "relu_squared", "silu"]
@@ -90,10 +91,17 @@ class AttentionSpec:
     That includes what the projection makes of the layer norm's bias.
     Pythia's is so large that its scores, and so its gradients, would lose most of their digits.
     """
+    keys_from: int | None = None
+    """An earlier layer whose keys and values it attends to, if it makes none of its own."""
 
     @property
     def head_shape(self) -> tuple[int, int, int]:
         return self.heads, self.key_heads, self.head_size
+
+    @property
+    def slot_shape(self) -> tuple[int, int, int]:
+        """The shape of one token's keys and values."""
+        return 2, self.key_heads, self.head_size
 
     def split(self, ranks: int) -> HeadSplit:
         return HeadSplit(self.heads, self.key_heads, ranks)
@@ -213,6 +221,8 @@ class LayerSpec:
     branch_scale: float = 1.0
     """The factor on what each sublayer adds."""
     has_mixer_norm: bool = True
+    linears: tuple[LinearSpec, ...] = ()
+    """Those of a layer that is transformers' own. Its norm and dense MLP only serve estimates."""
 
     def __post_init__(self) -> None:
         cross = self.cross_attention
@@ -234,12 +244,15 @@ class LayerSpec:
             mixer=self.mixer.per_rank(ranks),
             cross_attention=self.cross_attention and self.cross_attention.per_rank(ranks),
             mlp=self.mlp.per_rank(ranks),
+            linears=tuple(linear.per_rank(ranks) for linear in self.linears),
         )
 
     def parameters(self, hidden_size: int, *, active: bool = False) -> int:
         """How many weights it has; with `active`, only those that a token is multiplied by."""
         in_cross = self.cross_attention.parameters(hidden_size) if self.cross_attention else 0
         in_mlp = self.mlp.parameters(hidden_size, active=active)
+        if self.linears:
+            return sum(x.inputs * x.outputs for x in self.linears) + in_mlp * bool(self.mlp.experts)
         return self.mixer.parameters(hidden_size) + in_cross + in_mlp
 
 
@@ -272,10 +285,12 @@ class Architecture:
     head_bias: bool = False
     decoder_start: int | None = None
     """The token that T5's decoder starts with. None for the tokenizer's BOS."""
+    generic: GenericSpec | None = None
+    """Set if its layers are transformers' own."""
 
     def __post_init__(self) -> None:
-        # Deep prompts and the KV cache have one shape for all layers.
-        if len({spec.head_shape for spec in self.attentions.values()}) != 1:
+        # Our own layers share their rotations and position biases.
+        if not self.generic and len({spec.head_shape for spec in self.attentions.values()}) != 1:
             raise ValueError("all layers must have the same heads, key heads and head size")
 
     @cached_property
@@ -283,6 +298,11 @@ class Architecture:
         """The mixers that attend, by layer."""
         mixers = enumerate(layer.mixer for layer in self.layers)
         return {number: x for number, x in mixers if isinstance(x, AttentionSpec)}
+
+    @cached_property
+    def key_owners(self) -> dict[int, AttentionSpec]:
+        """Those that make keys and values of their own, which a deep prompt and a cache hold."""
+        return {number: x for number, x in self.attentions.items() if x.keys_from is None}
 
     @cached_property
     def recurrences(self) -> dict[int, DeltaNetSpec]:
@@ -309,6 +329,22 @@ class Architecture:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def narrowed_layer(self) -> int | None:
+        """The last layer, if past its keys and values it runs only where there is an output."""
+        return None if self.generic else self.num_layers - 1
+
+    @property
+    def layers_read_ids(self) -> bool:
+        """Whether its layers need the tokens' ids, and not only their vectors."""
+        return self.generic is not None and self.generic.layers_read_inputs
+
+    @cached_property
+    def most_stages(self) -> int:
+        """How many pipeline stages it can fill. Layers that share keys all stay on the last."""
+        shared = (x.keys_from for x in self.attentions.values() if x.keys_from is not None)
+        return min(shared, default=self.num_layers - 1) + 1
 
     @cached_property
     def encoder_layers(self) -> int:
@@ -374,7 +410,8 @@ class Architecture:
         return layers + head
 
     def head_split(self, ranks: int) -> HeadSplit:
-        return self.first_attention.split(ranks)
+        """How TP divides the heads of the layers that have the fewest key heads."""
+        return min(self.attentions.values(), key=lambda spec: spec.key_heads).split(ranks)
 
     def per_rank(self, ranks: int) -> "Architecture":
         """The architecture with the layers as one of that many TP ranks has them."""

@@ -112,8 +112,9 @@ class CacheManager:
     def take_all_memory(self) -> None:
         self.cache.grow(self.cache.size)
         stage = self._stage
-        nothing = torch.empty(0, *slot_shape(stage), dtype=stage.runtime.dtype, device=self._device)
         for layer in stage.cached_layers:
+            shape = 0, *slot_shape(stage, layer)
+            nothing = torch.empty(shape, dtype=stage.runtime.dtype, device=self._device)
             self.cache.write(layer, nothing.new_empty(0, dtype=torch.int64), nothing)
 
     def make_room(self, tokens: Collection[int], max_running: int) -> None:

@@ -12,15 +12,15 @@ _SHARE_OF_HOST_MEMORY = 0.25
 _MIN_STATES = 4
 
 
-def slot_shape(stage: Stage) -> tuple[int, int, int]:
-    """Returns the shape of one token's keys and values in one layer, on this rank."""
-    mixer = stage.architecture.first_attention.per_rank(stage.runtime.world.tensor.size)
-    return 2, mixer.key_heads, mixer.head_size
+def slot_shape(stage: Stage, layer: int) -> tuple[int, int, int]:
+    """Returns the shape of one token's keys and values in a layer, on this rank."""
+    return stage.architecture.attentions[layer].per_rank(stage.runtime.world.tensor.size).slot_shape
 
 
 def bytes_per_token(stage: Stage) -> int:
     """Returns the bytes that a token takes in this rank's KV cache."""
-    return len(stage.cached_layers) * math.prod(slot_shape(stage)) * stage.runtime.dtype.itemsize
+    numbers = sum(math.prod(slot_shape(stage, layer)) for layer in stage.cached_layers)
+    return numbers * stage.runtime.dtype.itemsize
 
 
 def tokens_that_fit(stage: Stage) -> int:
@@ -49,5 +49,5 @@ def _tokens_per_state(stage: Stage) -> int:
     """Returns a state's size in tokens, over the whole backbone so that all ranks agree."""
     architecture = stage.architecture
     state = sum(spec.state_numbers for spec in architecture.recurrences.values())
-    token = sum(2 * spec.key_heads * spec.head_size for spec in architecture.attentions.values())
+    token = sum(math.prod(spec.slot_shape) for spec in architecture.key_owners.values())
     return max(1, torch.float32.itemsize * state // (stage.runtime.dtype.itemsize * token))

@@ -18,6 +18,8 @@ class EmbeddingReader:
     """Turns requests into input vectors, reading only the embeddings of their tokens."""
 
     def __init__(self, backbone: Backbone, prompts: Mapping[str, Prompt]) -> None:
+        if backbone.architecture.layers_read_ids:
+            raise UserError("prompt_embeds cannot serve a backbone whose layers look up token ids.")
         for task, prompt in prompts.items():
             check_fits(task, prompt, backbone.architecture)
         self._prompts = prompts

@@ -208,8 +208,8 @@ class Teacher:
         # The prompt stands for the task's whole text, of which this row may have had a part.
         saved += self._inputs.own_tokens - self._inputs.text_tokens(example.record)
         architecture = self._shared.backbone.architecture
-        layers = sum(layer >= architecture.encoder_layers for layer in architecture.attentions)
-        numbers = 2 * layers * architecture.key_heads * architecture.head_size
+        cached = (x for n, x in architecture.key_owners.items() if n >= architecture.encoder_layers)
+        numbers = sum(2 * spec.key_heads * spec.head_size for spec in cached)
         token_bytes = numbers * self._shared.model.stage.runtime.dtype.itemsize
         return TeacherFacts(own.text, saved, saved * token_bytes, baselines, bare)
 

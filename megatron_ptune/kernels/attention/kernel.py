@@ -42,16 +42,21 @@ class AttentionOutput(NamedTuple):
     """The log-sum-exp of each query's scores, [tokens, heads], in float32."""
 
 
-Attend = Callable[[Tensor, Tensor, float], Tensor]
-"""From queries, keys and values, and the scores' scale, to [tokens, heads × head size]."""
+Attend = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
+"""From queries, keys and values, the scores' scale and any sinks, to [tokens, heads × head size].
+
+A head's sink is the frozen score of one more key, which every query sees and whose value is zero.
+"""
 
 
 class AttentionKernel(ABC):
     """Attention for one plan and one masking, made once for all the layers that use them."""
 
-    def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys_values: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         """Returns the outputs, [tokens, heads × head size]."""
-        return _Attend.apply(queries, keys_values, scale, self).flatten(1)
+        return _Attend.apply(queries, keys_values, scale, sinks, self).flatten(1)
 
     @abstractmethod
     def forward(self, queries: Tensor, keys_values: Tensor, scale: float) -> AttentionOutput: ...
@@ -63,20 +68,30 @@ class AttentionKernel(ABC):
         """The gradients of the queries, and of the keys and values."""
 
 
+def add_sinks(outputs: Tensor, log_sums: Tensor, sinks: Tensor) -> None:
+    """Merges the sinks into both, in place. Any kernel's backward pass is exact with the result."""
+    outputs.mul_((log_sums - sinks).sigmoid_()[:, :, None])
+    log_sums.copy_(torch.logaddexp(log_sums, sinks))
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, keys_values: Tensor, scale: float, kernel: AttentionKernel
+        ctx: Any,
+        queries: Tensor,
+        keys_values: Tensor,
+        scale: float,
+        sinks: Tensor | None,
+        kernel: AttentionKernel,
     ) -> Tensor:
         attended = kernel.forward(queries, keys_values, scale)
+        if sinks is not None:
+            add_sinks(attended.outputs, attended.log_sums, sinks)
         ctx.save_for_backward(*attended)
         ctx.scale, ctx.kernel = scale, kernel
         return attended.outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            *ctx.kernel.backward(gradient, AttentionOutput(*ctx.saved_tensors), ctx.scale),
-            None,
-            None,
-        )
+        gradients = ctx.kernel.backward(gradient, AttentionOutput(*ctx.saved_tensors), ctx.scale)
+        return *gradients, None, None, None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ptune.config.specs.architecture import AttentionSpec
-from megatron_ptune.kernels.attention.kernel import Masking
+from megatron_ptune.kernels.attention.kernel import Masking, add_sinks
 from megatron_ptune.kernels.attention.plan import AttentionPlan, DecodePlan, Segment
 from megatron_ptune.kernels.attention.tiled import TiledAttention
 
@@ -53,7 +53,9 @@ class PagedAttention:
             columns = torch.from_numpy(np.maximum(offsets + masking.max_distance, 0))
             self._bias = masking.bias.index_select(1, columns).flatten()
 
-    def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys_values: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         count, heads, head_size = queries.shape
         cache = keys_values.view(-1, head_size)
         scores = self._scores(queries.transpose(0, 1).reshape(-1, head_size), cache, scale)
@@ -64,8 +66,12 @@ class PagedAttention:
             self._values, cache, self._bounds[:-1], mode="sum", per_sample_weights=weights
         )
         outputs = outputs.div_(sums[:, None]).view(heads, count, head_size).transpose(0, 1)
+        if self._shared is None and sinks is None:
+            return outputs.flatten(1)
+        log_sums = (peaks + sums.log()).view(heads, count).T
+        if sinks is not None:
+            add_sinks(outputs, log_sums, sinks)
         if self._shared is not None:
-            log_sums = (peaks + sums.log()).view(heads, count).T
             self._shared.merge_into(outputs, log_sums, queries, keys_values, scale)
         return outputs.flatten(1)
 

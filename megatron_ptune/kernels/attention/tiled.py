@@ -35,9 +35,11 @@ class TiledAttention(AttentionKernel):
             len(self._tiles) == len(plan.segments) == 1 and self._tiles[0].slots.is_consecutive
         )
 
-    def __call__(self, queries: Tensor, keys_values: Tensor, scale: float) -> Tensor:
-        if torch.is_grad_enabled() or not self._is_one_segment:
-            return super().__call__(queries, keys_values, scale)
+    def __call__(
+        self, queries: Tensor, keys_values: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        if torch.is_grad_enabled() or sinks is not None or not self._is_one_segment:
+            return super().__call__(queries, keys_values, scale, sinks)
         # Nothing is merged or kept, which is most of the work when one answer is decoded.
         outputs, _ = dense.attend(self._operands(self._tiles[0], queries, keys_values, scale))
         return outputs[0].transpose(0, 1).flatten(1).to(queries.dtype)

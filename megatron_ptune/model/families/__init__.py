@@ -1,7 +1,8 @@
 """Model families. Each is one module of this package, which registers itself: see `Family`."""
 
 from megatron_ptune.config.specs.architecture import Architecture
-from megatron_ptune.model.families.family import FAMILIES, WeightMap
+from megatron_ptune.model.families.family import FAMILIES, Family, WeightMap
+from megatron_ptune.model.families.generic import GENERIC
 from megatron_ptune.model.families.settings import Settings
 from megatron_ptune.pretrained.protocol import Pretrained
 
@@ -12,6 +13,9 @@ def describe(pretrained: Pretrained) -> Architecture:
     supported = [
         name for name, family in FAMILIES.items() if family.config_name == pretrained.config_name
     ]
+    is_transformers_file = pretrained.config_name == GENERIC.config_name
+    if is_transformers_file and isinstance(model_type, str) and model_type not in supported:
+        return GENERIC.describe(pretrained)
     if model_type is None or model_type not in supported:
         raise settings.unsupported("model_type", model_type, f"Supported: {', '.join(supported)}.")
     settings.require(
@@ -29,11 +33,16 @@ def describe(pretrained: Pretrained) -> Architecture:
     return architecture
 
 
+def family_of(architecture: Architecture) -> Family:
+    """Returns the family that described an architecture."""
+    return GENERIC if architecture.generic else FAMILIES[architecture.family]
+
+
 def weight_map(architecture: Architecture) -> WeightMap:
     """Returns where each parameter is in a checkpoint. It may name some that this one lacks."""
-    return FAMILIES[architecture.family].weight_map(architecture)
+    return family_of(architecture).weight_map(architecture)
 
 
 def is_transformers(architecture: Architecture) -> bool:
     """Whether its checkpoints are Hugging Face's."""
-    return FAMILIES[architecture.family].config_name == "config.json"
+    return family_of(architecture).config_name == "config.json"

@@ -55,6 +55,7 @@ def uses_cuda_graphs(
     conflicts = {
         "on a CPU": runtime.world.device.type != "cuda",
         "with Transformer Engine": runtime.uses_te,
+        "with transformers' layers": stage.architecture.generic is not None,
         "with speech": has_attachments,
         "with experts, except in bf16 on compute capability 9 or 10": _experts_wait(stage),
         "to train recurrent layers": trains and bool(stage.architecture.recurrences),

@@ -74,7 +74,7 @@ def _run_of(projection: Projection, architecture: Architecture) -> RunName:
     is_in_encoder = projection.layer < architecture.encoder_layers
     if is_in_encoder or projection.linear == "cross_attention.key_value":
         return "encoder"
-    is_last = projection.layer == architecture.num_layers - 1
+    is_last = projection.layer == architecture.narrowed_layer
     return "outputs" if is_last and projection.linear not in _BEFORE_MIXING else "decoder"
 
 

@@ -48,7 +48,7 @@ class AttentionBackend:
     ) -> None:
         self.specs = {n: architecture.layers[n] for n in layers if n in architecture.attentions}
         self.is_encoder = layers.start < architecture.encoder_layers
-        self.last_layer = architecture.num_layers - 1
+        self.last_layer = architecture.narrowed_layer
         self.dtype = dtype
         self.relative_bias = relative_bias
         self.gpu_kernels = gpu_kernels
@@ -135,16 +135,19 @@ class BatchAttention:
         rotary = self._backend.specs[layer].self_attention.rotary
         return None if rotary is None else self._rotations[rotary]
 
-    def forward(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+    def forward(
+        self, layer: int, queries: Tensor, keys_values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         """Self-attention, given the new tokens' keys and values. [queries, heads × head size]"""
+        spec = self._backend.specs[layer].self_attention
+        owner = layer if spec.keys_from is None else spec.keys_from
         if self.captured is not None:
-            self.captured[layer_name(layer)] = keys_values
+            self.captured[layer_name(owner)] = keys_values
         if self._cache is not None:
-            keys_values = self._cache.update(layer, keys_values)
-        elif layer in self._deep_prompts:
-            keys_values = torch.cat([self._deep_prompts[layer], keys_values])
-        scale = self._backend.specs[layer].self_attention.scale
-        return self._kernels[layer](queries, keys_values, scale)
+            keys_values = self._cache.update(owner, keys_values if owner == layer else None)
+        elif owner in self._deep_prompts:
+            keys_values = torch.cat([self._deep_prompts[owner], keys_values])
+        return self._kernels[layer](queries, keys_values, spec.scale, sinks)
 
     def forward_cross(self, layer: int, queries: Tensor, keys_values: Tensor | None) -> Tensor:
         """Cross-attention, given the keys and values of `encoded`."""
@@ -153,7 +156,7 @@ class BatchAttention:
         assert keys_values is not None
         spec = self._backend.specs[layer].cross_attention
         assert spec is not None
-        return self._cross_kernels[layer](queries, keys_values, spec.scale)
+        return self._cross_kernels[layer](queries, keys_values, spec.scale, None)
 
     def _choose_kernels(self, layer: int, dispatcher: "_KernelDispatcher") -> None:
         spec, is_last = self._backend.specs[layer], layer == self._backend.last_layer
@@ -168,7 +171,9 @@ class BatchAttention:
         layers = [layer for layer in self._backend.specs if layer_name(layer) in prompts]
         by_layer = [prompts[layer_name(layer)] for layer in layers]
         if layers and self._backend.dtype != torch.float32:
-            by_layer = list(torch.stack(by_layer).to(self._backend.dtype))
+            cast = torch.cat([x.flatten() for x in by_layer]).to(self._backend.dtype)
+            parts = cast.split([x.numel() for x in by_layer])
+            by_layer = [part.view(x.shape) for part, x in zip(parts, by_layer, strict=True)]
         return dict(zip(layers, by_layer, strict=True))
 
 
@@ -213,7 +218,13 @@ class _KernelDispatcher:
 
 
 def _attend_in_two(
-    first: Attend, rest: Attend, count: int, queries: Tensor, keys_values: Tensor, scale: float
+    first: Attend,
+    rest: Attend,
+    count: int,
+    queries: Tensor,
+    keys_values: Tensor,
+    scale: float,
+    sinks: Tensor | None,
 ) -> Tensor:
-    parts = first(queries[:count], keys_values, scale), rest(queries[count:], keys_values, scale)
-    return torch.cat(parts)
+    others = keys_values, scale, sinks
+    return torch.cat([first(queries[:count], *others), rest(queries[count:], *others)])

@@ -11,8 +11,8 @@ from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.kernels.cpu_memory import return_freed_memory, reuse_freed_memory
 from megatron_ptune.kernels.linear.frozen import FrozenMatrix
 from megatron_ptune.kernels.transformer_engine import te_norm
-from megatron_ptune.model.families import weight_map
-from megatron_ptune.model.families.family import FAMILIES, Family, TensorSource, WeightMap
+from megatron_ptune.model.families import family_of, weight_map
+from megatron_ptune.model.families.family import Family, TensorSource, WeightMap
 from megatron_ptune.model.layers.blocks import SelfAttention
 from megatron_ptune.model.layers.tensor_parallel import (
     ExpertLinear,
@@ -38,9 +38,11 @@ def load_stage(
     world = runtime.world
     if not pretrained.config.get("quantization_config"):
         runtime = replace(runtime, keeps_published=False)
-    with torch.device("meta"):
-        stage = Stage(architecture, layers, runtime)
-    stage.requires_grad_(False)
+    if architecture.generic is not None:
+        from megatron_ptune.model.loading.proof import prove  # transformers is slow to import
+
+        prove(pretrained.folder.name, architecture, layers, world)
+    stage = _empty_stage(architecture, layers, runtime)
     stage.folder = pretrained.folder
     weights, _, sources_of = open_weights(pretrained, architecture, runtime)
     is_quantized = runtime.weight_format.quantization or runtime.keeps_published
@@ -79,13 +81,22 @@ def open_weights(
     pretrained: Pretrained, architecture: Architecture, runtime: Runtime
 ) -> tuple[Weights, Stage, WeightMap]:
     """Returns the checkpoint, a whole stage on the meta device, and its weights' sources."""
-    with torch.device("meta"):
-        whole = Stage(architecture, range(architecture.num_layers), runtime)
+    whole = _empty_stage(architecture, range(architecture.num_layers), runtime)
     weights, sources_of = pretrained.weights(architecture), weight_map(architecture)
     sources_of = {name: sources_of[name] for name, _ in whole.named_parameters()}
     used = [source for sources in sources_of.values() for source in sources]
-    _check_unused_tensors(weights, used, FAMILIES[architecture.family])
+    _check_unused_tensors(weights, used, family_of(architecture))
     return weights, whole, sources_of
+
+
+def _empty_stage(architecture: Architecture, layers: range, runtime: Runtime) -> Stage:
+    kind = Stage
+    if architecture.generic is not None:
+        from megatron_ptune.model.generic_stage import GenericStage  # it imports transformers
+
+        kind = GenericStage
+    with torch.device("meta"):
+        return kind(architecture, layers, runtime).requires_grad_(False)
 
 
 def _hold_head(stage: Stage, reader: WeightReader, source: TensorSource) -> None:

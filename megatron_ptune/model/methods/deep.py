@@ -38,9 +38,9 @@ class DeepPrompt(PromptMethod):
 
     def arrays(self, architecture: Architecture) -> Iterator[ArraySpec]:
         for layer in range(self._first_layer(architecture), architecture.num_layers):
-            if layer in architecture.attentions:
+            if layer in architecture.key_owners:
                 yield self._keys_values(layer, architecture)
-            else:
+            elif layer in architecture.recurrences:
                 yield from _states(layer, architecture)
 
     def placeholders(self, architecture: Architecture) -> Iterator[ArraySpec]:
@@ -54,7 +54,7 @@ class DeepPrompt(PromptMethod):
     def _keys_values(self, layer: int, architecture: Architecture) -> ArraySpec:
         return ArraySpec(
             name=layer_name(layer),
-            shape=(self.virtual_tokens, 2, architecture.key_heads, architecture.head_size),
+            shape=(self.virtual_tokens, *architecture.attentions[layer].slot_shape),
             layer=layer,
             split_dim=2,
             follows_key_heads=True,

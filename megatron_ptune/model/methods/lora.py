@@ -18,7 +18,7 @@ class Lora(Method):
     ranks: frozenset[tuple[str, int]]
     """The name of each projection that it adapts, with its rank there."""
 
-    stored_names = re.compile(rf"({LORA_A}|{LORA_B})\d+_[a-z_]+")
+    stored_names = re.compile(rf"({LORA_A}|{LORA_B})\d+_[a-z0-9_]+")
 
     @classmethod
     def planned(cls, task: NewTask) -> Self | None:

@@ -1,11 +1,12 @@
 """Checking that a layout fits both the ranks and the backbone, and finding ones that would."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.section import MAX_PROCESSES
 from megatron_ptune.config.specs.architecture import Architecture
+from megatron_ptune.config.specs.generic import GenericSpec
 from megatron_ptune.config.specs.layout import Layout, LayoutError, LayoutFix
 from megatron_ptune.parallel.environment import launched_ranks
 from megatron_ptune.utils.errors import counted
@@ -81,6 +82,8 @@ def _split_problems(
             f"The backbone's {counted(architecture.num_layers, 'layer')} cannot fill "
             f"PP={layout.pipeline} stages."
         )
+    if architecture.generic and not problems:
+        problems += _plan_problems(architecture, architecture.generic, layout)
     stages = min(layout.pipeline, architecture.num_layers)
     if split_rank is not None and split_rank not in _possible_split_ranks(architecture, stages):
         problems.append(
@@ -91,18 +94,37 @@ def _split_problems(
     return problems
 
 
+def _plan_problems(
+    architecture: Architecture, generic: GenericSpec, layout: Layout
+) -> Iterator[str]:
+    """Yields why transformers' own layers cannot be divided like that."""
+    ranks, attentions = layout.tensor, architecture.attentions.values()
+    widths = {x.split_width for layer in architecture.layers for x in layer.linears if x.split}
+    widths |= {spec.heads for spec in attentions}
+    widths |= {spec.key_heads for spec in attentions if not spec.split(ranks).is_possible}
+    if ranks > 1 and not generic.has_tensor_plan:
+        yield f"transformers has no plan for TP of {generic.class_name} that we can follow."
+    elif uneven := [width for width in widths if width % ranks]:
+        yield f"TP={ranks} must divide the {min(uneven)} heads or features of a layer."
+    if layout.pipeline > 1 and not generic.has_pipeline_plan:
+        yield f"transformers has no plan for PP of {generic.class_name}."
+    elif layout.pipeline > architecture.most_stages:
+        yield (
+            "The backbone's last layers share keys, and so one stage. The rest cannot fill "
+            f"PP={layout.pipeline} stages."
+        )
+
+
 def _possible_splits(
     architecture: Architecture, asked: Layout, trained_widths: Sequence[int]
 ) -> list[Layout]:
     """Of one replica, with no more TP or PP than was asked for. The largest is first."""
-    widths = [*_mlp_sizes(architecture), *_recurrent_heads(architecture), *trained_widths]
-    tensors = range(min(asked.tensor, architecture.heads), 0, -1)
     splits = [
         Layout(tensor, stages)
-        for tensor in tensors
-        if architecture.head_split(tensor).is_possible
-        if not any(width % tensor for width in widths)
+        for tensor in range(min(asked.tensor, architecture.heads), 0, -1)
+        if not any(width % tensor for width in trained_widths)
         for stages in range(min(asked.pipeline, architecture.num_layers), 0, -1)
+        if not _split_problems(architecture, Layout(tensor, stages), None)
     ]
     return sorted(splits, key=lambda split: -split.world_size)
 

@@ -31,12 +31,14 @@ def partition_layers(
     if workload is not None:
         loads.append(_work_by_layer(architecture, workload))
     if split_rank is None:
-        counts = _balance(loads, stages)
+        last = architecture.most_stages - 1  # no stage starts after this layer
+        counts = _balance([[*load[:last], sum(load[last:])] for load in loads], stages)
     else:
         encoder = architecture.encoder_layers
         counts = _balance([load[:encoder] for load in loads], split_rank)
         counts += _balance([load[encoder:] for load in loads], stages - split_rank)
-    return [range(*bounds) for bounds in pairwise([0, *accumulate(counts)])]
+    starts = [0, *accumulate(counts[:-1])]
+    return [range(*bounds) for bounds in pairwise([*starts, architecture.num_layers])]
 
 
 def _work_by_layer(architecture: Architecture, workload: Workload) -> list[int]:
@@ -46,7 +48,8 @@ def _work_by_layer(architecture: Architecture, workload: Workload) -> list[int]:
     layers = [layer.parameters(hidden, active=True) for layer in architecture.layers]
     work = [layer * workload.encoder for layer in layers[:encoder]]
     work += [layer * workload.decoder + key_value * workload.encoder for layer in layers[encoder:]]
-    work[-1] -= (layers[-1] - key_value) * (workload.decoder - workload.targets)
+    if architecture.narrowed_layer is not None:
+        work[-1] -= (layers[-1] - key_value) * (workload.decoder - workload.targets)
     work[-1] += architecture.vocab_size * hidden * workload.targets * architecture.generates
     return work
 

@@ -27,34 +27,38 @@ def local_parts(prompt: Prompt, stage: Stage) -> dict[str, Tensor]:
                 continue
             array = prompt.get(spec.name)
             whole = torch.zeros(spec.shape) if array is None else torch.tensor(array)
-            parts[spec.name] = own_slice(spec, whole, stage.head_split, world).to(world.device)
+            parts[spec.name] = own_slice(spec, whole, world).to(world.device)
     return parts
 
 
-def own_slice(spec: ArraySpec, whole: Tensor, split: HeadSplit, world: World) -> Tensor:
+def own_slice(spec: ArraySpec, whole: Tensor, world: World) -> Tensor:
     """This TP rank's slice of a whole array."""
     if spec.split_dim is None or not spec.follows_key_heads:
         return world.tensor.shard(whole, spec.split_dim)
-    heads = split.keys(world.tensor.rank).span
+    heads = _key_heads(whole.shape[spec.split_dim], world).keys(world.tensor.rank).span
     return whole.narrow(spec.split_dim, heads.start, len(heads))
 
 
-def joined_slices(spec: ArraySpec, part: Tensor, split: HeadSplit, world: World) -> Tensor:
+def joined_slices(spec: ArraySpec, part: Tensor, world: World) -> Tensor:
     """The whole array of which each TP rank has a slice. They must all ask together."""
     dim = spec.split_dim
     if dim is None:
         return part
-    parts = world.tensor.all_gather(part, dim).chunk(split.ranks, dim)
-    return torch.cat(parts[:: split.copies] if spec.follows_key_heads else parts, dim)
+    copies = _key_heads(spec.shape[dim], world).copies if spec.follows_key_heads else 1
+    return torch.cat(
+        world.tensor.all_gather(part, dim).chunk(world.tensor.size, dim)[::copies], dim
+    )
 
 
-def whole_prompts(
-    parts: Parts, specs: Mapping[str, ArraySpecs], split: HeadSplit, world: World
-) -> dict[str, Prompt]:
+def _key_heads(count: int, world: World) -> HeadSplit:
+    return HeadSplit(count, count, world.tensor.size)
+
+
+def whole_prompts(parts: Parts, specs: Mapping[str, ArraySpecs], world: World) -> dict[str, Prompt]:
     """A copy of every task's prompt, on every rank. All ranks must ask together."""
 
     def joined(task: str, name: str) -> NDArray[np.float32]:
-        whole = joined_slices(specs[task][name], parts[task][name].detach(), split, world)
+        whole = joined_slices(specs[task][name], parts[task][name].detach(), world)
         return whole.cpu().numpy().copy()
 
     here = {task: {name: joined(task, name) for name in parts[task]} for task in parts}

@@ -52,12 +52,11 @@ class PromptTable(nn.Module):
         self._tasks, self._seed, self._world = list(initial), seed, world
         self.specs = specs
         """The specs of each task's arrays, on all stages."""
-        self._heads, self._repeats_heads = heads, heads.copies > 1
+        self._repeats_heads = heads.copies > 1
         if self._repeats_heads:
             initial = {
                 task: {
-                    name: joined_slices(specs[task][name], x, heads, world)
-                    for name, x in parts.items()
+                    name: joined_slices(specs[task][name], x, world) for name, x in parts.items()
                 }
                 for task, parts in initial.items()
             }
@@ -162,7 +161,7 @@ class PromptTable(nn.Module):
 
     def finished(self) -> dict[str, Prompt]:
         """Each task's whole prompt as it is now, without dropout. All ranks ask together."""
-        return whole_prompts(self.current_parts(), self.specs, self._heads, self._world)
+        return whole_prompts(self.current_parts(), self.specs, self._world)
 
     def _encode(self) -> BundledParts:
         tensors = []
@@ -172,7 +171,7 @@ class PromptTable(nn.Module):
                 values = self._output_scale * self.encoder(values[0])[None]
             if self._repeats_heads and spec.split_dim is not None:
                 bundled = replace(spec, split_dim=spec.split_dim + 1)
-                values = own_slice(bundled, values, self._heads, self._world)
+                values = own_slice(bundled, values, self._world)
             tensors.append(values)
         return BundledParts(self._tasks, self._bundles, tensors)
 

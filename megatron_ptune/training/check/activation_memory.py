@@ -102,7 +102,7 @@ class ActivationMemory:
         return self.size.encoder if reads_encoder_ids else self.size.decoder
 
     def _queries(self, layer: int) -> float:
-        is_last = layer == self._architecture.num_layers - 1
+        is_last = layer == self._architecture.narrowed_layer
         return self.size.outputs if is_last else self._tokens(layer)
 
     @property

@@ -12,7 +12,7 @@ from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.formats.added_tokens import AddedTokens
 from megatron_ptune.formats.converters.hf.config import CLASSES, equivalent_config
 from megatron_ptune.formats.converters.hf.task_chat_template import chat_template
-from megatron_ptune.formats.format import FORMATS, INPUTS_ONLY, Content, Export, Format
+from megatron_ptune.formats.format import FORMATS, INPUTS_ONLY, READS_IDS, Content, Export, Format
 from megatron_ptune.formats.prompt_text import as_template, placed_parts
 from megatron_ptune.formats.usage import USAGE, json_file, usage_of
 from megatron_ptune.model.families import is_transformers
@@ -35,6 +35,10 @@ class HuggingFaceFormat(Format):
     def unsupported_reason(self, task: TaskSpec, architecture: Architecture) -> str | None:
         if task.depth not in (None, "input"):
             return INPUTS_ONLY
+        if task.depth and architecture.layers_read_ids:
+            return READS_IDS
+        if task.depth and architecture.head_bias and architecture.generic:
+            return "the backbone's head has a bias, which added tokens lack. Export it as peft"
         if task.tokenizer is not None:
             return "it was tuned with another tokenizer than its archive's. Export its own archive"
         if not (is_transformers(architecture) or equivalent_config(architecture)):
@@ -85,7 +89,8 @@ def _config(export: Export, vocab_size: int) -> dict[str, Any]:
     config = dict(own if is_transformers(architecture) else equivalent_config(architecture) or {})
     config |= {"vocab_size": vocab_size, "tie_word_embeddings": False}
     config = {key: x for key, x in config.items() if key not in ("auto_map", "quantization_config")}
-    config["architectures"] = [CLASSES[config["model_type"]]]
+    generic = architecture.generic
+    config["architectures"] = [generic.class_name if generic else CLASSES[config["model_type"]]]
     if architecture.has_encoder:
         config["scale_decoder_outputs"] = False  # the head's weights have the scale
     return config
@@ -136,7 +141,12 @@ def _weight_files(export: Export, tokens: AddedTokens, family: str) -> dict[str,
     rows = np.pad(prompts, ((tokens.first_id - architecture.vocab_size, 0), (0, 0)))
     weights = export.checked_weights()
     weights.keeps_centering = is_transformers(architecture)
-    return safetensors_files(hf_tensors(weights, architecture, family, torch.tensor(rows)))
+    tensors = hf_tensors(weights, architecture, family, torch.tensor(rows))
+    if architecture.generic:
+        from megatron_ptune.formats.converters.hf.generic_weights import as_published
+
+        tensors = as_published(tensors, export.backbone)
+    return safetensors_files(tensors)
 
 
 FORMATS.register("hf", HuggingFaceFormat())

@@ -10,10 +10,12 @@ from megatron_ptune.config.specs.prompt import EMBEDDINGS, Prompt, layer_name
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.tokenization.chat_template import may_start_with_bos
 from megatron_ptune.formats.converters.peft.folder import WEIGHTS, AdapterFolder
+from megatron_ptune.formats.format import READS_IDS
 from megatron_ptune.utils.errors import UserError
 
 KEY = "prompt_embeddings"
 _OTHER_KEYS = "our keys for GPT-NeoX lack a bias that PEFT's prefixes have. Use prompt-tuning"
+_UNEVEN_KEYS = "PEFT holds this backbone's keys in another form than we do. Use a LoRA"
 _NO_STATES = "PEFT's prefixes have no state for recurrent layers. Use prompt-tuning"
 
 
@@ -26,6 +28,10 @@ def why_no_prompt(task: TaskSpec, architecture: Architecture) -> str | None:
         return _OTHER_KEYS
     if task.depth != "input" and architecture.recurrences:
         return _NO_STATES
+    if task.depth != "input" and architecture.generic and not architecture.generic.caches_keys:
+        return _UNEVEN_KEYS
+    if architecture.layers_read_ids:
+        return READS_IDS
     window = min(architecture.windows, default=row_format.max_seq_length)
     if task.global_keys and window < row_format.max_seq_length:
         return (
@@ -63,6 +69,8 @@ def _prefix(
         raise UserError(f"{folder.path} cannot be imported: {_OTHER_KEYS}.")
     if architecture.recurrences:
         raise UserError(f"{folder.path} cannot be imported: {_NO_STATES}.")
+    if architecture.generic and not architecture.generic.caches_keys:
+        raise UserError(f"{folder.path} cannot be imported: {_UNEVEN_KEYS}.")
     count = (
         folder.settings.get("num_layers") or architecture.encoder_layers or architecture.num_layers
     )
