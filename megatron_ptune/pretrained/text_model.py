@@ -10,6 +10,7 @@ from megatron_ptune.pretrained.renamed_weights import RenamedWeights
 TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "llava": "llama",
     "llava_next": "llama",
     "mistral3": "mistral",
@@ -40,7 +41,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any] | None:
         return None
     inner = {"model_type": TEXT_TYPES[kind]} | inner
     inner = _USUAL_SIZES.get(str(inner["model_type"]), {}) | inner
-    if config.get("tie_word_embeddings", kind in ("gemma3", "gemma4", "mistral3")):
+    if config.get("tie_word_embeddings", kind.startswith(("gemma", "mistral3"))):
         inner["tie_word_embeddings"] = True
     return inner | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
 

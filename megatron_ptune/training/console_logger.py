@@ -97,6 +97,8 @@ def _routines(plan: RunPlan, kernels: KernelChoice, train_step: TrainStep) -> It
     model = train_step.runner.model
     matmul = "Transformer Engine" if model.stage.runtime.uses_te else kernels.matmul
     weights = plan.kernels.weight_format
+    if generic := plan.backbone.architecture.generic:
+        yield f"transformers' {generic.class_name}"
     yield f"{'FP8' if weights.fp8 else matmul} matmul"
     if weights.quantization:
         yield f"{weights.quantization} weights"

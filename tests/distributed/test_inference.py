@@ -27,6 +27,7 @@ OPTIONS = {
 }
 CHOICES = ["model.task_templates.0.choices=[fruit, animal, tool]"]
 MODELS = ["gpt2", "flan-t5", "deep-t5", "deep-qwen2-3to1", "deep-qwen3-moe", "deep-qwen3_5"]
+MODELS += ["deep-any-gemma4_text", "deep-any-gpt_oss"]
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,7 @@ def results(world, tmp_path):
         ("deep-qwen3_5", "beams", "pp"),
         ("flan-t5", "beams", "tp"),
         ("gpt2", "drafted", "pp"),
+        ("deep-any-gemma4_text", "beams", "tp"),
         ("deep-qwen2-3to1", "drafted", "tp"),
     ),
 )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.any_decoder import NAMED
 from tests.support.models import VARIANTS
 from tests.support.parity import Case, assert_same_run
 from tests.support.suites import nightly_except
@@ -39,7 +40,21 @@ FEEDBACK_CASES = [
     Case("llama3", "lora-reward", (2, 1, 2)),
     Case("flan-t5", "lora-reward", (1, 2, 2), {"micro_batch_size": 1}),
 ]
+GENERIC_CASES = [
+    Case("any-gemma4_text", "lora-passages", (2, 2, 1)),
+    Case("any-gemma4_text", "table", (2, 2, 1)),
+    Case("any-gpt_oss", "deep-lora", (2, 2, 1)),
+    Case("any-deepseek_v3", "deep-lora", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
+]
 CASES = [
+    *GENERIC_CASES,
+    *(
+        Case(f"any-{model}", method, layout)
+        for model in NAMED
+        for method, layout in (("deep-lora", (2, 1, 1)), ("tpmlp", (2, 2, 1)), ("lora", (1, 2, 1)))
+    ),
+    *(Case("any-olmo3", x, (2, 2, 1)) for x in ("lora-pairs", "lora-reward", "deep-taught")),
+    Case("any-glm4_moe", "deep-lora", (4, 1, 1)),
     *PAIRWISE_CASES,
     *ADAPTER_CASES,
     *FEEDBACK_CASES,
@@ -100,6 +115,7 @@ CASES = [
 # One for each kind of backbone, method and optimiser. The others run nightly.
 ON_EVERY_CHANGE = [
     *(case for case in PAIRWISE_CASES if case.ranks > 1),
+    *GENERIC_CASES,
     *ADAPTER_CASES,
     *FEEDBACK_CASES,
     Case("llama3", "table", (2, 2, 1)),

@@ -7,19 +7,23 @@ import pytest
 import torch
 import transformers
 from compressed_tensors import ModelCompressor
+from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file, save_file
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.kernels.linear.quantized import QuantizedRows
 from megatron_ptune.kernels.linear.row_sums import RowTable
 from megatron_ptune.model.layers.tensor_parallel import ExpertLinear, FrozenLinear
 from megatron_ptune.training.check.memory import estimate_memory
+from tests.support.any_decoder import assert_gradients_equal, load_eager
+from tests.support.engines import exported
 from tests.support.megatron import outputs, stage_of
 from tests.support.models import edit_config, edit_weights, load_reference, write_model
-from tests.support.published import in_block_fp8
-from tests.support.runs import make_config, make_plan, records, relative_error
+from tests.support.published import in_block_fp8, in_integers, in_mxfp4
+from tests.support.runs import LORA, make_config, make_plan, records, relative_error
 
 IDS = torch.arange(5, 25)
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -204,7 +208,10 @@ def test_scales_that_are_stored_as_exponents(source, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "gptq"}, "quant_method: 'gptq'"),
+        ({"quant_method": "hqq"}, "quant_method: 'hqq'"),
+        ({"quant_method": "gptq", "bits": 3}, "bits: 3"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "awq", "version": "GEMV"}, "'gemv'"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
         ({"quant_method": "compressed-tensors", "format": "dense"}, "format: 'dense'"),
@@ -214,3 +221,58 @@ def test_other_forms_are_refused_by_name(copy_of, settings, named):
     edit_config(folder := copy_of("llama3"), quantization_config=settings)
     with pytest.raises(UserError, match=named):
         load(backbone=folder)
+
+
+def with_reference(backbone, folder, quantize):
+    """Returns a quantised copy, and transformers' model with the values that its codes have."""
+    packed, plain = (shutil.copytree(backbone, folder / name) for name in ("packed", "plain"))
+    edit_weights(plain, quantize(packed))
+    return packed, plain
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama3", {"method": "gptq"}),
+        ("llama3", {"method": "gptq", "bits": 8, "packing": "gptq_v2"}),
+        ("llama3", {"method": "awq", "group_size": 4}),
+        ("gpt2", {"method": "gptq", "is_shuffled": True}),
+        ("any-olmo3", {"method": "gptq", "is_shuffled": True}),
+        ("any-glm4_moe", {"method": "awq"}),
+    ],
+)
+def test_gptq_and_awq_stay_in_their_codes(tiny, tmp_path, name, settings):
+    backbone = write_model(tmp_path / "wide", name, **SIZES) if name == "llama3" else tiny(name)
+    packed, plain = with_reference(backbone, tmp_path, lambda x: in_integers(x, **settings))
+    assert error_of(packed, load_eager(plain)) < 1e-4
+    assert_stays_small(packed, settings.get("bits", 4))
+
+
+def test_awq_is_read_as_compressed_tensors_converts_it(source, tmp_path):
+    packed = shutil.copytree(source, tmp_path / "packed")
+    in_integers(packed, "awq")
+    converter, converted = AutoAWQConverter(group_size=8), shutil.copytree(packed, tmp_path / "ct")
+    tensors = converter.process(load_file(packed / "model.safetensors"))
+    save_file({k: x.contiguous() for k, x in tensors.items()}, converted / "model.safetensors")
+    edit_config(
+        converted, quantization_config=converter.update_config(None).model_dump(mode="json")
+    )
+    ours, theirs = (outputs(stage_of(folder), IDS) for folder in (packed, converted))
+    assert relative_error(ours, theirs) < 1e-6
+
+
+def test_a_gptq_checkpoint_without_its_scales_is_refused(source, tmp_path):
+    in_integers(packed := shutil.copytree(source, tmp_path / "packed"), "gptq")
+    edit_weights(packed, {"model.layers.0.mlp.up_proj.scales": None})
+    with pytest.raises(UserError, match=r"up_proj\.weight does not fit its quantization_config"):
+        load(backbone=packed)
+
+
+def test_mxfp4_experts_stay_in_their_codes_train_and_export(tmp_path):
+    backbone = write_model(tmp_path / "whole", "any-gpt_oss", intermediate_size=64)
+    packed, plain = with_reference(backbone, tmp_path, in_mxfp4)
+    assert_gradients_equal(tmp_path / "step", packed, {"model.lora": LORA["model.lora"]}, plain)
+    experts = [x for x in stage_of(packed).modules() if isinstance(x, ExpertLinear)]
+    assert {2 * x.matrix.rows.codes.nbytes / x.weight.numel() for x in experts} == {1}
+    unchanged = train(make_config(tmp_path, packed, LORA | {"model.optim.lr": 1e-12}))
+    assert error_of(packed, load_eager(exported(unchanged, tmp_path / "hf"))) < 1e-4

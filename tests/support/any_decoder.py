@@ -28,6 +28,16 @@ from tests.support.tokenizers import write_tokenizer
 
 # The others are read by a family of our own, or as their text model.
 TYPES = sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - {*FAMILIES, *TEXT_TYPES, "gpt-sw3"})
+NAMED = [
+    "gemma4_text",
+    "gpt_oss",
+    "glm4",
+    "glm4_moe",
+    "deepseek_v3",
+    "olmo3",
+    "ministral3",
+    "cohere2",
+]
 TOLERANCE = 1e-4
 VOCAB_SIZE = 367
 
@@ -86,6 +96,8 @@ def write_any(folder, model_type, **changes):
         if tensor.is_floating_point() and tensor.ndim:
             is_gain = "norm" in key or (tensor.ndim == 1 and "bias" not in key)
             tensor.copy_(0.2 * torch.randn(tensor.shape, generator=generator) + is_gain)
+            if "q_norm" in key and model_type.startswith("gemma4"):  # which scales no score
+                tensor *= 0.3
     with redirect_stderr(io.StringIO()):
         model.save_pretrained(folder)
     write_tokenizer(folder, "tokenizer.json")
@@ -177,12 +189,12 @@ def _put_prefix(model, arrays, length):
     model.config._attn_implementation = "prefixed"
 
 
-def assert_greedy_equals(backbone, reference=None, overrides=()):
+def assert_greedy_equals(backbone, model=None):
     texts = ["the old cat is", "the old cat was a", "a"]
-    ours = load(backbone=backbone, overrides=list(overrides)).generate(
+    ours = load(backbone=backbone).generate(
         texts, tokens_to_generate=10, min_tokens_to_generate=0, compute_logprob=True
     )
-    model = load_eager(reference or backbone)
+    model = model or load_eager(backbone)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(backbone)
     for text, result in zip(texts, ours, strict=True):
         ids = torch.tensor([[*tokenizer.encode(text), *result.tokens]])

@@ -172,10 +172,14 @@ _SLIM = {
 def write_model(folder, name, seed=0, **changes):
     """With `slim-` before the name it has fewer layers and heads, for Triton's slow interpreter.
 
-    With `sharp-`, layer 1 has large attention logits.
+    With `sharp-`, layer 1 has large attention logits. `any-` stands before any causal model type.
     """
     import transformers
 
+    if name.startswith("any-"):
+        from tests.support.any_decoder import write_any
+
+        return write_any(folder, name.removeprefix("any-"), **changes)
     is_slim, name = name.startswith("slim-"), name.removeprefix("slim-")
     is_sharp, name = name.startswith("sharp-"), name.removeprefix("sharp-")
     family, tokenizer_kind, settings = (MODELS | VARIANTS | FEW_KEY_HEADS | READERS)[name]

@@ -66,6 +66,8 @@ def load_prompted_stage(
     layers = placement.stages[world.pipeline.rank]
     stage, fingerprint = load_stage(backbone.pretrained, architecture, layers, runtime)
     stage.preload_dense_layers()
+    if architecture.generic:
+        logger.info(f"{backbone.folder.name} runs transformers' {architecture.generic.class_name}")
     strategy = ", ".join(f"{x}={y}" for x, y in backbone.pretrained.decoding_strategy().items())
     if strategy and architecture.generates:
         logger.warning(

@@ -45,9 +45,10 @@ def computing(
 def summing_gradient(states: Tensor, runtime: Runtime) -> Tensor:
     """Returns the same states, whose gradient's terms are summed over TP."""
     group = runtime.world.tensor
-    if group.size == 1:
-        return states
-    return tensor_parallel.copy_to_tensor_model_parallel_region(states, group.handle)
+    if group.size > 1 and states.requires_grad:
+        # On a copy, since a residual branch is given the very same tensor.
+        states.register_hook(lambda x: group.all_reduce_(x.contiguous().clone()))
+    return states
 
 
 class PlannedLinear(nn.Module):
