@@ -18,7 +18,7 @@ INSTALL_EXTRAS := $(addprefix install-,bench dev lint test test-external test-gp
 .PHONY: gpu-check gpu-tests gpu-timings gpu-wheels
 .PHONY: bench bench-predict bench-serve bench-sweep bench-tools bench-data bench-quality tables
 .PHONY: bench-adapters bench-decode bench-distil bench-features bench-long-rows bench-quantization
-.PHONY: bench-feedback-scores bench-feedback-speed
+.PHONY: bench-feedback-scores bench-feedback-speed bench-generic
 
 install: $(VENV)/installed-serve
 
@@ -119,6 +119,9 @@ bench-feedback-speed: install-bench
 
 bench-feedback-scores: install-bench
 	$(BIN)/python -m benchmarks.feedback_scores --data $(DATA) $(ARGS)
+
+bench-generic: install-bench
+	$(BIN)/python -m benchmarks.generic --data $(DATA) $(ARGS)
 
 bench-data: install-bench
 	$(BIN)/python -m benchmarks.data --data $(DATA)/clinc-domain $(ARGS)

@@ -21,6 +21,7 @@ from megatron_ptune.model.layers.attention import BatchAttention
 from megatron_ptune.model.layers.planned import (
     PlannedExperts,
     PlannedLinear,
+    StackedPart,
     computing,
     summing_gradient,
 )
@@ -118,9 +119,10 @@ class GenericStage(Stage):
         for linear in spec.linears:
             if repeats_heads and linear.sublayer == "attention":  # the plan would cut a head
                 linear = replace(linear, split=_WITH_ALL_HEADS.get(linear.split, linear.split))
-            has_bias = layer.get_submodule(linear.path).bias is not None
-            planned = PlannedLinear(linear, has_bias, _widens(layer, linear), self.runtime)
-            set_attribute(layer, linear.path, planned)
+            first, *others = linear.paths
+            set_attribute(layer, first, PlannedLinear(linear, _widens(layer, linear), self.runtime))
+            for path in others:
+                set_attribute(layer, path, StackedPart(path))
         for path, module in dict(layer.named_modules()).items():
             if form is not None and has_stacked_experts(module):
                 set_attribute(layer, path, PlannedExperts(module, spec.mlp, form, self.runtime))
@@ -167,6 +169,6 @@ def _finish(hidden: Tensor) -> NoReturn:
 
 def _widens(layer: nn.Module, linear: LinearSpec) -> bool:
     """An MLP's units may stay in half precision, unless a layer norm would refuse them."""
-    neighbours = layer.get_submodule(linear.path.rpartition(".")[0]).modules()
+    neighbours = layer.get_submodule(linear.paths[0].rpartition(".")[0]).modules()
     has_norm = any(isinstance(module, nn.LayerNorm) for module in neighbours)
-    return has_norm or linear.sublayer != "mlp" or linear.outputs <= linear.inputs
+    return has_norm or linear.sublayer != "mlp" or min(linear.outputs) <= linear.inputs

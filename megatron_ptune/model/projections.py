@@ -79,11 +79,12 @@ def _of_generic(
 ) -> Iterator[Projection]:
     for layer, spec in enumerate(layers):
         for linear in (x for x in spec.linears if x.sublayer is not None):
-            path = f"model.{generic.layers}.{layer}.{linear.path}.linear"
-            name = f"{layer}_{linear.path.replace('.', '_').lower()}"
-            parts = (Part(0, linear.outputs, *weights[f"{path}.weight"]),)
-            is_in_mlp = linear.sublayer == "mlp"
-            yield Projection(name, layer, linear.path, linear.inputs, parts, path, is_in_mlp)
+            path = f"model.{generic.layers}.{layer}.{linear.paths[0]}.linear"
+            for place, module in enumerate(linear.paths):
+                name = f"{layer}_{module.replace('.', '_').lower()}"
+                parts = (Part(place, linear.outputs[place], weights[f"{path}.weight"][place]),)
+                is_in_mlp = linear.sublayer == "mlp"
+                yield Projection(name, layer, module, linear.inputs, parts, path, is_in_mlp)
 
 
 def _linears(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, int, dict[str, int]]]:

@@ -252,7 +252,8 @@ class LayerSpec:
         in_cross = self.cross_attention.parameters(hidden_size) if self.cross_attention else 0
         in_mlp = self.mlp.parameters(hidden_size, active=active)
         if self.linears:
-            return sum(x.inputs * x.outputs for x in self.linears) + in_mlp * bool(self.mlp.experts)
+            in_experts = in_mlp if self.mlp.experts else 0
+            return in_experts + sum(x.inputs * sum(x.outputs) for x in self.linears)
         return self.mixer.parameters(hidden_size) + in_cross + in_mlp
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+Sublayer = Literal["attention", "mlp"]
+
 LinearSplit = Literal["column", "gathered", "row", "scattered"]
 """How TP divides a linear. `column` and `gathered` divide its outputs, which the latter joins
 again. `row` and `scattered` divide its inputs, which the latter is given whole."""
@@ -10,14 +12,15 @@ again. `row` and `scattered` divide its inputs, which the latter is given whole.
 
 @dataclass(frozen=True, kw_only=True)
 class LinearSpec:
-    """One linear module of a layer."""
+    """A layer's linear module, or several that read the same tensor and are multiplied as one."""
 
-    path: str
-    """Its path in the layer."""
+    paths: tuple[str, ...]
+    """Their paths in the layer, in the order in which they are called."""
     inputs: int
-    outputs: int
+    outputs: tuple[int, ...]
+    has_bias: bool
     split: LinearSplit | None
-    sublayer: Literal["attention", "mlp"] | None
+    sublayer: Sublayer | None
     """None for an expert's, which sees only some tokens and takes no adapter."""
 
     @property
@@ -25,13 +28,16 @@ class LinearSpec:
         return self.split in ("row", "scattered")
 
     @property
-    def split_width(self) -> int:
-        return self.inputs if self.splits_inputs else self.outputs
+    def split_widths(self) -> tuple[int, ...]:
+        """The sizes that TP must divide."""
+        return (self.inputs,) if self.splits_inputs else self.outputs if self.split else ()
 
     def per_rank(self, ranks: int) -> "LinearSpec":
         if self.splits_inputs:
             return replace(self, inputs=self.inputs // ranks)
-        return replace(self, outputs=self.outputs // ranks) if self.split else self
+        return (
+            replace(self, outputs=tuple(x // ranks for x in self.outputs)) if self.split else self
+        )
 
 
 class ExpertsForm(NamedTuple):

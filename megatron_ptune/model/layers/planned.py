@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,14 @@ from megatron_ptune.model.runtime import Runtime
 from megatron_ptune.parallel.megatron_core import tensor_parallel
 from megatron_ptune.pretrained.transformers_model import attending_with
 
-_adapters: ContextVar[BatchAdapters | None] = ContextVar("adapters")
+
+class _LayerCall(NamedTuple):
+    adapters: BatchAdapters | None
+    waiting: dict[str, Tensor]
+    """The outputs of stacked linears that are yet to be called, by their paths."""
+
+
+_call: ContextVar[_LayerCall] = ContextVar("call")
 
 
 @contextmanager
@@ -34,12 +41,12 @@ def computing(
     layer: int, spec: AttentionSpec, attention: BatchAttention, runtime: Runtime
 ) -> Iterator[None]:
     """Gives a layer's modules their microbatch, which transformers' code does not hand on."""
-    token = _adapters.set(attention.adapters)
+    token = _call.set(_LayerCall(attention.adapters, {}))
     try:
         with attending_with(partial(_attend, layer, spec, attention, runtime)):
             yield
     finally:
-        _adapters.reset(token)
+        _call.reset(token)
 
 
 def summing_gradient(states: Tensor, runtime: Runtime) -> Tensor:
@@ -52,33 +59,59 @@ def summing_gradient(states: Tensor, runtime: Runtime) -> Tensor:
 
 
 class PlannedLinear(nn.Module):
-    """A frozen linear that is divided as the model's plan says, and takes adapters."""
+    """A frozen linear that is divided as the model's plan says, and takes adapters.
 
-    def __init__(self, spec: LinearSpec, has_bias: bool, widens: bool, runtime: Runtime) -> None:
+    It stands for the first of a stack's modules, and leaves the others' outputs to `StackedPart`s.
+    """
+
+    def __init__(self, spec: LinearSpec, widens: bool, runtime: Runtime) -> None:
         """With `widens`, its outputs are in float32, as all else in transformers' layers is."""
         super().__init__()
-        self._runtime, self._widens = runtime, widens
+        self.spec, self._runtime = spec, runtime
+        self._widens = widens and runtime.dtype != torch.float32
         self._split = spec.split if runtime.world.tensor.size > 1 else None
-        self.inputs, self.outputs = Share.even(spec.inputs, 0, 1), Share.even(spec.outputs, 0, 1)
+        self.inputs = Share.even(spec.inputs, 0, 1)
+        self.outputs = [Share.even(size, 0, 1) for size in spec.outputs]
         self.linear: ColumnLinear | RowLinear
         if spec.splits_inputs:
             self.inputs = runtime.share_of(spec.inputs)
-            self.linear = RowLinear(self.inputs, spec.outputs, has_bias, runtime)
+            self.linear = RowLinear(self.inputs, sum(spec.outputs), spec.has_bias, runtime)
         else:
-            self.outputs = runtime.share_of(spec.outputs) if spec.split else self.outputs
-            self.linear = ColumnLinear(spec.inputs, [self.outputs], has_bias, runtime)
+            self.outputs = list(map(runtime.share_of, spec.outputs)) if spec.split else self.outputs
+            self.linear = ColumnLinear(spec.inputs, self.outputs, spec.has_bias, runtime)
+        self._sizes = [share.size for share in self.outputs]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        runtime, tokens = self._runtime, inputs.reshape(-1, inputs.shape[-1])
+        runtime, call, tokens = self._runtime, _call.get(), inputs.flatten(0, -2)
         if self._split == "scattered":
             tokens = _own(tokens, self.inputs).contiguous()
-        outputs = self.linear(tokens.to(runtime.dtype), _adapters.get())
-        if self._split == "gathered":
-            outputs = _gathered(outputs, runtime)
-        elif self._split in ("row", "scattered"):
+        if runtime.dtype != tokens.dtype:
+            tokens = tokens.to(runtime.dtype)
+        outputs = self.linear(tokens, call.adapters)
+        if self._split in ("row", "scattered"):
             outputs = summing_gradient(outputs, runtime)
+        if self._widens:
+            outputs = outputs.float()
         outputs = outputs.view(*inputs.shape[:-1], outputs.shape[1])
-        return outputs.float() if self._widens else outputs
+        if len(self._sizes) == 1 and self._split != "gathered":
+            return outputs
+        for path, part in zip(
+            self.spec.paths, outputs.split_with_sizes(self._sizes, -1), strict=True
+        ):
+            part = part.contiguous()
+            call.waiting[path] = _gathered(part, runtime) if self._split == "gathered" else part
+        return call.waiting.pop(self.spec.paths[0])
+
+
+class StackedPart(nn.Module):
+    """A linear whose outputs a `PlannedLinear` has just made, from the same inputs."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+
+    def forward(self, _: Tensor) -> Tensor:
+        return _call.get().waiting.pop(self._path)
 
 
 class PlannedExperts(nn.Module):
@@ -131,26 +164,21 @@ def _attend(
 
     Each TP rank attends with its own heads, even where the plan has given it all of them.
     """
-    group, value_size = runtime.world.tensor, value.shape[3]
-    queries, keys, values = (_padded(x[0].transpose(0, 1), spec) for x in (query, key, value))
-    keys_values, split = torch.stack([keys, values], dim=1), spec.split(group.size)
+    group, size, value_size = runtime.world.tensor, spec.head_size, value.shape[3]
+    if key.shape[3] != value_size:  # as in latent attention, and the kernels take one size
+        query, key, value = (F.pad(x, (0, size - x.shape[3])) for x in (query, key, value))
+    queries, keys_values = query[0].transpose(0, 1), torch.cat([key, value]).permute(2, 0, 1, 3)
     has_all = group.size > 1 and queries.shape[1] == spec.heads
     if has_all:
-        queries = _own(queries, split.queries(group.rank))
-        keys_values = _own(keys_values, split.keys(group.rank), dim=2)
-    sinks = None if s_aux is None else _own(s_aux, split.queries(group.rank), dim=0)
+        queries = group.shard(queries, 1)
+        keys_values = _own(keys_values, spec.split(group.size).keys(group.rank), dim=2)
+    sinks = None if s_aux is None else group.shard(s_aux, 0)
     queries, keys_values = (x.to(runtime.dtype).contiguous() for x in (queries, keys_values))
     outputs = attention.forward(layer, queries, keys_values, sinks)
     if has_all:
         outputs = _gathered(outputs, runtime)
-    outputs = outputs.view(1, len(outputs), -1, spec.head_size)
-    return outputs[..., :value_size].contiguous(), None
-
-
-def _padded(heads: Tensor, spec: AttentionSpec) -> Tensor:
-    """Latent attention's values are shorter than its keys, and the kernels take one size."""
-    spare = spec.head_size - heads.shape[2]
-    return F.pad(heads, (0, spare)) if spare else heads
+    outputs = outputs.view(1, -1, outputs.shape[1] // size, size)
+    return outputs if value_size == size else outputs[..., :value_size].contiguous(), None
 
 
 def _own(whole: Tensor, share: Share, dim: int = 1) -> Tensor:

@@ -129,11 +129,7 @@ def _stand_in_stage(architecture: Architecture, layers: range, world: World) -> 
     module: Any
     for name, module in stage.model.named_modules():
         if isinstance(module, PlannedLinear):
-            linear: Any = module.linear
-            linear.matrix = StandInMatrix(name, [module.outputs], module.inputs, device)
-            if linear.bias is not None:
-                bias = stand_in(f"{name}.bias", [module.outputs.whole], device)
-                linear.bias = _own(bias, module.outputs)
+            _set_linear(module, name.removesuffix(module.spec.paths[0]), device)
         elif isinstance(module, PlannedExperts):
             assert architecture.generic.experts is not None
             first, hidden = architecture.generic.experts.first, Share.even(module.width, 0, 1)
@@ -141,6 +137,21 @@ def _stand_in_stage(architecture: Architecture, layers: range, world: World) -> 
             down = StandInMatrix(f"{name}.down_proj", [hidden], module.units, device)
             _set_experts(module.down, down)
     return stage
+
+
+def _set_linear(module: PlannedLinear, layer: str, device: torch.device) -> None:
+    parts = list(zip((layer + path for path in module.spec.paths), module.outputs, strict=True))
+    matrices = [StandInMatrix(name, [share], module.inputs, device) for name, share in parts]
+
+    def stacked(inputs: Tensor, bias: Tensor | None) -> Tensor:
+        outputs = torch.cat([matrix(inputs) for matrix in matrices], dim=1)
+        return outputs if bias is None else outputs + bias
+
+    linear: Any = module.linear
+    linear.matrix = stacked
+    if module.spec.has_bias:
+        biases = [_own(stand_in(f"{name}.bias", [x.whole], device), x) for name, x in parts]
+        linear.bias = torch.nn.Parameter(torch.cat(biases), requires_grad=False)
 
 
 def _set_experts(linear: Any, matrix: StandInMatrix) -> None:

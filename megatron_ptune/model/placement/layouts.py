@@ -99,7 +99,7 @@ def _plan_problems(
 ) -> Iterator[str]:
     """Yields why transformers' own layers cannot be divided like that."""
     ranks, attentions = layout.tensor, architecture.attentions.values()
-    widths = {x.split_width for layer in architecture.layers for x in layer.linears if x.split}
+    widths = {n for layer in architecture.layers for x in layer.linears for n in x.split_widths}
     widths |= {spec.heads for spec in attentions}
     widths |= {spec.key_heads for spec in attentions if not spec.split(ranks).is_possible}
     if ranks > 1 and not generic.has_tensor_plan:

@@ -1,5 +1,7 @@
 """The generic family: any other decoder that transformers has, with transformers' own layers."""
 
+from itertools import product
+
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.generic import GenericSpec
 from megatron_ptune.model.families.family import Family, TensorSource, WeightMap, embedding_and_head
@@ -23,9 +25,11 @@ def weight_map(architecture: Architecture) -> WeightMap:
     weights["head_bias.weight"] = [TensorSource(f"{generic.head}.bias")]
     weights |= {f"model.{key}": [TensorSource(key)] for key in generic.weights}
     for number, layer in enumerate(architecture.layers):
-        for path in (f"{generic.layers}.{number}.{linear.path}" for linear in layer.linears):
-            for kind in ("weight", "bias"):
-                weights[f"model.{path}.linear.{kind}"] = [TensorSource(f"{path}.{kind}")]
+        for linear, kind in product(layer.linears, ("weight", "bias")):
+            paths = [f"{generic.layers}.{number}.{path}" for path in linear.paths]
+            weights[f"model.{paths[0]}.linear.{kind}"] = [
+                TensorSource(f"{x}.{kind}") for x in paths
+            ]
     if architecture.experts is not None:
         weights |= _experts(generic, architecture.experts.count)
     return weights

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -18,7 +19,13 @@ from megatron_ptune.config.specs.architecture import (
     MlpSpec,
     NormSpec,
 )
-from megatron_ptune.config.specs.generic import ExpertsForm, GenericSpec, LinearSpec, LinearSplit
+from megatron_ptune.config.specs.generic import (
+    ExpertsForm,
+    GenericSpec,
+    LinearSpec,
+    LinearSplit,
+    Sublayer,
+)
 from megatron_ptune.model.families.generic.stand_ins import give_stand_ins
 from megatron_ptune.model.families.generic.tracing import Trace, UnfitError
 from megatron_ptune.model.families.settings import Settings
@@ -37,6 +44,8 @@ _SPLITS: dict[str | None, LinearSplit | None] = {
 }
 # An implementation's name may be that of a repository, whose code transformers would run.
 _UNUSED_KEY = re.compile(r"_.*|.*_implementation.*|auto_map|quantization_config")
+_ROUTER = re.compile(r"\b(\w*router|gate|\w+expert_gate)\b")
+_EXPERT = re.compile(r"\bexperts\.")
 _SIZE_KEY = re.compile(r"(num|n)_\w*(layers?|heads|experts)|\w+_size")
 
 
@@ -169,7 +178,7 @@ def _layer(
     hidden_size = model.get_input_embeddings().embedding_dim
     widths = [x.inputs for x in linears if x.sublayer == "mlp"] or [hidden_size]
     size = next((width for width in widths if width != hidden_size), hidden_size)
-    is_gated = sum(x.outputs for x in linears if x.sublayer == "mlp") >= 2 * size + hidden_size
+    is_gated = sum(sum(x.outputs) for x in linears if x.sublayer == "mlp") >= 2 * size + hidden_size
     mlp = MlpSpec(size=size, activation="silu", gated=is_gated)
     module: Any
     for module in filter(has_stacked_experts, layer.modules()):
@@ -190,19 +199,29 @@ def _linears(
     """Yields a layer's linears. Routers and gates stay transformers' own, in float32."""
     mixer = next(paths[x] for x in layer.children() if attention in x.modules())
     has_experts = any("experts" in path for path, _ in layer.named_modules())
-    for path, linear in layer.named_modules():
-        if type(linear) is not nn.Linear:
-            continue
-        if has_experts and re.search(r"(^|\.)(\w*router|gate|\w+expert_gate)(\.|$)", path):
-            continue
-        is_adapted = trace.sees_each_token(linear) and not re.search(r"\bexperts\.", path)
-        sublayer = "attention" if _is_within(paths[linear], mixer) else "mlp"
+    own: dict[Any, str] = {
+        module: path
+        for path, module in layer.named_modules()
+        if type(module) is nn.Linear and not (has_experts and _ROUTER.search(path))
+    }
+    seen = trace.inputs_by_linear()
+    stacks = defaultdict(list)
+    for linear in dict.fromkeys([*filter(own.__contains__, seen), *own]):
+        sublayer: Sublayer | None = None
+        if linear in seen and not _EXPERT.search(own[linear]):
+            sublayer = "attention" if _is_within(paths[linear], mixer) else "mlp"
+        split = _SPLITS.get(_style(model, paths[linear]))
+        stands_alone = sublayer is None or split in ("row", "scattered")
+        stack = id(linear if stands_alone else seen[linear])
+        stacks[stack, linear.bias is not None, split, sublayer].append(linear)
+    for (_, has_bias, split, sublayer), linears in stacks.items():
         yield LinearSpec(
-            path=path,
-            inputs=linear.in_features,
-            outputs=linear.out_features,
-            split=_SPLITS.get(_style(model, paths[linear])),
-            sublayer=sublayer if is_adapted else None,  # type: ignore[arg-type]
+            paths=tuple(own[linear] for linear in linears),
+            inputs=linears[0].in_features,
+            outputs=tuple(linear.out_features for linear in linears),
+            has_bias=has_bias,
+            split=split,
+            sublayer=sublayer,
         )
 
 

@@ -1,6 +1,5 @@
 """What a pass through transformers' model shows of its attention, its layers and its two ends."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -58,20 +57,22 @@ class Trace(TorchFunctionMode):
         self._model, self._layer = model, None
         self._window_of = cache(partial(_window_of, length=min(max_positions, _LONGEST_MASK)))
         self._keys: list[Tensor] = []
-        self._tokens_seen: Counter[nn.Module] = Counter()
+        self._inputs: dict[nn.Module, list[Tensor]] = {}
         self._ids = torch.arange(_TOKENS)[None]
         with ExitStack() as hooks:
             for number, layer in enumerate(layers):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(self._enter, number)))
                 hooks.enter_context(layer.register_forward_hook(self._leave))
             for linear in (x for x in layers.modules() if isinstance(x, nn.Linear)):
-                hooks.enter_context(linear.register_forward_pre_hook(self._count))
+                hooks.enter_context(linear.register_forward_pre_hook(self._note_inputs))
             self._probe_head()
         if missing := set(range(len(layers))) - self.attentions.keys():
             raise UnfitError(f"its layer {min(missing)} does not use the attention interface")
 
-    def sees_each_token(self, linear: nn.Module) -> bool:
-        return self._tokens_seen[linear] == _TOKENS
+    def inputs_by_linear(self) -> dict[nn.Module, Tensor]:
+        """Returns those of the linears that see each token once, in the order of their calls."""
+        once = {linear: calls[0] for linear, calls in self._inputs.items() if len(calls) == 1}
+        return {linear: x for linear, x in once.items() if x.shape[:-1].numel() == _TOKENS}
 
     def embedding_scale(self) -> float:
         table = self._model.get_input_embeddings()
@@ -114,8 +115,8 @@ class Trace(TorchFunctionMode):
         self._layer = None
         self.layer_results = len(results) if isinstance(results, tuple) else None
 
-    def _count(self, linear: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        self._tokens_seen[linear] += arguments[0].shape[:-1].numel()
+    def _note_inputs(self, linear: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        self._inputs.setdefault(linear, []).append(arguments[0])
 
     def _attend(
         self,
