@@ -16,6 +16,8 @@ def gpu_check() -> str:
         results = read(_TIMINGS)
         # Users' steps are for the manual, and single kernels for the check's own report.
         steps = [case for case in results["cases"] if case["kind"] != ATTENTION]
+        if not all("busy_share" in case for case in steps if case["kind"] == BESIDE_PEFT):
+            steps = [case | {"busy_share": None} for case in steps]  # no column has gaps
         parts = [timings_tables(results | {"cases": steps}), source_line(_TIMINGS)]
     log = OutcomeLog(markdown.RESULTS / "gpu_tests.jsonl")
     if (source := log.source()) is not None:

@@ -52,6 +52,14 @@ def sweep() -> str:
     )
 
 
+def generic() -> str:
+    rows = []
+    for case in read("generic")["cases"]:
+        ours, own, peft = (case[f"{side}_seconds"] for side in ("generic", "own", "peft"))
+        rows.append([case["name"], f"{own / ours:.0%}", f"{peft / ours:.2f}×"])
+    return table("generic", ["Case", "Of our own family's speed", "Against PEFT"], rows)
+
+
 def data() -> str:
     rows = []
     for case in read("data")["cases"]:
@@ -166,6 +174,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "features": features,
     "feedback-scores": feedback_scores,
     "feedback-speed": feedback_speed,
+    "generic": generic,
     "long-answers": long_answers,
     "shared-passages": shared_passages,
     "distilled-document": document,

@@ -1,6 +1,6 @@
 """Exchanges between ranks: tensors on the device's backend, and objects always over gloo."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -55,6 +55,15 @@ class Group:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
+
+    def dealt(self, items: Sequence[T]) -> list[T]:
+        """This rank's items, when they are dealt out in turn."""
+        return list(items[self.rank :: self.size])
+
+    def gather_dealt(self, own: list[T]) -> list[T]:
+        """All ranks' results for the items that they were `dealt`, in the items' order."""
+        by_rank = self.all_gather_object(own)
+        return [by_rank[n % self.size][n // self.size] for n in range(sum(map(len, by_rank)))]
 
     def gather_object(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and an empty list on the others."""

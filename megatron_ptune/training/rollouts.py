@@ -89,7 +89,7 @@ class Rollouts:
     def _sample(self, predictor: Predictor, requests: list[Request]) -> list[Group]:
         """Returns each request's group. One replica samples it, and reads its input once."""
         replicas = predictor.world.data
-        own = requests[replicas.rank :: replicas.size]
+        own = replicas.dealt(requests)
         sizes = [self._builders[x.task or ""].task.options["answers_per_row"] for x in own]
         asked = [[x] if x.input.choices else x.samples(n) for x, n in zip(own, sizes, strict=True)]
         engine = predictor.new_engine(self._limits)
@@ -100,8 +100,7 @@ class Rollouts:
                 groups.append(Group.of_choices(request, next(answers), size))
             else:
                 groups.append(Group.of_samples(list(islice(answers, size))))
-        by_replica = replicas.all_gather_object(groups)
-        return [by_replica[n % replicas.size][n // replicas.size] for n in range(len(requests))]
+        return replicas.gather_dealt(groups)
 
 
 def _sampling(task: TaskSpec) -> TaskSpec:

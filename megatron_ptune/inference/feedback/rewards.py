@@ -50,18 +50,15 @@ class Rewards:
 
     def of(self, answers: Sequence[Scored], ranks: "Group") -> list[float]:
         """Returns each answer's reward. The ranks share the work, and so agree on the result."""
-        own: list[float] | str
+        own, failure = [], None
         with watchdog().timeout_suspended():  # a function has a limit of its own
             try:
-                own = list(map(self._reward, answers[ranks.rank :: ranks.size]))
+                own = list(map(self._reward, ranks.dealt(answers)))
             except UserError as error:
-                own = str(error)
-        by_rank = []
-        for result in ranks.all_gather_object(own):
-            if isinstance(result, str):
-                raise RewardFailedError(result)
-            by_rank.append(result)
-        return [by_rank[n % ranks.size][n // ranks.size] for n in range(len(answers))]
+                failure = str(error)
+        if first := next(filter(None, ranks.all_gather_object(failure)), None):
+            raise RewardFailedError(first)
+        return ranks.gather_dealt(own)
 
     def _reward(self, answer: Scored) -> float:
         example, text = answer.example, answer.sample or ""
