@@ -61,8 +61,12 @@ def decoding(backbone: str, texts: list[str], batch: int, rounds: int) -> dict[s
     theirs = transformers.AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32)
 
     def ours(family: str, number: int) -> None:
-        lengths = dict.fromkeys(["tokens_to_generate", "min_tokens_to_generate"], _NEW_TOKENS)
-        models[family].generate(texts[number * batch :][:batch], max_draft_tokens=0, **lengths)
+        models[family].generate(
+            texts[number * batch :][:batch],
+            tokens_to_generate=_NEW_TOKENS,
+            min_tokens_to_generate=_NEW_TOKENS,
+            max_draft_tokens=0,
+        )
 
     def peer(number: int) -> None:
         inputs = tokenizer(texts[number * batch :][:batch], return_tensors="pt", padding=True)

@@ -18,11 +18,24 @@ def gpu_check() -> str:
         steps = [case for case in results["cases"] if case["kind"] != ATTENTION]
         if not all("busy_share" in case for case in steps if case["kind"] == BESIDE_PEFT):
             steps = [case | {"busy_share": None} for case in steps]  # no column has gaps
-        parts = [timings_tables(results | {"cases": steps}), source_line(_TIMINGS)]
+        parts = [
+            _without_targets(timings_tables(results | {"cases": steps})),
+            source_line(_TIMINGS),
+        ]
     log = OutcomeLog(markdown.RESULTS / "gpu_tests.jsonl")
     if (source := log.source()) is not None:
         parts.append(f"`make gpu-tests` on {source['hardware']}: {log.summary()}.")
     return "\n\n".join(parts)
+
+
+def _without_targets(tables: str) -> str:
+    """Returns the tables without the column of our own targets, which is for developers."""
+    blocks = []
+    for block in tables.split("\n\n"):
+        rows = [line.split("|") for line in block.splitlines()]
+        kept = [number for number, title in enumerate(rows[0]) if title != " Target "]
+        blocks.append("\n".join("|".join(row[number] for number in kept) for row in rows))
+    return "\n\n".join(blocks)
 
 
 def gpu_headlines() -> list[tuple[str, str]]:

@@ -102,7 +102,7 @@ class HuggingFaceModel(Pretrained):
             files = RenamedWeights(files, stored_keys(generic.settings, files))
         if experts is None:
             return files
-        return StackedExperts(files, experts.count, generic and generic.experts)
+        return StackedExperts(files, experts.count, generic.experts if generic else None)
 
     def text_weights(self) -> Weights:
         """Returns its text model's tensors, named and stacked as they were published."""

@@ -25,7 +25,7 @@ class _Place(NamedTuple):
 class StackedExperts:
     """Weights in which each expert has its own tensors, read from a layer's stacked ones."""
 
-    def __init__(self, stored: Weights, experts: int, form: ExpertsForm | None) -> None:
+    def __init__(self, stored: Weights, experts: int, form: ExpertsForm | None = None) -> None:
         self.name, self._stored, self._experts = stored.name, stored, experts
         form = form or _USUAL_FORM
         projections = {form.first: form.parts, "down_proj": ("down_proj",)}

@@ -70,6 +70,10 @@ _GEMMA4 = {
 }
 _OWN = {
     "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "laurel_rank": 4}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 7},
     "youtu": {"pad_token_id": None},  # transformers would zero that token's vector as it loads
     "zaya": {"num_experts_per_tok": 1},

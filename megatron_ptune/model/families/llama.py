@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and what differs only in settings: Mistral, Qwen 2 and 3, Granite and SmolLM."""
+"""Llama 2 and 3, Mistral, Qwen 2 and 3, Granite and SmolLM: they differ only in settings."""
 
 from dataclasses import replace
 from typing import Any

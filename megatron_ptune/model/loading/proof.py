@@ -151,7 +151,7 @@ def _set_linear(module: PlannedLinear, layer: str, device: torch.device) -> None
     linear.matrix = stacked
     if module.spec.has_bias:
         biases = [_own(stand_in(f"{name}.bias", [x.whole], device), x) for name, x in parts]
-        linear.bias = torch.nn.Parameter(torch.cat(biases), requires_grad=False)
+        linear.bias = torch.nn.Parameter(torch.cat([*biases]), requires_grad=False)
 
 
 def _set_experts(linear: Any, matrix: StandInMatrix) -> None:

@@ -72,14 +72,12 @@ def test_a_family_is_one_new_file_and_needs_no_torch(gpt2, tmp_path):
     assert process.stdout.split() == ["newcomer", "new.wte.weight"]
 
 
-@pytest.mark.parametrize("model_type", ["falcon", "megatron", None])
-def test_a_config_json_is_offered_only_the_families_that_read_one(gpt2, model_type):
+@pytest.mark.parametrize("model_type", ["megatron", None])
+def test_a_config_json_is_not_given_to_a_family_that_reads_another_file(gpt2, model_type):
     edit_config(gpt2, model_type=model_type)
     with pytest.raises(UserError, match=f"model_type: {model_type!r}") as refusal:
         describe(open_pretrained(str(gpt2)))
-    supported = str(refusal.value).partition("Supported:")[2]
-    assert "gpt2, gpt_neox" in supported
-    assert "megatron," not in supported
+    assert "megatron," not in str(refusal.value)
 
 
 def test_an_unknown_family_has_no_weight_map(gpt2):

@@ -28,6 +28,7 @@ from megatron_ptune.config.specs.generic import (
 )
 from megatron_ptune.model.families.generic.stand_ins import give_stand_ins
 from megatron_ptune.model.families.generic.tracing import Trace, UnfitError
+from megatron_ptune.model.families.rope import FULL, SLIDING
 from megatron_ptune.model.families.settings import Settings
 from megatron_ptune.pretrained.protocol import Pretrained
 from megatron_ptune.pretrained.transformers_model import config_of, empty_model, has_stacked_experts
@@ -51,7 +52,7 @@ _SIZE_KEY = re.compile(r"(num|n)_\w*(layers?|heads|experts)|\w+_size")
 
 def describe(pretrained: Pretrained) -> Architecture:
     """Returns a decoder's architecture, or refuses it with the reason."""
-    settings, model_type = Settings(pretrained), pretrained.model_type
+    settings, model_type = Settings(pretrained), str(pretrained.model_type)
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         hint = (
             f"transformers {transformers.__version__} has no such decoder, and a checkpoint's own "
@@ -98,6 +99,8 @@ def _architecture(settings: str, class_name: str) -> Architecture:
         raise UnfitError("its head is no linear with the shape of its embedding")
     lists = (x for x in model.modules() if isinstance(x, nn.ModuleList))
     layers = max(lists, key=lambda x: sum(parameter.numel() for parameter in x.parameters()))
+    if not any(type(module) is nn.Linear for module in layers.modules()):
+        raise UnfitError("its layers have no plain linears")
     is_tied, max_positions = head.weight is embedding.weight, _max_positions(model.config)
     give_stand_ins(model, torch.device("cpu"))
     trace = Trace(model, layers, max_positions)
@@ -150,10 +153,10 @@ def _check_config(config: Any) -> None:
     """Refuses what need not be built to be known. RWKV would fetch a kernel from the hub."""
     if not hasattr(config, "num_attention_heads"):
         raise UnfitError("it has no attention heads")
-    mixers = set(getattr(config, "layer_types", None) or ())
-    if any(re.search("linear|conv|mamba|hybrid", x) for x in mixers):
-        raise UnfitError("it has recurrent or convolutional layers")
-    if config.is_encoder_decoder or config.get_text_config() is not config:
+    # Sparse attention may differ from the plain kind only on rows that no proof reaches.
+    for kind in sorted(set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}):
+        raise UnfitError(f"it has layers of the type {kind}, which is not implemented")
+    if config.is_encoder_decoder or config.sub_configs:
         raise UnfitError("it is more than a decoder of text")
 
 
@@ -173,8 +176,6 @@ def _layer(
     model: Any, paths: dict[nn.Module, str], layer: nn.Module, number: int, trace: Trace
 ) -> LayerSpec:
     linears = tuple(_linears(model, paths, layer, trace.attention_modules[number], trace))
-    if not any(linear.sublayer for linear in linears):
-        raise UnfitError("its layers have no plain linears")
     hidden_size = model.get_input_embeddings().embedding_dim
     widths = [x.inputs for x in linears if x.sublayer == "mlp"] or [hidden_size]
     size = next((width for width in widths if width != hidden_size), hidden_size)
@@ -205,7 +206,7 @@ def _linears(
         if type(module) is nn.Linear and not (has_experts and _ROUTER.search(path))
     }
     seen = trace.inputs_by_linear()
-    stacks = defaultdict(list)
+    stacks: dict[Any, list[Any]] = defaultdict(list)
     for linear in dict.fromkeys([*filter(own.__contains__, seen), *own]):
         sublayer: Sublayer | None = None
         if linear in seen and not _EXPERT.search(own[linear]):

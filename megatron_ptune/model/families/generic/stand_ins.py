@@ -63,7 +63,7 @@ def give_stand_ins(model: nn.Module, device: torch.device) -> None:
     for name, module in model.named_modules():
         if type(module) is nn.Linear and module.weight is not None:
             matrix = StandInMatrix.whole(name, module.out_features, module.in_features, device)
-            module.forward = partial(matrix, bias=module.bias)
+            module.forward = partial(matrix, bias=module.bias)  # type: ignore[method-assign]
         elif has_stacked_experts(module):
             module.forward = partial(_alike_experts, name, module)
 

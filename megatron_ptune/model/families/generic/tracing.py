@@ -54,7 +54,8 @@ class Trace(TorchFunctionMode):
         self.layer_results: int | None = None
         self.has_uneven_heads = False
         """Whether some layer's values differ in size from its keys, as in latent attention."""
-        self._model, self._layer = model, None
+        self._model = model
+        self._layer: int | None = None
         self._window_of = cache(partial(_window_of, length=min(max_positions, _LONGEST_MASK)))
         self._keys: list[Tensor] = []
         self._inputs: dict[nn.Module, list[Tensor]] = {}
@@ -127,12 +128,13 @@ class Trace(TorchFunctionMode):
         attention_mask: Any,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        if self._layer != len(self.attentions) or key.shape[2] != _TOKENS:
+        number = len(self.attentions)
+        if self._layer != number or key.shape[2] != _TOKENS:
             raise UnfitError("its layers do not attend once each, to the tokens of the row")
         given = (name for name, x in options.items() if isinstance(x, Tensor))
         if unknown := [name for name in given if name not in _KNOWN_TENSORS]:
             raise UnfitError(f"its attention takes {unknown[0]}, which is not implemented")
-        self.attentions[self._layer] = AttentionSpec(
+        self.attentions[number] = AttentionSpec(
             heads=query.shape[1],
             key_heads=key.shape[1],
             head_size=max(key.shape[3], value.shape[3]),
@@ -142,7 +144,7 @@ class Trace(TorchFunctionMode):
             softcap=options.get("softcap"),
             keys_from=next((n for n, earlier in enumerate(self._keys) if earlier is key), None),
         )
-        self.attention_modules[self._layer] = module
+        self.attention_modules[number] = module
         self.has_uneven_heads |= key.shape != value.shape
         self._keys.append(key)
         return value.new_ones(1, _TOKENS, query.shape[1], value.shape[3]), None
