@@ -16,7 +16,7 @@ def gpu_check() -> str:
         results = read(_TIMINGS)
         # Users' steps are for the manual, and single kernels for the check's own report.
         steps = [case for case in results["cases"] if case["kind"] != ATTENTION]
-        if not all("busy_share" in case for case in steps if case["kind"] == BESIDE_PEFT):
+        if any("busy_not_measured" in case for case in steps):
             steps = [case | {"busy_share": None} for case in steps]  # no column has gaps
         parts = [
             _without_targets(timings_tables(results | {"cases": steps})),

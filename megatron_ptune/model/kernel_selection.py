@@ -12,6 +12,7 @@ import torch
 from megatron_ptune.config.model_section import MatmulName
 from megatron_ptune.config.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.config.specs.execution import KernelChoice, KernelRequest
+from megatron_ptune.config.specs.weight_format import WeightFormat
 from megatron_ptune.config.trainer_section import Precision
 from megatron_ptune.kernels.attention.flash import TorchFlashAttention
 from megatron_ptune.kernels.attention.gpu_kernel import AttentionPattern, GpuKernel, GpuKernels
@@ -100,9 +101,7 @@ def build_runtime(
 ) -> Runtime:
     """Checks the request, tries the kernels, and returns the runtime. All ranks call it."""
     dtype = _DTYPES[choice.precision]
-    _check_weight_format(request, architecture, world.device, dtype)
-    if architecture.generic:
-        _check_generic(request)
+    _check_weight_format(request.weight_format, world.device, dtype)
     return Runtime(
         world=world,
         dtype=dtype,
@@ -222,18 +221,7 @@ def _is_on(key: str, wanted: bool | None, world: World) -> bool:
     return on_gpu if wanted is None else wanted
 
 
-def _check_weight_format(
-    request: KernelRequest, architecture: Architecture, device: torch.device, dtype: torch.dtype
-) -> None:
-    weights = request.weight_format
-    dense_only = {
-        "fp8": weights.fp8,
-        "transformer_engine": request.transformer_engine,
-        "integer_products": weights.integer_products,
-    }
-    for key, is_set in dense_only.items():
-        if architecture.experts and is_set:
-            raise UserError(f"model.{key} is not implemented for experts. Leave the setting out.")
+def _check_weight_format(weights: WeightFormat, device: torch.device, dtype: torch.dtype) -> None:
     if weights.integer_products and not has_integer_products(device):
         raise UserError(
             "model.integer_products needs an x86 CPU. Set model.integer_products=false; on a GPU, "
@@ -241,17 +229,6 @@ def _check_weight_format(
         )
     if weights.fp8:
         check_fp8(device, dtype)
-
-
-def _check_generic(request: KernelRequest) -> None:
-    of_own_layers = {
-        "sequence_parallel": request.sequence_parallel,
-        "transformer_engine": request.transformer_engine,
-        "activations_checkpoint_granularity=selective": request.recompute.granularity
-        == "selective",
-    }
-    for key in filter(of_own_layers.get, of_own_layers):
-        raise UserError(f"model.{key} is not implemented for transformers' layers. Leave it out.")
 
 
 def _precision(request: KernelRequest, device: torch.device) -> Precision:

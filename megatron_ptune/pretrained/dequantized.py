@@ -1,6 +1,7 @@
 """A published quantised checkpoint, shown as one of float32 weights, or in its own codes."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +20,18 @@ _SIDE_TENSORS = (
     *("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape", "weight_g_idx"),
     *("input_scale", "input_zero_point", "activation_scale", "q_scale", "k_scale", "v_scale"),
 )
+# AWQ's for an ungated MLP's activation, and FP8's for stacked experts.
+_UNREAD_SCALES = re.compile(r"\.(act|act_fn|gelu_impl)\.scales$|\.experts\.\w+_scale(_inv)?$")
 _WORD_BITS = 32
 
 
 def dequantized(stored: Weights, settings: dict[str, Any], *, transposes: bool) -> Weights:
     """Returns a quantised checkpoint's weights, to be read as float32 or in their own codes."""
+    if key := next(filter(_UNREAD_SCALES.search, stored), None):
+        raise UserError(
+            f"{stored.name} has the scales {key}, which are not implemented. Name the unquantised "
+            "model, and set model.quantization."
+        )
     if settings["quant_method"] in ("gptq", "awq"):
         return IntegerWeights(stored, settings, transposes=transposes)
     if settings["quant_method"] == "mxfp4":

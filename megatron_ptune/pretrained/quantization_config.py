@@ -50,6 +50,11 @@ def packing_of(settings: dict[str, Any]) -> str:
     return next((x.lower() for x in named if isinstance(x, str)), default)
 
 
+def is_mxfp4(config: dict[str, Any]) -> bool:
+    """Returns whether a model is in MXFP4, which quantises only its experts."""
+    return bool((config.get("quantization_config") or {}).get("quant_method") == "mxfp4")
+
+
 def published_bytes(config: dict[str, Any]) -> float | None:
     """Returns the bytes of a published quantised weight, with its scales; None for others."""
     settings = config.get("quantization_config")
@@ -57,7 +62,7 @@ def published_bytes(config: dict[str, Any]) -> float | None:
         return None
     if settings.get("load_in_4bit"):
         return 0.5 + _SCALE_BYTES / _BITSANDBYTES_BLOCK
-    if settings["quant_method"] == "mxfp4":
+    if is_mxfp4(config):
         return 0.5 + _SCALE_BYTES / _MXFP4_BLOCK
     if settings["quant_method"] in _PACKINGS:
         group = settings.get("group_size") or 0

@@ -94,7 +94,7 @@ def stored_keys(settings: str, weights: Weights) -> dict[str, str]:
     for transform in get_model_conversion_mapping(model):
         by_kind[isinstance(transform, WeightRenaming)].append(transform)
     renamings, converters = by_kind[True], by_kind[False]
-    skipped = model._keys_to_ignore_on_load_unexpected
+    skipped = [*model._keys_to_ignore_on_load_unexpected, *_draft_layers(json.loads(settings))]
     computed, found = dict(model.named_buffers()), {}
     for key in weights:
         new, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
@@ -107,6 +107,12 @@ def stored_keys(settings: str, weights: Weights) -> dict[str, str]:
             new = _experts_key(key, new, pattern, converter, weights.name)
         found[new] = key
     return found
+
+
+def _draft_layers(settings: dict[str, Any]) -> list[str]:
+    """Returns patterns for the layers of multi-token prediction, which follow the model's own."""
+    first, count = (settings.get(x) or 0 for x in ("num_hidden_layers", "num_nextn_predict_layers"))
+    return [rf"\blayers\.{first + number}\." for number in range(count)]
 
 
 def _experts_key(key: str, target: str, pattern: str, converter: WeightConverter, name: str) -> str:

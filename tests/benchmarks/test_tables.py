@@ -130,18 +130,19 @@ def test_gpu_tables_have_only_what_is_measured(checkout):
 
     text = tables.TABLES["gpu-check"]()
     for expected in [
-        "| 1B | 40 × 16 | 1.0 | 20.0 | 20.0× | 8.0× |\n",
+        "| 1B | 40 × 16 | 1.0 | 20.0 | 20.0× |\n",
         "| 1B | 40 × 16 | 50% | 91% | 3.0 |\n",
-        "| 1B | 250 × 16 | not measured | 50.0 |  | 3.0× |",
-        "| Qwen2.5-7B | 4,096 × 2 | bf16 | 400.0 | 20,380 | 18,000 | 30.0 |",
-        "| Qwen2.5-7B | 128 × 1 | bf16 | 8.00 | 125 | 62% | 60% |  |",
-        "| Qwen2.5-7B | 128 × 1 | int8 | 5.00 | 200 | 40% |  | 1.60× |",
+        "| 1B | 250 × 16 | not measured | 50.0 |  |\n",
+        "| Qwen2.5-7B | 4,096 × 2 | bf16 | 400.0 | 20,380 | 30.0 |",
+        "| Qwen2.5-7B | 128 × 1 | bf16 | 8.00 | 125 | 62% |  |",
+        "| Qwen2.5-7B | 128 × 1 | int8 | 5.00 | 200 | 40% | 1.60× |",
         "`make gpu-tests` on 1 H100: 1 passed, 1 cut off.",
     ]:
         assert expected in text
     assert "| 7B |" not in text
     for remark in [
         "- Not measured: beside PEFT, 1B, ours (250 × 16): `wrong`",
+        "| 20.0× | 8.0× |",
         "- Notice: Plain path.",
         "| 64 | 3,000 × 4 | 0 | 1.00 | 2.00 | 3.00 | 6.00 | 0.50× |",
         "- Not installed: fla-core",

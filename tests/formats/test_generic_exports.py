@@ -63,7 +63,7 @@ def test_hf_has_the_published_names(tiny, archive_of, tmp_path, model_type, meth
 @pytest.mark.parametrize(
     ("model_type", "method"),
     [
-        *((name, "lora") for name in ("gemma4_text", "gpt_oss", "deepseek_v3", "glm4")),
+        *((name, "lora") for name in ("gemma4_text", "gpt_oss", "deepseek_v3", "ctrl")),
         ("gemma", "prompt"),
         ("gpt_oss", "prefix"),
         ("olmo2", "prefix"),
@@ -90,6 +90,7 @@ def test_we_run_pefts_lora(tiny, tmp_path, model_type):
         ("gemma4_text", "prompt", "hf", "look up token ids"),
         ("gemma4_text", "prompt", "peft", "look up token ids"),
         ("deepseek_v3", "prefix", "peft", "in another form"),
+        ("jetmoe", "prefix", "peft", "in another form"),
         ("phi", "prompt", "hf", "head has a bias"),
     ],
 )

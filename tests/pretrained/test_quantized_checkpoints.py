@@ -276,3 +276,11 @@ def test_mxfp4_experts_stay_in_their_codes_train_and_export(tmp_path):
     assert {2 * x.matrix.rows.codes.nbytes / x.weight.numel() for x in experts} == {1}
     unchanged = train(make_config(tmp_path, packed, LORA | {"model.optim.lr": 1e-12}))
     assert error_of(packed, load_eager(exported(unchanged, tmp_path / "hf"))) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["mlp.act.scales", "mlp.experts.down_proj_scale_inv"])
+def test_scales_that_would_go_unused_are_refused(source, tmp_path, name):
+    in_integers(packed := shutil.copytree(source, tmp_path / "packed"), "awq")
+    edit_weights(packed, {f"model.layers.0.{name}": torch.ones(4)})
+    with pytest.raises(UserError, match=f"{name}, which are not implemented"):
+        load(backbone=packed)

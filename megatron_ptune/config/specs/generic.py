@@ -66,6 +66,8 @@ class GenericSpec:
     experts: ExpertsForm | None
     weights: tuple[str, ...]
     """The names of its tensors."""
+    outer_parameters: int
+    """The weights outside its layers, embedding and head, which every rank holds."""
     layer_results: int | None
     """The length of the tuple that a layer returns, or None if it returns its states alone."""
     layers_read_inputs: bool

@@ -30,7 +30,11 @@ from megatron_ptune.formats.storage.checkpoint import is_checkpoint, read_checkp
 from megatron_ptune.inference.loading.overrides import Overrides
 from megatron_ptune.inference.loading.weight_choice import notice_other_format, with_tuned_format
 from megatron_ptune.model.backbone import Backbone
-from megatron_ptune.model.placement.placement import kernel_request, place_backbone
+from megatron_ptune.model.placement.placement import (
+    check_implemented,
+    kernel_request,
+    place_backbone,
+)
 from megatron_ptune.pretrained.opening import is_adapter_checkpoint, open_pretrained, with_base
 from megatron_ptune.tasks.resolve.specs import resolve_task_defaults
 from megatron_ptune.tasks.resolve.splits import token_cache_for
@@ -160,6 +164,7 @@ def model_plan(
         decoder_seq_length=plain_defaults.decoder_seq_length,
     )
     kernels = kernel_request(model, config.trainer)
+    check_implemented(kernels, backbone.architecture)
     # At inference enable_flash_decode is an alias of use_flash_attention, and false in either wins.
     switches = kernels.flash_attention, plain.decoding.enable_flash_decode
     flash = min((x for x in switches if x is not None), default=None)

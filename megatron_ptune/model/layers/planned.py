@@ -177,7 +177,7 @@ def _attend(
     outputs = attention.forward(layer, queries, keys_values, sinks)
     if has_all:
         outputs = _gathered(outputs, runtime)
-    outputs = outputs.view(1, -1, outputs.shape[1] // size, size)
+    outputs = outputs.view(1, -1, outputs.shape[1] // size, size).to(query.dtype)
     return outputs if value_size == size else outputs[..., :value_size].contiguous(), None
 
 

@@ -65,6 +65,25 @@ def kernel_request(model: BaseModelConfig, machine: MachineConfig) -> KernelRequ
     )
 
 
+def check_implemented(request: KernelRequest, architecture: Architecture) -> None:
+    """Raises UserError for a setting that this backbone's layers lack."""
+    engine = {"transformer_engine": request.transformer_engine}
+    if architecture.experts:
+        weights = request.weight_format
+        _refuse(
+            {"fp8": weights.fp8, "integer_products": weights.integer_products} | engine, "experts"
+        )
+    if architecture.generic:
+        is_selective = request.recompute.granularity == "selective"
+        settings = {"activations_checkpoint_granularity=selective": is_selective} | engine
+        _refuse(settings | {"sequence_parallel": request.sequence_parallel}, "transformers' layers")
+
+
+def _refuse(settings: dict[str, bool], part: str) -> None:
+    if key := next((key for key, is_set in settings.items() if is_set), None):
+        raise UserError(f"model.{key} is not implemented for {part}. Leave the setting out.")
+
+
 def _world_size(devices: int | None, nodes: int | None) -> int:
     started_on = math.ceil((launched_ranks() or 1) / local_ranks())
     if nodes not in (None, started_on):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megatron_ptune.config.specs.prompt import LORA_A
 from megatron_ptune.kernels.budgets import DIRECTIONS, FLOAT32, NF4_BLOCK
-from megatron_ptune.pretrained.quantization_config import published_bytes
+from megatron_ptune.pretrained.quantization_config import is_mxfp4, published_bytes
 from megatron_ptune.training.check.activation_memory import ActivationMemory
 from megatron_ptune.training.check.peak_microbatch import peak_microbatch
 from megatron_ptune.training.plan.run_plan import RunPlan
@@ -45,6 +45,8 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     size = tables * architecture.vocab_size * architecture.hidden_size * matmul_bytes // ranks
     specs, hidden = [architecture.layers[layer] for layer in layers], architecture.hidden_size
     parameters = sum(spec.parameters(hidden) for spec in specs)
+    if architecture.generic:
+        size += architecture.generic.outer_parameters * matmul_bytes
     if plan.kernels.weight_format.integer_products:  # packed for each pass
         return size + 2 * parameters
     if (weight_bytes := _quantized_bytes(plan)) is not None:
@@ -52,6 +54,11 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
         expanded = max(
             x.mlp.parameters(hidden) * (1 + x.mlp.gated) // (2 + x.mlp.gated) for x in specs
         )
+        if not plan.kernels.weight_format.quantization and is_mxfp4(
+            plan.backbone.pretrained.config
+        ):
+            dense = parameters - sum(spec.mlp.parameters(hidden) for spec in specs)
+            size, parameters = size + dense * matmul_bytes, parameters - dense
         return size + round(parameters * weight_bytes) + expanded * matmul_bytes
     if plan.kernels.weight_format.fp8:
         crosses = filter(None, (spec.cross_attention for spec in specs))

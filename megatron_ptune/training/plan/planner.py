@@ -18,7 +18,11 @@ from megatron_ptune.inference.feedback.rewards import Rewards, reads_rows
 from megatron_ptune.inference.loading.weight_choice import notice_other_format, with_tuned_format
 from megatron_ptune.inference.teacher.document import Document
 from megatron_ptune.model.backbone import Backbone, open_backbone
-from megatron_ptune.model.placement.placement import kernel_request, place_backbone
+from megatron_ptune.model.placement.placement import (
+    check_implemented,
+    kernel_request,
+    place_backbone,
+)
 from megatron_ptune.tasks.checks.rows import check_labels_differ, check_spelling, warn_of_slips
 from megatron_ptune.tasks.checks.window import with_prompt_in_view
 from megatron_ptune.tasks.objective import OBJECTIVES, mean_row_length, row_encoder_for
@@ -92,6 +96,7 @@ def plan_run(
     architecture, layout = backbone.architecture, placement.layout
     output = output_spec(config)
     kernels = replace(plan_kernels(job, resumed), recompute=recompute_spec(model))
+    check_implemented(kernels, architecture)
     if restored is not None:
         notice_other_format(tasks_taken_over(model, restored), kernels.weight_format)
 

@@ -13,6 +13,7 @@ from transformers.models.olmo2 import modeling_olmo2
 from megatron_ptune import UserError, load, train
 from megatron_ptune.model.backbone import open_backbone
 from megatron_ptune.model.families.generic import description
+from megatron_ptune.training.check.memory import estimate_memory
 from tests.support.any_decoder import (
     NAMED,
     TYPES,
@@ -25,7 +26,14 @@ from tests.support.any_decoder import (
 from tests.support.models import edit_config, edit_weights
 from tests.support.oracles import assert_float16_is_near_float32
 from tests.support.processes import ROOT
-from tests.support.runs import DEEP, LORA, make_config, make_plan, make_train_step
+from tests.support.runs import (
+    DEEP,
+    LORA,
+    loss_and_gradient,
+    make_config,
+    make_plan,
+    make_train_step,
+)
 from tests.support.suites import nightly_except
 from tests.support.tokenizers import write_tokenizer
 
@@ -48,10 +56,15 @@ def test_the_manual_lists_seventy_types_that_transformers_has():
 
 
 @pytest.mark.parametrize(
-    "model_type", nightly_except(LISTED, *NAMED, "apertus", "opt", "phi", "qwen2_moe")
+    "model_type", nightly_except(LISTED, *NAMED, "apertus", "jetmoe", "phi", "qwen2_moe")
 )
 def test_a_listed_type_equals_transformers(tiny, tmp_path, model_type):
-    assert_equals_transformers(tmp_path, tiny(f"any-{model_type}"))
+    backbone = tiny(f"any-{model_type}")
+    assert_equals_transformers(tmp_path, backbone)
+    plan, train_step = make_train_step(
+        make_config(tmp_path, backbone, {"trainer.precision": "bf16"})
+    )
+    assert loss_and_gradient(train_step, plan.data.training.rows[:2])[1].isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +173,8 @@ def test_stacked_experts_are_the_same_backbone_and_a_draft_layer_is_skipped(tiny
     shutil.copytree(apart, stacked)
     load_eager(apart).save_pretrained(stacked, save_original_format=False)
     assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(stacked / "model.safetensors")
-    edit_weights(stacked, {"model.layers.61.eh_proj.weight": torch.ones(2, 2)})
+    edit_config(stacked, num_nextn_predict_layers=1)
+    edit_weights(stacked, {"model.layers.4.eh_proj.weight": torch.ones(2, 2)})
     archive = train(make_config(tmp_path, apart))
     assert load(archive, [f"model.language_model_path={stacked}"]).tasks
 
@@ -182,7 +196,7 @@ def test_half_precision_is_near_float32(tmp_path, model_type):
 def test_what_needs_our_own_layers_is_refused(tiny, tmp_path):
     changes = {"model.activations_checkpoint_granularity": "selective"}
     with pytest.raises(UserError, match="not implemented for transformers' layers"):
-        make_train_step(make_config(tmp_path, tiny("any-olmo2"), changes))
+        make_plan(make_config(tmp_path, tiny("any-olmo2"), changes))
 
 
 @pytest.mark.parametrize(
@@ -202,3 +216,9 @@ def test_a_layout_without_a_plan_is_refused(tiny, tmp_path, model_type, key, ran
 def test_the_start_up_line_names_the_path(tiny, tmp_path, caplog):
     train(make_config(tmp_path, tiny("any-olmo2")))
     assert "transformers' Olmo2ForCausalLM, torch matmul" in caplog.text
+
+
+def test_the_estimate_counts_a_table_that_layers_look_up(tmp_path):
+    backbone = write_any(tmp_path / "model", "gemma4_text", hidden_size_per_layer_input=64)
+    (stage,) = estimate_memory(make_plan(make_config(tmp_path, backbone)), 4, on_gpu=True)
+    assert stage.weights == pytest.approx(4 * load_eager(backbone).num_parameters(), rel=0.02)

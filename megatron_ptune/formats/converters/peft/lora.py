@@ -139,7 +139,8 @@ def _targets(modules: Collection[str], architecture: Architecture) -> list[str]:
     short = dict.fromkeys(module.rpartition(".")[2] for module in modules)
     selected = [x for x in projections(architecture) if _module_name(x).rpartition(".")[2] in short]
     has_experts_too = architecture.experts and any(x.is_among("mlp") for x in selected)
-    return list(short if len(selected) == len(modules) and not has_experts_too else modules)
+    selects_more = len(selected) > len(modules) or has_experts_too or any(map(str.isdigit, short))
+    return list(modules if selects_more else short)
 
 
 def _their_rows(projection: Projection) -> NDArray[np.int64]:

@@ -111,6 +111,7 @@ def _architecture(settings: str, class_name: str) -> Architecture:
     outer = [x for x, path in paths.items() if not _is_within(path, *prefixes)]
     attentions = {(x.slot_shape, x.keys_from) for x in trace.attentions.values()}
     is_latent = trace.has_uneven_heads or getattr(model.config, "kv_lora_rank", None)
+    key_heads = trace.attentions[0].key_heads  # some models repeat them after their cache
     styles = {
         _style(model, path) for x, path in paths.items() if type(x) is nn.Linear and x != head
     }
@@ -122,12 +123,15 @@ def _architecture(settings: str, class_name: str) -> Architecture:
         head=paths[head],
         experts=experts,
         weights=tuple(name for name, _ in model.named_parameters()),
+        outer_parameters=sum(x.numel() for module in outer for x in module.parameters(False)),
         layer_results=trace.layer_results,
         layers_read_inputs=any(
             isinstance(x, nn.Embedding) and x.embedding_dim != embedding.embedding_dim
             for x in outer
         ),
-        caches_keys=len(attentions) == 1 and not is_latent,
+        caches_keys=len(attentions) == 1
+        and not is_latent
+        and key_heads == (getattr(model.config, "num_key_value_heads", None) or key_heads),
         has_tensor_plan=styles <= _SPLITS.keys() and bool(experts or any(styles)),
         has_pipeline_plan=bool(model.config.base_model_pp_plan),
     )
