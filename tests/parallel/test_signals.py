@@ -11,6 +11,7 @@ import pytest
 
 from megatron_ptune import RunInterruptedError
 from megatron_ptune.parallel.signals import StopNow, handling_stop_signals
+from megatron_ptune.training.stopping import StopRequests
 
 
 def stop(received):
@@ -34,6 +35,31 @@ def test_a_signal_waits_for_the_end_of_an_import(tmp_path, monkeypatch):
 def test_a_library_that_catches_every_error_does_not_lose_it():
     with pytest.raises(RunInterruptedError), handling_stop_signals(stop), suppress(Exception):
         signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_stop_that_is_dropped_is_raised_again():
+    def drop_and_wait():
+        with suppress(BaseException):  # as an extension does that clears any error
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
+
+    requests = StopRequests(None)  # which itself raises only once
+    with (
+        pytest.raises(RunInterruptedError, match="SIGTERM"),
+        handling_stop_signals(requests.receive),
+    ):
+        drop_and_wait()
+
+
+def test_a_clean_up_that_fails_does_not_hide_the_stop():
+    def stop_and_fail():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            raise AttributeError("half built")
+
+    with pytest.raises(RunInterruptedError, match="SIGTERM"), handling_stop_signals(stop):
+        stop_and_fail()
 
 
 def test_a_signal_while_the_command_is_imported_gives_status_75():
