@@ -18,6 +18,7 @@ pytestmark = needs_gpu
 
 ROWS = records(11, ["kind", "echo"])
 MODELS = ["gpt2", "mistral", "flan-t5", "deep-mistral", "deep-t5"]
+GENERIC = ["deep-any-gpt_oss", "deep-any-gemma4_text", "lora-any-deepseek_v3"]
 
 
 def on(device, archive, *overrides, precision=32):
@@ -26,7 +27,9 @@ def on(device, archive, *overrides, precision=32):
     )
 
 
-@pytest.mark.parametrize("name", nightly_except([*MODELS, *VARIANTS], "gpt2", "deep-t5", "gemma2"))
+@pytest.mark.parametrize(
+    "name", nightly_except([*MODELS, *VARIANTS, *GENERIC], "gpt2", "deep-t5", "gemma2")
+)
 def test_a_gpu_writes_the_cpus_answers(tuned, name):
     found, expected = (
         [answer.text for answer in on(device, tuned(name)).generate(ROWS, max_batch_size=4)]

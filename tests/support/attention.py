@@ -20,6 +20,7 @@ class Case:
     queries: torch.Tensor
     keys_values: torch.Tensor
     scale: float = 0.3
+    sinks: torch.Tensor | None = None
 
     def dense(self, queries, keys_values):
         outputs, masking = [], self.masking
@@ -42,8 +43,15 @@ class Case:
                 is_far = offsets.abs() >= masking.window
                 is_far[:, : row.global_keys] = False
                 scores = scores.masked_fill(is_far, -torch.inf)
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
+            if self.sinks is not None:
+                sinks = self.sinks[:, None, None].expand(-1, scores.shape[1], 1)
+                scores = torch.cat([scores, sinks], dim=2)
+            weights = scores.softmax(dim=2)[:, :, : len(keys)]
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
         return torch.cat(outputs).flatten(1)
+
+    def sinks_on(self, device):
+        return None if self.sinks is None else self.sinks.to(device)
 
     def pattern(self, dtype):
         masking, (heads, size) = self.masking, self.queries.shape[1:]
@@ -63,8 +71,8 @@ class Case:
         if kernel is None or padding is None:
             return kernel
 
-        def padded(queries, keys_values, scale):
-            outputs = kernel(F.pad(queries, (0, 0, 0, 0, 0, padding), value=1), keys_values, scale)
+        def padded(queries, *others):
+            outputs = kernel(F.pad(queries, (0, 0, 0, 0, 0, padding), value=1), *others)
             assert outputs.isfinite().all()
             return outputs[: len(queries)]
 
@@ -75,7 +83,7 @@ class Case:
         inputs = [x.to(dtype) for x in (self.queries, self.keys_values)]
         exact = [x.double().requires_grad_() for x in inputs]
         inputs = [x.detach().to(device).requires_grad_() for x in inputs]
-        ours, expected = kernel(*inputs, self.scale), self.dense(*exact)
+        ours, expected = kernel(*inputs, self.scale, self.sinks_on(device)), self.dense(*exact)
         gradient = expected.detach().mul(7).sin().to(dtype)
         found = [ours, *torch.autograd.grad(ours, inputs, gradient.to(device))]
         wanted = [expected, *torch.autograd.grad(expected, exact, gradient.double())]
@@ -126,7 +134,8 @@ def cases(draw, longest=40, shapes=((2, 2, 8), (4, 2, 16), (3, 1, 20))):
     bias = random(heads, 2 * 9 + 1) if draw(st.booleans()) else None
     masking = Masking(causal, window, bias, draw(st.sampled_from([None, None, 1.5])))
     queries, keys_values = random(ends[-1], heads, size), random(14 * longest, 2, key_heads, size)
-    return Case(segments, masking, queries, keys_values)
+    sinks = 2 * random(heads) if generator.random() < 0.3 else None
+    return Case(segments, masking, queries, keys_values, sinks=sinks)
 
 
 @st.composite

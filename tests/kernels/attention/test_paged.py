@@ -15,7 +15,7 @@ def assert_matches_dense_attention(case):
         heads=heads, key_heads=key_heads, head_size=size, scale=case.scale, causal=True
     )
     kernel = PagedAttention(decode_plan(case, CPU), case.masking, spec)
-    found = kernel(case.queries, case.keys_values, case.scale)
+    found = kernel(case.queries, case.keys_values, case.scale, case.sinks)
     expected = case.dense(case.queries, case.keys_values)
     torch.testing.assert_close(found.double(), expected, rtol=2e-5, atol=2e-5)
 

@@ -69,7 +69,7 @@ def describe(pretrained: Pretrained) -> Architecture:
         if _SIZE_KEY.fullmatch(key) and type(value) is int and value > 0:
             settings.size(key)  # it has a limit
     try:
-        return _architecture(json.dumps(_used(settings.values)), class_name)
+        return _architecture(json.dumps(_used(settings.values)))
     except Exception as error:  # transformers' code may raise anything
         raise refusal(pretrained.folder.name, model_type, error) from error
 
@@ -90,7 +90,7 @@ def _used(value: Any) -> Any:
 
 
 @lru_cache(maxsize=8)
-def _architecture(settings: str, class_name: str) -> Architecture:
+def _architecture(settings: str) -> Architecture:
     _check_config(config_of(settings))
     model = empty_model(settings, torch.device("cpu"))
     paths = {module: path for path, module in model.named_modules()}
@@ -105,36 +105,6 @@ def _architecture(settings: str, class_name: str) -> Architecture:
     give_stand_ins(model, torch.device("cpu"))
     trace = Trace(model, layers, max_positions)
     specs = tuple(_layer(model, paths, layer, n, trace) for n, layer in enumerate(layers))
-
-    experts = _experts_form(paths)
-    prefixes = (paths[layers], paths[embedding], paths[head])
-    outer = [x for x, path in paths.items() if not _is_within(path, *prefixes)]
-    attentions = {(x.slot_shape, x.keys_from) for x in trace.attentions.values()}
-    is_latent = trace.has_uneven_heads or getattr(model.config, "kv_lora_rank", None)
-    key_heads = trace.attentions[0].key_heads  # some models repeat them after their cache
-    styles = {
-        _style(model, path) for x, path in paths.items() if type(x) is nn.Linear and x != head
-    }
-    generic = GenericSpec(
-        settings=settings,
-        class_name=class_name,
-        layers=paths[layers],
-        embedding=paths[embedding],
-        head=paths[head],
-        experts=experts,
-        weights=tuple(name for name, _ in model.named_parameters()),
-        outer_parameters=sum(x.numel() for module in outer for x in module.parameters(False)),
-        layer_results=trace.layer_results,
-        layers_read_inputs=any(
-            isinstance(x, nn.Embedding) and x.embedding_dim != embedding.embedding_dim
-            for x in outer
-        ),
-        caches_keys=len(attentions) == 1
-        and not is_latent
-        and key_heads == (getattr(model.config, "num_key_value_heads", None) or key_heads),
-        has_tensor_plan=styles <= _SPLITS.keys() and bool(experts or any(styles)),
-        has_pipeline_plan=bool(model.config.base_model_pp_plan),
-    )
     return Architecture(
         family=model.config.model_type,
         kind="decoder",
@@ -149,8 +119,43 @@ def _architecture(settings: str, class_name: str) -> Architecture:
         head_scale=trace.head_scale,
         logit_softcap=trace.logit_softcap,
         head_bias=head.bias is not None,
-        generic=generic,
+        generic=_generic_spec(settings, model, paths, paths[layers], trace),
     )
+
+
+def _generic_spec(
+    settings: str, model: Any, paths: dict[nn.Module, str], layers: str, trace: Trace
+) -> GenericSpec:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    inner = layers, paths[embedding], paths[head]
+    outer = [module for module, path in paths.items() if not _is_within(path, *inner)]
+    tables = (module for module in outer if isinstance(module, nn.Embedding))
+    linears = (path for x, path in paths.items() if type(x) is nn.Linear and x is not head)
+    styles, experts = {_style(model, path) for path in linears}, _experts_form(paths)
+    return GenericSpec(
+        settings=settings,
+        class_name=type(model).__name__,
+        layers=layers,
+        embedding=paths[embedding],
+        head=paths[head],
+        experts=experts,
+        weights=tuple(name for name, _ in model.named_parameters()),
+        outer_parameters=sum(x.numel() for module in outer for x in module.parameters(False)),
+        layer_results=trace.layer_results,
+        layers_read_inputs=any(x.embedding_dim != embedding.embedding_dim for x in tables),
+        caches_keys=_caches_keys(model.config, trace),
+        has_tensor_plan=styles <= _SPLITS.keys() and bool(experts or any(styles)),
+        has_pipeline_plan=bool(model.config.base_model_pp_plan),
+    )
+
+
+def _caches_keys(config: Any, trace: Trace) -> bool:
+    """Latent attention caches less than it attends to, and some models repeat cached heads."""
+    if trace.has_uneven_heads or getattr(config, "kv_lora_rank", None):
+        return False
+    forms = {(spec.slot_shape, spec.keys_from) for spec in trace.attentions.values()}
+    cached_heads = getattr(config, "num_key_value_heads", None)
+    return len(forms) == 1 and cached_heads in (None, trace.attentions[0].key_heads)
 
 
 def _check_config(config: Any) -> None:
@@ -158,8 +163,8 @@ def _check_config(config: Any) -> None:
     if not hasattr(config, "num_attention_heads"):
         raise UnfitError("it has no attention heads")
     # Sparse attention may differ from the plain kind only on rows that no proof reaches.
-    for kind in sorted(set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}):
-        raise UnfitError(f"it has layers of the type {kind}, which is not implemented")
+    if others := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
+        raise UnfitError(f"it has layers of the type {min(others)}, which is not implemented")
     if config.is_encoder_decoder or config.sub_configs:
         raise UnfitError("it is more than a decoder of text")
 
