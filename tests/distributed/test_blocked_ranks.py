@@ -40,7 +40,7 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("faults", "statuses", "cause"), nightly_except(FAULTS, *FAULTS[:2]))
+@pytest.mark.parametrize(("faults", "statuses", "cause"), nightly_except(FAULTS, FAULTS[0]))
 def test_a_blocked_rank_ends_with_the_jobs_cause(config, tmp_path, faults, statuses, cause):
     path = write_config(tmp_path, config)
     timeout = ["trainer.timeout=12"] if "progress" in cause else []

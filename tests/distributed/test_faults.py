@@ -129,6 +129,7 @@ def test_a_run_survives_every_way_of_stopping_it(world, config, arguments, tiny,
         assert results(config) == results(unbroken)
 
 
+@pytest.mark.nightly
 def test_the_time_limit_on_one_ranks_clock_stops_all(config, arguments):
     faulty = [*torchrun(2), "-m", "tests.support.faulty", "an_hour_passes:1"]
     result = run([*faulty, *arguments, "trainer.max_time=00:00:30:00"])
@@ -136,6 +137,7 @@ def test_the_time_limit_on_one_ranks_clock_stops_all(config, arguments):
     assert (read_status(config)["status"], saved_steps(config)[-1]) == ("interrupted", 5)
 
 
+@pytest.mark.nightly
 def test_a_silent_rank_ends_the_job_after_the_timeout(config, arguments):
     with running([*PTUNE, *arguments, "trainer.timeout=8"], config) as (job, ranks):
         ranks[1].suspend()
@@ -204,6 +206,7 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(poisoned, capfd):
     assert np.isfinite(read_archive(archive).tasks["kind"].arrays["embeddings"]).all()
 
 
+@pytest.mark.nightly
 def test_too_many_such_steps_in_a_row_stop_the_run(poisoned):
     with pytest.raises(PtuneError, match=r"Step 2 had a loss of nan.*2 steps in a row"):
         train(poisoned, ["model.global_batch_size=8", "trainer.max_skipped_steps=2"])

@@ -41,7 +41,6 @@ FEEDBACK_CASES = [
     Case("flan-t5", "lora-reward", (1, 2, 2), {"micro_batch_size": 1}),
 ]
 GENERIC_CASES = [
-    Case("any-gemma4_text", "lora-passages", (2, 2, 1)),
     Case("any-gemma4_text", "table", (2, 2, 1)),
     Case("any-gpt_oss", "deep-lora", (2, 2, 1)),
     Case("any-deepseek_v3", "deep-lora", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
@@ -54,6 +53,7 @@ CASES = [
         for method, layout in (("deep-lora", (2, 1, 1)), ("tpmlp", (2, 2, 1)), ("lora", (1, 2, 1)))
     ),
     *(Case("any-olmo3", x, (2, 2, 1)) for x in ("lora-pairs", "lora-reward", "deep-taught")),
+    Case("any-gemma4_text", "lora-passages", (2, 2, 1)),
     Case("any-glm4_moe", "deep-lora", (4, 1, 1)),
     *PAIRWISE_CASES,
     *ADAPTER_CASES,
@@ -114,7 +114,7 @@ CASES = [
 ]
 # One for each kind of backbone, method and optimiser. The others run nightly.
 ON_EVERY_CHANGE = [
-    *(case for case in PAIRWISE_CASES if case.ranks > 1),
+    *(case for case in PAIRWISE_CASES if case.ranks in (2, 4)),
     *GENERIC_CASES,
     *ADAPTER_CASES,
     *FEEDBACK_CASES,

@@ -13,6 +13,7 @@ from tests.support.processes import started
 from tests.support.runs import make_config, read_metrics, run_folder, write_config
 
 
+@pytest.mark.nightly
 def test_two_nodes_give_the_answer_of_one_process(tiny, tmp_path):
     alone = make_config(tmp_path / "alone", tiny("t5"), on_device(2))
     config = make_config(

@@ -36,6 +36,7 @@ def test_every_layout_finds_the_same_winner(world, tiny, tmp_path, split):
     assert_equals_one_process(config, make_config(tmp_path / "alone", tiny("gpt2"), CHANGES))
 
 
+@pytest.mark.nightly
 def test_the_command_starts_its_own_ranks(tiny, tmp_path):
     layout = {"model.data_parallel_size": 2, "trainer.devices": 2}
     config = make_config(tmp_path / "split", tiny("gpt2"), CHANGES | layout)

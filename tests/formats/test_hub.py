@@ -72,6 +72,7 @@ def test_nothing_becomes_public_unless_that_is_asked(tuned, hub):
     assert not hub.repositories["me/new"].private
 
 
+@pytest.mark.nightly
 def test_a_data_set_is_trained_on_and_scored_by_name(tiny, tmp_path, hub):
     def lines(count):
         return "".join(

@@ -122,6 +122,7 @@ def test_training_gives_the_cpus_losses(tiny, tmp_path, either_path, changes):
     assert_trains_as_the_cpu(tiny, tmp_path, changes)
 
 
+@pytest.mark.nightly
 def test_training_in_bf16_stays_near_the_cpus_losses(tiny, tmp_path, either_path):
     assert_trains_as_the_cpu(tiny, tmp_path, DEEP, ON_GPU | BF16, tolerance=0.05)
 
@@ -144,6 +145,7 @@ def test_a_step_has_the_cpus_gradient(tiny, tmp_path, either_path, changes):
     assert relative_error(found, expected) < 1e-4
 
 
+@pytest.mark.nightly
 def test_half_precision_stays_near_the_cpus_gradient(tmp_path, either_path):
     """On heads of the published size. The tiny model's, of 5 numbers, magnify all rounding."""
     (tmp_path / "model").mkdir()
@@ -190,6 +192,7 @@ def test_a_long_prefill_takes_chunks_and_a_short_one_goes_token_by_token(tuned, 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 @pytest.mark.parametrize("options", [{"compute_logprob": True}, {"num_beams": 3}], ids=str)
+@pytest.mark.nightly
 def test_decoding_replays_graphs_as_the_states_grow(tuned, caplog, monkeypatch, fused, options):
     """A capture and its check repeat a step, which must advance each state only once."""
     monkeypatch.setitem(sys.modules, "fla", None)
@@ -252,6 +255,7 @@ def without_the_states_gradient(kernel, *, initial_state, **arguments):
 
 @needs_library
 @pytest.mark.parametrize("fault", [without_the_states_gradient, *nightly(refusing)])
+@pytest.mark.nightly
 def test_a_failed_backward_pass_costs_only_training_the_library(
     tiny, tuned, tmp_path, caplog, calls, replace_kernel, fault
 ):
@@ -293,6 +297,7 @@ def test_a_release_that_would_wait_for_the_gpu_is_not_used(tuned, caplog, monkey
 
 
 @pytest.mark.parametrize("changes", [*nightly({}), DEEP | BF16], ids=["shallow", "deep-bf16"])
+@pytest.mark.nightly
 def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, either_path, changes):
     plan, train_step = make_train_step(long_config(tmp_path, tiny("qwen3_5"), changes | ON_GPU))
     train_step.run(plan.data.batch(0), 1, 0.01)
@@ -318,6 +323,7 @@ def test_a_layers_launches_in_decoding(tuned):
 
 
 @needs_stand_in
+@pytest.mark.nightly
 def test_longer_rows_take_no_more_launches_to_train(tiny, tmp_path):
     totals = []
     for length in (1, 11):

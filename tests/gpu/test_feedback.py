@@ -32,6 +32,7 @@ def test_a_run_has_the_cpus_gradients(tiny, tmp_path, caplog, name, kind, keys):
     assert NOTICE not in caplog.text
 
 
+@pytest.mark.nightly
 def test_answers_are_sampled_from_the_updated_task(tiny, tmp_path, caplog):
     """A GPU draws other noise than a CPU, so two runs on it are compared."""
     rewards = []

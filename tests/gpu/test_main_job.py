@@ -22,6 +22,7 @@ IS_FAST_ENOUGH = not ON_STAND_IN or cpu_has_bf16()
 IS_REAL_JOB = DATA.is_dir() and os.environ.get("HF_HUB_OFFLINE") != "1" and IS_FAST_ENOUGH
 pytestmark = [
     needs_gpu,
+    pytest.mark.nightly,
     pytest.mark.together,
     pytest.mark.timeout(900),  # the first use of a model downloads it
 ]

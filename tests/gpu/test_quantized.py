@@ -63,6 +63,7 @@ def test_a_gpu_gives_the_cpus_losses(backbone, tmp_path, caplog, kind):
 
 
 @needs_fp8
+@pytest.mark.nightly
 def test_fp8_matmuls_give_the_cpus_losses(backbone, tmp_path, caplog):
     """A last bit can move a code by an eighth, so even a CPU's move 1% with the microbatches."""
     assert_the_cpus_losses(tmp_path, backbone, SETTINGS["fp8-matmuls"], 0.05)
@@ -131,6 +132,7 @@ def test_the_product_is_fused_unless_that_is_turned_off(wide, kind, matrix):
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", *nightly("llama3")])
+@pytest.mark.nightly
 def test_a_published_checkpoint_stays_small_and_gives_the_cpus_results(copy_of, tmp_path, name):
     folder = in_block_fp8(copy_of(name))
     model = loaded(folder, ON_GPU)

@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 from tests.support.runs import DEEP, make_config, read_metrics, records
 from tests.support.worlds import World
 
-pytestmark = [needs_gpu, pytest.mark.together, pytest.mark.timeout(900)]
+pytestmark = [needs_gpu, pytest.mark.nightly, pytest.mark.together, pytest.mark.timeout(900)]
 
 TP, PP = {"model.tensor_model_parallel_size": 2}, {"model.pipeline_model_parallel_size": 2}
 SP = TP | {"model.sequence_parallel": True}

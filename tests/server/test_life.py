@@ -71,7 +71,7 @@ def test_sigterm_finishes_what_it_can_in_time_and_refuses_the_rest(tuned):
         assert server.process.wait(30) == 0
 
 
-@pytest.mark.parametrize("first", [ADAPTER, {}], ids=["adapter", "prompt"])
+@pytest.mark.parametrize("first", [ADAPTER, *nightly({})], ids=["adapter", "prompt"])
 def test_archives_come_change_and_go_with_no_failed_request(tiny, tuned, tmp_path, first):
     versions = [train(make_config(tmp_path / "first", tiny("gpt2"), first)), tuned("deep-gpt2")]
     folder = tmp_path / "prompts"
@@ -142,6 +142,7 @@ main()
 """
 
 
+@pytest.mark.nightly
 def test_clients_that_stop_reading_or_leave_early_hold_up_no_other(tuned):
     program = [sys.executable, "-c", IMPATIENT_AND_SLOW]
     settings = ["--max-queue=100", "inference.max_batch_size=28", "inference.regex=a+"]
@@ -183,8 +184,9 @@ def test_when_the_engine_fails_its_clients_and_health_are_told_and_it_exits(tune
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [("flan-t5", [PP]), *nightly(("llama2", [TP]), ("gpt2", [TP, PP]))]
+    ("name", "layout"), [("flan-t5", [PP]), ("llama2", [TP]), ("gpt2", [TP, PP])]
 )
+@pytest.mark.nightly
 def test_under_torchrun_it_gives_one_processs_answers_and_drains(tuned, tmp_path, name, layout):
     deep = tmp_path / "deep.ptune"
     ptune("prompts", "remove", tuned(f"deep-{name}"), "echo", "--output", tmp_path / "one")
@@ -224,9 +226,8 @@ def test_under_torchrun_it_gives_one_processs_answers_and_drains(tuned, tmp_path
         assert "stopping" in server.log
 
 
-@pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, *nightly(signal.SIGSTOP)], ids=["killed", "frozen"]
-)
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.nightly
 def test_when_a_rank_is_lost_health_says_so_and_the_server_exits(tuned, fault):
     settings = [PP, "trainer.devices=2", "trainer.accelerator=cpu", "trainer.timeout=10"]
     with serving(tuned("flan-t5"), *LONG, *settings) as server:

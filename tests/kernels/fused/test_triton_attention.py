@@ -10,6 +10,7 @@ from megatron_ptune.kernels.attention.blocks import Block, BlockConfig
 from megatron_ptune.kernels.attention.plan import AttentionPlan
 from tests.support.attention import cases, decode_cases, decode_plan
 from tests.support.devices import ON_REAL_GPU, TRITON_DEVICE, TRITON_DTYPES, runs_triton
+from tests.support.suites import nightly_except
 
 fused = pytest.importorskip("megatron_ptune.kernels.fused")
 pytestmark = runs_triton
@@ -26,7 +27,7 @@ def assert_matches_dense_attention(case, dtype, padding):
     case.assert_matches(kernel, TRITON_DEVICE, dtype, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("dtype", TRITON_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", nightly_except(TRITON_DTYPES, torch.float32), ids=str)
 @settings(max_examples=EXAMPLES)
 @given(cases(longest=90), PADDINGS)
 def test_it_gives_dense_attention(dtype, case, padding):
@@ -35,6 +36,7 @@ def test_it_gives_dense_attention(dtype, case, padding):
 
 @settings(max_examples=EXAMPLES)
 @given(cases(), PADDINGS)
+@pytest.mark.nightly
 def test_rows_of_many_blocks_and_chunks(case, padding):
     with (
         patch.multiple(work_lists, _MIN_CHUNK=64, SHORTEST_SHARED=8),
@@ -53,6 +55,6 @@ def test_decoding_merges_pieces_of_the_slot_table(case, padding):
     ):
         kernel = case.gpu_kernel(fused.TritonAttention, plan, torch.float32, padding)
         inputs = (x.to(TRITON_DEVICE) for x in (case.queries, case.keys_values))
-        found = kernel(*inputs, case.scale)
+        found = kernel(*inputs, case.scale, case.sinks_on(TRITON_DEVICE))
     expected = case.dense(case.queries, case.keys_values)
     torch.testing.assert_close(found.cpu().double(), expected, rtol=2e-5, atol=2e-5)

@@ -9,7 +9,6 @@ from megatron_ptune import train
 from tests.support.models import edit_config, edit_weights, write_model
 from tests.support.processes import run
 from tests.support.runs import make_config
-from tests.support.suites import nightly
 
 HIDDEN, INNER, LAYERS = 1024, 4096, 8
 EXPORT = "from megatron_ptune.cli import main; main(sys.argv[1:])"
@@ -33,6 +32,7 @@ def size_of(backbone):
     return (backbone / "model.safetensors").stat().st_size
 
 
+@pytest.mark.nightly
 def test_an_export_streams_the_weights(backbones, tmp_path):
     peaks, changes = [], {"trainer.max_steps": 1, "model.data.validation_ds": []}
     for backbone in backbones:
@@ -43,7 +43,8 @@ def test_an_export_streams_the_weights(backbones, tmp_path):
     assert peaks[0] - peaks[1] < size_of(backbones[0]) / 4
 
 
-@pytest.mark.parametrize(("kind", "share"), [("int8", 0.27), *nightly(("nf4", 0.16))])
+@pytest.mark.parametrize(("kind", "share"), [("int8", 0.27), ("nf4", 0.16)])
+@pytest.mark.nightly
 def test_quantising_needs_little_more_than_its_result(backbones, kind, share):
     large, small = (peak_bytes(LOAD, x, f"model.quantization={kind}") for x in backbones)
     assert large - small <= share * size_of(backbones[0]) + 2 * 4 * HIDDEN * INNER

@@ -21,6 +21,7 @@ from tests.support.runs import (
     records,
     write_rows,
 )
+from tests.support.suites import nightly
 
 ROWS = [{"text": f"{x['text']} {n}", "label": x["label"]} for n, x in enumerate(records(90))]
 OLD = [row for row in ROWS[:60] if row["label"] != "animal"]
@@ -48,7 +49,7 @@ def parent_of(backbone, folder, rows=OLD, **settings):
     return folder / "v1"
 
 
-@pytest.mark.parametrize("backbone", ["gpt2", "flan-t5", "bert"])
+@pytest.mark.parametrize("backbone", ["gpt2", *nightly("flan-t5"), "bert"])
 def test_a_label_is_added_in_one_command(tiny, tmp_path, caplog, backbone):
     parent, child = parent_of(tiny(backbone), tmp_path), tmp_path / "v2"
     more = write_rows(tmp_path / "more.jsonl", NEW)
