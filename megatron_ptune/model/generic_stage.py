@@ -120,7 +120,8 @@ class GenericStage(Stage):
             if repeats_heads and linear.sublayer == "attention":  # the plan would cut a head
                 linear = replace(linear, split=_WITH_ALL_HEADS.get(linear.split, linear.split))
             first, *others = linear.paths
-            set_attribute(layer, first, PlannedLinear(linear, _widens(layer, linear), self.runtime))
+            widens = _widens(layer, linear, self.architecture.hidden_size)
+            set_attribute(layer, first, PlannedLinear(linear, widens, self.runtime))
             for path in others:
                 set_attribute(layer, path, StackedPart(path))
         for path, module in dict(layer.named_modules()).items():
@@ -167,8 +168,9 @@ def _finish(hidden: Tensor) -> NoReturn:
     raise _Finished(hidden)
 
 
-def _widens(layer: nn.Module, linear: LinearSpec) -> bool:
+def _widens(layer: nn.Module, linear: LinearSpec, hidden_size: int) -> bool:
     """An MLP's units may stay in half precision, unless a layer norm would refuse them."""
     neighbours = layer.get_submodule(linear.paths[0].rpartition(".")[0]).modules()
     has_norm = any(isinstance(module, nn.LayerNorm) for module in neighbours)
-    return has_norm or linear.sublayer != "mlp" or min(linear.outputs) <= linear.inputs
+    makes_units = linear.sublayer == "mlp" and linear.inputs == hidden_size < min(linear.outputs)
+    return has_norm or not makes_units

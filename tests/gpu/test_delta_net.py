@@ -254,7 +254,7 @@ def without_the_states_gradient(kernel, *, initial_state, **arguments):
 
 
 @needs_library
-@pytest.mark.parametrize("fault", [without_the_states_gradient, *nightly(refusing)])
+@pytest.mark.parametrize("fault", [without_the_states_gradient, refusing])
 @pytest.mark.nightly
 def test_a_failed_backward_pass_costs_only_training_the_library(
     tiny, tuned, tmp_path, caplog, calls, replace_kernel, fault
@@ -296,7 +296,7 @@ def test_a_release_that_would_wait_for_the_gpu_is_not_used(tuned, caplog, monkey
     assert "fla-core 0.6 or later is needed" in caplog.text
 
 
-@pytest.mark.parametrize("changes", [*nightly({}), DEEP | BF16], ids=["shallow", "deep-bf16"])
+@pytest.mark.parametrize("changes", [{}, DEEP | BF16], ids=["shallow", "deep-bf16"])
 @pytest.mark.nightly
 def test_a_step_waits_for_the_gpu_once(tiny, tmp_path, either_path, changes):
     plan, train_step = make_train_step(long_config(tmp_path, tiny("qwen3_5"), changes | ON_GPU))

@@ -131,7 +131,7 @@ def test_the_product_is_fused_unless_that_is_turned_off(wide, kind, matrix):
     assert matrix_kinds(loaded(wide, SETTINGS[kind] | ON_GPU | UNFUSED)) == {"QuantizedMatrix"}
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", *nightly("llama3")])
+@pytest.mark.parametrize("name", ["qwen3-moe", "llama3"])
 @pytest.mark.nightly
 def test_a_published_checkpoint_stays_small_and_gives_the_cpus_results(copy_of, tmp_path, name):
     folder = in_block_fp8(copy_of(name))

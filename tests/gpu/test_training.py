@@ -60,8 +60,8 @@ CASES = {
     "lora": Case("flan-t5", LORA),
     "deep-lora-bf16": Case("mistral", DEEP_LORA, BF16 | RECOMPUTE, 0.05),
     "lora-fp16": Case("flan-t5", LORA, FP16, 0.01),
-    "sinks": Case("any-gpt_oss", DEEP_LORA),
-    "reused-keys": Case("any-gemma4_text", DEEP),
+    "deep-sinks": Case("any-gpt_oss", DEEP_LORA),
+    "deep-reused-keys": Case("any-gemma4_text", DEEP),
     "latent": Case("any-deepseek_v3", LORA),
     "speech": Case("gpt2"),
     **{kind: Case("gpt2", p_tuning(kind), tolerance=1e-3) for kind in ("tpmlp", "lstm")},
@@ -81,7 +81,7 @@ CASES = {
 }
 ON_EVERY_CHANGE = ["gpt2", "gemma2", "eager-mistral", "deep-muon", "deep-bert", "speech", "tpmlp"]
 ON_EVERY_CHANGE += ["fused_adam", "adafactor", "fallback-flan-t5", "bf16-recompute", "fp16"]
-ON_EVERY_CHANGE += ["deep-lora-bf16", "sinks"]
+ON_EVERY_CHANGE += ["deep-lora-bf16", "deep-sinks"]
 if ON_STAND_IN:
     del CASES["lstm"]  # PyTorch has no LSTM for such a device
 if find_spec("transformer_engine"):

@@ -151,11 +151,10 @@ def _generic_spec(
 
 def _caches_keys(config: Any, trace: Trace) -> bool:
     """Latent attention caches less than it attends to, and some models repeat cached heads."""
-    if trace.has_uneven_heads or getattr(config, "kv_lora_rank", None):
-        return False
     forms = {(spec.slot_shape, spec.keys_from) for spec in trace.attentions.values()}
-    cached_heads = getattr(config, "num_key_value_heads", None)
-    return len(forms) == 1 and cached_heads in (None, trace.attentions[0].key_heads)
+    if len(forms) > 1 or trace.has_uneven_heads or getattr(config, "kv_lora_rank", None):
+        return False
+    return getattr(config, "num_key_value_heads", None) in (None, trace.attentions[0].key_heads)
 
 
 def _check_config(config: Any) -> None:
