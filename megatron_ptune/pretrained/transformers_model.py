@@ -63,7 +63,11 @@ def empty_model(settings: str, device: torch.device) -> Any:
     computed = dict(model.named_non_persistent_buffers(remove_duplicate=False))
     with torch.device("cpu"):
         for name, buffer in computed.items():
-            set_attribute(model, name, torch.zeros_like(buffer, device="cpu"))
+            # If one were left unset, zeros would be alike on both sides of a proof.
+            unset = torch.nan if buffer.is_floating_point() else 0
+            set_attribute(model, name, torch.full_like(buffer, unset, device="cpu"))
+        for module in model.modules():
+            module._is_hf_initialized = False
         model.initialize_weights()
     for name, buffer in dict(model.named_buffers(remove_duplicate=False)).items():
         held = buffer.to(device) if name in computed else nn.Parameter(buffer, requires_grad=False)
