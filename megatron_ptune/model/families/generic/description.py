@@ -76,10 +76,12 @@ def describe(pretrained: Pretrained) -> Architecture:
 
 def refusal(backbone: str, model_type: str, error: Exception) -> UserError:
     """Returns the message for a model that the generic family cannot run."""
-    reason = str(error) if isinstance(error, UnfitError) else f"a trial gave {in_one_line(error)}"
+    reason, advice = str(error), "docs/backbones.md lists the types that do."
+    if not isinstance(error, UnfitError):
+        reason = f"a trial gave {in_one_line(error)}".rstrip(".")
+        advice = "If docs/backbones.md lists the type, check its config.json."
     return UserError(
-        f"{backbone} has model_type: {model_type!r}, which cannot run here: {reason.rstrip('.')}. "
-        "docs/backbones.md lists the types that do."
+        f"{backbone} has model_type: {model_type!r}, which cannot run here: {reason}. {advice}"
     )
 
 
