@@ -1,5 +1,6 @@
 """One task's teacher on the loaded backbone. It goes over each row once, and keeps what it made."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
@@ -209,7 +210,7 @@ class Teacher:
         saved += self._inputs.own_tokens - self._inputs.text_tokens(example.record)
         architecture = self._shared.backbone.architecture
         cached = (x for n, x in architecture.key_owners.items() if n >= architecture.encoder_layers)
-        numbers = sum(2 * spec.key_heads * spec.head_size for spec in cached)
+        numbers = sum(math.prod(spec.slot_shape) for spec in cached)
         token_bytes = numbers * self._shared.model.stage.runtime.dtype.itemsize
         return TeacherFacts(own.text, saved, saved * token_bytes, baselines, bare)
 

@@ -14,9 +14,6 @@ from megatron_ptune.formats.format import READS_IDS
 from megatron_ptune.utils.errors import UserError
 
 KEY = "prompt_embeddings"
-_OTHER_KEYS = "our keys for GPT-NeoX lack a bias that PEFT's prefixes have. Use prompt-tuning"
-_UNEVEN_KEYS = "PEFT holds this backbone's keys in another form than we do. Use a LoRA"
-_NO_STATES = "PEFT's prefixes have no state for recurrent layers. Use prompt-tuning"
 
 
 def why_no_prompt(task: TaskSpec, architecture: Architecture) -> str | None:
@@ -24,12 +21,8 @@ def why_no_prompt(task: TaskSpec, architecture: Architecture) -> str | None:
     template, row_format = task.template, task.row_format
     if task.depth == "layers" and architecture.has_encoder:
         return "PEFT's prefixes reach only T5's decoder, and this one is in the encoder too"
-    if task.depth != "input" and architecture.first_attention.centers_keys:
-        return _OTHER_KEYS
-    if task.depth != "input" and architecture.recurrences:
-        return _NO_STATES
-    if task.depth != "input" and architecture.generic and not architecture.generic.caches_keys:
-        return _UNEVEN_KEYS
+    if task.depth != "input" and (reason := _why_no_prefix(architecture)):
+        return reason
     if architecture.layers_read_ids:
         return READS_IDS
     window = min(architecture.windows, default=row_format.max_seq_length)
@@ -62,15 +55,22 @@ def read_prompt(folder: AdapterFolder, architecture: Architecture) -> Prompt:
     return {EMBEDDINGS: table[:length] if is_doubled else table}
 
 
+def _why_no_prefix(architecture: Architecture) -> str | None:
+    """Returns why PEFT's prefixes and ours differ on a backbone, or else None."""
+    if architecture.first_attention.centers_keys:
+        return "our keys for GPT-NeoX lack a bias that PEFT's prefixes have. Use prompt-tuning"
+    if architecture.recurrences:
+        return "PEFT's prefixes have no state for recurrent layers. Use prompt-tuning"
+    if architecture.generic and not architecture.generic.caches_keys:
+        return "PEFT holds this backbone's keys in another form than we do. Use a LoRA"
+    return None
+
+
 def _prefix(
     folder: AdapterFolder, table: NDArray[np.float32], architecture: Architecture
 ) -> Prompt:
-    if architecture.first_attention.centers_keys:
-        raise UserError(f"{folder.path} cannot be imported: {_OTHER_KEYS}.")
-    if architecture.recurrences:
-        raise UserError(f"{folder.path} cannot be imported: {_NO_STATES}.")
-    if architecture.generic and not architecture.generic.caches_keys:
-        raise UserError(f"{folder.path} cannot be imported: {_UNEVEN_KEYS}.")
+    if reason := _why_no_prefix(architecture):
+        raise UserError(f"{folder.path} cannot be imported: {reason}.")
     count = (
         folder.settings.get("num_layers") or architecture.encoder_layers or architecture.num_layers
     )
