@@ -84,6 +84,14 @@ def test_we_run_pefts_lora(tiny, tmp_path, model_type):
     assert_scores_our_answer(tmp_path / "a.ptune", peer)
 
 
+def test_pefts_prompt_is_refused_where_layers_look_up_ids(tiny, tmp_path, capsys):
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    peer = peft.get_peft_model(load_eager(tiny("any-gemma4_text")), settings)
+    peer.save_pretrained(tmp_path / "peft")
+    assert exit_status("import", tmp_path / "peft", "--output", tmp_path / "a.ptune") == 2
+    assert "look up token ids" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("model_type", "method", "kind", "named"),
     [

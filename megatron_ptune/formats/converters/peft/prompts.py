@@ -21,10 +21,8 @@ def why_no_prompt(task: TaskSpec, architecture: Architecture) -> str | None:
     template, row_format = task.template, task.row_format
     if task.depth == "layers" and architecture.has_encoder:
         return "PEFT's prefixes reach only T5's decoder, and this one is in the encoder too"
-    if task.depth != "input" and (reason := _why_no_prefix(architecture)):
+    if reason := _why_they_differ(architecture, is_prefix=task.depth != "input"):
         return reason
-    if architecture.layers_read_ids:
-        return READS_IDS
     window = min(architecture.windows, default=row_format.max_seq_length)
     if task.global_keys and window < row_format.max_seq_length:
         return (
@@ -48,15 +46,22 @@ def read_prompt(folder: AdapterFolder, architecture: Architecture) -> Prompt:
     if KEY not in folder.tensors:
         raise UserError(f"{folder.path} has no {WEIGHTS} with {KEY}. Copy it again.")
     table, length = folder.tensors[KEY].float().numpy(), folder.settings.get("num_virtual_tokens")
-    if folder.settings["peft_type"] == "PREFIX_TUNING":
+    is_prefix = folder.settings["peft_type"] == "PREFIX_TUNING"
+    if reason := _why_they_differ(architecture, is_prefix=is_prefix):
+        raise UserError(f"{folder.path} cannot be imported: {reason}.")
+    if is_prefix:
         return _prefix(folder, table, architecture)
     # For T5 it may hold twice as many rows, of which PEFT generates with the first half.
     is_doubled = architecture.has_encoder and table.shape[:1] == (2 * (length or 0),)
     return {EMBEDDINGS: table[:length] if is_doubled else table}
 
 
-def _why_no_prefix(architecture: Architecture) -> str | None:
-    """Returns why PEFT's prefixes and ours differ on a backbone, or else None."""
+def _why_they_differ(architecture: Architecture, *, is_prefix: bool) -> str | None:
+    """Returns why PEFT's prompts or prefixes and ours differ on a backbone, or else None."""
+    if architecture.layers_read_ids:
+        return READS_IDS
+    if not is_prefix:
+        return None
     if architecture.first_attention.centers_keys:
         return "our keys for GPT-NeoX lack a bias that PEFT's prefixes have. Use prompt-tuning"
     if architecture.recurrences:
@@ -69,8 +74,6 @@ def _why_no_prefix(architecture: Architecture) -> str | None:
 def _prefix(
     folder: AdapterFolder, table: NDArray[np.float32], architecture: Architecture
 ) -> Prompt:
-    if reason := _why_no_prefix(architecture):
-        raise UserError(f"{folder.path} cannot be imported: {reason}.")
     count = (
         folder.settings.get("num_layers") or architecture.encoder_layers or architecture.num_layers
     )
