@@ -1,9 +1,9 @@
 """What `make gpu-check` found, for the docs. They have nothing of it until its files are stored."""
 
 from benchmarks import markdown
-from benchmarks.gpu.grid import ATTENTION, BESIDE_PEFT, OURS, PEFT
+from benchmarks.gpu.grid import ATTENTION
 from benchmarks.gpu.outcome_log import OutcomeLog
-from benchmarks.gpu.report import measured_rows, speedup, timings_tables
+from benchmarks.gpu.report import timings_tables
 from benchmarks.markdown import is_recorded, read, source_line
 
 _TIMINGS = "gpu_timings"
@@ -36,17 +36,3 @@ def _without_targets(tables: str) -> str:
         kept = [number for number, title in enumerate(rows[0]) if title != " Target "]
         blocks.append("\n".join("|".join(row[number] for number in kept) for row in rows))
     return "\n\n".join(blocks)
-
-
-def gpu_headlines() -> list[tuple[str, str]]:
-    """Returns the README's lines on a GPU's speed, one for each backbone that has been timed."""
-    results = read(_TIMINGS) if is_recorded(_TIMINGS) else {"cases": []}
-    speedups: dict[str, list[str]] = {}
-    for row in measured_rows(results, BESIDE_PEFT):
-        if ours := speedup(row, OURS, PEFT):
-            text = f"{ours:.1f}× on rows of {row[OURS]['tokens']:,} tokens"
-            speedups.setdefault(row[OURS]["backbone"], []).append(text)
-    return [
-        (f"Speed over uncompiled PEFT, {results['hardware']}, {name} backbone", ", ".join(texts))
-        for name, texts in speedups.items()
-    ]

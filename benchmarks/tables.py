@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.family_table import families
 from benchmarks.feedback_tables import feedback_scores, feedback_speed
-from benchmarks.gpu_tables import gpu_check, gpu_headlines
+from benchmarks.gpu_tables import gpu_check
 from benchmarks.inference_tables import (
     adapters,
     decoding,
@@ -160,7 +160,7 @@ def headline() -> str:
     compared = [case for case in read("memory")["cases"] if "peft_mb" in case]
     share = span((case["ours_mb"] / case["peft_mb"] for case in compared), ".0%")
     long_rows = ("Training memory above the weights, long rows", f"{share} of PEFT's")
-    rows = [speed_headline(), *gpu_headlines(), long_rows, *score_headlines()]
+    rows = [speed_headline(), long_rows, *score_headlines()]
     return grid(["Measure", "Our result"], rows)
 
 
