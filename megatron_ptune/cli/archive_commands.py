@@ -22,7 +22,7 @@ from megatron_ptune.formats.storage.archive_editing import (
     without_tasks,
 )
 from megatron_ptune.formats.storage.overwriting import FilesInUse, check_archive_output
-from megatron_ptune.formats.storage.teacher_texts import text_of
+from megatron_ptune.formats.storage.private_texts import text_of
 from megatron_ptune.inference.loading.files_in_use import files_behind
 from megatron_ptune.utils.errors import counted
 from megatron_ptune.utils.logs import get_logger, printable
@@ -83,5 +83,5 @@ def _write(archive: Archive, sources: Sequence[str], options: Namespace) -> None
     check_archive_output(output, in_use, force=options.force)
     write_archive(output, archive, readers_of(paths, output.parent))
     logger.info(f"wrote {options.output} with {', '.join(archive.tasks)}")
-    if taught := [name for name, task in archive.tasks.items() if text_of(task)]:
-        logger.info(f"like its source, it holds the teacher's text of {', '.join(taught)}")
+    if private := [name for name, task in archive.tasks.items() if text_of(task)]:
+        logger.info(f"like its source, it holds the teacher's text of {', '.join(private)}")

@@ -84,12 +84,6 @@ class ModelConfig(BaseModelConfig):
         return self
 
     @property
-    def new_templates(self) -> list[TaskConfig]:
-        """The templates of the tasks that train, in the order of `new_tasks`."""
-        templates = {task.taskname: task for task in self.task_templates}
-        return [templates[name] for name in self.new_tasks]
-
-    @property
     def trains(self) -> bool:
         return self.has_prompt or self.lora is not None
 

@@ -10,6 +10,7 @@ import numpy as np
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.specs.prompt import Prompt, is_lora
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.weight_format import WeightFormat
 from megatron_ptune.config.yaml_io import BACKBONE_KEY
@@ -20,8 +21,8 @@ from megatron_ptune.formats.format import FORMATS, ForeignPrompts, format_names
 from megatron_ptune.formats.megatron_adapter import read_megatron_adapter
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, read_archive
 from megatron_ptune.formats.storage.matching import record_backbone
+from megatron_ptune.formats.storage.private_texts import with_texts
 from megatron_ptune.formats.storage.stored_schema import TuningRecord
-from megatron_ptune.formats.storage.teacher_texts import with_texts
 from megatron_ptune.model.backbone import Backbone, open_backbone
 from megatron_ptune.model.methods import check_fits, prompt_method
 from megatron_ptune.pretrained.opening import is_adapter_checkpoint
@@ -122,11 +123,11 @@ def _as_archive(foreign: ForeignPrompts, overrides: Sequence[str]) -> Archive:
     task_defaults = resolve_task_defaults(model, model.data, backbone, tokenizer)
     tuning = TuningRecord(method=foreign.method, step=0, **asdict(WeightFormat.of(model)))
     tasks = {}
-    for template, prompt in zip(model.task_templates, prompts, strict=True):
-        check_choices_are_listed(template)
+    for task, prompt in zip(map(TaskRequest.of, model.task_templates), prompts, strict=True):
+        check_choices_are_listed(task)
         method = prompt_method(prompt)
         depth = None if method is None else method.depth
-        spec = resolve_task(template, task_defaults, depth, backbone, tokenizer, model.tokenizer)
+        spec = resolve_task(task, task_defaults, depth, backbone, tokenizer, model.tokenizer)
         spec = replace(spec, has_adapter=any(map(is_lora, prompt)))
         check_fits(spec.name, prompt, architecture)
         _check_values(spec, 0 if method is None else method.virtual_tokens, prompt)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.specs.layout import LayoutError
 from megatron_ptune.config.specs.prompt import Prompt
 from megatron_ptune.config.specs.server_settings import ServerSettings
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenization.chat_template import read_chat_template
@@ -94,15 +95,13 @@ def backbone_task(plan: ModelPlan, overrides: Sequence[str]) -> ServedTask | Non
         settings = {"messages_field": "messages"}
     else:
         return None
-    (task,) = complete_templates([TaskConfig.model_validate({"taskname": name, **settings})], name)
-    defaults = TaskDefaults.of(plan.plain)
+    (entry,) = complete_templates([TaskConfig.model_validate({"taskname": name, **settings})], name)
+    task, defaults = TaskRequest.of(entry), TaskDefaults.of(plan.plain)
     if not architecture.generates and (encoder := read_sentence_encoder(plan.backbone.folder)):
         task = as_the_folder_says(task, encoder, plan.backbone, plan.tokenizer)
-        task = task.with_values({"normalize": encoder.normalizes})
+        task = task.with_options({"normalize": encoder.normalizes})
         if not any(x.partition("=")[0].endswith("data.max_seq_length") for x in overrides):
-            length = longest_row(encoder, plan.backbone)
-            row_format = replace(defaults.row_format, max_seq_length=length)
-            defaults = replace(defaults, row_format=row_format)
+            defaults = defaults.with_length(longest_row(encoder, plan.backbone))
     spec = resolve_task(task, defaults, None, plan.backbone, plan.tokenizer, TokenizerConfig())
     return ServedTask(spec, None)
 

@@ -13,6 +13,7 @@ from megatron_ptune.config.prompt_methods import InitMethod
 from megatron_ptune.config.section import Section
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.prompt import Prompt
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import RowFormat, TaskSpec
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.conversation_rows import ConversationEncoder
@@ -93,8 +94,8 @@ class Objective(ABC):
     """The keys that a task has for this objective alone."""
     run_keys: ClassVar[tuple[str, ...]] = ()
     """The keys outside its tasks that it reads, and that may have no effect without it."""
-    private_options: ClassVar[tuple[str, ...]] = ()
-    """Those that hold a user's own long text, which messages and dashboards leave out."""
+    private_option: ClassVar[str | None] = None
+    """The one that holds a user's own long text, which archives and dashboards leave out."""
     free_options: ClassVar[tuple[str, ...]] = ()
     """Those that may change when a run is resumed."""
     code_options: ClassVar[tuple[str, ...]] = ()
@@ -108,7 +109,11 @@ class Objective(ABC):
         """Raise SettingError for a key that a stored task may lack, but a config must give."""
         return
 
-    def resumed_options(self, task: TaskConfig, earlier: TaskSpec) -> dict[str, Any]:
+    def check_metric_suits(self, task: TaskRequest) -> None:
+        """Raise SettingError if the task's other settings rule its `validation_metric` out."""
+        return
+
+    def resumed_options(self, task: TaskRequest, earlier: TaskSpec) -> Mapping[str, Any]:
         """Return the options with which a task goes on, given its spec from when its run began."""
         return task.options
 
@@ -131,7 +136,7 @@ class Objective(ABC):
     takes_large_vectors: ClassVar[bool] = True
     """Whether a shallow prompt may start at many times the size of embeddings."""
 
-    def prompt_length(self, task: TaskConfig, tokenizer: Tokenizer, row_format: RowFormat) -> int:
+    def prompt_length(self, task: TaskRequest, tokenizer: Tokenizer, row_format: RowFormat) -> int:
         """Return the number of virtual tokens for a task whose settings give none."""
         return 0
 
@@ -272,7 +277,7 @@ def option_keys() -> list[str]:
 
 def private_keys() -> list[str]:
     """Return the private options of all objectives."""
-    return [key for objective in OBJECTIVES.values() for key in objective.private_options]
+    return [x.private_option for x in OBJECTIVES.values() if x.private_option]
 
 
 def without_code(task: TaskSpec) -> TaskSpec:

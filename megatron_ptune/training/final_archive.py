@@ -1,4 +1,4 @@
-"""What a finished run leaves: its archive, its teachers' texts, and any export for NeMo."""
+"""What a finished run leaves: its archive, its private texts, and any export for NeMo."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,9 +11,9 @@ from megatron_ptune.formats.exporting import export_prompts
 from megatron_ptune.formats.format import Export
 from megatron_ptune.formats.storage.archive import StoredEncoder, StoredTask, write_archive
 from megatron_ptune.formats.storage.archive_editing import of_own_tasks
+from megatron_ptune.formats.storage.private_texts import split_off_texts
 from megatron_ptune.formats.storage.run_folder import RunFolder
 from megatron_ptune.formats.storage.shards import Shards
-from megatron_ptune.formats.storage.teacher_texts import split_off_texts
 from megatron_ptune.training.plan.run_plan import RunPlan, RunRecord
 
 
@@ -38,7 +38,7 @@ def write_final_archive(
     bare, texts = split_off_texts(archive)
     for name, text in texts.items():
         folder.write(folder.path / name, text)
-    if plan.output.archives_teacher_prompt and texts:
+    if plan.output.archives_private_texts and texts:
         write_archive(folder.archive, archive, folder.readers)
     else:
         write_archive(folder.archive, bare)

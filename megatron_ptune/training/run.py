@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from megatron_ptune.config.specs.execution import Placement
-from megatron_ptune.formats.storage.teacher_texts import without_texts
+from megatron_ptune.formats.storage.private_texts import without_texts
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.parallel.connection import connect
 from megatron_ptune.parallel.watchdog import Watch, watchdog
@@ -64,7 +64,7 @@ def _start(
     claim.take(run, job, resumes=checkpoint is not None)
     as_given = plan.data.training + plan.data.validation + plan.data.test
     if run.world.is_leader and any(run.targets.written_rows(as_given)):
-        folder.write_rows(folder.teacher_answers, run.targets.written_rows(as_given))
+        folder.write_rows(folder.written_answers, run.targets.written_rows(as_given))
     show_start(plan, run.record.kernels, run.step)
     if checkpoint is not None:
         logger.info(f"resuming after step {run.progress.step}")

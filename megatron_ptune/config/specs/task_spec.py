@@ -123,3 +123,6 @@ class TaskDefaults:
     @classmethod
     def of(cls, task: TaskSpec) -> Self:
         return cls(task.row_format, task.decoding, task.decoder_seq_length)
+
+    def with_length(self, max_seq_length: int) -> Self:
+        return replace(self, row_format=replace(self.row_format, max_seq_length=max_seq_length))

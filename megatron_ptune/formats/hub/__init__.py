@@ -17,7 +17,7 @@ from megatron_ptune.formats.storage.archive import (
     read_archive,
     write_archive,
 )
-from megatron_ptune.formats.storage.teacher_texts import split_off_texts
+from megatron_ptune.formats.storage.private_texts import split_off_texts
 from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.hub import explained_hub_errors, hub_name
@@ -53,7 +53,7 @@ def push_archive(path: str, repository: str, *, public: bool) -> str:
 
 
 def _shareable(archive: Archive) -> Archive:
-    """Returns it without teachers' texts, local paths, or settings that quote rows."""
+    """Returns it without private texts, local paths, or settings that quote rows."""
     settings = lasting_settings(archive.provenance)
     settings["model"] = settings.get("model", {}) | {"task_templates": []}
     tasks, backbone = {}, archive.backbone

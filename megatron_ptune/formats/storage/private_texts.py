@@ -1,4 +1,4 @@
-"""Teachers' texts lie in files beside an archive, which names each by its digest."""
+"""Objectives' private texts lie in files beside an archive, which names each by its digest."""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,23 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ptune.data.question_rows import TEACHER_PROMPT
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
-from megatron_ptune.tasks.objective import private_keys
+from megatron_ptune.tasks.objective import OBJECTIVES, private_keys
 
 _DIGEST_LENGTH = 16
 
 TEXT_FILES = f"teacher-{'[0-9a-f]' * _DIGEST_LENGTH}.txt"
-"""A pattern for their names."""
+"""A pattern for their names, which are part of the stored format."""
 
 
 def text_of(task: StoredTask) -> str | None:
-    """Returns the text of a task's teacher, if it has a teacher and the text is at hand."""
-    return task.spec.options.get(TEACHER_PROMPT)
+    """Returns a task's private text, if it has one and that is at hand."""
+    key = _key(task)
+    return None if key is None else task.spec.options[key]
 
 
 def split_off_texts(archive: Archive) -> tuple[Archive, dict[str, bytes]]:
-    """Returns the archive without its teachers' texts, and the files that hold them."""
+    """Returns the archive without its private texts, and the files that hold them."""
     tasks, files = dict(archive.tasks), {}
     for name, task in archive.tasks.items():
         if text := text_of(task):
@@ -42,7 +42,7 @@ def without_texts(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_texts(archive: Archive, path: Path) -> Archive:
-    """Returns the archive at `path`, with the teachers' texts that can be read beside it."""
+    """Returns the archive at `path`, with the private texts that can be read beside it."""
     tasks = dict(archive.tasks)
     for name, task in archive.tasks.items():
         if not text_of(task) and (file := _find(task, path)):
@@ -57,7 +57,7 @@ def text_sources(archive: Archive, path: Path) -> list[Path]:
 
 def _find(task: StoredTask, path: Path) -> Path | None:
     digest, file = task.tuning.teacher_digest, archive_path(path)
-    if digest is None or TEACHER_PROMPT not in task.spec.options:
+    if digest is None or _key(task) is None:
         return None
     for folder in (file.parent, file.resolve().parent):
         with suppress(OSError, ValueError):
@@ -68,8 +68,12 @@ def _find(task: StoredTask, path: Path) -> Path | None:
 
 
 def _with_text(task: StoredTask, text: str | None) -> StoredTask:
-    options = {**task.spec.options, TEACHER_PROMPT: text}
+    options = {**task.spec.options, str(_key(task)): text}
     return replace(task, spec=replace(task.spec, options=options))
+
+
+def _key(task: StoredTask) -> str | None:
+    return OBJECTIVES[task.spec.objective].private_option
 
 
 def _digest(content: bytes) -> str:

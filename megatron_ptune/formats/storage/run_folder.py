@@ -18,8 +18,8 @@ from megatron_ptune.formats.storage.archive import ARCHIVE_NAME
 from megatron_ptune.formats.storage.checkpoint import CheckpointStore
 from megatron_ptune.formats.storage.manifest import explained_damage
 from megatron_ptune.formats.storage.origins import ORIGINS_NAME, Origins, read_origins
+from megatron_ptune.formats.storage.private_texts import TEXT_FILES
 from megatron_ptune.formats.storage.stored_schema import Progress, SweepRecord
-from megatron_ptune.formats.storage.teacher_texts import TEXT_FILES
 from megatron_ptune.utils.atomic import (
     atomic_write,
     explained_write_errors,
@@ -87,7 +87,7 @@ class RunFolder:
         self.wandb_id = self.wandb / "run_id"
         self.mlflow_id = self.path / "mlflow_run_id"
         self._sweep, self._candidates = self.path / "sweep.json", self.path / "candidates"
-        self.teacher_answers = self.path / "teacher_answers.jsonl"
+        self.written_answers = self.path / "teacher_answers.jsonl"
         self._report = self.path / "report.html"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
@@ -193,7 +193,7 @@ class RunFolder:
             self.mlflow_id,
             self._sweep,
             *([self._candidates] if self._sweep.exists() else []),
-            self.teacher_answers,
+            self.written_answers,
             self._report,
             self._test,
             self._standings,
@@ -332,7 +332,7 @@ class RunFolder:
             self._config: _CONFIG_HEADER,
             self._status: b'{"status": "',
             self._report: b"<!DOCTYPE html>\n<!-- Written by megatron-ptune.",
-            self.teacher_answers: b'{"written_by": ',
+            self.written_answers: b'{"written_by": ',
             self._test: b'{\n "rows": ',
             self._standings: b'{\n "standings": ',
             self._sweep: b'{"varied":',

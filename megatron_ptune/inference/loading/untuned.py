@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from megatron_ptune.config.load_schema import full_override
 from megatron_ptune.config.schema import ModelConfig
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.yaml_io import ConfigSource, backbone_override
 from megatron_ptune.data.tokenization.loading import load_tokenizer
@@ -16,40 +17,40 @@ from megatron_ptune.model.placement.placement import place_backbone
 from megatron_ptune.tasks.checks.tasks import check_backbone_suits
 from megatron_ptune.tasks.objective import OBJECTIVES, row_encoder_for
 from megatron_ptune.tasks.resolve.from_answers import with_choices
-from megatron_ptune.tasks.resolve.sentences import with_sentence_encoder
+from megatron_ptune.tasks.resolve.requests import complete_requests
+from megatron_ptune.tasks.resolve.sentences import with_sentence_encoders
 from megatron_ptune.tasks.resolve.specs import resolve_task, resolve_task_defaults
 from megatron_ptune.tasks.resolve.splits import load_sources, split_sources
-from megatron_ptune.tasks.resolve.templates import complete_task_lists
 from megatron_ptune.utils.errors import UserError
 
 
 def open_untuned(source: ConfigSource, overrides: Sequence[str]) -> ModelPlan:
     """Returns the plan of a config's tasks and those of its `restore_path`, with no prompts."""
     config = read_config(source, [full_override(override) for override in overrides])
-    model, stored = _untuned_tasks(config.model)
+    model, requests, stored = _untuned_tasks(config.model)
     backbone, placement = place_backbone(model, config.trainer, config.trainer.num_nodes)
     tokenizer = load_tokenizer(model.tokenizer, backbone.pretrained)
-    model = with_sentence_encoder(model, backbone, tokenizer, restored={}, resumed={})
     defaults = resolve_task_defaults(model, model.data, backbone, tokenizer)
+    requests, defaults = with_sentence_encoders(model, requests, defaults, backbone, tokenizer, {})
     tasks = {}
     for spec in stored:
         check_backbone_suits(spec, backbone)
         tasks[spec.name] = replace(spec.untuned().with_defaults(defaults), tokenizer=None)
-    for x in model.task_templates:
-        tasks[x.taskname] = resolve_task(x, defaults, None, backbone, tokenizer, model.tokenizer)
-    if any(template.choices == "auto" for template in model.new_templates):
+    for x in requests:
+        tasks[x.name] = resolve_task(x, defaults, None, backbone, tokenizer, model.tokenizer)
+    new_tasks = [x for x in requests if x.name in model.new_tasks]
+    if any(x.finds_choices for x in new_tasks):
         architecture = backbone.architecture
         encoders = {name: row_encoder_for(x, tokenizer, architecture) for name, x in tasks.items()}
-        training = load_sources(model, split_sources(model, "train_ds"), encoders)
-        for template in model.new_templates:
-            name, is_auto = template.taskname, template.choices == "auto"
-            tasks[name] = with_choices(tasks[name], training.of(name), auto=is_auto)
+        training = load_sources(model, split_sources(model.data, new_tasks, "train_ds"), encoders)
+        for x in new_tasks:
+            tasks[x.name] = with_choices(tasks[x.name], training.of(x.name), auto=x.finds_choices)
     config = config.with_values({"model": model})
     return model_plan(config, backbone, placement, tokenizer, tasks.values(), defaults)
 
 
-def _untuned_tasks(model: ModelConfig) -> tuple[ModelConfig, list[TaskSpec]]:
-    """Returns the config with the templates to score, and the stored tasks to score beside them."""
+def _untuned_tasks(model: ModelConfig) -> tuple[ModelConfig, list[TaskRequest], list[TaskSpec]]:
+    """Returns the config, its own tasks to score, and the stored tasks to score beside them."""
     model, stored = _with_restored(model) if model.restore_path is not None else (model, [])
     templates, new_tasks = model.task_templates, model.new_tasks
     # A trained head has no untuned form, which is an error only if there is no other task.
@@ -61,10 +62,11 @@ def _untuned_tasks(model: ModelConfig) -> tuple[ModelConfig, list[TaskSpec]]:
     model = model.with_values({"virtual_prompt_style": "no-prompts", "lora": None})
     model = model.with_values({"task_templates": templates, "new_tasks": new_tasks})
     if templates or new_tasks or model.restore_path is None:
-        return complete_task_lists(model), stored
+        model, requests = complete_requests(model, list(map(TaskRequest.of, templates)))
+        return model, list(requests.values()), stored
     if not stored:
         raise UserError("The archive's tasks have trained heads, and cannot be scored untuned.")
-    return model, stored
+    return model, [], stored
 
 
 def _with_restored(model: ModelConfig) -> tuple[ModelConfig, list[TaskSpec]]:

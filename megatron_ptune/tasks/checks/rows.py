@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from megatron_ptune.config.specs.label_sets import are_labels
 from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.records import BadRowError, Problems
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
@@ -57,15 +56,15 @@ def warn_of_slips(task: TaskSpec, rows: Examples) -> None:
 
 
 def check_labels_differ(
-    task: TaskSpec, settings: TaskConfig, rows: Examples, *, may_refuse: bool
+    task: TaskSpec, rows: Examples, *, lists_choices: bool, may_refuse: bool
 ) -> None:
     """Refuses classes that differ only in case or Unicode form, unless the task names both.
 
     Punctuation may well tell two apart, as in C and C#, so such labels are only pointed out.
     """
-    distinct, counts = rows.distinct_answers()
+    template, (distinct, counts) = task.template, rows.distinct_answers()
     is_free_text = not task.choices and len(distinct) > _MAX_LABELS
-    if is_free_text or settings.listed_choices or settings.label_map:
+    if is_free_text or lists_choices or template.label_map:
         return
     totals, origins = Counter[str](), dict[str, str]()
     for example, count in zip(distinct, counts.tolist(), strict=True):
@@ -83,11 +82,11 @@ def check_labels_differ(
             f"({counted(len(groups), 'group')}):" + "".join(f"\n  {line}" for line in lines)
         )
 
-    has_plain_answers = settings.answer_field is not None and settings.answer_format == "text"
+    has_plain_answers = template.answer_field is not None and template.answer_format == "text"
     classes = len(set(map(_folded, totals)))
     has_classes = bool(task.choices) or (has_plain_answers and are_labels(classes, len(rows)))
     fix = "Correct the rows"
-    if settings.answer_field is not None:
+    if template.answer_field is not None:
         fix += ", or give every spelling its class's name in the task's label_map"
     fix += ". If they are different classes, list the task's choices."
     if may_refuse and has_classes and (twins := _groups(totals, _folded)):

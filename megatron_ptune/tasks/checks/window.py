@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.prompt_reach import distance_from_prompt, reach_of
 from megatron_ptune.tasks.objective import OBJECTIVES
@@ -15,12 +14,7 @@ logger = get_logger(__name__)
 
 
 def with_prompt_in_view(
-    task: TaskSpec,
-    settings: TaskConfig,
-    rows: Examples,
-    architecture: Architecture,
-    *,
-    resumes: bool,
+    task: TaskSpec, rows: Examples, architecture: Architecture, *, is_open: bool, resumes: bool
 ) -> TaskSpec:
     """Returns the task with its default of `visible_beyond_window`, checked against its rows.
 
@@ -29,7 +23,7 @@ def with_prompt_in_view(
     """
     if task.depth is None or not architecture.is_all_windowed:
         return task
-    is_open = not resumes and "visible_beyond_window" not in settings.model_fields_set
+    is_open = is_open and not resumes
     if is_open and task.depth != "input":
         task = _visible(task)
     replaced = OBJECTIVES[task.objective].prompt_replaces

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from megatron_ptune.config.inference import SAME_ANSWERS
 from megatron_ptune.config.section import Name, Section, SettingError, Size
 from megatron_ptune.config.specs.architecture import Architecture
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import RowFormat, TaskSpec
 from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.task import TaskConfig
@@ -63,7 +64,7 @@ class DistillationObjective(GenerationObjective):
     learns_answers = False
     prompt_replaces = "the teacher's text"
     run_keys = ("exp_manager.archive_teacher_prompt", "model.split_seed")
-    private_options = (TEACHER_PROMPT,)
+    private_option = TEACHER_PROMPT
     virtual_tokens = 0
     init_method = "teacher"
     takes_large_vectors = False  # they would lose what the teacher's text starts them with
@@ -88,18 +89,18 @@ class DistillationObjective(GenerationObjective):
         if task.options[TEACHER_PROMPT] is None:
             raise SettingError(TEACHER_PROMPT, f"distillation needs either it or {_FILE}")
 
-    def resumed_options(self, task: TaskConfig, earlier: TaskSpec) -> dict[str, Any]:
+    def resumed_options(self, task: TaskRequest, earlier: TaskSpec) -> Mapping[str, Any]:
         """Keep the run's text, if reading its file has since only added a last line break."""
         text = earlier.options.get(TEACHER_PROMPT)
         if text is None or task.options[TEACHER_PROMPT] != f"{text}\n":
             return task.options
-        return task.options | {TEACHER_PROMPT: text}
+        return {**task.options, TEACHER_PROMPT: text}
 
     def for_export(self, task: TaskSpec) -> TaskSpec:
         """Return the task as an ordinary one that generates, without its teacher's text."""
         return as_generation(task)
 
-    def prompt_length(self, task: TaskConfig, tokenizer: Tokenizer, row_format: RowFormat) -> int:
+    def prompt_length(self, task: TaskRequest, tokenizer: Tokenizer, row_format: RowFormat) -> int:
         tokens = len(tokenizer.encode(task.options[TEACHER_PROMPT]))
         wanted = max(min(_MIN_TOKENS, tokens), math.ceil(tokens / _COMPRESSION))
         return max(1, min(wanted, _MAX_TOKENS, row_format.max_seq_length // 4))

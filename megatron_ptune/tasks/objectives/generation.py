@@ -10,6 +10,7 @@ import regex
 from numpy.typing import NDArray
 
 from megatron_ptune.config.section import SettingError
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.template_syntax import Text, field_names, spell_field
 from megatron_ptune.config.task import TaskConfig
@@ -38,15 +39,18 @@ class GenerationObjective(Objective):
     row_encoder = RowEncoder
 
     def complete(self, task: TaskConfig) -> TaskConfig:
-        if task.validation_metric in _JSON_METRICS and task.answer_format != "json":
-            raise SettingError("validation_metric", "needs answer_format: json")
-        if task.validation_metric == "call_accuracy" and (task.choices or not task.messages_field):
-            raise SettingError("validation_metric", "needs a messages_field, and no choices")
         try:
             regex.compile(task.answer_pattern or "")
         except regex.error as error:
             raise SettingError("answer_pattern", f"is no regular expression ({error})") from None
         return task
+
+    def check_metric_suits(self, task: TaskRequest) -> None:
+        metric, template = task.validation_metric, task.template
+        if metric in _JSON_METRICS and template.answer_format != "json":
+            raise SettingError("validation_metric", "needs answer_format: json")
+        if metric == "call_accuracy" and (task.has_choices or not template.messages_field):
+            raise SettingError("validation_metric", "needs a messages_field, and no choices")
 
     def metrics_of(self, task: TaskSpec) -> tuple[str, ...]:
         suited: tuple[str | None, ...] = _TEXT_METRICS

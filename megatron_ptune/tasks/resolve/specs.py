@@ -7,9 +7,8 @@ from megatron_ptune.config.model_section import BaseModelConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.specs.architecture import Architecture, RelativePositions
 from megatron_ptune.config.specs.prompt import Depth
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
-from megatron_ptune.config.specs.template import Template
-from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenization.loading import tokenizer_folder
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.model.backbone import Backbone
@@ -60,36 +59,30 @@ def resolve_task_defaults(
 
 
 def resolve_task(
-    task: TaskConfig,
+    task: TaskRequest,
     defaults: TaskDefaults,
     depth: Depth | None,
     backbone: Backbone,
     tokenizer: Tokenizer,
     tokenizer_choice: TokenizerConfig,
-    template: Template | None = None,
 ) -> TaskSpec:
-    """Return the task's spec. `choices: auto` is left empty, for the training answers to fill.
-
-    `template` stands in for the task's own, where a resumed run has settled its open keys.
-    """
+    """Return the task's spec. `choices: auto` is left empty, for the training answers to fill."""
     check_backbone_suits(task, backbone)
-    template, objective = template or Template.of(task), OBJECTIVES[task.objective]
+    template, objective = task.template, OBJECTIVES[task.objective]
     if not (template.virtual_tokens or objective.virtual_tokens):
         length = objective.prompt_length(task, tokenizer, defaults.row_format)
         template = replace(template, virtual_token_splits=(length,))
     if template.is_chat and not is_resolved(template):
         folder = tokenizer_folder(tokenizer_choice, backbone.pretrained)
-        template = resolve_chat(
-            task.taskname, template, folder, tokenizer, objective.prompt_replaces
-        )
+        template = resolve_chat(task.name, template, folder, tokenizer, objective.prompt_replaces)
     return TaskSpec(
-        name=task.taskname,
+        name=task.name,
         objective=task.objective,
         template=template,
         options=task.options,
         row_format=defaults.row_format,
         depth=depth,
-        choices=task.listed_choices,
+        choices=task.choices,
         main_fields=task.main_fields,
         validation_metric=task.validation_metric,
         decoding=defaults.decoding,

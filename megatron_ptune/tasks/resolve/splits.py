@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from megatron_ptune.config.data_section import DataAccessConfig
+from megatron_ptune.config.data_section import DataAccessConfig, DataConfig
 from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.specs.hold_out import HoldOut
+from megatron_ptune.config.specs.task_request import Split, TaskRequest
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.file_sources import FileSource, saved_splits
 from megatron_ptune.data.loading import load_examples
@@ -24,8 +24,6 @@ from megatron_ptune.utils.errors import UserError, counted
 from megatron_ptune.utils.logs import get_logger
 
 logger = get_logger(__name__)
-
-Split = Literal["train_ds", "validation_ds", "test_ds"]
 
 _STEMS: dict[Split, str] = {
     "train_ds": "training",
@@ -65,6 +63,7 @@ def token_cache_for(data: DataAccessConfig) -> TokenCache:
 
 def load_splits(
     model: ModelConfig,
+    tasks: Sequence[TaskRequest],
     encoders: Mapping[str, RowEncoder],
     split_seed: int,
     written_rows: Mapping[str, str],
@@ -81,25 +80,25 @@ def load_splits(
     if written_rows:
         # Writing them may have taken a GPU, after which a process should not fork.
         cache = TokenCache(cache.folder, model.data.memmap_workers or 1)
-        validated = {source.task for source in split_sources(model, "validation_ds")}
+        validated = {source.task for source in split_sources(model.data, tasks, "validation_ds")}
         if not (share or None in validated or written_rows.keys() <= validated):
             share = _WRITTEN_ROWS_HELD_OUT
 
     load = partial(load_sources, model, encoders=encoders, cache=cache, keep_fields=keep_fields)
-    sources = split_sources(model, "train_ds", written_rows=written_rows)
+    sources = split_sources(model.data, tasks, "train_ds", written_rows=written_rows)
     _check_weights(model.data.train_weights, sources)
     given = load(sources)
-    for task in model.new_templates:
-        if model.trains and not given.is_of(task.taskname).any():
+    for task in tasks:
+        if model.trains and not given.is_of(task.name).any():
             key = OBJECTIVES[task.objective].written_rows_key
             advice = f" To have {key} written, give each other task its own train_ds instead."
             raise UserError(
-                f"The task {task.taskname!r} has no training rows. Name a file that has some in "
+                f"The task {task.name!r} has no training rows. Name a file that has some in "
                 "model.data.train_ds, or leave the task out of model.new_tasks."
                 + (advice if key else "")
             )
-    validation, test = (load(split_sources(model, split)) for split in ("validation_ds", "test_ds"))
     data = model.data
+    validation, test = (load(split_sources(data, tasks, x)) for x in ("validation_ds", "test_ds"))
     source = partial(FileSource, columns=data.columns, encoding=data.encoding)
     inputs_of = partial(_load_inputs, model, encoders, cache)
     unscored = inputs_of(data.held_out_ds if data.keep_held_out else ())
@@ -157,17 +156,17 @@ def _load_inputs(
     return examples
 
 
-def tasks_to_write_rows_for(model: ModelConfig) -> list[str]:
+def tasks_to_write_rows_for(model: ModelConfig, tasks: Sequence[TaskRequest]) -> list[str]:
     """Return the new tasks that have no training files, and whose objectives write rows."""
     names = []
-    for task in model.new_templates:
+    for task in tasks:
         if (key := OBJECTIVES[task.objective].written_rows_key) is None:
             continue
-        has_files = task.train_ds or split_sources(model, "train_ds", shared_only=True)
+        has_files = task.files["train_ds"] or split_sources(model.data, (), "train_ds")
         if model.trains and not has_files:
-            names.append(task.taskname)
+            names.append(task.name)
         elif task.options[key]:
-            logger.warning(f"{key} of {task.taskname!r} has no effect beside training files.")
+            logger.warning(f"{key} of {task.name!r} has no effect beside training files.")
     return names
 
 
@@ -187,24 +186,23 @@ def load_sources(
 
 
 def split_sources(
-    model: ModelConfig,
+    data: DataConfig,
+    tasks: Sequence[TaskRequest],
     split: Split,
-    *,
-    shared_only: bool = False,
     written_rows: Mapping[str, str] | None = None,
 ) -> list[FileSource]:
-    """Return a split's files: those of `model.data`, then each new task's own."""
-    data, prefix = model.data, split.removesuffix("_ds")
+    """Return a split's files: those of `model.data`, then each task's own."""
+    prefix = split.removesuffix("_ds")
     shared = getattr(data, split) or getattr(data, f"{prefix}_manifest")
     if not shared and data.dataset_root is not None:
         shared = files_in_root(Path(data.dataset_root).expanduser(), split)
     shards = getattr(data, f"{prefix}_audio_path")
     sources = [FileSource(path, None, shards, data.columns, data.encoding) for path in shared]
-    for task in () if shared_only else model.new_templates:
-        written = (written_rows or {}).get(task.taskname)
+    for task in tasks:
+        written = (written_rows or {}).get(task.name)
         sources += [
-            FileSource(path, task.taskname, shards, data.columns, data.encoding)
-            for path in ([written] if written else getattr(task, split))
+            FileSource(path, task.name, shards, data.columns, data.encoding)
+            for path in ([written] if written else task.files[split])
         ]
     return sources
 

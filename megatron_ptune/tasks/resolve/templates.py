@@ -1,16 +1,13 @@
-"""Completing a config's tasks: what follows from each entry, and from the run's settings."""
+"""Completing a config's tasks: what follows from each entry by itself."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from megatron_ptune.config.prompt_methods import InitMethod
-from megatron_ptune.config.schema import ModelConfig
 from megatron_ptune.config.section import SettingError
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.template import FIRST_MARKER, Template
 from megatron_ptune.config.specs.template_syntax import Marker
 from megatron_ptune.config.task import TURN_KEYS, TaskConfig
 from megatron_ptune.config.yaml_io import check_settings
-from megatron_ptune.tasks.checks.tasks import check_init, check_task_names, check_trainable
 from megatron_ptune.tasks.checks.templates import (
     check_chat,
     check_chat_format,
@@ -18,7 +15,7 @@ from megatron_ptune.tasks.checks.templates import (
     check_template,
 )
 from megatron_ptune.tasks.objective import OBJECTIVES, Objective, option_keys
-from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.errors import UserError
 
 _DEEP_CONVERSATION_TOKENS = 64
 
@@ -37,22 +34,6 @@ def complete_templates(tasks: Sequence[TaskConfig], origin: str) -> tuple[TaskCo
             stop = "" if str(error)[-1] in ".?" else "."
             raise UserError(f"{origin}: {place}{error.key}: {error}{stop}") from None
     return tuple(completed)
-
-
-def complete_task_lists(model: ModelConfig) -> ModelConfig:
-    """Return the model with `new_tasks`, and for each of them its defaults and its start."""
-    check_task_names(model)
-    new_tasks = model.new_tasks or tuple(task.taskname for task in model.task_templates)
-    model = model.with_values({"new_tasks": new_tasks})
-    for task in model.new_templates:
-        check_trainable(model, task)
-    # Stored with each task, they stay its own in other archives, and a later option still wins.
-    templates = tuple(
-        _with_run_defaults(task, model) if task.taskname in model.new_tasks else task
-        for task in model.task_templates
-    )
-    values = {"task_templates": templates, "inference.tokens_to_generate": None}
-    return model.with_values(values | (_inits(model) if model.reads_prompt_tuning else {}))
 
 
 def with_leading_marker(task: TaskConfig) -> TaskConfig:
@@ -78,6 +59,7 @@ def _without_null_options(task: TaskConfig) -> TaskConfig:
 
 def _complete(task: TaskConfig, objective: Objective) -> TaskConfig:
     task = objective.complete(task)
+    objective.check_metric_suits(TaskRequest.of(task))
     if objective.prompt_replaces:
         task = with_leading_marker(task)
     check_chat(task, objective)
@@ -100,50 +82,3 @@ def _with_chat_marker(task: TaskConfig) -> TaskConfig:
     if has_virtual_tokens and not any(isinstance(part, Marker) for part in turns):
         return task.with_values({"before_system": FIRST_MARKER + (task.before_system or "")})
     return task
-
-
-def _with_run_defaults(task: TaskConfig, model: ModelConfig) -> TaskConfig:
-    objective, metric = OBJECTIVES[task.objective], model.validation_metric
-    if not objective.generates:
-        # Its first metric is in place already, as the objective's own default.
-        is_another = metric in objective.metrics[1:]
-        return task.with_values({"validation_metric": metric}) if is_another else task
-    if metric not in (None, *objective.metrics):
-        raise UserError(f"model.validation_metric {metric} is not for {task.objective}.")
-    values: dict[str, Any] = {
-        "tokens_to_generate": task.tokens_to_generate or model.inference.tokens_to_generate
-    }
-    if Template.of(task).has_answer:
-        values["validation_metric"] = task.validation_metric or metric
-    try:
-        return objective.complete(task.with_values(values))
-    except SettingError as error:
-        raise UserError(f"model.{error.key}, for {task.taskname!r}: {error}.") from None
-
-
-def _inits(model: ModelConfig) -> dict[str, Any]:
-    """Return a method and a text for each new task. The training answers later decide `auto`."""
-    section, tasks = model.prompt_tuning, model.new_templates
-    for key in ("new_prompt_init_methods", "new_prompt_init_text"):
-        given = len(getattr(section, key))
-        if given not in (0, len(tasks)):
-            raise UserError(
-                f"model.prompt_tuning.{key} has {counted(given, 'value')}. "
-                f"Give one for each new task, in this order: {', '.join(model.new_tasks)}."
-            )
-    texts = section.new_prompt_init_text or (None,) * len(tasks)
-    methods = section.new_prompt_init_methods or tuple(map(_implied_method, tasks, texts))
-    for task, method, text in zip(tasks, methods, texts, strict=True):
-        check_init(model, task, method, text)
-    return {
-        "prompt_tuning.new_prompt_init_methods": methods,
-        "prompt_tuning.new_prompt_init_text": texts,
-    }
-
-
-def _implied_method(task: TaskConfig, text: str | None) -> InitMethod:
-    if task.init_from_task:
-        return "task"
-    if text:
-        return "text"
-    return OBJECTIVES[task.objective].init_method

@@ -12,6 +12,7 @@ from typing import Any
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.section import Section
+from megatron_ptune.config.specs.task_request import Split
 from megatron_ptune.config.specs.template import FIRST_MARKER
 from megatron_ptune.config.yaml_io import load_settings
 from megatron_ptune.data.file_sources import FileSource
@@ -24,16 +25,14 @@ from megatron_ptune.data.tokenization.chat_template import read_chat_template
 from megatron_ptune.data.tokenization.loading import tokenizer_folder
 from megatron_ptune.model.backbone import Backbone, open_backbone
 from megatron_ptune.tasks.objective import OBJECTIVES
-from megatron_ptune.tasks.resolve.splits import Split
 from megatron_ptune.training.auto.given_data import features_of, files_by_split
 from megatron_ptune.training.auto.method_choice import default_method
 from megatron_ptune.training.auto.survey import Survey, survey_rows
 from megatron_ptune.training.auto.task_choice import (
     Settings,
     TaskChooser,
-    document_task,
-    with_teacher,
 )
+from megatron_ptune.training.auto.teacher_choice import check_can_teach, distilling, document_task
 from megatron_ptune.training.plan.job import leave_task_config
 from megatron_ptune.utils.cache import cache_folder
 from megatron_ptune.utils.call_arguments import is_iterable, wrong_type
@@ -90,10 +89,8 @@ def choose_config(
     general = [x for x in overrides if not x.lstrip("+").startswith("model.task_templates")]
     given = load_settings(Config, {"model": {}}, general)
     backbone = open_backbone(given.model.language_model_path, given.model.language_model_revision)
-    if teacher_file is not None and not backbone.architecture.generates:
-        raise UserError(f"{backbone.folder.name} writes no text, so it cannot be a teacher.")
-    if teacher_file is not None and reward is not None:
-        raise UserError("A task learns from a teacher or from a reward. Leave one of them out.")
+    if teacher_file is not None:
+        check_can_teach(backbone, reward)
     check_reward(reward)
     of_the_task = [x for x in overrides if x not in general]
     model = default_method(general, of_the_task, resumed)
@@ -107,7 +104,7 @@ def choose_config(
         rows, name = chooser.survey.rows, _task_name(chooser.survey, files["train_ds"][0])
         try:
             if teacher_file is not None:
-                chosen = chooser.for_teacher(target)
+                chosen = chooser.answers_optional(target)
             else:
                 chosen = chooser.for_reward(target, reward) if reward else chooser.choose(target)
         except UserError as error:
@@ -120,17 +117,14 @@ def choose_config(
             given, rows, has_validation="validation_ds" in files
         )
     task = chosen.settings
-    if teacher_file is None and "prompt_template" in task and not has_prompt:
-        task = task | {"prompt_template": task["prompt_template"].removeprefix(FIRST_MARKER)}
     if teacher_file is not None:
-        task = with_teacher(task, Path(teacher_file).expanduser().absolute())
-        is_one_line = not any("\n" in answer.strip() for answer in answers)
-        if "prompt_template" in task and is_one_line and not backbone.architecture.has_encoder:
-            model["inference"] = {"end_strings": ["\n"]}  # a base model would go on and on
+        model |= distilling(task, Path(teacher_file), answers, backbone)
+    elif "prompt_template" in task and not has_prompt:
+        task = task | {"prompt_template": task["prompt_template"].removeprefix(FIRST_MARKER)}
     settings = {
         "name": task["taskname"],
         "trainer": default_length(given, rows),
-        "model": model | {"task_templates": [task]},
+        "model": {"task_templates": [task]} | model,
     }
     config = load_settings(Config, as_literal(settings), overrides)
     written = _with_whole_paths(config, backbone).model_dump(mode="json", exclude_unset=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_ptune.config.interpolation import as_literal
 from megatron_ptune.config.schema import Config
+from megatron_ptune.config.specs.task_request import Split
 from megatron_ptune.config.yaml_io import BACKBONE_KEY, load_settings
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.lasting_settings import lasting_settings
@@ -15,7 +16,7 @@ from megatron_ptune.formats.storage.archive import Archive, StoredTask
 from megatron_ptune.formats.storage.archive_editing import tasks_of_the_run
 from megatron_ptune.model.methods.lora import Lora
 from megatron_ptune.tasks.objective import OBJECTIVES
-from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split
+from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.training.auto.config_writing import (
     ChosenConfig,
     check_reward,
@@ -68,7 +69,7 @@ def continuing_config(
     changes_objective = any(is_another_kind(x.spec, templates[x.spec.name]) for x in tasks)
     # A task with a private text is left to the archive, which keeps it from task.yaml.
     templates = {
-        k: x for k, x in templates.items() if not OBJECTIVES[x["objective"]].private_options
+        k: x for k, x in templates.items() if not OBJECTIVES[x["objective"]].private_option
     }
     if changes_objective and has_new_rows:
         rows = _rows_of_another_kind(earlier, files)

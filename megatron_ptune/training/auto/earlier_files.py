@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from megatron_ptune.config.data_section import DataConfig
+from megatron_ptune.config.specs.task_request import Split
 from megatron_ptune.data.readers.file_names import shown_name
 from megatron_ptune.formats.config_files.named_files import matching_files
 from megatron_ptune.formats.storage.archive import Archive, StoredTask, archive_path
 from megatron_ptune.formats.storage.archive_editing import tasks_of_the_run
 from megatron_ptune.formats.storage.origins import read_origins
-from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split, files_in_root
+from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, files_in_root
 from megatron_ptune.training.auto.given_data import lasting_path
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.logs import get_logger

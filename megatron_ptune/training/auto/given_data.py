@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_ptune.config.specs.task_request import Split
 from megatron_ptune.data.file_sources import FileSource, saved_splits
 from megatron_ptune.data.hub_datasets import HubDataset
 from megatron_ptune.data.readers import RARER_SUFFIXES, SUFFIXES
 from megatron_ptune.data.readers.arrow_tables import read_features
 from megatron_ptune.data.readers.file_names import format_suffix, split_part
 from megatron_ptune.data.spool import spooled
-from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES, Split
+from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.utils.call_arguments import as_paths
 from megatron_ptune.utils.errors import UserError
 from megatron_ptune.utils.hub import hub_name

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from megatron_ptune.config.specs.template import FIRST_MARKER
@@ -14,7 +13,6 @@ from megatron_ptune.data.conversation_source import PROMPT
 from megatron_ptune.data.preference_rows import REJECTED_FIELD
 from megatron_ptune.data.question_rows import REWARD_FUNCTION
 from megatron_ptune.data.records import Record, plain_name
-from megatron_ptune.tasks.objectives.distillation import read_teacher_text
 from megatron_ptune.training.auto.conversation_choice import (
     holds_calls,
     is_read_with_turns,
@@ -106,8 +104,8 @@ class TaskChooser:
             f"leaving out those that only the reward may see: {first_few(fields, 20)}."
         )
 
-    def for_teacher(self, given: str | None) -> ChosenTask:
-        """Returns the task for a teacher, who writes the answers if the rows have none."""
+    def answers_optional(self, given: str | None) -> ChosenTask:
+        """Returns the task for an objective that writes the answers if the rows have none."""
         turns = self._turns
         has_target = len(self.survey.outermost) > 1 and named_targets(self.survey, self._named)
         if given is not None or has_target or len(turns) > 1 or (turns and not self.chats):
@@ -287,24 +285,6 @@ class TaskChooser:
             is_optional = self._is_optional(name) and len(inputs) > 1
             parts.append(f"{{?{text}?}}" if is_optional else text)
         return "".join(parts)
-
-
-def document_task(path: Path, *, chats: bool) -> ChosenTask:
-    """Returns the task for a document that comes with no rows."""
-    task = {"taskname": path.name.partition(".")[0] or "document"}
-    if chats:
-        return ChosenTask(task | {"user": "{question}"})
-    return ChosenTask(task | {"prompt_template": FIRST_MARKER + "Question: {question}\nAnswer:"})
-
-
-def with_teacher(task: Settings, path: Path) -> Settings:
-    """Returns a task's settings with the text in `path` as its teacher."""
-    task = task | {"objective": "distillation", "teacher_prompt_file": str(path)}
-    if "prompt_template" in task:
-        text = read_teacher_text(str(path))
-        gap = "\n" * max(0, 2 - (len(text) - len(text.rstrip("\n"))))  # a blank line between them
-        task["prompt_template"] = task["prompt_template"].replace(FIRST_MARKER, FIRST_MARKER + gap)
-    return task
 
 
 def _has_joined_labels(column: Column) -> bool:

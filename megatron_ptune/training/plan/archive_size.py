@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from megatron_ptune.config.specs.prompt import EMBEDDINGS
 from megatron_ptune.formats.storage import tar
-from megatron_ptune.formats.storage.teacher_texts import without_texts
+from megatron_ptune.formats.storage.private_texts import without_texts
 from megatron_ptune.kernels.budgets import FLOAT32
 from megatron_ptune.training.plan.run_plan import RunPlan
 from megatron_ptune.utils.errors import UserError
@@ -60,6 +60,6 @@ def _member_sizes(plan: RunPlan) -> Iterator[int]:
 
 def _settings_size(plan: RunPlan) -> int:
     config = plan.record.config
-    if not plan.output.archives_teacher_prompt:
+    if not plan.output.archives_private_texts:
         config = without_texts(config)
     return len(json.dumps(config, indent=1))

@@ -133,7 +133,7 @@ def _optimizer(
     if has_network:
         return "adamw"
     generates = all(OBJECTIVES[task.objective].generates for task in prompts.tasks.values())
-    gains = generates and (model.is_deep or _takes_large_vectors(model, architecture))
+    gains = generates and (model.is_deep or _takes_large_vectors(model, architecture, prompts))
     return "muon" if gains else "adamw"
 
 
@@ -166,7 +166,7 @@ def _scale_rules(
     if module_lr or model.lora is not None:
         clip_norm = Rule(1.0)
     return ScaleRules(
-        lr=Rule(_rate(model, architecture, is_muon=is_muon) * factor, power),
+        lr=Rule(_rate(model, architecture, prompts, is_muon=is_muon) * factor, power),
         lr_on_small_start=Rule(_MUON_RATE_ON_SMALL_STORED * factor, power),
         small_start_above=_smallest_start(prompts) / _SMALL_SCALE if is_muon else math.inf,
         module_lr=module_lr,
@@ -180,7 +180,9 @@ def _scale_rules(
     )
 
 
-def _rate(model: ModelConfig, architecture: Architecture, *, is_muon: bool) -> float:
+def _rate(
+    model: ModelConfig, architecture: Architecture, prompts: PromptPlan, *, is_muon: bool
+) -> float:
     """Returns the learning rate, in units of the size of what trains."""
     if not model.has_prompt:
         return _adapter_rate(architecture)
@@ -189,7 +191,7 @@ def _rate(model: ModelConfig, architecture: Architecture, *, is_muon: bool) -> f
     rates = _DEEP_RATES if model.is_deep else _SHALLOW_RATES
     if not is_muon:
         return rates["adam"]
-    if _takes_large_vectors(model, architecture):
+    if _takes_large_vectors(model, architecture, prompts):
         return _MUON_RATE_IN_FEW_LAYERS
     if model.is_deep:  # every layer's keys and values move at once, and their effects add up
         return rates["muon"] / max(1, _relative_depth(architecture))
@@ -233,10 +235,12 @@ def warn_of_shallow_default(model: ModelConfig, architecture: Architecture) -> N
         )
 
 
-def _takes_large_vectors(model: ModelConfig, architecture: Architecture) -> bool:
+def _takes_large_vectors(
+    model: ModelConfig, architecture: Architecture, prompts: PromptPlan
+) -> bool:
     """Returns whether vectors far larger than embeddings work best."""
     is_shallow = model.virtual_prompt_style == "prompt-tuning"
-    is_allowed = all(OBJECTIVES[x.objective].takes_large_vectors for x in model.new_templates)
+    is_allowed = all(OBJECTIVES[x.objective].takes_large_vectors for x in prompts.tasks.values())
     return is_shallow and is_allowed and _relative_depth(architecture) <= 1
 
 

@@ -1,6 +1,6 @@
 """Settings that are accepted but would do nothing, so that none is silently ignored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from megatron_ptune.config.experiment import ExperimentConfig
@@ -9,8 +9,8 @@ from megatron_ptune.config.optimizer import OptimizerConfig
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.section import Section
 from megatron_ptune.config.specs.architecture import Architecture
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.job import Job
 
@@ -25,20 +25,19 @@ _KEYS_AN_ENCODER_READS = {
 
 def settings_without_effect(job: Job, architecture: Architecture) -> Iterator[str]:
     """Yields a sentence for each setting that another setting or the backbone leaves unread."""
-    config, existing = job.config, [task.spec for task in job.existing_tasks.values()]
-    yield from _of_the_method(config.model)
+    config, new_tasks = job.config, job.new_tasks
+    yield from _of_the_method(config.model, new_tasks)
     yield from _of_the_optimizer(config.model.optim)
     yield from _of_the_machine(config)
     yield from _of_the_experiment(config.exp_manager)
-    if not _is_read(
-        "exp_manager.archive_teacher_prompt", [*config.model.task_templates, *existing]
-    ):
+    existing = [task.spec for task in job.existing_tasks.values()]
+    if not _is_read("exp_manager.archive_teacher_prompt", [*job.requests.values(), *existing]):
         reason = "when no task has a teacher"
         yield from _unread("exp_manager", config.exp_manager, reason, "archive_teacher_prompt")
     yield from (f"model.inference.{x}" for x in config.model.inference.without_effect())
-    if all(task.choices for task in config.model.new_templates):
+    if all(task.has_choices for task in new_tasks):
         yield from _unread("model.inference", config.model.inference, "on choices", *BEAM_OPTIONS)
-    yield from _of_the_data(config.model)
+    yield from _of_the_data(config.model, new_tasks)
     yield from _of_the_backbone(config, architecture)
     yield from _of_the_window(config.model, architecture)
 
@@ -47,17 +46,18 @@ def _unread(path: str, section: Section, reason: str, *keys: str) -> list[str]:
     return [f"{path}.{key} has no effect {reason}." for key in section.changed(*keys)]
 
 
-def _is_read(key: str, tasks: Iterable[TaskConfig | TaskSpec]) -> bool:
+def _is_read(key: str, tasks: Iterable[TaskRequest | TaskSpec]) -> bool:
     return any(key in OBJECTIVES[task.objective].run_keys for task in tasks)
 
 
-def _of_the_method(model: ModelConfig) -> Iterator[str]:
+def _of_the_method(model: ModelConfig, tasks: Sequence[TaskRequest]) -> Iterator[str]:
     style, encoder, inits = model.virtual_prompt_style, model.p_tuning, model.prompt_tuning
     if model.reads_prompt_tuning:
-        methods, texts = inits.new_prompt_init_methods, inits.new_prompt_init_text
-        for task, method, text in zip(model.new_tasks, methods, texts, strict=True):
-            if text and method != "text":
-                yield f"new_prompt_init_text has no effect on {task!r}, whose method is {method}."
+        for task in (x for x in tasks if x.init_text and x.init_method != "text"):
+            yield (
+                f"new_prompt_init_text has no effect on {task.name!r}, whose method is "
+                f"{task.init_method}."
+            )
     else:
         yield from _unread("model", model, f"with {model.method}", "prompt_tuning")
     if model.is_deep:
@@ -109,22 +109,21 @@ def _of_the_experiment(manager: ExperimentConfig) -> Iterator[str]:
         yield from unread("while early stopping is off", "early_stopping_callback_params")
 
 
-def _of_the_data(model: ModelConfig) -> Iterator[str]:
+def _of_the_data(model: ModelConfig, tasks: Sequence[TaskRequest]) -> Iterator[str]:
     unread = partial(_unread, "model.data", model.data)
     if not model.data.keep_held_out:
         yield from unread("without keep_held_out", "parent_ds", "held_out_ds", "seen_ds")
     for split in ("train", "validation", "test"):
         if getattr(model.data, f"{split}_ds"):
             yield from unread(f"beside {split}_ds", f"{split}_manifest")
-    if not (model.data.validation_share or _is_read("model.split_seed", model.new_templates)):
+    if not (model.data.validation_share or _is_read("model.split_seed", tasks)):
         yield from _unread("model", model, "without data.validation_share", "split_seed")
     if not model.data.shuffle:
         yield from unread("without shuffle", "group_size")
-    if all(task.is_chat for task in model.new_templates):
+    templates = [task.template for task in tasks]
+    if all(x.is_chat for x in templates):
         yield from unread("on a chat's own special tokens", "add_eos")
-        if model.data.add_bos and not all(
-            task.chat_format or task.chat_template for task in model.new_templates
-        ):
+        if model.data.add_bos and not all(x.chat_format or x.chat_template for x in templates):
             yield "model.data.add_bos has no effect on a chat's own special tokens."
 
 

@@ -7,20 +7,26 @@ from typing import Any
 
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.specs.external import ExternalEncoder
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.yaml_io import ConfigSource, origin_of, to_yaml
 from megatron_ptune.data.readers.file_names import SPOOL_SUFFIX
 from megatron_ptune.data.speech import open_encoder
 from megatron_ptune.formats.config_files.named_files import function_files, quoted_files
 from megatron_ptune.formats.config_files.reading import completed, read_as_given
 from megatron_ptune.formats.storage.archive import Archive, StoredTask
+from megatron_ptune.formats.storage.private_texts import text_sources
 from megatron_ptune.formats.storage.run_folder import RunFolder
-from megatron_ptune.formats.storage.teacher_texts import text_sources
 from megatron_ptune.inference.evaluation.custom_metric import MetricFunction
 from megatron_ptune.tasks.objective import private_keys
+from megatron_ptune.tasks.resolve.requests import complete_requests
 from megatron_ptune.tasks.resolve.splits import token_cache_for
-from megatron_ptune.tasks.resolve.templates import complete_task_lists
 from megatron_ptune.training.callbacks import Callback
-from megatron_ptune.training.plan.restore import existing_tasks, read_restored, restored_model
+from megatron_ptune.training.plan.restore import (
+    existing_tasks,
+    read_restored,
+    requests_beside,
+    restored_model,
+)
 from megatron_ptune.utils.cache import entry_pattern
 from megatron_ptune.utils.permissions import OWNER, Readers, readers_of
 
@@ -35,12 +41,14 @@ class Job:
     """The archive that `model.restore_path` names."""
     existing_tasks: Mapping[str, StoredTask]
     """Those of its tasks that the run keeps."""
+    requests: Mapping[str, TaskRequest]
+    """Every other task that a row may name."""
     config_for_ranks: str
     """YAML from which `read_job` gives this job again."""
     inputs: tuple[Path, ...]
     """The user's files that it reads, besides the backbone."""
     readers: Readers
-    """Those who can read all of its rows and its teachers' texts."""
+    """Those who can read all of its rows and its private texts."""
     copies: Mapping[Path, Path]
     """For each file of rows from Python, the run's own copy, so that it needs no cache."""
     source: ConfigSource
@@ -55,6 +63,23 @@ class Job:
         """Returns the job of one of a sweep's candidates."""
         job = read_job(self.source, [*self.overrides, *overrides])
         return replace(job, metric=self.metric, callbacks=self.callbacks)
+
+    @property
+    def new_tasks(self) -> list[TaskRequest]:
+        """The tasks that train, in the order of `model.new_tasks`."""
+        return [self.requests[name] for name in self.config.model.new_tasks]
+
+    @property
+    def starts(self) -> dict[str, StoredTask]:
+        """For each new task that starts from a stored one, that one."""
+        stored = {} if self.restored is None else self.restored.tasks
+        return {x.name: stored[x.init_from_task] for x in self.new_tasks if x.init_from_task}
+
+    @property
+    def tasks_taken_over(self) -> list[StoredTask]:
+        """The stored tasks that the run keeps, or starts a prompt from."""
+        tasks = (*self.existing_tasks.values(), *self.starts.values())
+        return list({task.spec.name: task for task in tasks}.values())
 
     @property
     def folder(self) -> RunFolder:
@@ -82,14 +107,19 @@ def read_job(source: ConfigSource, overrides: Sequence[str] = ()) -> Job:
     given = read_as_given(source, overrides)
     config = completed(given, origin_of(source))
     restored = read_restored(config)
-    model = config.model if restored is None else restored_model(config.model, restored)
-    existing = {} if restored is None else existing_tasks(model, restored)
-    config = config.with_values({"model": complete_task_lists(model)})
+    model, existing = config.model, {}
+    tasks = list(map(TaskRequest.of, model.task_templates))
+    if restored is not None:
+        model = restored_model(model, restored)
+        existing, tasks = existing_tasks(model, restored), requests_beside(model, restored)
+    model, requests = complete_requests(model, tasks)
+    config = config.with_values({"model": model})
     file = None if isinstance(source, Mapping) else Path(source).expanduser().absolute()
-    # Completing a template drops the name of its teacher's file, and restoring adds templates.
     settings = model.model_dump(mode="json")
+    # Completing a template drops the name of a private text's file.
     settings["task_templates"] += [task.model_dump() for task in given.model.task_templates]
     settings["task_templates"] += [task.settings() for task in existing.values()]
+    settings["task_templates"] += [{**task.options, **task.files} for task in requests.values()]
     quoted = quoted_files(settings)
     if restored is not None:
         quoted += text_sources(restored, Path(model.restore_path or ""))
@@ -102,6 +132,7 @@ def read_job(source: ConfigSource, overrides: Sequence[str] = ()) -> Job:
         config=config,
         restored=restored,
         existing_tasks=existing,
+        requests=requests,
         config_for_ranks=to_yaml(given.model_dump(mode="json", exclude_unset=True)),
         inputs=inputs,
         readers=readers,

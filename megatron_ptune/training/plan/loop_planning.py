@@ -135,7 +135,7 @@ def output_spec(config: Config) -> OutputSpec:
         wandb=manager.wandb_logger_kwargs if manager.create_wandb_logger else None,
         mlflow=manager.mlflow_logger_kwargs if manager.create_mlflow_logger else None,
         nemo_path=Path(nemo_path).expanduser() if nemo_path and config.model.trains else None,
-        archives_teacher_prompt=manager.archive_teacher_prompt,
+        archives_private_texts=manager.archive_teacher_prompt,
     )
 
 

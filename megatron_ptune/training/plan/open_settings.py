@@ -7,9 +7,9 @@ from typing import Any, get_args
 from megatron_ptune.config.optimizer import OptimizerName
 from megatron_ptune.config.schema import Config
 from megatron_ptune.config.specs.hyperparameters import PromptInit
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskDefaults, TaskSpec
 from megatron_ptune.config.specs.template import Template
-from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.tokenization.chat_template import is_pinned_from
 from megatron_ptune.formats.storage.checkpoint import Checkpoint
 from megatron_ptune.formats.storage.manifest import newer_release_error
@@ -109,27 +109,23 @@ class OpenSettings:
             decoding = decoding_over(earlier.decoding, decoding)
         return replace(fresh, row_format=row_format, decoding=decoding)
 
-    def template(self, task: TaskConfig) -> Template:
-        """Returns a task's template, with what the run has made of its open keys."""
-        template = Template.of(task)
-        if task.taskname not in self.earlier_tasks:
-            return template
-        earlier = self.earlier_tasks[task.taskname].template
-        if "visible_beyond_window" not in task.model_fields_set:
-            template = replace(template, visible_beyond_window=earlier.visible_beyond_window)
-        if not template.virtual_tokens and self.options(task) != task.options:
-            template = replace(template, virtual_token_splits=earlier.virtual_token_splits)
-        if _is_same_chat(template, earlier):  # a chat template may write today's date
-            chat_format, source = earlier.chat_format, earlier.chat_template
+    def request(self, task: TaskRequest) -> TaskRequest:
+        """Returns the task with what the run has made of its open keys."""
+        if task.name not in self.earlier_tasks:
+            return task
+        earlier = self.earlier_tasks[task.name]
+        options = OBJECTIVES[task.objective].resumed_options(task, earlier)
+        task, before = (
+            task.with_visibility(earlier.template.visible_beyond_window),
+            earlier.template,
+        )
+        template = task.template
+        if not template.virtual_tokens and options != task.options:
+            template = replace(template, virtual_token_splits=before.virtual_token_splits)
+        if _is_same_chat(template, before):  # a chat template may write today's date
+            chat_format, source = before.chat_format, before.chat_template
             template = replace(template, chat_format=chat_format, chat_template=source)
-        return template
-
-    def options(self, task: TaskConfig) -> dict[str, Any]:
-        """Returns a task's options, as its objective goes on with them."""
-        earlier = self.earlier_tasks.get(task.taskname)
-        if earlier is None:
-            return task.options
-        return OBJECTIVES[task.objective].resumed_options(task, earlier)
+        return replace(task, template=template, options=options)
 
 
 def _is_same_chat(given: Template, earlier: Template) -> bool:

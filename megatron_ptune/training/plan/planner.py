@@ -26,7 +26,7 @@ from megatron_ptune.model.placement.placement import (
 from megatron_ptune.tasks.checks.rows import check_labels_differ, check_spelling, warn_of_slips
 from megatron_ptune.tasks.checks.window import with_prompt_in_view
 from megatron_ptune.tasks.objective import OBJECTIVES, mean_row_length, row_encoder_for
-from megatron_ptune.tasks.resolve.sentences import with_sentence_encoder
+from megatron_ptune.tasks.resolve.sentences import with_sentence_encoders
 from megatron_ptune.tasks.resolve.specs import prompt_depth, resolve_task, resolve_task_defaults
 from megatron_ptune.tasks.resolve.splits import Splits, load_splits, tasks_to_write_rows_for
 from megatron_ptune.training.plan.archive_size import check_archive_size
@@ -48,7 +48,7 @@ from megatron_ptune.training.plan.loop_planning import (
 )
 from megatron_ptune.training.plan.open_settings import OpenSettings
 from megatron_ptune.training.plan.prompt_planning import plan_prompts
-from megatron_ptune.training.plan.restore import stored_hold_outs, tasks_taken_over
+from megatron_ptune.training.plan.restore import restored_defaults, stored_hold_outs
 from megatron_ptune.training.plan.resume import check_plan_resumes, digest_inputs
 from megatron_ptune.training.plan.run_checks import (
     check_metrics,
@@ -98,7 +98,7 @@ def plan_run(
     kernels = replace(plan_kernels(job, resumed), recompute=recompute_spec(model))
     check_implemented(kernels, architecture)
     if restored is not None:
-        notice_other_format(tasks_taken_over(model, restored), kernels.weight_format)
+        notice_other_format(job.tasks_taken_over, kernels.weight_format)
 
     tokenizer = _tokenizer(model, backbone, restored, resumed)
     tasks = _known_tasks(job, open_settings, backbone, tokenizer)
@@ -109,16 +109,24 @@ def plan_run(
     parents = stored_hold_outs(restored) if restored and model.data.keep_held_out else {}
     keep_fields = sees_rows(custom) or reads_rows(tasks[name] for name in model.new_tasks)
     splits = load_splits(
-        model, encoders, split_seed, written_rows or {}, parents, keep_fields=keep_fields
+        model,
+        job.new_tasks,
+        encoders,
+        split_seed,
+        written_rows or {},
+        parents,
+        keep_fields=keep_fields,
     )
     training, scored = splits.training, splits.validation + splits.test
     if not (model.trains or scored):
         raise UserError("no-prompts only scores the backbone. Give it model.data.validation_ds.")
 
-    for template in model.new_templates:
-        name, resumes = template.taskname, resumed is not None
+    for request in job.new_tasks:
+        name, is_open = request.name, request.is_visibility_open
         rows = (training + scored).of(name)
-        task = with_prompt_in_view(tasks[name], template, rows, architecture, resumes=resumes)
+        task = with_prompt_in_view(
+            tasks[name], rows, architecture, is_open=is_open, resumes=resumed is not None
+        )
         OBJECTIVES[task.objective].check_rows(task, rows, tokenizer, architecture)
         tasks[name] = task
     external_encoder = job.external_encoder
@@ -129,7 +137,7 @@ def plan_run(
     check_nemo_path(model, architecture, prompts, job.existing_tasks)
     if output.nemo_path is not None:
         check_not_interpolated({"language_model_path": backbone.folder.lasting_name})
-    _check_rows(model, prompts.tasks, splits, tokenizer, resumes=resumed is not None)
+    _check_rows(job, prompts.tasks, splits, tokenizer, resumes=resumed is not None)
     # Or a bad grammar would fail the first validation.
     grammar_for(tasks[model.new_tasks[0]].decoding, "", tokenizer)
     check_scorable(prompts.tasks.values(), scored, tokenizer, architecture)
@@ -197,7 +205,7 @@ def plan_kernels(job: Job, resumed: Checkpoint | None) -> KernelRequest:
     """Returns the kernels that are asked for, on the weights that stored tasks were tuned on."""
     model = job.config.model
     if job.restored is not None:
-        tasks = tasks_taken_over(model, job.restored)
+        tasks = job.tasks_taken_over
         if resumed is not None:
             tasks = list(resumed.archive.tasks.values())
         model = with_tuned_format(model, tasks, model.model_fields_set)
@@ -209,7 +217,7 @@ def plan_documents(
 ) -> list[Document]:
     """Returns the tasks whose training rows the backbone must write before the run is planned."""
     model, open_settings = job.config.model, OpenSettings(job.config, resumed)
-    names = tasks_to_write_rows_for(model)
+    names = tasks_to_write_rows_for(model, job.new_tasks)
     if not names:
         return []
     tokenizer = _tokenizer(model, backbone, job.restored, None)
@@ -241,27 +249,28 @@ def _known_tasks(
     job: Job, open_settings: OpenSettings, backbone: Backbone, tokenizer: Tokenizer
 ) -> dict[str, TaskSpec]:
     """Returns every task that a row may name. An existing one has its stored spec."""
-    restored = {} if job.restored is None else job.restored.tasks
-    stored = {name: task.spec for name, task in restored.items()}
-    model = with_sentence_encoder(
-        job.config.model, backbone, tokenizer, stored, open_settings.earlier_tasks
+    model, restored = job.config.model, job.restored
+    starts = {name: task.spec for name, task in job.starts.items()}
+    requests, defaults = with_sentence_encoders(
+        model,
+        job.requests.values(),
+        resolve_task_defaults(model, model.data, backbone, tokenizer),
+        backbone,
+        tokenizer,
+        starts | open_settings.earlier_tasks,
     )
-    defaults = resolve_task_defaults(model, model.data, backbone, tokenizer)
+    if restored is not None:
+        defaults = restored_defaults(model, restored, list(starts.values()), defaults)
     defaults, depth = open_settings.task_defaults(defaults), prompt_depth(model)
     tasks = {}
-    for task in model.task_templates:
-        if task.taskname not in job.existing_tasks:
-            template = open_settings.template(task)
-            spec = resolve_task(
-                task, defaults, depth, backbone, tokenizer, model.tokenizer, template
-            )
-            options, has_adapter = open_settings.options(task), model.lora is not None
-            tasks[task.taskname] = replace(spec, options=options, has_adapter=has_adapter)
+    for request in map(open_settings.request, requests):
+        spec = resolve_task(request, defaults, depth, backbone, tokenizer, model.tokenizer)
+        tasks[request.name] = replace(spec, has_adapter=model.lora is not None)
     return tasks | {name: task.spec for name, task in job.existing_tasks.items()}
 
 
 def _check_rows(
-    model: ModelConfig,
+    job: Job,
     tasks: Mapping[str, TaskSpec],
     splits: Splits,
     tokenizer: Tokenizer,
@@ -269,9 +278,11 @@ def _check_rows(
     resumes: bool,
 ) -> None:
     """Refuse slips in the rows, unless the run has begun and has been learning them all along."""
-    for template in model.new_templates:
-        task = tasks[template.taskname]
+    model = job.config.model
+    for request in job.new_tasks:
+        task = tasks[request.name]
         rows = (splits.training + splits.validation + splits.test).of(task.name)
         warn_of_slips(task, rows)
-        check_labels_differ(task, template, rows, may_refuse=model.trains and not resumes)
+        may_refuse = model.trains and not resumes
+        check_labels_differ(task, rows, lists_choices=bool(request.choices), may_refuse=may_refuse)
         check_spelling(task, rows, tokenizer, allow=model.data.allow_unknown_answers or resumes)

@@ -9,6 +9,7 @@ from megatron_ptune.config.specs.architecture import Architecture
 from megatron_ptune.config.specs.external import ExternalEncoder
 from megatron_ptune.config.specs.hyperparameters import PromptInit
 from megatron_ptune.config.specs.layout import Layout
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.main_fields import check_labelled_files, usual_fields
@@ -43,28 +44,27 @@ def plan_prompts(
     external_encoder: ExternalEncoder,
 ) -> PromptPlan:
     """Returns the new tasks' final specs, and where each prompt's first values come from."""
-    model, restored = job.config.model, job.restored
+    model, restored, stored_starts = job.config.model, job.restored, job.starts
     encoder = plan_encoder(model, architecture, layout)
-    stored_encoder = encoder_to_continue(model, restored, encoder)
+    stored_encoder = encoder_to_continue(stored_starts, encoder)
     with_attachments = _tasks_with_attachments(model, splits)
     with_answers = splits.training or splits.validation or splits.test
     ranks = lora_ranks(model.lora, architecture)
-    tasks, inits, stored_starts = {}, {}, {}
-    for template in model.new_templates:
-        name = template.taskname
+    tasks, inits = {}, {}
+    for request in job.new_tasks:
+        name = request.name
         parent = None if restored is None else restored.tasks.get(name)
         before = None if parent is None else open_settings.earlier_tasks.get(name, parent.spec)
         known, length = (before.choices, before.tokens_to_generate or 0) if before else ((), 0)
-        rows, is_auto = splits.with_held_out.of(name), template.choices == "auto"
+        rows, is_auto = splits.with_held_out.of(name), request.finds_choices
         task = with_choices(known_tasks[name], rows, auto=is_auto, known=known)
         task = _with_main_fields(task, splits)
         tasks[name] = with_answer_length(task, with_answers.of(name), length)
-        if restored is not None and template.init_from_task is not None:
-            stored_starts[name] = stored = restored.tasks[template.init_from_task]
-            check_fits(template.init_from_task, stored.prompt, architecture)
+        if stored := stored_starts.get(name):
+            check_fits(stored.spec.name, stored.prompt, architecture)
             check_adapter_start(stored, ranks)
         inits[name] = _init(
-            model, open_settings, architecture, task, stored_starts.get(name), splits.training
+            model, open_settings, architecture, request, task, stored, splits.training
         )
         objective, training = OBJECTIVES[task.objective], splits.training.of(name)
         if inits[name].method == objective.init_method and model.trains:
@@ -119,6 +119,7 @@ def _init(
     model: ModelConfig,
     open_settings: OpenSettings,
     architecture: Architecture,
+    request: TaskRequest,
     task: TaskSpec,
     stored: StoredTask | None,
     training: Examples,
@@ -126,8 +127,7 @@ def _init(
     if not model.reads_prompt_tuning:
         has_vectors = stored is not None and stored.spec.virtual_tokens > 0
         return PromptInit("task" if has_vectors else "random")
-    section, number = model.prompt_tuning, model.new_tasks.index(task.name)
-    method, text = section.new_prompt_init_methods[number], section.new_prompt_init_text[number]
+    method, text = request.init_method, request.init_text
     if method != "auto":
         return PromptInit(method, text)
     if earlier := open_settings.earlier_init(task.name):

@@ -1,5 +1,6 @@
 """`model.restore_path`: what a run takes over from the archive that it adds tasks to."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from megatron_ptune.config.inference import CONSTRAINTS, InferenceConfig
 from megatron_ptune.config.schema import Config, ModelConfig
 from megatron_ptune.config.specs.hold_out import HoldOut
 from megatron_ptune.config.specs.hyperparameters import EncoderSpec
-from megatron_ptune.config.specs.task_spec import TaskSpec
+from megatron_ptune.config.specs.task_request import SPLITS, TaskRequest
+from megatron_ptune.config.specs.task_spec import RowFormat, TaskDefaults, TaskSpec
 from megatron_ptune.config.task import TaskConfig, is_template_key
 from megatron_ptune.config.yaml_io import backbone_override, check_settings
 from megatron_ptune.data.tokenization.chat_template import is_pinned_from
@@ -18,8 +20,8 @@ from megatron_ptune.formats.storage.archive import ARCHIVE_NAME, Archive, Stored
 from megatron_ptune.formats.storage.matching import check_tokenizer_is_stored, speech_fingerprints
 from megatron_ptune.pretrained.model_folder import ModelFolder
 from megatron_ptune.tasks.objective import OBJECTIVES
+from megatron_ptune.tasks.resolve.sentences import check_embeds_as_stored
 from megatron_ptune.tasks.resolve.specs import prompt_depth
-from megatron_ptune.tasks.resolve.splits import SPLIT_NAMES
 from megatron_ptune.utils.errors import UserError, suggest
 from megatron_ptune.utils.logs import get_logger
 
@@ -66,21 +68,39 @@ def restored_model(model: ModelConfig, archive: Archive) -> ModelConfig:
     revision = archive.backbone.revision_for(backbone, model.language_model_revision)
     model = model.with_values(_task_lists(model, archive))
     check_tokenizer_is_stored(model.tokenizer, archive)
+    _warn_of_unreached(model, archive)
     return model.with_values(
         {
             "language_model_path": backbone,
             "language_model_revision": revision,
             "speech_encoder": _speech_encoder(model, archive),
-            **_limits_and_decoding(model, archive),
-            **_special_tokens(model, archive),
+            "inference": decoding_over(archive.defaults.decoding, model.inference),
         }
     )
 
 
-def stored_template(task: StoredTask) -> TaskConfig:
-    """Returns the settings of a stored task, to tune it again."""
-    template = TaskConfig.model_validate(task.settings())
-    return template.with_values({**task.spec.options, "init_from_task": None})
+def requests_beside(model: ModelConfig, archive: Archive) -> list[TaskRequest]:
+    """Returns the tasks that the run does not keep as stored, with the new ones' starts."""
+    tasks = {x.taskname: TaskRequest.of(x) for x in model.task_templates}
+    for name in (x for x in model.new_tasks if x not in tasks):
+        stored = archive.tasks[name]
+        tasks[name] = TaskRequest.again(stored.spec, {x: getattr(stored.tuning, x) for x in SPLITS})
+    return [
+        _with_start(task, archive, model) if name in model.new_tasks else task
+        for name, task in tasks.items()
+        if name not in model.existing_tasks
+    ]
+
+
+def restored_defaults(
+    model: ModelConfig, archive: Archive, starts: list[TaskSpec], fresh: TaskDefaults
+) -> TaskDefaults:
+    """Returns the config's `fresh` defaults, with the archive's for those that it leaves open."""
+    stored = archive.defaults
+    row_format = _special_tokens(model, fresh.row_format, stored.row_format, starts)
+    answer_length = fresh.decoder_seq_length or stored.decoder_seq_length
+    length = (fresh if model.data.max_seq_length else stored).row_format.max_seq_length
+    return TaskDefaults(row_format, fresh.decoding, answer_length).with_length(length)
 
 
 def existing_tasks(model: ModelConfig, archive: Archive) -> dict[str, StoredTask]:
@@ -88,12 +108,6 @@ def existing_tasks(model: ModelConfig, archive: Archive) -> dict[str, StoredTask
     repeated = (x for x in model.task_templates if x.taskname in model.existing_tasks)
     changed = {task.taskname: _existing(task, archive.tasks[task.taskname]) for task in repeated}
     return changed | {x: archive.tasks[x] for x in model.existing_tasks if x not in changed}
-
-
-def tasks_taken_over(model: ModelConfig, archive: Archive) -> list[StoredTask]:
-    """Returns the stored tasks that the run keeps, or starts a prompt from."""
-    names = {*model.existing_tasks, *(task.init_from_task for task in model.new_templates)}
-    return [task for name, task in archive.tasks.items() if name in names]
 
 
 def stored_hold_outs(archive: Archive) -> dict[str, tuple[HoldOut, ...]]:
@@ -122,21 +136,19 @@ def decoding_over(stored: InferenceConfig, given: InferenceConfig) -> InferenceC
 
 
 def encoder_to_continue(
-    model: ModelConfig, archive: Archive | None, encoder: EncoderSpec | None
+    starts: Mapping[str, StoredTask], encoder: EncoderSpec | None
 ) -> StoredEncoder | None:
     """Returns the stored encoder that p-tuning starts from, if a task starts from an old one."""
-    if archive is None or encoder is None:
+    if encoder is None:
         return None
     wanted = encoder.kind, encoder.hidden_size, encoder.layers
     chosen = None
-    for task in model.new_templates:
-        if task.init_from_task is None:
-            continue
-        stored = archive.tasks[task.init_from_task].encoder
+    for name, start in starts.items():
+        stored = start.encoder
         shape = stored and (stored.spec.kind, stored.spec.hidden_size, stored.spec.layers)
         if shape != wanted or chosen not in (None, stored):
             raise UserError(
-                f"{task.taskname!r} cannot start from {task.init_from_task!r} under p-tuning, "
+                f"{name!r} cannot start from {start.spec.name!r} under p-tuning, "
                 "which needs the run's one encoder to be the one that it was tuned with. Give "
                 "model.p_tuning as it was then, or use prompt-tuning, which starts from any prompt."
             )
@@ -162,14 +174,7 @@ def _task_lists(model: ModelConfig, archive: Archive) -> dict[str, Any]:
         _check_stored(name, archive, "model.existing_tasks")
     if dropped := [name for name in others if name not in existing]:
         logger.warning(f"Not in existing_tasks, so not in the new archive: {', '.join(dropped)}.")
-
-    only_stored = [name for name in new_tasks if name in archive.tasks and name not in given]
-    again = [stored_template(archive.tasks[name]) for name in only_stored]
-    templates = tuple(
-        _new(task, archive, model) if task.taskname in new_tasks else task
-        for task in (*model.task_templates, *again)
-    )
-    return {"task_templates": templates, "existing_tasks": existing, "new_tasks": new_tasks}
+    return {"existing_tasks": existing, "new_tasks": new_tasks}
 
 
 def _existing(given: TaskConfig, stored: StoredTask) -> StoredTask:
@@ -179,6 +184,7 @@ def _existing(given: TaskConfig, stored: StoredTask) -> StoredTask:
     """
     spec, objective = stored.spec, OBJECTIVES[stored.spec.objective]
     _check_same_tokens(given, spec)
+    check_embeds_as_stored(given, spec)
     of_template = (key for key in vars(spec.template) if not _decides_tokens(key))
     template = {key: getattr(given, key) for key in given.changed(*of_template)}
     options = objective.options.model_construct(**given.options)
@@ -191,7 +197,7 @@ def _existing(given: TaskConfig, stored: StoredTask) -> StoredTask:
         validation_metric=given.validation_metric or spec.validation_metric,
         tokens_to_generate=given.tokens_to_generate or spec.tokens_to_generate,
     )
-    files = {split: getattr(given, split) for split in given.changed(*SPLIT_NAMES)}
+    files = {split: getattr(given, split) for split in given.changed(*SPLITS)}
     return replace(stored, spec=spec, tuning=stored.tuning.model_copy(update=files))
 
 
@@ -217,12 +223,12 @@ def _decides_tokens(key: str) -> bool:
     return is_template_key(key) or key in _TOKEN_KEYS
 
 
-def _new(task: TaskConfig, archive: Archive, model: ModelConfig) -> TaskConfig:
+def _with_start(task: TaskRequest, archive: Archive, model: ModelConfig) -> TaskRequest:
     """Returns the task with its start. A stored one that is tuned again starts from itself."""
-    source = task.init_from_task or (task.taskname if task.taskname in archive.tasks else None)
+    source = task.init_from_task or (task.name if task.name in archive.tasks else None)
     if source is None:
         return task
-    _check_stored(source, archive, f"init_from_task of {task.taskname!r}")
+    _check_stored(source, archive, f"init_from_task of {task.name!r}")
     stored = archive.tasks[source]
     if not stored.spec.is_tuned:
         raise UserError(f"The archive's {source!r} has no prompt to start from.")
@@ -231,10 +237,8 @@ def _new(task: TaskConfig, archive: Archive, model: ModelConfig) -> TaskConfig:
             f"The archive's {source!r} was made by {stored.tuning.method}, and lacks what "
             f"{model.method} starts from. Change model.virtual_prompt_style, or start a new task."
         )
-    values: dict[str, Any] = {"init_from_task": source}
-    if "visible_beyond_window" not in task.model_fields_set:
-        values["visible_beyond_window"] = stored.spec.template.visible_beyond_window
-    return task.with_values(values)
+    task = task.with_visibility(stored.spec.template.visible_beyond_window)
+    return replace(task, init_from_task=source)
 
 
 def _check_stored(name: str, archive: Archive, setting: str) -> None:
@@ -252,8 +256,8 @@ def _speech_encoder(model: ModelConfig, archive: Archive) -> str:
     return given
 
 
-def _limits_and_decoding(model: ModelConfig, archive: Archive) -> dict[str, Any]:
-    """Returns the new tasks' values, and warns of a setting that passes an existing task by."""
+def _warn_of_unreached(model: ModelConfig, archive: Archive) -> None:
+    """Warns of a setting that passes an existing task by."""
     length, answer_length = model.data.max_seq_length, model.decoder_seq_length
     options = model.inference.model_dump(exclude_unset=True)
     for name in model.existing_tasks:
@@ -265,36 +269,29 @@ def _limits_and_decoding(model: ModelConfig, archive: Archive) -> dict[str, Any]
         ):
             if given not in (None, kept):
                 logger.warning(f"model.{key} is for the new tasks. {name!r} keeps its own.")
-    stored = archive.defaults
-    return {
-        "data.max_seq_length": length or stored.row_format.max_seq_length,
-        "decoder_seq_length": answer_length or stored.decoder_seq_length,
-        "inference": decoding_over(stored.decoding, model.inference),
-    }
 
 
-def _special_tokens(model: ModelConfig, archive: Archive) -> dict[str, Any]:
+def _special_tokens(
+    model: ModelConfig, fresh: RowFormat, stored: RowFormat, starts: list[TaskSpec]
+) -> RowFormat:
     """Returns the archive's special tokens, since a prompt works only between its own."""
-    starts = [archive.tasks[x.init_from_task].spec for x in model.new_templates if x.init_from_task]
-    inherited = starts[0].row_format if starts else archive.defaults.row_format
-    values = {}
-    for key, value in inherited.settings().items():
-        if key == "max_seq_length":
+    values = (starts[0].row_format if starts else stored).settings()
+    for key, given in fresh.settings().items():
+        is_given = key in model.data.model_fields_set
+        # Only a stored prompt needs an old version.
+        if key == "max_seq_length" or (key == "tokenization_version" and not starts):
+            values[key] = given
             continue
-        if key == "tokenization_version" and not starts:  # only a stored prompt needs an old one
-            continue
-        given = getattr(model.data, key)
-        is_changed = key in model.data.model_fields_set and given != value
-        if is_changed and value is None:
+        is_changed = is_given and getattr(model.data, key) != values[key]
+        if is_changed and values[key] is None:
             logger.warning(f"model.data.{key} has no effect: the archive was tuned without it.")
         elif is_changed:
-            value = given
+            values[key] = given
         for task in starts:
-            stored = task.row_format.settings()[key]
-            if stored != value:
+            own = task.row_format.settings()[key]
+            if own != values[key]:
                 fix = "Leave the setting out" if is_changed else "Tune it in a run of its own"
                 raise UserError(
-                    f"model.data.{key}: the prompt of {task.name!r} was tuned with {stored}. {fix}."
+                    f"model.data.{key}: the prompt of {task.name!r} was tuned with {own}. {fix}."
                 )
-        values[f"data.{key}"] = value
-    return values
+    return RowFormat.of(values)

@@ -132,7 +132,7 @@ class OutputSpec:
     wandb: Free[WandbConfig | None]
     mlflow: Free[MlflowConfig | None]
     nemo_path: Free[Path | None]
-    archives_teacher_prompt: Free[bool]
+    archives_private_texts: Free[bool]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,6 @@ from pydantic_core import to_jsonable_python
 
 from megatron_ptune.config.specs.hyperparameters import BatchSizes
 from megatron_ptune.config.specs.scales import HyperparameterPlan
-from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.weight_format import WeightFormat
 from megatron_ptune.formats.storage.archive import StoredTask
 from megatron_ptune.formats.storage.stored_schema import TuningRecord
@@ -37,14 +36,23 @@ def plan_record(
 ) -> RecordPlan:
     """Returns the user's config with every choice that needs no weights, and the tasks' records."""
     model, first = job.config.model, next(iter(prompts.tasks.values()))
+    tasks = {}
+    for task in job.new_tasks:
+        inputs = _with_copies({str(split): x for split, x in task.files.items()}, job.copies)
+        inputs["init_from_task"] = task.init_from_task
+        inputs["hold_outs"] = data.hold_outs.get(task.name, ())
+        inputs["scored_files"] = data.scored_files.get(task.name, ())
+        tuning = TuningRecord(method=prompts.method, step=0, **asdict(weights), **inputs)
+        tasks[task.name] = StoredTask(prompts.tasks[task.name], tuning)
     is_single = data.sampler.group_size == 1
     values: dict[str, Any] = {
         "model.language_model_revision": revision,
         "model.speech_encoder": speech_encoder,
         "model.split_seed": data.split_seed,
-        "model.task_templates": _templates(job, prompts.tasks),
+        "model.task_templates": _templates(job, tasks),
         "model.data": _with_copies(dict(model.data), job.copies) | first.row_format.settings(),
         "model.data.group_size": model.data.group_size if is_single else data.sampler.group_size,
+        "model.decoder_seq_length": first.decoder_seq_length,
         "model.inference": first.decoding,
         _INIT_METHODS: prompts.init_methods,
         _INIT_TEXTS: prompts.init_texts,
@@ -61,37 +69,16 @@ def plan_record(
         values["model.p_tuning.encoder_hidden"] = prompts.encoder.hidden_size
     if weights != WeightFormat.of(model):
         values |= {f"model.{key}": value for key, value in asdict(weights).items()}
-    tasks = {}
-    for task in model.new_templates:
-        inputs = _with_copies(task.model_dump(include={"init_from_task", *SPLIT_NAMES}), job.copies)
-        inputs["hold_outs"] = data.hold_outs.get(task.taskname, ())
-        inputs["scored_files"] = data.scored_files.get(task.taskname, ())
-        tuning = TuningRecord(method=prompts.method, step=0, **asdict(weights), **inputs)
-        tasks[task.taskname] = StoredTask(prompts.tasks[task.taskname], tuning)
     config = overlaid(job.config.model_dump(mode="json"), to_jsonable_python(values))
     return RecordPlan(config=config, public_starts=_public_starts(prompts, data), tasks=tasks)
 
 
-def _templates(job: Job, new_tasks: Mapping[str, TaskSpec]) -> list[dict[str, Any]]:
+def _templates(job: Job, new_tasks: Mapping[str, StoredTask]) -> list[dict[str, Any]]:
     templates = {task.taskname: task.model_dump() for task in job.config.model.task_templates}
     for name, stored in job.existing_tasks.items():
         templates[name] = stored.settings() | {"init_from_task": None}
-    for name, spec in new_tasks.items():
-        templates[name] |= _planned_keys(spec)
+    templates |= {name: task.settings() for name, task in new_tasks.items()}
     return [_with_copies(settings, job.copies) for settings in templates.values()]
-
-
-def _planned_keys(spec: TaskSpec) -> dict[str, Any]:
-    return {
-        "chat_format": spec.template.chat_format,
-        "chat_template": spec.template.chat_template,
-        "virtual_token_splits": spec.template.virtual_token_splits,
-        "total_virtual_tokens": spec.template.virtual_tokens,
-        "visible_beyond_window": spec.template.visible_beyond_window,
-        "choices": spec.choices or None,
-        "tokens_to_generate": spec.tokens_to_generate,
-        **spec.options,
-    }
 
 
 def _with_copies(section: dict[str, Any], copies: Mapping[Path, Path]) -> dict[str, Any]:

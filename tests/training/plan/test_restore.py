@@ -1,12 +1,15 @@
 import shutil
+from typing import Literal
 
 import pytest
 import torch
+from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.api import TunedModel
 from megatron_ptune.config.specs.task_spec import RowFormat
+from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.formats.storage.archive import read_archive, write_archive
 from megatron_ptune.formats.storage.archive_editing import merge_archives
 from megatron_ptune.inference.loading.untuned import open_untuned
@@ -78,6 +81,22 @@ def test_a_new_task_can_start_from_an_old_prompt_of_another_length(old, restorin
 def test_an_old_task_can_be_tuned_further(old, restoring, changes):
     _, train_step = make_train_step(restoring([KIND_TASK], changes | {"model.new_tasks": ["kind"]}))
     assert torch.equal(vectors_of(train_step.table)["kind"], embeddings(old, "kind"))
+
+
+def test_a_rule_for_configs_does_not_refuse_a_stored_task_that_is_tuned_again(
+    old, restoring, monkeypatch
+):
+    class StricterTask(TaskConfig):
+        answer_field: Literal["answer"]
+
+    monkeypatch.setattr(TaskConfig, "__pydantic_validator__", StricterTask.__pydantic_validator__)
+    with pytest.raises(ValidationError):
+        TaskConfig.model_validate(KIND_TASK)
+    new = train(restoring([KIND_TASK], {"model.new_tasks": ["kind"], "model.task_templates": []}))
+    before, after = (read_archive(path).tasks["kind"] for path in (old, new))
+    assert after.spec.template == before.spec.template
+    assert after.tuning.init_from_task == "kind"
+    assert not torch.equal(embeddings(new, "kind"), embeddings(old, "kind"))
 
 
 @pytest.mark.parametrize(
