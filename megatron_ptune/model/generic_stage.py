@@ -23,6 +23,7 @@ from megatron_ptune.model.layers.planned import (
     PlannedLinear,
     StackedPart,
     computing,
+    split_table,
     summing_gradient,
 )
 from megatron_ptune.model.layers.recompute import run_layers
@@ -76,9 +77,8 @@ class GenericStage(Stage):
                 layer.forward = partial(self._note_call, number, layer)
             else:
                 _replace(layer, self._skip)
-        for table in self.model.modules():
-            if isinstance(table, nn.Embedding) and generic.layers_read_inputs:
-                table.to(runtime.dtype)  # Gemma 4's has half of the model's weights
+        for table in generic.layer_tables:  # Gemma 4's has half of the model's weights
+            split_table(self.model.get_submodule(table.path), table, layers, runtime)
 
     def forward(
         self,

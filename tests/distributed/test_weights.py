@@ -6,6 +6,7 @@ import pytest
 
 from megatron_ptune import train
 from tests.model.loading.test_weight_loading import HEAD, TABLES
+from tests.support.any_decoder import load_eager
 from tests.support.devices import accelerator_for
 from tests.support.models import hold_tables, overflow_float16
 from tests.support.parity import Case, assert_same_run
@@ -56,6 +57,15 @@ def finished(world, tiny, tmp_path):
 )
 def test_a_layout_gives_the_unsharded_answer_and_fingerprint(finished, name, layout):
     assert_same_run(*finished(name, layout))
+
+
+def test_the_ranks_share_a_table_that_layers_look_up(world, tiny, tmp_path):
+    backbone, changes = tiny("any-gemma4_text"), Case("any-gemma4_text", "table", (2, 2, 1)).changes
+    config = make_config(tmp_path, backbone, changes | {"trainer.accelerator": accelerator_for(4)})
+    world(4).run(config | {"weigh_table": str(tmp_path / "held")})
+    counts = [int(file.read_text()) for file in tmp_path.glob("held.*")]
+    assert len(counts) == 4
+    assert sum(counts) == load_eager(backbone).model.embed_tokens_per_layer.weight.numel()
 
 
 @pytest.mark.parametrize("layout", nightly_except(LAYOUTS, "sp"))

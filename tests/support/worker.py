@@ -80,6 +80,10 @@ def do(job):
         layers = (m.matrix for m in stage.layers.modules() if hasattr(m, "matrix"))
         count = sum(matrix.dense().numel() for matrix in layers)
         Path(f"{record}.{os.environ['RANK']}").write_text(str(count))
+    elif record := job.pop("weigh_table", None):
+        model = make_train_step(job)[1].runner.model.stage.model.model
+        count = model.embed_tokens_per_layer.weight.numel()
+        Path(f"{record}.{os.environ['RANK']}").write_text(str(count))
     elif record := job.pop("count_waits", None):
         record_waits(job, record)
     elif record := job.pop("record_steps", None):

@@ -52,6 +52,14 @@ class ExpertsForm(NamedTuple):
     is_transposed: bool
 
 
+class LayerTable(NamedTuple):
+    """An embedding whose vector for a token has a part for each layer in turn, as Gemma 4 has."""
+
+    path: str
+    tokens: int
+    layer_width: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenericSpec:
     """A model of the generic family. Paths are those of transformers' class with the head."""
@@ -67,7 +75,8 @@ class GenericSpec:
     weights: tuple[str, ...]
     """The names of its tensors."""
     outer_parameters: int
-    """The weights outside its layers, embedding and head, which every rank holds."""
+    """The other weights outside its layers, embedding and head, which every rank holds."""
+    layer_tables: tuple[LayerTable, ...]
     layer_results: int | None
     """The length of the tuple that a layer returns, or None if it returns its states alone."""
     layers_read_inputs: bool

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ptune.config.specs.architecture import AttentionSpec, MlpSpec
-from megatron_ptune.config.specs.generic import ExpertsForm, LinearSpec
+from megatron_ptune.config.specs.generic import ExpertsForm, LayerTable, LinearSpec
 from megatron_ptune.config.specs.sharding import Share
 from megatron_ptune.kernels.dispatch import Dispatch
 from megatron_ptune.model.layers.adapters import BatchAdapters
@@ -188,3 +188,23 @@ def _own(whole: Tensor, share: Share, dim: int = 1) -> Tensor:
 def _gathered(own: Tensor, runtime: Runtime) -> Tensor:
     group = runtime.world.tensor.handle
     return tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(own, group)
+
+
+def split_table(module: Any, table: LayerTable, layers: range, runtime: Runtime) -> None:
+    """Has an embedding hold only this rank's share of its stage's layers' columns.
+
+    It gives zeros for the other layers. The proof at load shows that this stage reads none of them.
+    """
+    group, whole = runtime.world.tensor, module.embedding_dim
+    columns = range(whole)[layers.start * table.layer_width : layers.stop * table.layer_width]
+    even = runtime.share_of(len(columns))
+    share = Share(whole, columns[even.span.start : even.span.stop], even.size)
+    module.split_dims, module.shares = {"weight": 1}, [share]
+    module.weight = nn.Parameter(torch.empty(table.tokens, share.size, dtype=runtime.dtype))
+
+    def forward(ids: Tensor) -> Tensor:
+        own = type(module).forward(module, ids)[..., : len(share.span)]
+        stage = group.all_reduce_(F.pad(own, (even.span.start, len(columns) - even.span.stop)))
+        return F.pad(stage, (columns.start, whole - columns.stop))
+
+    module.forward = forward

@@ -127,6 +127,11 @@ def _stand_in_stage(architecture: Architecture, layers: range, world: World) -> 
         table = stand_in(f"{architecture.generic.embedding}.weight", shape, device)
         stage.embedding.weight = _own(table, runtime.share_of(_VOCABULARY))
     module: Any
+    for path, tokens, _ in architecture.generic.layer_tables:
+        module = stage.model.get_submodule(path)
+        (share,) = module.shares
+        whole = stand_in(f"{path}.weight", (tokens, share.whole), device)
+        module.weight = torch.nn.Parameter(_own(whole.T, share).T, requires_grad=False)
     for name, module in stage.model.named_modules():
         if isinstance(module, PlannedLinear):
             _set_linear(module, name.removesuffix(module.spec.paths[0]), device)

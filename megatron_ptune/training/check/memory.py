@@ -46,7 +46,9 @@ def _weights(plan: RunPlan, stage: int, matmul_bytes: int) -> int:
     specs, hidden = [architecture.layers[layer] for layer in layers], architecture.hidden_size
     parameters = sum(spec.parameters(hidden) for spec in specs)
     if architecture.generic:
-        size += architecture.generic.outer_parameters * matmul_bytes
+        for_a_layer = sum(x.tokens * x.layer_width for x in architecture.generic.layer_tables)
+        outer = architecture.generic.outer_parameters + for_a_layer * len(layers) // ranks
+        size += outer * matmul_bytes
     if plan.kernels.weight_format.integer_products:  # packed for each pass
         return size + 2 * parameters
     if (weight_bytes := _quantized_bytes(plan)) is not None:

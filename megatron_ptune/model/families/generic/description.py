@@ -22,6 +22,7 @@ from megatron_ptune.config.specs.architecture import (
 from megatron_ptune.config.specs.generic import (
     ExpertsForm,
     GenericSpec,
+    LayerTable,
     LinearSpec,
     LinearSplit,
     Sublayer,
@@ -131,7 +132,10 @@ def _generic_spec(
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     inner = layers, paths[embedding], paths[head]
     outer = [module for module, path in paths.items() if not _is_within(path, *inner)]
-    tables = (module for module in outer if isinstance(module, nn.Embedding))
+    count, embeddings = len(trace.attentions), (x for x in outer if isinstance(x, nn.Embedding))
+    tables = [x for x in embeddings if x.embedding_dim != embedding.embedding_dim]
+    by_layer = [x for x in tables if x.embedding_dim % count == 0]
+    outer = [module for module in outer if module not in by_layer]
     linears = (path for x, path in paths.items() if type(x) is nn.Linear and x is not head)
     styles, experts = {_style(model, path) for path in linears}, _experts_form(paths)
     return GenericSpec(
@@ -143,8 +147,11 @@ def _generic_spec(
         experts=experts,
         weights=tuple(name for name, _ in model.named_parameters()),
         outer_parameters=sum(x.numel() for module in outer for x in module.parameters(False)),
+        layer_tables=tuple(
+            LayerTable(paths[x], x.num_embeddings, x.embedding_dim // count) for x in by_layer
+        ),
         layer_results=trace.layer_results,
-        layers_read_inputs=any(x.embedding_dim != embedding.embedding_dim for x in tables),
+        layers_read_inputs=bool(tables),
         caches_keys=_caches_keys(model.config, trace),
         has_tensor_plan=styles <= _SPLITS.keys() and bool(experts or any(styles)),
         has_pipeline_plan=bool(model.config.base_model_pp_plan),
