@@ -37,7 +37,7 @@ class Cell:
     @property
     def is_held_out(self) -> bool:
         """Whether its backbone, or its data, had no part in choosing the adapter's defaults."""
-        return self.backbone == UNSEEN_T5 or self.data in (BANKING, PASSAGES)
+        return self.backbone == UNSEEN_T5 or self.data == BANKING
 
     @property
     def timing_name(self) -> str:
@@ -81,7 +81,7 @@ CELLS = (
     *(Cell(x, PASSAGES, 100, precision="bf16") for x in (*_SMALL, CHAT_MODEL)),
     *(Cell(x, E2E, 300, seeds=3, precision="bf16") for x in _SMALL),
     Cell(CHAT_MODEL, CLINC, 300),
-    Cell(CHAT_MODEL, SQUAD, 300, precision="bf16"),
+    Cell(CHAT_MODEL, E2E, 300, precision="bf16"),
 )
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 1.5, 5.0)

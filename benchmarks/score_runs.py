@@ -1,6 +1,7 @@
 """One whole run of a cell, ours or PEFT's, on the same rows in the same order."""
 
 import json
+import math
 import tempfile
 import time
 from collections import defaultdict
@@ -25,6 +26,7 @@ from benchmarks.score_cells import (
     Cell,
     Run,
 )
+from megatron_ptune.formats.storage.archive import read_archive
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.build import build_train_step
@@ -79,10 +81,11 @@ def step_seconds(cell: Cell, data: Path) -> dict[str, float]:
 
 
 def _our_score(cell: Cell, config: Json, overrides: list[str]) -> float:
-    folder = megatron_ptune.train(config, overrides).parent
+    archive = megatron_ptune.train(config, overrides)
     if cell.has_classes:
-        return json.loads((folder / "test.json").read_text())["accuracy"]
-    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
+        return json.loads((archive.parent / "test.json").read_text())["accuracy"]
+    (task,) = read_archive(archive).tasks.values()
+    return task.tuning.validation["val_loss"] or math.inf
 
 
 def _plan(config: Json, overrides: list[str]) -> RunPlan:
@@ -110,12 +113,8 @@ def _config(cell: Cell, data: Path, scratch: Path) -> Json:
     if cell.data == PASSAGES:
         model["data"]["skip_bad_rows"] = True  # two are too long for T5
     if not cell.has_classes:
-        config["trainer"]["val_check_interval"] = cell.steps
-    config["exp_manager"] = {
-        "explicit_log_dir": str(scratch / "run"),
-        "report_rows": 0,
-        "checkpoint_callback_params": {"save_best_model": False},  # the last, as PEFT's
-    }
+        config["trainer"]["val_check_interval"] = cell.steps  # so that the last step counts
+    config["exp_manager"] = {"explicit_log_dir": str(scratch / "run"), "report_rows": 0}
     return config
 
 

@@ -59,12 +59,16 @@ class Validator:
 
     def validate(self, prompts: Parts, between_batches: _Callback) -> dict[str, Any]:
         """Return `val_loss`, `val_rows` and `val_<metric>`, overall and under `tasks`."""
-        decoded = [x for x in self.tasks.values() if self.scorer.custom or _needs_decoding(x)]
-        scored = self.score(
-            self._data.validation, prompts, decoded, between_batches, beside_teacher=False
-        )
+        scored = self._validated(self._data.validation, prompts, between_batches)
         by_task = grouped(scored, lambda example: example.row.task)
         return self.summary(scored) | {"tasks": {t: self.summary(x) for t, x in by_task.items()}}
+
+    def of_task(
+        self, name: str, parts: Mapping[str, Tensor], between_batches: _Callback
+    ) -> dict[str, Any]:
+        """Return what `validate` would give under `tasks` for one of them."""
+        rows = self._data.validation.of(name)
+        return self.summary(self._validated(rows, {name: parts}, between_batches))
 
     def monitored(self, monitor: str, prompts: Parts, between_batches: _Callback) -> dict[str, Any]:
         """Return the loss and the monitored score, with None for what is not finite."""
@@ -149,6 +153,12 @@ class Validator:
 
     def summary(self, scored: Sequence[Scored]) -> dict[str, Any]:
         return self.scorer.validation_summary(scored, self._tokenizer)
+
+    def _validated(
+        self, examples: Sequence[Example], prompts: Parts, between_batches: _Callback
+    ) -> list[Scored]:
+        decoded = [x for x in self.tasks.values() if self.scorer.custom or _needs_decoding(x)]
+        return self.score(examples, prompts, decoded, between_batches, beside_teacher=False)
 
 
 def _needs_decoding(task: TaskSpec) -> bool:
