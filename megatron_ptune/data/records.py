@@ -81,6 +81,8 @@ class Record:
 
     def value(self, name: str) -> Any:
         """Returns a field's value. `name` may be a path, as `answers.text.0` is."""
+        if type(text := self.fields.get(name)) is str:  # as nearly all are
+            return text
         values = _values_at(self.fields, name)
         if not values:
             hint = suggest(name, flattened(self.fields)) if self.fields else "The row is empty."

@@ -20,6 +20,7 @@ from megatron_ptune.config.specs.template_syntax import (
     present_parts,
     with_texts,
 )
+from megatron_ptune.data.answer_tokens import AnswerTokenizer
 from megatron_ptune.data.answers import gives_answer, read_answers
 from megatron_ptune.data.bad_answers import check_answer_is_good
 from megatron_ptune.data.boundary_tokens import boundary_tokens
@@ -74,6 +75,8 @@ class RowEncoder:
         self.required_fields = field_names(present_parts(parts, lambda _: False))
         self.input_parts = parts
         """The template before its answer, as trusted text."""
+        ending = parts[-1].text if parts and isinstance(parts[-1], Text) else ""
+        self._answers = AnswerTokenizer(tokenizer, ending)
 
         self.boundaries = boundary_tokens(task.row_format, tokenizer, architecture)
         if template.is_chat:  # the chat format has its own BOS, and usually ends the turn itself
@@ -247,13 +250,7 @@ class RowEncoder:
         if self._has_encoder:
             ids = self.tokenizer.encode(answer)
         else:
-            # The input keeps the tokens that it will have at inference, where it stands alone.
-            ids = self.tokenizer.encode(filled.last_text + self._answer_lead + answer)
-            known = len(filled.last_ids)
-            if ids[:known] == filled.last_ids and len(ids) > known:
-                ids = ids[known:]
-            else:
-                ids = self.tokenizer.encode(self._answer_lead + answer)
+            ids = self._answers.encode(self._answer_lead + answer, filled)
         return _closed(ids, self.boundaries.answer_closing)
 
     def _fit(
@@ -271,7 +268,7 @@ class RowEncoder:
             raise BadRowError("has no text before its answer. Fill in its other fields.")
         ids = self._input_prefix + ids
         excess = len(ids) + needed - self._max_length
-        if excess > len(filled.tracked):
+        if excess > 0 and excess > len(filled.tracked):
             name = self.task.template.truncate_field
             fix = f"Cutting all of {name!r} is not enough" if name else "Set a truncate_field"
             raise TooLongError(

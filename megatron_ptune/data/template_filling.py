@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 from megatron_ptune.config.specs.external import Attachment
 from megatron_ptune.config.specs.template_syntax import (
@@ -20,19 +21,39 @@ from megatron_ptune.data.rows import EXTERNAL
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 
 
+class _Occurrence(NamedTuple):
+    """A place of the tracked field, in a text whose tokens begin at `first` among a row's."""
+
+    first: int
+    token_ends: Sequence[int]
+    start: int
+    end: int
+
+    @property
+    def tokens(self) -> list[int]:
+        return [n for n, end in enumerate(self.token_ends) if self.start < end <= self.end]
+
+
 @dataclass
 class FilledTemplate:
     """The tokens before the answer, without the special tokens around them."""
 
     ids: list[int] = field(default_factory=list)
-    tracked: list[tuple[int, int]] = field(default_factory=list)
-    """For each token of the tracked field, how far into the field it is and its index in `ids`."""
-    tracked_ends: list[int] = field(default_factory=list)
-    """For each of those, the character of the field at which it ends, if it was given as text."""
+    occurrences: list[_Occurrence] = field(default_factory=list)
     attachments: list[Attachment] = field(default_factory=list)
     last_text: str = ""
     last_ids: list[int] = field(default_factory=list)
     """The last text that was tokenised, and its real tokens: the answer continues them."""
+
+    @property
+    def tracked(self) -> list[tuple[int, int]]:
+        """For each token of the tracked field, how far into it that is and its index in `ids`."""
+        return [(far, x.first + n) for x in self.occurrences for far, n in enumerate(x.tokens)]
+
+    @property
+    def tracked_ends(self) -> list[int]:
+        """For each of those, where in the field it ends: in characters, if that was a text."""
+        return [x.token_ends[n] - x.start for x in self.occurrences for n in x.tokens]
 
 
 class TemplateFiller:
@@ -72,7 +93,8 @@ class TemplateFiller:
                 self._add_text(filled, _without_last_space(stretch), record, tracked_field)
                 ids = tokenized[part.name]
                 if part.name == tracked_field:
-                    filled.tracked += enumerate(range(len(filled.ids), len(filled.ids) + len(ids)))
+                    ends = range(1, len(ids) + 1)
+                    filled.occurrences.append(_Occurrence(len(filled.ids), ends, 0, len(ids)))
                 filled.ids += ids
             elif isinstance(part, Field) and record.is_attachment(part.name):
                 self._add_text(filled, stretch, record, tracked_field)
@@ -112,15 +134,12 @@ class TemplateFiller:
         for index, virtual_ids in reversed(places):
             ids[index:index] = virtual_ids
             ends[index:index] = [0] * len(virtual_ids)  # in no field's span
-        for start, end in spans:
-            inside = [index for index, token_end in enumerate(ends) if start < token_end <= end]
-            filled.tracked += enumerate(len(filled.ids) + index for index in inside)
-            filled.tracked_ends += (ends[index] - start for index in inside)
+        filled.occurrences += (_Occurrence(len(filled.ids), ends, *span) for span in spans)
         filled.ids += ids
 
     def _virtual_ids(self, marker: Marker) -> list[int]:
         start, stop = self._bounds[marker.index : marker.index + 2]
-        return [~k for k in range(start, stop)]
+        return list(range(~start, ~stop, -1))
 
 
 def _tokens_before(offset: int, text: str, ends: list[int]) -> int:

@@ -50,6 +50,7 @@ _FOOTER_BYTES = 8
 _SECONDS_PER_LINE = 10
 
 TOKENIZING_MODULES = (
+    "data.answer_tokens",
     "data.answers",
     "data.bad_answers",
     "data.conversation_source",

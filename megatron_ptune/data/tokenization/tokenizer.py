@@ -39,6 +39,7 @@ class Tokenizer:
             token["content"]: token["id"] for token in settings["added_tokens"] if token["special"]
         }
         self.unknown_id = _unknown_id(settings["model"])
+        self.is_bpe = settings["model"].get("type") == "BPE"
         self._secret = secret = f"{secrets.randbits(96):029}"  # digits, which have no case
         self._aliases = {token: self.alias(id_) for token, id_ in self.special_ids.items()}
         longest_first = sorted(self._aliases, key=len, reverse=True)

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -59,18 +60,18 @@ class TagEncoder(TextEncoder):
         if self._split_at_markers:
             filled = self._filler.fill(Record(record.origin, {name: " ".join(words)}), name)
             starts = accumulate((len(word) + 1 for word in words[:-1]), initial=0)
-            firsts = [bisect_right(filled.tracked_ends, start) for start in starts]
+            firsts = list(map(partial(bisect_right, filled.tracked_ends), starts))
         else:
             ids, word_numbers = self.tokenizer.encode_words(words)
             filled = self._filler.fill(record, name, {name: ids})
             firsts = [bisect_left(word_numbers, number) for number in range(len(words))]
-        if not filled.tracked:
+        if not (tracked := filled.tracked):
             raise BadRowError(f"has no word in {name!r}. Fill it in.")
-        ids, _ = self._fit(replace(filled, tracked=[]), self.boundaries.encoder_closing)
+        ids, _ = self._fit(replace(filled, occurrences=[]), self.boundaries.encoder_closing)
         shift = len(self._input_prefix) + len(self._opening(filled))
         # A word that the tokenizer drops is read at the next token, or at the last.
-        last = len(filled.tracked) - 1
-        positions = tuple(shift + filled.tracked[min(first, last)][1] for first in firsts)
+        last = len(tracked) - 1
+        positions = tuple(shift + tracked[min(first, last)][1] for first in firsts)
         given = unfolded(record.value(name), list)
         return TokenizedInput(
             encoder_ids=self._array(ids),
