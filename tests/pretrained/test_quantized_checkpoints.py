@@ -248,6 +248,17 @@ def test_gptq_and_awq_stay_in_their_codes(tiny, tmp_path, name, settings):
     assert_stays_small(packed, settings.get("bits", 4))
 
 
+def test_experts_in_activation_order_stay_in_their_codes(tiny, tmp_path):
+    packed, plain = with_reference(
+        tiny("any-glm4_moe"), tmp_path, lambda x: in_integers(x, "gptq", is_shuffled=True)
+    )
+    assert_gradients_equal(tmp_path / "step", packed, {"model.lora": LORA["model.lora"]}, plain)
+    experts = [x for x in stage_of(packed).modules() if isinstance(x, ExpertLinear)]
+    held = [sum(part.codes.nbytes for part in x.matrix.rows.parts) for x in experts]
+    assert held == [x.weight.numel() // 2 for x in experts] != []
+    assert experts[0].matrix.dense().numel() == experts[0].weight.numel()
+
+
 def test_awq_is_read_as_compressed_tensors_converts_it(source, tmp_path):
     packed = shutil.copytree(source, tmp_path / "packed")
     in_integers(packed, "awq")

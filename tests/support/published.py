@@ -33,8 +33,9 @@ def in_integers(folder, method, bits=4, packing=None, is_shuffled=False, group_s
             continue
         inputs, outputs = weight.shape if ".c_" in key else weight.T.shape
         groups = torch.arange(inputs) // group_size
-        if is_shuffled:  # alike for linears that read the same inputs
-            groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
+        if is_shuffled:  # alike for linears that read the same inputs, which experts do not
+            order = generator if ".experts." in key else torch.Generator().manual_seed(0)
+            groups = groups[torch.randperm(inputs, generator=order)]
         codes = torch.randint(2**bits, (inputs, outputs), generator=generator)
         zeros = torch.randint(2**bits, (inputs // group_size, outputs), generator=generator)
         scales = ((1 + torch.rand(zeros.shape, generator=generator)) / 2 ** (bits + 2)).half()

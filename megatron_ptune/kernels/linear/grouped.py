@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ptune.kernels.linear.published import GroupedRows
+from megatron_ptune.kernels.linear.published import GroupedRows, StackedRows
 from megatron_ptune.kernels.linear.quantized import HeldRows, QuantizedRows
 
 _ALIGNMENT_BYTES = 16
@@ -96,13 +96,33 @@ class QuantizedGroups(GroupedMatrix, Generic[RowsT]):
         return rows.expanded(self.dtype)
 
 
+class StackedGroups(GroupedMatrix):
+    """Experts whose codes differ in kind or in column order, and are expanded one at a time."""
+
+    def __init__(self, rows: StackedRows, experts: int, dtype: torch.dtype) -> None:
+        super().__init__(rows.codes)
+        self.rows, self._dtype, count = rows, dtype, len(rows.parts) // experts
+        self._experts = [StackedRows(rows.parts[n * count :][:count]) for n in range(experts)]
+
+    def dense(self) -> Tensor:
+        return torch.stack([expert.expanded(self._dtype) for expert in self._experts])
+
+    def _in_use(self, count: int, ends: Tensor) -> tuple[Tensor, Tensor]:
+        if not (count and ends.is_cpu):  # a host would wait to learn which experts have rows
+            return self.dense(), ends
+        numbers, ends = _groups_with_rows(count, ends)
+        experts = (self._experts[number] for number in numbers.tolist())
+        return torch.stack([expert.expanded(self._dtype) for expert in experts]), ends
+
+
 def quantized_groups(rows: HeldRows, experts: int, dtype: torch.dtype) -> GroupedMatrix:
-    """The experts' matrix. It is held expanded if their codes differ in kind or column order."""
+    """Returns the matrix that holds the experts' codes."""
     if isinstance(rows, QuantizedRows):
         return QuantizedGroups[QuantizedRows](rows, experts, dtype)
     if isinstance(rows, GroupedRows):
         return QuantizedGroups[GroupedRows](rows, experts, dtype)
-    return GroupedMatrix(rows.expanded(dtype).unflatten(0, (experts, -1)))
+    assert isinstance(rows, StackedRows)
+    return StackedGroups(rows, experts, dtype)
 
 
 def _groups_with_rows(count: int, ends: Tensor) -> tuple[Tensor, Tensor]:
