@@ -14,6 +14,7 @@ _TEMPERATURES = np.geomspace(1 / 8, 8, 169)
 # A prior on the temperature's logarithm. Rows that are all right would otherwise take it to zero.
 _PRIOR_WIDTH = 0.5
 _BINS = 10
+_ROUNDING = 1e-6
 _WANTED_PRECISIONS = (0.8, 0.9, 0.95, 0.98, 0.99)
 
 
@@ -72,9 +73,12 @@ def calibration_of(scored: Sequence[Scored]) -> Calibration | None:
     bins = np.minimum(confidences * _BINS, _BINS - 1).astype(int)
     error = np.abs(np.bincount(bins, confidences - rights)).sum() / len(rows)
 
-    negated, levels, counts = np.unique(-confidences, return_inverse=True, return_counts=True)
-    covered, hits = counts.cumsum(), np.bincount(levels, rights).cumsum()
-    table = np.stack([-negated, covered / len(rows), hits / covered], axis=1)
+    order = np.argsort(-confidences)
+    ranked, hits = confidences[order], rights[order].cumsum()
+    # A threshold between rows that only rounding parts would promise a precision that it lacks.
+    (lasts,) = np.nonzero(-np.diff(ranked, append=-np.inf) > _ROUNDING)
+    covered = lasts + 1
+    table = np.stack([ranked[lasts], covered / len(rows), hits[lasts] / covered], axis=1)
     return Calibration(float(error), _by_label(rows), [Cutoff(*x) for x in table.tolist()])
 
 

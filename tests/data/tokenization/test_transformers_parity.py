@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_ptune.config.data_section import DataConfig, TokenizerConfig
 from megatron_ptune.config.model_section import BaseModelConfig
+from megatron_ptune.config.specs.task_request import TaskRequest
 from megatron_ptune.config.task import TaskConfig
 from megatron_ptune.data.records import Record
 from megatron_ptune.data.tokenization.loading import load_tokenizer
@@ -60,7 +61,7 @@ def encoder_for(folder, template, choice=None, version=None, **task):
     (completed,) = complete_templates([given], "config")
     data = DataConfig(tokenization_version=version)
     defaults = resolve_task_defaults(BaseModelConfig(), data, backbone, tokenizer)
-    spec = resolve_task(completed, defaults, "input", backbone, tokenizer, choice)
+    spec = resolve_task(TaskRequest.of(completed), defaults, "input", backbone, tokenizer, choice)
     return row_encoder_for(spec, tokenizer, backbone.architecture)
 
 

@@ -48,6 +48,11 @@ def test_the_scores_of_a_small_case():
     assert calibration_of(rows_of([[0.9, 0.1]], [1])).thresholds[0.8] is None
 
 
+def test_no_threshold_parts_rows_that_differ_by_rounding():
+    found = calibration_of(rows_of([[0.6 + 1e-7, 0.4], [0.6, 0.4]], [0, 1]))
+    assert found.cutoffs == [(0.6, 1, 0.5)]
+
+
 @pytest.mark.parametrize(
     ("backbone", "task"), [("gpt2", KIND_TASK | {"choices": "auto"}), ("bert", READING_TASKS[0])]
 )
