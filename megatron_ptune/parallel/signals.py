@@ -35,6 +35,7 @@ def handling_stop_signals(handler: Callable[[signal.Signals], None]) -> Iterator
         for number in ours:
             signal.signal(number, receiver.receive)
         yield
+        resend_postponed_signal()  # its timer would find the earlier handler
     except StopNow as stop:
         raise RunInterruptedError(str(stop)) from None
     except Exception:

@@ -4,18 +4,20 @@ A rate that suits a task with much to learn leaves noise in one that has little.
 not tell the two apart, so the finished adapter is scaled down if that lowers the loss.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megatron_ptune.config.specs.prompt import LORA_B
 from megatron_ptune.config.specs.task_spec import TaskSpec
-from megatron_ptune.data.examples import Examples
+from megatron_ptune.data.row_storage import Example
 from megatron_ptune.formats.storage.archive import StoredTask
-from megatron_ptune.inference.evaluation.scoring import Scored, mean_loss
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.plan.run_plan import RunPlan
+from megatron_ptune.training.training_run import TrainingRun
 from megatron_ptune.training.validator import Validator
 from megatron_ptune.utils.logs import get_logger
 from megatron_ptune.utils.spreading import spread
@@ -28,7 +30,32 @@ _MIN_ROWS, _MAX_ROWS = 16, 64
 _STANDARD_ERRORS = 2
 
 
-def may_weaken(plan: RunPlan, task: TaskSpec) -> bool:
+def weakened_adapters(
+    run: TrainingRun, tasks: Mapping[str, StoredTask], between_batches: Callable[[], None]
+) -> dict[str, StoredTask]:
+    """Returns the tasks that do clearly better with a weaker adapter. All ranks call it."""
+    weakened = {}
+    for name, task in tasks.items():
+        rows = run.data.validation.of(name)
+        if len(rows) < _MIN_ROWS or not _may_weaken(run.plan, task.spec):
+            continue
+        strength = _best_strength(task, spread(rows, _MAX_ROWS), run.validator, between_batches)
+        if strength == 1:
+            continue
+        weaker = _scaled(task, strength)
+        parts = run.validator.parts_of(weaker.prompt)
+        scores = with_nulls(run.validator.of_task(name, parts, between_batches))
+        if _is_no_worse(scores, task.tuning.validation):
+            tuning = task.tuning.model_copy(update={"validation": scores})
+            weakened[name] = replace(weaker, tuning=tuning)
+            logger.info(
+                f"the adapter of {name} does best at {strength:.0%} of its strength, and is stored "
+                f"so: validation loss {scores['val_loss']:.4f}"
+            )
+    return weakened
+
+
+def _may_weaken(plan: RunPlan, task: TaskSpec) -> bool:
     """Returns whether a task has a new adapter for free text, which is chosen by its loss."""
     objective, rule = OBJECTIVES[task.objective], plan.output.checkpoints
     learns_text = objective.generates and objective.learns_answers and not task.choices
@@ -38,44 +65,36 @@ def may_weaken(plan: RunPlan, task: TaskSpec) -> bool:
     return is_new and learns_text and goes_by_loss and not objective.learns_from_feedback
 
 
-def at_best_strength(
-    task: StoredTask, rows: Examples, validator: Validator, between_batches: Callable[[], None]
-) -> StoredTask:
-    """Returns the task, with a weaker adapter if that does clearly better on its validation rows.
+def _best_strength(
+    task: StoredTask,
+    rows: Sequence[Example],
+    validator: Validator,
+    between_batches: Callable[[], None],
+) -> float:
+    """Returns the strength with the rows' lowest loss, or 1 if its gain may be chance."""
 
-    All ranks call it together.
-    """
-    if len(rows) < _MIN_ROWS:
-        return task
-    name, sample = task.spec.name, spread(rows, _MAX_ROWS)
-
-    def scored_at(strength: float) -> list[Scored]:
+    def losses_at(strength: float) -> NDArray[np.float64]:
         parts = validator.parts_of(_scaled(task, strength).prompt)
-        return validator.score(sample, {name: parts}, [], between_batches)
+        scored = validator.score(rows, {task.spec.name: parts}, [], between_batches)
+        return np.array([x.score.loss for x in scored])
 
-    strength, whole = 1.0, scored_at(1)
+    strength, whole = 1.0, losses_at(1)
     best = whole
     for weaker in _STRENGTHS:
-        if not mean_loss(scored := scored_at(weaker)) < mean_loss(best):
+        if not (losses := losses_at(weaker)).sum() < best.sum():
             break
-        strength, best = weaker, scored
-    if not _is_clearly_better(best, whole):
-        return task
-    task = _scaled(task, strength)
-    scores = validator.of_task(name, validator.parts_of(task.prompt), between_batches)
-    logger.info(
-        f"the adapter of {name} does best at {strength:.0%} of its strength, and is stored so: "
-        f"validation loss {scores['val_loss']:.4f}"
-    )
-    return replace(task, tuning=task.tuning.model_copy(update={"validation": with_nulls(scores)}))
-
-
-def _is_clearly_better(after: Sequence[Scored], before: Sequence[Scored]) -> bool:
-    """Returns whether the rows' loss falls beyond chance, with no fewer exact answers."""
-    gains = np.array([x.score.loss - y.score.loss for x, y in zip(before, after, strict=True)])
+        strength, best = weaker, losses
+    gains = whole - best
     error = gains.std(ddof=1) / np.sqrt(len(gains))
-    exact_after, exact_before = (sum(bool(x.score.exact) for x in rows) for rows in (after, before))
-    return bool(gains.mean() > _STANDARD_ERRORS * error) and exact_after >= exact_before
+    return strength if gains.mean() > _STANDARD_ERRORS * error else 1
+
+
+def _is_no_worse(after: Mapping[str, Any], before: Mapping[str, Any]) -> bool:
+    """Returns whether the loss has not risen, and no other score has fallen."""
+    if None in (*after.values(), *before.values()):
+        return False
+    signs = {name: -1 if name == "val_loss" else 1 for name in after.keys() & before.keys()}
+    return all(sign * after[name] >= sign * before[name] for name, sign in signs.items())
 
 
 def _scaled(task: StoredTask, strength: float) -> StoredTask:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from megatron_ptune.config.specs.prompt import HEAD_BIAS
 from megatron_ptune.config.specs.task_spec import TaskSpec
@@ -95,12 +96,16 @@ class FinalScorer:
     ) -> None:
         self._plan, self._data, self._validator, self._finished = plan, data, validator, tasks
         self._tasks, self._scorer = dict(validator.tasks), validator.scorer
-        self._prompts = {
-            name: validator.parts_of(x.prompt) for name, x in tasks.items() if x.arrays
-        }
+        self._prompts: dict[str, Mapping[str, Tensor]] = {}
+        self.use_arrays_of(tasks)
         self._between_batches = between_batches
         self._validated: dict[str, list[Scored]] = {}
         """The tasks whose every validation row has been scored already."""
+
+    def use_arrays_of(self, tasks: Mapping[str, StoredTask]) -> None:
+        """Scores these tasks with their arrays from now on."""
+        parts_of = self._validator.parts_of
+        self._prompts |= {name: parts_of(x.prompt) for name, x in tasks.items() if x.arrays}
 
     def calibrated(self) -> dict[str, StoredTask]:
         """Returns the finished tasks, with a temperature for the choices of each that has some."""

@@ -8,7 +8,7 @@ from megatron_ptune.formats.storage.private_texts import without_texts
 from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.parallel.connection import connect
 from megatron_ptune.parallel.watchdog import Watch, watchdog
-from megatron_ptune.training.adapter_strength import at_best_strength, may_weaken
+from megatron_ptune.training.adapter_strength import weakened_adapters
 from megatron_ptune.training.callbacks import Callback
 from megatron_ptune.training.console_logger import show_scores, show_start
 from megatron_ptune.training.final_archive import write_final_archive
@@ -97,14 +97,14 @@ def _conclude(run: TrainingRun, trainer: Trainer) -> list[str]:
     """Write the archive, the scores and the report, and return how each task stands."""
     plan, folder = run.plan, run.folder
     tasks, shards = run.checkpointer.final_tasks(run.progress), gather_shards(run.step)
-    for name, task in tasks.items():
-        if may_weaken(plan, task.spec):
-            rows = run.data.validation.of(name)
-            tasks[name] = at_best_strength(task, rows, run.validator, trainer.stop_if_asked)
     scorer = FinalScorer(plan, run.data, run.validator, tasks, trainer.stop_if_asked)
     tasks = scorer.calibrated()
     if shards is not None:  # now, since a user's metric may yet fail
         write_final_archive(folder, plan, run.record, tasks, shards)
+    if weakened := weakened_adapters(run, tasks, trainer.stop_if_asked):
+        scorer.use_arrays_of(weakened)
+        if shards is not None:
+            write_final_archive(folder, plan, run.record, tasks | weakened, shards)
     outcome = scorer.scores()
     if outcome.test is not None:
         show_scores("test", outcome.test)

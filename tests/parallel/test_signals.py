@@ -76,3 +76,10 @@ main(["train", "--config", "absent.yaml"])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr.strip()) == (75, "Stopped by SIGTERM.")
+
+
+def test_a_signal_in_a_last_import_does_not_outlive_the_block(tmp_path, monkeypatch):
+    (tmp_path / "last_module.py").write_text("import signal\nsignal.raise_signal(signal.SIGUSR1)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RunInterruptedError, match="SIGUSR1"), handling_stop_signals(stop):
+        import_module("last_module")

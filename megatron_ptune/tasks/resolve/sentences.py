@@ -44,7 +44,8 @@ def with_sentence_encoders(
                 task = task.with_options({key: earlier.options[key] for key in left_open})
             elif task.options["pooling"] is None and (x := read_sentence_encoder(backbone.folder)):
                 task = as_the_folder_says(task, x, backbone, tokenizer)
-                from_folder.append((task.template.virtual_tokens * model.has_prompt, x))
+                if task.name in model.new_tasks:
+                    from_folder.append((task.template.virtual_tokens * model.has_prompt, x))
             if task.options["dense"]:
                 _check_dense(task, backbone)
         settled.append(task)

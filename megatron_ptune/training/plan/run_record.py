@@ -77,7 +77,9 @@ def _templates(job: Job, new_tasks: Mapping[str, StoredTask]) -> list[dict[str, 
     templates = {task.taskname: task.model_dump() for task in job.config.model.task_templates}
     for name, stored in job.existing_tasks.items():
         templates[name] = stored.settings() | {"init_from_task": None}
-    templates |= {name: task.settings() for name, task in new_tasks.items()}
+    for name, task in new_tasks.items():
+        # Those that were found in the rows would not suit another template.
+        templates[name] = task.settings() | {"main_fields": job.requests[name].main_fields}
     return [_with_copies(settings, job.copies) for settings in templates.values()]
 
 

@@ -203,3 +203,13 @@ def test_a_stored_task_keeps_what_it_did(copy_of, tmp_path, is_said_first):
     config["trainer"]["max_steps"] = 4
     options = load(train(config))._plan.tasks["find"].options
     assert options["pooling"] == ("cls" if is_said_first else None)
+
+
+def test_a_template_that_is_not_trained_does_not_change_the_length(copy_of, tmp_path):
+    write_modules(folder := copy_of("bert"))
+    config = make_config(tmp_path, folder, {"model.new_tasks": ["find"]}, [FIND])
+    config["model"]["task_templates"].append(
+        FIND | {"taskname": "spare", "total_virtual_tokens": 9}
+    )
+    for _ in ("fresh", "resumed"):
+        assert load(train(config))._plan.tasks["find"].row_format.max_seq_length == 24 + 2

@@ -42,6 +42,13 @@ def test_few_answers_start_a_prompt_and_many_do_not(tiny, tmp_path):
     }
 
 
+def test_a_runs_config_can_be_given_another_template(tiny, tmp_path):
+    train(config := make_config(tmp_path, tiny("gpt2")))
+    again = yaml.safe_load((run_folder(config) / "config.yaml").read_text())
+    again["model"]["task_templates"][0]["prompt_template"] = "<|VIRTUAL_PROMPT_0|>{word}: {label}"
+    assert make_plan(again).prompts.tasks["kind"].main_fields == ("word",)
+
+
 def test_a_template_alone_is_enough(tiny, tmp_path):
     task = {key: x for key, x in KIND_TASK.items() if key != "total_virtual_tokens"}
     (row,) = make_plan(make_config(tmp_path, tiny("gpt2"), tasks=[task])).data.training.rows[:1]
