@@ -84,9 +84,13 @@ def _best_strength(
         if not (losses := losses_at(weaker)).sum() < best.sum():
             break
         strength, best = weaker, losses
-    gains = whole - best
+    return strength if is_beyond_chance(whole - best) else 1
+
+
+def is_beyond_chance(gains: NDArray[np.float64]) -> bool:
+    """Returns whether the rows' mean gain is clearly above zero."""
     error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return strength if gains.mean() > _STANDARD_ERRORS * error else 1
+    return bool(gains.mean() > _STANDARD_ERRORS * error)
 
 
 def _is_no_worse(after: Mapping[str, Any], before: Mapping[str, Any]) -> bool:

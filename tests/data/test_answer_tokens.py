@@ -1,15 +1,18 @@
 """An answer has the tokens that the whole text gives it, though its input is not read again."""
 
 import random
+from dataclasses import replace
 from itertools import product
 from unittest.mock import patch
 
 import pytest
+import tokenizers
 
 from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.data.answer_tokens import AnswerTokenizer
 from megatron_ptune.data.template_filling import FilledTemplate
 from megatron_ptune.data.tokenization.loading import load_tokenizer
+from megatron_ptune.data.tokenization.tokenizer import Tokenizer
 from megatron_ptune.model.backbone import open_backbone
 
 ENDINGS = [" Kind:", "\nKind:", "again", "it:\n\n", "\n\n\n", " 42", "? ", ":", "le.", ""]
@@ -44,3 +47,14 @@ def test_an_input_is_not_tokenised_again(tokenizer):
     with patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
         answers.encode(" animal", filled)
     encode.assert_called_once_with(" Kind: animal")
+
+
+@pytest.mark.parametrize("tokenizer", ["gpt2"], indirect=True)
+def test_digits_in_threes_are_counted_from_the_field(tokenizer):
+    vocabulary = {token: n for n, token in enumerate([*"01234567", "67"])}
+    threes = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("6", "7")]))
+    threes.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\d{1,3}"), "isolated")
+    digits = Tokenizer(replace(tokenizer.spec, definition=threes.to_str()))
+    answers = AnswerTokenizer(digits, "2345")
+    assert answers.encode("67", filled_with("2345", digits)) == [8]
+    assert answers.encode("67", filled_with("12345", digits)) == [6, 7]

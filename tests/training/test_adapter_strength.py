@@ -7,6 +7,7 @@ import pytest
 
 from megatron_ptune import UserError, load, train
 from megatron_ptune.formats.storage.archive import read_archive
+from megatron_ptune.training.adapter_strength import is_beyond_chance
 from tests.support.runs import KIND_TASK, LORA, WORDS, make_config, read_metrics, write_rows
 
 LAST = {"exp_manager.checkpoint_callback_params.save_best_model": False}
@@ -68,7 +69,6 @@ def one_in_four_noise():
         (noise(15, 1), {}),
         (noise(32, 1), {"exp_manager.checkpoint_callback_params.monitor": "val_accuracy"}),
         (one_in_four_noise(), {}),
-        (noise(1, 1) + noise(4, 0) * 4, {}),
         (noise(32, 1), {"model.task_templates.0.choices": LABELS}),
     ],
     ids=[
@@ -76,7 +76,6 @@ def one_in_four_noise():
         "few rows",
         "another monitor",
         "all rows lose",
-        "chance",
         "choices",
     ],
 )
@@ -115,3 +114,8 @@ def test_a_metric_that_fails_leaves_the_whole_adapter(judged_later, tmp_path):
     with pytest.raises(UserError, match="ZeroDivisionError"):
         judged_later("1 / 0")
     assert read_archive(tmp_path / "judged/run/prompts.ptune").tasks["kind"].arrays
+
+
+def test_a_gain_on_one_row_may_be_chance_and_the_same_spread_over_all_is_not():
+    assert not is_beyond_chance(np.array([16.0] + [0.0] * 15))
+    assert is_beyond_chance(np.array([0.5, 1.5] * 8))
