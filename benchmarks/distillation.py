@@ -20,9 +20,12 @@ from benchmarks.load import Server, ask_in_turn, serving
 from benchmarks.markdown import Json
 from benchmarks.recording import measured_commit, record, recorded_cases
 from benchmarks.score_cells import CHAT_MODEL
-from benchmarks.teacher_cases import FewShot, Passages, Row, without_labels
+from benchmarks.teacher_cases import FewShot, Passages, Row, read_rows, without_labels
+from megatron_ptune.data.question_rows import QUOTATION
+from megatron_ptune.data.row_storage import TeacherFacts
 from megatron_ptune.data.spool import with_spooled_rows
 from megatron_ptune.formats.storage.archive import read_archive, write_archive
+from megatron_ptune.inference.evaluation.teacher_scores import answers_agree
 from megatron_ptune.parallel.world import join_world
 from megatron_ptune.training.auto.method_choice import method_overrides
 from megatron_ptune.training.build import build_train_step
@@ -32,7 +35,8 @@ from megatron_ptune.training.target_setup import prepare_targets
 
 _FLOAT32 = "trainer.precision=32"
 _PEER_STEPS, _CLIENTS, _ROUNDS, _ROWS_IN_A_ROUND = 2, 32, 3, 128
-_KL_ROWS = 256
+_KL_ROWS, _SQUAD_ROWS = 256, 64
+_LARGER_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _KL_KEYS = ("kl", "kl_no_prompt", "kl_cut_text", "agreement", "gap_closed", "tokens_saved")
 
 
@@ -80,6 +84,50 @@ def document(data: Path, scratch: Path, *, method: str) -> Json:
         "loss_no_context": answer_loss("", has_prompt=False),
         "loss_whole_text": answer_loss(case.text, has_prompt=False),
         "gap_closed": task.tuning.validation["val_gap_closed"],
+    }
+
+
+def agreement(data: Path, scratch: Path) -> Json:
+    """The command's defaults on a document, beside what the teacher itself can do."""
+    (path := scratch / "document.txt").write_text(Passages.of(data / "squad").text, "utf-8")
+    archive = megatron_ptune.train(
+        backbone=_LARGER_CHAT_MODEL, teacher_prompt_file=path, output=scratch / "run"
+    )
+    (task,) = read_archive(archive).tasks.values()
+    written = [x["input"] for x in read_rows(archive.with_name("teacher_answers.jsonl"))]
+    held_out = written[-int(task.tuning.validation["val_rows"]) :]
+    model = megatron_ptune.load(archive)
+    return _agreements(model, [x for x in held_out if QUOTATION not in x]) | _on_squad(model, data)
+
+
+def _answers(model: megatron_ptune.TunedModel, rows: list[Row]) -> list[tuple[str, TeacherFacts]]:
+    """The task's own answers, each with the teacher's."""
+    scored = model.score_rows(rows, None, {}, None)
+    return [(x.sample or "", x.example.teacher) for x in scored if x.example.teacher]
+
+
+def _agreements(model: megatron_ptune.TunedModel, rows: list[Row]) -> Json:
+    """The teacher has each row's passage. With the whole text, it is a perfect student's peer."""
+    by_whole_text = _answers(model, [{"question": row["question"]} for row in rows])
+    agreed = []
+    for row, (ours, teacher), (_, whole) in zip(
+        rows, _answers(model, rows), by_whole_text, strict=True
+    ):
+        agrees = partial(answers_agree, teachers=teacher.answer, question=row["question"])
+        if teacher.bare_answer is not None and not agrees(teacher.bare_answer):
+            agreed.append((agrees(ours), agrees(whole.answer)))
+    distilled, whole_text = map(fmean, zip(*agreed, strict=True))
+    return {"rows": len(agreed), "distilled": distilled, "whole_text": whole_text}
+
+
+def _on_squad(model: megatron_ptune.TunedModel, data: Path) -> Json:
+    """How often the teacher's answer holds the real one, with its passage and without."""
+    real = read_rows(data / "squad" / "test.jsonl")[:_SQUAD_ROWS]
+    rows = [{"question": x["question"], "teacher_prompt": x["context"]} for x in real]
+    pairs = list(zip(real, (teacher for _, teacher in _answers(model, rows)), strict=True))
+    return {
+        "teacher_right": fmean(x["answer"].lower() in y.answer.lower() for x, y in pairs),
+        "bare_right": fmean(x["answer"].lower() in (y.bare_answer or "").lower() for x, y in pairs),
     }
 
 
@@ -153,6 +201,7 @@ CASES: dict[str, Callable[[Path, Path], Json]] = {
     "shallow": partial(few_shot, deep=False),
     "document": partial(document, method="prefix"),
     "document-adapter": partial(document, method="lora"),
+    "agreement": agreement,
 }
 
 

@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
@@ -39,7 +39,7 @@ _QUESTIONS_PER_QUOTE, _CUE_WORDS, _QUOTED_WORDS = 3, 5, 24
 _QUESTION_TOKENS, _MIN_WORDS = 40, 3
 _STEM = re.compile(r"\b\w{4,5}")  # shorter words are mostly of no subject, and endings vary
 _LEAST_SHARE_IN_PASSAGE = 0.5
-_FEW_USABLE = 0.25
+_ATTEMPTS, _FEW_USABLE = 3, 0.25
 _SAMPLING = InferenceConfig(temperature=0.8, top_p=0.95, end_strings=("?", "\n"))
 
 
@@ -65,6 +65,7 @@ class _Seed(NamedTuple):
     """How much of the passage is in view. A model asks about what it has read last."""
     kind: str
     opening: str
+    attempt: int = 0
 
 
 def is_usable(question: str, opening: str, passage: str) -> bool:
@@ -116,23 +117,33 @@ class Document:
 
     def write_rows(self, predictor: "Predictor") -> list[dict[str, Any]]:
         """Return the distinct and usable questions as rows. Every rank asks together."""
-        seeds, rows = self._seeds(), dict[str, dict[str, Any]]()
+        lacking, rows, tries = self._seeds(), dict[str, dict[str, Any]](), 0
+        for attempt in range(_ATTEMPTS):
+            seeds, lacking = [x._replace(attempt=attempt) for x in lacking], []
+            for seed, question in self._questions(predictor, seeds):
+                if question not in rows and is_usable(question, seed.opening, seed.passage):
+                    rows[question] = self._row(seed.kind, question, seed.passage)
+                else:
+                    lacking.append(seed)
+            tries += len(seeds)
+            if not lacking:
+                break
+        quotes, name = self._quotes(), self.backbone.folder.name
+        outcome = f"Of {name}'s {tries:,} questions for {self.task.name!r}, {len(rows):,} are"
+        outcome += " finished, distinct and about the text. Take a larger backbone, or give rows."
+        if len(rows) + len(quotes) < 2:
+            raise UserError(outcome)
+        if len(rows) < _FEW_USABLE * len(self._seeds()):
+            logger.warning(outcome)
+        return [*rows.values(), *quotes]
+
+    def _questions(self, predictor: "Predictor", seeds: list[_Seed]) -> Iterator[tuple[_Seed, str]]:
         answers = predictor.answer(seeds, self._request, EngineLimits.of(self.task.decoding))
         with RowProgress(len(seeds)) as progress:
             for seed, answer in answers:
                 text = self.tokenizer.decode([*self.tokenizer.encode(seed.opening), *answer.tokens])
-                question = re.split(r"(?<=\?)|\n", text.strip())[0].strip()
-                if is_usable(question, seed.opening, seed.passage):
-                    rows.setdefault(question, self._row(seed.kind, question, seed.passage))
+                yield seed, re.split(r"(?<=\?)|\n", text.strip())[0].strip()
                 progress.advance(1)
-        quotes, name = self._quotes(), self.backbone.folder.name
-        outcome = f"Of {name}'s {len(seeds):,} questions for {self.task.name!r}, {len(rows):,} are"
-        outcome += " finished, distinct and about the text. Take a larger backbone, or give rows."
-        if len(rows) + len(quotes) < 2:
-            raise UserError(outcome)
-        if len(rows) < _FEW_USABLE * len(seeds):
-            logger.warning(outcome)
-        return [*rows.values(), *quotes]
 
     def _quotes(self) -> list[dict[str, Any]]:
         """Return requests to go on from a few words, which reach facts that no question does."""
@@ -167,7 +178,7 @@ class Document:
             request, other = (self._asking(seed, f"{seed.opening} {x}") for x in ("a", "the"))
             shared = common_length([request.input.decoder_ids, other.input.decoder_ids])
             given = replace(request.input, decoder_ids=request.input.decoder_ids[:shared])
-        params = replace(request.params, seed=derive_seed(self.seed, seed.number))
+        params = replace(request.params, seed=derive_seed(self.seed, seed.number, seed.attempt))
         return replace(request, input=given, params=params)
 
     def _asking(self, seed: _Seed, question: str) -> Request:

@@ -22,7 +22,8 @@ def document_task(path: Path, *, chats: bool) -> ChosenTask:
     """Returns the task for a document that comes with no rows."""
     task = {"taskname": path.name.partition(".")[0] or "document"}
     if chats:
-        return ChosenTask(task | {"user": "{question}"})
+        # A long answer leaves the text behind, and is cut off before it can be compared.
+        return ChosenTask(task | {"user": "{question}\nAnswer in one short sentence."})
     return ChosenTask(task | {"prompt_template": FIRST_MARKER + "Question: {question}\nAnswer:"})
 
 

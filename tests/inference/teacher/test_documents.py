@@ -79,6 +79,15 @@ def test_a_document_beyond_the_context_gets_questions_once(copy_of, tmp_path, mo
     assert results(config) == expected
 
 
+def test_a_dropped_question_is_written_again(copy_of, tmp_path, monkeypatch):
+    verdicts = iter([False] * 30 + [True, False] * 15 + [True] * 15)
+    monkeypatch.setattr(document, "is_usable", lambda *_: next(verdicts))
+    monkeypatch.setattr(document, "_QUESTION_TOKENS", 8)  # random weights never end one
+    archive = train(document_config(tmp_path, copy_of("llama3"), TEXT))
+    (path,) = archive.parent.glob("questions-*.jsonl")
+    assert len(path.read_text().splitlines()) == 40
+
+
 def test_check_plans_a_document_without_weights(copy_of, tmp_path, capsys):
     backbone = eager_to_stop(copy_of("llama3"))
     (backbone / "model.safetensors").write_bytes(b"")
@@ -103,7 +112,7 @@ def test_a_documents_template_needs_one_field(tiny, tmp_path):
         (False, ["text", "kind of day"], {"answer_field": None}),
         (True, ["text"], {"user": "{text}", "answer_field": None}),
         (True, ["messages"], {"messages_field": "messages", "answer_field": None}),
-        (True, None, {"user": "{question}"}),
+        (True, None, {"user": "{question}\nAnswer in one short sentence."}),
     ],
 )
 def test_one_command_distils(chat_model, copy_of, tmp_path, capsys, is_chat, fields, expected):
