@@ -16,6 +16,10 @@ class UserError(PtuneError):
     exit_status = 2
 
 
+class NoTokenizerError(UserError):
+    """A folder has none of a tokenizer's files."""
+
+
 class DivergedError(PtuneError):
     """A run whose numbers are no longer finite. All of its ranks raise it together."""
 

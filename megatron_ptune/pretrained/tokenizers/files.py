@@ -15,7 +15,7 @@ from megatron_ptune.pretrained.tokenizers.conversion import (
     read_file,
     read_tokenizer_json,
 )
-from megatron_ptune.utils.errors import UserError
+from megatron_ptune.utils.errors import NoTokenizerError
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARIES = (
@@ -61,7 +61,7 @@ def _read_folder(folder: ModelFolder, backbone: ModelFolder) -> tokenizers.Token
     whole = folder.find("tokenizer.json")
     paths = [whole] if whole else list(filter(None, map(folder.find, _VOCABULARIES)))
     if not paths:
-        raise UserError(
+        raise NoTokenizerError(
             f"{folder.name} has no tokenizer: no tokenizer.json, SentencePiece model, vocab.json "
             "or vocab.txt. Name one in model.tokenizer."
         )

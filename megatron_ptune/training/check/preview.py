@@ -4,27 +4,36 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from megatron_ptune.config.data_section import TokenizerConfig
 from megatron_ptune.config.model_section import Quantization
+from megatron_ptune.config.specs.execution import Placement
 from megatron_ptune.config.specs.task_spec import TaskSpec
 from megatron_ptune.config.specs.weight_format import WeightFormat
 from megatron_ptune.config.trainer_section import Precision
-from megatron_ptune.config.yaml_io import ConfigSource
+from megatron_ptune.config.yaml_io import ConfigSource, as_override
 from megatron_ptune.data.encoder_rows import texts_of
 from megatron_ptune.data.examples import Examples
 from megatron_ptune.data.rows import EXTERNAL, Row, TokenIds
 from megatron_ptune.data.spool import spooled
 from megatron_ptune.data.tokenization.tokenizer import Tokenizer
+from megatron_ptune.model.backbone import Backbone
 from megatron_ptune.parallel.environment import cpu_has_bf16, host_memory
 from megatron_ptune.tasks.objective import OBJECTIVES
 from megatron_ptune.training.check.memory import StageMemory, estimate_memory
+from megatron_ptune.training.check.stand_in_tokenizer import write_stand_in_tokenizer
 from megatron_ptune.training.plan.exports import export_obstacles
 from megatron_ptune.training.plan.job import Job, read_job
 from megatron_ptune.training.plan.planner import open_job, plan_documents, plan_run
 from megatron_ptune.training.plan.run_plan import RunPlan
-from megatron_ptune.utils.errors import UserError, counted
+from megatron_ptune.utils.errors import NoTokenizerError, UserError, counted
+from megatron_ptune.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _BINS = 8
 _BAR_WIDTH = 40
@@ -40,6 +49,19 @@ def preview(source: ConfigSource, overrides: Sequence[str], rows_shown: int) -> 
         raise UserError(f"--rows is {rows_shown}. Give 0 or more.")
     job = read_job(source, overrides)
     backbone, placement = open_job(job, _planned_ranks(job))
+    try:
+        return _preview(job, backbone, placement, rows_shown)
+    except NoTokenizerError as error:
+        if job.config.model.tokenizer != TokenizerConfig():
+            raise
+        logger.warning(f"{error} Training needs it; here the counts of tokens are estimates.")
+    with TemporaryDirectory() as folder:
+        path = write_stand_in_tokenizer(job, backbone.architecture.vocab_size, Path(folder))
+        job = job.with_overrides([as_override("model.tokenizer.model", str(path))])
+        return _preview(job, backbone, placement, rows_shown)
+
+
+def _preview(job: Job, backbone: Backbone, placement: Placement, rows_shown: int) -> str:
     stand_ins = {
         x.task.name: spooled("questions", x.stand_in_rows(), job.cache_folder)
         for x in plan_documents(job, backbone)
