@@ -23,7 +23,8 @@ _STEPS, _WARM_UP = 3, 1
 _BATCHES = {"e2e": 4, "squad": 2}
 _ANSWERS, _ANSWER_TOKENS, _RANK = 8, 32, 16
 _RATE = 1e-6  # so that both sides keep sampling from one distribution
-_SIDES = ("ours", "trl", "trl-checkpointing")
+_MATMULS = {"ours": "auto", "ours-same-matmul": "torch"}
+_SIDES = (*_MATMULS, "trl", "trl-checkpointing")
 
 
 def rows_of(data: Path, name: str) -> list[cases.Row]:
@@ -38,13 +39,13 @@ def word_overlap(prediction: str, row: cases.Row) -> float:
     return len({*prediction.split()} & {*row["chosen"].split()}) + len(prediction) / 1000
 
 
-def our_seconds(objective: str, rows: list[cases.Row], scratch: str) -> list[float]:
+def our_seconds(objective: str, rows: list[cases.Row], scratch: str, matmul: str) -> list[float]:
     import megatron_ptune
 
     settings: dict[str, Any] = {"trainer.max_steps": _STEPS, "trainer.precision": 32}
     settings |= {"model.global_batch_size": len(rows) // _STEPS, "model.optim.adapter_lr": _RATE}
     settings |= {"model.data.shuffle": False, "model.data.validation_share": 0}
-    reward = None
+    settings["model.matmul"], reward = matmul, None
     if objective == "grpo":
         reward = f"{__file__}:word_overlap"
         settings["model.task_templates.0.tokens_to_generate"] = _ANSWER_TOKENS
@@ -103,8 +104,8 @@ def trl_seconds(objective: str, rows: list[cases.Row], scratch: str, *, lean: bo
 
 def run_side(side: str, objective: str, rows: list[cases.Row]) -> Json:
     with tempfile.TemporaryDirectory() as scratch:
-        if side == "ours":
-            seconds = our_seconds(objective, rows, scratch)
+        if side in _MATMULS:
+            seconds = our_seconds(objective, rows, scratch, _MATMULS[side])
         else:
             seconds = trl_seconds(objective, rows, scratch, lean=side != "trl")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

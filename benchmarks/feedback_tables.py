@@ -27,13 +27,12 @@ def _score(case: Json | None) -> str:
 def feedback_speed() -> str:
     rows = []
     for case in read("feedback_speed")["cases"]:
-        ours, cells = case["ours"], []
-        for peer in (case["trl"], case["trl-checkpointing"]):
-            lead = ratio(peer["seconds"], ours["seconds"], digits=1)
-            cells.append(f"{peer['seconds']:.1f} ({lead:.1f}×), {peer['mb']:,}")
-        mine = f"{ours['seconds']:.1f}, {ours['mb']:,}"
-        rows.append(
-            [f"{case['objective'].upper()}, {case['data']} × {case['batch']}", mine, *cells]
-        )
-    columns = ["Case", "Ours: s, MB", "TRL", "TRL, checkpointing"]
+        peers = case["trl"], case["trl-checkpointing"]
+        row = [f"{case['objective'].upper()}, {case['data']} × {case['batch']}"]
+        row += [f"{peer['seconds']:.1f}, {peer['mb']:,}" for peer in peers]
+        for ours in (case["ours"], case["ours-same-matmul"]):
+            lead = ratio(min(x["seconds"] for x in peers), ours["seconds"], digits=1)
+            row.append(f"{ours['seconds']:.1f} ({lead:.1f}×), {ours['mb']:,}")
+        rows.append(row)
+    columns = ["Case", "TRL: s, MB", "TRL, checkpointing", "Ours", "Ours, with TRL's matmul"]
     return table("feedback_speed", columns, rows)
