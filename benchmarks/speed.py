@@ -14,9 +14,10 @@ from megatron_ptune.data.rows import Row
 
 
 def compare_speed(case: Case, steps: int, pool: Pool, *, compiled: bool) -> Json:
-    """Returns the median times of our step, and of PEFT's, plain and as an expert sets it up.
+    """Returns the median times of our step, and of PEFT's as an expert sets it up.
 
     The expert's has batches sorted by length, the head on the answers alone, and `torch.compile`.
+    A plain PEFT gives the losses that all must agree with.
     """
     ours = Ours(case)
     plan, prompt = ours.plan, ours.prompt_for_peer()
@@ -44,7 +45,7 @@ def compare_speed(case: Case, steps: int, pool: Pool, *, compiled: bool) -> Json
     pool.apply(drop_peers)
     peak = max(peak, peak_flops(prompt.device))
 
-    sides = {"ours": ours, "ours_same_matmul": ours, "peft": peft, "plain_peft": plain} | checked
+    sides = {"ours": ours, "ours_same_matmul": ours, "peft": peft} | checked
     rates = [
         needed_flops(plan.backbone.architecture, rows, deep=case.deep) / seconds
         for rows, seconds in zip(batches[1:], ours.seconds[1:], strict=True)

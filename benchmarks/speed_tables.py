@@ -21,9 +21,9 @@ def _seconds(case: Json, side: str) -> str:
     return f"{seconds:.2f}" if seconds >= 0.1 else f"{seconds:#.2g}"
 
 
-def speedup(case: Json, ours: str = "ours", peer: str = "peft") -> float:
+def speedup(case: Json, ours: str = "ours") -> float:
     """The ratio of the two times as they are printed."""
-    return float(_seconds(case, peer)) / float(_seconds(case, ours))
+    return float(_seconds(case, "peft")) / float(_seconds(case, ours))
 
 
 def _virtual_tokens(case: Json) -> str:
@@ -38,18 +38,17 @@ def _label(case: Json) -> str:
 def speed_report(cases: Sequence[Json]) -> str:
     """Returns the table of step times and their mean."""
     has_other_matmul = any(case["matmul"] != "torch" for case in cases)
-    columns = [*CASE_COLUMNS, "Virtual tokens", "Ours, s", "PEFT, s", "Speed-up"]
+    sides = {"ours": "Ours, s"}
     if has_other_matmul:
-        columns += ["Ours with PEFT's matmul, s", "Speed-up"]
+        sides["ours_same_matmul"] = "Ours with PEFT's matmul, s"
 
     rows = []
     for case in cases:
-        row = [*case_cells(case), _virtual_tokens(case), _seconds(case, "ours")]
-        row += [_seconds(case, "peft"), f"{speedup(case):.1f}×"]
-        if has_other_matmul:
-            row += [_seconds(case, "ours_same_matmul"), f"{speedup(case, 'ours_same_matmul'):.1f}×"]
-        rows.append([*row, _seconds(case, "plain_peft"), f"{case['share_of_peak']:.0%}"])
-    return grid([*columns, "Plain PEFT, s", "Share of peak"], rows) + _mean_paragraph(cases)
+        row = [*case_cells(case), _virtual_tokens(case), _seconds(case, "peft")]
+        row += [f"{_seconds(case, side)} ({speedup(case, side):.1f}×)" for side in sides]
+        rows.append([*row, f"{case['share_of_peak']:.0%}"])
+    columns = [*CASE_COLUMNS, "Virtual tokens", "PEFT, s", *sides.values(), "Share of peak"]
+    return grid(columns, rows) + _mean_paragraph(cases)
 
 
 def _mean_paragraph(cases: Sequence[Json]) -> str:
@@ -57,14 +56,13 @@ def _mean_paragraph(cases: Sequence[Json]) -> str:
     if len(counted) < 2:
         return ""
 
-    def mean(ours: str, peer: str) -> str:
-        return f"{geometric_mean(speedup(case, ours, peer) for case in counted):.2f}×"
+    def mean(ours: str) -> str:
+        return f"{geometric_mean(speedup(case, ours) for case in counted):.2f}×"
 
     return (
         f"\n\nIn the geometric mean of the first {len(counted)} cases, we have "
-        f"**{mean('ours_same_matmul', 'peft')}** PEFT's speed with the same matmul, and\n"
-        f"{mean('ours', 'peft')} with our default one. Against plain PEFT, with the same matmul, "
-        f"it is {mean('ours_same_matmul', 'plain_peft')}."
+        f"**{mean('ours_same_matmul')}** PEFT's speed with the same matmul, and\n"
+        f"{mean('ours')} with our default one."
     )
 
 

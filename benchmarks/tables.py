@@ -27,12 +27,13 @@ from benchmarks.markdown import (
     grid,
     ratio,
     read,
+    source_line,
     span,
     table,
 )
 from benchmarks.score_tables import adapter_scores, prefix_scores, prompt_scores, score_headlines
 from benchmarks.speed_tables import speed, speed_headline
-from benchmarks.teacher_tables import document
+from benchmarks.teacher_tables import agreement, document
 
 _OPENING = "<!-- table:"
 _BLOCK = re.compile(r"<!-- table: (\S+) -->\n(?:(?!<!-- table:).)*?<!-- /table -->", re.DOTALL)
@@ -66,17 +67,18 @@ def data() -> str:
         starts = zip(case["start_seconds"], case["start_mb"], strict=True)
         row = [f"{case['rows']:,}", *(f"{seconds:.1f} s, {mb} MB" for seconds, mb in starts)]
         row.append(f"{case['datasets_seconds']:.1f} s")
-        rows.append([*row, f"{case['cache_mb']} MB", *(f"{ms:.1f} ms" for ms in case["batch_ms"])])
+        rows.append([*row, f"{case['cache_mb']} MB"])
     columns = ["Rows", "First start", "Second start", "`datasets.map`", "Cache"]
-    return table("data", [*columns, "First batch after resuming", "Later batches"], rows)
+    return table("data", columns, rows)
 
 
 def bf16_error() -> str:
-    rows = [
-        [*case_cells(case), f"{case['ours_error']:.1%}", f"{case['peft_error']:.1%}"]
-        for case in read("bf16_error")["cases"]
-    ]
-    return table("bf16_error", [*CASE_COLUMNS, "Our gradient's error", "PEFT's"], rows)
+    cases = read("bf16_error")["cases"]
+    ours, peft = (span((x[key] for x in cases), ".1%") for key in ("ours_error", "peft_error"))
+    return (
+        f"Against float32, the gradient's direction is off by {ours} in {len(cases)} cases, and "
+        f"PEFT's by {peft}.\n\n{source_line('bf16_error')}"
+    )
 
 
 def memory() -> str:
@@ -177,6 +179,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "generic": generic,
     "long-answers": long_answers,
     "shared-passages": shared_passages,
+    "distilled-agreement": agreement,
     "distilled-document": document,
     "families": families,
     "sweep": sweep,

@@ -21,3 +21,10 @@ def document() -> str:
         rows.append([*row, f"{(none - ours) / (none - whole):.0%}", f"{case['gap_closed']:.0%}"])
     columns = ["Method", "No context", "Distilled", "Whole text", "Gap closed"]
     return table(_NAME, [*columns, "KL's gap closed"], rows)
+
+
+def agreement() -> str:
+    case = _case("agreement")
+    shares = (case[key] for key in ("distilled", "whole_text", "teacher_right", "bare_right"))
+    columns = ["Questions", "Adapter agrees", "Whole text agrees", "Teacher right", "Untuned right"]
+    return table(_NAME, columns, [[case["rows"], *(f"{x:.0%}" for x in shares)]])

@@ -36,7 +36,7 @@ def compare(monkeypatch):
 def test_each_side_is_timed_and_has_pefts_loss(tiny_case, compare, name, deep):
     figures = compare(tiny_case(name, deep))
     sides = {key.removesuffix("_seconds") for key in figures if key.endswith("_seconds")}
-    assert sides == {"ours", "ours_same_matmul", "peft", "plain_peft"}
+    assert sides == {"ours", "ours_same_matmul", "peft"}
 
 
 def test_a_loss_that_is_not_pefts_stops_the_benchmark(tiny_case, compare, monkeypatch):

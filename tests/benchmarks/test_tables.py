@@ -40,7 +40,6 @@ def checkout(tmp_path, monkeypatch):
 
 def speed_case(ours, peft, **changes):
     times = {"ours_seconds": ours, "ours_same_matmul_seconds": ours, "peft_seconds": peft}
-    times["plain_peft_seconds"] = 2 * peft
     return CASE | {"in_mean": True, "matmul": "torch", "share_of_peak": 0.5} | times | changes
 
 
@@ -60,7 +59,7 @@ def test_a_new_result_reaches_its_table_and_the_readme(checkout):
 
     assert not tables.outdated()
     # The ratio of the printed times; that of the raw ones is 19.2.
-    row = "| gpt2 | e2e × 16 | 20 | 0.10 | 2.00 | 20.0× | 3.99 | 50% |"
+    row = "| gpt2 | e2e × 16 | 20 | 2.00 | 0.10 (20.0×) | 50% |"
     assert row in (checkout / "docs/benchmarks.md").read_text(encoding="utf-8")
     assert "20.0× on gpt2" in (checkout / "README.md").read_text(encoding="utf-8")
 
@@ -73,11 +72,9 @@ def test_the_mean_is_of_its_own_cases_with_pefts_matmul(checkout):
     )
     text = tables.TABLES["speed"]()
     assert "the first 2 cases, we have **4.00×**" in text
-    assert (
-        "5.66× with our default one. Against plain PEFT, with the same matmul, it is 8.00×" in text
-    )
-    assert "| 20 | 0.50 | 2.00 | 4.0× | 1.00 | 2.0× | 4.00 | 50% |" in text
-    assert "| 20 deep | 0.012 | 1.20 | 100.0× | 0.012 | 100.0× | 2.40 | 50% |" in text
+    assert "5.66× with our default one." in text
+    assert "| 20 | 2.00 | 0.50 (4.0×) | 1.00 (2.0×) | 50% |" in text
+    assert "| 20 deep | 1.20 | 0.012 (100.0×) | 0.012 (100.0×) | 50% |" in text
 
 
 def test_recording_a_case_keeps_the_others_only_from_the_same_hardware(checkout):
