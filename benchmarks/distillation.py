@@ -95,7 +95,7 @@ def agreement(data: Path, scratch: Path) -> Json:
     )
     (task,) = read_archive(archive).tasks.values()
     written = [x["input"] for x in read_rows(archive.with_name("teacher_answers.jsonl"))]
-    held_out = written[-int(task.tuning.validation["val_rows"]) :]
+    held_out = written[-int(task.tuning.validation["val_rows"] or 0) :]
     model = megatron_ptune.load(archive)
     return _agreements(model, [x for x in held_out if QUOTATION not in x]) | _on_squad(model, data)
 

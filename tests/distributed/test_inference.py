@@ -72,17 +72,13 @@ def results(world, tmp_path):
     nightly_except(
         product(MODELS, OPTIONS, TWO_RANKS),
         ("gpt2", "greedy", "dp"),
-        ("gpt2", "overlapped", "pp"),
-        ("flan-t5", "sampled", "dp"),
         ("deep-t5", "overlapped", "pp"),
         ("deep-qwen2-3to1", "sampled", "tp"),
         ("deep-qwen3-moe", "greedy", "tp"),
-        ("deep-qwen3_5", "sampled", "pp"),
         ("deep-qwen3_5", "beams", "pp"),
         ("flan-t5", "beams", "tp"),
         ("gpt2", "drafted", "pp"),
         ("deep-any-gemma4_text", "beams", "tp"),
-        ("deep-qwen2-3to1", "drafted", "tp"),
     ),
 )
 def test_generation_equals_one_process(results, call_of, model, options, layout):

@@ -112,13 +112,12 @@ CASES = [
     Case("flan-t5", "table", (1, 3, 1), {"pipeline_model_parallel_split_rank": 1}),
     Case("flan-t5", "table", (1, 3, 1), {"pipeline_model_parallel_split_rank": 2}),
 ]
-# One for each kind of backbone, method and optimiser. The others run nightly.
+# One for each kind of backbone, method and objective. The others run nightly.
 ON_EVERY_CHANGE = [
-    *(case for case in PAIRWISE_CASES if case.ranks in (2, 4)),
+    *(case for case in PAIRWISE_CASES if case.ranks == 2),
     *GENERIC_CASES,
     *ADAPTER_CASES,
     *FEEDBACK_CASES,
-    Case("llama3", "table", (2, 2, 1)),
     Case("mistral", "deep", (1, 2, 1), {"micro_batch_size": 2}),
     Case("flan-t5", "deep", (2, 2, 1), {"activations_checkpoint_granularity": "full"}),
     Case("qwen3", "deep", (2, 1, 1), {"sequence_parallel": True, "validation_metric": "token_f1"}),
@@ -128,8 +127,6 @@ ON_EVERY_CHANGE = [
     Case("qwen3", "chat", (1, 1, 2)),
     Case("gpt2", "taught", (1, 2, 1), {"micro_batch_size": 2}),
     Case("gpt2", "speech", (2, 2, 1)),
-    Case("gpt2", "adafactor", (2, 2, 1)),
-    Case("gpt2", "lstm", (2, 2, 1)),
     Case("flan-t5", "ramp", (1, 2, 2)),
 ]
 

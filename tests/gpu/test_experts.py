@@ -41,9 +41,9 @@ INT8, NF4 = ({"model.quantization": kind} for kind in ("int8", "nf4"))
 every_kind = pytest.mark.parametrize(
     "kind",
     [
-        pytest.param({}, id="plain"),
         pytest.param(INT8, id="int8"),
         *nightly(
+            pytest.param({}, id="plain"),
             pytest.param(INT8 | {"model.fused_kernels": False}, id="unfused-int8"),
             pytest.param({"model.quantization": "fp8"}, id="fp8"),
             pytest.param(NF4, id="nf4", marks=needs_nf4),

@@ -164,9 +164,11 @@ _QUANTIZED = ["triton_fp8._quantize", "_scaled_mm"]
     ("kind", "rows", "forward", "backward"),
     [
         ("int8", 1, _SPLIT, _EXPANDED),
-        ("int8", 192, _SPLIT, _EXPANDED),
-        ("int8", 193, _EXPANDED, _EXPANDED),
-        ("fp8", 1, _SPLIT, _EXPANDED),
+        *nightly(
+            ("int8", 192, _SPLIT, _EXPANDED),
+            ("int8", 193, _EXPANDED, _EXPANDED),
+            ("fp8", 1, _SPLIT, _EXPANDED),
+        ),
         pytest.param("nf4", 1, ["gemm_4bit"], ["dequantize_4bit", "mm"], marks=needs_nf4),
         ("fp8-matmuls", 1, _QUANTIZED, ["triton_fp8._transpose", *_QUANTIZED]),
     ],

@@ -79,8 +79,7 @@ CASES = {
     "bf16-recompute": Case("mistral", {}, BF16 | RECOMPUTE, 0.05),
     "fp16": Case("mistral", {}, FP16, 0.01),
 }
-ON_EVERY_CHANGE = ["gpt2", "gemma2", "eager-mistral", "deep-muon", "deep-bert", "speech", "tpmlp"]
-ON_EVERY_CHANGE += ["fused_adam", "adafactor", "fallback-flan-t5", "bf16-recompute", "fp16"]
+ON_EVERY_CHANGE = ["gpt2", "deep-muon", "deep-bert", "fallback-flan-t5", "fp16"]
 ON_EVERY_CHANGE += ["deep-lora-bf16", "deep-sinks"]
 if ON_STAND_IN:
     del CASES["lstm"]  # PyTorch has no LSTM for such a device
