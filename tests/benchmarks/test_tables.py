@@ -146,8 +146,7 @@ def test_gpu_tables_have_only_what_is_measured(checkout):
     ]:
         assert remark in timings_report(results.content)
         assert remark not in text
-    headline = "| Speed over uncompiled PEFT, 1 H100, 1B backbone | 20.0× on rows of 40 tokens |"
-    assert headline in tables.headline()
+    assert "H100" not in tables.headline()
 
 
 @pytest.mark.parametrize(
