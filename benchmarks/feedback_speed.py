@@ -45,7 +45,8 @@ def our_seconds(objective: str, rows: list[cases.Row], scratch: str, matmul: str
     settings: dict[str, Any] = {"trainer.max_steps": _STEPS, "trainer.precision": 32}
     settings |= {"model.global_batch_size": len(rows) // _STEPS, "model.optim.adapter_lr": _RATE}
     settings |= {"model.data.shuffle": False, "model.data.validation_share": 0}
-    settings["model.matmul"], reward = matmul, None
+    settings["model.matmul"] = matmul
+    reward = None
     if objective == "grpo":
         reward = f"{__file__}:word_overlap"
         settings["model.task_templates.0.tokens_to_generate"] = _ANSWER_TOKENS

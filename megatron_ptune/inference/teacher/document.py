@@ -118,6 +118,7 @@ class Document:
     def write_rows(self, predictor: "Predictor") -> list[dict[str, Any]]:
         """Return the distinct and usable questions as rows. Every rank asks together."""
         lacking, rows, tries = self._seeds(), dict[str, dict[str, Any]](), 0
+        wanted = len(lacking)
         for attempt in range(_ATTEMPTS):
             seeds, lacking = [x._replace(attempt=attempt) for x in lacking], []
             for seed, question in self._questions(predictor, seeds):
@@ -133,7 +134,7 @@ class Document:
         outcome += " finished, distinct and about the text. Take a larger backbone, or give rows."
         if len(rows) + len(quotes) < 2:
             raise UserError(outcome)
-        if len(rows) < _FEW_USABLE * len(self._seeds()):
+        if len(rows) < _FEW_USABLE * wanted:
             logger.warning(outcome)
         return [*rows.values(), *quotes]
 
